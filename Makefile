@@ -1,0 +1,75 @@
+PYTHON ?= python3
+VENV   ?= .venv
+BIN    := $(VENV)/bin
+
+# The generator is deliberately old and lives apart from the main environment: its stubs run on
+# every newer grpcio and protobuf, but on no older one. pyproject.toml's floors match it.
+PROTOC_VENV     ?= .venv-protoc
+PROTOC_PACKAGES := grpcio-tools==1.71.0 protobuf==5.29.6 mypy-protobuf==5.1.0
+PROTOS          := $(wildcard protos/rainband/v1/*.proto)
+STUBS           := src/rainband/v1
+
+INSTALLED        := $(VENV)/.installed
+PROTOC_INSTALLED := $(PROTOC_VENV)/.installed
+
+# $(call protoc,DIR) writes the stubs under DIR/rainband/v1.
+protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+	--python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
+
+.DEFAULT_GOAL := help
+.PHONY: help install demo test lint format protos check-protos bench-accuracy
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Create the virtual environment and install Rainband in it
+
+demo: $(INSTALLED) ## Train the digits example on 2 workers
+	@mkdir -p runs
+	$(BIN)/rainband train examples/digits.py --workers 2 --epochs 30 --lr 0.01 \
+		--out "$$(mktemp -d "runs/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
+
+test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-m slow"
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED) check-protos ## Check style, types, import rules and the generated stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: $(INSTALLED) ## Format the code and apply ruff's safe fixes
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: $(PROTOC_INSTALLED) ## Generate the stubs from protos/
+	$(call protoc,src)
+	@for stub in $(STUBS)/*_pb2.py; do \
+		name=$$(basename $$stub _pb2.py); \
+		test -f protos/rainband/v1/$$name.proto || rm -v $(STUBS)/$${name}_pb2*; \
+	done
+
+check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call protoc,"$$fresh") && \
+	if ! diff -rq -x '__*' "$$fresh/rainband/v1" $(STUBS); then \
+		echo "The stubs in $(STUBS) do not match protos/; run 'make protos'." >&2; exit 1; \
+	fi
+
+bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS selects cases
+	$(BIN)/python benchmarks/accuracy.py $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "Rainband needs Python 3.11 or newer; name one, as in 'make PYTHON=python3.12'." >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[dev,examples]'
+	@touch $@
+
+$(PROTOC_INSTALLED): Makefile
+	test -x $(PROTOC_VENV)/bin/python || $(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/python -m pip install --disable-pip-version-check -q $(PROTOC_PACKAGES)
+	@touch $@

@@ -1,0 +1,1 @@
+"""The coordinator: decides who works on what, and stores runs, metrics and checkpoints."""

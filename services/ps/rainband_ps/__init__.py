@@ -1,0 +1,1 @@
+"""The parameter server: holds shards of the weights and applies what workers push."""

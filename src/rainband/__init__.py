@@ -1,0 +1,1 @@
+"""Parameter-server training for plain PyTorch models."""
