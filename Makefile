@@ -5,7 +5,7 @@ BIN    := $(VENV)/bin
 # The generator is deliberately old and lives apart from the main environment: its stubs run on
 # every newer grpcio and protobuf, but on no older one. pyproject.toml's floors match it.
 PROTOC_VENV     ?= .venv-protoc
-PROTOC_PACKAGES := grpcio-tools==1.71.0 protobuf==5.29.6 mypy-protobuf==5.1.0
+PROTOC_PACKAGES := grpcio-tools==1.71.0 mypy-protobuf==5.1.0 protobuf==7.37.1
 PROTOS          := $(wildcard protos/rainband/v1/*.proto)
 STUBS           := src/rainband/v1
 
@@ -69,7 +69,10 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[dev,examples]'
 	@touch $@
 
+# --no-deps: mypy-protobuf needs a newer protobuf than grpcio-tools allows, and the compiler in
+# grpcio-tools is native code that never loads it.
 $(PROTOC_INSTALLED): Makefile
 	test -x $(PROTOC_VENV)/bin/python || $(PYTHON) -m venv $(PROTOC_VENV)
-	$(PROTOC_VENV)/bin/python -m pip install --disable-pip-version-check -q $(PROTOC_PACKAGES)
+	$(PROTOC_VENV)/bin/python -m pip install --disable-pip-version-check -q --no-deps \
+		$(PROTOC_PACKAGES)
 	@touch $@
