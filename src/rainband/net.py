@@ -1,0 +1,167 @@
+"""gRPC channels and servers, tuned for tensors and guarded by the cluster's token."""
+
+import socket
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grpc
+
+from rainband import errors
+from rainband.address import Address
+from rainband.security import Security
+
+CHUNK_BYTES = 1 << 20
+"""Every large payload travels in pieces of this size; 256 KiB and 4 MiB were both slower."""
+
+REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN to the cluster's token"
+
+_OPTIONS = [
+    # Room for the blueprint of a model with very many tensors.
+    ("grpc.max_receive_message_length", 32 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
+    ("grpc.http2.write_buffer_size", 4 << 20),
+    ("grpc.experimental.tcp_read_chunk_size", 1 << 20),
+    ("grpc.experimental.tcp_max_read_chunk_size", 4 << 20),
+    # Heartbeats to the coordinator find a dead node first. These pings find a dead link that
+    # the coordinator cannot see. gRPC's own threads answer them, so a long step is no matter.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", 15_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+SERVER_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.max_ping_strikes", 0),
+]
+_CHANNEL_OPTIONS = [
+    *_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),  # retries would buffer a copy of everything sent
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    ("grpc.service_config_disable_resolution", 1),
+]
+
+_CODES: dict[type[errors.RainbandError], grpc.StatusCode] = {
+    errors.SpecError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.AuthError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.StateError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.LimitError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+_LINK_CODES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+_MAX_DETAILS = 2_000  # they travel as metadata, which fails from 8 KB
+
+
+def status_of(error: errors.RainbandError) -> tuple[grpc.StatusCode, str]:
+    """How a service reports an error; `error_of` is the inverse."""
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.ABORTED), str(error)[:_MAX_DETAILS]
+
+
+def error_of(error: grpc.RpcError, peer: str) -> errors.RainbandError:
+    """`peer` says who was called, as in "the coordinator at host:7470"."""
+    code, details = error.code(), error.details() or ""
+    if code in _LINK_CODES:
+        return errors.UnreachableError(f"cannot reach {peer}: {_link_fault(details)}")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return errors.AuthError(f"{peer} refused the call: {details}")
+    kinds = (kind for kind, known in _CODES.items() if known == code)
+    return next(kinds, errors.RainbandError)(details)
+
+
+def _link_fault(details: str) -> str:
+    """gRPC's account of a failed connection, cut down to its cause."""
+    lowered = details.lower()
+    for sign, cause in (
+        ("connection refused", "connection refused"),
+        ("resolv", "the host name does not resolve"),
+        ("certificate", "the TLS certificate was not accepted; check --tls-ca and the host name"),
+        ("handshake", "the TLS handshake failed; both sides need matching TLS settings"),
+        ("closed", "the connection was closed; if the other side uses TLS, set --tls-ca"),
+        ("deadline", "no answer in time"),
+    ):
+        if sign in lowered:
+            return cause
+    return details
+
+
+def open_channel(address: Address | str, security: Security) -> grpc.Channel:
+    """A channel whose every call carries the token."""
+    credentials = security.channel_credentials()
+    target = f"dns:///{address}"  # so that a host called `unix` is still a host
+    if credentials is None:
+        channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    else:
+        channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+    return grpc.intercept_channel(channel, _SendToken(security))
+
+
+def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:
+    """Makes the server listen, and returns the address with the port that it got."""
+    credentials = security.server_credentials()
+    if credentials is None and not (address.is_loopback or security.insecure):
+        raise errors.SpecError(
+            f"listening on {address} would send the token and the model in the clear; "
+            "give --tls-cert and --tls-key, or --insecure on a network that you trust"
+        )
+    try:
+        # gRPC reports no reason, and is content with one address of a name that has several.
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server((address.host, address.port), family=family).close()
+        if credentials is None:
+            return Address(address.host, server.add_insecure_port(str(address)))
+        return Address(address.host, server.add_secure_port(str(address), credentials))
+    except OSError as error:
+        reason = str(error.strerror).partition(" (while")[0]
+    except RuntimeError:
+        reason = "the TLS key does not fit the certificate" if credentials else "the port is taken"
+    raise errors.RainbandError(f"cannot listen on {address}: {reason}")
+
+
+def is_admitted(security: Security, call: grpc.HandlerCallDetails) -> bool:
+    """Every call needs the token, except the health check that probes make."""
+    return call.method == "/grpc.health.v1.Health/Check" or security.admits(
+        call.invocation_metadata
+    )
+
+
+class _CallDetails(NamedTuple):
+    method: str
+    timeout: float | None
+    metadata: list[tuple[str, str]]
+    credentials: grpc.CallCredentials | None
+    wait_for_ready: bool | None
+    compression: grpc.Compression | None
+
+
+class _SendToken(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    """gRPC's own call credentials work only over TLS, and loopback links have none."""
+
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    def _intercept(self, proceed: Callable[..., Any], call: Any, request: Any) -> Any:
+        metadata = [*(call.metadata or ()), *self._security.metadata()]
+        details = _CallDetails(
+            call.method, call.timeout, metadata, call.credentials, call.wait_for_ready, None
+        )
+        return proceed(details, request)
+
+    intercept_unary_unary = intercept_unary_stream = _intercept
+    intercept_stream_unary = intercept_stream_stream = _intercept

@@ -1,0 +1,144 @@
+"""What the three service commands have in common: flags, logging, and how they end."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import structlog
+import typer
+
+from rainband.errors import RainbandError, SpecError
+from rainband.security import Security
+
+CoordinatorFlag = Annotated[
+    str,
+    typer.Option(
+        "--coordinator",
+        envvar="RAINBAND_COORDINATOR",
+        metavar="HOST:PORT",
+        help="The coordinator to attach to.",
+    ),
+]
+ListenFlag = Annotated[
+    str,
+    typer.Option(
+        "--listen",
+        envvar="RAINBAND_LISTEN",
+        metavar="HOST:PORT",
+        help="Where to listen. Anything but loopback needs TLS or --insecure.",
+    ),
+]
+NameFlag = Annotated[
+    str | None,
+    typer.Option("--name", envvar="RAINBAND_NAME", help="Shown in listings. Default: HOST-PID."),
+]
+TokenFileFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--token-file",
+        envvar="RAINBAND_TOKEN_FILE",
+        help="A file with the cluster's token, in place of RAINBAND_TOKEN.",
+    ),
+]
+TlsCaFlag = Annotated[
+    Path | None,
+    typer.Option("--tls-ca", envvar="RAINBAND_TLS_CA", help="The CA to trust, as PEM."),
+]
+TlsCertFlag = Annotated[
+    Path | None,
+    typer.Option("--tls-cert", envvar="RAINBAND_TLS_CERT", help="Our certificate, as PEM."),
+]
+TlsKeyFlag = Annotated[
+    Path | None,
+    typer.Option("--tls-key", envvar="RAINBAND_TLS_KEY", help="Its private key, as PEM."),
+]
+TlsClientAuthFlag = Annotated[
+    bool,
+    typer.Option(
+        "--tls-client-auth",
+        envvar="RAINBAND_TLS_CLIENT_AUTH",
+        help="Admit only callers with a certificate from --tls-ca.",
+    ),
+]
+InsecureFlag = Annotated[
+    bool,
+    typer.Option(
+        "--insecure", envvar="RAINBAND_INSECURE", help="Listen beyond loopback without TLS."
+    ),
+]
+TetheredFlag = Annotated[
+    bool,
+    typer.Option(
+        "--tethered",
+        envvar="RAINBAND_TETHERED",
+        help="Exit at once when standard input closes, so as not to outlive a launcher.",
+    ),
+]
+
+
+def security_from_flags(
+    token_file: Path | None,
+    tls_ca: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    client_auth: bool = False,
+    insecure: bool = False,
+) -> Security:
+    token = None if token_file else os.environ.get("RAINBAND_TOKEN") or None
+    return Security(token, token_file, tls_ca, tls_cert, tls_key, client_auth, insecure)
+
+
+def configure_logging(service: str) -> None:
+    """Logs go to stderr: for people on a terminal, and otherwise as JSON lines."""
+    renderers: list[structlog.typing.Processor] = (
+        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
+        if sys.stderr.isatty()
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    )
+    structlog.configure(
+        processors=[
+            lambda _logger, _method, event: {"service": service, **event},
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            *renderers,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+
+
+def on_shutdown(handler: Callable[[], None], tethered: bool) -> None:
+    """Calls `handler` at the first SIGTERM or SIGINT. A second signal ends the process."""
+
+    def first_signal(*_: object) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        # In a thread, since the interrupted code may hold a lock that the handler takes.
+        threading.Thread(target=handler, daemon=True).start()
+
+    def exit_with_launcher() -> None:
+        while os.read(0, 4096):
+            pass
+        os._exit(0)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, first_signal)
+    if tethered:
+        threading.Thread(target=exit_with_launcher, daemon=True).start()
+
+
+def run_service(name: str, command: Callable[..., None]) -> None:
+    """Runs a service's command line, and exits with the status that its outcome calls for."""
+    configure_logging(name)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(command)
+    try:
+        app()
+    except RainbandError as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, SpecError) else 1)
