@@ -1,0 +1,47 @@
+"""Every error that Rainband raises on purpose. Each message is written to be shown as it is."""
+
+from collections.abc import Iterable
+
+
+class RainbandError(Exception):
+    """The base of all of Rainband's errors."""
+
+
+class SpecError(RainbandError):
+    """A bad spec or bad usage. Commands exit with status 2.
+
+    `problems` holds one (dotted key, sentence) pair for each mistake, so that a form can show it
+    beside its field. A mistake that belongs to no single key has the key "".
+    """
+
+    def __init__(self, message: str, problems: Iterable[tuple[str, str]] = ()) -> None:
+        super().__init__(message)
+        self.problems: list[tuple[str, str]] = list(problems) or [("", message)]
+
+
+class ModelError(RainbandError):
+    """The model file breaks the contract: a function is missing or returns the wrong thing."""
+
+
+class UnreachableError(RainbandError):
+    """A service did not answer in time."""
+
+
+class AuthError(RainbandError):
+    """The cluster's token is missing or wrong."""
+
+
+class NotFoundError(RainbandError):
+    """The run, node or other thing that was named does not exist."""
+
+
+class StateError(RainbandError):
+    """The request is not possible in the present state, such as pausing a finished run."""
+
+
+class LimitError(RainbandError):
+    """The request is over one of the cluster's limits."""
+
+
+class RunFailedError(RainbandError):
+    """The run ended in the state `failed`."""

@@ -1,0 +1,73 @@
+"""From what a user types, a path and some settings, to a validated spec."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from rainband.errors import SpecError
+from rainband.spec import messages
+from rainband.spec.documents import read_document
+from rainband.spec.layout import join
+from rainband.spec.run import LAYOUT, RunSpec
+from rainband.spec.scalars import read_unquoted
+from rainband.spec.yaml_text import parse_yaml
+
+
+def load_spec(
+    path: str | os.PathLike[str], overrides: Mapping[str, object] | None = None
+) -> RunSpec:
+    """The spec for a model file (`.py`) or in a YAML or JSON file, with dotted keys overridden.
+
+    `model` and `weights` must exist, and come back absolute. A relative path in the file starts
+    at the file's folder; one in `overrides` starts at the working directory.
+    """
+    file = Path(path)
+    settings = LAYOUT.settings(overrides or {})
+    if file.suffix.lower() == ".py":
+        spec = RunSpec.from_dict(LAYOUT.override({"model": file}, settings))
+        return _find_files(spec, {})
+
+    data = read_document(path)
+    overridden = [join(key) for key in settings]
+    try:
+        if data is None:
+            raise SpecError("the file is empty; a spec needs at least model: MODEL.py")
+        if isinstance(data, Mapping):
+            data = LAYOUT.override(LAYOUT.expand(data), settings)
+        folders = {key: file.parent for key in ("model", "weights") if key not in overridden}
+        return _find_files(RunSpec.from_dict(data), folders)
+    except SpecError as error:
+        raise messages.locate(error, os.fspath(path), elsewhere=overridden) from None
+
+
+def _find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
+    found, problems = {}, []
+    for key, written in (("model", spec.model), ("weights", spec.weights)):
+        if written is None:
+            continue
+        try:
+            path = folders.get(key, Path()) / Path(written).expanduser()
+            # The file itself may be a link, whose own name says what format it is in.
+            found[key] = path.parent.resolve() / path.name
+            advice = None if found[key].is_file() else f"there is no file {found[key]}"
+        except (OSError, RuntimeError) as error:
+            advice = f"it cannot be opened: {getattr(error, 'strerror', error)}"
+        if advice:
+            problems.append(messages.bad_value(key, written, advice))
+    if problems:
+        raise messages.refuse(problems)
+    return spec.replace(found)
+
+
+def parse_setting(text: str) -> tuple[str, object]:
+    """The key and value of a `--set KEY=VALUE` argument. The value is read as in a spec file."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise SpecError(f"--set {text} must have the form KEY=VALUE, such as params.width=512")
+    # Only brackets and quotes start YAML syntax, so "#1", "*.png" and "a: b" stay whole.
+    if not value.startswith(("[", "{", '"', "'")):
+        return key, read_unquoted(value)
+    try:
+        return key, parse_yaml(value, key)
+    except SpecError as error:
+        raise messages.locate(error, f"--set {key}") from None

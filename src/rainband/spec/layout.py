@@ -1,0 +1,92 @@
+"""The shape of a spec before validation: short forms written out, and overrides laid on top."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from rainband.errors import SpecError
+from rainband.spec import messages
+from rainband.spec.modes import same_mode
+from rainband.spec.params import MAX_DEPTH
+from rainband.spec.section import Section, given_twice, respell
+
+Tree = dict[Any, Any]
+KeyPath = tuple[str, ...]
+
+
+class Layout:
+    """Knows a spec's top-level keys, and the keys of each of its sections."""
+
+    def __init__(self, keys: Collection[str], sections: Mapping[str, Collection[str]]) -> None:
+        self.sections = sections
+        self._keys = [*keys, "deterministic"]
+
+    def expand(self, data: Mapping[Any, object]) -> Tree:
+        """A copy in the one proper spelling, so that equal keys can be found by comparing them."""
+        tree = respell(data, self._keys, "")
+        for name in self.sections:
+            if name in tree:
+                tree[name] = self._section(name, tree[name])
+        if tree.get("params", {}) is None:
+            tree["params"] = {}
+        if "deterministic" in tree:
+            value, mode = tree.pop("deterministic"), tree.setdefault("mode", {})
+            if isinstance(mode, dict):
+                if "deterministic" in mode and not isinstance(data.get("mode"), Section):
+                    raise given_twice("mode.deterministic", "deterministic", "mode.deterministic")
+                mode["deterministic"] = value
+        return tree
+
+    def _section(self, name: str, value: object) -> object:
+        if value is None:  # A heading whose keys are all commented out.
+            return {}
+        if isinstance(value, Section) and value.prefix == name:
+            return value.model_dump()
+        if isinstance(value, str) and "type" in self.sections[name]:
+            return {"type": value}
+        return respell(value, self.sections[name], name) if isinstance(value, Mapping) else value
+
+    def settings(self, overrides: Mapping[str, object]) -> dict[KeyPath, object]:
+        """Overrides as single settings. A mapping given for a section sets just its own keys."""
+        settings: dict[KeyPath, object] = {}
+        for key, value in overrides.items():
+            head, *rest = str(key).split(".")
+            if len(rest) > MAX_DEPTH or not all(part.strip() for part in (head, *rest)):
+                raise SpecError(f"{messages.show(key)} is not a key; write one such as solver.lr")
+            if rest:
+                value = {rest[0]: value}
+            for name, item in self.expand({head: value}).items():
+                if isinstance(item, Mapping):
+                    for inner, leaf in item.items():
+                        settings[(name, inner, *rest[1:])] = leaf
+                else:
+                    settings[(name,)] = item
+        return settings
+
+    def override(self, tree: Tree, settings: Mapping[KeyPath, object]) -> Tree:
+        """An expanded tree with the settings applied. The tree itself is left unchanged."""
+        mode = tree.get("mode")
+        if ("mode", "type") in settings:
+            old = mode.get("type", "synchronous") if isinstance(mode, dict) else None
+            # Even a key that both modes have is dropped: sync_freq has another unit in each.
+            if not same_mode(old, settings["mode", "type"]):
+                tree = tree | {"mode": {}}
+        # Shorter paths first, so that params.net.depth refines params.net whatever their order.
+        for path in sorted(settings, key=len):
+            tree = _with_value(tree, path, settings[path], depth=0)
+        return tree
+
+
+def _with_value(tree: Mapping[Any, object], path: KeyPath, value: object, depth: int) -> Tree:
+    name = path[depth]
+    if depth + 1 < len(path):
+        inner = {} if tree.get(name) is None else tree[name]
+        if not isinstance(inner, Mapping):
+            parent, key = join(path[: depth + 1]), join(path)
+            advice = f"it must be a mapping for {key} to be set"
+            raise messages.refuse([messages.bad_value(parent, inner, advice)])
+        value = _with_value(inner, path, value, depth + 1)
+    return {**tree, name: value}
+
+
+def join(path: KeyPath) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,199 @@
+"""The run spec: the one validated model behind YAML, JSON, flags and the SDK."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator
+
+from rainband.errors import SpecError
+from rainband.spec import messages
+from rainband.spec.json_text import parse_json
+from rainband.spec.layout import Layout
+from rainband.spec.messages import Problem
+from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
+from rainband.spec.params import copy_params
+from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Whole
+from rainband.spec.section import Section
+from rainband.spec.solver import Solver
+from rainband.spec.yaml_text import format_yaml, parse_yaml
+
+# What other tools call a key, where the nearest spelling would not lead to it.
+_SYNONYMS = {
+    "learning_rate": "solver.lr",
+    "optimizer": "solver.type",
+    "scheduler": "solver.lr_policy",
+    "max_epochs": "epochs",
+    "steps": "max_steps",
+}
+
+
+class Eval(Section):
+    """Evaluation during the run. The whole held-out set is always evaluated at the end."""
+
+    prefix: ClassVar[str] = "eval"
+
+    interval: Whole = Field(
+        default=100, ge=0, description="Steps between evaluations. 0 evaluates only at the end."
+    )
+    batches: Whole = Field(
+        default=10, ge=1, description="How many held-out batches a periodic evaluation reads."
+    )
+
+
+class Checkpoint(Section):
+    """How often the run's state is saved, and how much of it is kept."""
+
+    prefix: ClassVar[str] = "checkpoint"
+
+    interval: Whole | None = Field(
+        default=None, ge=1, description="Steps between checkpoints. Every 60 seconds by default."
+    )
+    keep: Whole = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
+
+
+class RunSpec(Section):
+    """Everything that defines a run. Only `model` is required; a mistake raises `SpecError`."""
+
+    name: Label | None = Field(default=None, description="A name for the run, shown in listings.")
+    model: FilePath = Field(
+        description="The path of the Python file that defines build_model and train_data."
+    )
+    params: Annotated[dict[str, Any], BeforeValidator(copy_params)] = Field(
+        default_factory=dict, description="Settings of your own, passed to the model file."
+    )
+    mode: Annotated[Mode, Field(discriminator="type"), BeforeValidator(build_mode)] = Field(
+        default_factory=Synchronous, description="How the workers combine what they learn."
+    )
+    workers: Whole = Field(
+        default=1,
+        ge=1,
+        le=1024,
+        description="The most workers that the run may use, and the batches in a step.",
+    )
+    min_workers: Whole = Field(default=1, ge=1, description="With fewer workers, the run waits.")
+    gpus_per_worker: Whole | None = Field(
+        default=None, ge=0, le=1, description="0 or 1. By default, 1 where the worker has a GPU."
+    )
+    shards: Whole | None = Field(
+        default=None,
+        ge=1,
+        le=64,
+        description="Parameter servers. By default, chosen from the model's size.",
+    )
+    threads: Whole | None = Field(
+        default=None,
+        ge=1,
+        description="Compute threads of each worker. By default, shared out from the CPUs.",
+    )
+    batch_size: Whole = Field(default=64, ge=1, description="Samples in a batch, on one worker.")
+    epochs: Whole | None = Field(
+        default=None, ge=1, description="Passes over the data. 1 if max_steps is not given either."
+    )
+    max_steps: Whole | None = Field(
+        default=None, ge=1, description="End after this many steps, unless epochs ends it first."
+    )
+    shuffle: Flag = Field(default=True, description="Put the samples in a new order each epoch.")
+    drop_last: Flag = Field(default=False, description="Leave out an epoch's short last batch.")
+    seed: Whole = Field(
+        default=0,
+        ge=0,
+        le=LARGEST_INTEGER,
+        description="Seeds the initial weights and the order of the samples.",
+    )
+    solver: Solver = Field(
+        default_factory=Solver, description="The optimizer, the rate policy and clipping."
+    )
+    eval: Eval = Field(default_factory=Eval, description="Evaluation during the run.")
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint, description="Saving the run.")
+    weights: FilePath | None = Field(
+        default=None, description="Starting weights: a safetensors file or a PyTorch state dict."
+    )
+
+    if TYPE_CHECKING:
+        # The constructor takes more than the fields' own types: mode="elastic", model=Path(...).
+        def __init__(self, /, **keys: object) -> None: ...
+
+    def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
+        """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
+        return self.from_dict(LAYOUT.override(self.to_dict(), LAYOUT.settings(overrides)))
+
+    def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "RunSpec":
+        """The same run with its defaults written out.
+
+        The arguments say whether the model file defines `build_optimizer` and `build_scheduler`,
+        whose keys stay unset. So do those that depend on the cluster, such as `shards`.
+        """
+        epochs = 1 if self.epochs is None and self.max_steps is None else self.epochs
+        solver = self.solver.with_defaults(own_optimizer, own_scheduler)
+        return self.replace({"epochs": epochs, "solver": solver})
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every key as plain JSON data, with None for those that are not set."""
+        data = self.model_dump()
+        solver = data["solver"].items()
+        data["solver"] = {key: list(v) if isinstance(v, tuple) else v for key, v in solver}
+        return data
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict())
+
+    def to_yaml(self) -> str:
+        """The text of a spec file, without the keys that are not set."""
+        data = _without_unset(self.to_dict())
+        return format_yaml(data | {name: _without_unset(data[name]) for name in LAYOUT.sections})
+
+    @classmethod
+    def from_dict(cls, data: object) -> "RunSpec":
+        return cls.model_validate(data)
+
+    @classmethod
+    def from_json(cls, text: str) -> "RunSpec":
+        return cls.from_dict(parse_json(text.lstrip("\ufeff")))
+
+    @classmethod
+    def from_yaml(cls, text: str) -> "RunSpec":
+        return cls.from_dict(parse_yaml(text))
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_going(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        # After a section's mistakes, pydantic goes on to the next key only if given a ValueError.
+        try:
+            return handler(value)
+        except SpecError as error:
+            raise ValueError(str(error)) from error
+
+    @classmethod
+    def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
+        return LAYOUT.expand(data)
+
+    @classmethod
+    def _unknown(cls, key: object) -> Problem:
+        known = dict(_SYNONYMS)
+        for section, names in LAYOUT.sections.items():
+            for name in names:
+                known.setdefault(name, f"{section}.{name}")
+                known[f"{section}.{name}"] = f"{section}.{name}"
+        known |= {name: name for name in cls.model_fields}
+        return messages.unknown_key("", key, known, cls.model_fields)
+
+    def _conflicts(self) -> Iterator[Problem]:
+        if self.min_workers > self.workers:
+            advice = f"it must be at most workers, which is {self.workers}"
+            yield messages.bad_value("min_workers", self.min_workers, advice)
+
+
+def _without_unset(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+LAYOUT = Layout(
+    RunSpec.model_fields,
+    {
+        "mode": MODE_KEYS,
+        "solver": Solver.model_fields,
+        "eval": Eval.model_fields,
+        "checkpoint": Checkpoint.model_fields,
+    },
+)
