@@ -25,6 +25,8 @@ def read_document(path: str | os.PathLike[str]) -> object:
         text = _decode(_read(file))
         if not text.strip():
             return None
+        if text.lstrip().startswith("```"):
+            raise SpecError("the file starts with a Markdown fence; remove the ``` lines")
         return parse_json(text) if file.suffix.lower() == ".json" else parse_yaml(text)
     except SpecError as error:
         raise locate(error, os.fspath(path)) from None

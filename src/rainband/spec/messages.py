@@ -3,6 +3,7 @@
 import difflib
 import json
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
@@ -60,7 +61,7 @@ def unknown_key(prefix: str, key: object, known: Mapping[str, str], own: Iterabl
 
 def fold(name: str) -> str:
     """What is left of a key or name once its spelling is set aside: `syncFreq` is `sync_freq`."""
-    return name.strip().casefold().replace("_", "").replace("-", "")
+    return unicodedata.normalize("NFKC", name).strip().casefold().replace("_", "").replace("-", "")
 
 
 def nearest(word: str, options: Iterable[str]) -> str | None:

@@ -23,6 +23,8 @@ _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _LEADING_ZERO = re.compile(r"[-+]?0\d+", re.ASCII)
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.000", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
+# Narrower than str.isprintable, which also rejects no-break spaces and the joiner inside emoji.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -117,7 +119,7 @@ def label(value: object) -> str:
         value = str(value)
     if not isinstance(value, str):
         raise ValueError("it must be text; put it in quotes")
-    if not value.strip() or not value.isprintable() or len(value) > 200:
+    if not value.strip() or len(value) > 200 or _UNPRINTABLE.search(value):
         raise ValueError("it must be 1 to 200 printable characters")
     return str(value)
 

@@ -20,6 +20,8 @@ _MAX_ALIASED = 200_000
 """How much aliases may add to a document, in characters of text plus values."""
 
 _CORE_TAG = "tag:yaml.org,2002:"
+# To YAML it is a letter, so in these places it would silently join a key or a number.
+_STRAY_NO_BREAK_SPACE = re.compile(r"(^|:)\xa0|\xa0$")
 _BEFORE_COMMA = re.compile(r"[-+]?\d+")
 _AFTER_COMMA = re.compile(r"\d+([eE][-+]?\d+)?")
 
@@ -33,6 +35,8 @@ def parse_yaml(text: str, key: str = "") -> object:
         advice = ""
         if "'\\t'" in str(error.problem):
             advice = "; use spaces, not tabs"
+        elif "\N{NO-BREAK SPACE}" in text:
+            advice = "; the text has no-break spaces, which may need to be plain ones"
         elif error.context and error.context_mark:
             advice = f" ({error.context} from line {error.context_mark.line + 1})"
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
@@ -119,6 +123,9 @@ class _Reader:
             node = self._sequence(key, depth, line)
         else:
             unquoted = None if event.style or event.tag else event.value
+            if unquoted and _STRAY_NO_BREAK_SPACE.search(unquoted):
+                sentence = f"{messages.show(unquoted)} has a no-break space; type a plain space"
+                raise _refuse(line, key, sentence)
             value = event.value if unquoted is None else read_unquoted(unquoted)
             start, end = event.start_mark.index, event.end_mark.index
             node = _Node(value, line, 1 + len(event.value), unquoted, start, end)
