@@ -1,1 +1,70 @@
 """Parameter-server training for plain PyTorch models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from rainband.errors import (
+    AuthError,
+    LimitError,
+    ModelError,
+    NotFoundError,
+    RainbandError,
+    RunFailedError,
+    SpecError,
+    StateError,
+    UnreachableError,
+)
+
+if TYPE_CHECKING:
+    from rainband.client import Client
+    from rainband.handle import Run, WaitTimeoutError
+    from rainband.local import LocalCluster
+    from rainband.records import Event, RunInfo, RunResult
+    from rainband.spec import RunSpec
+    from rainband.training import train
+
+__all__ = [
+    "AuthError",
+    "Client",
+    "Event",
+    "LimitError",
+    "LocalCluster",
+    "ModelError",
+    "NotFoundError",
+    "RainbandError",
+    "Run",
+    "RunFailedError",
+    "RunInfo",
+    "RunResult",
+    "RunSpec",
+    "SpecError",
+    "StateError",
+    "UnreachableError",
+    "WaitTimeoutError",
+    "train",
+]
+
+# Imported on first use: every service imports this package, and none of them needs the SDK.
+_HOMES = {
+    "Client": "client",
+    "Event": "records",
+    "LocalCluster": "local",
+    "Run": "handle",
+    "RunInfo": "records",
+    "RunResult": "records",
+    "RunSpec": "spec",
+    "WaitTimeoutError": "handle",
+    "train": "training",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rainband' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"rainband.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,6 @@
+"""`python -m rainband`."""
+
+from rainband.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""The zip in which a model file and its neighbours travel to the workers."""
+
+import io
+import stat
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from rainband import limits
+from rainband.errors import LimitError, SpecError
+from rainband.sources import find_sources
+
+_DIRECTORY_ENTRY = b"PK\x01\x02"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
+_MAX_NAME_BYTES = 1_000
+_MAX_PART_BYTES = 255
+
+
+def pack(model_path: Path | str) -> bytes:
+    """The same sources always give the same bytes."""
+    model = Path(model_path)
+    buffer = io.BytesIO()
+    try:
+        files = {path.relative_to(model.parent).as_posix(): path for path in find_sources(model)}
+        _check_totals(model, {name: path.stat().st_size for name, path in files.items()})
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, path in files.items():
+                archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    except OSError as error:
+        raise SpecError(f"cannot read {error.filename}: {error.strerror}") from None
+    return buffer.getvalue()
+
+
+def check(data: bytes) -> None:
+    """Raises `SpecError` or `LimitError` for any bundle that `unpack` would refuse."""
+    for _ in _read(data):
+        pass
+
+
+def unpack(data: bytes, folder: Path) -> None:
+    """Writes the bundle's files under `folder`. A refused bundle writes nothing at all."""
+    root = folder.resolve()
+    files = {root / name: content for name, content in _read(data)}
+    for target in files:
+        if target.resolve() != target:
+            raise SpecError(f"cannot unpack the bundle through the link on the way to {target}")
+    root.mkdir(parents=True, exist_ok=True)
+    for target, content in files.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(content)
+
+
+def _check_totals(model: Path, sizes: Mapping[str, int]) -> None:
+    counts: Counter[str] = Counter()
+    weights: Counter[str] = Counter()
+    for name, size in sizes.items():
+        top, slash, _ = name.partition("/")
+        counts[top + slash] += 1
+        weights[top + slash] += size
+    if counts.total() > limits.MAX_BUNDLE_FILES:
+        excess = f"{counts.total():,} files, and the limit is {limits.MAX_BUNDLE_FILES:,}"
+        biggest = [f"{name} ({count:,})" for name, count in counts.most_common(3)]
+    elif weights.total() > limits.MAX_BUNDLE_BYTES:
+        excess = f"{_size(weights.total())}, and the limit is {_size(limits.MAX_BUNDLE_BYTES)}"
+        biggest = [f"{name} ({_size(size)})" for name, size in weights.most_common(3)]
+    else:
+        return
+    raise LimitError(
+        f"{model} and its neighbours come to {excess}; the biggest are {', '.join(biggest)}. "
+        "Give the model a folder of its own, or install large packages on the workers"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count:,} bytes"
+
+
+def _read(data: bytes) -> Iterator[tuple[str, bytes]]:
+    limit = _size(limits.MAX_BUNDLE_BYTES)
+    if len(data) > limits.MAX_BUNDLE_BYTES:
+        raise LimitError(f"the bundle is {_size(len(data))}; the limit is {limit}")
+    # Counted in the raw bytes, since merely opening a zip of a million entries takes a gigabyte.
+    if data.count(_DIRECTORY_ENTRY) > limits.MAX_BUNDLE_FILES:
+        raise LimitError(f"the bundle has more than {limits.MAX_BUNDLE_FILES:,} files")
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            for entry in archive.infolist():
+                if fault := _fault(entry):
+                    raise SpecError(f"the bundle's entry {entry.filename[:200]!r} {fault}")
+            files = [entry for entry in archive.infolist() if entry.filename[-1] != "/"]
+            _check_distinct([entry.filename for entry in files])
+            if (total := sum(entry.file_size for entry in files)) > limits.MAX_BUNDLE_BYTES:
+                raise LimitError(f"the bundle unpacks to {_size(total)}; the limit is {limit}")
+            for entry in files:
+                with archive.open(entry) as file:
+                    # A bounded read inflates no more than the entry declared, whatever it holds.
+                    yield entry.filename, file.read(entry.file_size + 1)
+    except (SpecError, LimitError):
+        raise
+    except _DAMAGE as error:
+        raise SpecError(f"the bundle is not a valid zip: {error}") from None
+
+
+def _fault(entry: zipfile.ZipInfo) -> str | None:
+    name = entry.filename
+    parts = name.removesuffix("/").split("/")
+    if PureWindowsPath(name).anchor or "\\" in name or {"", ".", ".."}.intersection(parts):
+        return "is not a plain path inside the bundle"
+    longest = max(len(part.encode()) for part in parts)
+    if longest > _MAX_PART_BYTES or len(name.encode()) > _MAX_NAME_BYTES:
+        return "has too long a name"
+    if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+        return "is a link or a special file"
+    # The other methods' decoders cannot be told to stop at a size.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        return "is compressed with something other than deflate"
+    return None
+
+
+def _check_distinct(names: list[str]) -> None:
+    paths = Counter(PurePosixPath(name) for name in names)
+    # In this order a file comes straight before anything that would need it to be a folder.
+    ordered = sorted(paths, key=lambda path: path.parts)
+    for path, following in zip(ordered, [*ordered[1:], None], strict=False):
+        if paths[path] > 1 or (following and following.parts[: len(path.parts)] == path.parts):
+            raise SpecError(f"the bundle uses the name {str(path)[:200]!r} twice")

@@ -1,0 +1,66 @@
+"""Turns the coordinator's messages into records, so that protobuf types reach no user."""
+
+import json
+from typing import Any
+
+from rainband.records import Event, Failure, Node, Point, RunInfo
+from rainband.v1 import control_pb2, run_pb2
+
+
+def _word(enum: Any, number: int, prefix: str) -> Any:
+    """`RUN_STATE_QUEUED` as "queued". A newer coordinator may send a value that we lack."""
+    return enum.Name(number).removeprefix(prefix).lower() if number in enum.values() else "unknown"
+
+
+def run_info(run: run_pb2.Run) -> RunInfo:
+    progress, failure = run.progress, run.failure
+    failed = run.state == run_pb2.RUN_STATE_FAILED
+    return RunInfo(
+        id=run.id,
+        name=run.name,
+        state=_word(run_pb2.RunState, run.state, "RUN_STATE_"),
+        reason=run.reason,
+        steps=progress.steps,
+        total_steps=progress.total_steps,
+        epoch=progress.epoch,
+        samples=progress.samples,
+        skipped=progress.skipped,
+        seconds=progress.seconds,
+        loss=progress.loss if progress.HasField("loss") else None,
+        eval=dict(sorted(progress.eval.items())),
+        spec=json.loads(run.spec_json or "{}"),
+        failure=Failure(failure.message, failure.traceback, failure.node) if failed else None,
+        workers=tuple(run.workers),
+        servers=tuple(run.servers),
+        submitted_at=run.submitted_at,
+    )
+
+
+def event(message: control_pb2.Event) -> Event:
+    return Event(
+        kind=_word(control_pb2.EventKind, message.kind, "EVENT_KIND_"),
+        text=message.text,
+        node=message.node,
+        step=message.step,
+        values=dict(sorted(message.values.items())),
+        sequence=message.sequence,
+        time=message.time,
+    )
+
+
+def point(message: run_pb2.Point) -> Point:
+    kind = _word(run_pb2.PointKind, message.kind, "POINT_KIND_")
+    return Point(kind, message.step, dict(sorted(message.values.items())))
+
+
+def node(message: control_pb2.Node) -> Node:
+    return Node(
+        id=message.id,
+        name=message.name,
+        role=_word(control_pb2.Role, message.role, "ROLE_"),
+        address=message.address,
+        device=message.device,
+        cpus=message.cpus,
+        memory=message.memory,
+        runs=tuple(message.runs),
+    )

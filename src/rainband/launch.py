@@ -1,0 +1,144 @@
+"""Sees one run through on behalf of `train`: starts it, follows it, and fills its folder."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from rainband.client import Client
+from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
+from rainband.handle import Run
+from rainband.local import LocalCluster
+from rainband.out_folder import MODEL, Bookmark, OutFolder
+from rainband.records import Event, Listener, RunInfo
+from rainband.submission import Submission
+from rainband.text import failure_report
+
+SAVE_SECONDS = 300.0
+
+
+class Launch:
+    """`bookmark` is the run to continue, if any. `keep` is false for a folder that is temporary."""
+
+    def __init__(
+        self,
+        submission: Submission,
+        folder: OutFolder,
+        bookmark: Bookmark | None,
+        listener: Listener | None,
+        keep: bool,
+    ) -> None:
+        self._submission = submission
+        self._folder = folder
+        self._bookmark = bookmark
+        self._listener = listener
+        self._keep = keep
+        self._sequence = 0
+        self._since = 0.0
+
+    def embedded(self) -> RunInfo:
+        spec, folder = self._submission.spec, self._folder
+        self._since = time.time()  # the cluster shares our clock, so this is where its news starts
+        if self._bookmark is None:
+            folder.forget()
+        try:
+            with (
+                LocalCluster(
+                    spec.workers, spec.shards or 1, folder.cluster_state, on_notice=self._say
+                ) as cluster,
+                cluster.client() as client,
+            ):
+                run = self._begin(client, None)
+                try:
+                    self._follow(run)
+                except KeyboardInterrupt:
+                    if not self._keep:
+                        raise
+                    self._save(run)
+                    if run.last_seen.state not in ("completed", "failed"):
+                        self._write(run)
+                        raise KeyboardInterrupt(
+                            f"stopped at step {run.last_seen.steps:,}; saved in {folder.path}"
+                        ) from None
+                self._write(run)
+        finally:
+            if not folder.is_resumable():
+                folder.forget()  # no run came of this state, so there is nothing in it to keep
+        return self._conclude(run.last_seen)
+
+    def on_cluster(self, address: str) -> RunInfo:
+        with Client(address) as client:
+            run = self._begin(client, client.address)
+            try:
+                self._follow(run)
+                self._write(run)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(
+                    f"detached; run {run.name} goes on at {client.address}, with the id {run.id}"
+                ) from None
+        return self._conclude(run.last_seen)
+
+    def _begin(self, client: Client, address: str | None) -> Run:
+        submission = self._submission
+        if self._bookmark is None:
+            run = client.submit(submission)
+            # Only now, since the old model may be what the new run starts from.
+            self._folder.clear_results()
+            if address:
+                self._folder.forget()
+            self._folder.write_bookmark(
+                Bookmark(run.id, address, submission.spec.to_dict(), submission.bundle_digest)
+            )
+            return run
+        run = client.run(self._bookmark.run_id)
+        if self._bookmark.bundle_digest != submission.bundle_digest:
+            self._say(
+                f"{Path(submission.spec.model).name} or a neighbour has changed, but a resumed "
+                "run keeps the code that it started with"
+            )
+        if run.last_seen.state in ("paused", "failed"):
+            run.resume()
+        self._say(f"resuming {run.name} from step {run.last_seen.steps:,}")
+        return run
+
+    def _follow(self, run: Run, timeout: float | None = None) -> None:
+        with contextlib.closing(run.watch(self._sequence, timeout)) as events:
+            for event in events:
+                self._sequence = event.sequence
+                if self._listener and (event.run or event.time >= self._since):
+                    self._listener(event)
+
+    def _save(self, run: Run) -> None:
+        fallback = "the run will continue from its last checkpoint"
+        try:
+            self._say("saving a checkpoint; press Ctrl-C again to skip it")
+            with contextlib.suppress(StateError):  # it has just ended by itself
+                run.pause()
+            self._follow(run, SAVE_SECONDS)
+        except KeyboardInterrupt:
+            self._say(f"not waiting; {fallback}")
+        except RainbandError as error:
+            self._say(f"could not save: {error}; {fallback}")
+
+    def _write(self, run: Run) -> None:
+        info = run.last_seen
+        if info.state == "completed":
+            run.save_model(self._folder.path / MODEL)
+        elif info.state != "failed":
+            with contextlib.suppress(NotFoundError, StateError):  # it has no weights yet
+                run.save_model(self._folder.path / MODEL)
+        self._folder.write_metrics(run.metrics())
+        self._folder.write_summary(info)  # last, so that whoever sees it finds the rest
+
+    def _conclude(self, info: RunInfo) -> RunInfo:
+        if info.state == "failed":
+            raise RunFailedError(failure_report(info))
+        if info.state == "paused":
+            raise StateError(
+                f"run {info.name} was paused at step {info.steps:,}; continue it with --resume"
+            )
+        self._folder.forget()
+        return info
+
+    def _say(self, text: str) -> None:
+        if self._listener:
+            self._listener(Event("notice", text, sequence=self._sequence, time=time.time()))

@@ -1,0 +1,183 @@
+"""The embedded cluster: the three services as child processes, on loopback."""
+
+import contextlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from rainband.child import Child
+from rainband.client import Client
+from rainband.errors import RainbandError, SpecError, UnreachableError
+from rainband.security import Security
+
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.03
+_STEADY_SECONDS = 10.0
+"""A child that lived this long is restarted at once; others wait longer each time, up to this."""
+
+
+class LocalCluster:
+    """A coordinator, parameter servers and workers on this machine, ready when this returns.
+
+    `state` is the coordinator's folder, and holds each service's log under `logs/`; by default
+    it is temporary. A service that dies is started again unless `restart` is false, and
+    `on_notice` is told either way, from another thread. Nothing outlives this process.
+    """
+
+    def __init__(
+        self,
+        workers: int = 1,
+        servers: int = 1,
+        state: str | os.PathLike[str] | None = None,
+        *,
+        restart: bool = True,
+        start_timeout: float = 120.0,
+        on_notice: Callable[[str], None] | None = None,
+    ) -> None:
+        if min(workers, servers) < 0:
+            raise SpecError(f"a cluster cannot have {workers} workers and {servers} servers")
+        self.token = secrets.token_urlsafe(32)
+        self._restart = restart
+        self._on_notice = on_notice
+        self._children: dict[str, Child] = {}
+        self._closing = threading.Event()
+        self._cleanup = contextlib.ExitStack()
+        self._cwd = Path.cwd()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
+        self._environment = inherited | {"RAINBAND_TOKEN": self.token}
+        try:
+            if state is None:
+                state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
+            self.state = Path(state).absolute()
+            self.logs = self.state / "logs"
+            self._port = self._reserve_port()
+            self.address = f"{_HOST}:{self._port}"
+            self._commands = self._plan(workers, servers)
+            self._start(start_timeout)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise RainbandError(f"cannot start the embedded cluster: {error}") from None
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """By name: `coordinator`, `server-0`, `worker-0` and so on. A restart changes one."""
+        return {name: child.pid for name, child in self._children.items()}
+
+    def client(self) -> Client:
+        """A new client of this cluster, whatever the `RAINBAND_*` variables say."""
+        return Client(self.address, security=Security(token=self.token))
+
+    def close(self) -> None:
+        """Kills the services. Pause a run first to keep what it did since its last checkpoint."""
+        self._closing.set()
+        self._cleanup.close()
+
+    def _reserve_port(self) -> int:
+        holder = self._cleanup.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((_HOST, 0))
+        port: int = holder.getsockname()[1]
+        # Linux lets the coordinator listen beside a socket that does not, and meanwhile gives the
+        # port to no one who asks for any free one, even during a restart. Others refuse to share.
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def _plan(self, workers: int, servers: int) -> dict[str, tuple[str, list[str]]]:
+        flags = ["--listen", self.address, "--state", str(self.state)]
+        commands = {"coordinator": ("rainband_coordinator", flags)}
+        for role, module, count in (
+            ("server", "rainband_ps", servers),
+            ("worker", "rainband_worker", workers),
+        ):
+            for name in (f"{role}-{index}" for index in range(count)):
+                commands[name] = (module, ["--coordinator", self.address, "--name", name])
+        return commands
+
+    def _start(self, timeout: float) -> None:
+        self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
+        self._cleanup.callback(self._kill_all)
+        for name in self._commands:
+            self._spawn(name)
+        self._wait_until_ready(timeout)
+        supervisor = threading.Thread(target=self._supervise, daemon=True)
+        supervisor.start()
+        self._cleanup.callback(supervisor.join)
+
+    def _spawn(self, name: str) -> None:
+        module, flags = self._commands[name]
+        log = self.logs / f"{name}.log"
+        self._children[name] = Child(module, flags, self._environment, self._cwd, log)
+
+    def _kill_all(self) -> None:
+        # All die before any is waited for, the coordinator first, so that it sees no node fail.
+        dying = [(child, child.kill()) for child in self._children.values()]
+        for child, descendants in dying:
+            child.reap(descendants)
+
+    def _wait_until_ready(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        missing = set(self._children)
+        with Client(self.address, security=Security(token=self.token), patience=0) as client:
+            while True:
+                # Not by gRPC, whose back-off after a refusal would add to every start.
+                if "coordinator" not in missing or self._is_listening():
+                    with contextlib.suppress(UnreachableError):
+                        missing -= {"coordinator", *(node.name for node in client.nodes())}
+                if not missing:
+                    return
+                for name, child in self._children.items():
+                    if child.has_exited():
+                        raise RainbandError(f"{name} did not start: {child.cause_of_death()}")
+                if time.monotonic() > deadline:
+                    raise RainbandError(
+                        f"{', '.join(sorted(missing))} did not start within {timeout:g} s"
+                    )
+                time.sleep(_POLL_SECONDS)
+
+    def _is_listening(self) -> bool:
+        with socket.socket() as probe:
+            probe.settimeout(1)
+            return probe.connect_ex((_HOST, self._port)) == 0
+
+    def _supervise(self) -> None:
+        delays = dict.fromkeys(self._children, 0.0)
+        due: dict[str, float] = {}  # the dead, and when to start them again
+        while not self._closing.wait(3 * _POLL_SECONDS):
+            for name, child in list(self._children.items()):
+                now = time.monotonic()
+                if name not in due and child.has_exited():
+                    child.reap(child.kill())
+                    if now - child.started_at > _STEADY_SECONDS:
+                        delays[name] = 0.0
+                    due[name] = now + delays[name] if self._restart else float("inf")
+                    delays[name] = min(2 * delays[name] + 0.25, _STEADY_SECONDS)
+                    plan = "; starting it again" if self._restart else ""
+                    self._notify(f"{name} died: {child.cause_of_death()}{plan}")
+                if name in due and now >= due[name]:
+                    try:
+                        self._spawn(name)
+                        del due[name]
+                    except OSError as error:
+                        due[name] = now + _STEADY_SECONDS
+                        self._notify(f"cannot start {name} again: {error}")
+
+    def _notify(self, text: str) -> None:
+        if self._on_notice:
+            self._on_notice(text)

@@ -1,0 +1,105 @@
+"""Shows a run's events as they come: a bar on a terminal, and otherwise plain lines."""
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TextIO
+
+from rainband.records import Event, Listener, RunInfo
+from rainband.text import duration, measurements, printable
+
+LINE_SECONDS = 5.0
+_WINDOW_SECONDS = 10.0
+
+
+@contextlib.contextmanager
+def display(stream: TextIO) -> Iterator[Listener]:
+    if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+        from rainband.progress_bar import progress_bar  # only a terminal pays for importing rich
+
+        with progress_bar(stream) as listener:
+            yield listener
+    else:
+        yield PlainLines(stream)
+
+
+def describe(event: Event) -> str | None:
+    """The line that an event deserves, if any."""
+    match event.kind:
+        case "eval":
+            line = f"eval at step {event.step:,}: {measurements(event.values)}"
+        case "output":
+            line = f"[{event.node}] {event.text}" if event.node else event.text
+        case "notice" | "reconnecting":
+            line = event.text
+        case _:
+            return None
+    return printable(line)
+
+
+class Pace:
+    """Speed over the last few seconds of training, so that it follows a change of workers."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, int, int]] = deque([(0.0, 0, 0)])
+
+    def figures(self, run: RunInfo) -> list[str]:
+        """Takes in the run's new state, and gives loss, speed and time left as far as known."""
+        recent = self._recent
+        now = (run.seconds, run.steps, run.samples)
+        if run.seconds < recent[-1][0] or run.steps < recent[-1][1]:  # a rollback
+            recent.clear()
+            recent.append((0.0, 0, 0))
+        if now != recent[-1]:
+            recent.append(now)
+        while len(recent) > 2 and run.seconds - recent[1][0] >= _WINDOW_SECONDS:
+            recent.popleft()
+        seconds, steps, samples = (new - old for new, old in zip(now, recent[0], strict=True))
+        figures = [] if run.loss is None else [f"loss {run.loss:.4g}"]
+        if seconds > 0 and steps > 0:
+            figures.append(f"{samples / seconds:,.0f} samples/s")
+            if run.total_steps > run.steps:
+                figures.append(f"{duration((run.total_steps - run.steps) * seconds / steps)} left")
+        return figures
+
+
+class PlainLines:
+    """For logs: every event, but progress at most once in `LINE_SECONDS`."""
+
+    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        self._stream = stream
+        self._clock = clock
+        self._pace = Pace()
+        self._steps = 0
+        self._steps_due = self._reason_due = float("-inf")
+        self._reason = ""
+
+    def __call__(self, event: Event) -> None:
+        if event.run:
+            self._show_reason(event.run)
+            self._show_steps(event.run)
+        elif (line := describe(event)) is not None:
+            self._write(line)
+
+    def _show_reason(self, run: RunInfo) -> None:
+        # A reason is printed when it changes, but one that comes and goes is not news each time.
+        if not run.reason:
+            if self._clock() >= self._reason_due:
+                self._reason = ""
+        elif run.is_active and run.reason != self._reason:
+            self._reason, self._reason_due = run.reason, self._clock() + LINE_SECONDS
+            self._write(printable(run.reason))
+
+    def _show_steps(self, run: RunInfo) -> None:
+        figures = self._pace.figures(run)
+        if run.steps != self._steps and (self._clock() >= self._steps_due or not run.is_active):
+            self._steps, self._steps_due = run.steps, self._clock() + LINE_SECONDS
+            self._write(", ".join([f"step {run.steps:,}/{run.total_steps:,}", *figures]))
+
+    def _write(self, line: str) -> None:
+        # Ctrl-C also ends the `tee` that we write to, and the run must still be saved.
+        with contextlib.suppress(OSError):
+            self._stream.write(line + "\n")
+            self._stream.flush()

@@ -1,0 +1,130 @@
+"""What the SDK tells its caller: plain, frozen values."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+
+RunState = Literal["queued", "running", "paused", "completed", "failed", "stopped"]
+EventKind = Literal[
+    "progress",
+    "notice",
+    "output",
+    "eval",
+    "checkpoint",
+    "worker_joined",
+    "worker_left",
+    "state",
+    "reconnecting",
+]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a run failed. `traceback` holds the frames of the user's own code, if that raised."""
+
+    message: str
+    traceback: str = ""
+    node: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo:
+    """A run at one moment. Counts cover committed work only, so a rollback lowers them."""
+
+    id: str
+    name: str
+    state: RunState
+    reason: str = ""
+    """Why the run is waiting; empty while it trains."""
+    steps: int = 0
+    total_steps: int = 0
+    """0 until a worker has opened the data."""
+    epoch: int = 0
+    samples: int = 0
+    skipped: int = 0
+    """Batches left out because they were not finite."""
+    seconds: float = 0.0
+    """From the first step to the latest, without start-up."""
+    loss: float | None = None
+    eval: Mapping[str, float] = field(default_factory=dict)
+    """The latest evaluation: of the whole set once the run has ended."""
+    spec: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """With its defaults filled in once a worker has built the model."""
+    failure: Failure | None = None
+    workers: tuple[str, ...] = ()
+    servers: tuple[str, ...] = ()
+    submitted_at: float = 0.0
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.seconds if self.seconds else 0.0
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the run will go on without being asked to."""
+        return self.state in ("queued", "running")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult(RunInfo):
+    """A run that has come to rest."""
+
+    out: Path | None = None
+    """The folder that `rainband.train` wrote, if it was given one."""
+    _load: Callable[[], "dict[str, torch.Tensor]"] = field(repr=False, compare=False)
+
+    def state_dict(self) -> "dict[str, torch.Tensor]":
+        """The trained weights, ready for `model.load_state_dict`."""
+        return self._load()
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened to a run.
+
+    `progress` events carry the run's new state in `run`. They and `reconnecting` are not stored,
+    and repeat the last stored event's `sequence`.
+    """
+
+    kind: EventKind
+    text: str = ""
+    node: str = ""
+    step: int = 0
+    values: Mapping[str, float] = field(default_factory=dict)
+    sequence: int = 0
+    time: float = 0.0
+    """Seconds since the Unix epoch."""
+    run: RunInfo | None = None
+
+
+Listener = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Point:
+    """Measurements taken once `step` steps were done."""
+
+    kind: Literal["train", "eval"]
+    step: int
+    values: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A worker or a parameter server."""
+
+    id: str
+    name: str
+    role: Literal["worker", "server"]
+    address: str
+    """Where a server listens."""
+    device: str
+    """A worker's device: `cpu` or `cuda:N`."""
+    cpus: int
+    memory: int
+    """In bytes."""
+    runs: tuple[str, ...]

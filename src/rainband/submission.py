@@ -1,0 +1,122 @@
+"""A run made ready to send, after every check that needs no cluster and runs no user code."""
+
+import ast
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rainband import bundle, limits, net, sources
+from rainband.errors import LimitError, SpecError
+from rainband.spec import RunSpec
+from rainband.v1 import control_pb2
+
+_REQUIRED = {"build_model": "an nn.Module", "train_data": "a dataset"}
+_DYNAMIC = {"globals", "exec", "vars", "locals", "setattr"}
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: RunSpec
+    """With absolute paths."""
+    bundle: bytes = field(repr=False)
+    size: int
+    """In bytes, starting weights included."""
+
+    @classmethod
+    def prepare(cls, spec: RunSpec) -> "Submission":
+        model = _existing_file("model", spec.model)
+        weights = None if spec.weights is None else _existing_file("weights", spec.weights)
+        spec = spec.replace({"model": model, "weights": weights})
+        if (size := len(spec.to_json().encode())) > limits.MAX_SPEC_BYTES:
+            raise LimitError(
+                f"the spec is {size:,} bytes, and the limit is {limits.MAX_SPEC_BYTES:,}; "
+                "put data in a file that the workers can open, and its path in params"
+            )
+        _check_model_file(model, spec)
+        data = bundle.pack(model)
+        return cls(spec, data, len(data) + (weights.stat().st_size if weights else 0))
+
+    @property
+    def bundle_digest(self) -> str:
+        return hashlib.sha256(self.bundle).hexdigest()
+
+    def requests(self, idempotency_key: str) -> Iterator[control_pb2.SubmitRunRequest]:
+        header = control_pb2.Submission(
+            spec_json=self.spec.to_json(), idempotency_key=idempotency_key
+        )
+        yield control_pb2.SubmitRunRequest(header=header)
+        for start in range(0, len(self.bundle), net.CHUNK_BYTES):
+            yield control_pb2.SubmitRunRequest(bundle=self.bundle[start : start + net.CHUNK_BYTES])
+        if self.spec.weights:
+            with Path(self.spec.weights).open("rb") as file:
+                while piece := file.read(net.CHUNK_BYTES):
+                    yield control_pb2.SubmitRunRequest(weights=piece)
+
+
+def _existing_file(key: str, written: str) -> Path:
+    path = Path(os.path.expanduser(written))  # noqa: PTH111 (pathlib's raises for `~nobody`)
+    try:
+        # The file itself may be a link, and it is the link's name that the user chose.
+        path = path.parent.resolve() / path.name
+        if path.is_file():
+            with path.open("rb") as file:
+                fault = None if file.read(1) else f"{path} is empty"
+        else:
+            fault = f"there is no file {path}"
+    except OSError as error:
+        fault = f"it cannot be read: {error.strerror}"
+    if fault:
+        message = f"{key} is {written}; {fault}"
+        raise SpecError(message, [(key, message)])
+    return path
+
+
+def _check_model_file(path: Path, spec: RunSpec) -> None:
+    try:
+        tree = sources.parse(path)
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        code = f"\n    {error.text.strip()[:200]}" if error.text else ""
+        raise SpecError(f"{path}{line}: {error.msg}{code}") from None
+    except (ValueError, RecursionError) as error:
+        raise SpecError(f"{path} is not a Python file: {error}") from None
+
+    bound = set(_names_bound(tree))
+    missing = [
+        f"{name}(), which returns {returns}"
+        for name, returns in _REQUIRED.items()
+        if name not in bound and "*" not in bound
+    ]
+    if missing:
+        raise SpecError(f"{path} must define {', and '.join(missing)}")
+    surely = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    surely |= {
+        alias.asname or alias.name
+        for node in tree.body
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
+    spec.solver.check_overrides("build_optimizer" in surely, "build_scheduler" in surely)
+
+
+def _names_bound(tree: ast.Module) -> Iterator[str]:
+    """Every name that the module might bind, with "*" where reading it cannot tell."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Global():
+                yield from node.names
+            case ast.Call(func=ast.Name(id=name)) if name in _DYNAMIC:
+                yield "*"
+    unread: list[ast.AST] = [tree]
+    while unread:
+        match node := unread.pop():
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield "*" if node.name == "__getattr__" else node.name
+            case ast.alias():
+                yield node.asname or node.name
+            case ast.Name(ctx=ast.Store()):
+                yield node.id
+            case _:
+                unread.extend(ast.iter_child_nodes(node))

@@ -1,0 +1,48 @@
+"""Words and figures for people, safe to print on a terminal."""
+
+import re
+from collections.abc import Mapping
+
+from rainband.records import RunInfo
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
+# Every control character but tab and newline, and those that reorder the text around them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Drops colours and cursor movements, and spells out any other control character."""
+    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n")
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, whole = divmod(round(seconds), 60)
+    return f"{minutes} min {whole} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def measurements(values: Mapping[str, float]) -> str:
+    names = sorted(values, key=lambda name: (name != "loss", name))
+    return ", ".join(f"{name} {values[name]:.4g}" for name in names)
+
+
+def failure_report(run: RunInfo) -> str:
+    """The cause in one line, then the user's own traceback if there is one."""
+    if run.failure is None:
+        return printable(f"run {run.name} failed")
+    failure = run.failure
+    where = f" on {failure.node}" if failure.node and failure.node not in failure.message else ""
+    report = f"run {run.name} failed{where}: {failure.message}\n{failure.traceback}"
+    return printable(report.rstrip())
+
+
+def outcome(run: RunInfo) -> str:
+    work = f"{run.steps:,} steps, {run.samples:,} samples in {duration(run.seconds)}"
+    lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
+    if run.skipped:
+        lines.append(f"skipped: {run.skipped:,} batches that were not finite")
+    if run.eval:
+        lines.append(f"eval: {measurements(run.eval)}")
+    return printable("\n".join(lines))

@@ -1,0 +1,83 @@
+"""`rainband.train`: from a model file to trained weights, in one call."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from functools import partial
+from pathlib import Path
+
+from rainband.errors import SpecError
+from rainband.interrupts import interruptible
+from rainband.launch import Launch
+from rainband.model_state import read_state_dict
+from rainband.out_folder import MODEL, OutFolder
+from rainband.progress import display
+from rainband.records import Listener, RunResult
+from rainband.resuming import find_bookmark
+from rainband.spec import RunSpec, load_spec
+from rainband.submission import Submission
+
+_SHORTCUTS = {"alpha": "mode.alpha", "sync_freq": "mode.sync_freq", "lr": "solver.lr"}
+
+
+def train(
+    model_or_spec: RunSpec | str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: bool | Listener = True,
+    **keys: object,
+) -> RunResult:
+    """Trains a model file, a spec file or a `RunSpec`, and waits for the result.
+
+    `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. Without `address`
+    or `RAINBAND_ADDRESS`, the run gets an embedded cluster. `progress` is whether to report on
+    standard error, or a function to call with each event instead.
+
+    A failed run raises `RunFailedError`. Ctrl-C and SIGTERM raise `KeyboardInterrupt`, once an
+    embedded run has been saved in `out`; `resume=True` continues it.
+    """
+    if resume and overwrite:
+        raise SpecError("--resume continues a run and --overwrite replaces it; choose one")
+    if resume and out is None:
+        raise SpecError("resume needs out, the folder of the run to continue")
+    submission = Submission.prepare(make_spec(model_or_spec, keys))
+    address = address or os.environ.get("RAINBAND_ADDRESS") or None
+
+    with contextlib.ExitStack() as unless_kept, contextlib.ExitStack() as stack:
+        stack.enter_context(interruptible())
+        folder = OutFolder(Path(tempfile.mkdtemp(prefix="rainband-") if out is None else out))
+        discard = partial(shutil.rmtree, folder.path, ignore_errors=True)
+        if out is None:
+            unless_kept.callback(discard)
+        stack.enter_context(folder.claim())
+        bookmark = find_bookmark(folder, submission, address) if resume else None
+        if not (resume or overwrite):
+            folder.check_free()
+        if progress is True:
+            progress = stack.enter_context(display(sys.stderr))
+        launch = Launch(submission, folder, bookmark, progress or None, keep=out is not None)
+        info = launch.on_cluster(address) if address else launch.embedded()
+        unless_kept.pop_all()
+
+    load = partial(read_state_dict, folder.path.absolute() / MODEL)
+    if out is None:
+        weakref.finalize(load, discard)
+    return RunResult(**vars(info), out=None if out is None else folder.path, _load=load)
+
+
+def make_spec(source: RunSpec | str | os.PathLike[str], keys: dict[str, object]) -> RunSpec:
+    overrides = {_SHORTCUTS.get(key, key): value for key, value in keys.items()}
+    if isinstance(source, RunSpec):
+        return source.replace(overrides)
+    if not isinstance(source, str | os.PathLike):
+        raise SpecError(
+            "train takes the path of a model file or a spec file, or a RunSpec, "
+            f"but was given a {type(source).__name__}"
+        )
+    return load_spec(source, overrides)
