@@ -63,6 +63,8 @@ class Launch:
         finally:
             if not folder.is_resumable():
                 folder.forget()  # no run came of this state, so there is nothing in it to keep
+        if self._keep and run.last_seen.failure and not run.last_seen.failure.traceback:
+            self._say(f"the services' logs are in {cluster.logs}")
         return self._conclude(run.last_seen)
 
     def on_cluster(self, address: str) -> RunInfo:
