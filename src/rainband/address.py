@@ -60,7 +60,7 @@ def reachable_host(coordinator: Address) -> str:
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     for name, addresses in psutil.net_if_addrs().items():
         for found in addresses:
-            if name in up and found.family == socket.AF_INET:
-                if not Address(found.address, 0).is_loopback:
-                    return found.address
+            usable = name in up and found.family == socket.AF_INET
+            if usable and not Address(found.address, 0).is_loopback:
+                return found.address
     return "127.0.0.1"

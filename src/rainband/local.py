@@ -101,12 +101,13 @@ class LocalCluster:
     def _plan(self, workers: int, servers: int) -> dict[str, tuple[str, list[str]]]:
         flags = ["--listen", self.address, "--state", str(self.state)]
         commands = {"coordinator": ("rainband_coordinator", flags)}
-        for role, module, count in (
-            ("server", "rainband_ps", servers),
-            ("worker", "rainband_worker", workers),
+        scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
+        for role, module, count, extra in (
+            ("server", "rainband_ps", servers, []),
+            ("worker", "rainband_worker", workers, ["--work-dir", scratch]),
         ):
             for name in (f"{role}-{index}" for index in range(count)):
-                commands[name] = (module, ["--coordinator", self.address, "--name", name])
+                commands[name] = (module, ["--coordinator", self.address, "--name", name, *extra])
         return commands
 
     def _start(self, timeout: float) -> None:

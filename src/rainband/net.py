@@ -1,7 +1,6 @@
 """gRPC channels and servers, tuned for tensors and guarded by the cluster's token."""
 
 import socket
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
@@ -156,7 +155,8 @@ class _SendToken(
     def __init__(self, security: Security) -> None:
         self._security = security
 
-    def _intercept(self, proceed: Callable[..., Any], call: Any, request: Any) -> Any:
+    def _intercept(self, *arguments: Any, **_: Any) -> Any:
+        proceed, call, request = arguments
         metadata = [*(call.metadata or ()), *self._security.metadata()]
         details = _CallDetails(
             call.method, call.timeout, metadata, call.credentials, call.wait_for_ready, None

@@ -112,7 +112,7 @@ def configure_logging(service: str) -> None:
     )
 
 
-def on_shutdown(handler: Callable[[], None], tethered: bool) -> None:
+def on_shutdown(handler: Callable[[], object]) -> None:
     """Calls `handler` at the first SIGTERM or SIGINT. A second signal ends the process."""
 
     def first_signal(*_: object) -> None:
@@ -121,15 +121,19 @@ def on_shutdown(handler: Callable[[], None], tethered: bool) -> None:
         # In a thread, since the interrupted code may hold a lock that the handler takes.
         threading.Thread(target=handler, daemon=True).start()
 
-    def exit_with_launcher() -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, first_signal)
+
+
+def exit_with_launcher() -> None:
+    """However a launcher ends, the kernel closes its end of our standard input."""
+
+    def wait() -> None:
         while os.read(0, 4096):
             pass
         os._exit(0)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, first_signal)
-    if tethered:
-        threading.Thread(target=exit_with_launcher, daemon=True).start()
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def run_service(name: str, command: Callable[..., None]) -> None:

@@ -44,7 +44,9 @@ class Submission:
 
     def requests(self, idempotency_key: str) -> Iterator[control_pb2.SubmitRunRequest]:
         header = control_pb2.Submission(
-            spec_json=self.spec.to_json(), idempotency_key=idempotency_key
+            spec_json=self.spec.to_json(),
+            idempotency_key=idempotency_key,
+            weights_size=self.size - len(self.bundle),
         )
         yield control_pb2.SubmitRunRequest(header=header)
         for start in range(0, len(self.bundle), net.CHUNK_BYTES):

@@ -108,18 +108,22 @@ class Submission(_message.Message):
 
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    WEIGHTS_SIZE_FIELD_NUMBER: _builtins.int
     spec_json: _builtins.str
     idempotency_key: _builtins.str
     """Chosen by the client. Submitting the same key again returns the same run."""
+    weights_size: _builtins.int
+    """The size of the weights file, so that one that was cut short is noticed."""
     def __init__(
         self,
         *,
         spec_json: _builtins.str = ...,
         idempotency_key: _builtins.str = ...,
+        weights_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "spec_json", b"spec_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "spec_json", b"spec_json", "weights_size", b"weights_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,109 @@
+"""One run's checkpoints on disk.
+
+A cut's files gather in `GENERATION-COMMIT.partial/`, each with a receipt, so that a restart of
+the coordinator loses none that it acknowledged. With the last, the folder gets a manifest and
+its final name.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+from rainband.errors import RainbandError
+from rainband_coordinator.durable import Draft, rename, sha256_of, write_small
+from rainband_coordinator.records import Checkpoint, Progress, Record
+
+FORMAT_VERSION = 1
+_PARTIAL = ".partial"
+
+
+class Receipt(Record):
+    size: int
+    sha256: str
+    # The rest is shard 0's alone.
+    progress: Progress | None = None
+    last: bool = False
+    complete: bool = False
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    shards: list[Receipt]
+
+
+class DamagedError(RainbandError):
+    """A checkpoint is not what was written."""
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def add_part(
+        self, generation: int, commit: int, shard: int, shards: int, draft: Draft, receipt: Receipt
+    ) -> tuple[Checkpoint, Receipt] | None:
+        """Gives the checkpoint and shard 0's receipt once it is whole. A repeat does no harm."""
+        name = f"{generation:06}-{commit:012}"
+        if not (self._folder / name).exists():
+            partial = self._folder / (name + _PARTIAL)
+            partial.mkdir(parents=True, exist_ok=True)
+            draft.keep(partial / _file_name(shard))
+            write_small(partial / f"receipt-{shard}.json", receipt.model_dump_json().encode())
+            paths = [partial / f"receipt-{index}.json" for index in range(shards)]
+            if not all(path.exists() for path in paths):
+                return None
+            manifest = Manifest(shards=[Receipt.model_validate_json(p.read_bytes()) for p in paths])
+            write_small(partial / "manifest.json", manifest.model_dump_json(indent=2).encode())
+            rename(partial, self._folder / name)
+            for path in paths:
+                (self._folder / name / path.name).unlink()
+        manifest = self._manifest(name)
+        return _describe(name, manifest), manifest.shards[0]
+
+    def names(self) -> list[str]:
+        """Of the whole ones, newest first."""
+        return sorted((path.name for path in self._folder.glob("*-*[0-9]")), reverse=True)
+
+    def verify(self, name: str) -> Checkpoint:
+        """Reads every byte. Raises DamagedError, or RainbandError for a newer format."""
+        manifest = self._manifest(name)
+        for shard, receipt in enumerate(manifest.shards):
+            path = self._folder / name / _file_name(shard)
+            if not path.is_file() or sha256_of(path) != receipt.sha256:
+                raise DamagedError(f"{path} does not match its checksum")
+        return _describe(name, manifest)
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self._folder / name, ignore_errors=True)
+
+    def prune(self, keep: int) -> None:
+        """Also removes what is left of older cuts that never became whole."""
+        names = self.names()
+        leftovers = [path.name for path in self._folder.glob(f"*{_PARTIAL}")]
+        for name in names[keep:] + [name for name in leftovers if names and name < names[0]]:
+            self.remove(name)
+
+    def _manifest(self, name: str) -> Manifest:
+        path = self._folder / name / "manifest.json"
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format_version"] > FORMAT_VERSION:
+                raise RainbandError(
+                    f"{path} has format version {fields['format_version']}, and this release of "
+                    f"Rainband reads up to {FORMAT_VERSION}; upgrade Rainband"
+                )
+            manifest = Manifest.model_validate(fields)
+            if manifest.shards[0].progress is not None:
+                return manifest
+        except (FileNotFoundError, LookupError, TypeError, ValueError):
+            pass
+        raise DamagedError(f"{path} is missing or unreadable")
+
+
+def _file_name(shard: int) -> str:
+    return f"shard-{shard}.safetensors"
+
+
+def _describe(name: str, manifest: Manifest) -> Checkpoint:
+    files = [f"checkpoints/{name}/{_file_name(shard)}" for shard in range(len(manifest.shards))]
+    return Checkpoint(name=name, files=files, progress=manifest.shards[0].progress or Progress())

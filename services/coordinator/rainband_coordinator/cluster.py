@@ -1,0 +1,149 @@
+"""The coordinator's decisions: which nodes are alive, and who works on what.
+
+No sockets, files or clock: events come in with the time, and `reconcile` brings every run's
+seats and shards in line with them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import ACTIVE, Failure, Intent, Node, Run
+from rainband_coordinator.scheduler import Refusal, choose_servers, share_workers, suits
+
+SILENCE_SECONDS = 6.0
+"""A node that is frozen or cut off is taken for dead after this."""
+RECONNECT_SECONDS = 1.5
+"""A stream that breaks most likely means a death, so the wait is shorter."""
+RESTART_SECONDS = 10.0
+"""How long a restarted coordinator waits for the nodes that it had."""
+_STALL_SECONDS = 1.0
+
+
+class Cluster:
+    def __init__(self, runs: Iterable[Run], now: float) -> None:
+        self.runs = {run.id: Lifecycle(run) for run in runs}
+        """Oldest first. Those that are not active stay until they have been stored."""
+        self.nodes: dict[str, Node] = {}
+        self._checked_at = now
+        for life in self.runs.values():
+            held = [(seat.node, seat.name, True) for seat in life.run.seats.values()]
+            held += [(shard.node, shard.name, False) for shard in life.run.shards]
+            for node, name, is_worker in held:
+                deadline = now + RESTART_SECONDS
+                self.nodes[node] = Node(node, name, is_worker, connected=False, deadline=deadline)
+
+    @property
+    def active(self) -> list[Lifecycle]:
+        return [life for life in self.runs.values() if life.run.state in ACTIVE]
+
+    def attach(self, node: Node, now: float) -> None:
+        for old in list(self.nodes.values()):
+            if old.name == node.name and old.id != node.id and not old.connected:
+                self._lose(old)  # its successor is here, so there is no point in waiting
+        node.deadline = now + SILENCE_SECONDS
+        self.nodes[node.id] = node
+
+    def is_attached(self, node: Node) -> bool:
+        """False once it has been taken for dead, or has opened a newer stream."""
+        return self.nodes.get(node.id) is node
+
+    def heard(self, node: Node, now: float) -> None:
+        node.deadline = now + SILENCE_SECONDS
+
+    def detach(self, node: Node, now: float) -> None:
+        node.connected = False
+        node.deadline = min(node.deadline, now + (0 if node.leaving else RECONNECT_SECONDS))
+
+    def expire(self, now: float) -> bool:
+        """To be called a few times a second. True if a node was lost."""
+        stall, self._checked_at = now - self._checked_at, now
+        if stall > _STALL_SECONDS:  # we were not listening, so their silence proves nothing
+            for node in self.nodes.values():
+                node.deadline += stall
+        dead = [node for node in self.nodes.values() if node.deadline <= now]
+        for node in dead:
+            self._lose(node)
+        return bool(dead)
+
+    def reconcile(self, now: float) -> None:
+        self._staff(now)
+        for life in self.active:
+            self._place(life, now)
+
+    def _lose(self, node: Node) -> None:
+        del self.nodes[node.id]
+        for life in self.active:
+            life.lose_node(node)
+
+    def _staff(self, now: float) -> None:
+        lives = self.active
+        taken = {seat.node for life in lives for seat in life.run.seats.values()}
+        workers = [
+            node
+            for node in self.nodes.values()
+            if node.is_worker and not node.leaving and (node.connected or node.id in taken)
+        ]
+        shares = share_workers([life.run for life in lives], workers)
+        idle = [node for node in workers if node.id not in taken]
+        idle.sort(key=lambda node: node.device.startswith("cuda"))  # GPUs last, for who needs them
+        shortage = 0
+        for life in lives:
+            run, strikes = life.run, life.trainer_strikes
+            for node in [node for node in idle if suits(node, run.spec)]:
+                rested = node.id not in strikes or strikes[node.id].not_before <= now
+                if len(run.seats) < shares[run.id] and rested:
+                    life.seat(node)
+                    idle.remove(node)
+            shortage += max(shares[run.id] - len(run.seats), 0)
+        # A run keeps workers beyond its due for as long as no other run goes short.
+        shortage -= len(idle) + sum(s.leaving for life in lives for s in life.run.seats.values())
+        for life in lives:
+            staying = [number for number, seat in life.run.seats.items() if not seat.leaving]
+            while shortage > 0 and len(staying) > shares[life.run.id]:
+                life.dismiss(staying.pop())
+                shortage -= 1
+            life.run.reason = _staffing_reason(life.run, workers)
+
+    def _place(self, life: Lifecycle, now: float) -> None:
+        run = life.run
+        if run.shards:
+            if not run.intent and any(self.nodes[shard.node].leaving for shard in run.shards):
+                life.halt(Intent.MOVE)
+            run.reason = self._shard_reason(life) or run.reason
+        elif run.origin is None:
+            run.reason = run.reason or "waiting for a worker to build the model and open the data"
+        elif run.restore is None or now < life.shard_strikes.not_before:
+            run.reason = "checking the last checkpoint"
+        elif run.seats:
+            servers = [n for n in self.nodes.values() if not n.is_worker and n.is_available]
+            choice = choose_servers(run.spec, run.origin.model_bytes, servers, self._load())
+            if not isinstance(choice, Refusal):
+                life.place(choice)
+            elif choice.too_large and not run.generation:
+                life.fail(Failure(message=choice.reason))
+            else:
+                run.reason = choice.reason
+
+    def _shard_reason(self, life: Lifecycle) -> str:
+        for shard in life.run.shards:
+            if not self.nodes[shard.node].connected:
+                return f"waiting for {shard.name} to reconnect"
+        return life.shard_reason
+
+    def _load(self) -> Counter[str]:
+        load: Counter[str] = Counter()
+        for run in (life.run for life in self.active):
+            for shard in run.shards:
+                load[shard.node] += run.origin.model_bytes // len(run.shards) if run.origin else 0
+        return load
+
+
+def _staffing_reason(run: Run, workers: list[Node]) -> str:
+    spec = run.spec
+    if len(run.seats) >= spec.min_workers:
+        return ""
+    suited = sum(suits(worker, spec) for worker in workers)
+    kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
+    busy = ", but they are busy" if suited >= spec.min_workers else ""
+    return f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {suited}{busy}"

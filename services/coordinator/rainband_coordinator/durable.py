@@ -1,0 +1,69 @@
+"""Files that appear whole or not at all, and are on the disk once they have appeared."""
+
+import asyncio
+import hashlib
+import os
+import uuid
+from pathlib import Path
+from typing import Self
+
+
+class Draft:
+    """A file being received. It is removed unless `keep` is called."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / uuid.uuid4().hex
+        self._file = self.path.open("xb", buffering=0)
+        self._digest = hashlib.sha256()
+        self.size = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        self.path.unlink(missing_ok=True)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    async def write(self, data: bytes) -> None:
+        await asyncio.to_thread(self._write, data)
+
+    async def sync(self) -> None:
+        await asyncio.to_thread(os.fsync, self._file.fileno())
+
+    def keep(self, path: Path) -> None:
+        """After `sync`."""
+        rename(self.path, path)
+
+    def _write(self, data: bytes) -> None:
+        self._digest.update(data)
+        self.size += len(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+
+def write_small(path: Path, data: bytes) -> None:
+    draft = path.with_name(path.name + ".draft")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    rename(draft, path)
+
+
+def rename(source: Path, target: Path) -> None:
+    source.replace(target)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,190 @@
+"""The life of one run: every change of its state, and what people are told about it."""
+
+from collections import defaultdict
+
+from rainband.errors import StateError
+from rainband_coordinator.records import (
+    ACTIVE,
+    Checkpoint,
+    Event,
+    Failure,
+    Intent,
+    Node,
+    Origin,
+    Progress,
+    Run,
+    Seat,
+    ShardPlace,
+    State,
+)
+from rainband_coordinator.strikes import Strikes
+
+MAX_TRAINER_FAILURES = 3
+MAX_SHARD_FAILURES = 5
+
+
+class Lifecycle:
+    """`events` and `dirty` say what is to be stored; whoever does so resets them."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.events: list[Event] = []
+        self.dirty = True
+        self.shard_reason = ""
+        """What shard 0 last said it was waiting for."""
+        self.trainer_strikes: defaultdict[str, Strikes] = defaultdict(Strikes)
+        self.shard_strikes = Strikes()
+
+    # What people ask for.
+
+    def halt(self, intent: Intent) -> None:
+        run = self.run
+        if run.state == State.PAUSED and intent == Intent.STOP:
+            self._enter(State.STOPPED)
+        elif run.state in ACTIVE:
+            if run.intent != Intent.STOP:
+                run.intent, self.dirty = intent, True
+            if not run.shards:
+                self._halted()
+        elif (run.state, intent) not in ((State.PAUSED, "pause"), (State.STOPPED, "stop")):
+            raise StateError(f"cannot {intent} {run.name}: it is already {run.state}")
+
+    def resume(self) -> None:
+        run = self.run
+        if run.state in (State.PAUSED, State.FAILED):
+            run.failure = None
+            self._enter(State.QUEUED)
+        elif run.state not in ACTIVE:
+            raise StateError(f"cannot resume {run.name}: it is {run.state}")
+        elif run.intent == Intent.PAUSE:  # its shards are saving already, and will be placed anew
+            run.intent, self.dirty = Intent.MOVE, True
+
+    # Workers.
+
+    def seat(self, node: Node) -> None:
+        run = self.run
+        run.last_seat += 1
+        run.seats[run.last_seat] = Seat(node=node.id, name=node.name)
+        self.tell("worker_joined", node=node.name)
+
+    def dismiss(self, seat: int) -> None:
+        self.run.seats[seat].leaving = self.dirty = True
+
+    def unseat(self, seat: int, why: str) -> None:
+        self.tell("worker_left", why, self.run.seats.pop(seat).name)
+
+    def lose_node(self, node: Node) -> None:
+        run = self.run
+        for number in [number for number, seat in run.seats.items() if seat.node == node.id]:
+            self.unseat(number, "lost")
+            self.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
+        if any(shard.node == node.id for shard in run.shards):
+            self._roll_back(f"{node.name} was lost")
+
+    def trainer_ended(self, seat: int, failure: Failure | None, now: float) -> None:
+        run = self.run
+        if (held := run.seats.get(seat)) is None:
+            return
+        self.unseat(seat, "failed" if failure else "left")
+        if failure is None:
+            return
+        failure.node = held.name
+        strikes = self.trainer_strikes[held.node]
+        strikes.add(run.progress.frontier, now)
+        # Before the first step nothing is lost by giving up, and the error is seen sooner.
+        hopeless = failure.fatal or (run.origin is None and bool(failure.traceback))
+        if hopeless or strikes.in_a_row >= MAX_TRAINER_FAILURES:
+            self.fail(failure)
+        elif strikes.in_a_row == 1:
+            text = f"{held.name} is starting a new trainer after: {failure.message}"
+            self.tell("notice", text, held.name)
+
+    def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
+        run = self.run
+        run.origin, run.spec_json = origin, spec_json
+        run.progress = Progress(total_steps=total_steps)
+        run.restore = run.saved = self.origin_checkpoint()
+        self.dirty = True
+
+    # Servers.
+
+    def origin_checkpoint(self) -> Checkpoint:
+        progress = Progress(total_steps=self.run.progress.total_steps)
+        return Checkpoint(name="", files=["origin"], progress=progress)
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        run = self.run
+        return run.state in ACTIVE and run.origin is not None and run.restore is None
+
+    def restore_from(self, checkpoint: Checkpoint) -> None:
+        run = self.run
+        run.restore = run.saved = checkpoint
+        run.progress = checkpoint.progress
+        self.tell("notice", f"continuing from the checkpoint at step {run.progress.steps:,}")
+
+    def place(self, servers: list[Node]) -> None:
+        run = self.run
+        run.generation += 1
+        run.shards = [ShardPlace(node=s.id, name=s.name, address=s.address) for s in servers]
+        run.saved_commit, self.shard_reason, self.dirty = 0, "restoring the shards", True
+        if len(servers) < (run.spec.shards or 0):
+            wanted = f"{run.spec.shards} shards were asked for"
+            self.tell("notice", f"{wanted}; using {len(servers)}, one on each server that is up")
+        if run.state == State.QUEUED:
+            self._enter(State.RUNNING)
+
+    def is_current(self, generation: int) -> bool:
+        return bool(self.run.shards) and generation == self.run.generation
+
+    def shard_failed(self, failure: Failure, now: float) -> None:
+        self.shard_strikes.add(self.run.progress.frontier, now)
+        if failure.fatal or self.shard_strikes.in_a_row >= MAX_SHARD_FAILURES:
+            self.fail(failure)
+        else:
+            self._roll_back(f"{failure.node} failed while {failure.message}")
+
+    def checkpointed(self, checkpoint: Checkpoint, commit: int, last: bool, complete: bool) -> None:
+        run = self.run
+        if commit <= run.saved_commit:
+            return
+        run.saved, run.saved_commit = checkpoint, commit
+        self.tell("checkpoint", step=checkpoint.progress.steps)
+        if last:
+            run.progress = checkpoint.progress
+            if complete:
+                self._enter(State.COMPLETED)
+            else:
+                self._halted()
+
+    def fail(self, failure: Failure) -> None:
+        self.run.failure = failure
+        self._enter(State.FAILED)
+
+    def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
+        at = self.run.progress.steps if step is None else step
+        self.events.append(Event(self.run.id, kind, text, node, at))
+        self.dirty = True
+
+    def _roll_back(self, cause: str) -> None:
+        self.tell("notice", f"{cause}; rolling back to the last checkpoint")
+        self._halted()
+
+    def _halted(self) -> None:
+        """The generation is over, and only what was saved counts."""
+        run = self.run
+        intent, run.intent = run.intent, None
+        run.shards, run.restore, self.dirty = [], None, True
+        if run.saved is not None:
+            run.progress = run.saved.progress
+        if intent in (Intent.PAUSE, Intent.STOP):
+            self._enter(State.PAUSED if intent == Intent.PAUSE else State.STOPPED)
+
+    def _enter(self, state: State) -> None:
+        run = self.run
+        run.state = state
+        if state not in ACTIVE:
+            for seat in list(run.seats):
+                self.unseat(seat, str(state))
+            run.shards, run.restore, run.intent, run.reason = [], None, None, ""
+        self.tell("state", str(state))

@@ -1,0 +1,73 @@
+"""The `rainband-coordinator` command."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated
+
+import grpc
+import structlog
+import typer
+from grpc_health.v1 import health, health_pb2_grpc
+
+from rainband import service
+from rainband.address import Address
+from rainband.net import SERVER_OPTIONS, bind
+from rainband.security import Security
+from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
+from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
+from rainband_coordinator.control_service import ControlService
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.node_service import NodeService
+from rainband_coordinator.serving import RequireToken
+from rainband_coordinator.state_folder import StateFolder
+
+log = structlog.get_logger()
+
+
+def serve(
+    state: Annotated[
+        Path,
+        typer.Option(
+            envvar="RAINBAND_STATE", metavar="DIR", help="Where runs and checkpoints are kept."
+        ),
+    ] = Path("rainband-state"),
+    listen: service.ListenFlag = "127.0.0.1:7470",
+    token_file: service.TokenFileFlag = None,
+    tls_ca: service.TlsCaFlag = None,
+    tls_cert: service.TlsCertFlag = None,
+    tls_key: service.TlsKeyFlag = None,
+    tls_client_auth: service.TlsClientAuthFlag = False,
+    insecure: service.InsecureFlag = False,
+    tethered: service.TetheredFlag = False,
+) -> None:
+    """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
+    security = service.security_from_flags(
+        token_file, tls_ca, tls_cert, tls_key, tls_client_auth, insecure
+    )
+    if tethered:
+        service.exit_with_launcher()
+    asyncio.run(_serve(Address.parse(listen), state, security.with_token()))
+
+
+async def _serve(listen: Address, state: Path, security: Security) -> None:
+    coordinator = Coordinator(StateFolder(state))
+    server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
+    add_ControlServiceServicer_to_server(ControlService(coordinator), server)
+    add_NodeServiceServicer_to_server(NodeService(coordinator), server)
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    address = bind(server, listen, security)
+    await server.start()
+    log.info("listening", address=str(address), state=str(state))
+    clock = asyncio.create_task(coordinator.keep_time())
+    loop = asyncio.get_running_loop()
+    service.on_shutdown(lambda: loop.call_soon_threadsafe(clock.cancel))
+    try:
+        await clock
+    except asyncio.CancelledError:
+        log.info("stopping; runs go on without us")
+    finally:
+        await server.stop(None)
+
+
+def main() -> None:
+    service.run_service("rainband-coordinator", serve)

@@ -1,0 +1,123 @@
+"""The coordinator's gRPC face towards workers and servers."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+
+import structlog
+
+from rainband.errors import NotFoundError, SpecError
+from rainband.v1 import node_pb2 as pb
+from rainband.v1.node_pb2_grpc import NodeServiceServicer
+from rainband_coordinator import messages, uploads
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.export import read_ranges
+from rainband_coordinator.records import Event, Node
+from rainband_coordinator.serving import Context, answering, off_the_loop
+
+log = structlog.get_logger()
+
+
+class NodeService(NodeServiceServicer):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._cluster = coordinator.cluster
+
+    async def Attach(
+        self, requests: AsyncIterator[pb.AttachRequest], context: Context
+    ) -> AsyncIterator[pb.AttachResponse]:
+        coordinator, requests = self._coordinator, aiter(requests)
+        async with answering(context):
+            node = messages.decode_node((await anext(requests, pb.AttachRequest())).node)
+            if not node.id:
+                raise SpecError("the stream must open with the node's description")
+        self._cluster.attach(node, time.monotonic())
+        coordinator.nodes_changed()
+        log.info("node attached", node=node.name)
+        listening = asyncio.create_task(self._listen(node, requests))
+        try:
+            sent = None
+            # Not before the next reconciliation, which is the first to know of this node.
+            await coordinator.reassigned.next.wait()
+            while self._cluster.is_attached(node) and node.connected:
+                change = coordinator.reassigned.next
+                if (response := coordinator.assignments[node.id]) != sent:
+                    yield (sent := response)
+                await change.wait()
+        finally:
+            listening.cancel()
+            self._detach(node)
+            log.info("node detached", node=node.name)
+
+    async def Upload(
+        self, requests: AsyncIterator[pb.UploadRequest], context: Context
+    ) -> pb.UploadResponse:
+        async with answering(context):
+            await uploads.receive(self._coordinator, aiter(requests))
+        return pb.UploadResponse()
+
+    async def Download(
+        self, request: pb.DownloadRequest, context: Context
+    ) -> AsyncIterator[pb.DownloadResponse]:
+        async with answering(context):
+            run = self._coordinator.find(request.run_id).run
+            path = self._coordinator.folder.file(run.id, request.file)
+            if not path.exists():
+                raise NotFoundError(f"{run.name} has no file {request.file}")
+            with path.open("rb") as file:
+                fd, size = file.fileno(), os.fstat(file.fileno()).st_size
+                ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
+                async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
+                    yield pb.DownloadResponse(data=chunk)
+
+    async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:
+        try:
+            async for request in requests:
+                if not self._cluster.is_attached(node):
+                    break
+                self._cluster.heard(node, time.monotonic())
+                if request.leaving and not node.leaving:
+                    node.leaving = True
+                    self._coordinator.nodes_changed()
+                if request.HasField("output"):
+                    self._take_output(node, request.output)
+                if request.HasField("exit"):
+                    self._take_exit(node, request.exit)
+                for report in request.shards:
+                    self._take_report(node, report)
+        finally:
+            self._detach(node)
+
+    def _detach(self, node: Node) -> None:
+        self._cluster.detach(node, time.monotonic())
+        self._coordinator.nodes_changed()
+
+    def _take_output(self, node: Node, output: pb.Output) -> None:
+        try:
+            run = self._coordinator.find(output.run_id).run
+        except NotFoundError:
+            return
+        step = run.progress.steps
+        events = [Event(run.id, "output", line, node.name, step) for line in output.lines]
+        self._coordinator.record(run, events=events)
+
+    def _take_exit(self, node: Node, ended: pb.TrainerExit) -> None:
+        life = self._cluster.runs.get(ended.run_id)
+        if life and ended.seat in life.run.seats:
+            failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
+            life.trainer_ended(ended.seat, failure, time.monotonic())
+            self._coordinator.settle()
+
+    def _take_report(self, node: Node, report: pb.ShardReport) -> None:
+        life = self._cluster.runs.get(report.run_id)
+        if life is None or not life.is_current(report.generation):
+            return
+        if life.run.shards[0].node == node.id:
+            life.shard_reason = report.reason
+            if report.HasField("progress"):
+                life.run.progress = messages.decode_progress(report.progress)
+            self._coordinator.record(life.run, map(messages.decode_point, report.points))
+        if report.HasField("failure"):
+            life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
+            self._coordinator.settle()

@@ -1,0 +1,144 @@
+"""What the coordinator knows about runs and nodes. A `Run` is stored as JSON, whole."""
+
+import enum
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pydantic import BaseModel, ConfigDict
+
+from rainband.spec import RunSpec
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+ACTIVE = (State.QUEUED, State.RUNNING)
+
+
+class Intent(enum.StrEnum):
+    """Why a run's shards have been told to save and end their generation."""
+
+    PAUSE = "pause"
+    STOP = "stop"
+    MOVE = "move"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Progress(Record):
+    steps: int = 0
+    total_steps: int = 0
+    samples: int = 0
+    skipped: int = 0
+    frontier: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+    eval: dict[str, float] = {}
+    epoch: int = 0
+
+
+class Failure(Record):
+    message: str
+    traceback: str = ""
+    node: str = ""
+    fatal: bool = False
+
+
+class Seat(Record):
+    node: str
+    name: str
+    leaving: bool = False
+
+
+class ShardPlace(Record):
+    node: str
+    name: str
+    address: str
+
+
+class Origin(Record):
+    """The model as its founder built it."""
+
+    model_bytes: int
+    """Of the trained parameters."""
+    sha256: str
+
+
+class Checkpoint(Record):
+    name: str
+    """Of its folder; empty for the origin."""
+    files: list[str]
+    progress: Progress
+
+
+class Run(Record):
+    id: str
+    name: str
+    spec_json: str
+    submitted_at: float
+    state: State = State.QUEUED
+    failure: Failure | None = None
+    progress: Progress = Progress()
+    origin: Origin | None = None
+    seats: dict[int, Seat] = {}
+    last_seat: int = 0
+    generation: int = 0
+    shards: list[ShardPlace] = []
+    """Empty between placements."""
+    restore: Checkpoint | None = None
+    """What the placement starts from. None until a checkpoint has been found whole."""
+    saved: Checkpoint | None = None
+    """The newest one."""
+    saved_commit: int = 0
+    intent: Intent | None = None
+    reason: str = ""
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec.from_json(self.spec_json)
+
+
+@dataclass
+class Node:
+    id: str
+    name: str
+    is_worker: bool
+    address: str = ""
+    device: str = ""
+    cpus: int = 1
+    cpu_pool: str = ""
+    memory: int = 0
+    connected: bool = True
+    leaving: bool = False
+    deadline: float = 0.0
+    """It is taken for dead unless it is heard from by then."""
+
+    @property
+    def is_available(self) -> bool:
+        return self.connected and not self.leaving
+
+
+@dataclass(frozen=True)
+class Event:
+    run: str
+    kind: str
+    """An `EventKind` of the protocol, in lower case and without the prefix."""
+    text: str = ""
+    node: str = ""
+    step: int = 0
+    values: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Point:
+    kind: str
+    step: int
+    values: dict[str, float]

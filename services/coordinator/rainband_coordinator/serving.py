@@ -1,0 +1,52 @@
+"""What the two servicers share: the token check, and errors as gRPC statuses."""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from rainband.errors import LimitError, RainbandError
+from rainband.net import REFUSAL, is_admitted, status_of
+from rainband.security import Security
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class RequireToken(grpc.aio.ServerInterceptor):
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    async def intercept_service(
+        self, proceed: Callable[..., Any], call: grpc.HandlerCallDetails
+    ) -> Any:
+        if is_admitted(self._security, call):
+            return await proceed(call)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_: object, context: Context) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+
+
+@asynccontextmanager
+async def answering(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RainbandError as error:
+        await context.abort(*status_of(error))
+    except (OSError, sqlite3.OperationalError) as error:
+        await context.abort(*status_of(storage_error(error)))
+
+
+def storage_error(error: Exception) -> RainbandError:
+    reason = getattr(error, "strerror", None) or error
+    return LimitError(f"the coordinator cannot use its --state folder: {reason}")
+
+
+async def off_the_loop(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Takes each chunk in a thread, since it comes from the disk."""
+    while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+        yield chunk

@@ -1,0 +1,57 @@
+"""The coordinator's `--state` folder.
+
+rainband.db            runs, events and measurements
+lock                   held by the coordinator that is using the folder
+incoming/              files that are still arriving
+runs/ID/bundle.zip     the model file and its neighbours
+runs/ID/weights        the starting weights, if any were given
+runs/ID/blueprint.pb   what the founder found, with origin.safetensors
+runs/ID/checkpoints/
+"""
+
+import fcntl
+import re
+import shutil
+from pathlib import Path
+
+from rainband.errors import NotFoundError, RainbandError
+from rainband_coordinator.checkpoints import Checkpoints
+from rainband_coordinator.durable import Draft
+
+_FILES = {"bundle": "bundle.zip", "weights": "weights", "origin": "origin.safetensors"}
+_CHECKPOINT_FILE = re.compile(r"checkpoints/\d+-\d+/shard-\d+\.safetensors")
+
+
+class StateFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.database = root / "rainband.db"
+        self._incoming = root / "incoming"
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = (root / "lock").open("a")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self._incoming, ignore_errors=True)
+            self._incoming.mkdir()
+        except BlockingIOError:
+            raise RainbandError(f"another coordinator is using the state in {root}") from None
+        except OSError as error:
+            raise RainbandError(f"cannot use {root} for the state: {error.strerror}") from None
+
+    def draft(self) -> Draft:
+        return Draft(self._incoming)
+
+    def run(self, run_id: str) -> Path:
+        return self.root / "runs" / run_id
+
+    def blueprint(self, run_id: str) -> Path:
+        return self.run(run_id) / "blueprint.pb"
+
+    def checkpoints(self, run_id: str) -> Checkpoints:
+        return Checkpoints(self.run(run_id) / "checkpoints")
+
+    def file(self, run_id: str, name: str) -> Path:
+        """By the name that nodes know it under; no other name leads anywhere."""
+        if name not in _FILES and not _CHECKPOINT_FILE.fullmatch(name):
+            raise NotFoundError(f"a run has no file {name[:80]!r}")
+        return self.run(run_id) / _FILES.get(name, name)

@@ -1,0 +1,85 @@
+"""Receives a founder's model, and the shards' checkpoint files."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from rainband.errors import SpecError, StateError
+from rainband.layout import Layout
+from rainband.plan import Plan
+from rainband.v1 import node_pb2 as pb
+from rainband_coordinator import messages
+from rainband_coordinator.checkpoints import Receipt
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.durable import Draft, write_small
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import ACTIVE, Failure, Origin
+from rainband_coordinator.serving import storage_error
+
+
+async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadRequest]) -> None:
+    header = (await anext(requests, pb.UploadRequest())).header
+    if not header.WhichOneof("file"):
+        raise SpecError("an upload must open with its header")
+    life = coordinator.find(header.run_id)
+    _check_wanted(life, header)
+    try:
+        with coordinator.folder.draft() as draft:
+            whole = False
+            async for request in requests:
+                await draft.write(request.data)
+                whole = request.WhichOneof("piece") == "end"
+            if not whole:
+                raise StateError("the upload broke off")
+            await draft.sync()
+            _check_wanted(life, header)  # again, since the run may have moved on meanwhile
+            if header.HasField("founding"):
+                _found(coordinator, life, header.founding, draft)
+            else:
+                await _add_part(coordinator, life, header.part, draft)
+    except OSError as error:
+        if life.run.state in ACTIVE:
+            kept = life.run.saved.progress.steps if life.run.saved else 0
+            message = f"{storage_error(error)}; the checkpoint at step {kept:,} is kept"
+            life.fail(Failure(message=f"cannot save a checkpoint: {message}"))
+        raise
+    finally:
+        coordinator.settle()
+
+
+def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
+    run, part = life.run, header.part
+    if header.HasField("founding"):
+        if run.origin is not None or header.founding.seat not in run.seats:
+            raise StateError(f"seat {header.founding.seat} is not the founder of {run.name}")
+    elif not life.is_current(part.generation) or part.shard >= len(run.shards):
+        raise StateError(f"generation {part.generation} of {run.name} has ended")
+
+
+def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, draft: Draft) -> None:
+    run, blueprint = life.run, founding.blueprint
+    plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
+    spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
+    origin = Origin(model_bytes=Layout(blueprint.parameters).size, sha256=draft.sha256)
+    write_small(coordinator.folder.blueprint(run.id), blueprint.SerializeToString())
+    draft.keep(coordinator.folder.file(run.id, "origin"))
+    life.found(origin, plan.total_steps, spec.to_json())
+    life.tell("notice", plan.describe())
+
+
+async def _add_part(
+    coordinator: Coordinator, life: Lifecycle, part: pb.CheckpointPart, draft: Draft
+) -> None:
+    run = life.run
+    receipt = Receipt(size=draft.size, sha256=draft.sha256, last=part.last, complete=part.complete)
+    if part.shard == 0:
+        receipt.progress = messages.decode_progress(part.progress)
+        coordinator.record(run, map(messages.decode_point, part.points))
+    checkpoints = coordinator.folder.checkpoints(run.id)
+    cut = part.generation, part.commit
+    if whole := checkpoints.add_part(*cut, part.shard, len(run.shards), draft, receipt):
+        checkpoint, first = whole
+        life.checkpointed(checkpoint, part.commit, first.last, first.complete)
+        coordinator.settle()
+        await asyncio.to_thread(
+            checkpoints.prune, 1 if first.complete else run.spec.checkpoint.keep
+        )

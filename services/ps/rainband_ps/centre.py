@@ -1,0 +1,104 @@
+"""A shard's part of the model: its slice of the weights and, on shard 0, the buffers."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from rainband import wire
+from rainband.flat import Flat, Vector
+from rainband.layout import Span
+from rainband_ps.commits import Accept
+from rainband_ps.inbox import Staged
+
+Tensors = dict[str, Tensor]
+"""As a checkpoint names them: `plane/name`, for this shard's piece of each."""
+
+_WITHOUT_ARITHMETIC = {torch.uint16, torch.uint32, torch.uint64}
+_WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
+
+
+class Centre:
+    def __init__(self, span: Span, buffer_span: Span) -> None:
+        self.weights = Flat(span)
+        self.buffers = Flat(buffer_span)
+        self.master: Vector = self.weights
+        """What updates change: the weights, or a float32 copy where they have half precision."""
+        if not self.weights.is_wide:
+            wide = [r if r.element_size() >= 4 else r.float() for r in self.weights.regions]
+            self.master = Vector(span, wide)
+        self.version = 0
+        self.buffers_version = 0
+
+    def publish(self) -> None:
+        """Ends an update."""
+        for own, master in zip(self.weights.regions, self.master.regions, strict=True):
+            if own is not master:
+                own.copy_(master)
+        self.version += 1
+
+    def blend_buffers(self, pushed: Flat | None, fraction: float) -> None:
+        """None stands for buffers that the worker did not change."""
+        if pushed is not None:
+            for own, theirs in zip(self.buffers.regions, pushed.regions, strict=True):
+                blend(own, theirs, fraction)
+            self.buffers_version = self.version + 1
+
+    def state(self, weights_only: bool) -> Tensors:
+        tensors = named(wire.WEIGHTS, self.weights) | named(wire.BUFFERS, self.buffers)
+        if self.master is not self.weights and not weights_only:
+            tensors |= named("master", self.master)
+        return tensors
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        fill(wire.WEIGHTS, self.weights, tensors)
+        fill(wire.BUFFERS, self.buffers, tensors)
+        self.master.assign(self.weights)
+        fill("master", self.master, tensors)
+
+
+class BufferMean:
+    """Replaces the centre's buffers by the sample-weighted mean of a round's, in batch order."""
+
+    def __init__(self, centre: Centre) -> None:
+        self._centre = centre
+        self._terms: dict[int, tuple[Flat | None, int]] = {}
+
+    def add(self, accept: Accept, staged: Staged) -> None:
+        buffers = staged.flats.get(wire.BUFFERS)
+        self._terms[accept.first_batch] = buffers and buffers.clone(), accept.samples
+
+    def apply(self) -> None:
+        if any(buffers for buffers, _ in self._terms.values()):
+            unchanged, total = self._centre.buffers.clone(), 0
+            for _, (buffers, samples) in sorted(self._terms.items()):
+                if not total:
+                    self._centre.buffers.assign(buffers or unchanged)
+                total += samples
+                self._centre.blend_buffers(buffers or unchanged, samples / total)
+
+    def clear(self) -> None:
+        self._terms.clear()
+
+
+def blend(own: Tensor, theirs: Tensor, fraction: float) -> None:
+    """Moves floats part of the way, so a variance stays positive; integers take the maximum."""
+    if own.dtype in _WITHOUT_ARITHMETIC:
+        own.copy_(theirs)
+    elif own.is_floating_point() or own.is_complex():
+        # Between two equal infinities, as in an attention mask, lerp gives NaN.
+        keep = (own == theirs) | ~own.isfinite()
+        own.copy_(torch.where(keep, theirs, own.lerp(theirs, fraction)))
+    else:
+        torch.maximum(own, theirs, out=own)
+
+
+def named(plane: str, vector: Vector) -> Tensors:
+    pieces = zip(vector.span.pieces, vector.pieces, strict=True)
+    return {f"{plane}/{piece.name}": tensor for piece, tensor in pieces}
+
+
+def fill(plane: str, vector: Vector, tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in named(plane, vector).items():
+        if name in tensors:
+            tensor.copy_(tensors[name])

@@ -1,0 +1,61 @@
+"""The commit log: every decision of shard 0, which all shards then apply in the same order.
+
+`shard.proto` documents each kind.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Close:
+    session: int
+
+
+@dataclass(frozen=True, slots=True)
+class Accept:
+    session: int
+    sequence: int
+    first_batch: int
+    weight: float
+    samples: int
+    mask: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    groups_json: str
+    live_workers: int
+    norm: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    snapshot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    weights_only: bool = False
+
+
+Commit = Open | Close | Accept | Measure | Update | Discard | Snapshot | Forget | Save

@@ -1,0 +1,154 @@
+"""Who gets which batches: by speed, with an eye to prefetching and to stragglers."""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import islice
+from statistics import median_low
+
+from rainband.plan import Plan
+from rainband_ps.ledger import Ledger
+from rainband_ps.pacing import Pacing
+from rainband_ps.turns import Work
+
+MAX_LEASE = 32
+"""A long round goes out in leases of this size, so that it follows the workers' speeds."""
+TAKEOVER_MARGIN = 1.5
+"""A taker is busy until its copy is done, even if it loses, so it must expect a clear win."""
+JITTER_SECONDS = 0.05
+"""Being this late is the operating system's doing, and says nothing about the worker."""
+_TAKEOVER_CANDIDATES = 8
+_AHEAD = 2
+
+
+@dataclass
+class _Worker:
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    pace: float | None = None
+    """Seconds a batch, transfers included."""
+    round_taken: range | None = None
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A lease that a worker is busy with."""
+
+    ledger: Ledger
+    count: int
+    since: float
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan, pacing: Pacing, ledger: Ledger) -> None:
+        self._plan = plan
+        self._pacing = pacing
+        self._ledger = ledger
+        self._workers: dict[int, _Worker] = {}
+        self.grants: dict[int, Grant] = {}
+        """By session, oldest first."""
+
+    def add(self, session: int) -> None:
+        self._workers[session] = _Worker()
+
+    def remove(self, session: int) -> None:
+        self.release(session)
+        self._ledger.forget(session)
+        del self._workers[session]
+
+    def clock(self, session: int, now: float) -> None:
+        """Notes that the session has got through its training lease."""
+        grant = self.grants.get(session)
+        if grant and grant.ledger is self._ledger:
+            worker = self._workers[session]
+            worker.samples.append(max(now - grant.since, 1e-6) / grant.count)
+            worker.pace = median_low(worker.samples)
+
+    def release(self, session: int) -> bool:
+        """Ends the session's leases. True if that left work for someone else."""
+        grant = self.grants.pop(session, None)
+        return grant is not None and grant.ledger.release(session)
+
+    def patience(self, session: int) -> float:
+        """How long an idle session should wait before it looks for a straggler again."""
+        return max((self._workers[session].pace or 0) / 2, JITTER_SECONDS)
+
+    def lease(self, session: int, window: range, now: float, *, again: bool = False) -> Work | None:
+        """Training batches from the open round. `again` adds to what the session holds."""
+        more = False
+        if self._pacing.lease is not None:
+            batches = self._ledger.available(session, window, self._pacing.lease)
+        else:
+            batches, more = self._share(session, window, again)
+        if not batches and not again:
+            batches = self._take_over(session, self._ledger, now, self._pacing.lease)
+        if not batches:
+            return None
+        batches.sort()
+        self._grant(session, self._ledger, batches, now)
+        return Work(batches, upcoming=self._look_ahead(session, window), more=more)
+
+    def lease_evaluation(self, session: int, ledger: Ledger, now: float) -> list[int]:
+        # Each worker that takes part pulls the snapshot, which a batch or two would not repay.
+        count = min(max(math.ceil(ledger.total / len(self._workers)), 4), MAX_LEASE)
+        batches = ledger.available(session, range(ledger.total), count)
+        batches = batches or self._take_over(session, ledger, now, count)
+        if batches:
+            self._grant(session, ledger, batches, now)
+        return batches
+
+    def _grant(self, session: int, ledger: Ledger, batches: list[int], now: float) -> None:
+        ledger.lease(session, batches)
+        self.grants.pop(session, None)
+        self.grants[session] = Grant(ledger, len(batches), now)
+
+    def _share(self, session: int, window: range, again: bool) -> tuple[list[int], bool]:
+        """The session's part of what is left, so that all reach the barrier together."""
+        worker = self._workers[session]
+        rivals = [w for w in self._workers.values() if again or w.round_taken != window]
+        if worker.round_taken == window and not again:
+            rivals.append(worker)
+        worker.round_taken = window
+        known = [w.pace for w in rivals if w.pace]
+        usual = median_low(known) if known else 1.0
+        fraction = 1 / (worker.pace or usual) / sum(1 / (w.pace or usual) for w in rivals)
+        left = self._ledger.available(session, window, math.ceil((MAX_LEASE + 1) / fraction))
+        share = max(round(len(left) * fraction), 1)
+        count = min(share, MAX_LEASE, len(left))
+        # Spread over the round's steps, so that every replica sees the same schedule.
+        own = [batch for batch in left[:count] if batch in self._ledger.earmarked(session)]
+        rest, needed = left[len(own) :], count - len(own)
+        spread = [rest[index * len(rest) // needed] for index in range(needed)]
+        return own + spread, again or share > MAX_LEASE
+
+    def _look_ahead(self, session: int, window: range) -> list[int]:
+        """Earmarks the batches after this lease: at barriers, one from each coming step."""
+        ledger, plan = self._ledger, self._plan
+        marked = ledger.earmarked(session)
+        if self._pacing.round_steps is None:
+            for batch in list(islice(ledger.free(window), max(_AHEAD - len(marked), 0))):
+                ledger.earmark(session, batch)
+        else:
+            first = plan.step_of(window.stop)
+            for step in range(first, first + _AHEAD):
+                batches = plan.batches_of(step)
+                if not any(batch in batches for batch in marked):
+                    for batch in islice(ledger.free(batches), 1):
+                        ledger.earmark(session, batch)
+        return list(ledger.earmarked(session))
+
+    def _take_over(self, session: int, ledger: Ledger, now: float, limit: int | None) -> list[int]:
+        """A straggler's batches, if this session can expect to finish them well before it."""
+        for holder, grant in islice(self.grants.items(), _TAKEOVER_CANDIDATES):
+            batches = ledger.held(holder)[:limit] if grant.ledger is ledger else []
+            pace = self._workers[session].pace or self._workers[holder].pace
+            if batches and pace:
+                left = min(self._time_left(h, pace, now) for h in ledger.holders(batches[0]))
+                if left > TAKEOVER_MARGIN * pace * len(batches):
+                    return batches
+        return []
+
+    def _time_left(self, holder: int, usual_pace: float, now: float) -> float:
+        """Until it is due. One that is overdue is expected to take as long again."""
+        grant = self.grants[holder]
+        due = grant.since + (self._workers[holder].pace or usual_pace) * grant.count
+        return max(due - now, now - due - JITTER_SECONDS)

@@ -1,0 +1,77 @@
+"""Every shard but the first: stages pushes, and applies shard 0's commits as they come."""
+
+import threading
+import time
+from queue import SimpleQueue
+
+import grpc
+
+from rainband.errors import UnreachableError
+from rainband.net import error_of, open_channel
+from rainband.v1 import node_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband.v1.shard_pb2_grpc import ShardServiceStub
+from rainband_ps import commits, messages
+from rainband_ps.host import Caller, Host, Surroundings
+from rainband_ps.tally import Standing
+
+_CONNECT_SECONDS = 20.0
+
+
+class Follower(Host):
+    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
+        super().__init__(assignment, around)
+        self._leader = assignment.placement.addresses[0]
+        self._channel = open_channel(self._leader, around.security)
+
+    def stage(self, caller: Caller, stage: pb.Stage) -> None:
+        with self.lock:
+            self.check(caller)
+            self.shard.stage(caller.session, stage.sequence, messages.decode_parts(stage.parts))
+
+    def close(self) -> None:
+        super().close()
+        self._channel.close()
+
+    def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
+        self.wait(caller, lambda: self.shard.commit >= hello.session)
+        caller.session = hello.session
+        return pb.Reply()
+
+    def _begin(self, standing: Standing) -> None:
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def _follow(self) -> None:
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        with self.failing("following shard 0"):
+            while not self.closed:
+                try:
+                    self._read_log()
+                except grpc.RpcError as failure:
+                    # The log is sent once, so a link that breaks later means a rollback.
+                    if self.shard.commit or time.monotonic() > deadline:
+                        raise error_of(failure, f"the server at {self._leader}") from None
+                    time.sleep(0.1)
+                else:
+                    raise UnreachableError(f"the server at {self._leader} ended the commit log")
+
+    def _read_log(self) -> None:
+        assignment = self.assignment
+        requests: SimpleQueue[pb.FollowRequest | None] = SimpleQueue()
+        hello = pb.Hello(
+            run_id=assignment.run_id, generation=self.generation, shard=assignment.shard
+        )
+        requests.put(pb.FollowRequest(hello=hello))
+        try:
+            for message in ShardServiceStub(self._channel).Follow(iter(requests.get, None)):
+                commit = messages.decode_commit(message)
+                with self.lock:
+                    self.apply(commit)
+                    if isinstance(commit, commits.Measure):
+                        norm = pb.SquaredNorm(blocks=self.shard.rule.squared_norm())
+                        requests.put(pb.FollowRequest(norm=norm))
+                    elif isinstance(commit, commits.Save):
+                        self.save(commit, node_pb2.CheckpointPart(), {})
+                    self.lock.notify_all()
+        finally:
+            requests.put(None)

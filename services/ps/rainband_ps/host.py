@@ -1,0 +1,178 @@
+"""The threads and the lock round one shard: what shard 0 and the others have in common."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+import torch
+
+from rainband.address import Address
+from rainband.attachment import RunFiles
+from rainband.errors import LimitError, RainbandError, SpecError, StateError
+from rainband.flat import stream_file
+from rainband.plan import Plan
+from rainband.security import Security
+from rainband.spec import RunSpec
+from rainband.v1 import node_pb2, run_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps import commits
+from rainband_ps.inbox import Inbox
+from rainband_ps.outgoing import Outgoing
+from rainband_ps.restore import read_checkpoint
+from rainband_ps.shard import Shard
+from rainband_ps.tally import Standing
+
+log = structlog.get_logger()
+
+POLL_SECONDS = 0.25
+"""How often a waiting handler checks that its caller is still there."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    coordinator: Address
+    security: Security
+    report_now: Callable[[], None]
+
+
+@dataclass
+class Caller:
+    """One worker's stream."""
+
+    is_active: Callable[[], bool]
+    session: int = 0
+
+
+class Host(ABC):
+    shard: Shard
+    """Set once the checkpoint has been read. It and all mutable state are under `lock`."""
+
+    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
+        self.assignment = assignment
+        self.generation = assignment.placement.generation
+        self.around = around
+        blueprint = assignment.blueprint
+        spec = RunSpec.from_json(assignment.spec_json)
+        self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
+        self.lock = threading.Condition()
+        self.ready = False
+        self.closed = False
+        self.failure: run_pb2.Failure | None = None
+        self.log = log.bind(run=assignment.run_id, shard=assignment.shard, gen=self.generation)
+        self._files = RunFiles(
+            around.coordinator, around.security, assignment.run_id, lambda: self.closed
+        )
+        self._background = ThreadPoolExecutor(1)
+
+    def start(self) -> None:
+        self._background.submit(self._restore)
+
+    def close(self) -> None:
+        self.closed = True
+        self._files.close()
+        self._background.shutdown(wait=False, cancel_futures=True)
+
+    def reassign(self, assignment: node_pb2.ShardAssignment) -> None:
+        self.assignment = assignment
+
+    def report(self, first: bool) -> node_pb2.ShardReport:
+        return node_pb2.ShardReport(
+            run_id=self.assignment.run_id, generation=self.generation, failure=self.failure
+        )
+
+    def greet(self, caller: Caller, hello: pb.Hello) -> tuple[pb.Reply, Inbox]:
+        with self.lock:
+            self.wait(caller, lambda: self.ready)
+            if hello.layout_checksum != self.shard.layout.checksum:
+                raise SpecError("the worker's parameters have other names, dtypes or shapes")
+            reply = self._open(caller, hello)
+            return reply, self.shard.inbox(caller.session)
+
+    def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
+        with self.lock:
+            self.wait(caller, lambda: self.shard.commit >= pull.commit)
+            if pull.HasField("snapshot"):
+                return self.shard.fetch_snapshot(pull.snapshot)
+            return self.let_go(caller, pull.fetch if pull.HasField("fetch") else None)
+
+    def let_go(self, caller: Caller, fetch: pb.Fetch | None) -> Outgoing | None:
+        """The end of a turn: the worker gets its inbox back, and the weights if it asked."""
+        self.shard.unstage(caller.session)
+        if fetch is None:
+            return None
+        return self.shard.fetch(fetch.have if fetch.HasField("have") else None)
+
+    def leave(self, caller: Caller) -> None:
+        """The caller's stream has ended."""
+        return
+
+    def wait(self, caller: Caller, condition: Callable[[], bool]) -> None:
+        while self.check(caller) and not condition():
+            self.lock.wait(POLL_SECONDS)
+
+    def check(self, caller: Caller) -> bool:
+        if self.closed or self.failure or not caller.is_active():
+            raise StateError(f"generation {self.generation} of this shard has ended")
+        return True
+
+    def apply(self, commit: commits.Commit) -> None:
+        if torch.get_num_threads() != self.assignment.threads:  # each thread has its own count
+            torch.set_num_threads(self.assignment.threads)
+        self.shard.apply(commit)
+
+    def save(
+        self, save: commits.Save, part: node_pb2.CheckpointPart, metadata: dict[str, str]
+    ) -> None:
+        """Copies the state now, and uploads it while training goes on."""
+        part.generation, part.shard = self.generation, self.assignment.shard
+        part.commit = self.shard.commit
+        chunks = partial(stream_file, self.shard.state(save.weights_only), metadata)
+
+        def upload() -> None:
+            with self.failing("saving a checkpoint"):
+                self._files.upload(node_pb2.UploadHeader(part=part), chunks)
+
+        self._background.submit(upload)
+
+    @contextmanager
+    def failing(self, doing: str) -> Iterator[None]:
+        """Turns any error into the shard's failure, which the coordinator then acts on."""
+        try:
+            yield
+        except Exception as error:
+            if not self.closed:
+                self.log.warning("shard failed", exc_info=not isinstance(error, RainbandError))
+                self.fail(f"{doing}: {error}", fatal=isinstance(error, LimitError | SpecError))
+
+    def fail(self, message: str, fatal: bool) -> None:
+        if self.failure is None:
+            self.log.error("failed", reason=message)
+            self.failure = run_pb2.Failure(message=message, fatal=fatal)
+            self.around.report_now()
+
+    @abstractmethod
+    def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
+        """Sets `caller.session`."""
+
+    @abstractmethod
+    def _begin(self, standing: Standing) -> None:
+        """Called under the lock, once the shard is restored."""
+
+    def _restore(self) -> None:
+        assignment = self.assignment
+        with self.failing("restoring a checkpoint"):
+            index, count = assignment.shard, len(assignment.placement.addresses)
+            shard = Shard(self.plan, assignment.blueprint, index, count)
+            span = shard.centre.weights.span
+            tensors, standing = read_checkpoint(self._files, assignment.restore, span, index == 0)
+            shard.load(tensors)
+            with self.lock:
+                self.shard, self.ready = shard, True
+                self._begin(standing)
+                self.lock.notify_all()
+            self.log.info("shard ready", bytes=span.size, frontier=standing.frontier)

@@ -1,0 +1,190 @@
+"""Shard 0: runs the sequencer for the workers' turns, and sends its commits to the others."""
+
+import dataclasses
+import json
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from queue import SimpleQueue
+from typing import TypeVar
+
+from rainband.errors import SpecError, StateError
+from rainband.v1 import node_pb2, run_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps import commits, messages
+from rainband_ps.host import POLL_SECONDS, Caller, Host, Surroundings
+from rainband_ps.outgoing import Outgoing
+from rainband_ps.restore import STANDING_KEY
+from rainband_ps.sequencer import Sequencer
+from rainband_ps.tally import Standing
+
+T = TypeVar("T")
+
+_POINTS_IN_DOUBT = 2_000
+"""The newest points that were reported; they are sent again if the report may have been lost."""
+
+
+class Leader(Host):
+    _sequencer: Sequencer
+
+    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
+        super().__init__(assignment, around)
+        others = range(1, len(assignment.placement.addresses))
+        self._logs: dict[int, SimpleQueue[pb.FollowResponse | None]] = {
+            shard: SimpleQueue() for shard in others
+        }
+        self._following: set[int] = set()
+        self._norms: dict[int, Iterable[float]] = {}
+        self._news = 0
+        self._reported: deque[run_pb2.Point] = deque(maxlen=_POINTS_IN_DOUBT)
+
+    def turn(self, caller: Caller, turn: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
+        reply, session = pb.Reply(), caller.session
+        with self.lock:
+            sequencer = self._admit(caller)
+            if turn.HasField("push"):
+                push = messages.decode_push(turn.push)
+                if not push.diverged:
+                    self.shard.rule.check_push(push)
+                    self.shard.stage(session, push.sequence, messages.decode_parts(turn.push.parts))
+                verdict = sequencer.push(session, push, time.monotonic())
+                reply.verdict = messages.encode_verdict(verdict)
+            sequencer.score(session, map(messages.decode_score, turn.scores))
+            if turn.want == pb.WANT_WORK:
+                sequencer.release(session)
+                work = self._until(caller, lambda: sequencer.work(session, time.monotonic()))
+                reply.work.CopyFrom(messages.encode_work(work))
+            elif turn.want == pb.WANT_MORE:
+                reply.work.CopyFrom(messages.encode_work(sequencer.more(session, time.monotonic())))
+            elif turn.want == pb.WANT_EXCHANGE:
+                self._until(caller, lambda: sequencer.may_exchange(session))
+            self._flush()
+            self.check(caller)
+            reply.commit, reply.live_workers = sequencer.commit, len(sequencer.roster.members)
+            return reply, self.let_go(caller, turn.fetch if turn.HasField("fetch") else None)
+
+    def leave(self, caller: Caller) -> None:
+        if caller.session:
+            with self.lock:
+                self._sequencer.close(caller.session)
+                self._flush()
+
+    def log_for(self, shard: int) -> Iterator[pb.FollowResponse]:
+        """Every commit from the first on. It can be read only once."""
+        with self.lock:
+            if shard not in self._logs or shard in self._following:
+                raise SpecError(f"shard {shard} cannot follow this generation")
+            self._following.add(shard)
+        return iter(self._logs[shard].get, None)
+
+    def end_log(self, shard: int) -> None:
+        self._logs[shard].put(None)
+
+    def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
+        with self.lock:
+            self._norms[shard] = blocks
+            self._flush()
+
+    def reassign(self, assignment: node_pb2.ShardAssignment) -> None:
+        with self.lock:
+            super().reassign(assignment)
+            if self.ready:
+                self._obey()
+
+    def close(self) -> None:
+        super().close()
+        for shard in self._logs:
+            self.end_log(shard)
+
+    def report(self, first: bool) -> node_pb2.ShardReport:
+        report = super().report(first)
+        if not self.ready:
+            report.reason = "restoring the shards"
+        # Reports are heartbeats too, so they do not wait for a long update to finish.
+        elif self.lock.acquire(timeout=POLL_SECONDS):
+            try:
+                sequencer = self._sequencer
+                report.progress.CopyFrom(messages.encode_progress(self.plan, sequencer.standing()))
+                report.points.extend(self._take_points(again=first))
+                report.reason = sequencer.reason(time.monotonic())
+            finally:
+                self.lock.release()
+        return report
+
+    def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
+        caller.session = self._sequencer.open(hello.seat, hello.worker, time.monotonic())
+        self._flush()
+        return pb.Reply(session=caller.session, commit=self._sequencer.commit)
+
+    def _begin(self, standing: Standing) -> None:
+        self._sequencer = Sequencer(self.plan, self.shard.rule.pacing, standing, time.monotonic())
+        self._obey()
+
+    def _obey(self) -> None:
+        assignment, sequencer = self.assignment, self._sequencer
+        sequencer.reseat(assignment.seats, assignment.last_seat)
+        sequencer.saved(assignment.saved_commit)
+        if assignment.halt == node_pb2.HALT_PAUSE:
+            sequencer.pause()
+        elif assignment.halt == node_pb2.HALT_STOP:
+            sequencer.stop()
+        self._flush()
+
+    def _admit(self, caller: Caller) -> Sequencer:
+        self.check(caller)
+        if caller.session not in self._sequencer.roster.members:
+            raise StateError(f"session {caller.session} is closed")
+        return self._sequencer
+
+    def _until(self, caller: Caller, ask: Callable[[], T | None]) -> T:
+        self._flush()
+        while self._admit(caller) and not (answer := ask()):
+            self.lock.wait(min(self._sequencer.patience(caller.session), POLL_SECONDS))
+        assert answer
+        return answer
+
+    def _flush(self) -> None:
+        """Carries out the sequencer's decisions."""
+        sequencer = self._sequencer
+        with self.failing("updating the weights"):
+            while not (self.failure or self.closed):
+                if len(self._norms) > len(self._logs):
+                    squared, self._norms = math.fsum(chain(*self._norms.values())), {}
+                    sequencer.measured(math.sqrt(squared), time.monotonic())
+                if not (decided := sequencer.drain()):
+                    break
+                # The others get them first, so that all shards work at the same time.
+                for message in map(messages.encode_commit, decided if self._logs else ()):
+                    for log in self._logs.values():
+                        log.put(message)
+                for commit in decided:
+                    self._carry_out(commit)
+        if sequencer.failure:
+            self.fail(sequencer.failure, fatal=True)
+        if sequencer.news != self._news:
+            self._news = sequencer.news
+            self.lock.notify_all()
+
+    def _carry_out(self, commit: commits.Commit) -> None:
+        self.apply(commit)
+        if isinstance(commit, commits.Measure):
+            self._norms[0] = self.shard.rule.squared_norm()
+        elif isinstance(commit, commits.Save):
+            cut = self._sequencer.cuts.pop(self.shard.commit)
+            part = node_pb2.CheckpointPart(
+                progress=messages.encode_progress(self.plan, cut.standing),
+                last=cut.last,
+                complete=cut.complete,
+                points=self._take_points(again=True) if cut.last else (),
+            )
+            self.save(commit, part, {STANDING_KEY: json.dumps(dataclasses.asdict(cut.standing))})
+
+    def _take_points(self, again: bool) -> list[run_pb2.Point]:
+        unsent = self._sequencer.tally.points
+        fresh = [messages.encode_point(point) for point in unsent]
+        unsent.clear()
+        points = [*self._reported, *fresh] if again else fresh
+        self._reported.extend(fresh)
+        return points

@@ -1,0 +1,101 @@
+"""Which batches are settled, which are leased, and to whom."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+
+class Ledger:
+    """Batches 0 to `total`, each of which is settled exactly once.
+
+    A lease is no claim: a batch may be leased to several sessions, and the first to settle it
+    wins. An earmark is weaker still. It tells a session what to load ahead, and anyone who finds
+    nothing else may take the batch.
+    """
+
+    def __init__(self, total: int, frontier: int = 0, settled: Iterable[int] = ()) -> None:
+        self.total = total
+        self.frontier = frontier
+        """Every batch below it is settled."""
+        self.settled = set(settled)
+        """The settled batches above the frontier."""
+        self._held: dict[int, list[int]] = {}
+        self._holders: dict[int, list[int]] = {}
+        self._earmarks: dict[int, int] = {}
+        self._earmarked: dict[int, list[int]] = {}
+        self._cursor = frontier  # no batch below it is free
+
+    @property
+    def is_done(self) -> bool:
+        return self.frontier >= self.total
+
+    def is_settled(self, batch: int) -> bool:
+        return batch < self.frontier or batch in self.settled
+
+    def held(self, session: int) -> list[int]:
+        """The session's leases that are still open."""
+        return [batch for batch in self._held.get(session, ()) if not self.is_settled(batch)]
+
+    def holders(self, batch: int) -> list[int]:
+        return self._holders.get(batch, [])
+
+    def earmarked(self, session: int) -> list[int]:
+        return self._earmarked.get(session, [])
+
+    def may_settle(self, session: int, batches: list[int]) -> bool:
+        """This is the de-duplication: a result counts only while all of its leases are open."""
+        return len(set(batches)) == len(batches) and set(batches) <= set(self.held(session))
+
+    def settle(self, batches: Iterable[int]) -> None:
+        for batch in batches:
+            self._unmark(batch)
+            self.settled.add(batch)
+        while self.frontier in self.settled:
+            self.settled.remove(self.frontier)
+            self.frontier += 1
+
+    def lease(self, session: int, batches: Iterable[int]) -> None:
+        for batch in batches:
+            self._unmark(batch)
+            self._held.setdefault(session, []).append(batch)
+            self._holders.setdefault(batch, []).append(session)
+
+    def earmark(self, session: int, batch: int) -> None:
+        self._earmarks[batch] = session
+        self._earmarked.setdefault(session, []).append(batch)
+
+    def release(self, session: int) -> bool:
+        """Ends the session's leases. True if that left a batch for someone else to do."""
+        freed = False
+        for batch in self._held.pop(session, ()):
+            self._holders[batch].remove(session)
+            if not self._holders[batch]:
+                del self._holders[batch]
+                if not self.is_settled(batch):
+                    self._cursor = min(self._cursor, batch)
+                    freed = True
+        return freed
+
+    def forget(self, session: int) -> None:
+        self.release(session)
+        for batch in self._earmarked.pop(session, ()):
+            del self._earmarks[batch]
+            self._cursor = min(self._cursor, batch)
+
+    def free(self, within: range) -> Iterator[int]:
+        """The batches that are neither settled, leased nor earmarked, in order."""
+        while self._cursor < self.total and not self._is_free(self._cursor):
+            self._cursor += 1
+        return filter(self._is_free, range(max(within.start, self._cursor), within.stop))
+
+    def available(self, session: int, within: range, limit: int) -> list[int]:
+        """What the session could be leased: its earmarks, free batches, and others' earmarks."""
+        own = (batch for batch in self.earmarked(session) if batch in within)
+        others = (b for b, owner in self._earmarks.items() if owner != session and b in within)
+        return list(islice(chain(own, self.free(within), others), limit))
+
+    def _is_free(self, batch: int) -> bool:
+        return not (batch in self._holders or batch in self._earmarks or self.is_settled(batch))
+
+    def _unmark(self, batch: int) -> None:
+        if (session := self._earmarks.pop(batch, None)) is not None:
+            self._earmarked[session].remove(batch)

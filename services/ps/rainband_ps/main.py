@@ -1,0 +1,49 @@
+"""The `rainband-ps` command."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from rainband import service
+from rainband.address import Address
+
+
+def serve(
+    coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
+    listen: service.ListenFlag = "127.0.0.1:0",
+    advertise: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RAINBAND_ADVERTISE",
+            metavar="HOST[:PORT]",
+            help="Where workers reach this server. Default: its address towards the coordinator.",
+        ),
+    ] = None,
+    name: service.NameFlag = None,
+    token_file: service.TokenFileFlag = None,
+    tls_ca: service.TlsCaFlag = None,
+    tls_cert: service.TlsCertFlag = None,
+    tls_key: service.TlsKeyFlag = None,
+    tls_client_auth: service.TlsClientAuthFlag = False,
+    insecure: service.InsecureFlag = False,
+    tethered: service.TetheredFlag = False,
+) -> None:
+    """Run a parameter server, which holds shards of the weights and applies the updates."""
+    security = service.security_from_flags(
+        token_file, tls_ca, tls_cert, tls_key, tls_client_auth, insecure
+    )
+    addresses = Address.parse(coordinator), Address.parse(listen, default_port=0)
+    if tethered:
+        service.exit_with_launcher()
+    # Idle OpenMP threads would otherwise spin on CPUs that workers on this host need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    from rainband_ps.server import Server  # imports torch, which `--help` need not wait for
+
+    server = Server(*addresses, advertise, name, security)
+    service.on_shutdown(server.leave)
+    server.run()
+
+
+def main() -> None:
+    service.run_service("rainband-ps", serve)

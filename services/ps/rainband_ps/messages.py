@@ -1,0 +1,74 @@
+"""Between protobuf messages and the plain values that the sequencer and the shard use."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import get_args
+
+from rainband.plan import Plan
+from rainband.v1 import run_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.commits import Commit
+from rainband_ps.tally import Point, Standing
+from rainband_ps.turns import BatchResult, Push, Score, Verdict, Work
+
+_COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
+
+
+def encode_commit(commit: Commit) -> pb.FollowResponse:
+    return pb.FollowResponse(**{type(commit).__name__.lower(): dataclasses.asdict(commit)})  # type: ignore[arg-type]
+
+
+def decode_commit(message: pb.FollowResponse) -> Commit:
+    name = str(message.WhichOneof("kind"))
+    body = getattr(message, name)
+    fields = (f for f in body.DESCRIPTOR.fields if not f.has_presence or body.HasField(f.name))
+    commit: Commit = _COMMITS[name](**{field.name: getattr(body, field.name) for field in fields})
+    return commit
+
+
+def decode_parts(parts: Iterable[pb.Part]) -> list[tuple[str, int]]:
+    return [(part.name, part.size) for part in parts]
+
+
+def decode_push(push: pb.Push) -> Push:
+    results = [BatchResult(r.batch, r.loss, r.weight, r.rate) for r in push.batches]
+    return Push(push.sequence, results, push.version, push.diverged, push.mask, push.groups_json)
+
+
+def decode_score(score: pb.Score) -> Score:
+    values = {name: (value.mean, value.weight) for name, value in score.values.items()}
+    return Score(score.snapshot, score.batch, values)
+
+
+def encode_verdict(verdict: Verdict) -> pb.Verdict.ValueType:
+    return pb.Verdict.Value(f"VERDICT_{verdict.name}")
+
+
+def encode_work(work: Work) -> pb.Work:
+    return pb.Work(
+        batches=work.batches,
+        snapshot=work.snapshot,
+        upcoming=work.upcoming,
+        more=work.more,
+        done=work.done,
+    )
+
+
+def encode_point(point: Point) -> run_pb2.Point:
+    kind = run_pb2.POINT_KIND_EVAL if point.is_eval else run_pb2.POINT_KIND_TRAIN
+    return run_pb2.Point(kind=kind, step=point.step, values=point.values)
+
+
+def encode_progress(plan: Plan, standing: Standing) -> run_pb2.Progress:
+    steps = plan.step_of(standing.frontier + len(standing.settled))
+    return run_pb2.Progress(
+        steps=steps,
+        total_steps=plan.total_steps,
+        samples=standing.samples,
+        skipped=standing.skipped,
+        frontier=standing.frontier,
+        seconds=standing.seconds,
+        loss=standing.loss,
+        eval=standing.eval,
+        epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
+    )

@@ -1,0 +1,22 @@
+"""Each mode's update rule: what a shard does with the pushes that shard 0 accepts."""
+
+from rainband.plan import Plan
+from rainband.v1.run_pb2 import Blueprint
+from rainband_ps.centre import Centre
+from rainband_ps.modes.averaging import AveragingRule
+from rainband_ps.modes.downpour import DownpourRule
+from rainband_ps.modes.elastic import ElasticRule
+from rainband_ps.modes.rule import Rule
+from rainband_ps.modes.synchronous import SynchronousRule
+
+
+def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:
+    match (mode := plan.mode).type:
+        case "synchronous":
+            return SynchronousRule(mode, plan.spec.solver, blueprint, centre)
+        case "downpour":
+            return DownpourRule(mode, blueprint, centre)
+        case "elastic":
+            return ElasticRule(mode, centre)
+        case "averaging":
+            return AveragingRule(mode, centre)

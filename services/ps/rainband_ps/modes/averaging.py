@@ -1,0 +1,80 @@
+"""Parameter averaging: the centre becomes the sample-weighted mean of the replicas.
+
+Stich, "Local SGD Converges Fast and Communicates Little", 2019. The outer step is from Douillard
+et al., "DiLoCo: Distributed Low-Communication Training of Language Models", 2023.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from rainband import wire
+from rainband.spec import Averaging
+from rainband_ps.centre import BufferMean, Centre, Tensors, fill, named
+from rainband_ps.commits import Accept, Update
+from rainband_ps.inbox import Staged
+from rainband_ps.mean import Mean
+from rainband_ps.modes.rule import Rule
+from rainband_ps.pacing import Pacing
+from rainband_ps.updater import UpdaterMean
+
+
+class AveragingRule(Rule):
+    part = wire.WEIGHTS
+
+    def __init__(self, mode: Averaging, centre: Centre) -> None:
+        super().__init__(centre)
+        self.pacing = Pacing(round_steps=mode.sync_freq, lease=None)
+        self._mode = mode
+        self._replicas = Mean(centre.weights)
+        self._buffers = BufferMean(centre)
+        self._updater = UpdaterMean(centre.weights)
+        self._velocity = centre.weights.wide_zeros() if mode.outer_momentum else None
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        self._replicas.add(accept, staged.flats[self.part], accept.samples)
+        self._buffers.add(accept, staged)
+        self._updater.add(accept, staged)
+
+    def update(self, update: Update) -> None:
+        self._buffers.apply()
+        self._updater.apply()
+        rate, momentum = self._mode.outer_lr, self._mode.outer_momentum
+        if rate == 1 and not momentum:
+            self._replicas.write_to(self.centre.master)
+            return
+        means = self._replicas.result().regions
+        for index, centre in enumerate(self.centre.master.regions):
+            change = means[index].sub_(centre)
+            if self._velocity is not None:
+                velocity = self._velocity.regions[index].mul_(momentum).add_(change)
+                change.add_(velocity, alpha=momentum)
+            centre.add_(change, alpha=rate)
+
+    def release(self, session: int) -> None:
+        self._replicas.release(session)
+        self._updater.release(session)
+
+    def discard(self) -> None:
+        self._replicas.clear()
+        self._buffers.clear()
+        self._updater.clear()
+
+    def takes(self, part: str) -> bool:
+        return part == self.part or (self._mode.save_updater and part.startswith(wire.STATE))
+
+    def check(self, staged: Staged) -> None:
+        super().check(staged)
+        self._updater.check(staged)
+
+    def published(self) -> dict[str, memoryview]:
+        return self._updater.published()
+
+    def state(self) -> Tensors:
+        velocity = named("velocity", self._velocity) if self._velocity else {}
+        return velocity | self._updater.state()
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        if self._velocity:
+            fill("velocity", self._velocity, tensors)
+        self._updater.load(tensors)

@@ -1,0 +1,40 @@
+"""DOWNPOUR: an optimizer step for each push as it arrives.
+
+Dean et al., "Large Scale Distributed Deep Networks", 2012. Damping is the workers' business: it
+reaches the servers as the group values of each push.
+"""
+
+from rainband import wire
+from rainband.flat import Vector
+from rainband.spec import Downpour
+from rainband.v1.run_pb2 import Blueprint
+from rainband_ps.centre import Centre
+from rainband_ps.commits import Accept, Update
+from rainband_ps.inbox import Staged
+from rainband_ps.modes.rule import GradientRule
+from rainband_ps.pacing import Pacing
+
+
+class DownpourRule(GradientRule):
+    part = wire.GRADIENT
+
+    def __init__(self, mode: Downpour, blueprint: Blueprint, centre: Centre) -> None:
+        super().__init__(blueprint, centre)
+        self.pacing = Pacing(round_steps=None, lease=mode.n_push, max_staleness=mode.max_staleness)
+        self._widened = None if centre.weights.is_wide else centre.weights.wide_zeros()
+        self._pushes: list[tuple[Accept, Staged]] = []
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        self._pushes.append((accept, staged))
+
+    def update(self, update: Update) -> None:
+        for accept, staged in self._pushes:
+            gradient: Vector = staged.flats[self.part]
+            if self._widened is not None:
+                self._widened.assign(gradient)
+                gradient = self._widened
+            self.optimizer.step(gradient, accept.mask, update.groups_json)
+            self.centre.blend_buffers(staged.flats.get(wire.BUFFERS), 1 / update.live_workers)
+
+    def discard(self) -> None:
+        self._pushes.clear()

@@ -1,0 +1,37 @@
+"""Elastic averaging, the centre's half: centre += d, where a worker sent d = alpha·(x − centre).
+
+Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, algorithm 1.
+"""
+
+from rainband import wire
+from rainband.spec import Elastic
+from rainband_ps.centre import Centre
+from rainband_ps.commits import Accept, Update
+from rainband_ps.inbox import Staged
+from rainband_ps.modes.rule import Rule
+from rainband_ps.pacing import Pacing
+
+
+class ElasticRule(Rule):
+    part = wire.CHANGE
+
+    def __init__(self, mode: Elastic, centre: Centre) -> None:
+        super().__init__(centre)
+        # Exchanges that overlap all start from the same centre. While their alphas add up to
+        # 1 at most, it cannot overshoot the replicas. An automatic alpha always satisfies that.
+        at_once = int(1 / mode.alpha) if mode.alpha else None
+        self.pacing = Pacing(round_steps=None, lease=mode.sync_freq, max_exchanges=at_once)
+        self._pushes: list[Staged] = []
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        self._pushes.append(staged)
+
+    def update(self, update: Update) -> None:
+        for staged in self._pushes:
+            change = staged.flats[self.part]
+            for centre, d in zip(self.centre.master.regions, change.regions, strict=True):
+                centre.add_(d)
+            self.centre.blend_buffers(staged.flats.get(wire.BUFFERS), 1 / update.live_workers)
+
+    def discard(self) -> None:
+        self._pushes.clear()

@@ -1,0 +1,90 @@
+"""What the update rules have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from rainband.errors import SpecError
+from rainband.v1.run_pb2 import Blueprint
+from rainband_ps.centre import Centre, Tensors
+from rainband_ps.commits import Accept, Update
+from rainband_ps.inbox import Staged
+from rainband_ps.optimizer import ShardOptimizer
+from rainband_ps.pacing import Pacing
+from rainband_ps.turns import Push
+
+
+class Rule(ABC):
+    """A round is any number of `accept` calls, then perhaps `update`, and then `discard`."""
+
+    pacing: Pacing
+    part: str
+    """The part that every push has."""
+
+    def __init__(self, centre: Centre) -> None:
+        self.centre = centre
+
+    @abstractmethod
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        """May go on reading `staged` until `release` is called for its session."""
+
+    @abstractmethod
+    def update(self, update: Update) -> None:
+        """Changes `centre.master` and the buffers."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Forgets the round's pushes."""
+
+    def release(self, session: int) -> None:
+        return
+
+    def takes(self, part: str) -> bool:
+        """Whether a push may have this part, laid out as the weights are."""
+        return part == self.part
+
+    def check(self, staged: Staged) -> None:
+        """Raises SpecError for tensors that `accept` could not use."""
+        if self.part not in staged.flats:
+            raise SpecError(f"the push has no {self.part}")
+
+    def check_push(self, push: Push) -> None:
+        """Raises SpecError for a push whose commit could not be applied."""
+        if not all(0 <= result.weight < float("inf") for result in push.results):
+            raise SpecError("a batch's weight must be finite, and 0 or more")
+
+    def squared_norm(self) -> list[float]:
+        """Of the round's gradient, in blocks. Needed only with `pacing.measures_norm`."""
+        return []
+
+    def published(self) -> dict[str, memoryview]:
+        """The parts that a fetch gets besides weights and buffers."""
+        return {}
+
+    def state(self) -> Tensors:
+        return {}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        return
+
+
+class GradientRule(Rule):
+    """A rule that runs the optimizer on the servers."""
+
+    def __init__(self, blueprint: Blueprint, centre: Centre) -> None:
+        super().__init__(centre)
+        self.optimizer = ShardOptimizer(centre.master, blueprint.optimizers)
+        self._parameters = len(blueprint.parameters)
+
+    def check_push(self, push: Push) -> None:
+        super().check_push(push)
+        if len(push.mask) not in (0, self._parameters):
+            raise SpecError(f"the mask has {len(push.mask)} bytes, not {self._parameters}")
+        self.optimizer.parse(push.groups_json)
+
+    def state(self) -> Tensors:
+        return self.optimizer.state()
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self.optimizer.load(tensors)

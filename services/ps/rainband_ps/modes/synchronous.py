@@ -1,0 +1,68 @@
+"""Synchronous SGD: one optimizer step on the weighted mean of a step's gradients."""
+
+import torch
+
+from rainband import wire
+from rainband.layout import CUT_ALIGNMENT
+from rainband.spec import Solver, Synchronous
+from rainband.v1.run_pb2 import Blueprint
+from rainband_ps.centre import BufferMean, Centre
+from rainband_ps.commits import Accept, Update
+from rainband_ps.inbox import Staged
+from rainband_ps.mean import Mean
+from rainband_ps.modes.rule import GradientRule
+from rainband_ps.pacing import Pacing
+
+_NORM_BLOCK = CUT_ALIGNMENT // 8  # in elements; no block of any dtype straddles a cut
+
+
+class SynchronousRule(GradientRule):
+    part = wire.GRADIENT
+
+    def __init__(
+        self, mode: Synchronous, solver: Solver, blueprint: Blueprint, centre: Centre
+    ) -> None:
+        super().__init__(blueprint, centre)
+        clips = solver.clip_norm is not None
+        self.pacing = Pacing(round_steps=1, lease=1, all_or_nothing=True, measures_norm=clips)
+        self._solver = solver
+        self._deterministic = mode.deterministic
+        self._gradient = Mean(centre.weights, ordered=mode.deterministic)
+        self._buffers = BufferMean(centre)
+        self._masks: set[bytes] = set()
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        self._gradient.add(accept, staged.flats[self.part], accept.weight)
+        self._buffers.add(accept, staged)
+        if accept.weight > 0:
+            self._masks.add(accept.mask)
+
+    def update(self, update: Update) -> None:
+        self._buffers.apply()
+        if not self._gradient.weight:
+            return
+        gradient = self._gradient.result()
+        max_norm, max_value = self._solver.clip_norm, self._solver.clip_value
+        for region in gradient.regions:
+            if max_norm is not None and update.norm is not None and update.norm > max_norm:
+                region.mul_(max_norm / (update.norm + 1e-6))  # as clip_grad_norm_ has it
+            if max_value is not None:
+                region.clamp_(-max_value, max_value)
+        mask = b"" if b"" in self._masks else bytes(map(max, zip(*self._masks, strict=True)))
+        self.optimizer.step(gradient, mask, update.groups_json)
+
+    def squared_norm(self) -> list[float]:
+        regions = self._gradient.result().regions if self._gradient.weight else []
+        norms = (torch.linalg.vector_norm(r.view(-1, _NORM_BLOCK), dim=1) for r in regions)
+        squares = [norm.double().square() for norm in norms]
+        if self._deterministic:
+            return [block for square in squares for block in square.tolist()]
+        return [square.sum().item() for square in squares]
+
+    def release(self, session: int) -> None:
+        self._gradient.release(session)
+
+    def discard(self) -> None:
+        self._gradient.clear()
+        self._buffers.clear()
+        self._masks.clear()

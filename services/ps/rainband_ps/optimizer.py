@@ -1,0 +1,95 @@
+"""The run's own PyTorch optimizers, on one shard's slice of each parameter."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from rainband.errors import SpecError
+from rainband.flat import Vector
+from rainband.optimizers import ELEMENT_WISE, GroupValues, make_optimizer
+from rainband.v1.run_pb2 import OptimizerSpec
+from rainband_ps.centre import Tensors
+
+_PLANE = "optimizer."
+
+
+class ShardOptimizer:
+    def __init__(self, master: Vector, specs: Sequence[OptimizerSpec]) -> None:
+        self._master = master
+        views = dict(zip((p.index for p in master.span.pieces), master.pieces, strict=True))
+        self._optimizers = []
+        for spec in specs:
+            if spec.name not in ELEMENT_WISE:
+                raise SpecError(f"the optimizer {spec.name} cannot run on parameter servers")
+            groups = [
+                ([views[i] for i in group.parameters if i in views], json.loads(group.values_json))
+                for group in spec.groups
+            ]
+            self._optimizers.append(make_optimizer(spec.name, groups))
+        self._groups = [group for each in self._optimizers for group in each.param_groups]
+        self._parsed: tuple[str, list[GroupValues]] | None = None
+
+    def parse(self, groups_json: str) -> list[GroupValues]:
+        """Raises SpecError unless every value has the kind of the one that it replaces."""
+        if self._parsed is None or self._parsed[0] != groups_json:
+            try:
+                groups = json.loads(groups_json)
+                fits = all(
+                    _kind(own[key]) == _kind(value)
+                    for own, values in zip(self._groups, groups, strict=True)
+                    for key, value in values.items()
+                    if key in own
+                )
+            except (AttributeError, TypeError, ValueError):
+                fits = False
+            if not fits:
+                raise SpecError("the push's group values do not fit the run's optimizer")
+            self._parsed = groups_json, groups
+        return self._parsed[1]
+
+    def step(self, gradient: Vector, mask: bytes, groups_json: str) -> None:
+        """A parameter that the mask leaves out gets no decay and no momentum, as in PyTorch."""
+        for group, values in zip(self._groups, self.parse(groups_json), strict=True):
+            group.update(values)
+        master = self._master
+        for piece, view, grad in zip(
+            master.span.pieces, master.pieces, gradient.pieces, strict=True
+        ):
+            view.grad = grad if not mask or mask[piece.index] else None
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+    def state(self) -> Tensors:
+        names = self._names()
+        return {
+            f"{_PLANE}{key}/{names[view]}": value
+            for optimizer in self._optimizers
+            for view, state in optimizer.state.items()
+            for key, value in state.items()
+            if isinstance(value, Tensor)
+        }
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        names = self._names()
+        owners = {
+            names[view]: (optimizer, view)
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            for view in group["params"]
+        }
+        for full_name, value in tensors.items():
+            plane, _, name = full_name.partition("/")
+            if plane.startswith(_PLANE):
+                optimizer, view = owners[name]
+                optimizer.state[view][plane.removeprefix(_PLANE)] = value
+
+    def _names(self) -> dict[Tensor, str]:
+        pieces = zip(self._master.pieces, self._master.span.pieces, strict=True)
+        return {view: piece.name for view, piece in pieces}
+
+
+def _kind(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_kind(item) for item in value]
+    return float if isinstance(value, int | float) else type(value)

@@ -1,0 +1,57 @@
+"""The shards that this server holds, kept in step with what the coordinator assigns."""
+
+import threading
+
+from rainband.errors import NotFoundError, StateError
+from rainband.v1 import node_pb2
+from rainband.v1.shard_pb2 import Hello
+from rainband_ps.follower import Follower
+from rainband_ps.host import Host, Surroundings
+from rainband_ps.leader import Leader
+
+_ASSIGNMENT_SECONDS = 2.0
+"""A caller may hear of a placement a little before we do."""
+
+
+class Registry:
+    def __init__(self, around: Surroundings) -> None:
+        self._around = around
+        self._hosts: dict[str, Host] = {}
+        self._changed = threading.Condition()
+
+    def obey(self, response: node_pb2.AttachResponse) -> None:
+        hosts = {}
+        for assignment in response.shards:
+            host = self._hosts.get(assignment.run_id)
+            if host and host.generation == assignment.placement.generation:
+                host.reassign(assignment)
+            else:
+                host = (Follower if assignment.shard else Leader)(assignment, self._around)
+                host.start()
+            hosts[assignment.run_id] = host
+        with self._changed:
+            dropped = [host for run, host in self._hosts.items() if hosts.get(run) is not host]
+            self._hosts = hosts
+            self._changed.notify_all()
+        for host in dropped:
+            host.close()
+
+    def report(self, first: bool) -> node_pb2.AttachRequest:
+        return node_pb2.AttachRequest(shards=[host.report(first) for host in self._hosts.values()])
+
+    def is_empty(self, timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._hosts, timeout)
+
+    def find(self, hello: Hello) -> Host:
+        def arrived() -> bool:
+            host = self._hosts.get(hello.run_id)
+            return host is not None and host.generation >= hello.generation
+
+        with self._changed:
+            if not self._changed.wait_for(arrived, _ASSIGNMENT_SECONDS):
+                raise NotFoundError(f"this server holds no shard of run {hello.run_id[:40]!r}")
+            host = self._hosts[hello.run_id]
+        if host.generation != hello.generation:
+            raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
+        return host

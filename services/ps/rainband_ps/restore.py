@@ -1,0 +1,61 @@
+"""Reads one shard's share of a checkpoint, however many shards wrote it."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from rainband import wire
+from rainband.flat import DTYPES, bytes_of
+from rainband.layout import Span
+from rainband.tensorfile import WIDTHS, read_index
+from rainband_ps.centre import Tensors
+from rainband_ps.tally import Standing
+
+STANDING_KEY = "standing"
+"""In the metadata of shard 0's file."""
+
+
+class Source(Protocol):
+    def read(self, file: str, offset: int, size: int) -> bytes: ...
+
+    def read_into(self, file: str, targets: list[tuple[int, memoryview]]) -> None: ...
+
+
+def read_checkpoint(
+    source: Source, files: Sequence[str], span: Span, is_first: bool
+) -> tuple[Tensors, Standing]:
+    """Each file holds consecutive pieces of `plane/name`; together they make up the tensor.
+
+    A scalar, such as Adam's step, stands whole beside every piece. Buffers and extras are not
+    cut: they belong to shard 0.
+    """
+    indexes = [read_index(partial(source.read, file)) for file in files]
+    pieces = {piece.name: piece for piece in span.pieces}
+    tensors: Tensors = {}
+    passed: dict[str, int] = {}
+    for file, index in zip(files, indexes, strict=True):
+        targets = []
+        for key, entry in index.entries.items():
+            plane, _, name = key.partition("/")
+            uncut = plane in (wire.BUFFERS, wire.EXTRAS)
+            if not (is_first if uncut else name in pieces):
+                continue
+            dtype, width = DTYPES[entry.dtype], WIDTHS[entry.dtype]
+            if uncut or not entry.shape:
+                tensors[key] = torch.empty(entry.shape, dtype=dtype)
+                targets.append((entry.offset, bytes_of(tensors[key])))
+                continue
+            piece, first = pieces[name], passed.get(key, 0)
+            passed[key] = first + math.prod(entry.shape)
+            if key not in tensors:
+                tensors[key] = torch.empty(piece.count, dtype=dtype)
+            start, stop = max(first, piece.first), min(passed[key], piece.first + piece.count)
+            if start < stop:
+                target = tensors[key][start - piece.first : stop - piece.first]
+                targets.append((entry.offset + (start - first) * width, bytes_of(target)))
+        source.read_into(file, targets)
+    return tensors, Standing(**json.loads(indexes[0].metadata.get(STANDING_KEY, "{}")))

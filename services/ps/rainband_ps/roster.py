@@ -1,0 +1,52 @@
+"""Which workers take part in a run: the seats that exist, and the sessions open on them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+GATHER_SECONDS = 10.0
+"""How long the first step waits for workers that have a seat and are still loading."""
+
+
+@dataclass(frozen=True)
+class Member:
+    seat: int
+    name: str
+
+
+class Roster:
+    def __init__(self, min_workers: int, gather: bool) -> None:
+        self.members: dict[int, Member] = {}
+        """By session."""
+        self._min_workers = min_workers
+        self._seats: Collection[int] = ()
+        self._last_seat = 0
+        self._gathering = gather
+        self._first_arrival: float | None = None
+
+    def admits(self, seat: int) -> bool:
+        # A worker may hear of its seat before we do.
+        return seat in self._seats or seat > self._last_seat
+
+    def add(self, session: int, member: Member, now: float) -> None:
+        self.members[session] = member
+        if self._first_arrival is None:
+            self._first_arrival = now
+
+    def sessions_of(self, seat: int) -> list[int]:
+        return [session for session, member in self.members.items() if member.seat == seat]
+
+    def reseat(self, seats: Collection[int], last_seat: int) -> list[int]:
+        """Takes the coordinator's list of seats, and returns the sessions that it fences off."""
+        self._seats, self._last_seat = set(seats), last_seat
+        return [session for session, m in self.members.items() if not self.admits(m.seat)]
+
+    def shortfall(self, now: float) -> str | None:
+        """Why training cannot go on with these workers, if it cannot."""
+        present = len(self.members)
+        if present < self._min_workers:
+            return f"waiting for workers: {present} ready, and min_workers is {self._min_workers}"
+        if self._gathering and self._first_arrival is not None:
+            if present < len(self._seats) and now < self._first_arrival + GATHER_SECONDS:
+                return f"waiting for workers to load the model: {present} of {len(self._seats)}"
+            self._gathering = False
+        return None

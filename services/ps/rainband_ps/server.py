@@ -1,0 +1,83 @@
+"""A running parameter server: its port, its shards and its link to the coordinator."""
+
+import importlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2_grpc
+
+from rainband.address import Address, reachable_host
+from rainband.attachment import Attachment
+from rainband.machine import describe_node, keep_freed_memory
+from rainband.net import SERVER_OPTIONS, bind
+from rainband.security import Security
+from rainband.v1 import node_pb2
+from rainband.v1.control_pb2 import ROLE_SERVER
+from rainband_ps.host import Surroundings
+from rainband_ps.registry import Registry
+from rainband_ps.servicer import RequireToken, ShardServicer
+
+log = structlog.get_logger()
+
+# Every stream holds a thread, and a barrier with more workers than threads would never open.
+# The pool makes threads only as they are needed.
+_MAX_STREAMS = 16_384
+_HAND_OVER_SECONDS = 20.0
+
+
+class Server:
+    def __init__(
+        self,
+        coordinator: Address,
+        listen: Address,
+        advertise: str | None,
+        name: str | None,
+        security: Security,
+    ) -> None:
+        keep_freed_memory()
+        self._leaving = False
+        self._registry = Registry(Surroundings(coordinator, security, self._report_now))
+        self._server = grpc.server(
+            ThreadPoolExecutor(_MAX_STREAMS),
+            handlers=[ShardServicer(self._registry).handler()],
+            interceptors=[RequireToken(security)],
+            options=SERVER_OPTIONS,
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
+        bound = bind(self._server, listen, security)
+        if advertise:
+            bound = Address.parse(advertise, default_port=bound.port)
+        elif bound.is_wildcard:
+            bound = Address(reachable_host(coordinator), bound.port)
+        self._node = describe_node(ROLE_SERVER, name)
+        self._node.address = str(bound)
+        self._attachment = Attachment(
+            coordinator, security, self._node, self._report, self._registry.obey
+        )
+
+    def run(self) -> None:
+        # torch.optim would import this at the first step, and hold up heartbeats for seconds.
+        importlib.import_module("torch._dynamo")
+        self._server.start()
+        log.info("listening", address=self._node.address)
+        try:
+            self._attachment.run()
+        finally:
+            self._registry.obey(node_pb2.AttachResponse())
+            self._server.stop(None)
+
+    def leave(self) -> None:
+        """Gives the coordinator time to checkpoint our runs and move them elsewhere."""
+        self._leaving = True
+        self._report_now()
+        self._registry.is_empty(_HAND_OVER_SECONDS)
+        self._attachment.close()
+
+    def _report(self, first: bool) -> node_pb2.AttachRequest:
+        request = self._registry.report(first)
+        request.leaving = self._leaving
+        return request
+
+    def _report_now(self) -> None:
+        self._attachment.report_now()

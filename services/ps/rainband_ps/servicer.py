@@ -1,0 +1,110 @@
+"""The gRPC face of a parameter server."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from rainband import wire
+from rainband.errors import RainbandError, SpecError
+from rainband.net import REFUSAL, is_admitted, status_of
+from rainband.security import Security
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.follower import Follower
+from rainband_ps.host import Caller, Host
+from rainband_ps.leader import Leader
+from rainband_ps.outgoing import Outgoing
+from rainband_ps.registry import Registry
+
+
+class ShardServicer:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """`Train` takes and gives raw frames, so that chunks are not copied through protobuf."""
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Train": grpc.stream_stream_rpc_method_handler(self.Train),
+            "Follow": grpc.stream_stream_rpc_method_handler(
+                self.Follow, pb.FollowRequest.FromString, pb.FollowResponse.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
+
+    def Train(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        caller, host = Caller(context.is_active), None
+        try:
+            requests = (wire.decode(pb.TrainRequest, frame) for frame in frames)
+            opening, _ = next(requests, (pb.TrainRequest(), None))
+            if not opening.HasField("hello"):
+                raise SpecError("the stream must open with hello")
+            host = self._registry.find(opening.hello)
+            if opening.hello.shard != host.assignment.shard:
+                raise SpecError(f"this is shard {host.assignment.shard} of the run")
+            reply, inbox = host.greet(caller, opening.hello)
+            yield from _frames(reply, None)
+            for request, data in requests:
+                if request.HasField("chunk"):
+                    inbox.write(request.chunk.part, request.chunk.offset, data)
+                else:
+                    yield from _frames(*_answer(host, caller, request))
+        except DecodeError:
+            context.abort(*status_of(SpecError("the message is not a TrainRequest")))
+        except RainbandError as error:
+            context.abort(*status_of(error))
+        finally:
+            if host is not None:
+                host.leave(caller)
+
+    def Follow(
+        self, requests: Iterator[pb.FollowRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.FollowResponse]:
+        try:
+            hello = next(requests, pb.FollowRequest()).hello
+            leader = self._registry.find(hello)
+            if not isinstance(leader, Leader):
+                raise SpecError("only shard 0 has a commit log")
+            log = leader.log_for(hello.shard)
+            if not context.add_callback(lambda: leader.end_log(hello.shard)):
+                return
+            for commit in log:
+                yield commit
+                if commit.HasField("measure") and (answer := next(requests, None)):
+                    leader.add_norm(hello.shard, answer.norm.blocks)
+        except RainbandError as error:
+            context.abort(*status_of(error))
+
+
+class RequireToken(grpc.ServerInterceptor):
+    def __init__(self, security: Security) -> None:
+        self._security = security
+
+    def intercept_service(self, proceed: Callable[..., Any], call: grpc.HandlerCallDetails) -> Any:
+        if is_admitted(self._security, call):
+            return proceed(call)
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
+        )
+
+
+def _answer(
+    host: Host, caller: Caller, request: pb.TrainRequest
+) -> tuple[pb.Reply, Outgoing | None]:
+    kind = request.WhichOneof("kind")
+    if kind == "turn" and isinstance(host, Leader):
+        return host.turn(caller, request.turn)
+    if kind == "stage" and isinstance(host, Follower):
+        host.stage(caller, request.stage)
+        return pb.Reply(), None
+    if kind == "pull":
+        return pb.Reply(), host.pull(caller, request.pull)
+    raise SpecError(f"shard {host.assignment.shard} does not take {kind or 'an empty message'}")
+
+
+def _frames(reply: pb.Reply, outgoing: Outgoing | None) -> Iterator[bytes]:
+    if outgoing is not None:
+        reply.version = outgoing.version
+        reply.parts.extend(pb.Part(name=name, size=size) for name, size in outgoing.sizes.items())
+    yield pb.TrainResponse(reply=reply).SerializeToString()
+    yield from outgoing or ()

@@ -1,0 +1,115 @@
+"""One shard of one run: the state that the commit log drives."""
+
+from collections.abc import Iterable, Mapping
+from weakref import WeakSet
+
+from torch import Tensor
+
+from rainband import wire
+from rainband.errors import RainbandError, SpecError, StateError
+from rainband.flat import Flat
+from rainband.layout import Layout, Span
+from rainband.plan import Plan
+from rainband.v1.run_pb2 import Blueprint
+from rainband_ps import commits
+from rainband_ps.centre import Centre, Tensors
+from rainband_ps.inbox import Inbox, Staged
+from rainband_ps.modes import make_rule
+from rainband_ps.outgoing import Outgoing
+
+
+class Shard:
+    """Not thread-safe, except that each session may write to its own inbox at any time."""
+
+    def __init__(self, plan: Plan, blueprint: Blueprint, index: int, count: int) -> None:
+        self.layout = Layout(blueprint.parameters)
+        self._is_first = index == 0
+        buffers = Layout(blueprint.buffers if self._is_first else [])
+        self.centre = Centre(self.layout.shard(index, count), buffers.whole)
+        self.rule = make_rule(plan, blueprint, self.centre)
+        self.commit = 0
+        self._inboxes: dict[int, Inbox] = {}
+        self._snapshots: dict[int, tuple[Flat, Flat]] = {}
+        self._outgoing: WeakSet[Outgoing] = WeakSet()
+
+    def inbox(self, session: int) -> Inbox:
+        if session not in self._inboxes:
+            raise StateError(f"session {session} is closed")
+        return self._inboxes[session]
+
+    def stage(self, session: int, sequence: int, parts: Iterable[tuple[str, int]]) -> None:
+        inbox = self.inbox(session)
+        if inbox.staged is not None:
+            raise SpecError("a push came while the last one was still staged")
+        staged = inbox.seal(sequence, parts)
+        self.rule.check(staged)
+        inbox.staged = staged
+
+    def unstage(self, session: int) -> None:
+        """Frees the session's inbox for its next push."""
+        self.rule.release(session)
+        self.inbox(session).staged = None
+
+    def apply(self, commit: commits.Commit) -> None:
+        self.commit += 1
+        match commit:
+            case commits.Open():
+                # Optimizer state that is not element-wise is at most a few times the model.
+                max_extras = 8 * self.layout.size + (1 << 20) if self._is_first else 0
+                self._inboxes[self.commit] = Inbox(self._span_of, max_extras)
+            case commits.Close(session):
+                self.unstage(session)
+                del self._inboxes[session]
+            case commits.Accept():
+                self.rule.accept(commit, self._staged(commit))
+            case commits.Update():
+                for outgoing in self._outgoing:
+                    outgoing.freeze()
+                self._outgoing.clear()
+                self.rule.update(commit)
+                self.rule.discard()
+                self.centre.publish()
+            case commits.Discard():
+                self.rule.discard()
+            case commits.Snapshot():
+                centre = self.centre
+                self._snapshots[self.commit] = centre.weights.clone(), centre.buffers.clone()
+            case commits.Forget(snapshot):
+                del self._snapshots[snapshot]
+
+    def fetch(self, have: int | None) -> Outgoing:
+        """What has changed since version `have`."""
+        centre, parts = self.centre, {}
+        if have != centre.version:
+            parts = {wire.WEIGHTS: centre.weights.memory, **self.rule.published()}
+            if centre.buffers.span.size and (have is None or have < centre.buffers_version):
+                parts[wire.BUFFERS] = centre.buffers.memory
+        outgoing = Outgoing(parts, centre.version)
+        self._outgoing.add(outgoing)
+        return outgoing
+
+    def fetch_snapshot(self, snapshot: int) -> Outgoing:
+        """Nothing, if that evaluation is over."""
+        flats = zip((wire.WEIGHTS, wire.BUFFERS), self._snapshots.get(snapshot, ()), strict=False)
+        parts = {name: f.memory for name, f in flats if f.span.size or name == wire.WEIGHTS}
+        return Outgoing(parts, self.centre.version)
+
+    def state(self, weights_only: bool = False) -> Tensors:
+        """A copy of all that a checkpoint needs."""
+        tensors = self.centre.state(weights_only) | ({} if weights_only else self.rule.state())
+        return {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self.centre.load(tensors)
+        self.rule.load(tensors)
+
+    def _span_of(self, part: str) -> Span | None:
+        if part == wire.BUFFERS:
+            return self.centre.buffers.span
+        return self.centre.weights.span if self.rule.takes(part) else None
+
+    def _staged(self, accept: commits.Accept) -> Staged:
+        staged = self.inbox(accept.session).staged
+        if staged is None or staged.sequence != accept.sequence:
+            raise RainbandError(f"push {accept.sequence} was committed but never staged here")
+        return staged

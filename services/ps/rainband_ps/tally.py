@@ -1,0 +1,91 @@
+"""A run's progress: the counts that are checkpointed, and the points of its curves."""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from rainband.plan import Plan
+from rainband_ps.turns import BatchResult
+
+_MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
+
+
+@dataclass
+class Standing:
+    """What a checkpoint holds besides tensors."""
+
+    frontier: int = 0
+    settled: list[int] = field(default_factory=list)
+    """The settled batches above the frontier."""
+    samples: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+    eval: dict[str, float] = field(default_factory=dict)
+    eval_step: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    is_eval: bool
+    step: int
+    values: dict[str, float]
+
+
+class Tally:
+    """Counts batches as they take effect. Where they do so out of order, a step is the next
+    step's worth of batches, whichever those are."""
+
+    def __init__(self, plan: Plan, standing: Standing) -> None:
+        self._plan = plan
+        self.standing = replace(standing)
+        self._count = standing.frontier + len(standing.settled)
+        self.steps = plan.step_of(self._count)
+        self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)
+        self._origin: float | None = None
+        self._step: list[BatchResult] = []
+
+    def start(self, now: float) -> None:
+        if self._origin is None:
+            self._origin = now - self.standing.seconds
+
+    def apply(self, results: Iterable[BatchResult], now: float) -> None:
+        for result in results:
+            self.standing.samples += len(self._plan.positions(result.batch))
+            self._step.append(result)
+            self._advance(now)
+
+    def skip(self, batches: int, now: float) -> None:
+        for _ in range(batches):
+            self.standing.skipped += 1
+            self._advance(now)
+
+    def evaluated(self, step: int, values: dict[str, float]) -> None:
+        self.points.append(Point(True, step, values))
+        if step >= self.standing.eval_step:
+            self.standing.eval, self.standing.eval_step = values, step
+
+    def _advance(self, now: float) -> None:
+        self._count += 1
+        if self._origin is not None:
+            self.standing.seconds = now - self._origin
+        if self._plan.step_of(self._count) == self.steps:
+            return
+        self.steps += 1
+        results, self._step = self._step, []
+        if (weight := sum(result.weight for result in results)) > 0:
+            standing = self.standing
+            standing.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
+            values = {"loss": standing.loss, "lr": results[-1].rate}
+            values.update(samples=standing.samples, seconds=standing.seconds)
+            self.points.append(Point(False, self.steps, values))
+
+
+def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:
+    """Of (value, weight) pairs, with the same result in any order."""
+    terms = [value * weight for value, weight in pairs if weight]
+    try:
+        return math.fsum(terms)
+    except (OverflowError, ValueError):  # it refuses to add infinities of both signs
+        return math.nan

@@ -1,0 +1,85 @@
+"""The user's datasets, as numbered batches."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
+
+from rainband.errors import ModelError
+from rainband.plan import Plan
+from rainband.spec import RunSpec
+from rainband_worker.model_file import ModelFile
+from rainband_worker.seeds import derive, seed_all
+
+
+class Batches:
+    def __init__(self, file: ModelFile, spec: RunSpec) -> None:
+        self._seed, self._shuffle = spec.seed, spec.shuffle
+        self._collate = file.optional("collate", "samples")
+        self._train = self._open(file, "train_data", file.required("train_data"))
+        eval_data = file.optional("eval_data")
+        self._eval = self._open(file, "eval_data", eval_data) if eval_data else ()
+        if spec.drop_last and len(self._train) < spec.batch_size:
+            raise ModelError(
+                f"{file.name}: train_data has {len(self._train)} samples, so drop_last leaves "
+                f"no batch of {spec.batch_size}"
+            )
+        self.plan = Plan(spec, len(self._train), len(self._eval))
+        self._order = lru_cache(maxsize=2)(self._permutation)
+        self._ahead: dict[int, Any] = {}
+
+    def take(self, batch: int) -> Any:
+        """A training batch, with the random state set for computing on it."""
+        loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
+        seed_all(derive(self._seed, "compute", batch))
+        return loaded
+
+    def prefetch(self, batches: Sequence[int]) -> None:
+        """Loads the next of these, in time that would be spent waiting for the servers."""
+        self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
+        if batches and batches[0] not in self._ahead:
+            self._ahead[batches[0]] = self._load(batches[0])
+
+    def take_eval(self, batch: int) -> Any:
+        seed_all(derive(self._seed, "eval", batch))
+        positions = self.plan.eval_positions(batch)
+        return self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
+
+    def _open(self, file: ModelFile, name: str, function: Callable[[], Any]) -> Any:
+        seed_all(self._seed)  # a random split must fall alike for both sets and all workers
+        dataset = function()
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if isinstance(dataset, IterableDataset) or not indexed:
+            raise file.wrong(name, dataset, "a map-style dataset, with __len__ and __getitem__")
+        if len(dataset) == 0:
+            raise ModelError(f"{file.name}: {name} returned an empty dataset")
+        return dataset
+
+    def _permutation(self, epoch: int) -> NDArray[np.int64]:
+        # Unlike torch's and NumPy's newer generators, this one is the same in every release.
+        generator = np.random.RandomState(derive(self._seed, "order", epoch) % 2**32)
+        return generator.permutation(len(self._train))
+
+    def _load(self, batch: int) -> Any:
+        positions = self.plan.positions(batch)
+        if self._shuffle:
+            indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
+        else:
+            indices = np.arange(positions.start, positions.stop)
+        return self._fetch(self._train, indices, derive(self._seed, "load", batch))
+
+    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> Any:
+        if type(dataset) is TensorDataset and self._collate is None:
+            rows = torch.from_numpy(indices)
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+        if seed is not None:
+            seed_all(seed)
+        if getattr(dataset, "__getitems__", None):
+            samples = dataset.__getitems__(indices.tolist())
+        else:
+            samples = [dataset[index] for index in indices.tolist()]
+        return (self._collate or default_collate)(samples)

@@ -1,0 +1,115 @@
+"""The `run` object that a training loop is written on, and the built-in loop."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rainband.errors import ModelError
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.batches import Batches
+from rainband_worker.evaluator import Evaluator
+from rainband_worker.membership import Membership
+from rainband_worker.modes.exchange import Exchange
+from rainband_worker.objective import Objective, weight_of
+from rainband_worker.orders import Dismissed, Orders
+from rainband_worker.session import Session
+from rainband_worker.stream import SessionLost
+
+
+class TrainingRun:
+    """Hides evaluation, lost sessions and rollbacks from the loop, which sees only batches."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        batches: Batches,
+        evaluator: Evaluator,
+        membership: Membership,
+        orders: Orders,
+    ) -> None:
+        self._exchange, self._batches, self._evaluator = exchange, batches, evaluator
+        self._membership, self._orders = membership, orders
+        self._plan = batches.plan
+        self._session: Session | None = None
+        self._batch: int | None = None
+        self._threads = torch.get_num_threads()
+
+    @property
+    def model(self) -> nn.Module:
+        return self._exchange.replica.module
+
+    def batches(self) -> Iterator[Any]:
+        """Whatever this worker is given, across all epochs."""
+        while (batch := self._next_batch()) is not None:
+            self._batch = batch
+            yield self._batches.take(batch)
+            if self._batch is not None:
+                raise ModelError("run.step(loss) must be called once for each batch")
+
+    def step(self, loss: Tensor | float, weight: Tensor | float | None = None) -> None:
+        """Applies the gradients that are on the model, and clears them."""
+        batch, self._batch = self._batch, None
+        if batch is None or self._session is None:
+            raise ModelError("run.step(loss) must be called once for each batch")
+        exchange = self._exchange
+        values = exchange.solver.values(self._plan.step_of(batch))
+        result = pb.BatchResult(
+            batch=batch,
+            loss=float(loss.detach() if isinstance(loss, Tensor) else loss),
+            weight=weight_of(weight, len(self._plan.positions(batch))),
+            rate=values[0].get("lr", 0.0),
+        )
+        if not result.weight:  # a mean over nothing, which is usually NaN
+            exchange.replica.clear_gradients()
+        try:
+            exchange.absorb(result, values)
+            exchange.replica.clear_gradients()
+            if self._orders.leaving:
+                exchange.hand_in(pb.WANT_UNSPECIFIED)
+                raise Dismissed
+            if not self._session.leased:
+                exchange.hand_in(pb.WANT_WORK)
+        except SessionLost as lost:
+            self._lose(lost)
+
+    def _next_batch(self) -> int | None:
+        while True:
+            if self._orders.leaving and not self._exchange.results:
+                raise Dismissed
+            if (threads := self._orders.current.threads) != self._threads:
+                self._threads = threads
+                torch.set_num_threads(threads)
+            try:
+                session = self._session or self._join()
+                if session.work.done:
+                    self._session = None
+                    return None
+                if not session.work.HasField("snapshot"):
+                    return session.leased.popleft()
+                self._exchange.ask(self._evaluator.score(session))
+            except SessionLost as lost:
+                self._lose(lost)
+
+    def _join(self) -> Session:
+        session = self._session = self._membership.join()
+        session.while_waiting = lambda: self._batches.prefetch(
+            [*session.leased, *session.work.upcoming]
+        )
+        self._exchange.replica.clear_gradients()
+        self._exchange.join(session)
+        self._exchange.ask()
+        return session
+
+    def _lose(self, lost: SessionLost) -> None:
+        self._session = None
+        self._membership.lose(lost)
+
+
+def built_in_loop(run: TrainingRun, objective: Objective) -> None:
+    for batch in run.batches():
+        loss, weight = objective.loss(run.model, batch)
+        if loss.requires_grad:
+            loss.backward()
+        run.step(loss, weight)

@@ -1,0 +1,41 @@
+"""The `rainband-worker` command."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rainband import service
+from rainband.address import Address
+from rainband_worker.agent import Agent
+
+
+def serve(
+    coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
+    name: service.NameFlag = None,
+    work_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="RAINBAND_WORK_DIR",
+            exists=True,
+            file_okay=False,
+            help="Where model files are unpacked. Default: the system's temporary folder.",
+        ),
+    ] = None,
+    token_file: service.TokenFileFlag = None,
+    tls_ca: service.TlsCaFlag = None,
+    tls_cert: service.TlsCertFlag = None,
+    tls_key: service.TlsKeyFlag = None,
+    tethered: service.TetheredFlag = False,
+) -> None:
+    """Run a worker, which computes on batches for whichever run the coordinator gives it."""
+    security = service.security_from_flags(token_file, tls_ca, tls_cert, tls_key)
+    if tethered:
+        service.exit_with_launcher()
+    agent = Agent(Address.parse(coordinator), security, name, work_dir)
+    service.on_shutdown(agent.leave)
+    agent.run()
+
+
+def main() -> None:
+    service.run_service("rainband-worker", serve)

@@ -1,0 +1,87 @@
+"""A worker's copy of the model, with its trained parameters moved into one flat buffer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from rainband.errors import ModelError
+from rainband.flat import Flat
+from rainband.layout import Layout
+from rainband.v1.run_pb2 import Blueprint
+from rainband_worker.inventory import Inventory
+
+
+class Replica:
+    def __init__(self, module: nn.Module, inventory: Inventory, blueprint: Blueprint) -> None:
+        self.module = module
+        self.parameters = list(inventory.parameters.values())
+        self.layout = Layout(blueprint.parameters)
+        self.weights = Flat(self.layout.whole)
+        """The parameters are views of it, so a pull lands in the model without a copy."""
+        self._live_on(self.weights)
+        # Modules may replace a buffer instead of changing it, so buffers are found by name.
+        paths = (name.rpartition(".") for name in inventory.buffers)
+        self._buffer_slots = [(module.get_submodule(path), name) for path, _, name in paths]
+        self.buffer_span = Layout(blueprint.buffers).whole
+        self.served_buffers = Flat(self.buffer_span)
+        """The servers' buffers, as of the last pull."""
+        self._own_buffers = Flat(self.buffer_span)
+
+    def new_flat(self) -> Flat:
+        return Flat(self.layout.whole)
+
+    def views(self, flat: Flat) -> list[Tensor]:
+        """A view for each parameter, in its shape."""
+        return [v.view(p.shape) for p, v in zip(self.parameters, flat.pieces, strict=True)]
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def changed_buffers(self) -> Flat | None:
+        """The module's buffers, unless they are the servers' own."""
+        if not self._buffer_slots:
+            return None
+        own = self._gather_buffers()
+        return None if torch.equal(own.raw, self.served_buffers.raw) else own
+
+    @torch.no_grad()
+    def load_buffers(self, flat: Flat) -> None:
+        for (module, name), view in zip(self._buffer_slots, flat.pieces, strict=True):
+            buffer = getattr(module, name)
+            buffer.copy_(view.view(buffer.shape))
+
+    @contextmanager
+    def evaluating(self, weights: Flat, buffers: Flat) -> Iterator[nn.Module]:
+        """The module in eval mode on other weights. Afterwards all is as it was."""
+        modes = [(module, module.training) for module in self.module.modules()]
+        own_buffers = self._gather_buffers()
+        self._live_on(weights)
+        self.load_buffers(buffers)
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield self.module
+        finally:
+            for module, training in modes:
+                module.training = training
+            self._live_on(self.weights)
+            self.load_buffers(own_buffers)
+
+    def _live_on(self, flat: Flat) -> None:
+        for parameter, view in zip(self.parameters, self.views(flat), strict=True):
+            parameter.data = view
+
+    @torch.no_grad()
+    def _gather_buffers(self) -> Flat:
+        for (module, name), view in zip(self._buffer_slots, self._own_buffers.pieces, strict=True):
+            buffer = getattr(module, name)
+            if buffer.numel() != view.numel():
+                raise ModelError(
+                    f"the buffer {name} of {type(module).__name__} changed its size; "
+                    "register it with persistent=False to keep it out of the exchange"
+                )
+            view.copy_(buffer.reshape(-1))
+        return self._own_buffers

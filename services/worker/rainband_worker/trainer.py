@@ -1,0 +1,135 @@
+"""The trainer: the process that runs the user's code, for one seat in one run."""
+
+import signal
+import traceback
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import PurePath
+from typing import NoReturn
+
+import torch
+from torch import nn
+
+from rainband import wire
+from rainband.attachment import RunFiles
+from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
+from rainband.flat import bytes_of, stream_file
+from rainband.spec import RunSpec
+from rainband.tensorfile import read_index
+from rainband.v1 import node_pb2, run_pb2
+from rainband_worker.batches import Batches
+from rainband_worker.evaluator import Evaluator
+from rainband_worker.inventory import Inventory, difference
+from rainband_worker.loop import TrainingRun, built_in_loop
+from rainband_worker.membership import Membership
+from rainband_worker.model_file import ModelFile, users_traceback
+from rainband_worker.modes import make_exchange
+from rainband_worker.objective import Objective
+from rainband_worker.orders import Dismissed, Orders
+from rainband_worker.replica import Replica
+from rainband_worker.seeds import seed_all
+from rainband_worker.settings import SETTINGS, Settings
+from rainband_worker.solver import Solver
+from rainband_worker.starting_weights import load_starting_weights
+
+
+def run_trainer(control: Connection) -> None:
+    """Trains until dismissed, and tells the agent how it ended."""
+    settings = SETTINGS.validate_json(control.recv_bytes())
+    orders = Orders(control)
+    signal.signal(signal.SIGTERM, orders.leave)
+    orders.start()
+    outcome = node_pb2.TrainerExit()
+    try:
+        Trainer(settings, orders).train()
+    except Dismissed:
+        pass
+    except RainbandError as error:
+        outcome.failure.message = str(error)
+        outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
+    except BaseException as error:
+        summary = traceback.format_exception_only(error)[-1]
+        outcome.failure.message = summary.strip().splitlines()[0][:500]
+        outcome.failure.traceback = users_traceback(error, settings.folder)
+    control.send_bytes(outcome.SerializeToString())
+
+
+class Trainer:
+    def __init__(self, settings: Settings, orders: Orders) -> None:
+        self._settings, self._orders = settings, orders
+        self._spec = spec = RunSpec.from_json(orders.current.spec_json)
+        torch.set_num_threads(orders.current.threads)
+        seed_all(spec.seed)
+        self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
+        self._objective = Objective(self._file)
+        self._batches = Batches(self._file, spec)
+        self._model = self._build_model()
+        self._solver = Solver(self._file, self._batches.plan, self._model)
+        self._inventory = Inventory(self._model, self._solver)
+        self._files = RunFiles(
+            settings.coordinator, settings.security, orders.current.run_id, lambda: orders.leaving
+        )
+
+    def train(self) -> NoReturn:
+        blueprint = self._agree_on_model()
+        self._files.close()
+        replica = Replica(self._model, self._inventory, blueprint)
+        exchange = make_exchange(self._batches.plan, replica, self._solver)
+        evaluator = Evaluator(replica, self._batches, self._objective)
+        settings = self._settings
+        membership = Membership(self._orders, replica.layout, settings.security, settings.name)
+        run = TrainingRun(exchange, self._batches, evaluator, membership, self._orders)
+        try:
+            while True:
+                built_in_loop(run, self._objective)
+                membership.leave()
+                membership.await_change()  # a server may yet be lost before the result is stored
+        finally:
+            membership.leave()
+
+    def _build_model(self) -> nn.Module:
+        torch.manual_seed(self._spec.seed)
+        seed_all(self._spec.seed)
+        model = self._file.required("build_model")()
+        if not isinstance(model, nn.Module):
+            raise self._file.wrong("build_model", model, "an nn.Module")
+        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+            raise ModelError(
+                f"{self._file.name}: the model has lazy modules whose shapes are still unknown; "
+                "call it on a sample batch in build_model"
+            )
+        return model.train()
+
+    def _agree_on_model(self) -> run_pb2.Blueprint:
+        """One worker founds the run with the model as it built it; the others adopt that."""
+        orders = self._orders
+        orders.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
+        founding = not orders.current.HasField("blueprint")
+        if founding and self._spec.weights:
+            name = PurePath(self._spec.weights).name
+            load_starting_weights(self._model, self._files.read("weights"), name)
+        own = self._inventory.blueprint(self._batches.plan, self._solver)
+        if founding:
+            header = node_pb2.Founding(seat=orders.current.seat, blueprint=own)
+            chunks = partial(stream_file, self._inventory.origin(), {})
+            with suppress(StateError):  # our seat was taken away, or this was a repeat
+                self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
+            orders.wait(lambda assignment: assignment.HasField("blueprint"))
+        blueprint = orders.current.blueprint
+        if fault := difference(own, blueprint):
+            raise RainbandError(fault)
+        if own.frozen_checksum != blueprint.frozen_checksum:
+            self._adopt_frozen()
+        return blueprint
+
+    @torch.no_grad()
+    def _adopt_frozen(self) -> None:
+        entries = read_index(partial(self._files.read, "origin")).entries
+        for name, tensor in self._inventory.frozen.items():
+            entry = entries.get(f"{wire.FROZEN}/{name}")
+            if entry is None or entry.size != tensor.nbytes:
+                raise RainbandError(f"build_model gave another {name} than when the run began")
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype)
+            self._files.read_into("origin", [(entry.offset, bytes_of(copy))])
+            tensor.copy_(copy)

@@ -1,0 +1,108 @@
+"""A replica's optimizer state, in the form in which the servers average it.
+
+State with a value for each weight goes in planes that are laid out as the weights are; once it
+has been there, the optimizer works on the plane itself. The rest goes in the extras, as tensors
+named `parameter/kind/key`. An extra named `has/key` says which parameters use a plane.
+"""
+
+import threading
+from copy import deepcopy
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rainband import wire
+from rainband.flat import Flat
+from rainband_worker.replica import Replica
+from rainband_worker.solver import Solver
+
+_NUMBERS = {"bool": (bool, torch.bool), "int": (int, torch.int64), "float": (float, torch.float64)}
+
+
+class Updater:
+    def __init__(self, replica: Replica, solver: Solver) -> None:
+        self._replica = replica
+        owners = {
+            id(parameter): optimizer
+            for optimizer in solver.optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        self._owners = [owners[id(parameter)] for parameter in replica.parameters]
+        self._initial = deepcopy(self._states())  # not empty for Adagrad
+        self._planes: dict[str, tuple[Flat, list[Tensor]]] = {}
+        self._planes_lock = threading.Lock()
+        self._pulled_extras: bytearray | None = None
+
+    def reset(self) -> None:
+        for state, initial in zip(self._states(), deepcopy(self._initial), strict=True):
+            state.clear()
+            state.update(initial)
+
+    def parts(self) -> dict[str, memoryview]:
+        extras: dict[str, Tensor] = {}
+        users: dict[str, list[int]] = {}
+        states = self._states()
+        for index, parameter in enumerate(self._replica.parameters):
+            for key, value in states[index].items():
+                if not isinstance(value, Tensor):
+                    if number := _NUMBERS.get(kind := type(value).__name__):
+                        extras[f"{index}/{kind}/{key}"] = torch.tensor(value, dtype=number[1])
+                elif key == "step":  # as an integer it takes the maximum, and stays a count
+                    extras[f"{index}/step/{key}"] = value.long().cpu()
+                elif (value.shape, value.dtype) == (parameter.shape, parameter.dtype):
+                    view = self._plane(key)[1][index]
+                    if value is not view:
+                        states[index][key] = view.copy_(value)
+                    users.setdefault(key, [0] * len(states))[index] = 1
+                else:
+                    extras[f"{index}/tensor/{key}"] = value.detach().cpu().clone().contiguous()
+        parts = {}
+        for key, used in users.items():
+            flat, views = self._plane(key)
+            for view in (view for view, uses in zip(views, used, strict=True) if not uses):
+                view.zero_()
+            parts[wire.STATE + key] = flat.memory
+            extras[f"has/{key}"] = torch.tensor(used, dtype=torch.uint8)
+        return parts | ({wire.EXTRAS: memoryview(safetensors.torch.save(extras))} if extras else {})
+
+    def target(self, part: str, size: int) -> memoryview:
+        if part == wire.EXTRAS:
+            self._pulled_extras = bytearray(size)
+            return memoryview(self._pulled_extras)
+        return self._plane(part.removeprefix(wire.STATE))[0].memory
+
+    def adopt(self) -> None:
+        """Takes on the state that the last pull brought, or a fresh one if it brought none."""
+        pulled, self._pulled_extras = self._pulled_extras, None
+        if pulled is None:
+            self.reset()
+            return
+        states = self._states()
+        for state in states:
+            for key in [k for k, v in state.items() if isinstance(v, Tensor | int | float)]:
+                del state[key]
+        for name, tensor in safetensors.torch.load(bytes(pulled)).items():
+            if name.startswith("has/"):
+                key = name.removeprefix("has/")
+                for index in tensor.nonzero().flatten().tolist():
+                    states[index][key] = self._plane(key)[1][index]
+                continue
+            number, kind, key = name.split("/", 2)
+            if kind in _NUMBERS:
+                states[int(number)][key] = _NUMBERS[kind][0](tensor.item())
+            else:
+                states[int(number)][key] = tensor.float() if kind == "step" else tensor
+
+    def _states(self) -> list[dict[str, Any]]:
+        pairs = zip(self._owners, self._replica.parameters, strict=True)
+        return [optimizer.state[parameter] for optimizer, parameter in pairs]
+
+    def _plane(self, key: str) -> tuple[Flat, list[Tensor]]:
+        with self._planes_lock:  # each shard's share is read by a thread of its own
+            if key not in self._planes:
+                flat = self._replica.new_flat()
+                self._planes[key] = flat, self._replica.views(flat)
+            return self._planes[key]

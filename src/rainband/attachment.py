@@ -1,0 +1,162 @@
+"""A node's side of its control stream to the coordinator, and of the file transfers."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import grpc
+import structlog
+
+from rainband.address import Address
+from rainband.errors import AuthError, RainbandError, UnreachableError
+from rainband.net import error_of, open_channel
+from rainband.security import Security
+from rainband.v1 import node_pb2 as pb
+from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node
+from rainband.v1.node_pb2_grpc import NodeServiceStub
+
+log = structlog.get_logger()
+
+_REPORT_SECONDS = {ROLE_WORKER: 1.0, ROLE_SERVER: 0.25}  # a server's reports carry the progress
+_RETRY_SECONDS = 0.1
+
+
+class Attachment:
+    """Keeps a node attached, whatever happens to the link or the coordinator.
+
+    `report(first)` makes the next message; `first` is true on a new stream, when the ones
+    before it may have been lost. `obey` gets each desired state.
+    """
+
+    def __init__(
+        self,
+        coordinator: Address,
+        security: Security,
+        node: Node,
+        report: Callable[[bool], pb.AttachRequest],
+        obey: Callable[[pb.AttachResponse], None],
+    ) -> None:
+        self._peer = f"the coordinator at {coordinator}"
+        self._channel = open_channel(coordinator, security)
+        self._node = node
+        self._report = report
+        self._obey = obey
+        self._wake = threading.Event()
+        self._closed = threading.Event()
+
+    def report_now(self) -> None:
+        self._wake.set()
+
+    def close(self) -> None:
+        """Sends one last report and ends the stream, which tells the coordinator we are gone."""
+        self._closed.set()
+        self._wake.set()
+        # A coordinator that is frozen would never answer.
+        timer = threading.Timer(2, self._channel.close)
+        timer.daemon = True
+        timer.start()
+
+    def run(self) -> None:
+        """Returns after `close`. Raises if the coordinator refuses the token."""
+        stub = NodeServiceStub(self._channel)
+        complaint = None
+        while not self._closed.is_set():
+            ended = threading.Event()
+            try:
+                for count, response in enumerate(stub.Attach(self._requests(ended))):
+                    if count == 0:
+                        complaint = None
+                        log.info("attached", node=self._node.name)
+                    self._obey(response)
+            except grpc.RpcError as failure:
+                error = error_of(failure, self._peer)
+                if isinstance(error, AuthError):
+                    raise error from None
+                if str(error) != complaint and not self._closed.is_set():
+                    complaint = str(error)
+                    log.warning("not attached; trying again", reason=complaint)
+            finally:
+                ended.set()
+            self._closed.wait(_RETRY_SECONDS)
+
+    def _requests(self, ended: threading.Event) -> Iterator[pb.AttachRequest]:
+        yield pb.AttachRequest(node=self._node)
+        first = True
+        while not ended.is_set():
+            self._wake.clear()
+            last = self._closed.is_set()
+            yield self._report(first)
+            if last:
+                return
+            first = False
+            self._wake.wait(_REPORT_SECONDS[self._node.role])
+
+
+class RunFiles:
+    """One run's files on the coordinator. Transfers wait out its absence until `abandoned`."""
+
+    def __init__(
+        self, coordinator: Address, security: Security, run_id: str, abandoned: Callable[[], bool]
+    ) -> None:
+        self._peer = f"the coordinator at {coordinator}"
+        self._channel = open_channel(coordinator, security)
+        self._stub = NodeServiceStub(self._channel)
+        self._run_id = run_id
+        self._abandoned = abandoned
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def upload(self, header: pb.UploadHeader, chunks: Callable[[], Iterable[bytes]]) -> None:
+        def requests() -> Iterator[pb.UploadRequest]:
+            yield pb.UploadRequest(header=header)
+            for chunk in chunks():
+                yield pb.UploadRequest(data=chunk)
+            yield pb.UploadRequest(end=True)
+
+        header.run_id = self._run_id
+        self._persist(lambda: self._stub.Upload(requests()))
+
+    def read(self, file: str, offset: int | None = None, size: int = 0) -> bytes:
+        """A range of the file, or all of it."""
+        ranges = [] if offset is None else [pb.ByteRange(offset=offset, size=size)]
+        request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
+        chunks: list[bytes] = []
+
+        def attempt() -> None:
+            chunks[:] = (response.data for response in self._stub.Download(request))
+
+        self._persist(attempt)
+        return b"".join(chunks)
+
+    def read_into(self, file: str, targets: list[tuple[int, memoryview]]) -> None:
+        """Fills each piece of memory from the offset that goes with it."""
+        ranges = [pb.ByteRange(offset=offset, size=len(memory)) for offset, memory in targets]
+        request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
+
+        def attempt() -> None:
+            responses = self._stub.Download(request)
+            data = memoryview(b"")
+            for _, memory in targets:
+                while memory:
+                    if not data:
+                        if (response := next(responses, None)) is None:
+                            raise RainbandError(f"{file} is shorter than its header says")
+                        data = memoryview(response.data)
+                    count = min(len(data), len(memory))
+                    memory[:count] = data[:count]
+                    memory, data = memory[count:], data[count:]
+
+        if targets:
+            self._persist(attempt)
+
+    def _persist(self, attempt: Callable[[], object]) -> None:
+        while True:
+            try:
+                attempt()
+                return
+            except grpc.RpcError as failure:
+                error = error_of(failure, self._peer)
+                if not isinstance(error, UnreachableError) or self._abandoned():
+                    raise error from None
+            time.sleep(_RETRY_SECONDS)

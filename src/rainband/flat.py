@@ -1,0 +1,99 @@
+"""Flat buffers as torch tensors. Only servers and trainers import this."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rainband.layout import Span
+from rainband.net import CHUNK_BYTES
+from rainband.tensorfile import encode_header
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Vector:
+    """A value for every element of a span, as one tensor for each of its regions."""
+
+    def __init__(self, span: Span, regions: list[Tensor]) -> None:
+        self.span = span
+        self.regions = regions
+
+    @cached_property
+    def pieces(self) -> list[Tensor]:
+        """One-dimensional views, in the order of `span.pieces`."""
+        return [self.regions[p.region][p.at : p.at + p.count] for p in self.span.pieces]
+
+    @property
+    def is_wide(self) -> bool:
+        return all(region.element_size() >= 4 for region in self.regions)
+
+    def wide_zeros(self) -> "Vector":
+        """A new vector to do arithmetic in: float32 where this one has half precision."""
+        wide = (torch.promote_types(region.dtype, torch.float32) for region in self.regions)
+        pairs = zip(self.regions, wide, strict=True)
+        return Vector(self.span, [torch.zeros_like(region, dtype=dtype) for region, dtype in pairs])
+
+    def assign(self, other: "Vector") -> None:
+        if other is not self:
+            for mine, theirs in zip(self.regions, other.regions, strict=True):
+                mine.copy_(theirs)
+
+
+class Flat(Vector):
+    """A vector in the span's own dtypes, over one block of bytes: the form that travels."""
+
+    def __init__(self, span: Span, raw: Tensor | None = None) -> None:
+        self.raw = torch.zeros(span.size, dtype=torch.uint8) if raw is None else raw
+        views = [self.raw[r.start : r.start + r.size].view(DTYPES[r.dtype]) for r in span.regions]
+        super().__init__(span, views)
+
+    @cached_property
+    def memory(self) -> memoryview:
+        return bytes_of(self.raw)
+
+    def clone(self) -> "Flat":
+        return Flat(self.span, self.raw.clone())
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The tensor's own memory if it is contiguous and on the CPU; otherwise a copy's."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def stream_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[bytes]:
+    """A safetensors file in chunks, without ever holding the whole of it."""
+    header, order = encode_header(
+        [(name, DTYPE_NAMES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()],
+        metadata,
+    )
+    pending = bytearray()
+    for name in (None, *order):
+        memory = memoryview(header) if name is None else bytes_of(tensors[name])
+        for start in range(0, len(memory), CHUNK_BYTES):
+            pending += memory[start : start + CHUNK_BYTES]
+            if len(pending) >= CHUNK_BYTES:
+                yield bytes(pending[:CHUNK_BYTES])
+                del pending[:CHUNK_BYTES]
+    yield bytes(pending)

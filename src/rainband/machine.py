@@ -1,0 +1,99 @@
+"""What this process may use of its machine, and allocator settings for moving tensors."""
+
+import ctypes
+import os
+import socket
+import sys
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rainband.v1.control_pb2 import Node, Role
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def describe_node(role: Role.ValueType, name: str | None) -> Node:
+    # Processes compete for CPUs if they run on the same ones and under the same quota.
+    quota = _cpu_quota(_CGROUPS)
+    pool = (_text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname(), _affinity())
+    limited_by = (socket.gethostname(), quota) if quota else None
+    return Node(
+        id=uuid.uuid4().hex,
+        name=name or f"{socket.gethostname()}-{os.getpid()}",
+        role=role,
+        cpus=available_cpus(),
+        cpu_pool=f"{zlib.crc32(repr((pool, limited_by)).encode()):08x}",
+        memory=available_memory(),
+    )
+
+
+def available_cpus(cgroups: Path = _CGROUPS) -> int:
+    cpus = len(_affinity())
+    quota = _cpu_quota(cgroups)
+    return cpus if quota is None else max(1, min(cpus, int(quota[0])))
+
+
+def available_memory(cgroups: Path = _CGROUPS) -> int:
+    files = [folder / "memory.max" for folder in _own_cgroups(cgroups, "")]
+    files += [folder / "memory.limit_in_bytes" for folder in _own_cgroups(cgroups, "memory")]
+    limits = [int(text) for file in files if (text := _text(file)).isdigit()]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing large blocks back to the kernel between uses.
+
+    Chunks and gradients are freed and allocated again every step, and faulting their pages in
+    each time costs more than filling them.
+    """
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # another C library
+            mallopt = ctypes.CDLL(None).mallopt
+            trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+            mallopt(trim_threshold, 1 << 30)
+            mallopt(top_pad, 64 << 20)
+            mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
+
+
+def _affinity() -> list[int]:
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _cpu_quota(cgroups: Path) -> tuple[float, str] | None:
+    """The tightest limit above this process, in CPUs, and the cgroup that sets it."""
+    found = [(_text(f / "cpu.max").split(), f) for f in _own_cgroups(cgroups, "")]
+    found += [
+        ([_text(f / "cpu.cfs_quota_us"), _text(f / "cpu.cfs_period_us")], f)
+        for f in _own_cgroups(cgroups, "cpu")
+    ]
+    quotas = [
+        (int(fields[0]) / int(fields[1]), str(folder))
+        for fields, folder in found
+        if len(fields) == 2 and all(field.isdigit() for field in fields)
+    ]
+    return min(quotas, default=None)
+
+
+def _own_cgroups(cgroups: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it. Version 2 has the controller ""."""
+    own = Path()
+    for line in _text(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+    for folder in (own, *own.parents):
+        yield cgroups / controller / folder
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,78 @@
+"""How a run's samples divide into batches, steps and epochs.
+
+Batches are numbered from 0 across the whole run. Everything here is a function of the spec and
+the size of the data alone, so every process works it out for itself and gets the same answer.
+"""
+
+from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
+
+AUTO_ELASTIC_PERIOD = 8
+AUTO_ELASTIC_BETA = 0.9
+"""EASGD's beta. An automatic alpha is this divided by the live workers."""
+
+
+class Plan:
+    def __init__(self, spec: RunSpec, train_samples: int, eval_samples: int = 0) -> None:
+        self.spec = spec
+        self.train_samples = train_samples
+        self.eval_samples = eval_samples
+        whole, rest = divmod(train_samples, spec.batch_size)
+        self.batches_per_epoch = whole + (rest > 0 and not spec.drop_last)
+        self.steps_per_epoch = -(-self.batches_per_epoch // spec.workers)
+        self.eval_batches = -(-eval_samples // spec.batch_size)
+        limits = [spec.max_steps, spec.epochs and spec.epochs * self.steps_per_epoch]
+        self.total_steps = min(filter(None, limits), default=self.steps_per_epoch)
+        self.total_batches = self.first_batch(self.total_steps)
+        self.mode = self._effective_mode()
+
+    def first_batch(self, step: int) -> int:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        return epoch * self.batches_per_epoch + within * self.spec.workers
+
+    def step_of(self, batch: int) -> int:
+        epoch, index = divmod(batch, self.batches_per_epoch)
+        return epoch * self.steps_per_epoch + index // self.spec.workers
+
+    def batches_of(self, step: int, count: int = 1) -> range:
+        """The batches of `count` steps from `step` on, as far as the run goes."""
+        stop = min(self.first_batch(step + count), self.total_batches)
+        return range(self.first_batch(step), stop)
+
+    def epoch_of(self, batch: int) -> int:
+        return batch // self.batches_per_epoch
+
+    def positions(self, batch: int) -> range:
+        """Where a training batch's samples stand in its epoch's order."""
+        start = batch % self.batches_per_epoch * self.spec.batch_size
+        return range(start, min(start + self.spec.batch_size, self.train_samples))
+
+    def eval_positions(self, batch: int) -> range:
+        start = batch * self.spec.batch_size
+        return range(start, min(start + self.spec.batch_size, self.eval_samples))
+
+    def _effective_mode(self) -> Mode:
+        """The algorithm that the spec's mode comes down to, with its period settled."""
+        match mode := self.spec.mode:
+            case Synchronous(sync_freq=0):
+                return Downpour()
+            case Synchronous(sync_freq=epochs) if epochs > 1:
+                return Averaging(sync_freq=epochs * self.steps_per_epoch)
+            case Elastic() | Averaging():
+                period = min(mode.sync_freq or AUTO_ELASTIC_PERIOD, self.steps_per_epoch)
+                return mode.model_copy(update={"sync_freq": period})
+        return mode
+
+    def describe(self) -> str:
+        """The size of the run and the values that were chosen for it, in a line."""
+        match mode := self.mode:
+            case Elastic():
+                alpha = mode.alpha or f"{AUTO_ELASTIC_BETA} / live workers"
+                how = f"elastic, alpha {alpha}, an exchange every {mode.sync_freq} batches"
+            case Averaging():
+                how = f"replicas averaged every {mode.sync_freq} steps"
+            case Downpour():
+                how = f"downpour, damping {mode.damping}"
+            case _:
+                how = "synchronous"
+        size = f"{self.spec.workers} × {self.spec.batch_size}"
+        return f"{self.total_steps:,} steps of {size} samples; {how}"

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+import rainband
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No test reads the developer's token or reaches their cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("RAINBAND_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Three workers and two servers, for every test that kills none of them."""
+    with rainband.LocalCluster(workers=3, servers=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with cluster.client() as client:
+        yield client
+        for info in client.runs(limit=10):
+            if info.is_active:
+                run = client.run(info.id)
+                run.pause()
+                run.wait(timeout=30)
+
+
+@pytest.fixture
+def train(client):
+    """`train(model_file, **spec)` runs to completion on the shared cluster, and gives the run.
+
+    All of the run's workers take part from the first step.
+    """
+
+    def train(model, **spec):
+        spec.setdefault("min_workers", spec.get("workers", 1))
+        run = client.submit(rainband.RunSpec(model=model, **spec))
+        result = run.wait(timeout=90)
+        assert result.state == "completed", result.failure
+        return run
+
+    return train
