@@ -16,6 +16,7 @@ import rainband
 from rainband.errors import ModelError
 
 _OUR_FOLDERS = tuple(f"{Path(file).parent}{os.sep}" for file in (__file__, rainband.__file__))
+_MAX_HEADLINE = 500
 _MAX_TRACEBACK = 20_000
 
 
@@ -78,4 +79,15 @@ def users_traceback(error: BaseException, folder: Path) -> str:
             if not frame.filename.startswith((*_OUR_FOLDERS, "<frozen importlib"))
         ]
         link = link.__cause__ or link.__context__
-    return "".join(report.format()).replace(f"{folder}{os.sep}", "")[-_MAX_TRACEBACK:]
+    text = "".join(report.format()).replace(f"{folder}{os.sep}", "")
+    if len(text) <= _MAX_TRACEBACK:
+        return text
+    half = _MAX_TRACEBACK // 2  # the frames come before a long message, so keep both ends
+    return f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def headline(error: BaseException) -> str:
+    """The exception's type and the first line of its message."""
+    # A syntax error's place comes before that, indented, and any notes come after it.
+    parts = traceback.format_exception_only(error)
+    return next(part for part in parts if not part.startswith(" ")).splitlines()[0][:_MAX_HEADLINE]

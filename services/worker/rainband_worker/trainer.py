@@ -1,7 +1,6 @@
 """The trainer: the process that runs the user's code, for one seat in one run."""
 
 import signal
-import traceback
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -9,7 +8,7 @@ from pathlib import PurePath
 from typing import NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rainband import wire
 from rainband.attachment import RunFiles
@@ -23,8 +22,9 @@ from rainband_worker.evaluator import Evaluator
 from rainband_worker.inventory import Inventory, difference
 from rainband_worker.loop import TrainingRun, built_in_loop
 from rainband_worker.membership import Membership
-from rainband_worker.model_file import ModelFile, users_traceback
+from rainband_worker.model_file import ModelFile, headline, users_traceback
 from rainband_worker.modes import make_exchange
+from rainband_worker.modes.exchange import Exchange
 from rainband_worker.objective import Objective
 from rainband_worker.orders import Dismissed, Orders
 from rainband_worker.replica import Replica
@@ -49,8 +49,7 @@ def run_trainer(control: Connection) -> None:
         outcome.failure.message = str(error)
         outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
     except BaseException as error:
-        summary = traceback.format_exception_only(error)[-1]
-        outcome.failure.message = summary.strip().splitlines()[0][:500]
+        outcome.failure.message = headline(error)
         outcome.failure.traceback = users_traceback(error, settings.folder)
     control.send_bytes(outcome.SerializeToString())
 
@@ -72,10 +71,9 @@ class Trainer:
         )
 
     def train(self) -> NoReturn:
-        blueprint = self._agree_on_model()
+        exchange = self._prepare()
         self._files.close()
-        replica = Replica(self._model, self._inventory, blueprint)
-        exchange = make_exchange(self._batches.plan, replica, self._solver)
+        replica = exchange.replica
         evaluator = Evaluator(replica, self._batches, self._objective)
         settings = self._settings
         membership = Membership(self._orders, replica.layout, settings.security, settings.name)
@@ -101,7 +99,7 @@ class Trainer:
             )
         return model.train()
 
-    def _agree_on_model(self) -> run_pb2.Blueprint:
+    def _prepare(self) -> Exchange:
         """One worker founds the run with the model as it built it; the others adopt that."""
         orders = self._orders
         orders.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
@@ -110,18 +108,25 @@ class Trainer:
             name = PurePath(self._spec.weights).name
             load_starting_weights(self._model, self._files.read("weights"), name)
         own = self._inventory.blueprint(self._batches.plan, self._solver)
+        origin = self._inventory.origin()  # first, since a replica starts from zeros
+        # Before founding, so that what the mode cannot train is refused here and not by a server.
+        replica = Replica(self._model, self._inventory, own)
+        exchange = make_exchange(self._batches.plan, replica, self._solver)
         if founding:
-            header = node_pb2.Founding(seat=orders.current.seat, blueprint=own)
-            chunks = partial(stream_file, self._inventory.origin(), {})
-            with suppress(StateError):  # our seat was taken away, or this was a repeat
-                self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
-            orders.wait(lambda assignment: assignment.HasField("blueprint"))
+            self._found(own, origin)
         blueprint = orders.current.blueprint
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
         if own.frozen_checksum != blueprint.frozen_checksum:
             self._adopt_frozen()
-        return blueprint
+        return exchange
+
+    def _found(self, blueprint: run_pb2.Blueprint, origin: dict[str, Tensor]) -> None:
+        header = node_pb2.Founding(seat=self._orders.current.seat, blueprint=blueprint)
+        chunks = partial(stream_file, origin, {})
+        with suppress(StateError):  # our seat was taken away, or this was a repeat
+            self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
+        self._orders.wait(lambda assignment: assignment.HasField("blueprint"))
 
     @torch.no_grad()
     def _adopt_frozen(self) -> None:
