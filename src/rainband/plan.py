@@ -5,6 +5,7 @@ the size of the data alone, so every process works it out for itself and gets th
 """
 
 from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.text import counted
 
 AUTO_ELASTIC_PERIOD = 8
 AUTO_ELASTIC_BETA = 0.9
@@ -67,12 +68,13 @@ class Plan:
         match mode := self.mode:
             case Elastic():
                 alpha = mode.alpha or f"{AUTO_ELASTIC_BETA} / live workers"
-                how = f"elastic, alpha {alpha}, an exchange every {mode.sync_freq} batches"
+                period = counted(mode.sync_freq, "batch", "es")
+                how = f"elastic, alpha {alpha}, an exchange every {period}"
             case Averaging():
-                how = f"replicas averaged every {mode.sync_freq} steps"
+                how = f"replicas averaged every {counted(mode.sync_freq, 'step')}"
             case Downpour():
                 how = f"downpour, damping {mode.damping}"
             case _:
                 how = "synchronous"
         size = f"{self.spec.workers} × {self.spec.batch_size}"
-        return f"{self.total_steps:,} steps of {size} samples; {how}"
+        return f"{counted(self.total_steps, 'step')} of {size} samples; {how}"

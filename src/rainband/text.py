@@ -16,6 +16,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def counted(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.1f} s"
@@ -39,7 +43,8 @@ def failure_report(run: RunInfo) -> str:
 
 
 def outcome(run: RunInfo) -> str:
-    work = f"{run.steps:,} steps, {run.samples:,} samples in {duration(run.seconds)}"
+    work = f"{counted(run.steps, 'step')}, {counted(run.samples, 'sample')}"
+    work += f" in {duration(run.seconds)}"
     lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
     if run.skipped:
         lines.append(f"skipped: {run.skipped:,} batches that were not finite")
