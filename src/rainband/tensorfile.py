@@ -67,6 +67,6 @@ def read_index(read: Callable[[int, int], bytes]) -> Index:
             name: Entry(item["dtype"], tuple(item["shape"]), 8 + length + item["data_offsets"][0])
             for name, item in header.items()
         }
-    except (AttributeError, LookupError, TypeError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError("not a safetensors file") from error
     return Index(entries, metadata)
