@@ -18,7 +18,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test lint format protos check-protos bench-accuracy
+.PHONY: help install demo test lint format protos check-protos bench-accuracy bench-transfer
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -58,6 +58,9 @@ check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
 
 bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS selects cases
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)
+
+bench-transfer: $(INSTALLED) ## Measure push and pull of a 40 MB model beside bare TCP
+	$(BIN)/python benchmarks/transfer.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \

@@ -158,3 +158,19 @@ def test_an_optimizer_that_servers_cannot_run_is_refused_by_the_worker(
 def test_the_modes_that_the_refusal_advises_do_train_with_it(train, tmp_path, mode, changes):
     run = train(write_model(tmp_path, changes), mode=mode, workers=2, batch_size=4, epochs=5)
     assert run.info().eval["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ("def compute_loss(model, batch): return model(batch[0]).sum().detach()", "no gradient"),
+        ("def compute_loss(model, batch): return model(batch[0]).sum(), batch[1]", "be a count"),
+        ("def train_data(): return torch.ones(8, 4), torch.ones(8)", "TensorDataset(inputs"),
+        ("def build_optimizer(model): return torch.optim.LBFGS(model.parameters())", "closure"),
+        ("build_model = nn.Linear(4, 2)", "build_model is a Linear; it must be a function"),
+    ],
+)
+def test_a_likely_slip_is_named(fail, changes, expected):
+    cause, traceback = fail(changes, mode="elastic")
+    assert expected in cause
+    assert not traceback

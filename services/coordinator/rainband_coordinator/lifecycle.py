@@ -127,7 +127,8 @@ class Lifecycle:
         run = self.run
         run.generation += 1
         run.shards = [ShardPlace(node=s.id, name=s.name, address=s.address) for s in servers]
-        run.saved_commit, self.shard_reason, self.dirty = 0, "restoring the shards", True
+        run.saved_commit, self.dirty = 0, True
+        self.shard_reason = "loading the weights onto the servers"
         if len(servers) < (run.spec.shards or 0):
             wanted = f"{run.spec.shards} shards were asked for"
             self.tell("notice", f"{wanted}; using {len(servers)}, one on each server that is up")

@@ -101,7 +101,7 @@ class Leader(Host):
     def report(self, first: bool) -> node_pb2.ShardReport:
         report = super().report(first)
         if not self.ready:
-            report.reason = "restoring the shards"
+            report.reason = "loading the weights onto the servers"
         # Reports are heartbeats too, so they do not wait for a long update to finish.
         elif self.lock.acquire(timeout=POLL_SECONDS):
             try:

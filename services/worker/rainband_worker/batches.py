@@ -55,6 +55,8 @@ class Batches:
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if isinstance(dataset, IterableDataset) or not indexed:
             raise file.wrong(name, dataset, "a map-style dataset, with __len__ and __getitem__")
+        if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
+            raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
         if len(dataset) == 0:
             raise ModelError(f"{file.name}: {name} returned an empty dataset")
         return dataset

@@ -110,6 +110,5 @@ class TrainingRun:
 def built_in_loop(run: TrainingRun, objective: Objective) -> None:
     for batch in run.batches():
         loss, weight = objective.loss(run.model, batch)
-        if loss.requires_grad:
-            loss.backward()
+        loss.backward()
         run.step(loss, weight)

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import rainband
 from rainband.errors import ModelError
 
@@ -40,7 +42,7 @@ class ModelFile:
         if function is None:
             return None
         usage = f"{name}({', '.join(positional)})"
-        if not callable(function):
+        if not callable(function) or isinstance(function, nn.Module):
             kind = type(function).__name__
             raise ModelError(f"{self.name}: {name} is a {kind}; it must be a function, {usage}")
         offered["params"] = self._params

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -25,6 +26,11 @@ class Objective:
         loss, weight = _split(result)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise self._file.wrong("compute_loss", loss, "the mean loss, or (loss, weight)")
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise ModelError(
+                f"{self._file.name}: compute_loss returned a loss that has no gradient; "
+                "do not detach it or rebuild it from .item()"
+            )
         return loss, weight
 
     def score(self, model: nn.Module, batch: Any, samples: int) -> dict[str, tuple[float, float]]:
@@ -62,6 +68,12 @@ class Objective:
 
 
 def weight_of(weight: Any, samples: int) -> float:
+    if isinstance(weight, Tensor):
+        if weight.numel() != 1:
+            raise ModelError(
+                f"a batch's weight has shape {tuple(weight.shape)}; it must be a count"
+            )
+        weight = weight.detach()
     value = float(samples if weight is None else weight)
     if not (math.isfinite(value) and value >= 0):
         raise ModelError(f"a batch's weight is {value}; it must be a count, such as of tokens")

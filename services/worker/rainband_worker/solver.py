@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
@@ -75,6 +75,11 @@ class Solver:
         optimizers = list(result) if isinstance(result, list | tuple) else [result]
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
             raise self._file.wrong("build_optimizer", result, "an optimizer, or a list of them")
+        if any(isinstance(each, LBFGS) for each in optimizers):
+            raise ModelError(
+                f"{self._file.name}: LBFGS cannot be used, because it computes each batch again "
+                "through a closure"
+            )
         owned = [id(p) for each in optimizers for g in each.param_groups for p in g["params"]]
         if len(set(owned)) != len(owned):
             raise ModelError(f"{self._file.name}: build_optimizer uses a parameter twice")

@@ -1,0 +1,100 @@
+"""A worker that speaks the real protocol and computes nothing, to measure everything else."""
+
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import rainband
+from rainband import wire
+from rainband.address import Address
+from rainband.attachment import Attachment, RunFiles
+from rainband.flat import Flat, stream_file
+from rainband.layout import Layout
+from rainband.machine import describe_node
+from rainband.security import Security
+from rainband.v1 import node_pb2, run_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband.v1.control_pb2 import ROLE_WORKER
+from rainband_worker.session import Session
+
+GROUPS = '[{"lr": 0.01}]'
+
+
+def submit(client: rainband.Client, **spec: object) -> rainband.Run:
+    """A run for light workers, which never read its model file."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder) / "light.py"
+        model.write_text("def build_model(): ...\ndef train_data(): ...\n")
+        return client.submit(rainband.RunSpec(model=model, solver={"type": "sgd"}, **spec))
+
+
+class LightWorker:
+    """Its model is one float32 vector of `elements` zeros, trained by plain SGD."""
+
+    def __init__(self, cluster: rainband.LocalCluster, name: str, elements: int) -> None:
+        self._address, self._security = Address.parse(cluster.address), Security(cluster.token)
+        self._name, self._elements = name, elements
+        self._assignment = node_pb2.WorkerAssignment()
+        self._changed = threading.Condition()
+        node = describe_node(ROLE_WORKER, name)
+        self._attachment = Attachment(
+            self._address, self._security, node, lambda _: node_pb2.AttachRequest(), self._obey
+        )
+        threading.Thread(target=self._attachment.run, daemon=True).start()
+
+    def join(self) -> None:
+        """Waits for a run, and takes the first lease."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._assignment.seat)
+        if self._assignment.founder:
+            self._found()
+        with self._changed:
+            self._changed.wait_for(lambda: self._assignment.HasField("placement"))
+        assignment = self._assignment
+        layout = Layout(assignment.blueprint.parameters)
+        self.weights, self.gradient = Flat(layout.whole), Flat(layout.whole)
+        self.session = Session(assignment.placement, layout, self._security)
+        self.session.open(assignment.run_id, assignment.seat, self._name)
+        self.session.turn(pb.Turn(want=pb.WANT_WORK), pull_into=self._target)
+
+    def step(self) -> None:
+        """Pushes a gradient for the leased batch, and pulls the weights that follow."""
+        results = [pb.BatchResult(batch=batch, weight=1) for batch in self.session.leased]
+        self._turn(pb.Push(batches=results, groups_json=GROUPS), pb.WANT_WORK)
+
+    def transfer(self) -> None:
+        """The same bytes as `step`, for no batch, so that the server has no update to do."""
+        self.session.forget_weights()
+        self._turn(pb.Push(groups_json=GROUPS), pb.WANT_UNSPECIFIED)
+
+    def close(self) -> None:
+        self.session.close()
+        self._attachment.close()
+
+    def _turn(self, push: pb.Push, want: pb.Want.ValueType) -> None:
+        parts = {wire.GRADIENT: self.gradient.memory}
+        self.session.turn(pb.Turn(push=push, want=want), parts, self._target)
+
+    def _target(self, part: str, size: int) -> memoryview:
+        return self.weights.memory
+
+    def _obey(self, response: node_pb2.AttachResponse) -> None:
+        with self._changed:
+            self._assignment = response.work
+            self._changed.notify_all()
+
+    def _found(self) -> None:
+        group = run_pb2.ParameterGroup(parameters=[0], values_json='{"lr": 0.01}')
+        blueprint = run_pb2.Blueprint(
+            parameters=[run_pb2.TensorSpec(name="w", dtype="F32", shape=[self._elements])],
+            optimizers=[run_pb2.OptimizerSpec(name="SGD", groups=[group])],
+            train_samples=10**12,
+        )
+        founding = node_pb2.Founding(seat=self._assignment.seat, blueprint=blueprint)
+        files = RunFiles(self._address, self._security, self._assignment.run_id, lambda: False)
+        origin = {f"{wire.WEIGHTS}/w": torch.zeros(self._elements)}
+        files.upload(node_pb2.UploadHeader(founding=founding), partial(stream_file, origin, {}))
+        files.close()
