@@ -177,9 +177,15 @@ class Leader(Host):
                 progress=messages.encode_progress(self.plan, cut.standing),
                 last=cut.last,
                 complete=cut.complete,
-                points=self._take_points(again=True) if cut.last else (),
+                points=self._points_since_last_save(),
             )
             self.save(commit, part, {STANDING_KEY: json.dumps(dataclasses.asdict(cut.standing))})
+
+    def _points_since_last_save(self) -> list[run_pb2.Point]:
+        """A checkpoint brings its points, since no rollback will compute them again."""
+        points = [*self._reported, *map(messages.encode_point, self._sequencer.tally.points)]
+        self._reported.clear()
+        return points
 
     def _take_points(self, again: bool) -> list[run_pb2.Point]:
         unsent = self._sequencer.tally.points

@@ -453,7 +453,7 @@ class CheckpointPart(_message.Message):
 
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
-        """The points that no report has carried yet."""
+        """The points since the checkpoint before, which reports may not have delivered."""
 
     def __init__(
         self,
