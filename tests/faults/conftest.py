@@ -1,0 +1,42 @@
+from contextlib import closing
+from itertools import count
+
+import pytest
+
+from tests.chaos.rig import CountingTrial, Rig, Trial
+
+
+@pytest.fixture(scope="package")
+def shared_rig():
+    with closing(Rig()) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """The cluster, with every service attached and no run left over from another test."""
+    shared_rig.await_whole()
+    shared_rig.notices.clear()
+    yield shared_rig
+    for info in shared_rig.client.runs(limit=5):
+        if info.is_active:
+            run = shared_rig.client.run(info.id)
+            run.pause()
+            run.wait(timeout=30)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return (tmp_path / f"trial-{number}" for number in count())
+
+
+@pytest.fixture
+def counting(rig, folders):
+    """`counting(mode, batches, **spec)` prepares a run of the model that counts its samples."""
+    return lambda mode, batches, **spec: CountingTrial(rig, next(folders), mode, batches, **spec)
+
+
+@pytest.fixture
+def classifying(rig, folders):
+    """`classifying(batches, **spec)` prepares a run of the classifier."""
+    return lambda batches, **spec: Trial(rig, next(folders), "steered.py", batches, **spec)
