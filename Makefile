@@ -18,7 +18,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test lint format protos check-protos bench-accuracy bench-transfer
+.PHONY: help install demo test chaos soak lint format protos check-protos bench-accuracy bench-transfer
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -32,6 +32,12 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-m slow"
 	$(BIN)/pytest $(ARGS)
+
+chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+soak: $(INSTALLED) ## Check that memory and open files stay level; or ARGS="--steps 2000 --runs 10"
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
 lint: $(INSTALLED) check-protos ## Check style, types, import rules and the generated stubs
 	$(BIN)/ruff check .
