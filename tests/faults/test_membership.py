@@ -113,3 +113,16 @@ def test_sigterm_makes_a_server_hand_over_with_no_step_lost(rig, counting):
     trial.finish()
     assert not trial.told("notice", "rolling back")
     assert trial.miscounted() == {}
+
+
+def test_sigterm_makes_the_coordinator_exit_cleanly_and_the_run_goes_on(rig, counting):
+    trial = counting("averaging", 90).start()
+    trial.advance(30)
+    log = rig.cluster.logs / "coordinator.log"
+    start = log.stat().st_size
+    with trial.expecting("reconnecting"):
+        rig.end("coordinator", signal.SIGTERM)
+    assert "coordinator died: exit status 0; starting it again" in rig.notices
+    assert b"Traceback" not in log.read_bytes()[start:]
+    trial.finish()
+    assert trial.miscounted() == {}

@@ -67,6 +67,9 @@ async def _serve(listen: Address, state: Path, security: Security) -> None:
         log.info("stopping; runs go on without us")
     finally:
         await server.stop(None)
+        # gRPC prints a traceback for each call that is still winding up when the loop closes.
+        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(calls, timeout=1)
 
 
 def main() -> None:
