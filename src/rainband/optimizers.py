@@ -14,6 +14,11 @@ ELEMENT_WISE = frozenset(
 )
 """Those that give the same result on a slice of a parameter, and so can run on a shard."""
 
+LOCAL_KEYS = frozenset(
+    {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+)
+"""Of a group. They choose how an optimizer computes, not what, so they never travel."""
+
 GroupValues = dict[str, Any]
 
 _FUSED = {"cpu": {"SGD", "Adam", "AdamW", "Adagrad"}, "cuda": {"SGD", "Adam", "AdamW"}}

@@ -1,13 +1,14 @@
 """The run's own PyTorch optimizers, on one shard's slice of each parameter."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.flat import Vector
-from rainband.optimizers import ELEMENT_WISE, GroupValues, make_optimizer
+from rainband.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.v1.run_pb2 import OptimizerSpec
 from rainband_ps.centre import Tensors
 
@@ -31,17 +32,16 @@ class ShardOptimizer:
         self._parsed: tuple[str, list[GroupValues]] | None = None
 
     def parse(self, groups_json: str) -> list[GroupValues]:
-        """Raises SpecError unless every value has the kind of the one that it replaces."""
+        """Raises SpecError unless every value can stand in for the one that it replaces."""
         if self._parsed is None or self._parsed[0] != groups_json:
             try:
                 groups = json.loads(groups_json)
                 fits = all(
-                    _kind(own[key]) == _kind(value)
+                    key not in LOCAL_KEYS and (key not in own or _fits(value, own[key]))
                     for own, values in zip(self._groups, groups, strict=True)
                     for key, value in values.items()
-                    if key in own
                 )
-            except (AttributeError, TypeError, ValueError):
+            except (AttributeError, OverflowError, RecursionError, TypeError, ValueError):
                 fits = False
             if not fits:
                 raise SpecError("the push's group values do not fit the run's optimizer")
@@ -89,7 +89,9 @@ class ShardOptimizer:
         return {view: piece.name for view, piece in pieces}
 
 
-def _kind(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [_kind(item) for item in value]
-    return float if isinstance(value, int | float) else type(value)
+def _fits(value: object, own: object) -> bool:
+    if isinstance(own, list | tuple):
+        return isinstance(value, list) and len(value) == len(own) and all(map(_fits, value, own))
+    if isinstance(own, int | float):
+        return isinstance(value, int | float) and (math.isfinite(value) or not math.isfinite(own))
+    return type(value) is type(own)

@@ -11,12 +11,10 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
-from rainband.optimizers import GroupValues, make_optimizer
+from rainband.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.plan import Plan
 from rainband_worker.model_file import ModelFile
 
-# These choose how an optimizer computes, not what; each process makes that choice for itself.
-_LOCAL_KEYS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 _REMEMBERED_STEPS = 1024
 
 
@@ -136,7 +134,7 @@ def _without_params(group: dict[str, Any]) -> dict[str, Any]:
 
 def _plain(key: str, value: Any) -> list[Any]:
     """The value as JSON can hold it, or nothing if it cannot or should not travel."""
-    if key in _LOCAL_KEYS:
+    if key in LOCAL_KEYS:
         return []
     if value is None or type(value) in (bool, int, float, str):
         return [value]
