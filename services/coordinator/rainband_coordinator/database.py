@@ -59,7 +59,8 @@ class Database:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-                self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+                with self.transaction():  # a script that fails is rolled back
+                    self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}")
         except sqlite3.Error as error:
             raise RainbandError(f"cannot open {path}: {error}") from None
 
