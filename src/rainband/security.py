@@ -45,7 +45,7 @@ class Security:
             return Path(value) if (value := os.environ.get(f"RAINBAND_{name}")) else None
 
         return cls(
-            token=os.environ.get("RAINBAND_TOKEN") or None,
+            token=None if path("TOKEN_FILE") else os.environ.get("RAINBAND_TOKEN") or None,
             token_file=path("TOKEN_FILE"),
             tls_ca=path("TLS_CA"),
             tls_cert=path("TLS_CERT"),
