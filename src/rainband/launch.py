@@ -10,6 +10,7 @@ from rainband.handle import Run
 from rainband.local import LocalCluster
 from rainband.out_folder import MODEL, Bookmark, OutFolder
 from rainband.records import Event, Listener, RunInfo
+from rainband.security import Security
 from rainband.submission import Submission
 from rainband.text import failure_report
 
@@ -67,8 +68,8 @@ class Launch:
             self._say(f"the services' logs are in {cluster.logs}")
         return self._conclude(run.last_seen)
 
-    def on_cluster(self, address: str) -> RunInfo:
-        with Client(address) as client:
+    def on_cluster(self, address: str, security: Security | None) -> RunInfo:
+        with Client(address, security=security) as client:
             run = self._begin(client, client.address)
             try:
                 self._follow(run)

@@ -17,6 +17,7 @@ from rainband.out_folder import MODEL, OutFolder
 from rainband.progress import display
 from rainband.records import Listener, RunResult
 from rainband.resuming import find_bookmark
+from rainband.security import Security
 from rainband.spec import RunSpec, load_spec
 from rainband.submission import Submission
 
@@ -28,6 +29,7 @@ def train(
     *,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
+    security: Security | None = None,
     resume: bool = False,
     overwrite: bool = False,
     progress: bool | Listener = True,
@@ -36,7 +38,8 @@ def train(
     """Trains a model file, a spec file or a `RunSpec`, and waits for the result.
 
     `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. Without `address`
-    or `RAINBAND_ADDRESS`, the run gets an embedded cluster. `progress` is whether to report on
+    or `RAINBAND_ADDRESS`, the run gets an embedded cluster. With one, `security` takes the place
+    of the `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables. `progress` is whether to report on
     standard error, or a function to call with each event instead.
 
     A failed run raises `RunFailedError`. Ctrl-C and SIGTERM raise `KeyboardInterrupt`, once an
@@ -62,7 +65,7 @@ def train(
         if progress is True:
             progress = stack.enter_context(display(sys.stderr))
         launch = Launch(submission, folder, bookmark, progress or None, keep=out is not None)
-        info = launch.on_cluster(address) if address else launch.embedded()
+        info = launch.on_cluster(address, security) if address else launch.embedded()
         unless_kept.pop_all()
 
     load = partial(read_state_dict, folder.path.absolute() / MODEL)

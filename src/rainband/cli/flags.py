@@ -1,12 +1,13 @@
 """The flags that describe a run, for every command that starts one."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 
-def _flag(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+def _flag(name: str, metavar: str, text: str, variable: str | None = None) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, envvar=variable)
 
 
 Source = Annotated[
@@ -21,6 +22,19 @@ Address = Annotated[
         "The coordinator of a running cluster. Default: RAINBAND_ADDRESS, or else an embedded "
         "cluster on this machine.",
     ),
+]
+TokenFile = Annotated[
+    Path | None,
+    _flag("--token-file", "FILE", "The token for --address.", "RAINBAND_TOKEN_FILE"),
+]
+TlsCa = Annotated[
+    Path | None, _flag("--tls-ca", "PEM", "The CA to trust at --address.", "RAINBAND_TLS_CA")
+]
+TlsCert = Annotated[
+    Path | None, _flag("--tls-cert", "PEM", "Our certificate, if it asks.", "RAINBAND_TLS_CERT")
+]
+TlsKey = Annotated[
+    Path | None, _flag("--tls-key", "PEM", "That certificate's private key.", "RAINBAND_TLS_KEY")
 ]
 Mode = Annotated[
     str | None, _flag("--mode", "MODE", "synchronous (default), downpour, elastic or averaging.")

@@ -24,6 +24,10 @@ def train(
         typer.Option(metavar="DIR", help="Where the results go. Default: runs/NAME."),
     ] = None,
     address: flags.Address = None,
+    token_file: flags.TokenFile = None,
+    tls_ca: flags.TlsCa = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
     mode: flags.Mode = None,
     alpha: flags.Alpha = None,
     sync_freq: flags.SyncFreq = None,
@@ -48,6 +52,7 @@ def train(
 
     Flags override the spec file. Ctrl-C saves an embedded run, and detaches from any other.
     """
+    from rainband.service import security_from_flags
     from rainband.spec import load_spec, parse_setting
 
     given = {
@@ -66,10 +71,11 @@ def train(
     }
     overrides = {key: value for key, value in given.items() if value is not None}
     spec = load_spec(source, {**overrides, **dict(map(parse_setting, settings or ()))})
+    security = security_from_flags(token_file, tls_ca, tls_cert, tls_key)
     folder = out or default_folder(_RUNS, spec.name or Path(source).stem, resume, overwrite)
     try:
         result = rainband.train(
-            spec, out=folder, address=address, resume=resume, overwrite=overwrite
+            spec, out=folder, address=address, security=security, resume=resume, overwrite=overwrite
         )
     except KeyboardInterrupt as interrupt:
         report = str(interrupt) or "interrupted"
