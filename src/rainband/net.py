@@ -59,6 +59,10 @@ _LINK_CODES = (
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
 )
+_HUNG_UP = (
+    "the connection was closed; if the other side uses TLS, set --tls-ca, "
+    "and --tls-cert and --tls-key if it asks for a certificate"
+)
 _MAX_DETAILS = 2_000  # they travel as metadata, which fails from 8 KB
 
 
@@ -85,9 +89,10 @@ def _link_fault(details: str) -> str:
     for sign, cause in (
         ("connection refused", "connection refused"),
         ("resolv", "the host name does not resolve"),
+        ("certificate_required", _HUNG_UP),
         ("certificate", "the TLS certificate was not accepted; check --tls-ca and the host name"),
         ("handshake", "the TLS handshake failed; both sides need matching TLS settings"),
-        ("closed", "the connection was closed; if the other side uses TLS, set --tls-ca"),
+        *((sign, _HUNG_UP) for sign in ("closed", "reset by peer", "broken pipe")),
         ("deadline", "no answer in time"),
     ):
         if sign in lowered:

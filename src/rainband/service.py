@@ -139,6 +139,7 @@ def exit_with_launcher() -> None:
 def run_service(name: str, command: Callable[..., None]) -> None:
     """Runs a service's command line, and exits with the status that its outcome calls for."""
     configure_logging(name)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(command)
     try:

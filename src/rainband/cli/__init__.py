@@ -1,5 +1,6 @@
 """The `rainband` command. Each subcommand imports the SDK when it runs, so help is quick."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -43,6 +44,7 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 if the run or call failed, 2 for bad usage, 130 if interrupted."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs every failed handshake
     try:
         app(arguments, prog_name="rainband", obj=arguments)
     except RainbandError as error:
