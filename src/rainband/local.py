@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -57,6 +58,7 @@ class LocalCluster:
                 state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
             self.state = Path(state).absolute()
             self.logs = self.state / "logs"
+            self._scratch = self.state / "scratch"
             self._port = self._reserve_port()
             self.address = f"{_HOST}:{self._port}"
             self._commands = self._plan(workers, servers)
@@ -101,10 +103,9 @@ class LocalCluster:
     def _plan(self, workers: int, servers: int) -> dict[str, tuple[str, list[str]]]:
         flags = ["--listen", self.address, "--state", str(self.state)]
         commands = {"coordinator": ("rainband_coordinator", flags)}
-        scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
         for role, module, count, extra in (
             ("server", "rainband_ps", servers, []),
-            ("worker", "rainband_worker", workers, ["--work-dir", scratch]),
+            ("worker", "rainband_worker", workers, ["--work-dir", str(self._scratch)]),
         ):
             for name in (f"{role}-{index}" for index in range(count)):
                 commands[name] = (module, ["--coordinator", self.address, "--name", name, *extra])
@@ -113,6 +114,8 @@ class LocalCluster:
     def _start(self, timeout: float) -> None:
         self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.logs.mkdir(exist_ok=True)
+        self._scratch.mkdir(exist_ok=True)
+        self._cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self._cleanup.callback(self._kill_all)
         for name in self._commands:
             self._spawn(name)

@@ -63,6 +63,8 @@ class Sequencer:
         self._saved_step, self._saved_time = self.tally.steps, now
         if self._ledger.is_done:
             self.stop()
+        else:  # an evaluation may have been under way when the checkpoint was cut
+            self._evaluate_if_due(standing.eval_step)
 
     def drain(self) -> list[commits.Commit]:
         outbox, self._outbox = self._outbox, []
@@ -271,8 +273,7 @@ class Sequencer:
         if self._ledger.is_done:
             self.stop()
             return
-        if _crosses(spec.eval.interval, before, steps):
-            self._evaluate(min(spec.eval.batches, self._plan.eval_batches))
+        self._evaluate_if_due(before)
         if spec.checkpoint.interval is None:
             due = now - self._saved_time >= CHECKPOINT_SECONDS
         else:
@@ -281,6 +282,11 @@ class Sequencer:
             self._saving = self._emit(commits.Save())
             self.cuts[self._saving] = Cut(self.standing())
             self._saved_step, self._saved_time = steps, now
+
+    def _evaluate_if_due(self, since_step: int) -> None:
+        settings = self._plan.spec.eval
+        if _crosses(settings.interval, since_step, self.tally.steps):
+            self._evaluate(min(settings.batches, self._plan.eval_batches))
 
     def _evaluate(self, batches: int) -> None:
         if batches:
