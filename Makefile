@@ -9,6 +9,9 @@ PROTOC_PACKAGES := grpcio-tools==1.71.0 mypy-protobuf==5.1.0 protobuf==7.37.1
 PROTOS          := $(wildcard protos/rainband/v1/*.proto)
 STUBS           := src/rainband/v1
 
+ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
+	synchronous downpour elastic averaging evaluation schedules)
+
 INSTALLED        := $(VENV)/.installed
 PROTOC_INSTALLED := $(PROTOC_VENV)/.installed
 
@@ -18,10 +21,10 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test chaos soak lint format protos check-protos bench-accuracy bench-transfer
+.PHONY: help install demo test test-grpc chaos soak lint format protos check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Create the virtual environment and install Rainband in it
 
@@ -32,6 +35,9 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-m slow"
 	$(BIN)/pytest $(ARGS)
+
+test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
+	TEST_TRANSPORT=grpc $(BIN)/pytest tests/faults $(ARITHMETIC) $(ARGS)
 
 chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -61,6 +67,15 @@ check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
 	if ! diff -rq -x '__*' "$$fresh/rainband/v1" $(STUBS); then \
 		echo "The stubs in $(STUBS) do not match protos/; run 'make protos'." >&2; exit 1; \
 	fi
+
+bench: $(INSTALLED) ## Measure throughput beside DDP and other peers, and draw docs/speed.svg
+	$(BIN)/python benchmarks/speed.py $(or $(ARGS),--plots docs)
+
+bench-scaling: $(INSTALLED) ## Measure start-up, a model ten times as large, and 256 workers
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+bench-time-to-accuracy: $(INSTALLED) ## Race DDP to 0.86 on Fashion-MNIST over slow links; needs root
+	$(BIN)/python benchmarks/time_to_accuracy.py $(ARGS)
 
 bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS selects cases
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)

@@ -2,6 +2,8 @@
 
 import tempfile
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +13,17 @@ import rainband
 from rainband import wire
 from rainband.address import Address
 from rainband.attachment import Attachment, RunFiles
-from rainband.flat import Flat, stream_file
+from rainband.flat import stream_file
 from rainband.layout import Layout
 from rainband.machine import describe_node
 from rainband.security import Security
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
+from rainband_worker.downlink import Destination
+from rainband_worker.parcel import Parcel
 from rainband_worker.session import Session
+from rainband_worker.stream import SessionLost
 
 GROUPS = '[{"lr": 0.01}]'
 
@@ -55,10 +60,20 @@ class LightWorker:
             self._changed.wait_for(lambda: self._assignment.HasField("placement"))
         assignment = self._assignment
         layout = Layout(assignment.blueprint.parameters)
-        self.weights, self.gradient = Flat(layout.whole), Flat(layout.whole)
-        self.session = Session(assignment.placement, layout, self._security)
+        self._gradient = Parcel(layout.whole)
+        self._into = Destination({wire.WEIGHTS: Parcel(layout.whole)})
+        spec = rainband.RunSpec.from_json(assignment.spec_json)
+        self.session = Session(assignment.placement, layout, spec, self._security)
         self.session.open(assignment.run_id, assignment.seat, self._name)
-        self.session.turn(pb.Turn(want=pb.WANT_WORK), pull_into=self._target)
+        self.session.turn(pb.Turn(want=pb.WANT_WORK), into=self._into)
+
+    def work(self, after_step: Callable[[], None]) -> None:
+        """Joins, and takes steps until it is closed."""
+        with suppress(SessionLost):
+            self.join()
+            while True:
+                self.step()
+                after_step()
 
     def step(self) -> None:
         """Pushes a gradient for the leased batch, and pulls the weights that follow."""
@@ -75,11 +90,9 @@ class LightWorker:
         self._attachment.close()
 
     def _turn(self, push: pb.Push, want: pb.Want.ValueType) -> None:
-        parts = {wire.GRADIENT: self.gradient.memory}
-        self.session.turn(pb.Turn(push=push, want=want), parts, self._target)
-
-    def _target(self, part: str, size: int) -> memoryview:
-        return self.weights.memory
+        self.session.turn(
+            pb.Turn(push=push, want=want), {wire.GRADIENT: self._gradient}, self._into
+        )
 
     def _obey(self, response: node_pb2.AttachResponse) -> None:
         with self._changed:

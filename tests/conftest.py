@@ -3,6 +3,7 @@ import os
 import pytest
 
 import rainband
+from tests.support.transport import TRANSPORT
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,6 +42,7 @@ def train(client):
     """
 
     def train(model, **spec):
+        spec.setdefault("transport", TRANSPORT)
         spec.setdefault("min_workers", spec.get("workers", 1))
         run = client.submit(rainband.RunSpec(model=model, **spec))
         result = run.wait(timeout=90)

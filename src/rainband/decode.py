@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from rainband.records import Event, Failure, Node, Point, RunInfo
+from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2
 
 
@@ -33,6 +34,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         workers=tuple(run.workers),
         servers=tuple(run.servers),
         submitted_at=run.submitted_at,
+        stats=_stats(run.stats) if run.HasField("stats") else None,
     )
 
 
@@ -64,3 +66,9 @@ def node(message: control_pb2.Node) -> Node:
         memory=message.memory,
         runs=tuple(message.runs),
     )
+
+
+def _stats(stats: run_pb2.RunStats) -> RunStats:
+    workers = tuple(WorkerStats(**{f.name: v for f, v in w.ListFields()}) for w in stats.workers)
+    servers = tuple(ServerStats(**{f.name: v for f, v in s.ListFields()}) for s in stats.servers)
+    return RunStats(workers, servers, stats.mean_staleness, stats.max_staleness)

@@ -11,12 +11,13 @@ from rainband.security import Security
 
 CHUNK_BYTES = 1 << 20
 """Every large payload travels in pieces of this size; 256 KiB and 4 MiB were both slower."""
+MAX_MESSAGE_BYTES = 32 << 20
+"""Room for the blueprint of a model with very many tensors."""
 
 REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN to the cluster's token"
 
 _OPTIONS = [
-    # Room for the blueprint of a model with very many tensors.
-    ("grpc.max_receive_message_length", 32 << 20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.http2.lookahead_bytes", 8 << 20),
     ("grpc.http2.write_buffer_size", 4 << 20),

@@ -119,6 +119,8 @@ class OutFolder:
             "eval": run.eval,
             "spec": run.spec,
         }
+        if run.stats:
+            summary["stats"] = asdict(run.stats)
         if run.failure:
             summary["failure"] = asdict(run.failure)
         write_atomically(self.path / SUMMARY, [_strict_json(summary, indent=2)])

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from rainband.stats import RunStats
+
 if TYPE_CHECKING:
     import torch
 
@@ -58,6 +60,8 @@ class RunInfo:
     workers: tuple[str, ...] = ()
     servers: tuple[str, ...] = ()
     submitted_at: float = 0.0
+    stats: RunStats | None = field(default=None, repr=False)
+    """With `collect_stats`."""
 
     @property
     def samples_per_second(self) -> float:

@@ -1,7 +1,7 @@
 """Words and figures for people, safe to print on a terminal."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rainband.records import RunInfo
 
@@ -30,6 +30,12 @@ def duration(seconds: float) -> str:
 def measurements(values: Mapping[str, float]) -> str:
     names = sorted(values, key=lambda name: (name != "loss", name))
     return ", ".join(f"{name} {values[name]:.4g}" for name in names)
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[" ".join(printable(cell).split()) for cell in line] for line in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def failure_report(run: RunInfo) -> str:

@@ -16,13 +16,15 @@ TRAIN_METHOD = "/rainband.v1.ShardService/Train"
 GRADIENT = "gradient"
 WEIGHTS = "weights"
 CHANGE = "change"
-"""What an elastic exchange adds to the centre."""
+"""What an elastic exchange adds to the centre; or a replica less the centre, if compressed."""
 BUFFERS = "buffers"
 """All of them, to and from shard 0."""
 STATE = "state:"
 """With a key such as `exp_avg`: a replica's optimizer state, laid out as the weights are."""
 EXTRAS = "extras"
 """The rest of that state, as a safetensors file, to and from shard 0."""
+
+UNCUT = (BUFFERS, EXTRAS)
 
 FROZEN = "frozen"
 """Never on the stream: in the founder's file, the tensors that are not trained."""
@@ -43,7 +45,8 @@ def encode_chunk(chunk: Chunk, data: memoryview) -> bytes:
     return b"".join((prefix, data, TrainRequest(chunk=chunk).SerializeToString()))
 
 
-def encode_part(part: str, memory: memoryview) -> Iterator[bytes]:
+def encode_part(part: str, data: memoryview | bytes) -> Iterator[bytes]:
+    memory = memoryview(data)
     for offset in range(0, len(memory), CHUNK_BYTES):
         yield encode_chunk(Chunk(part=part, offset=offset), memory[offset : offset + CHUNK_BYTES])
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import psutil
 
 import rainband
+from tests.support.transport import TRANSPORT
 from tests.support.waiting import wait_for
 
-EXTRA_SPEC = {}
+EXTRA_SPEC = {"transport": TRANSPORT}
 """Keys for every run of the fault tests, the chaos script and the soak script."""
 
 MODELS = Path(__file__).parents[1] / "support" / "models"

@@ -18,6 +18,7 @@ from tests.support.reference import (
     training_set,
     weights_of,
 )
+from tests.support.transport import TRANSPORT
 
 SGD = {"type": "sgd", "lr": 0.1}
 sgd = partial(optim.SGD, lr=0.1)
@@ -64,6 +65,8 @@ def check(train, tmp_path):
 
     def check(keys, alpha, period, *, batches=36, live=3, optimizer=sgd, before_step=None, **spec):
         samples = batches * BATCH_SIZE
+        if TRANSPORT == "grpc" and live > 1:  # the replay takes exchanges to be instantaneous
+            keys = keys | {"overlap": False}
         spec = {"mode": {"type": "elastic", **keys}, "solver": SGD, "min_workers": live} | spec
         run, visits = record(train, tmp_path, {"samples": samples, "in_turn": live}, **spec)
         data = training_set(samples)

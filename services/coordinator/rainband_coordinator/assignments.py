@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from rainband.plan import Plan
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.cluster import Cluster
@@ -39,6 +40,8 @@ def assignments(
             responses[node.id].work.CopyFrom(work)
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
+            # While workers wait at a barrier, their CPUs are the servers' to use.
+            rivals = shards[node.cpu_pool] + (0 if _has_barriers(run) else trainers[node.cpu_pool])
             assignment = responses[node.id].shards.add(
                 run_id=run.id,
                 shard=index,
@@ -46,13 +49,20 @@ def assignments(
                 spec_json=run.spec_json,
                 blueprint=blueprint,
                 restore=run.restore.files if run.restore else (),
-                threads=_threads(run, node, trainers[node.cpu_pool] + shards[node.cpu_pool]),
+                threads=_threads(run, node, rivals),
             )
             if index == 0:
                 assignment.seats.extend(run.seats)
                 assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
                 assignment.halt = _HALTS[run.intent] if run.intent else pb.HALT_UNSPECIFIED
     return responses
+
+
+def _has_barriers(run: Run) -> bool:
+    return Plan(run.spec, train_samples=run.spec.batch_size).mode.type in (
+        "synchronous",
+        "averaging",
+    )
 
 
 def _threads(run: Run, node: Node, rivals: int) -> int:

@@ -2,6 +2,7 @@
 
 from rainband.v1 import control_pb2, run_pb2
 from rainband_coordinator.records import Event, Failure, Node, Point, Progress, Run
+from rainband_coordinator.stats import add_up
 
 
 def decode_node(node: control_pb2.Node) -> Node:
@@ -69,4 +70,5 @@ def encode_run(run: Run) -> run_pb2.Run:
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         submitted_at=run.submitted_at,
+        stats=add_up(run),
     )

@@ -15,6 +15,7 @@ from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.export import read_ranges
 from rainband_coordinator.records import Event, Node
 from rainband_coordinator.serving import Context, answering, off_the_loop
+from rainband_coordinator.stats import note_stats
 
 log = structlog.get_logger()
 
@@ -113,7 +114,10 @@ class NodeService(NodeServiceServicer):
         life = self._cluster.runs.get(report.run_id)
         if life is None or not life.is_current(report.generation):
             return
-        if life.run.shards[0].node == node.id:
+        holders = [shard.node for shard in life.run.shards]
+        if report.HasField("stats") and node.id in holders:
+            note_stats(life.run, holders.index(node.id), report.stats)
+        if holders[0] == node.id:
             life.shard_reason = report.reason
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)

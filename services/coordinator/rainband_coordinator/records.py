@@ -79,6 +79,13 @@ class Checkpoint(Record):
     progress: Progress
 
 
+class ShardTotals(Record):
+    server: str
+    totals: dict[str, int | float]
+    staleness: dict[int, int]
+    workers: list[tuple[str, dict[str, int | float]]]
+
+
 class Run(Record):
     id: str
     name: str
@@ -100,6 +107,8 @@ class Run(Record):
     saved_commit: int = 0
     intent: Intent | None = None
     reason: str = ""
+    stats: dict[str, ShardTotals] = {}
+    """By `generation/shard`."""
 
     @cached_property
     def spec(self) -> RunSpec:

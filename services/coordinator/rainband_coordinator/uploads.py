@@ -14,6 +14,7 @@ from rainband_coordinator.durable import Draft, write_small
 from rainband_coordinator.lifecycle import Lifecycle
 from rainband_coordinator.records import ACTIVE, Failure, Origin
 from rainband_coordinator.serving import storage_error
+from rainband_coordinator.stats import note_stats
 
 
 async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadRequest]) -> None:
@@ -71,6 +72,8 @@ async def _add_part(
 ) -> None:
     run = life.run
     receipt = Receipt(size=draft.size, sha256=draft.sha256, last=part.last, complete=part.complete)
+    if part.HasField("stats"):
+        note_stats(run, part.shard, part.stats)
     if part.shard == 0:
         receipt.progress = messages.decode_progress(part.progress)
         coordinator.record(run, map(messages.decode_point, part.points))

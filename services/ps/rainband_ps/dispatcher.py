@@ -18,7 +18,6 @@ TAKEOVER_MARGIN = 1.5
 JITTER_SECONDS = 0.05
 """Being this late is the operating system's doing, and says nothing about the worker."""
 _TAKEOVER_CANDIDATES = 8
-_AHEAD = 2
 
 
 @dataclass
@@ -122,14 +121,14 @@ class Dispatcher:
 
     def _look_ahead(self, session: int, window: range) -> list[int]:
         """Earmarks the batches after this lease: at barriers, one from each coming step."""
-        ledger, plan = self._ledger, self._plan
+        ledger, plan, ahead = self._ledger, self._plan, self._plan.spec.prefetch
         marked = ledger.earmarked(session)
         if self._pacing.round_steps is None:
-            for batch in list(islice(ledger.free(window), max(_AHEAD - len(marked), 0))):
+            for batch in list(islice(ledger.free(window), max(ahead - len(marked), 0))):
                 ledger.earmark(session, batch)
         else:
             first = plan.step_of(window.stop)
-            for step in range(first, first + _AHEAD):
+            for step in range(first, first + ahead):
                 batches = plan.batches_of(step)
                 if not any(batch in batches for batch in marked):
                     for batch in islice(ledger.free(batches), 1):

@@ -6,7 +6,6 @@ from queue import SimpleQueue
 
 import grpc
 
-from rainband.errors import UnreachableError
 from rainband.net import error_of, open_channel
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
@@ -27,7 +26,7 @@ class Follower(Host):
     def stage(self, caller: Caller, stage: pb.Stage) -> None:
         with self.lock:
             self.check(caller)
-            self.shard.stage(caller.session, stage.sequence, messages.decode_parts(stage.parts))
+            self.shard.stage(caller.session, stage.sequence, stage.parts)
 
     def close(self) -> None:
         super().close()
@@ -47,13 +46,12 @@ class Follower(Host):
             while not self.closed:
                 try:
                     self._read_log()
+                    return  # the generation is over, as the coordinator is about to tell us
                 except grpc.RpcError as failure:
                     # The log is sent once, so a link that breaks later means a rollback.
                     if self.shard.commit or time.monotonic() > deadline:
                         raise error_of(failure, f"the server at {self._leader}") from None
                     time.sleep(0.1)
-                else:
-                    raise UnreachableError(f"the server at {self._leader} ended the commit log")
 
     def _read_log(self) -> None:
         assignment = self.assignment

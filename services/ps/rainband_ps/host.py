@@ -1,6 +1,7 @@
 """The threads and the lock round one shard: what shard 0 and the others have in common."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import torch
 from rainband.address import Address
 from rainband.attachment import RunFiles
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
-from rainband.flat import stream_file
+from rainband.flat import Flat, stream_file
 from rainband.plan import Plan
 from rainband.security import Security
 from rainband.spec import RunSpec
@@ -22,6 +23,7 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps import commits
 from rainband_ps.inbox import Inbox
+from rainband_ps.meter import Meter
 from rainband_ps.outgoing import Outgoing
 from rainband_ps.restore import read_checkpoint
 from rainband_ps.shard import Shard
@@ -31,6 +33,7 @@ log = structlog.get_logger()
 
 POLL_SECONDS = 0.25
 """How often a waiting handler checks that its caller is still there."""
+_BYTES_PER_THREAD = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Host(ABC):
         spec = RunSpec.from_json(assignment.spec_json)
         self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
         self.lock = threading.Condition()
+        self.meter = Meter()
         self.ready = False
         self.closed = False
         self.failure: run_pb2.Failure | None = None
@@ -82,7 +86,10 @@ class Host(ABC):
 
     def report(self, first: bool) -> node_pb2.ShardReport:
         return node_pb2.ShardReport(
-            run_id=self.assignment.run_id, generation=self.generation, failure=self.failure
+            run_id=self.assignment.run_id,
+            generation=self.generation,
+            failure=self.failure,
+            stats=self.meter.read() if self.plan.spec.collect_stats else None,
         )
 
     def greet(self, caller: Caller, hello: pb.Hello) -> tuple[pb.Reply, Inbox]:
@@ -97,7 +104,9 @@ class Host(ABC):
         with self.lock:
             self.wait(caller, lambda: self.shard.commit >= pull.commit)
             if pull.HasField("snapshot"):
-                return self.shard.fetch_snapshot(pull.snapshot)
+                return self.shard.publisher.fetch_snapshot(
+                    pull.snapshot, self._into(caller, pull.fetch)
+                )
             return self.let_go(caller, pull.fetch if pull.HasField("fetch") else None)
 
     def let_go(self, caller: Caller, fetch: pb.Fetch | None) -> Outgoing | None:
@@ -105,7 +114,8 @@ class Host(ABC):
         self.shard.unstage(caller.session)
         if fetch is None:
             return None
-        return self.shard.fetch(fetch.have if fetch.HasField("have") else None)
+        have = fetch.have if fetch.HasField("have") else None
+        return self.shard.publisher.fetch(caller.session, have, self._into(caller, fetch))
 
     def leave(self, caller: Caller) -> None:
         """The caller's stream has ended."""
@@ -121,9 +131,13 @@ class Host(ABC):
         return True
 
     def apply(self, commit: commits.Commit) -> None:
-        if torch.get_num_threads() != self.assignment.threads:  # each thread has its own count
-            torch.set_num_threads(self.assignment.threads)
+        worth_waking = max(self.shard.centre.weights.span.size // _BYTES_PER_THREAD, 1)
+        threads = min(self.assignment.threads, worth_waking)
+        if torch.get_num_threads() != threads:  # each of our threads has its own count
+            torch.set_num_threads(threads)
+        started = time.perf_counter()
         self.shard.apply(commit)
+        self.meter.applying_seconds += time.perf_counter() - started
 
     def save(
         self, save: commits.Save, part: node_pb2.CheckpointPart, metadata: dict[str, str]
@@ -131,6 +145,8 @@ class Host(ABC):
         """Copies the state now, and uploads it while training goes on."""
         part.generation, part.shard = self.generation, self.assignment.shard
         part.commit = self.shard.commit
+        if self.plan.spec.collect_stats:
+            part.stats.CopyFrom(self.meter.read())
         chunks = partial(stream_file, self.shard.state(save.weights_only), metadata)
 
         def upload() -> None:
@@ -162,6 +178,10 @@ class Host(ABC):
     @abstractmethod
     def _begin(self, standing: Standing) -> None:
         """Called under the lock, once the shard is restored."""
+
+    def _into(self, caller: Caller, fetch: pb.Fetch) -> dict[str, Flat]:
+        inbox = self.shard.inbox(caller.session)
+        return {part: inbox.segment(part, name) for part, name in fetch.into.items()}
 
     def _restore(self) -> None:
         assignment = self.assignment

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from rainband import wire
+import torch
+
+from rainband import chunks, wire
 from rainband.errors import SpecError
 from rainband.flat import Flat
 from rainband.layout import Span
+from rainband.segments import open_segment
+from rainband.v1 import shard_pb2 as pb
 
 _MAX_PARTS = 12
-_MAX_GAPS = 100_000
+_MAX_SEGMENTS = 16
+_MAX_CHUNKS = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,46 +27,66 @@ class Staged:
 class Inbox:
     """`span_of` gives the span of each part that a push may have, and None for other names."""
 
-    def __init__(self, span_of: Callable[[str], Span | None], max_extras: int) -> None:
-        self._span_of = span_of
+    def __init__(self, span: Span, span_of: Callable[[str], Span | None], max_extras: int) -> None:
+        self._span, self._span_of = span, span_of
         self._max_extras = max_extras
         self._flats: dict[str, Flat] = {}
+        self._segments: dict[str, Flat] = {}
         self._extras = bytearray()
         self._written: dict[str, list[tuple[int, int]]] = {}
         self.staged: Staged | None = None
         """Set from the moment a push is whole until the shard is through with it."""
 
-    def write(self, part: str, offset: int, data: memoryview) -> None:
+    def share(self, offer: pb.Segment) -> bool:
+        """Maps this shard's range of one of the worker's own buffers, if it is on this host."""
+        start, size = self._span.start, self._span.size
+        wanted = size and len(self._segments) < _MAX_SEGMENTS
+        if wanted and (memory := open_segment(offer, start + size)):
+            raw = torch.frombuffer(memory, dtype=torch.uint8, offset=start, count=size)
+            self._segments[offer.name] = Flat(self._span, raw)
+        return offer.name in self._segments
+
+    def segment(self, part: str, name: str) -> Flat:
+        if name not in self._segments or part in wire.UNCUT:
+            raise SpecError(f"{part[:80]} cannot be in the segment {name[:80]!r}")
+        return self._segments[name]
+
+    def write(self, chunk: pb.Chunk, data: memoryview) -> None:
         if self.staged is not None:
             raise SpecError("a chunk came while the last push was still staged")
-        end = offset + len(data)
-        if part == wire.EXTRAS:
-            if offset != len(self._extras) or end > self._max_extras:
-                raise SpecError(f"{part} must come in order, and within {self._max_extras} bytes")
+        part, end = chunk.part, chunk.offset + chunks.covered(chunk, data)
+        if chunk.add:
+            raise SpecError("a push's chunks cannot add to earlier ones")
+        if part != wire.EXTRAS:
+            chunks.unpack(chunk, data, self._flat(part))
+        elif chunk.offset == len(self._extras) and end <= self._max_extras and not chunk.codec:
             self._extras += data
         else:
-            memory = self._flat(part).memory
-            if end > len(memory):
-                raise SpecError(f"a chunk ends at byte {end} of {part}, which has {len(memory)}")
-            memory[offset:end] = data
+            raise SpecError(f"{part} must come in order, and within {self._max_extras} bytes")
         written = self._written.setdefault(part, [])
-        if len(written) >= _MAX_GAPS:
+        if len(written) >= _MAX_CHUNKS:
             raise SpecError(f"{part} came in too many chunks")
-        written.append((offset, end))
+        written.append((chunk.offset, end))
 
-    def seal(self, sequence: int, parts: Iterable[tuple[str, int]]) -> Staged:
+    def withdraw(self) -> None:
+        self._written, self._extras = {}, bytearray()
+
+    def seal(self, sequence: int, parts: Iterable[pb.Part]) -> Staged:
         """Checks that the chunks since the last push make up exactly these parts."""
-        written, self._written = self._written, {}
-        extras, self._extras = bytes(self._extras), bytearray()
-        flats = {}
-        for part, size in parts:
-            if part != wire.EXTRAS:
-                flats[part] = self._flat(part)
-            expected = len(extras) if part == wire.EXTRAS else flats[part].span.size
+        written, extras, flats = self._written, bytes(self._extras), {}
+        self.withdraw()
+        for part in parts:
+            name, size = part.name, part.size
+            if part.segment and self._span_of(name):
+                flats[name] = self.segment(name, part.segment)
+                written.setdefault(name, []).append((0, size))
+            elif name != wire.EXTRAS:
+                flats[name] = self._flat(name)
+            expected = len(extras) if name == wire.EXTRAS else flats[name].span.size
             if size != expected:
-                raise SpecError(f"{part} has {expected} bytes on this shard, not {size}")
-            if not _tile(written.pop(part, []), size):
-                raise SpecError(f"the chunks of {part} do not cover its {size} bytes exactly once")
+                raise SpecError(f"{name} has {expected} bytes on this shard, not {size}")
+            if not _tile(written.pop(name, []), size):
+                raise SpecError(f"the chunks of {name} do not cover its {size} bytes exactly once")
         if written:
             raise SpecError(f"the push does not declare its part {next(iter(written))}")
         return Staged(sequence, flats, extras)

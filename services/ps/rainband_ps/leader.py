@@ -19,6 +19,7 @@ from rainband_ps.outgoing import Outgoing
 from rainband_ps.restore import STANDING_KEY
 from rainband_ps.sequencer import Sequencer
 from rainband_ps.tally import Standing
+from rainband_ps.turns import Verdict
 
 T = TypeVar("T")
 
@@ -41,29 +42,36 @@ class Leader(Host):
         self._reported: deque[run_pb2.Point] = deque(maxlen=_POINTS_IN_DOUBT)
 
     def turn(self, caller: Caller, turn: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
-        reply, session = pb.Reply(), caller.session
+        reply, session, arrived = pb.Reply(), caller.session, time.monotonic()
         with self.lock:
             sequencer = self._admit(caller)
             if turn.HasField("push"):
                 push = messages.decode_push(turn.push)
                 if not push.diverged:
                     self.shard.rule.check_push(push)
-                    self.shard.stage(session, push.sequence, messages.decode_parts(turn.push.parts))
+                    self.shard.stage(session, push.sequence, turn.push.parts)
+                staleness = max(sequencer.version - push.version, 0)
                 verdict = sequencer.push(session, push, time.monotonic())
+                self.meter.staleness[staleness] += verdict == Verdict.ACCEPTED
                 reply.verdict = messages.encode_verdict(verdict)
+            if turn.HasField("stats"):
+                turn.stats.name = sequencer.roster.members[session].name
+                self.meter.workers[session] = turn.stats
             sequencer.score(session, map(messages.decode_score, turn.scores))
             if turn.want == pb.WANT_WORK:
                 sequencer.release(session)
                 work = self._until(caller, lambda: sequencer.work(session, time.monotonic()))
                 reply.work.CopyFrom(messages.encode_work(work))
-            elif turn.want == pb.WANT_MORE:
-                reply.work.CopyFrom(messages.encode_work(sequencer.more(session, time.monotonic())))
             elif turn.want == pb.WANT_EXCHANGE:
                 self._until(caller, lambda: sequencer.may_exchange(session))
+            if turn.want == pb.WANT_MORE or turn.lease_ahead:
+                reply.work.CopyFrom(messages.encode_work(sequencer.more(session, time.monotonic())))
             self._flush()
             self.check(caller)
             reply.commit, reply.live_workers = sequencer.commit, len(sequencer.roster.members)
-            return reply, self.let_go(caller, turn.fetch if turn.HasField("fetch") else None)
+            outgoing = self.let_go(caller, turn.fetch if turn.HasField("fetch") else None)
+        reply.held_seconds = time.monotonic() - arrived
+        return reply, outgoing
 
     def leave(self, caller: Caller) -> None:
         if caller.session:

@@ -1,6 +1,6 @@
 """Which batches are settled, which are leased, and to whom."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import chain, islice
 
 
@@ -63,10 +63,13 @@ class Ledger:
         self._earmarks[batch] = session
         self._earmarked.setdefault(session, []).append(batch)
 
-    def release(self, session: int) -> bool:
+    def release(self, session: int, only: Container[int] | None = None) -> bool:
         """Ends the session's leases. True if that left a batch for someone else to do."""
         freed = False
         for batch in self._held.pop(session, ()):
+            if only is not None and batch not in only:
+                self._held.setdefault(session, []).append(batch)
+                continue
             self._holders[batch].remove(session)
             if not self._holders[batch]:
                 del self._holders[batch]
@@ -86,6 +89,9 @@ class Ledger:
         while self._cursor < self.total and not self._is_free(self._cursor):
             self._cursor += 1
         return filter(self._is_free, range(max(within.start, self._cursor), within.stop))
+
+    def has_free(self) -> bool:
+        return next(self.free(range(self.total)), None) is not None
 
     def available(self, session: int, within: range, limit: int) -> list[int]:
         """What the session could be leased: its earmarks, free batches, and others' earmarks."""

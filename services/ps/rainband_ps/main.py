@@ -43,6 +43,7 @@ def serve(
     server = Server(*addresses, advertise, name, security)
     service.on_shutdown(server.leave)
     server.run()
+    os._exit(0)  # tearing torch down is slow, and some of what it imports prints meanwhile
 
 
 def main() -> None:

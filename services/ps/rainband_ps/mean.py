@@ -51,8 +51,12 @@ class Mean:
 
     def result(self) -> Vector:
         """In full precision, and the caller's to change until `clear`."""
-        if len(self._terms) > 1 or not self._terms[0].values.is_wide:
+        first = min(self._terms, key=lambda term: term.order)
+        if not first.values.is_wide:
             self._fold()
+        elif len(self._terms) > 1:  # in place, which writes to memory that is being read anyway
+            self.write_to(first.values)
+            first.weight, self._terms = self.weight, [first]
         return self._terms[0].values
 
     def write_to(self, out: Vector) -> None:

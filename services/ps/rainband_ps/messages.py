@@ -1,7 +1,6 @@
 """Between protobuf messages and the plain values that the sequencer and the shard use."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import get_args
 
 from rainband.plan import Plan
@@ -26,13 +25,17 @@ def decode_commit(message: pb.FollowResponse) -> Commit:
     return commit
 
 
-def decode_parts(parts: Iterable[pb.Part]) -> list[tuple[str, int]]:
-    return [(part.name, part.size) for part in parts]
-
-
 def decode_push(push: pb.Push) -> Push:
     results = [BatchResult(r.batch, r.loss, r.weight, r.rate) for r in push.batches]
-    return Push(push.sequence, results, push.version, push.diverged, push.mask, push.groups_json)
+    return Push(
+        push.sequence,
+        results,
+        push.version,
+        push.diverged,
+        push.mask,
+        push.groups_json,
+        push.keep_leases,
+    )
 
 
 def decode_score(score: pb.Score) -> Score:

@@ -1,5 +1,6 @@
 """The shards that this server holds, kept in step with what the coordinator assigns."""
 
+import gc
 import threading
 
 from rainband.errors import NotFoundError, StateError
@@ -11,6 +12,8 @@ from rainband_ps.leader import Leader
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""
+_SWEEP_SECONDS = 0.3
+"""By then the calls that were using a dropped shard have ended."""
 
 
 class Registry:
@@ -35,6 +38,10 @@ class Registry:
             self._changed.notify_all()
         for host in dropped:
             host.close()
+        if dropped:  # a shard is a cycle, which keeps its workers' shared memory alive as well
+            sweep = threading.Timer(_SWEEP_SECONDS, gc.collect)
+            sweep.daemon = True
+            sweep.start()
 
     def report(self, first: bool) -> node_pb2.AttachRequest:
         return node_pb2.AttachRequest(shards=[host.report(first) for host in self._hosts.values()])

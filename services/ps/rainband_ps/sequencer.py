@@ -124,8 +124,13 @@ class Sequencer:
         else:
             verdict = Verdict.SKIPPED if push.diverged else Verdict.ACCEPTED
             self._settle(session, push, batches, now)
-        self._dispatcher.clock(session, now)
-        self.release(session)
+        if push.keep_leases:
+            self._ledger.release(session, batches)
+            self._exchanging.discard(session)
+            self.news += 1
+        else:
+            self._dispatcher.clock(session, now)
+            self.release(session)
         return verdict
 
     def score(self, session: int, scores: Iterable[Score]) -> None:
@@ -157,9 +162,12 @@ class Sequencer:
         return self._dispatcher.lease(session, self._round, now)
 
     def more(self, session: int, now: float) -> Work:
-        """More of the round, for a replica whose batches so far can still count."""
-        if not (self._training and self._ledger.held(session)):
+        """A further lease, for a replica whose batches so far can still count."""
+        if not (self._training and self._ledger.held(session)) or self.roster.shortfall(now):
             return Work()
+        ledgers = (evaluation.ledger for evaluation in self._evaluations.values())
+        if self._pacing.round_steps is None and any(ledger.has_free() for ledger in ledgers):
+            return Work()  # nothing else would ever bring it to ask for an evaluation
         self._dispatcher.clock(session, now)
         return self._dispatcher.lease(session, self._round, now, again=True) or Work()
 

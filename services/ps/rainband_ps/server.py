@@ -1,5 +1,6 @@
 """A running parameter server: its port, its shards and its link to the coordinator."""
 
+import gc
 import importlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,6 +60,7 @@ class Server:
     def run(self) -> None:
         # torch.optim would import this at the first step, and hold up heartbeats for seconds.
         importlib.import_module("torch._dynamo")
+        gc.freeze()  # so that a collection need not walk all of torch
         self._server.start()
         log.info("listening", address=self._node.address)
         try:

@@ -1,6 +1,8 @@
 """The gRPC face of a parameter server."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
@@ -8,11 +10,13 @@ from google.protobuf.message import DecodeError
 
 from rainband import wire
 from rainband.errors import RainbandError, SpecError
+from rainband.line import Line, dial
 from rainband.net import REFUSAL, is_admitted, status_of
 from rainband.security import Security
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.follower import Follower
 from rainband_ps.host import Caller, Host
+from rainband_ps.inbox import Inbox
 from rainband_ps.leader import Leader
 from rainband_ps.outgoing import Outgoing
 from rainband_ps.registry import Registry
@@ -33,10 +37,9 @@ class ShardServicer:
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
 
     def Train(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller, host = Caller(context.is_active), None
+        caller, host, line = Caller(context.is_active), None, None
         try:
-            requests = (wire.decode(pb.TrainRequest, frame) for frame in frames)
-            opening, _ = next(requests, (pb.TrainRequest(), None))
+            opening, _ = wire.decode(pb.TrainRequest, next(frames, b""))
             if not opening.HasField("hello"):
                 raise SpecError("the stream must open with hello")
             host = self._registry.find(opening.hello)
@@ -44,16 +47,17 @@ class ShardServicer:
                 raise SpecError(f"this is shard {host.assignment.shard} of the run")
             reply, inbox = host.greet(caller, opening.hello)
             yield from _frames(reply, None)
-            for request, data in requests:
-                if request.HasField("chunk"):
-                    inbox.write(request.chunk.part, request.chunk.offset, data)
-                else:
-                    yield from _frames(*_answer(host, caller, request))
+            if line := (yield from _converse(host, caller, inbox, frames)):
+                context.add_callback(line.hang_up)
+                for frame in _converse(host, caller, inbox, line.frames()):
+                    line.send(frame)
         except DecodeError:
             context.abort(*status_of(SpecError("the message is not a TrainRequest")))
         except RainbandError as error:
             context.abort(*status_of(error))
         finally:
+            if line is not None:
+                line.hang_up()
             if host is not None:
                 host.leave(caller)
 
@@ -88,6 +92,31 @@ class RequireToken(grpc.ServerInterceptor):
         )
 
 
+def _converse(
+    host: Host, caller: Caller, inbox: Inbox, frames: Iterator[bytes]
+) -> Generator[bytes, None, Line | None]:
+    """Answers requests until they end, or until they move to the line that is returned."""
+    for request, data in map(partial(wire.decode, pb.TrainRequest), frames):
+        match request.WhichOneof("kind"):
+            case "chunk":
+                host.meter.bytes_in += len(data)
+                inbox.write(request.chunk, data)
+            case "withdraw":
+                inbox.withdraw()
+            case "share":
+                yield from _frames(pb.Reply(shared=inbox.share(request.share)), None)
+            case "doorbell":
+                line = dial(request.doorbell)
+                yield from _frames(pb.Reply(server_pid=os.getpid() if line else 0), None)
+                if line:
+                    return line
+            case _:
+                for frame in _frames(*_answer(host, caller, request)):
+                    host.meter.bytes_out += len(frame)
+                    yield frame
+    return None
+
+
 def _answer(
     host: Host, caller: Caller, request: pb.TrainRequest
 ) -> tuple[pb.Reply, Outgoing | None]:
@@ -104,7 +133,8 @@ def _answer(
 
 def _frames(reply: pb.Reply, outgoing: Outgoing | None) -> Iterator[bytes]:
     if outgoing is not None:
+        outgoing.write_shared()
         reply.version = outgoing.version
-        reply.parts.extend(pb.Part(name=name, size=size) for name, size in outgoing.sizes.items())
+        reply.parts.extend(outgoing.parts)
     yield pb.TrainResponse(reply=reply).SerializeToString()
     yield from outgoing or ()

@@ -1,21 +1,20 @@
 """One shard of one run: the state that the commit log drives."""
 
 from collections.abc import Iterable, Mapping
-from weakref import WeakSet
 
 from torch import Tensor
 
 from rainband import wire
 from rainband.errors import RainbandError, SpecError, StateError
-from rainband.flat import Flat
 from rainband.layout import Layout, Span
 from rainband.plan import Plan
 from rainband.v1.run_pb2 import Blueprint
+from rainband.v1.shard_pb2 import Part
 from rainband_ps import commits
 from rainband_ps.centre import Centre, Tensors
 from rainband_ps.inbox import Inbox, Staged
 from rainband_ps.modes import make_rule
-from rainband_ps.outgoing import Outgoing
+from rainband_ps.publisher import Publisher
 
 
 class Shard:
@@ -29,15 +28,14 @@ class Shard:
         self.rule = make_rule(plan, blueprint, self.centre)
         self.commit = 0
         self._inboxes: dict[int, Inbox] = {}
-        self._snapshots: dict[int, tuple[Flat, Flat]] = {}
-        self._outgoing: WeakSet[Outgoing] = WeakSet()
+        self.publisher = Publisher(plan.spec, self.centre, self.rule)
 
     def inbox(self, session: int) -> Inbox:
         if session not in self._inboxes:
             raise StateError(f"session {session} is closed")
         return self._inboxes[session]
 
-    def stage(self, session: int, sequence: int, parts: Iterable[tuple[str, int]]) -> None:
+    def stage(self, session: int, sequence: int, parts: Iterable[Part]) -> None:
         inbox = self.inbox(session)
         if inbox.staged is not None:
             raise SpecError("a push came while the last one was still staged")
@@ -56,43 +54,26 @@ class Shard:
             case commits.Open():
                 # Optimizer state that is not element-wise is at most a few times the model.
                 max_extras = 8 * self.layout.size + (1 << 20) if self._is_first else 0
-                self._inboxes[self.commit] = Inbox(self._span_of, max_extras)
+                self._inboxes[self.commit] = Inbox(
+                    self.centre.weights.span, self._span_of, max_extras
+                )
             case commits.Close(session):
                 self.unstage(session)
                 del self._inboxes[session]
+                self.publisher.close(session)
             case commits.Accept():
                 self.rule.accept(commit, self._staged(commit))
             case commits.Update():
-                for outgoing in self._outgoing:
-                    outgoing.freeze()
-                self._outgoing.clear()
+                self.publisher.before_update()
                 self.rule.update(commit)
                 self.rule.discard()
                 self.centre.publish()
             case commits.Discard():
                 self.rule.discard()
             case commits.Snapshot():
-                centre = self.centre
-                self._snapshots[self.commit] = centre.weights.clone(), centre.buffers.clone()
+                self.publisher.snapshot(self.commit)
             case commits.Forget(snapshot):
-                del self._snapshots[snapshot]
-
-    def fetch(self, have: int | None) -> Outgoing:
-        """What has changed since version `have`."""
-        centre, parts = self.centre, {}
-        if have != centre.version:
-            parts = {wire.WEIGHTS: centre.weights.memory, **self.rule.published()}
-            if centre.buffers.span.size and (have is None or have < centre.buffers_version):
-                parts[wire.BUFFERS] = centre.buffers.memory
-        outgoing = Outgoing(parts, centre.version)
-        self._outgoing.add(outgoing)
-        return outgoing
-
-    def fetch_snapshot(self, snapshot: int) -> Outgoing:
-        """Nothing, if that evaluation is over."""
-        flats = zip((wire.WEIGHTS, wire.BUFFERS), self._snapshots.get(snapshot, ()), strict=False)
-        parts = {name: f.memory for name, f in flats if f.span.size or name == wire.WEIGHTS}
-        return Outgoing(parts, self.centre.version)
+                self.publisher.forget(snapshot)
 
     def state(self, weights_only: bool = False) -> Tensors:
         """A copy of all that a checkpoint needs."""

@@ -23,6 +23,7 @@ class Push:
     diverged: bool = False
     mask: bytes = b""
     groups_json: str = ""
+    keep_leases: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,9 +63,8 @@ class UpdaterMean:
         for mean in self._means.values():
             mean.clear()
 
-    def published(self) -> dict[str, memoryview]:
-        parts = {part: plane.memory for part, plane in self._planes.items()}
-        return parts | ({wire.EXTRAS: memoryview(self._extras)} if self._extras else {})
+    def published(self) -> dict[str, Flat | bytes]:
+        return {**self._planes, **({wire.EXTRAS: self._extras} if self._extras else {})}
 
     def state(self) -> Tensors:
         tensors: Tensors = {}

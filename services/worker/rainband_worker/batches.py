@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from rainband.errors import ModelError
 from rainband.plan import Plan
 from rainband.spec import RunSpec
+from rainband_worker.loaders import Loaders
 from rainband_worker.model_file import ModelFile
 from rainband_worker.seeds import derive, seed_all
 
@@ -30,19 +31,27 @@ class Batches:
             )
         self.plan = Plan(spec, len(self._train), len(self._eval))
         self._order = lru_cache(maxsize=2)(self._permutation)
+        self._depth = spec.prefetch
+        self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
         self._ahead: dict[int, Any] = {}
 
-    def take(self, batch: int) -> Any:
+    def take(self, batch: int, following: Sequence[int]) -> Any:
         """A training batch, with the random state set for computing on it."""
-        loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
+        if self._loaders:
+            wanted = [batch, *following[: self._depth]]
+            self._ahead = {b: self._ahead.get(b) or self._loaders.start(b) for b in wanted}
+            loaded = self._loaders.finish(self._ahead.pop(batch))
+        else:
+            loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
         seed_all(derive(self._seed, "compute", batch))
         return loaded
 
     def prefetch(self, batches: Sequence[int]) -> None:
         """Loads the next of these, in time that would be spent waiting for the servers."""
-        self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
-        if batches and batches[0] not in self._ahead:
-            self._ahead[batches[0]] = self._load(batches[0])
+        if self._depth and not self._loaders:
+            self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
+            if batches and batches[0] not in self._ahead:
+                self._ahead[batches[0]] = self._load(batches[0])
 
     def take_eval(self, batch: int) -> Any:
         seed_all(derive(self._seed, "eval", batch))

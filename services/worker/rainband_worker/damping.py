@@ -13,7 +13,8 @@ from torch import Tensor
 
 from rainband.optimizers import GroupValues
 from rainband.plan import Plan
-from rainband_worker.gradient import Gradient
+from rainband_worker import kernels
+from rainband_worker.gradient import copy_gradient
 from rainband_worker.replica import Replica
 from rainband_worker.solver import Solver
 
@@ -21,46 +22,43 @@ WARMUP_BATCHES = 200
 
 
 class Damping:
-    def __init__(self, plan: Plan, replica: Replica, solver: Solver, gradient: Gradient) -> None:
-        self._replica, self._gradient = replica, gradient
+    def __init__(self, plan: Plan, replica: Replica, solver: Solver) -> None:
+        self._parameters = replica.parameters
         self._warmup = max(min(WARMUP_BATCHES, plan.total_batches // 10), 1)
-        numbers = {id(parameter): index for index, parameter in enumerate(replica.parameters)}
-        self._sgd_groups = [
-            [numbers[id(p)] for p in group["params"] if id(p) in numbers]
-            if isinstance(optimizer, torch.optim.SGD)
-            else None
+        self._is_sgd = [
+            isinstance(optimizer, torch.optim.SGD)
             for optimizer in solver.optimizers
-            for group in optimizer.param_groups
+            for _ in optimizer.param_groups
         ]
+        groups = {id(p): n for n, group in enumerate(solver.groups) for p in group["params"]}
+        self._group_of = [groups[id(parameter)] for parameter in replica.parameters]
+        self._moved: dict[int, tuple[float, float]] = {}
+        """By group, the momentum and the weight decay that are applied here."""
         self._velocities: dict[int, Tensor] = {}
 
     def reset(self) -> None:
         self._velocities.clear()
 
-    def apply(self, values: list[GroupValues], batch: int, live_workers: int) -> list[GroupValues]:
-        """Turns the gradient into what is pushed, and gives the values for the servers."""
+    def adapt(self, values: list[GroupValues], batch: int, live_workers: int) -> list[GroupValues]:
+        """The values for the servers. What is left out of them, `finish` applies."""
         scale = min((batch + 1) / self._warmup, 1) / math.sqrt(live_workers)
-        damped = []
-        for members, group in zip(self._sgd_groups, values, strict=True):
+        self._moved, damped = {}, []
+        for number, group in enumerate(values):
             changes: GroupValues = {"lr": group["lr"] * scale}
-            if members is not None and group["momentum"]:
-                self._add_momentum(members, group)
+            if self._is_sgd[number] and group["momentum"]:
+                decay = group["weight_decay"] * (-1 if group["maximize"] else 1)
+                self._moved[number] = group["momentum"], decay
                 changes["lr"] *= 1 - group["dampening"]
                 changes |= {"momentum": 0, "dampening": 0, "nesterov": False, "weight_decay": 0}
             damped.append(group | changes)
         return damped
 
-    @torch.no_grad()
-    def _add_momentum(self, members: list[int], group: GroupValues) -> None:
-        momentum = group["momentum"]
-        decay = group["weight_decay"] * (-1 if group["maximize"] else 1)
-        for index in members:
-            if self._gradient.present[index]:
-                gradient = self._gradient.views[index]
-                if decay:
-                    gradient.add_(self._replica.parameters[index], alpha=decay)
-                if index not in self._velocities:
-                    self._velocities[index] = torch.zeros_like(gradient)
-                velocity = self._velocities[index]
-                torch.add(gradient, velocity, alpha=momentum, out=velocity)
-                gradient.add_(velocity, alpha=momentum)
+    def finish(self, index: int, gradient: Tensor, view: Tensor) -> None:
+        """Turns one parameter's gradient into what is pushed."""
+        if (moved := self._moved.get(self._group_of[index])) is None:
+            copy_gradient(index, gradient, view)
+            return
+        if index not in self._velocities:
+            self._velocities[index] = torch.zeros_like(view)
+        weights = self._parameters[index].detach()
+        kernels.nesterov(gradient, self._velocities[index], weights, *moved, view)

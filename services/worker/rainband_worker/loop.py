@@ -1,6 +1,7 @@
 """The `run` object that a training loop is written on, and the built-in loop."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class TrainingRun:
         self._plan = batches.plan
         self._session: Session | None = None
         self._batch: int | None = None
+        self._rate = 0.0
         self._threads = torch.get_num_threads()
 
     @property
@@ -42,9 +44,17 @@ class TrainingRun:
 
     def batches(self) -> Iterator[Any]:
         """Whatever this worker is given, across all epochs."""
-        while (batch := self._next_batch()) is not None:
-            self._batch = batch
-            yield self._batches.take(batch)
+        while session := self._await_batch():
+            self._batch = batch = session.leased.popleft()
+            if not session.stopwatch.batches:
+                session.stopwatch.reset()
+            session.stopwatch.batches += 1
+            values = self._exchange.solver.values(self._plan.step_of(batch))
+            self._rate = values[0].get("lr", 0.0)
+            self._exchange.begin(batch, values)
+            with session.stopwatch.timing("data"):
+                loaded = self._batches.take(batch, [*session.leased, *session.work.upcoming])
+            yield loaded
             if self._batch is not None:
                 raise ModelError("run.step(loss) must be called once for each batch")
 
@@ -54,18 +64,16 @@ class TrainingRun:
         if batch is None or self._session is None:
             raise ModelError("run.step(loss) must be called once for each batch")
         exchange = self._exchange
-        values = exchange.solver.values(self._plan.step_of(batch))
         result = pb.BatchResult(
             batch=batch,
             loss=float(loss.detach() if isinstance(loss, Tensor) else loss),
             weight=weight_of(weight, len(self._plan.positions(batch))),
-            rate=values[0].get("lr", 0.0),
+            rate=self._rate,
         )
         if not result.weight:  # a mean over nothing, which is usually NaN
             exchange.replica.clear_gradients()
         try:
-            exchange.absorb(result, values)
-            exchange.replica.clear_gradients()
+            exchange.absorb(result)
             if self._orders.leaving:
                 exchange.hand_in(pb.WANT_UNSPECIFIED)
                 raise Dismissed
@@ -73,10 +81,18 @@ class TrainingRun:
                 exchange.hand_in(pb.WANT_WORK)
         except SessionLost as lost:
             self._lose(lost)
+        exchange.replica.clear_gradients()
 
-    def _next_batch(self) -> int | None:
+    def backward(self, loss: Tensor) -> None:
+        """As `loss.backward()` right before `step`, which lets the push start meanwhile."""
+        self._exchange.expect_backward()
+        loss.backward()
+
+    def _await_batch(self) -> Session | None:
+        """The session, once it has a training batch; None when there are no more."""
         while True:
             if self._orders.leaving and not self._exchange.results:
+                self._exchange.settle()
                 raise Dismissed
             if (threads := self._orders.current.threads) != self._threads:
                 self._threads = threads
@@ -87,20 +103,22 @@ class TrainingRun:
                     self._session = None
                     return None
                 if not session.work.HasField("snapshot"):
-                    return session.leased.popleft()
+                    return session
                 self._exchange.ask(self._evaluator.score(session))
             except SessionLost as lost:
                 self._lose(lost)
 
     def _join(self) -> Session:
         session = self._session = self._membership.join()
-        session.while_waiting = lambda: self._batches.prefetch(
-            [*session.leased, *session.work.upcoming]
-        )
-        self._exchange.replica.clear_gradients()
+        session.while_waiting = partial(self._prefetch, session)
         self._exchange.join(session)
+        self._exchange.replica.shut_out_servers()
         self._exchange.ask()
         return session
+
+    def _prefetch(self, session: Session) -> None:
+        with session.stopwatch.timing("data"):
+            self._batches.prefetch(session.work.upcoming)
 
     def _lose(self, lost: SessionLost) -> None:
         self._session = None
@@ -110,5 +128,6 @@ class TrainingRun:
 def built_in_loop(run: TrainingRun, objective: Objective) -> None:
     for batch in run.batches():
         loss, weight = objective.loss(run.model, batch)
-        loss.backward()
+        if weight_of(weight, 1):
+            run.backward(loss)
         run.step(loss, weight)

@@ -5,6 +5,7 @@ import time
 from rainband.errors import AuthError, LimitError, SpecError, UnreachableError
 from rainband.layout import Layout
 from rainband.security import Security
+from rainband.spec import RunSpec
 from rainband_worker.orders import Orders
 from rainband_worker.session import Session
 from rainband_worker.stream import SessionLost
@@ -14,8 +15,11 @@ _UNREACHABLE_SECONDS = 30.0
 
 
 class Membership:
-    def __init__(self, orders: Orders, layout: Layout, security: Security, name: str) -> None:
+    def __init__(
+        self, orders: Orders, layout: Layout, spec: RunSpec, security: Security, name: str
+    ) -> None:
         self._orders, self._layout, self._security, self._name = orders, layout, security, name
+        self._spec = spec
         self._session: Session | None = None
 
     def join(self) -> Session:
@@ -27,7 +31,7 @@ class Membership:
             generation = assignment.placement.generation
             if not generation:
                 continue
-            self._session = Session(assignment.placement, self._layout, self._security)
+            self._session = Session(assignment.placement, self._layout, self._spec, self._security)
             self._orders.watch(self._session)
             try:
                 self._session.open(assignment.run_id, assignment.seat, self._name)

@@ -6,31 +6,48 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from rainband.codecs import pull_codec
 from rainband.errors import ModelError
 from rainband.flat import Flat
 from rainband.layout import Layout
+from rainband.spec import RunSpec
 from rainband.v1.run_pb2 import Blueprint
 from rainband_worker.inventory import Inventory
+from rainband_worker.parcel import Parcel
 
 
 class Replica:
-    def __init__(self, module: nn.Module, inventory: Inventory, blueprint: Blueprint) -> None:
+    def __init__(
+        self, module: nn.Module, inventory: Inventory, blueprint: Blueprint, spec: RunSpec
+    ) -> None:
+        # A codec changes the arithmetic, which should not depend on where the servers are.
+        self._shared = spec.transport == "auto" and spec.compression == "none"
+        self.pulls_changes = pull_codec(spec) is not None
+        """A pull then adds to the last one, which must have been kept as it came."""
+        self._parcels: list[Parcel] = []
         self.module = module
         self.parameters = list(inventory.parameters.values())
         self.layout = Layout(blueprint.parameters)
-        self.weights = Flat(self.layout.whole)
+        self.weights = self.new_parcel()
         """The parameters are views of it, so a pull lands in the model without a copy."""
         self._live_on(self.weights)
         # Modules may replace a buffer instead of changing it, so buffers are found by name.
         paths = (name.rpartition(".") for name in inventory.buffers)
         self._buffer_slots = [(module.get_submodule(path), name) for path, _, name in paths]
         self.buffer_span = Layout(blueprint.buffers).whole
-        self.served_buffers = Flat(self.buffer_span)
+        self.served_buffers = Parcel(self.buffer_span)
         """The servers' buffers, as of the last pull."""
-        self._own_buffers = Flat(self.buffer_span)
+        self._own_buffers = Parcel(self.buffer_span)
 
-    def new_flat(self) -> Flat:
-        return Flat(self.layout.whole)
+    def new_parcel(self) -> Parcel:
+        self._parcels.append(Parcel(self.layout.whole, self._shared))
+        return self._parcels[-1]
+
+    def shut_out_servers(self) -> None:
+        """A server that we have given up on may wake later and finish a write. Loses the values."""
+        for parcel in self._parcels:
+            if parcel.segment:
+                parcel.segment.renew()
 
     def views(self, flat: Flat) -> list[Tensor]:
         """A view for each parameter, in its shape."""
@@ -40,7 +57,7 @@ class Replica:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def changed_buffers(self) -> Flat | None:
+    def changed_buffers(self) -> Parcel | None:
         """The module's buffers, unless they are the servers' own."""
         if not self._buffer_slots:
             return None
@@ -75,7 +92,7 @@ class Replica:
             parameter.data = view
 
     @torch.no_grad()
-    def _gather_buffers(self) -> Flat:
+    def _gather_buffers(self) -> Parcel:
         for (module, name), view in zip(self._buffer_slots, self._own_buffers.pieces, strict=True):
             buffer = getattr(module, name)
             if buffer.numel() != view.numel():

@@ -4,33 +4,38 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
-from typing import Protocol
 
-from rainband import wire
+from rainband.codecs import push_codec
 from rainband.layout import Layout
 from rainband.security import Security
+from rainband.spec import RunSpec
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
+from rainband_worker.downlink import Destination
+from rainband_worker.parcel import Parcel
+from rainband_worker.stopwatch import Stopwatch
 from rainband_worker.stream import ShardStream
+from rainband_worker.uplink import Uplink
 
-_UNCUT = (wire.BUFFERS, wire.EXTRAS)
-
-
-class Targets(Protocol):
-    def __call__(self, part: str, size: int, /) -> memoryview:
-        """Where a pulled part goes: all of it, of which each shard fills its share."""
+Parts = Mapping[str, Parcel | bytes]
 
 
 class Session:
-    """Every method that talks raises SessionLost if a stream ends."""
+    """Every method that talks raises SessionLost if a stream ends. One thread at a time."""
 
-    def __init__(self, placement: Placement, layout: Layout, security: Security) -> None:
+    def __init__(
+        self, placement: Placement, layout: Layout, spec: RunSpec, security: Security
+    ) -> None:
         self.generation = placement.generation
         count = len(placement.addresses)
         self._layout = layout
-        self._spans = [layout.shard(shard, count) for shard in range(count)]
-        self._streams = [ShardStream(address, security) for address in placement.addresses]
+        self._collects_stats = spec.collect_stats
+        self._streams = [
+            ShardStream(address, layout.shard(shard, count), security)
+            for shard, address in enumerate(placement.addresses)
+        ]
+        self.stopwatch = Stopwatch()
+        self.uplink = Uplink(self._streams, push_codec(spec), self.stopwatch)
         self._readers = ThreadPoolExecutor(count)
         self._have: list[int | None] = [None] * count
         self._sequence = 0
@@ -42,6 +47,10 @@ class Session:
         self.leased: deque[int] = deque()
         """The batches of `work` that are still to do."""
         self.while_waiting: Callable[[], None] = lambda: None
+
+    @property
+    def shares_memory(self) -> bool:
+        return all(stream.shares_memory for stream in self._streams if stream.span.size)
 
     def open(self, run_id: str, seat: int, worker: str) -> None:
         hello = pb.Hello(
@@ -72,81 +81,84 @@ class Session:
         self._have = [None] * len(self._streams)
 
     def turn(
-        self,
-        turn: pb.Turn,
-        parts: Mapping[str, memoryview] | None = None,
-        pull_into: Targets | None = None,
+        self, turn: pb.Turn, parts: Parts | None = None, into: Destination | None = None
     ) -> pb.Reply:
         """Pushes `parts` with the turn, and pulls whatever has changed if given somewhere to."""
-        leader, *followers = self._streams
-        if parts:
-            self._sequence += 1
-            turn.push.sequence = self._sequence
-            for shard, stream in enumerate(self._streams):
-                sent = [
-                    stream.send_part(name, self._share(shard, name, memory))
-                    for name, memory in parts.items()
-                    if shard == 0 or name not in _UNCUT
-                ]
-                if shard == 0:
-                    turn.push.parts.extend(sent)
-                else:
-                    stage = pb.Stage(sequence=self._sequence, parts=sent)
-                    stream.send(pb.TrainRequest(stage=stage))
-            # Shard 0 commits on our word that the others have their shares.
-            for stream in followers:
-                stream.read_reply()
-        if pull_into is not None:
-            turn.fetch.CopyFrom(pb.Fetch(have=self._have[0]))
-        leader.send(pb.TrainRequest(turn=turn))
-        self.while_waiting()
-        self._waiting = True
-        reply = leader.read_reply()
-        self._waiting = False
-        self.live_workers = reply.live_workers
-        if turn.want in (pb.WANT_WORK, pb.WANT_MORE):
-            self.work, self.leased = reply.work, deque(reply.work.batches)
-        if pull_into is not None:
-            pulls = [pb.Pull(commit=reply.commit, fetch=pb.Fetch(have=v)) for v in self._have[1:]]
-            self._have = [each.version for each in self._collect(reply, pulls, pull_into)]
-            self.version = reply.version
-        elif parts:
-            for stream in followers:
-                stream.send(pb.TrainRequest(pull=pb.Pull(commit=reply.commit)))
-            for stream in followers:
-                stream.read_reply()
-        return reply
-
-    def pull_snapshot(self, snapshot: int, into: Targets) -> bool:
-        """False if the evaluation has been finished by others in the meantime."""
-        pull = pb.Pull(commit=snapshot, snapshot=snapshot)
-        leader, *followers = self._streams
-        leader.send(pb.TrainRequest(pull=pull))
-        replies = self._collect(leader.read_reply(), [pull] * len(followers), into)
-        return all(reply.parts for reply in replies)
-
-    def _collect(self, first: pb.Reply, pulls: list[pb.Pull], into: Targets) -> list[pb.Reply]:
-        """Reads the parts of shard 0's reply while the other shards answer their pulls."""
-
-        def target(shard: int, name: str, size: int) -> memoryview:
-            return self._share(shard, name, into(name, size))
-
-        def pull(shard: int, request: pb.Pull) -> pb.Reply:
-            stream = self._streams[shard]
-            stream.send(pb.TrainRequest(pull=request))
-            reply = stream.read_reply()
-            stream.read_parts(reply, partial(target, shard))
+        with self.stopwatch.timing("network"):
+            leader, *followers = self._streams
+            fetches = self._fetches(into) if into else [None] * len(self._streams)
+            if parts:
+                self._stage(turn.push, parts)
+            if fetches[0]:
+                turn.fetch.CopyFrom(fetches[0])
+            if self._collects_stats:
+                turn.stats.CopyFrom(self.stopwatch.read())
+            leader.send(pb.TrainRequest(turn=turn))
+            if turn.want == pb.WANT_WORK:
+                self.while_waiting()
+            self._waiting, sent_at = True, time.perf_counter()
+            reply = leader.read_reply()
+            self._waiting = False
+            self.stopwatch.waited(min(reply.held_seconds, time.perf_counter() - sent_at))
+            self.live_workers = reply.live_workers
+            if turn.want in (pb.WANT_WORK, pb.WANT_MORE):
+                self.take(reply.work)
+            if into or (parts and followers):
+                pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in fetches[1:]]
+                replies = self._collect(reply, pulls, into or Destination({}))
+                if into:
+                    self._have, self.version = [each.version for each in replies], reply.version
             return reply
 
-        others = [self._readers.submit(pull, *each) for each in enumerate(pulls, start=1)]
+    def take(self, work: pb.Work) -> None:
+        self.work, self.leased = work, deque(work.batches)
+
+    def pull_snapshot(self, snapshot: int, into: Destination) -> bool:
+        """False if the evaluation has been finished by others in the meantime."""
+        with self.stopwatch.timing("network"):
+            pulls = [
+                pb.Pull(commit=snapshot, snapshot=snapshot, fetch=f) for f in self._fetches(into)
+            ]
+            self._streams[0].send(pb.TrainRequest(pull=pulls[0]))
+            replies = self._collect(self._streams[0].read_reply(), pulls[1:], into)
+        return all(reply.parts for reply in replies)
+
+    def _fetches(self, into: Destination) -> list[pb.Fetch | None]:
+        pairs = zip(self._streams, self._have, strict=True)
+        return [pb.Fetch(have=have, into=into.segments(stream)) for stream, have in pairs]
+
+    def _stage(self, push: pb.Push, parts: Parts) -> None:
+        for name, value in parts.items():
+            self.uplink.send(name, value)
+        self._sequence += 1
+        own, *others = self.uplink.seal()
+        push.sequence = self._sequence
+        push.parts.extend(own)
+        for stream, theirs in zip(self._streams[1:], others, strict=True):
+            stream.send(pb.TrainRequest(stage=pb.Stage(sequence=self._sequence, parts=theirs)))
+        # Shard 0 commits on our word that the others have their shares.
+        for stream in self._streams[1:]:
+            stream.read_reply()
+
+    def _collect(self, first: pb.Reply, pulls: list[pb.Pull], into: Destination) -> list[pb.Reply]:
+        """Reads the parts of shard 0's reply while the other shards answer their pulls."""
+
+        def finish(stream: ShardStream) -> pb.Reply:
+            reply = stream.read_reply()
+            into.receive(stream, reply, self.stopwatch)
+            return reply
+
+        leader, *followers = self._streams
+        for stream, pull in zip(followers, pulls, strict=True):
+            stream.send(pb.TrainRequest(pull=pull))
+        if self.shares_memory:  # next to nothing arrives, so threads would only add delay
+            into.receive(leader, first, self.stopwatch)
+            return [first, *map(finish, followers)]
+        others = [self._readers.submit(finish, stream) for stream in followers]
         try:
-            self._streams[0].read_parts(first, partial(target, 0))
+            into.receive(leader, first, self.stopwatch)
             return [first, *(future.result() for future in others)]
         except BaseException:
             self.close()
             wait(others)  # none may still be writing when the next session pulls
             raise
-
-    def _share(self, shard: int, name: str, memory: memoryview) -> memoryview:
-        span = self._spans[shard]
-        return memory if name in _UNCUT else memory[span.start : span.start + span.size]

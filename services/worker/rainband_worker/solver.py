@@ -62,6 +62,10 @@ class Solver:
         for optimizer in self.optimizers:
             optimizer.step()
 
+    @property
+    def clips(self) -> bool:
+        return self._spec.clip_norm is not None or self._spec.clip_value is not None
+
     def clip(self, parameters: list[nn.Parameter]) -> None:
         """For one batch's gradient. A fully synchronous run clips on the servers instead."""
         if self._spec.clip_norm is not None:

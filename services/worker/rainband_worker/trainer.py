@@ -76,7 +76,9 @@ class Trainer:
         replica = exchange.replica
         evaluator = Evaluator(replica, self._batches, self._objective)
         settings = self._settings
-        membership = Membership(self._orders, replica.layout, settings.security, settings.name)
+        membership = Membership(
+            self._orders, replica.layout, self._spec, settings.security, settings.name
+        )
         run = TrainingRun(exchange, self._batches, evaluator, membership, self._orders)
         try:
             while True:
@@ -110,7 +112,7 @@ class Trainer:
         own = self._inventory.blueprint(self._batches.plan, self._solver)
         origin = self._inventory.origin()  # first, since a replica starts from zeros
         # Before founding, so that what the mode cannot train is refused here and not by a server.
-        replica = Replica(self._model, self._inventory, own)
+        replica = Replica(self._model, self._inventory, own, self._spec)
         exchange = make_exchange(self._batches.plan, replica, self._solver)
         if founding:
             self._found(own, origin)

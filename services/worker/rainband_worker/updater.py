@@ -5,7 +5,6 @@ has been there, the optimizer works on the plane itself. The rest goes in the ex
 named `parameter/kind/key`. An extra named `has/key` says which parameters use a plane.
 """
 
-import threading
 from copy import deepcopy
 from typing import Any
 
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor
 
 from rainband import wire
-from rainband.flat import Flat
+from rainband_worker.downlink import Destination
+from rainband_worker.parcel import Parcel
 from rainband_worker.replica import Replica
 from rainband_worker.solver import Solver
 
@@ -22,8 +22,8 @@ _NUMBERS = {"bool": (bool, torch.bool), "int": (int, torch.int64), "float": (flo
 
 
 class Updater:
-    def __init__(self, replica: Replica, solver: Solver) -> None:
-        self._replica = replica
+    def __init__(self, replica: Replica, solver: Solver, pulled: Destination) -> None:
+        self._replica, self._pulled = replica, pulled
         owners = {
             id(parameter): optimizer
             for optimizer in solver.optimizers
@@ -32,16 +32,14 @@ class Updater:
         }
         self._owners = [owners[id(parameter)] for parameter in replica.parameters]
         self._initial = deepcopy(self._states())  # not empty for Adagrad
-        self._planes: dict[str, tuple[Flat, list[Tensor]]] = {}
-        self._planes_lock = threading.Lock()
-        self._pulled_extras: bytearray | None = None
+        self._views: dict[str, list[Tensor]] = {}
 
     def reset(self) -> None:
         for state, initial in zip(self._states(), deepcopy(self._initial), strict=True):
             state.clear()
             state.update(initial)
 
-    def parts(self) -> dict[str, memoryview]:
+    def parts(self) -> dict[str, Parcel | bytes]:
         extras: dict[str, Tensor] = {}
         users: dict[str, list[int]] = {}
         states = self._states()
@@ -59,24 +57,18 @@ class Updater:
                     users.setdefault(key, [0] * len(states))[index] = 1
                 else:
                     extras[f"{index}/tensor/{key}"] = value.detach().cpu().clone().contiguous()
-        parts = {}
+        parts: dict[str, Parcel | bytes] = {}
         for key, used in users.items():
-            flat, views = self._plane(key)
+            parcel, views = self._plane(key)
             for view in (view for view, uses in zip(views, used, strict=True) if not uses):
                 view.zero_()
-            parts[wire.STATE + key] = flat.memory
+            parts[wire.STATE + key] = parcel
             extras[f"has/{key}"] = torch.tensor(used, dtype=torch.uint8)
-        return parts | ({wire.EXTRAS: memoryview(safetensors.torch.save(extras))} if extras else {})
-
-    def target(self, part: str, size: int) -> memoryview:
-        if part == wire.EXTRAS:
-            self._pulled_extras = bytearray(size)
-            return memoryview(self._pulled_extras)
-        return self._plane(part.removeprefix(wire.STATE))[0].memory
+        return parts | ({wire.EXTRAS: safetensors.torch.save(extras)} if extras else {})
 
     def adopt(self) -> None:
         """Takes on the state that the last pull brought, or a fresh one if it brought none."""
-        pulled, self._pulled_extras = self._pulled_extras, None
+        pulled, self._pulled.extras = self._pulled.extras, None
         if pulled is None:
             self.reset()
             return
@@ -100,9 +92,8 @@ class Updater:
         pairs = zip(self._owners, self._replica.parameters, strict=True)
         return [optimizer.state[parameter] for optimizer, parameter in pairs]
 
-    def _plane(self, key: str) -> tuple[Flat, list[Tensor]]:
-        with self._planes_lock:  # each shard's share is read by a thread of its own
-            if key not in self._planes:
-                flat = self._replica.new_flat()
-                self._planes[key] = flat, self._replica.views(flat)
-            return self._planes[key]
+    def _plane(self, key: str) -> tuple[Parcel, list[Tensor]]:
+        parcel = self._pulled.parcel(wire.STATE + key)
+        if key not in self._views:
+            self._views[key] = self._replica.views(parcel)
+        return parcel, self._views[key]

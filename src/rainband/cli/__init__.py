@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rainband.cli.stats import stats
 from rainband.cli.train import train
 from rainband.errors import RainbandError, SpecError
 from rainband.text import printable
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(stats)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""The flags that describe a run, for every command that starts one."""
+"""The flags that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,6 +36,11 @@ TlsCert = Annotated[
 TlsKey = Annotated[
     Path | None, _flag("--tls-key", "PEM", "That certificate's private key.", "RAINBAND_TLS_KEY")
 ]
+Coordinator = Annotated[
+    str | None,
+    _flag("--address", "HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS, or this machine."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Mode = Annotated[
     str | None, _flag("--mode", "MODE", "synchronous (default), downpour, elastic or averaging.")
 ]

@@ -84,6 +84,9 @@ class Elastic(_ModeSection):
     sync_freq: Whole = Field(
         default=0, ge=0, description="A worker's batches between exchanges. 0 is automatic: 8."
     )
+    overlap: Flag = Field(
+        default=True, description="Over a network, go on training while an exchange is in transit."
+    )
 
 
 class Averaging(_ModeSection):

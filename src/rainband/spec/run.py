@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator
 
@@ -13,7 +13,7 @@ from rainband.spec.layout import Layout
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
 from rainband.spec.params import copy_params
-from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Whole
+from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Section
 from rainband.spec.solver import Solver
 from rainband.spec.yaml_text import format_yaml, parse_yaml
@@ -26,6 +26,9 @@ _SYNONYMS = {
     "max_epochs": "epochs",
     "steps": "max_steps",
 }
+
+
+Compression = Literal["none", "bf16", "int8", "topk"]
 
 
 class Eval(Section):
@@ -109,6 +112,25 @@ class RunSpec(Section):
     weights: FilePath | None = Field(
         default=None, description="Starting weights: a safetensors file or a PyTorch state dict."
     )
+    transport: Annotated[Literal["auto", "grpc"], one_of(("auto", "grpc"))] = Field(
+        default="auto",
+        description="auto uses shared memory between a worker and a server on one host.",
+    )
+    compression: Annotated[Compression, one_of(get_args(Compression))] = Field(
+        default="none", description="A lossy encoding of pushes and, except for topk, of pulls."
+    )
+    topk_fraction: Number = Field(
+        default=0.01, gt=0, le=0.25, description="The share of a push's values that topk sends."
+    )
+    prefetch: Whole = Field(
+        default=2, ge=0, le=64, description="Batches that a worker loads ahead. 0 is none."
+    )
+    loader_workers: Whole = Field(
+        default=0, ge=0, le=64, description="Processes that load batches for each worker."
+    )
+    collect_stats: Flag = Field(
+        default=False, description="Record where the time goes, for `rainband stats`."
+    )
 
     if TYPE_CHECKING:
         # The constructor takes more than the fields' own types: mode="elastic", model=Path(...).
@@ -182,6 +204,12 @@ class RunSpec(Section):
         if self.min_workers > self.workers:
             advice = f"it must be at most workers, which is {self.workers}"
             yield messages.bad_value("min_workers", self.min_workers, advice)
+        if self.compression != "none" and getattr(self.mode, "deterministic", False):
+            advice = "what it rounds away stays with each worker, so deterministic needs none"
+            yield messages.bad_value("compression", self.compression, advice)
+        if self.compression != "topk" and self.topk_fraction != 0.01:
+            advice = f"it applies to compression topk, not {self.compression}"
+            yield messages.bad_value("topk_fraction", self.topk_fraction, advice)
 
 
 def _without_unset(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -144,6 +144,7 @@ class ShardReport(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -153,6 +154,10 @@ class ShardReport(_message.Message):
     """What training is waiting for, in words, if it is."""
     @_builtins.property
     def failure(self) -> _run_pb2.Failure: ...
+    @_builtins.property
+    def stats(self) -> _run_pb2.ShardStats:
+        """With `collect_stats`."""
+
     @_builtins.property
     def progress(self) -> _run_pb2.Progress:
         """The rest comes from shard 0 alone."""
@@ -167,13 +172,14 @@ class ShardReport(_message.Message):
         run_id: _builtins.str = ...,
         generation: _builtins.int = ...,
         failure: _run_pb2.Failure | None = ...,
+        stats: _run_pb2.ShardStats | None = ...,
         progress: _run_pb2.Progress | None = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
         reason: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -436,6 +442,7 @@ class CheckpointPart(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
@@ -447,6 +454,10 @@ class CheckpointPart(_message.Message):
     """The generation trains no further: it has finished, or was halted."""
     complete: _builtins.bool
     """Every batch is settled and the final evaluation is done."""
+    @_builtins.property
+    def stats(self) -> _run_pb2.ShardStats:
+        """With `collect_stats`."""
+
     @_builtins.property
     def progress(self) -> _run_pb2.Progress:
         """The rest comes from shard 0 alone."""
@@ -461,14 +472,15 @@ class CheckpointPart(_message.Message):
         generation: _builtins.int = ...,
         commit: _builtins.int = ...,
         shard: _builtins.int = ...,
+        stats: _run_pb2.ShardStats | None = ...,
         progress: _run_pb2.Progress | None = ...,
         last: _builtins.bool = ...,
         complete: _builtins.bool = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "complete", b"complete", "generation", b"generation", "last", b"last", "points", b"points", "progress", b"progress", "shard", b"shard"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "complete", b"complete", "generation", b"generation", "last", b"last", "points", b"points", "progress", b"progress", "shard", b"shard", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

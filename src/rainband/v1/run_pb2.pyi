@@ -81,6 +81,7 @@ class Run(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     SERVERS_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -102,6 +103,10 @@ class Run(_message.Message):
 
     @_builtins.property
     def servers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def stats(self) -> Global___RunStats:
+        """With `collect_stats`, once training has begun."""
+
     def __init__(
         self,
         *,
@@ -115,10 +120,11 @@ class Run(_message.Message):
         workers: _abc.Iterable[_builtins.str] | None = ...,
         servers: _abc.Iterable[_builtins.str] | None = ...,
         submitted_at: _builtins.float = ...,
+        stats: Global___RunStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -247,6 +253,171 @@ class Point(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Point: _TypeAlias = Point  # noqa: Y015
+
+@_typing.final
+class RunStats(_message.Message):
+    """Totals by node, over all generations: work that was rolled back took its time too."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: _builtins.int
+    SERVERS_FIELD_NUMBER: _builtins.int
+    MEAN_STALENESS_FIELD_NUMBER: _builtins.int
+    MAX_STALENESS_FIELD_NUMBER: _builtins.int
+    mean_staleness: _builtins.float
+    """How many updates old the weights behind a push were, over the pushes that counted."""
+    max_staleness: _builtins.int
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStats]: ...
+    @_builtins.property
+    def servers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServerStats]: ...
+    def __init__(
+        self,
+        *,
+        workers: _abc.Iterable[Global___WorkerStats] | None = ...,
+        servers: _abc.Iterable[Global___ServerStats] | None = ...,
+        mean_staleness: _builtins.float = ...,
+        max_staleness: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_staleness", b"max_staleness", "mean_staleness", b"mean_staleness", "servers", b"servers", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunStats: _TypeAlias = RunStats  # noqa: Y015
+
+@_typing.final
+class ServerStats(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    APPLYING_SECONDS_FIELD_NUMBER: _builtins.int
+    BYTES_IN_FIELD_NUMBER: _builtins.int
+    BYTES_OUT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    applying_seconds: _builtins.float
+    bytes_in: _builtins.int
+    bytes_out: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        applying_seconds: _builtins.float = ...,
+        bytes_in: _builtins.int = ...,
+        bytes_out: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServerStats: _TypeAlias = ServerStats  # noqa: Y015
+
+@_typing.final
+class WorkerStats(_message.Message):
+    """Where one worker's time went, from its first batch on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    DATA_SECONDS_FIELD_NUMBER: _builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
+    ENCODING_SECONDS_FIELD_NUMBER: _builtins.int
+    NETWORK_SECONDS_FIELD_NUMBER: _builtins.int
+    WAITING_SECONDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    batches: _builtins.int
+    data_seconds: _builtins.float
+    """Loading batches."""
+    compute_seconds: _builtins.float
+    """The user's model, evaluation included, and a replica's optimizer."""
+    encoding_seconds: _builtins.float
+    """Getting a push ready, and decoding pulls."""
+    network_seconds: _builtins.float
+    """In transfers that nothing overlapped."""
+    waiting_seconds: _builtins.float
+    """For other workers at a barrier, and for shard 0's update."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        batches: _builtins.int = ...,
+        data_seconds: _builtins.float = ...,
+        compute_seconds: _builtins.float = ...,
+        encoding_seconds: _builtins.float = ...,
+        network_seconds: _builtins.float = ...,
+        waiting_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "encoding_seconds", b"encoding_seconds", "name", b"name", "network_seconds", b"network_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerStats: _TypeAlias = WorkerStats  # noqa: Y015
+
+@_typing.final
+class ShardStats(_message.Message):
+    """One shard's totals in one generation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StalenessEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    APPLYING_SECONDS_FIELD_NUMBER: _builtins.int
+    BYTES_IN_FIELD_NUMBER: _builtins.int
+    BYTES_OUT_FIELD_NUMBER: _builtins.int
+    STALENESS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    applying_seconds: _builtins.float
+    bytes_in: _builtins.int
+    """On the stream; shared memory counts for nothing."""
+    bytes_out: _builtins.int
+    @_builtins.property
+    def staleness(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """From shard 0: the pushes that counted, by how many updates old their weights were."""
+
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStats]:
+        """From shard 0: one for each session that it has had."""
+
+    def __init__(
+        self,
+        *,
+        applying_seconds: _builtins.float = ...,
+        bytes_in: _builtins.int = ...,
+        bytes_out: _builtins.int = ...,
+        staleness: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        workers: _abc.Iterable[Global___WorkerStats] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "staleness", b"staleness", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardStats: _TypeAlias = ShardStats  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):

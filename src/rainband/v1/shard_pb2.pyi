@@ -13,6 +13,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from rainband.v1 import run_pb2 as _run_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -23,6 +24,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Codec:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CodecEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Codec.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CODEC_UNSPECIFIED: _Codec.ValueType  # 0
+    """As they are, like the bytes of every other dtype."""
+    CODEC_BF16: _Codec.ValueType  # 1
+    """n bfloat16 values."""
+    CODEC_INT8: _Codec.ValueType  # 2
+    """A float32 scale for each block of 256 values, then n int8 levels. A value is level × scale."""
+    CODEC_TOPK: _Codec.ValueType  # 3
+    """k int32 positions, then their k float32 values. The rest are 0."""
+
+class Codec(_Codec, metaclass=_CodecEnumTypeWrapper):
+    """How a chunk's `data` holds n float32 values. Everything is little-endian."""
+
+CODEC_UNSPECIFIED: Codec.ValueType  # 0
+"""As they are, like the bytes of every other dtype."""
+CODEC_BF16: Codec.ValueType  # 1
+"""n bfloat16 values."""
+CODEC_INT8: Codec.ValueType  # 2
+"""A float32 scale for each block of 256 values, then n int8 levels. A value is level × scale."""
+CODEC_TOPK: Codec.ValueType  # 3
+"""k int32 positions, then their k float32 values. The rest are 0."""
+Global___Codec: _TypeAlias = Codec  # noqa: Y015
 
 class _Want:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -90,6 +119,9 @@ class TrainRequest(_message.Message):
     TURN_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    WITHDRAW_FIELD_NUMBER: _builtins.int
+    DOORBELL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
     @_builtins.property
@@ -102,6 +134,18 @@ class TrainRequest(_message.Message):
     def stage(self) -> Global___Stage: ...
     @_builtins.property
     def pull(self) -> Global___Pull: ...
+    @_builtins.property
+    def share(self) -> Global___Segment:
+        """Answered with `shared`."""
+
+    @_builtins.property
+    def withdraw(self) -> Global___Withdraw:
+        """Not answered."""
+
+    @_builtins.property
+    def doorbell(self) -> Global___Doorbell:
+        """Answered with `server_pid`."""
+
     def __init__(
         self,
         *,
@@ -111,12 +155,15 @@ class TrainRequest(_message.Message):
         turn: Global___Turn | None = ...,
         stage: Global___Stage | None = ...,
         pull: Global___Pull | None = ...,
+        share: Global___Segment | None = ...,
+        withdraw: Global___Withdraw | None = ...,
+        doorbell: Global___Doorbell | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "pull", b"pull", "stage", b"stage", "turn", b"turn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "pull", b"pull", "stage", b"stage", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -157,22 +204,109 @@ class Chunk(_message.Message):
 
     PART_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    CODEC_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    ADD_FIELD_NUMBER: _builtins.int
     part: _builtins.str
     offset: _builtins.int
     """Bytes from the start of this shard's share of the part. Chunks may come in any order."""
+    codec: Global___Codec.ValueType
+    size: _builtins.int
+    """With a codec: the bytes of float32 values that the chunk stands for."""
+    add: _builtins.bool
+    """With a codec, in a pull: add the values to those of the version that the worker holds."""
     def __init__(
         self,
         *,
         part: _builtins.str = ...,
         offset: _builtins.int = ...,
+        codec: Global___Codec.ValueType = ...,
+        size: _builtins.int = ...,
+        add: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "codec", b"codec", "offset", b"offset", "part", b"part", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
+@_typing.final
+class Segment(_message.Message):
+    """Offers a worker's own buffer, laid out as the weights are, to a server on the same host. It is
+    a memfd that is sealed against shrinking, and the server opens it as /proc/PID/fd/DESCRIPTOR.
+    The server touches it only between a request that names it and the end of that turn.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The memfd's name: `rainband-` and 32 random hex digits."""
+    pid: _builtins.int
+    descriptor: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        descriptor: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor", b"descriptor", "name", b"name", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Doorbell(_message.Message):
+    """Offers an abstract Unix socket to a server that shares the worker's memory. If it connects, all
+    later messages go that way, each after its length as a little-endian uint32. The stream stays
+    open: the session ends with it, and an error is its status.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """`rainband-` and 32 random hex digits."""
+    pid: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pid: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Doorbell: _TypeAlias = Doorbell  # noqa: Y015
+
+@_typing.final
+class Withdraw(_message.Message):
+    """Takes back the chunks sent since the last push."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Withdraw: _TypeAlias = Withdraw  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
@@ -180,18 +314,26 @@ class Part(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     size: _builtins.int
     """Its chunks cover exactly this many bytes."""
+    segment: _builtins.str
+    """In a push: it has no chunks, and lies in this segment."""
+    shared: _builtins.bool
+    """In a reply: it has no chunks, and has been written where `Fetch.into` said."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         size: _builtins.int = ...,
+        segment: _builtins.str = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "segment", b"segment", "shared", b"shared", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,7 +415,11 @@ class Turn(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     WANT_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
+    LEASE_AHEAD_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
+    lease_ahead: _builtins.bool
+    """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -282,6 +428,10 @@ class Turn(_message.Message):
     def fetch(self) -> Global___Fetch:
         """Sends this shard's weights as well, if they have changed."""
 
+    @_builtins.property
+    def stats(self) -> _run_pb2.WorkerStats:
+        """With `collect_stats`: this session's totals so far."""
+
     def __init__(
         self,
         *,
@@ -289,10 +439,12 @@ class Turn(_message.Message):
         scores: _abc.Iterable[Global___Score] | None = ...,
         want: Global___Want.ValueType = ...,
         fetch: Global___Fetch | None = ...,
+        stats: _run_pb2.WorkerStats | None = ...,
+        lease_ahead: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "scores", b"scores", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "lease_ahead", b"lease_ahead", "push", b"push", "scores", b"scores", "stats", b"stats", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -302,17 +454,43 @@ Global___Turn: _TypeAlias = Turn  # noqa: Y015
 class Fetch(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class IntoEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     HAVE_FIELD_NUMBER: _builtins.int
+    INTO_FIELD_NUMBER: _builtins.int
     have: _builtins.int
     """The version that the worker holds, if it holds one."""
+    @_builtins.property
+    def into(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By part, the segment to write it to."""
+
     def __init__(
         self,
         *,
         have: _builtins.int | None = ...,
+        into: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "have", b"have"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "have", b"have"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "have", b"have", "into", b"into"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__have: _TypeAlias = _typing.Literal["have"]  # noqa: Y015
     _WhichOneofArgType__have: _TypeAlias = _typing.Literal["_have", b"_have"]  # noqa: Y015
@@ -333,6 +511,7 @@ class Push(_message.Message):
     DIVERGED_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
     GROUPS_JSON_FIELD_NUMBER: _builtins.int
+    KEEP_LEASES_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     version: _builtins.int
     """The oldest version of the weights that went into it."""
@@ -342,6 +521,8 @@ class Push(_message.Message):
     """Gradient modes: one byte for each parameter, 1 if it has a gradient. Empty if all do."""
     groups_json: _builtins.str
     """Gradient modes: the values of every optimizer group for this step, as a JSON list."""
+    keep_leases: _builtins.bool
+    """The worker is already busy with its next lease. Otherwise a push ends all its leases."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -356,10 +537,11 @@ class Push(_message.Message):
         diverged: _builtins.bool = ...,
         mask: _builtins.bytes = ...,
         groups_json: _builtins.str = ...,
+        keep_leases: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "diverged", b"diverged", "groups_json", b"groups_json", "mask", b"mask", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -509,6 +691,9 @@ class Reply(_message.Message):
     VERDICT_FIELD_NUMBER: _builtins.int
     LIVE_WORKERS_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    HELD_SECONDS_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    SERVER_PID_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     session: _builtins.int
@@ -517,6 +702,12 @@ class Reply(_message.Message):
     """The newest commit."""
     verdict: Global___Verdict.ValueType
     live_workers: _builtins.int
+    held_seconds: _builtins.float
+    """How long the turn took on the server, at the barrier and in the update."""
+    shared: _builtins.bool
+    """To `share`, from any shard: the segment is mapped."""
+    server_pid: _builtins.int
+    """To `doorbell`, from any shard: the process that has connected, or 0."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The chunks of these parts follow. None if the worker's weights are current."""
@@ -533,10 +724,13 @@ class Reply(_message.Message):
         verdict: Global___Verdict.ValueType = ...,
         live_workers: _builtins.int = ...,
         work: Global___Work | None = ...,
+        held_seconds: _builtins.float = ...,
+        shared: _builtins.bool = ...,
+        server_pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "live_workers", b"live_workers", "parts", b"parts", "session", b"session", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

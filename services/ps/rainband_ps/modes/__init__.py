@@ -19,4 +19,4 @@ def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:
         case "elastic":
             return ElasticRule(mode, centre)
         case "averaging":
-            return AveragingRule(mode, centre)
+            return AveragingRule(mode, plan.spec.compression != "none", centre)

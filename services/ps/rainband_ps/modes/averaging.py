@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from rainband import wire
+from rainband.flat import Flat
 from rainband.spec import Averaging
 from rainband_ps.centre import BufferMean, Centre, Tensors, fill, named
 from rainband_ps.commits import Accept, Update
@@ -20,11 +21,10 @@ from rainband_ps.updater import UpdaterMean
 
 
 class AveragingRule(Rule):
-    part = wire.WEIGHTS
-
-    def __init__(self, mode: Averaging, centre: Centre) -> None:
+    def __init__(self, mode: Averaging, compressed: bool, centre: Centre) -> None:
         super().__init__(centre)
         self.pacing = Pacing(round_steps=mode.sync_freq, lease=None)
+        self.part = wire.CHANGE if compressed else wire.WEIGHTS
         self._mode = mode
         self._replicas = Mean(centre.weights)
         self._buffers = BufferMean(centre)
@@ -40,12 +40,12 @@ class AveragingRule(Rule):
         self._buffers.apply()
         self._updater.apply()
         rate, momentum = self._mode.outer_lr, self._mode.outer_momentum
-        if rate == 1 and not momentum:
+        if rate == 1 and not momentum and self.part == wire.WEIGHTS:
             self._replicas.write_to(self.centre.master)
             return
         means = self._replicas.result().regions
         for index, centre in enumerate(self.centre.master.regions):
-            change = means[index].sub_(centre)
+            change = means[index].sub_(centre) if self.part == wire.WEIGHTS else means[index]
             if self._velocity is not None:
                 velocity = self._velocity.regions[index].mul_(momentum).add_(change)
                 change.add_(velocity, alpha=momentum)
@@ -67,7 +67,7 @@ class AveragingRule(Rule):
         super().check(staged)
         self._updater.check(staged)
 
-    def published(self) -> dict[str, memoryview]:
+    def published(self) -> dict[str, Flat | bytes]:
         return self._updater.published()
 
     def state(self) -> Tensors:

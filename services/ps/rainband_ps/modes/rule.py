@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from rainband.errors import SpecError
+from rainband.flat import Flat
 from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.centre import Centre, Tensors
 from rainband_ps.commits import Accept, Update
@@ -58,7 +59,7 @@ class Rule(ABC):
         """Of the round's gradient, in blocks. Needed only with `pacing.measures_norm`."""
         return []
 
-    def published(self) -> dict[str, memoryview]:
+    def published(self) -> dict[str, Flat | bytes]:
         """The parts that a fetch gets besides weights and buffers."""
         return {}
 

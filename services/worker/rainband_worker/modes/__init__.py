@@ -17,6 +17,6 @@ def make_exchange(plan: Plan, replica: Replica, solver: Solver) -> Exchange:
         case "downpour":
             return DownpourExchange(mode, plan, replica, solver)
         case "elastic":
-            return ElasticExchange(mode, replica, solver)
+            return ElasticExchange(mode, plan.spec.compression == "topk", replica, solver)
         case "averaging":
-            return AveragingExchange(mode, replica, solver)
+            return AveragingExchange(mode, plan.spec.compression != "none", replica, solver)

@@ -3,10 +3,8 @@
 Dean et al., "Large Scale Distributed Deep Networks", 2012.
 """
 
-import json
 from collections.abc import Sequence
 
-from rainband import wire
 from rainband.optimizers import GroupValues
 from rainband.plan import Plan
 from rainband.spec import Downpour
@@ -22,8 +20,10 @@ class DownpourExchange(GradientExchange):
     def __init__(self, mode: Downpour, plan: Plan, replica: Replica, solver: Solver) -> None:
         super().__init__(replica, solver)
         self._n_fetch = mode.n_fetch
-        damped = mode.damping == "auto" and plan.spec.workers > 1
-        self._damping = Damping(plan, replica, solver, self.gradient) if damped else None
+        self._damping = None
+        if mode.damping == "auto" and plan.spec.workers > 1:
+            self._damping = Damping(plan, replica, solver)
+            self.finish = self._damping.finish
         self._since_fetch = 0
         self._oldest_version = 0
 
@@ -36,23 +36,35 @@ class DownpourExchange(GradientExchange):
         super().ask(scores)
         self._since_fetch = 0
 
-    def absorb(self, result: pb.BatchResult, values: list[GroupValues]) -> None:
+    def begin(self, batch: int, values: list[GroupValues]) -> None:
         if not self.results:
             self._oldest_version = self.session.version
+        if self._damping:
+            values = self._damping.adapt(values, batch, self.session.live_workers)
+        super().begin(batch, values)
+
+    def expect_backward(self) -> None:
+        if not self.solver.clips:
+            super().expect_backward()
+
+    def absorb(self, result: pb.BatchResult) -> None:
+        super().absorb(result)
         self.solver.clip(self.replica.parameters)
-        super().absorb(result, values)
         self._since_fetch += 1
-        if self._since_fetch >= self._n_fetch and self.session.leased:
-            # The module keeps its buffers, which have yet to be pushed.
-            self.session.turn(pb.Turn(), pull_into=self.target)
-            self._since_fetch = 0
+        if self.session.leased:
+            self.gradient.add()
+            self.replica.clear_gradients()
+            if self._since_fetch >= self._n_fetch:
+                # The module keeps its buffers, which have yet to be pushed.
+                self.session.turn(pb.Turn(), into=self.destination)
+                self.replica.weights.assign(self.centre)
+                self._since_fetch = 0
 
     def hand_in(self, want: pb.Want.ValueType) -> None:
-        mask, values, batch = self.gradient.finish(), self.values, self.results[-1].batch
-        push, parts = self.wrap(wire.GRADIENT, self.gradient.flat)
-        if self._damping and not push.diverged:
-            values = self._damping.apply(values, batch, self.session.live_workers)
-        push.mask, push.groups_json, push.version = mask, json.dumps(values), self._oldest_version
+        push, parts = self.wrap_gradient()
+        push.version = self._oldest_version
+        if self._damping and push.diverged:
+            self._damping.reset()
         turn = pb.Turn(push=push, want=want)
         if self._since_fetch >= self._n_fetch:
             self.pull(turn, parts)

@@ -1,31 +1,42 @@
 """What the modes' worker halves have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
 from rainband import wire
 from rainband.errors import ModelError
-from rainband.flat import Flat
 from rainband.optimizers import ELEMENT_WISE, GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker import kernels
-from rainband_worker.gradient import Gradient
+from rainband_worker.downlink import Destination
+from rainband_worker.gradient import Finish, Gradient, copy_gradient
+from rainband_worker.parcel import Parcel
 from rainband_worker.replica import Replica
 from rainband_worker.session import Session
 from rainband_worker.solver import Solver
 from rainband_worker.updater import Updater
 
+Wrapped = tuple[pb.Push, dict[str, Parcel | bytes]]
+
 
 class Exchange(ABC):
-    """The loop calls `absorb` after each batch, and `hand_in` when the lease is used up."""
+    """For each batch the loop calls `begin` and `absorb`; then `hand_in` if it was the last."""
 
     session: Session
 
-    def __init__(self, replica: Replica, solver: Solver) -> None:
+    def __init__(self, replica: Replica, solver: Solver, centre: Parcel | None = None) -> None:
         self.replica = replica
         self.solver = solver
+        self.centre = centre or replica.weights
+        """Where pulled weights go."""
+        self.destination = Destination(
+            {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_parcel
+        )
+        self.values: list[GroupValues] = []
         self.results: list[pb.BatchResult] = []
         """The batches since the last push."""
 
@@ -38,39 +49,49 @@ class Exchange(ABC):
         """Waits for work, when there is nothing to push."""
         self.pull(pb.Turn(scores=scores, want=pb.WANT_WORK))
 
-    @abstractmethod
-    def absorb(self, result: pb.BatchResult, values: list[GroupValues]) -> None:
-        """The batch's gradients are on the parameters, and `values` are those of its step."""
+    def begin(self, batch: int, values: list[GroupValues]) -> None:
+        """`values` are those of the batch's step."""
+        self.values = values
+
+    def expect_backward(self) -> None:
+        """The next backward pass is the batch's last, and nothing will touch its gradients."""
+        return
+
+    def absorb(self, result: pb.BatchResult) -> None:
+        """The batch's gradients are on the parameters."""
+        self.results.append(result)
 
     @abstractmethod
     def hand_in(self, want: pb.Want.ValueType) -> None: ...
 
-    def pull(self, turn: pb.Turn, parts: dict[str, memoryview] | None = None) -> pb.Reply:
+    def settle(self) -> None:
+        """Waits for whatever is under way in the background, so that the session is free."""
+        return
+
+    def pull(self, turn: pb.Turn, parts: dict[str, Parcel | bytes] | None = None) -> pb.Reply:
         """Takes a turn that leaves the replica equal to the centre."""
-        reply = self.session.turn(turn, parts, self.target)
+        reply = self.session.turn(turn, parts, self.destination)
+        self.replica.weights.assign(self.centre)
         self.replica.load_buffers(self.replica.served_buffers)
         return reply
 
-    def target(self, part: str, size: int) -> memoryview:
-        replica = self.replica
-        return (replica.served_buffers if part == wire.BUFFERS else replica.weights).memory
-
-    def wrap(self, part: str, flat: Flat) -> tuple[pb.Push, dict[str, memoryview]]:
+    def wrap(self, part: str, parcel: Parcel) -> Wrapped:
         """The push of the batches so far. It has no parts if anything in it is not finite."""
-        push = pb.Push(batches=self.results)
+        push = pb.Push(batches=self.results, version=self.session.version)
         self.results = []
-        if not kernels.is_finite(flat):
+        if not kernels.is_finite(parcel):
+            self.session.uplink.withdraw()
             push.diverged = True
             return push, {}
         buffers = self.replica.changed_buffers()
-        return push, {part: flat.memory} | ({wire.BUFFERS: buffers.memory} if buffers else {})
+        return push, {part: parcel, **({wire.BUFFERS: buffers} if buffers else {})}
 
 
 class GradientExchange(Exchange):
     """Pushes gradients, for the optimizer on the servers."""
 
     def __init__(self, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver)
+        super().__init__(replica, solver, replica.new_parcel() if replica.pulls_changes else None)
         for optimizer in solver.optimizers:
             name = type(optimizer).__name__
             if name not in ELEMENT_WISE or type(optimizer) is not getattr(torch.optim, name):
@@ -80,24 +101,36 @@ class GradientExchange(Exchange):
                     f"or one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
                 )
         self.gradient = Gradient(replica)
-        self.values: list[GroupValues] = []
+        self.finish: Finish = copy_gradient
 
-    def absorb(self, result: pb.BatchResult, values: list[GroupValues]) -> None:
+    def begin(self, batch: int, values: list[GroupValues]) -> None:
+        super().begin(batch, values)
         if not self.results:
             self.gradient.clear()
-        self.gradient.add()
-        self.results.append(result)
-        self.values = values
+
+    def expect_backward(self) -> None:
+        if not self.session.leased and self.session.uplink.has_sent(wire.GRADIENT):
+            offer = partial(self.session.uplink.offer, wire.GRADIENT, self.gradient.parcel)
+            self.gradient.finish_early(self.finish, offer)
+
+    def wrap_gradient(self) -> Wrapped:
+        with self.session.stopwatch.timing("encoding"):
+            mask = self.gradient.finish(self.finish)
+            if self.gradient.reopened:
+                self.session.uplink.withdraw()
+            push, parts = self.wrap(wire.GRADIENT, self.gradient.parcel)
+        push.mask, push.groups_json = mask, json.dumps(self.values)
+        return push, parts
 
 
 class ReplicaExchange(Exchange):
     """Trains the replica with an optimizer of its own."""
 
-    def __init__(self, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver)
-        self.updater = Updater(replica, solver)
+    def __init__(self, replica: Replica, solver: Solver, centre: Parcel | None) -> None:
+        super().__init__(replica, solver, centre)
+        self.updater = Updater(replica, solver, self.destination)
 
-    def absorb(self, result: pb.BatchResult, values: list[GroupValues]) -> None:
+    def absorb(self, result: pb.BatchResult) -> None:
+        super().absorb(result)
         self.solver.clip(self.replica.parameters)
-        self.solver.step(values)
-        self.results.append(result)
+        self.solver.step(self.values)

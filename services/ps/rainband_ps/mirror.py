@@ -1,0 +1,58 @@
+"""Lossy pulls, which send the change since the last one instead of the weights.
+
+A step changes a weight by far less than its size, so the change survives rounding where the
+weight would not. What the rounding misses is still there at the next pull.
+"""
+
+import threading
+from collections.abc import Iterator
+
+from rainband import wire
+from rainband.chunks import Bucket, buckets, encode_flat
+from rainband.codecs import Codec
+from rainband.flat import Flat, bytes_of
+
+
+class Mirror:
+    """The weights as the workers that pull through it hold them."""
+
+    def __init__(self, weights: Flat, version: int, codec: Codec) -> None:
+        self._weights = weights
+        self._held = weights.clone()
+        self._buckets = buckets(weights.span, codec)
+        self._version = version
+        self._previous: int | None = None
+        self._frames: list[bytes] | None = None
+        """From the previous version to this one, as far as they have been needed."""
+        self._lock = threading.Lock()
+
+    def frames(self, have: int | None, version: int) -> Iterator[bytes]:
+        """Takes a worker to `version`, which is the weights' own until `finish` is called."""
+        if version != self._version:
+            self._version, self._previous, self._frames = version, self._version, []
+        if have is not None and have == self._previous:
+            return map(self._frame, range(len(self._buckets)))
+        self.finish()
+        return encode_flat(wire.WEIGHTS, self._held)
+
+    def finish(self) -> None:
+        """To be called before the weights change."""
+        if self._frames is not None and self._buckets:
+            self._frame(len(self._buckets) - 1)
+
+    def _frame(self, index: int) -> bytes:
+        with self._lock:
+            assert self._frames is not None
+            while len(self._frames) <= index:
+                self._frames.append(self._encode(self._buckets[len(self._frames)]))
+            return self._frames[index]
+
+    def _encode(self, bucket: Bucket) -> bytes:
+        if bucket.codec is None:
+            where = slice(bucket.offset, bucket.offset + bucket.size)
+            data = self._held.memory[where] = self._weights.memory[where]
+            return wire.encode_chunk(bucket.describe(wire.WEIGHTS), data)
+        held = bucket.floats(self._held.raw)
+        encoded = bucket.codec.encode(bucket.floats(self._weights.raw) - held)
+        bucket.codec.decode(encoded, held, add=True)
+        return wire.encode_chunk(bucket.describe(wire.WEIGHTS, add=True), bytes_of(encoded))

@@ -1,0 +1,87 @@
+"""Gets a shard's weights to its workers: through shared memory, as chunks, or encoded."""
+
+from collections.abc import Mapping
+from weakref import WeakSet
+
+from rainband import wire
+from rainband.chunks import encode_flat
+from rainband.codecs import Bf16, pull_codec
+from rainband.flat import Flat
+from rainband.spec import RunSpec
+from rainband.v1.shard_pb2 import Part
+from rainband_ps.centre import Centre
+from rainband_ps.mirror import Mirror
+from rainband_ps.modes.rule import Rule
+from rainband_ps.outgoing import Outgoing
+
+
+class Publisher:
+    """`into` gives, by part, the worker's own memory where it shares that with us."""
+
+    def __init__(self, spec: RunSpec, centre: Centre, rule: Rule) -> None:
+        self._centre, self._rule = centre, rule
+        self._codec = pull_codec(spec)
+        # Adam divides by its state, which would not survive being rounded to zero.
+        self._state_codec = None if spec.compression == "none" else Bf16()
+        self._mirrors: dict[int | None, Mirror] = {}
+        self._snapshots: dict[int, dict[str, Flat]] = {}
+        self._outgoing: WeakSet[Outgoing] = WeakSet()
+
+    def fetch(self, session: int, have: int | None, into: Mapping[str, Flat]) -> Outgoing:
+        """What has changed since version `have`."""
+        centre, outgoing = self._centre, Outgoing(self._centre.version)
+        if have == centre.version:
+            return outgoing
+        if self._codec is None:
+            _add(outgoing, wire.WEIGHTS, centre.weights, into)
+        else:
+            # Between barriers all workers hold one version, so one encoding serves them all.
+            key = None if self._rule.pacing.round_steps else session
+            if key not in self._mirrors:
+                self._mirrors[key] = Mirror(centre.weights, centre.version, self._codec)
+            frames = self._mirrors[key].frames(have, centre.version)
+            outgoing.add(Part(name=wire.WEIGHTS, size=centre.weights.span.size), frames)
+        if have is None or have < centre.buffers_version:
+            _add(outgoing, wire.BUFFERS, centre.buffers, into)
+        for name, value in self._rule.published().items():
+            if isinstance(value, bytes):
+                outgoing.add(Part(name=name, size=len(value)), wire.encode_part(name, value))
+            else:
+                _add(outgoing, name, value, into, self._state_codec)
+        self._outgoing.add(outgoing)
+        return outgoing
+
+    def fetch_snapshot(self, snapshot: int, into: Mapping[str, Flat]) -> Outgoing:
+        """Never encoded, so that an evaluation is of the real weights. Empty once it is over."""
+        outgoing = Outgoing(self._centre.version)
+        for name, flat in self._snapshots.get(snapshot, {}).items():
+            _add(outgoing, name, flat, into)
+        return outgoing
+
+    def snapshot(self, commit: int) -> None:
+        weights, buffers = self._centre.weights.clone(), self._centre.buffers.clone()
+        self._snapshots[commit] = {wire.WEIGHTS: weights, wire.BUFFERS: buffers}
+
+    def forget(self, snapshot: int) -> None:
+        del self._snapshots[snapshot]
+
+    def close(self, session: int) -> None:
+        self._mirrors.pop(session, None)
+
+    def before_update(self) -> None:
+        for outgoing in self._outgoing:
+            outgoing.freeze()
+        self._outgoing.clear()
+        for mirror in self._mirrors.values():
+            mirror.finish()
+
+
+def _add(
+    outgoing: Outgoing, name: str, flat: Flat, into: Mapping[str, Flat], codec: Bf16 | None = None
+) -> None:
+    if name in into:
+        outgoing.add_shared(
+            Part(name=name, size=flat.span.size, shared=True), flat.raw, into[name].raw
+        )
+    elif flat.span.size or name != wire.BUFFERS:
+        outgoing.add(Part(name=name, size=flat.span.size), encode_flat(name, flat, codec))

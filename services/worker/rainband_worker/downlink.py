@@ -1,0 +1,52 @@
+"""Where the parts of a pull go."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from rainband import chunks, wire
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.parcel import Parcel
+from rainband_worker.stopwatch import Stopwatch
+from rainband_worker.stream import ShardStream
+
+
+class Destination:
+    """`make` supplies a parcel for a part that `parcels` does not have yet."""
+
+    def __init__(
+        self, parcels: Mapping[str, Parcel], make: Callable[[], Parcel] | None = None
+    ) -> None:
+        self.parcels = dict(parcels)
+        self.extras: bytearray | None = None
+        """Set by a pull that brought some."""
+        self._make = make
+        self._lock = threading.Lock()
+
+    def parcel(self, part: str) -> Parcel:
+        with self._lock:  # each shard's share is read by a thread of its own
+            if part not in self.parcels and self._make:
+                self.parcels[part] = self._make()
+            return self.parcels[part]
+
+    def segments(self, stream: ShardStream) -> dict[str, str]:
+        """By part, the memory that this server can write to itself."""
+        names = {part: stream.segment_for(parcel) for part, parcel in self.parcels.items()}
+        return {part: name for part, name in names.items() if name}
+
+    def receive(self, stream: ShardStream, reply: pb.Reply, stopwatch: Stopwatch) -> None:
+        """Reads the chunks that follow a reply."""
+        missing = 0
+        for part in reply.parts:
+            missing += 0 if part.shared else part.size
+            if part.name == wire.EXTRAS:
+                self.extras = bytearray()
+        while missing:
+            response, data = stream.read()
+            chunk = response.chunk
+            missing -= chunks.covered(chunk, data)
+            if self.extras is not None and chunk.part == wire.EXTRAS:
+                self.extras += data
+                continue
+            start = 0 if chunk.part in wire.UNCUT else stream.span.start
+            with stopwatch.timing("encoding" if chunk.codec else "network"):
+                chunks.unpack(chunk, data, self.parcel(chunk.part), start)

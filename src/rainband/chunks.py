@@ -1,0 +1,87 @@
+"""How a flat buffer is cut into chunks, and how a chunk, encoded or not, gets into one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rainband import wire
+from rainband.codecs import DECODERS, Codec
+from rainband.errors import SpecError
+from rainband.flat import Flat, bytes_of
+from rainband.layout import Span
+from rainband.net import CHUNK_BYTES
+from rainband.v1 import shard_pb2 as pb
+
+_ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES  # at most 1 MiB once encoded, and it stays in cache
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    """The bytes of a span that make one chunk."""
+
+    offset: int
+    size: int
+    codec: Codec | None
+
+    def floats(self, raw: Tensor) -> Tensor:
+        return raw[self.offset : self.offset + self.size].view(torch.float32)
+
+    def describe(self, part: str, add: bool = False) -> pb.Chunk:
+        if self.codec is None:
+            return pb.Chunk(part=part, offset=self.offset)
+        return pb.Chunk(part=part, offset=self.offset, codec=self.codec.id, size=self.size, add=add)
+
+
+def buckets(span: Span, codec: Codec | None) -> list[Bucket]:
+    """Only float32 is encoded: other dtypes were chosen for their width."""
+    found = []
+    for region in span.regions:
+        own = codec if region.dtype == "F32" else None
+        stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
+        found += [Bucket(at, min(stride, end - at), own) for at in range(region.start, end, stride)]
+    return found
+
+
+def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[bytes]:
+    """Lazily, and without error feedback."""
+    for bucket in buckets(flat.span, codec):
+        if bucket.codec is None:
+            data = flat.memory[bucket.offset : bucket.offset + bucket.size]
+        else:
+            data = bytes_of(bucket.codec.encode(bucket.floats(flat.raw)))
+        yield wire.encode_chunk(bucket.describe(part), data)
+
+
+def covered(chunk: pb.Chunk, data: memoryview) -> int:
+    """How many bytes of its part a chunk stands for."""
+    return chunk.size if chunk.codec else len(data)
+
+
+def unpack(
+    chunk: pb.Chunk,
+    data: memoryview,
+    flat: Flat,
+    start: int = 0,
+    decoders: Mapping[int, Codec] = DECODERS,
+) -> None:
+    """Puts the chunk into the share of `flat` that begins at byte `start`."""
+    offset, size = start + chunk.offset, covered(chunk, data)
+    if offset + size > flat.span.size:
+        raise SpecError(
+            f"a chunk ends at byte {offset + size} of {chunk.part}, which has {flat.span.size}"
+        )
+    if not chunk.codec:
+        flat.memory[offset : offset + size] = data
+        return
+    floats = (r for r in flat.span.regions if r.dtype == "F32" and offset % 4 == size % 4 == 0)
+    if not any(r.start <= offset and offset + size <= r.start + r.size for r in floats):
+        raise SpecError(f"an encoded chunk of {chunk.part} does not cover float32 values")
+    if chunk.codec not in decoders:
+        raise SpecError(f"codec {chunk.codec} is unknown")
+    # The frame's bytes are neither aligned nor writable, so torch gets a copy.
+    encoded = torch.empty(len(data), dtype=torch.uint8)
+    bytes_of(encoded)[:] = data
+    out = Bucket(offset, size, None).floats(flat.raw)
+    decoders[chunk.codec].decode(encoded.to(out.device), out, chunk.add)

@@ -1,0 +1,93 @@
+"""Where a run's time went, and what would most speed it up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+ACTIVITIES = ("data", "compute", "encoding", "network", "waiting")
+_MOSTLY_COMPUTE = 0.8
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """`run.proto` says what counts towards each activity."""
+
+    name: str
+    batches: int = 0
+    data_seconds: float = 0.0
+    compute_seconds: float = 0.0
+    encoding_seconds: float = 0.0
+    network_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+    def seconds(self, activity: str) -> float:
+        return float(getattr(self, f"{activity}_seconds"))
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(map(self.seconds, ACTIVITIES))
+
+
+@dataclass(frozen=True)
+class ServerStats:
+    name: str
+    applying_seconds: float = 0.0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    """Shared memory counts towards neither."""
+
+
+@dataclass(frozen=True)
+class RunStats:
+    workers: tuple[WorkerStats, ...] = ()
+    servers: tuple[ServerStats, ...] = ()
+    mean_staleness: float = 0.0
+    """Of the pushes that counted, in updates."""
+    max_staleness: int = 0
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "RunStats":
+        workers = tuple(WorkerStats(**worker) for worker in fields["workers"])
+        servers = tuple(ServerStats(**server) for server in fields["servers"])
+        return cls(workers, servers, fields["mean_staleness"], fields["max_staleness"])
+
+
+def bottleneck(stats: RunStats, spec: Mapping[str, Any]) -> str:
+    """One sentence: the largest cost besides computing, and the setting that relieves it."""
+    total = sum(worker.total_seconds for worker in stats.workers)
+    if not total:
+        return "No worker has finished a batch yet."
+    shares = {a: sum(worker.seconds(a) for worker in stats.workers) / total for a in ACTIVITIES}
+    if (compute := shares.pop("compute")) >= _MOSTLY_COMPUTE:
+        return f"Workers compute for {compute:.0%} of their time; to go faster, raise workers."
+    activity = max(shares, key=shares.__getitem__)
+    if activity == "waiting":
+        applying = max((server.applying_seconds for server in stats.servers), default=0.0)
+        if applying > shares["waiting"] * total / len(stats.workers) / 2:
+            return _sentence(shares["waiting"], "waiting for updates", "raise shards or batch_size")
+    return _sentence(shares[activity], *_cause_and_remedy(activity, stats, spec))
+
+
+def _sentence(share: float, cause: str, remedy: str) -> str:
+    return f"Workers spend {share:.0%} of their time {cause}; {remedy}."
+
+
+def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -> tuple[str, str]:
+    mode, compressed = spec["mode"], spec["compression"] != "none"
+    fully_synchronous = (mode["type"], mode.get("sync_freq")) == ("synchronous", 1)
+    rarer = {
+        "synchronous": "raise batch_size, or use mode averaging",
+        "downpour": "raise mode.n_push and mode.n_fetch",
+    }.get(mode["type"], "raise mode.sync_freq")
+    if activity == "data":
+        return "loading data", "raise loader_workers"
+    if activity == "encoding":
+        return "preparing pushes", "set compression to none" if compressed else rarer
+    if activity == "network":
+        batches = max(sum(worker.batches for worker in stats.workers), 1)
+        if sum(server.bytes_in for server in stats.servers) / batches < 100_000:
+            return "on round trips", rarer
+        return "on the network", "raise shards" if compressed else "set compression to int8"
+    if fully_synchronous:
+        return "waiting for each other", "use mode downpour, which has no barrier"
+    return "waiting for each other", rarer
