@@ -35,6 +35,9 @@ def three_epochs(name: str, target: float, *settings: str) -> Case:
     return Case(name, target, "mlp.yaml", ("epochs=3", *settings))
 
 
+# What the first cases below reach; a lossy codec's target is a little under it.
+UNCOMPRESSED = {"synchronous": 0.880, "downpour": 0.882, "elastic": 0.875, "averaging": 0.879}
+
 CASES = [
     three_epochs("synchronous", 0.865, "mode.type=synchronous"),
     three_epochs("synchronous-every-2", 0.865, "mode.type=synchronous", "mode.sync_freq=2"),
@@ -43,6 +46,13 @@ CASES = [
     three_epochs("averaging", 0.865, "mode.type=averaging"),
     three_epochs("downpour-4", 0.85, "mode.type=downpour", "workers=4"),
     three_epochs("downpour-8", 0.85, "mode.type=downpour", "workers=8"),
+    *(
+        three_epochs(
+            f"{mode}-{codec}", plain - allowed, f"mode.type={mode}", f"compression={codec}"
+        )
+        for mode, plain in UNCOMPRESSED.items()
+        for codec, allowed in (("bf16", 0.005), ("int8", 0.005), ("topk", 0.01))
+    ),
     # These two targets come from the benchmark table published with the data set.
     Case("example-mlp", 0.883, "mlp.yaml"),
     Case("example-convnet", 0.916, "convnet.yaml"),
@@ -73,7 +83,7 @@ def measure(case: Case, extra_settings: list[str], out: Path) -> tuple[list[str]
         case.name,
         f"{summary['spec']['workers']}",
         f"{summary['spec']['epochs']}",
-        f"{case.target}",
+        f"{case.target:.3f}",
         f"{accuracy:.4f}",
         "met" if met else "**missed**",
         f"{summary['seconds']:.0f}",
@@ -100,7 +110,7 @@ def main() -> int:
     cases = [case for case in CASES if any(fnmatch(case.name, pattern) for pattern in patterns)]
     if args.list:
         for case in cases:
-            print(f"{case.name:<20} {case.target:<6} {case.spec}", *case.settings)
+            print(f"{case.name:<20} {case.target:<6.3f} {case.spec}", *case.settings)
         return 0
 
     with tempfile.TemporaryDirectory(prefix="rainband-accuracy-") as scratch:

@@ -1,0 +1,180 @@
+"""What Rainband is measured against: two PyTorch workers of one thread each, tuned.
+
+They get a fused optimizer, batches by one indexing operation, and the allocator settings of
+Rainband's own trainers. Run as a script, this is DistributedDataParallel under torchrun.
+"""
+
+import json
+import math
+import multiprocessing
+import os
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import workload
+from links import Host, enter
+from torch import nn
+from torch.distributed import rpc
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.nn.parallel import DistributedDataParallel
+
+from rainband.machine import keep_freed_memory
+
+WORKERS = 2
+_MOST_SECONDS = 900
+Step = Callable[[list[torch.Tensor]], None]
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["peers", "torch._dynamo"])
+
+
+@dataclass(frozen=True)
+class Job:
+    peer: str
+    """`limit`, `ddp`, `ddp-fp16`, `averager` or `rpc`."""
+    params: dict
+    steps: int
+    warmup: int
+    hosts: tuple[Host, ...] = ()
+    to_accuracy: bool = False
+    """Follow a cosine schedule, and report the test accuracy in place of the speed."""
+
+
+def run(job: Job) -> float:
+    """Samples a second after the warm-up."""
+    count = WORKERS + (job.peer == "rpc")
+    results, taken = _CONTEXT.SimpleQueue(), _CONTEXT.Value("i", 0)
+    start = _CONTEXT.Barrier(WORKERS)
+    processes = [
+        _CONTEXT.Process(target=_process, args=(job, rank, start, taken, results))
+        for rank in range(count)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(_MOST_SECONDS)
+        process.kill()
+        process.join()
+    if any(process.exitcode for process in processes):
+        raise RuntimeError(f"the peer {job.peer} failed")
+    if job.to_accuracy:
+        return results.get()
+    finished = sorted(moment for _ in range(WORKERS) for moment in results.get())
+    measured = finished[WORKERS * job.warmup - 1 :]
+    return (len(measured) - 1) * workload.BATCH_SIZE / (measured[-1] - measured[0])
+
+
+def _process(job: Job, rank: int, start, taken, results) -> None:
+    warnings.filterwarnings("ignore", "You are using a Backend")  # from inside torch's RPC
+    if job.hosts:
+        enter(job.hosts[rank])
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = (
+        "eth0" if job.hosts else "lo"
+    )
+    model, optimizer = _prepare(job.params)
+    rendezvous = f"file://{Path(job.params['scratch']) / 'rendezvous'}"
+    if job.peer == "rpc":
+        _Server.instance = _Server(model, optimizer)
+        options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous)
+        rpc.init_rpc(f"rank{rank}", rank=rank, world_size=WORKERS + 1, rpc_backend_options=options)
+    elif job.peer != "limit":
+        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=WORKERS)
+    if rank < WORKERS:
+        step, finished = _make_step(job, model, optimizer), []
+        start.wait()
+        for batch in _batches(job.params, rank):
+            if job.peer == "rpc":  # no barrier, so a fast worker takes more of the batches
+                with taken.get_lock():
+                    number, taken.value = taken.value // WORKERS, taken.value + 1
+            else:
+                number = len(finished)
+            if number >= job.steps:
+                break
+            if job.to_accuracy:
+                factor = (1 + math.cos(math.pi * number / job.steps)) / 2
+                optimizer.param_groups[0]["lr"] = workload.SOLVER["lr"] * factor
+            step(batch)
+            finished.append(time.monotonic())
+        results.put(workload.accuracy(model, job.params) if job.to_accuracy else finished)
+    if job.peer == "rpc":
+        rpc.shutdown()
+    else:
+        start.wait()
+        os._exit(0)  # gloo's own shutdown sometimes hangs
+
+
+def _prepare(params: dict) -> tuple[nn.Module, torch.optim.Optimizer]:
+    keep_freed_memory()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = workload.build_model(params)
+    return model, torch.optim.SGD(model.parameters(), **workload.SOLVER, fused=True)
+
+
+def _batches(params: dict, rank: int) -> Iterator[list[torch.Tensor]]:
+    tensors = workload.train_data(params).tensors
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        order = torch.randperm(len(tensors[0]), generator=generator)
+        for rows in order.split(workload.BATCH_SIZE)[rank::WORKERS]:
+            yield [tensor.index_select(0, rows) for tensor in tensors]
+
+
+def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+    parameters, network = list(model.parameters()), model
+    averager = PeriodicModelAverager(period=8) if job.peer == "averager" else None
+    if job.peer.startswith("ddp"):
+        network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        if job.peer == "ddp-fp16":
+            network.register_comm_hook(None, fp16_compress_hook)
+
+    def step(batch: list[torch.Tensor]) -> None:
+        workload.compute_loss(network, batch, job.params).backward()
+        if job.peer == "rpc":
+            gradients = [parameter.grad for parameter in parameters]
+            fresh = rpc.rpc_sync(f"rank{WORKERS}", _push_and_pull, (gradients,))
+            for parameter, weights in zip(parameters, fresh, strict=True):
+                parameter.data = weights
+        else:
+            optimizer.step()
+        if averager:
+            averager.average_parameters(parameters)
+        optimizer.zero_grad()
+
+    return step
+
+
+class _Server:
+    instance: "_Server"
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.parameters, self.optimizer = list(model.parameters()), optimizer
+        self.lock = threading.Lock()
+
+
+def _push_and_pull(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The weights are sent after the lock is let go, which spares a copy and may mix versions."""
+    server = _Server.instance
+    with server.lock:
+        for parameter, gradient in zip(server.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        server.optimizer.step()
+    return [parameter.data for parameter in server.parameters]
+
+
+if __name__ == "__main__":
+    first_steps = Job("ddp", json.loads(sys.argv[1]), steps=2, warmup=0)
+    dist.init_process_group("gloo")
+    take_step = _make_step(first_steps, *_prepare(first_steps.params))
+    for first in islice(_batches(first_steps.params, dist.get_rank()), first_steps.steps):
+        take_step(first)
+    dist.destroy_process_group()

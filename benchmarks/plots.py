@@ -1,0 +1,46 @@
+"""Draws the speed benchmark's ratios."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    peer: str
+    ratios: list[float]
+    rates: tuple[float, float]
+    target: float | None
+    is_peer: bool
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def is_met(self) -> bool:
+        return self.median >= (self.target or 0)
+
+
+def draw(scenes: dict[str, list[Bar]], path: Path) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+
+    heights = [len(bars) + 0.6 for bars in scenes.values()]
+    figure = Figure(figsize=(8, 0.3 * sum(heights) + 1.2), layout="constrained")
+    axes = figure.subplots(len(scenes), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axis, (title, bars) in zip(axes, scenes.items(), strict=True):
+        for row, bar in enumerate(bars):
+            axis.barh(row, bar.median, 0.7, color="#b8bec6" if bar.is_peer else "#3b7dd8")
+            axis.hlines(row, min(bar.ratios), max(bar.ratios), color="black", linewidth=1)
+            axis.text(max(bar.ratios) + 0.03, row, f"{bar.median:.2f}×", va="center", fontsize=8)
+        axis.set_yticks(range(len(bars)), [f"{b.label} ÷ {b.peer}" for b in bars], fontsize=8)
+        axis.invert_yaxis()
+        axis.axvline(1, color="black", linewidth=0.6, linestyle=":")
+        axis.set_title(title, loc="left", fontsize=10)
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[-1].set_xlabel("throughput as a ratio to the peer: median and range")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with mpl.rc_context({"svg.hashsalt": "rainband", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,166 @@
+"""Rainband's throughput beside its peers: on one host, with a straggler, and on slow links.
+
+Within a scene all contestants take turns, once for each repeat. A ratio is taken within each
+repeat, and the tables give medians and ranges. The exit status is 1 if a target is missed.
+
+    python benchmarks/speed.py [--repeats 5] [--only NAME] [--plots DIR] [SCENE ...]
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import contestant
+import links
+import peers
+import plots
+import workload
+
+PEERS = {
+    "limit": "no communication",
+    "ddp": "DDP",
+    "ddp-fp16": "DDP, fp16 hook",
+    "rpc": "torch RPC server",
+    "averager": "PeriodicModelAverager",
+}
+EVERY_8 = {"sync_freq": 8}
+SPECS = {
+    "synchronous": {},
+    "downpour": {"mode": "downpour"},
+    "elastic": {"mode": {"type": "elastic", **EVERY_8}},
+    "averaging": {"mode": {"type": "averaging", **EVERY_8}},
+    "synchronous, grpc": {"transport": "grpc"},
+    "synchronous, int8": {"compression": "int8"},
+}
+
+
+@dataclass(frozen=True)
+class Scene:
+    title: str
+    model: str
+    steps: int
+    warmup: int
+    contests: list[tuple[str, str, float | None]]
+    """Rainband's spec or a peer, the peer that it is held against, and the target ratio."""
+    straggler: bool = False
+    slow_links: bool = False
+
+
+def one_host(model: str, steps: int, warmup: int, sync: float, downpour: float | None) -> Scene:
+    contests = [
+        ("synchronous", "ddp", sync),
+        *([("synchronous, grpc", "ddp", 0.75)] if model == "L" else []),
+        ("downpour", "rpc", downpour),
+        ("elastic", "averager", 1.0),
+        ("averaging", "averager", 1.0),
+        ("limit", "ddp", None),
+    ]
+    return Scene(f"{model}, one host", model, steps, warmup, contests)
+
+
+SCENES = {
+    "S": one_host("S", 400, 48, sync=1.2, downpour=1.2),
+    "C": one_host("C", 32, 8, sync=1.0, downpour=None),
+    "L": one_host("L", 24, 8, sync=1.4, downpour=1.2),
+    "straggler": Scene(
+        "C, one worker 4× slower",
+        *("C", 18, 4),
+        [("synchronous", "ddp", 1.5), ("downpour", "ddp", 2.0), ("rpc", "ddp", None)],
+        straggler=True,
+    ),
+    "links": Scene(
+        "L, 1 Gbit/s links",
+        *("L", 13, 3),
+        [("synchronous, int8", "ddp", 1.5), ("ddp-fp16", "ddp", None)],
+        slow_links=True,
+    ),
+}
+
+
+def play(scene: Scene, repeats: int, only: list[str], data: str) -> dict[str, list[float]]:
+    """Each contestant's samples a second, by repeat."""
+    contests = [contest for contest in scene.contests if not only or contest[0] in only]
+    names = list(dict.fromkeys(name for contest in contests for name in contest[:2]))
+    params: dict = {"model": scene.model, "data": data}
+    speeds = defaultdict(list)
+    with ExitStack() as stack:
+        hosts, extra = [], {}
+        if scene.slow_links:
+            hosts = stack.enter_context(links.network(5))
+            state = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "state"
+            cluster = stack.enter_context(contestant.on_hosts(hosts, state))
+            extra = {"transport": "grpc", "shards": 2}
+        else:
+            cluster = stack.enter_context(contestant.one_host())
+
+        def measure(name: str) -> float:
+            with tempfile.TemporaryDirectory() as scratch:
+                own = params | {"scratch": scratch}
+                if name in PEERS:
+                    return peers.run(peers.Job(name, own, scene.steps, scene.warmup, tuple(hosts)))
+                return cluster.speed(own, scene.steps, scene.warmup, SPECS[name] | extra)
+
+        if scene.straggler:
+            params["delay"] = 3 * peers.WORKERS * workload.BATCH_SIZE / measure("limit")
+        for repeat in range(repeats):
+            for name in names[:: -1 if repeat % 2 else 1]:
+                speeds[name].append(measure(name))
+                print(f"{scene.title}: {name} {speeds[name][-1]:,.0f}/s", file=sys.stderr)
+    return speeds
+
+
+def compare(scene: Scene, speeds: dict[str, list[float]]) -> list[plots.Bar]:
+    bars = []
+    for name, peer, target in scene.contests:
+        if name in speeds and peer in speeds:
+            ratios = [
+                ours / theirs for ours, theirs in zip(speeds[name], speeds[peer], strict=True)
+            ]
+            rates = statistics.median(speeds[name]), statistics.median(speeds[peer])
+            label = PEERS.get(name, name)
+            bars.append(plots.Bar(label, PEERS[peer], ratios, rates, target, name in PEERS))
+    return bars
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("scenes", nargs="*", metavar="SCENE", help=f"of {', '.join(SCENES)}")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", action="append", default=[], choices=[*SPECS, *PEERS])
+    parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the ratios there")
+    args = parser.parse_args()
+    if unknown := set(args.scenes) - set(SCENES):
+        parser.error(f"there is no scene {unknown.pop()!r}")
+
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        data = contestant.prepare_data(Path(folder))
+        for scene in (SCENES[name] for name in args.scenes or SCENES):
+            if scene.slow_links and not links.available():
+                print(f"left out {scene.title}: it needs root, ip and tc", file=sys.stderr)
+            else:
+                results[scene.title] = compare(scene, play(scene, args.repeats, args.only, data))
+
+    print("| scene | contestant | samples/s | against | samples/s | ratio | range | target |")
+    print("| --- " * 8 + "|")
+    for title, bars in results.items():
+        for bar in bars:
+            target = f"{bar.target}{'' if bar.is_met else ', **missed**'}" if bar.target else ""
+            print(
+                f"| {title} | {bar.label} | {bar.rates[0]:,.0f} | {bar.peer} | {bar.rates[1]:,.0f} "
+                f"| {bar.median:.2f} | {min(bar.ratios):.2f}–{max(bar.ratios):.2f} | {target} |"
+            )
+    if args.plots:
+        plots.draw(results, args.plots / "speed.svg")
+    return 0 if all(bar.is_met for bars in results.values() for bar in bars) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
