@@ -106,7 +106,9 @@ def play(scene: Scene, repeats: int, only: list[str], data: str) -> dict[str, li
                 return cluster.speed(own, scene.steps, scene.warmup, SPECS[name] | extra)
 
         if scene.straggler:
-            params["delay"] = 3 * peers.WORKERS * workload.BATCH_SIZE / measure("limit")
+            # The best of three, since a slow one would lengthen the delay and flatter us.
+            usual = max(measure("limit") for _ in range(3))
+            params["delay"] = 3 * peers.WORKERS * workload.BATCH_SIZE / usual
         for repeat in range(repeats):
             for name in names[:: -1 if repeat % 2 else 1]:
                 speeds[name].append(measure(name))
