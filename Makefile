@@ -9,6 +9,11 @@ PROTOC_PACKAGES := grpcio-tools==1.71.0 mypy-protobuf==5.1.0 protobuf==7.37.1
 PROTOS          := $(wildcard protos/rainband/v1/*.proto)
 STUBS           := src/rainband/v1
 
+# A machine with a GPU usually has its own PyTorch, which these targets leave as it is.
+FROM_SOURCE = PYTHONPATH="$$(printf '%s:' "$$PWD"/src "$$PWD"/services/*)$$PYTHONPATH"
+REQUIRE_GPU = $(PYTHON) -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' 2>/dev/null \
+	|| { echo "There is no GPU that the PyTorch of $(PYTHON) can use, so nothing was run." >&2; exit 1; }
+
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules)
 
@@ -21,7 +26,8 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-grpc chaos soak lint format protos check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer
+.PHONY: help install demo test test-grpc test-kernels test-gpu chaos soak lint format protos \
+	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -38,6 +44,17 @@ test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-m slow"
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
 	TEST_TRANSPORT=grpc $(BIN)/pytest tests/faults $(ARITHMETIC) $(ARGS)
+
+test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
+	$(BIN)/pytest tests/kernels $(ARGS)
+
+test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
+	@$(REQUIRE_GPU)
+	$(FROM_SOURCE) $(PYTHON) -m pytest --gpu tests/kernels --ignore tests/kernels/test_compiling.py $(ARGS)
+
+bench-gpu: ## Measure each kernel on a GPU, from the source tree
+	@$(REQUIRE_GPU)
+	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS)
 
 chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -20,6 +20,7 @@ from rainband.security import Security
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
+from rainband_worker.device import Device
 from rainband_worker.downlink import Destination
 from rainband_worker.parcel import Parcel
 from rainband_worker.session import Session
@@ -60,8 +61,8 @@ class LightWorker:
             self._changed.wait_for(lambda: self._assignment.HasField("placement"))
         assignment = self._assignment
         layout = Layout(assignment.blueprint.parameters)
-        self._gradient = Parcel(layout.whole)
-        self._into = Destination({wire.WEIGHTS: Parcel(layout.whole)})
+        self._gradient = Parcel(layout.whole, Device())
+        self._into = Destination({wire.WEIGHTS: Parcel(layout.whole, Device())})
         spec = rainband.RunSpec.from_json(assignment.spec_json)
         self.session = Session(assignment.placement, layout, spec, self._security)
         self.session.open(assignment.run_id, assignment.seat, self._name)
@@ -90,9 +91,8 @@ class LightWorker:
         self._attachment.close()
 
     def _turn(self, push: pb.Push, want: pb.Want.ValueType) -> None:
-        self.session.turn(
-            pb.Turn(push=push, want=want), {wire.GRADIENT: self._gradient}, self._into
-        )
+        self.session.uplink.send(wire.GRADIENT, self._gradient)
+        self.session.turn(pb.Turn(push=push, want=want), self._into)
 
     def _obey(self, response: node_pb2.AttachResponse) -> None:
         with self._changed:

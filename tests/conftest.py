@@ -6,10 +6,16 @@ import rainband
 from tests.support.transport import TRANSPORT
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run tests/kernels on a GPU")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
-    """No test reads the developer's token or reaches their cluster."""
+def private_environment(request, tmp_path_factory):
+    """No test reads the developer's token, reaches their cluster, or takes their GPU unasked."""
     with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in [name for name in os.environ if name.startswith("RAINBAND_")]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))

@@ -1,6 +1,6 @@
 """How a flat buffer is cut into chunks, and how a chunk, encoded or not, gets into one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from rainband import wire
 from rainband.codecs import DECODERS, Codec
 from rainband.errors import SpecError
-from rainband.flat import Flat, bytes_of
+from rainband.flat import DTYPES, Flat, bytes_of
 from rainband.layout import Span
 from rainband.net import CHUNK_BYTES
 from rainband.v1 import shard_pb2 as pb
@@ -24,9 +24,11 @@ class Bucket:
     offset: int
     size: int
     codec: Codec | None
+    dtype: torch.dtype = torch.float32
 
-    def floats(self, raw: Tensor) -> Tensor:
-        return raw[self.offset : self.offset + self.size].view(torch.float32)
+    def values(self, raw: Tensor, start: int = 0) -> Tensor:
+        """`start` is where the span begins in `raw`."""
+        return raw[start + self.offset : start + self.offset + self.size].view(self.dtype)
 
     def describe(self, part: str, add: bool = False) -> pb.Chunk:
         if self.codec is None:
@@ -40,7 +42,8 @@ def buckets(span: Span, codec: Codec | None) -> list[Bucket]:
     for region in span.regions:
         own = codec if region.dtype == "F32" else None
         stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
-        found += [Bucket(at, min(stride, end - at), own) for at in range(region.start, end, stride)]
+        for at in range(region.start, end, stride):
+            found.append(Bucket(at, min(stride, end - at), own, DTYPES[region.dtype]))
     return found
 
 
@@ -50,7 +53,7 @@ def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[b
         if bucket.codec is None:
             data = flat.memory[bucket.offset : bucket.offset + bucket.size]
         else:
-            data = bytes_of(bucket.codec.encode(bucket.floats(flat.raw)))
+            data = bytes_of(bucket.codec.encode(bucket.values(flat.raw)))
         yield wire.encode_chunk(bucket.describe(part), data)
 
 
@@ -59,12 +62,20 @@ def covered(chunk: pb.Chunk, data: memoryview) -> int:
     return chunk.size if chunk.codec else len(data)
 
 
+def _copy(data: memoryview) -> Tensor:
+    """A frame's bytes are neither aligned nor writable, so torch cannot use them in place."""
+    copy = torch.empty(len(data), dtype=torch.uint8)
+    bytes_of(copy)[:] = data
+    return copy
+
+
 def unpack(
     chunk: pb.Chunk,
     data: memoryview,
     flat: Flat,
     start: int = 0,
     decoders: Mapping[int, Codec] = DECODERS,
+    carry: Callable[[memoryview], Tensor] = _copy,
 ) -> None:
     """Puts the chunk into the share of `flat` that begins at byte `start`."""
     offset, size = start + chunk.offset, covered(chunk, data)
@@ -80,8 +91,6 @@ def unpack(
         raise SpecError(f"an encoded chunk of {chunk.part} does not cover float32 values")
     if chunk.codec not in decoders:
         raise SpecError(f"codec {chunk.codec} is unknown")
-    # The frame's bytes are neither aligned nor writable, so torch gets a copy.
-    encoded = torch.empty(len(data), dtype=torch.uint8)
-    bytes_of(encoded)[:] = data
-    out = Bucket(offset, size, None).floats(flat.raw)
-    decoders[chunk.codec].decode(encoded.to(out.device), out, chunk.add)
+    decoders[chunk.codec].decode(
+        carry(data), Bucket(offset, size, None).values(flat.raw), chunk.add
+    )

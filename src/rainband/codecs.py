@@ -139,9 +139,12 @@ def _blocks(values: Tensor) -> Tensor:
 
 
 def _largest(sizes: Tensor, keep: int) -> Tensor:
-    """Where the `keep` largest are. A threshold from a sample first rules most of them out."""
+    """Where the `keep` largest are. A threshold from a sample first rules most of them out.
+
+    Not on a GPU, where counting the candidates would make the host wait.
+    """
     stride = len(sizes) // _TOPK_SAMPLES | 1  # odd, so as not to follow one column of a matrix
-    if stride > 1 and 4 * keep < len(sizes):
+    if sizes.is_cpu and stride > 1 and 4 * keep < len(sizes):
         sample = sizes[::stride]
         threshold = sample.topk(2 * keep // stride + 8, sorted=False).values.min()
         candidates = sizes.gt(threshold).nonzero().view(-1)

@@ -44,7 +44,11 @@ class Launch:
         try:
             with (
                 LocalCluster(
-                    spec.workers, spec.shards or 1, folder.cluster_state, on_notice=self._say
+                    spec.workers,
+                    spec.shards or 1,
+                    folder.cluster_state,
+                    gpus_per_worker=spec.gpus_per_worker,
+                    on_notice=self._say,
                 ) as cluster,
                 cluster.client() as client,
             ):

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from typing import Self
 from rainband.child import Child
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
+from rainband.gpus import spread_over_gpus
 from rainband.security import Security
 
 _HOST = "127.0.0.1"
@@ -30,6 +32,7 @@ class LocalCluster:
     `state` is the coordinator's folder, and holds each service's log under `logs/`; by default
     it is temporary. A service that dies is started again unless `restart` is false, and
     `on_notice` is told either way, from another thread. Nothing outlives this process.
+    Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class LocalCluster:
         servers: int = 1,
         state: str | os.PathLike[str] | None = None,
         *,
+        gpus_per_worker: int | None = None,
         restart: bool = True,
         start_timeout: float = 120.0,
         on_notice: Callable[[str], None] | None = None,
@@ -47,6 +51,11 @@ class LocalCluster:
         self.token = secrets.token_urlsafe(32)
         self._restart = restart
         self._on_notice = on_notice
+        devices, warning = spread_over_gpus(workers, gpus_per_worker)
+        if warning and on_notice:
+            on_notice(warning)
+        elif warning:
+            warnings.warn(warning, stacklevel=2)
         self._children: dict[str, Child] = {}
         self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
@@ -61,7 +70,7 @@ class LocalCluster:
             self._scratch = self.state / "scratch"
             self._port = self._reserve_port()
             self.address = f"{_HOST}:{self._port}"
-            self._commands = self._plan(workers, servers)
+            self._commands = self._plan(devices, servers)
             self._start(start_timeout)
         except BaseException as error:
             self.close()
@@ -100,16 +109,18 @@ class LocalCluster:
             holder.close()
         return port
 
-    def _plan(self, workers: int, servers: int) -> dict[str, tuple[str, list[str]]]:
+    def _plan(self, devices: list[str], servers: int) -> dict[str, tuple[str, list[str]]]:
+        nodes: dict[str, tuple[str, list[str]]] = {}
+        for index in range(servers):
+            nodes[f"server-{index}"] = "rainband_ps", []
+        for index, device in enumerate(devices):
+            own = ["--device", device, "--work-dir", str(self._scratch)]
+            nodes[f"worker-{index}"] = "rainband_worker", own
         flags = ["--listen", self.address, "--state", str(self.state)]
-        commands = {"coordinator": ("rainband_coordinator", flags)}
-        for role, module, count, extra in (
-            ("server", "rainband_ps", servers, []),
-            ("worker", "rainband_worker", workers, ["--work-dir", str(self._scratch)]),
-        ):
-            for name in (f"{role}-{index}" for index in range(count)):
-                commands[name] = (module, ["--coordinator", self.address, "--name", name, *extra])
-        return commands
+        return {"coordinator": ("rainband_coordinator", flags)} | {
+            name: (module, ["--coordinator", self.address, "--name", name, *own])
+            for name, (module, own) in nodes.items()
+        }
 
     def _start(self, timeout: float) -> None:
         self.state.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -26,7 +26,12 @@ def decode_commit(message: pb.FollowResponse) -> Commit:
 
 
 def decode_push(push: pb.Push) -> Push:
-    results = [BatchResult(r.batch, r.loss, r.weight, r.rate) for r in push.batches]
+    results = [
+        BatchResult(
+            r.batch, r.loss, r.weight, r.rate, r.push_norm if r.HasField("push_norm") else None
+        )
+        for r in push.batches
+    ]
     return Push(
         push.sequence,
         results,

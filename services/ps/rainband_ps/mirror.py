@@ -52,7 +52,7 @@ class Mirror:
             where = slice(bucket.offset, bucket.offset + bucket.size)
             data = self._held.memory[where] = self._weights.memory[where]
             return wire.encode_chunk(bucket.describe(wire.WEIGHTS), data)
-        held = bucket.floats(self._held.raw)
-        encoded = bucket.codec.encode(bucket.floats(self._weights.raw) - held)
+        held = bucket.values(self._held.raw)
+        encoded = bucket.codec.encode(bucket.values(self._weights.raw) - held)
         bucket.codec.decode(encoded, held, add=True)
         return wire.encode_chunk(bucket.describe(wire.WEIGHTS, add=True), bytes_of(encoded))

@@ -79,6 +79,8 @@ class Tally:
             standing.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
             values = {"loss": standing.loss, "lr": results[-1].rate}
             values.update(samples=standing.samples, seconds=standing.seconds)
+            if norms := [r.push_norm for r in results if r.push_norm is not None]:
+                values["push_norm"] = max(norms)
             self.points.append(Point(False, self.steps, values))
 
 

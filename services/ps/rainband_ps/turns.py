@@ -11,6 +11,7 @@ class BatchResult:
     loss: float = 0.0
     weight: float = 1.0
     rate: float = 0.0
+    push_norm: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,12 +34,17 @@ _POLL_SECONDS = 0.02
 
 class Agent:
     def __init__(
-        self, coordinator: Address, security: Security, name: str | None, work_dir: Path | None
+        self,
+        coordinator: Address,
+        security: Security,
+        name: str | None,
+        device: str,
+        work_dir: Path | None,
     ) -> None:
-        self._spawner = Spawner()
+        self._spawner = Spawner(device)
         self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
         self._node = describe_node(ROLE_WORKER, name)
-        self._node.device = "cpu"
+        self._node.device = device
         self._attachment = Attachment(coordinator, security, self._node, self._report, self._obey)
         self._changed = threading.Condition()
         self._assignment: pb.WorkerAssignment | None = None
@@ -110,10 +115,12 @@ class Agent:
                 bundle.unpack(files.read("bundle"), folder)
             if not self._spawner.is_alive:
                 self._spawner.close()
-                self._spawner = Spawner()
+                self._spawner = Spawner(self._node.device)
             on_output = partial(self._on_output, seat.run_id)
             with closing(TrainerProcess(self._spawner, on_output)) as trainer:
-                settings = Settings(self._node.name, self._coordinator, self._security, folder)
+                settings = Settings(
+                    self._node.name, self._node.device, self._coordinator, self._security, folder
+                )
                 trainer.send(SETTINGS.dump_json(settings))
                 return self._supervise(trainer, seat)
 

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from rainband.optimizers import GroupValues
 from rainband.plan import Plan
-from rainband_worker import kernels
-from rainband_worker.gradient import copy_gradient
+from rainband_worker.kernels import Momentum
 from rainband_worker.replica import Replica
 from rainband_worker.solver import Solver
 
@@ -40,7 +39,7 @@ class Damping:
         self._velocities.clear()
 
     def adapt(self, values: list[GroupValues], batch: int, live_workers: int) -> list[GroupValues]:
-        """The values for the servers. What is left out of them, `finish` applies."""
+        """The values for the servers. What is left out of them, `momentum` gives."""
         scale = min((batch + 1) / self._warmup, 1) / math.sqrt(live_workers)
         self._moved, damped = {}, []
         for number, group in enumerate(values):
@@ -53,12 +52,11 @@ class Damping:
             damped.append(group | changes)
         return damped
 
-    def finish(self, index: int, gradient: Tensor, view: Tensor) -> None:
-        """Turns one parameter's gradient into what is pushed."""
+    def momentum(self, index: int) -> Momentum | None:
+        """What is to be applied to one parameter's gradient before it is pushed."""
         if (moved := self._moved.get(self._group_of[index])) is None:
-            copy_gradient(index, gradient, view)
-            return
+            return None
+        weights = self._parameters[index].detach().view(-1)
         if index not in self._velocities:
-            self._velocities[index] = torch.zeros_like(view)
-        weights = self._parameters[index].detach()
-        kernels.nesterov(gradient, self._velocities[index], weights, *moved, view)
+            self._velocities[index] = torch.zeros_like(weights)
+        return Momentum(self._velocities[index], weights, *moved)

@@ -35,18 +35,34 @@ class Destination:
 
     def receive(self, stream: ShardStream, reply: pb.Reply, stopwatch: Stopwatch) -> None:
         """Reads the chunks that follow a reply."""
-        missing = 0
-        for part in reply.parts:
-            missing += 0 if part.shared else part.size
-            if part.name == wire.EXTRAS:
-                self.extras = bytearray()
-        while missing:
-            response, data = stream.read()
-            chunk = response.chunk
-            missing -= chunks.covered(chunk, data)
-            if self.extras is not None and chunk.part == wire.EXTRAS:
-                self.extras += data
-                continue
-            start = 0 if chunk.part in wire.UNCUT else stream.span.start
-            with stopwatch.timing("encoding" if chunk.codec else "network"):
-                chunks.unpack(chunk, data, self.parcel(chunk.part), start)
+        if not reply.parts:
+            return
+        device = self.parcel(wire.WEIGHTS).device
+        with device.uploading():
+            missing = 0
+            for part in reply.parts:
+                if part.shared:
+                    self.parcel(part.name).upload(stream.span.start, part.size)
+                else:
+                    missing += part.size
+                if part.name == wire.EXTRAS:
+                    self.extras = bytearray()
+            while missing:
+                response, data = stream.read()
+                missing -= chunks.covered(response.chunk, data)
+                with stopwatch.timing("encoding" if response.chunk.codec else "network"):
+                    self._take(stream, response.chunk, data)
+
+    def _take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
+        if self.extras is not None and chunk.part == wire.EXTRAS:
+            self.extras += data
+            return
+        parcel, start = (
+            self.parcel(chunk.part),
+            0 if chunk.part in wire.UNCUT else stream.span.start,
+        )
+        chunks.unpack(
+            chunk, data, parcel, start, parcel.device.kernels.decoders, parcel.device.carry
+        )
+        if not chunk.codec:
+            parcel.upload(start + chunk.offset, len(data))

@@ -14,7 +14,7 @@ class Evaluator:
     def __init__(self, replica: Replica, batches: Batches, objective: Objective) -> None:
         self._replica, self._batches, self._objective = replica, batches, objective
         self._snapshot = Destination(
-            {wire.BUFFERS: Parcel(replica.buffer_span)}, replica.new_parcel
+            {wire.BUFFERS: Parcel(replica.buffer_span, replica.device)}, replica.new_parcel
         )
         self._held: tuple[Session, int] | None = None
 
@@ -30,7 +30,8 @@ class Evaluator:
         with self._replica.evaluating(weights, buffers) as model:
             for batch in session.leased:
                 samples = len(self._batches.plan.eval_positions(batch))
-                values = self._objective.score(model, self._batches.take_eval(batch), samples)
+                loaded = self._replica.device.place(self._batches.take_eval(batch))
+                values = self._objective.score(model, loaded, samples)
                 means = {k: pb.WeightedMean(mean=m, weight=w) for k, (m, w) in values.items()}
                 scores.append(pb.Score(snapshot=snapshot, batch=batch, values=means))
         return scores

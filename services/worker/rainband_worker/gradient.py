@@ -6,26 +6,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from rainband_worker.kernels import Momentum
 from rainband_worker.replica import Replica
-
-Finish = Callable[[int, Tensor, Tensor], object]
-"""Takes a parameter's index and its whole gradient, and writes what is pushed into the view."""
-
-
-def copy_gradient(index: int, gradient: Tensor, view: Tensor) -> None:
-    if gradient is not view:
-        view.copy_(gradient)
 
 
 class Gradient:
     def __init__(self, replica: Replica) -> None:
         self._parameters = replica.parameters
         self.parcel = replica.new_parcel()
+        self._kernels = replica.device.kernels
+        self.momentum: Callable[[int], Momentum | None] = lambda index: None
+        """By parameter: what to apply to its whole gradient before it is pushed."""
         self._views = replica.views(self.parcel)
         self._present = bytearray(len(self._views))
         """For each parameter, whether its view holds a gradient."""
         self._finished: set[int] = set()
-        self._early: tuple[Finish, Callable[[int], None]] | None = None
+        self._early: Callable[[int], None] | None = None
         self._accumulations: list[int] | None = [0] * len(self._views)
         """Counted on the first batch. Reentrant checkpointing can make it more than one."""
         self._settles_at_once = [False] * len(self._views)
@@ -39,20 +35,19 @@ class Gradient:
         self._finished.clear()
         self._early, self.reopened = None, False
 
-    def finish_early(self, finish: Finish, then: Callable[[int], None]) -> None:
+    def finish_early(self, then: Callable[[int], None]) -> None:
         """During the next backward pass, finishes each gradient as soon as it is there."""
-        self._early = finish, then
+        self._early = then
 
     @torch.no_grad()
     def add(self) -> None:
         """For a batch that is not the push's last. The first is copied, which spares a zeroing."""
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is not None:
-                copy_gradient(index, self._total(index, parameter.grad), self._views[index])
-                self._present[index] = 1
+                self._take(index, parameter.grad, None)
 
     @torch.no_grad()
-    def finish(self, finish: Finish) -> bytes:
+    def finish(self) -> bytes:
         """Makes the buffer whole, and returns the push's mask."""
         self._early = None
         if self._accumulations is not None and any(self._accumulations):
@@ -64,9 +59,10 @@ class Gradient:
                     view.add_(parameter.grad)
                     self.reopened, self._settles_at_once[index] = True, False
             elif parameter.grad is not None:
-                self._finish(index, parameter.grad, finish)
+                self._take(index, parameter.grad, self.momentum(index))
             elif self._present[index]:
-                finish(index, view, view)
+                if momentum := self.momentum(index):
+                    self._kernels.accumulate(view.view(-1), view.view(-1), False, momentum)
             else:
                 view.zero_()
         return b"" if all(self._present) else bytes(self._present)
@@ -75,18 +71,17 @@ class Gradient:
         if self._accumulations is not None:
             self._accumulations[index] += 1
         elif self._early and self._settles_at_once[index] and index not in self._finished:
-            finish, then = self._early
             assert parameter.grad is not None
-            self._finish(index, parameter.grad, finish)
+            self._take(index, parameter.grad, self.momentum(index))
+            self._finished.add(index)
             parameter.grad = None  # the next layer's can then use its memory, which is in cache
-            then(index)
+            self._early(index)
 
-    def _finish(self, index: int, grad: Tensor, finish: Finish) -> None:
-        finish(index, self._total(index, grad), self._views[index])
+    def _take(self, index: int, grad: Tensor, momentum: Momentum | None) -> None:
+        view, add = self._views[index], bool(self._present[index])
+        grad = grad.to_dense() if grad.is_sparse else grad
+        if momentum:
+            self._kernels.accumulate(grad.contiguous().view(-1), view.view(-1), add, momentum)
+        else:
+            (view.add_ if add else view.copy_)(grad)
         self._present[index] = 1
-        self._finished.add(index)
-
-    def _total(self, index: int, grad: Tensor) -> Tensor:
-        if self._present[index]:
-            return self._views[index].add_(grad)
-        return grad.to_dense() if grad.is_sparse else grad

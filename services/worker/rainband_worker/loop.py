@@ -13,8 +13,9 @@ from rainband_worker.batches import Batches
 from rainband_worker.evaluator import Evaluator
 from rainband_worker.membership import Membership
 from rainband_worker.modes.exchange import Exchange
-from rainband_worker.objective import Objective, weight_of
+from rainband_worker.objective import Objective, is_zero, weight_of
 from rainband_worker.orders import Dismissed, Orders
+from rainband_worker.results import Result
 from rainband_worker.session import Session
 from rainband_worker.stream import SessionLost
 
@@ -54,6 +55,7 @@ class TrainingRun:
             self._exchange.begin(batch, values)
             with session.stopwatch.timing("data"):
                 loaded = self._batches.take(batch, [*session.leased, *session.work.upcoming])
+                loaded = self._exchange.replica.device.place(loaded)
             yield loaded
             if self._batch is not None:
                 raise ModelError("run.step(loss) must be called once for each batch")
@@ -64,13 +66,11 @@ class TrainingRun:
         if batch is None or self._session is None:
             raise ModelError("run.step(loss) must be called once for each batch")
         exchange = self._exchange
-        result = pb.BatchResult(
-            batch=batch,
-            loss=float(loss.detach() if isinstance(loss, Tensor) else loss),
-            weight=weight_of(weight, len(self._plan.positions(batch))),
-            rate=self._rate,
+        weight = weight_of(weight, len(self._plan.positions(batch)))
+        result = Result(
+            batch, loss.detach() if isinstance(loss, Tensor) else loss, weight, self._rate
         )
-        if not result.weight:  # a mean over nothing, which is usually NaN
+        if is_zero(weight):  # a mean over nothing, which is usually NaN
             exchange.replica.clear_gradients()
         try:
             exchange.absorb(result)
@@ -128,6 +128,6 @@ class TrainingRun:
 def built_in_loop(run: TrainingRun, objective: Objective) -> None:
     for batch in run.batches():
         loss, weight = objective.loss(run.model, batch)
-        if weight_of(weight, 1):
+        if not is_zero(weight_of(weight, 1)):
             run.backward(loss)
         run.step(loss, weight)

@@ -7,11 +7,20 @@ import typer
 
 from rainband import service
 from rainband.address import Address
+from rainband.gpus import choose_device
 from rainband_worker.agent import Agent
 
 
 def serve(
     coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
+    device: Annotated[
+        str,
+        typer.Option(
+            envvar="RAINBAND_DEVICE",
+            metavar="auto|cpu|cuda:N",
+            help="Where to compute. auto is the first GPU, or the CPU if there is none.",
+        ),
+    ] = "auto",
     name: service.NameFlag = None,
     work_dir: Annotated[
         Path | None,
@@ -32,7 +41,7 @@ def serve(
     security = service.security_from_flags(token_file, tls_ca, tls_cert, tls_key)
     if tethered:
         service.exit_with_launcher()
-    agent = Agent(Address.parse(coordinator), security, name, work_dir)
+    agent = Agent(Address.parse(coordinator), security, name, choose_device(device), work_dir)
     service.on_shutdown(agent.leave)
     agent.run()
 

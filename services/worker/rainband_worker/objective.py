@@ -1,8 +1,10 @@
 """A batch's loss and metrics: the model file's, or else those of a classifier."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +15,20 @@ from rainband_worker.model_file import ModelFile
 
 
 class Objective:
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, device: torch.device, precision: str) -> None:
         self._file = file
+        self._precision: Callable[[], AbstractContextManager[object]] = nullcontext
+        if precision == "bf16":
+            self._precision = partial(torch.autocast, device.type, torch.bfloat16)
         self._loss = file.optional("compute_loss", "model", "batch")
         self._metrics = file.optional("compute_metrics", "model", "batch")
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         """The mean loss and its weight; None stands for the batch's sample count."""
-        if self._loss is None:
-            return F.cross_entropy(*self._classify(model, batch)), None
-        result = self._loss(model, batch)
+        with self._precision():
+            if self._loss is None:
+                return F.cross_entropy(*self._classify(model, batch)), None
+            result = self._loss(model, batch)
         loss, weight = _split(result)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise self._file.wrong("compute_loss", loss, "the mean loss, or (loss, weight)")
@@ -37,13 +43,15 @@ class Objective:
         """The loss and each metric, as (mean, weight)."""
         values: dict[str, Any] = {}
         if self._loss is None and self._metrics is None:
-            logits, labels = self._classify(model, batch)
-            values["loss"] = F.cross_entropy(logits, labels)
+            with self._precision():
+                logits, labels = self._classify(model, batch)
+                values["loss"] = F.cross_entropy(logits, labels)
             classes = labels.argmax(1) if labels.is_floating_point() else labels
             values["accuracy"] = (logits.argmax(1) == classes).double().mean()
         else:
             values["loss"] = self.loss(model, batch)
-            metrics = self._metrics(model, batch) if self._metrics else {}
+            with self._precision():
+                metrics = self._metrics(model, batch) if self._metrics else {}
             if not isinstance(metrics, Mapping):
                 raise self._file.wrong("compute_metrics", metrics, "a dict of names and means")
             values.update(metrics)
@@ -51,7 +59,7 @@ class Objective:
         for name, value in values.items():
             mean, weight = _split(value)
             try:
-                scores[str(name)] = float(mean), weight_of(weight, samples)
+                scores[str(name)] = float(mean), float(weight_of(weight, samples))
             except (TypeError, ValueError, RuntimeError):
                 wanted = f"a number or (mean, weight) for {name!r}"
                 raise self._file.wrong("compute_metrics", mean, wanted) from None
@@ -67,17 +75,26 @@ class Objective:
         return logits, batch[1]
 
 
-def weight_of(weight: Any, samples: int) -> float:
+def weight_of(weight: Any, samples: int) -> Tensor | float:
+    """A tensor on a GPU stays there, unchecked, since reading it would make the host wait."""
     if isinstance(weight, Tensor):
         if weight.numel() != 1:
-            raise ModelError(
-                f"a batch's weight has shape {tuple(weight.shape)}; it must be a count"
-            )
+            shape = tuple(weight.shape)
+            raise ModelError(f"a batch's weight has shape {shape}; it must be a count")
         weight = weight.detach()
-    value = float(samples if weight is None else weight)
-    if not (math.isfinite(value) and value >= 0):
-        raise ModelError(f"a batch's weight is {value}; it must be a count, such as of tokens")
-    return value
+        if not weight.is_cpu:
+            return cast(Tensor, weight)
+    return check_weight(float(samples if weight is None else weight))
+
+
+def check_weight(weight: float) -> float:
+    if not (math.isfinite(weight) and weight >= 0):
+        raise ModelError(f"a batch's weight is {weight}; it must be a count, such as of tokens")
+    return weight
+
+
+def is_zero(weight: Tensor | float) -> bool:
+    return not isinstance(weight, Tensor) and weight == 0
 
 
 def _split(result: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from rainband.gpus import only_this_gpu
 from rainband.v1.node_pb2 import TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.spawner import NUMBER, kill_group
@@ -22,12 +23,13 @@ _FROZEN_SECONDS = 5.0
 
 
 class Spawner:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         self.socket, theirs = socket.socketpair()
         # The user's code has no use for the token, and might print its environment.
         environment = {key: value for key, value in os.environ.items() if key != "RAINBAND_TOKEN"}
         # gRPC's fork handlers can hang a process that forks loaders, which never use gRPC.
         environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+        environment |= only_this_gpu(device)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-PBu", "-m", "rainband_worker.spawner", str(theirs.fileno())],

@@ -12,14 +12,21 @@ from rainband.flat import Flat
 from rainband.layout import Layout
 from rainband.spec import RunSpec
 from rainband.v1.run_pb2 import Blueprint
+from rainband_worker.device import Device
 from rainband_worker.inventory import Inventory
 from rainband_worker.parcel import Parcel
 
 
 class Replica:
     def __init__(
-        self, module: nn.Module, inventory: Inventory, blueprint: Blueprint, spec: RunSpec
+        self,
+        module: nn.Module,
+        inventory: Inventory,
+        blueprint: Blueprint,
+        spec: RunSpec,
+        device: Device,
     ) -> None:
+        self.device = device
         # A codec changes the arithmetic, which should not depend on where the servers are.
         self._shared = spec.transport == "auto" and spec.compression == "none"
         self.pulls_changes = pull_codec(spec) is not None
@@ -31,23 +38,24 @@ class Replica:
         self.weights = self.new_parcel()
         """The parameters are views of it, so a pull lands in the model without a copy."""
         self._live_on(self.weights)
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):  # on a GPU this would move its parameters out again
+                layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         # Modules may replace a buffer instead of changing it, so buffers are found by name.
         paths = (name.rpartition(".") for name in inventory.buffers)
         self._buffer_slots = [(module.get_submodule(path), name) for path, _, name in paths]
         self.buffer_span = Layout(blueprint.buffers).whole
-        self.served_buffers = Parcel(self.buffer_span)
+        self.served_buffers = Parcel(self.buffer_span, device)
         """The servers' buffers, as of the last pull."""
-        self._own_buffers = Parcel(self.buffer_span)
+        self._own_buffers = Parcel(self.buffer_span, device)
 
     def new_parcel(self) -> Parcel:
-        self._parcels.append(Parcel(self.layout.whole, self._shared))
+        self._parcels.append(Parcel(self.layout.whole, self.device, self._shared))
         return self._parcels[-1]
 
     def shut_out_servers(self) -> None:
-        """A server that we have given up on may wake later and finish a write. Loses the values."""
         for parcel in self._parcels:
-            if parcel.segment:
-                parcel.segment.renew()
+            parcel.shut_out_servers()
 
     def views(self, flat: Flat) -> list[Tensor]:
         """A view for each parameter, in its shape."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from rainband.codecs import push_codec
@@ -12,12 +12,9 @@ from rainband.spec import RunSpec
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
 from rainband_worker.downlink import Destination
-from rainband_worker.parcel import Parcel
 from rainband_worker.stopwatch import Stopwatch
 from rainband_worker.stream import ShardStream
 from rainband_worker.uplink import Uplink
-
-Parts = Mapping[str, Parcel | bytes]
 
 
 class Session:
@@ -80,15 +77,14 @@ class Session:
         """The pulled weights have been changed, so the next pull must bring them again."""
         self._have = [None] * len(self._streams)
 
-    def turn(
-        self, turn: pb.Turn, parts: Parts | None = None, into: Destination | None = None
-    ) -> pb.Reply:
-        """Pushes `parts` with the turn, and pulls whatever has changed if given somewhere to."""
+    def turn(self, turn: pb.Turn, into: Destination | None = None) -> pb.Reply:
+        """A push is of what the uplink has sent. With `into`, it pulls what has changed."""
+        staging = turn.HasField("push") and not turn.push.diverged
         with self.stopwatch.timing("network"):
             leader, *followers = self._streams
             fetches = self._fetches(into) if into else [None] * len(self._streams)
-            if parts:
-                self._stage(turn.push, parts)
+            if staging:
+                self._stage(turn.push)
             if fetches[0]:
                 turn.fetch.CopyFrom(fetches[0])
             if self._collects_stats:
@@ -103,7 +99,7 @@ class Session:
             self.live_workers = reply.live_workers
             if turn.want in (pb.WANT_WORK, pb.WANT_MORE):
                 self.take(reply.work)
-            if into or (parts and followers):
+            if into or (staging and followers):
                 pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in fetches[1:]]
                 replies = self._collect(reply, pulls, into or Destination({}))
                 if into:
@@ -127,9 +123,7 @@ class Session:
         pairs = zip(self._streams, self._have, strict=True)
         return [pb.Fetch(have=have, into=into.segments(stream)) for stream, have in pairs]
 
-    def _stage(self, push: pb.Push, parts: Parts) -> None:
-        for name, value in parts.items():
-            self.uplink.send(name, value)
+    def _stage(self, push: pb.Push) -> None:
         self._sequence += 1
         own, *others = self.uplink.seal()
         push.sequence = self._sequence

@@ -12,6 +12,7 @@ from rainband.security import Security
 @dataclass(frozen=True)
 class Settings:
     name: str
+    device: str
     coordinator: Address
     security: Security
     folder: Path

@@ -1,5 +1,6 @@
 """The trainer: the process that runs the user's code, for one seat in one run."""
 
+import re
 import signal
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from rainband.spec import RunSpec
 from rainband.tensorfile import read_index
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.batches import Batches
+from rainband_worker.device import open_device
 from rainband_worker.evaluator import Evaluator
 from rainband_worker.inventory import Inventory, difference
 from rainband_worker.loop import TrainingRun, built_in_loop
@@ -48,6 +50,12 @@ def run_trainer(control: Connection) -> None:
     except RainbandError as error:
         outcome.failure.message = str(error)
         outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
+    except torch.OutOfMemoryError as error:
+        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        outcome.failure.message = (
+            f"{settings.device} ran out of memory{f' asking for {asked[1]}' if asked else ''}; "
+            "lower batch_size, set precision to bf16, or give each worker a GPU of its own"
+        )
     except BaseException as error:
         outcome.failure.message = headline(error)
         outcome.failure.traceback = users_traceback(error, settings.folder)
@@ -61,8 +69,9 @@ class Trainer:
         torch.set_num_threads(orders.current.threads)
         seed_all(spec.seed)
         self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
-        self._objective = Objective(self._file)
-        self._batches = Batches(self._file, spec)
+        self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
+        self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
+        self._objective = Objective(self._file, self._device.torch, spec.precision)
         self._model = self._build_model()
         self._solver = Solver(self._file, self._batches.plan, self._model)
         self._inventory = Inventory(self._model, self._solver)
@@ -99,7 +108,10 @@ class Trainer:
                 f"{self._file.name}: the model has lazy modules whose shapes are still unknown; "
                 "call it on a sample batch in build_model"
             )
-        return model.train()
+        model.to(self._device.torch).train()
+        if self._spec.compile:
+            model.compile()  # in place, so that the state dict keeps its names
+        return model
 
     def _prepare(self) -> Exchange:
         """One worker founds the run with the model as it built it; the others adopt that."""
@@ -112,7 +124,7 @@ class Trainer:
         own = self._inventory.blueprint(self._batches.plan, self._solver)
         origin = self._inventory.origin()  # first, since a replica starts from zeros
         # Before founding, so that what the mode cannot train is refused here and not by a server.
-        replica = Replica(self._model, self._inventory, own, self._spec)
+        replica = Replica(self._model, self._inventory, own, self._spec, self._device)
         exchange = make_exchange(self._batches.plan, replica, self._solver)
         if founding:
             self._found(own, origin)

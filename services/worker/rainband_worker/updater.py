@@ -25,12 +25,13 @@ class Updater:
     def __init__(self, replica: Replica, solver: Solver, pulled: Destination) -> None:
         self._replica, self._pulled = replica, pulled
         owners = {
-            id(parameter): optimizer
+            id(parameter): (optimizer, bool(group.get("fused") or group.get("capturable")))
             for optimizer in solver.optimizers
             for group in optimizer.param_groups
             for parameter in group["params"]
         }
-        self._owners = [owners[id(parameter)] for parameter in replica.parameters]
+        self._owners = [owners[id(parameter)][0] for parameter in replica.parameters]
+        self._counts_on_device = [owners[id(parameter)][1] for parameter in replica.parameters]
         self._initial = deepcopy(self._states())  # not empty for Adagrad
         self._views: dict[str, list[Tensor]] = {}
 
@@ -86,7 +87,11 @@ class Updater:
             if kind in _NUMBERS:
                 states[int(number)][key] = _NUMBERS[kind][0](tensor.item())
             else:
-                states[int(number)][key] = tensor.float() if kind == "step" else tensor
+                index = int(number)
+                # PyTorch keeps a step count on the host, unless its kernel reads it.
+                on_host = kind == "step" and not self._counts_on_device[index]
+                value = tensor.float() if kind == "step" else tensor
+                states[index][key] = value if on_host else value.to(self._replica.device.torch)
 
     def _states(self) -> list[dict[str, Any]]:
         pairs = zip(self._owners, self._replica.parameters, strict=True)

@@ -5,35 +5,55 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 import torch
+from torch import Tensor
 
 from rainband import wire
 from rainband.chunks import Bucket, buckets
 from rainband.codecs import Bf16, Codec
-from rainband.flat import Flat, bytes_of
+from rainband.flat import Flat
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device import Arrival
+from rainband_worker.kernels import Change
 from rainband_worker.parcel import Parcel
 from rainband_worker.stopwatch import Stopwatch
 from rainband_worker.stream import ShardStream
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A push of alpha·(replica − centre), worked out in the same pass that encodes it."""
+
+    replica: Flat
+    centre: Flat
+    alpha: float = 1.0
+    moves: bool = False
 
 
 @dataclass
 class _Slot:
     stream: ShardStream
     bucket: Bucket
-    parameters: int
+    shared: bool
+    parameters: int = 0
     """How many have bytes in the bucket."""
+
+    def of(self, flat: Flat) -> Tensor:
+        return self.bucket.values(flat.raw, self.stream.span.start)
 
 
 class _Route:
-    """How one part gets to the shards that do not share its memory."""
+    """How one part gets to each shard."""
 
-    def __init__(self, streams: Sequence[ShardStream], parcel: Parcel, codec: Codec | None) -> None:
+    def __init__(
+        self, streams: Sequence[ShardStream], parcel: Parcel, codec: Codec | None, computed: bool
+    ) -> None:
         self.parcel = parcel
         self.segments = [stream.segment_for(parcel) for stream in streams]
+        # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
         by_shard = [
-            [_Slot(stream, bucket, 0) for bucket in buckets(stream.span, codec)]
+            [_Slot(stream, bucket, bool(segment)) for bucket in buckets(stream.span, codec)]
             for stream, segment in zip(streams, self.segments, strict=True)
-            if not segment
+            if computed or parcel.device.staged or not segment
         ]
         # In turn, so that every server's link is busy from the start.
         self.slots = [slot for slot in chain(*zip_longest(*by_shard)) if slot]
@@ -59,6 +79,7 @@ class Uplink:
         self._routes: dict[str, _Route] = {}
         self._begun: set[str] = set()
         self._parts: list[list[pb.Part]] = [[] for _ in streams]
+        self._copying: list[Arrival] = []
 
     def has_sent(self, part: str) -> bool:
         """Until then `offer` would have to talk to the servers, and so could fail."""
@@ -70,28 +91,30 @@ class Uplink:
 
     def offer(self, part: str, parcel: Parcel, parameter: int) -> None:
         """One parameter's bytes are final, while the backward pass goes on with the others."""
-        route = self._begin(part, parcel)
+        route = self._begin(part, parcel, computed=False)
         for number in route.slots_of[parameter]:
             route.waiting[number] -= 1
             if not route.waiting[number]:
-                self._send(part, route, number)
+                self._send(part, route, number, None)
 
-    def send(self, part: str, value: Parcel | bytes) -> None:
-        """Whatever of it has not gone yet. It must not change until the turn is over."""
-        if part in wire.UNCUT:
-            memory = memoryview(value) if isinstance(value, bytes) else value.memory
-            self._streams[0].send_frames(wire.encode_part(part, memory))
-            self._parts[0].append(pb.Part(name=part, size=len(memory)))
+    def send(self, part: str, value: Parcel | bytes, source: Difference | None = None) -> None:
+        """Whatever of it has not gone yet. It must not change until the turn is over.
+
+        With a source, the parcel is only the room for the bytes that travel unencoded.
+        """
+        if isinstance(value, bytes) or part in wire.UNCUT:
+            data = value if isinstance(value, bytes) else value.download(0, value.span.size)()
+            self._streams[0].send_frames(wire.encode_part(part, data))
+            self._parts[0].append(pb.Part(name=part, size=len(data)))
             return
-        assert isinstance(value, Parcel)
-        route = self._begin(part, value)
+        route = self._begin(part, value, computed=source is not None)
         for number in list(route.waiting):
-            self._send(part, route, number)
+            self._send(part, route, number, source)
         for parts, stream, segment in zip(self._parts, self._streams, route.segments, strict=True):
             parts.append(pb.Part(name=part, size=stream.span.size, segment=segment))
 
     def withdraw(self) -> None:
-        """Takes back what was offered. It may have been NaN, so its residual goes too."""
+        """Takes back what was sent. It may have been NaN, so its residual goes too."""
         if self._begun:
             for stream in self._streams:
                 stream.send(pb.TrainRequest(withdraw=pb.Withdraw()))
@@ -101,41 +124,47 @@ class Uplink:
 
     def seal(self) -> list[list[pb.Part]]:
         """Ends the push, and gives its parts by shard."""
+        while self._copying:
+            self._copying.pop()()
         parts, self._parts = self._parts, [[] for _ in self._streams]
         self._begun.clear()
         return parts
 
-    def _begin(self, part: str, parcel: Parcel) -> _Route:
+    def _begin(self, part: str, parcel: Parcel, computed: bool) -> _Route:
         if part not in self._routes:
             codec = Bf16() if self._codec and part.startswith(wire.STATE) else self._codec
-            self._routes[part] = _Route(self._streams, parcel, codec)
+            self._routes[part] = _Route(self._streams, parcel, codec, computed)
         route = self._routes[part]
         if part not in self._begun:
             self._begun.add(part)
             route.waiting = {number: slot.parameters for number, slot in enumerate(route.slots)}
         return route
 
-    def _send(self, part: str, route: _Route, number: int) -> None:
+    def _send(self, part: str, route: _Route, number: int, source: Difference | None) -> None:
         del route.waiting[number]
-        stream, bucket, parcel = (
-            route.slots[number].stream,
-            route.slots[number].bucket,
-            route.parcel,
-        )
-        start = stream.span.start
+        slot, parcel, device = route.slots[number], route.parcel, route.parcel.device
+        bucket = slot.bucket
+        change = Change(slot.of(source.centre), source.alpha, source.moves) if source else None
         if bucket.codec is None:
-            data = parcel.memory[start + bucket.offset : start + bucket.offset + bucket.size]
+            if source and change:
+                device.kernels.change(slot.of(source.replica), change, slot.of(parcel))
+            arrival = parcel.download(slot.stream.span.start + bucket.offset, bucket.size)
         else:
             with self._stopwatch.timing("encoding"):
-                residual = None
-                if not part.startswith(wire.STATE):  # state is a value, not a sum of changes
-                    if route.residual is None:
-                        route.residual = Flat(parcel.span, torch.zeros_like(parcel.raw))
-                    residual = bucket.floats(route.residual.raw[start:])
-                data = bytes_of(bucket.codec.encode(bucket.floats(parcel.raw[start:]), residual))
-        stream.send_frames(_frame(bucket.describe(part), data))
+                # State is a value and not a sum of changes, so it has no error to feed back.
+                if route.residual is None and not part.startswith(wire.STATE):
+                    route.residual = Flat(parcel.span, torch.zeros_like(parcel.raw))
+                residual = slot.of(route.residual) if route.residual else None
+                values = slot.of(source.replica if source else parcel)
+                arrival = device.download(
+                    device.kernels.encode(bucket.codec, values, residual, change)
+                )
+        if slot.shared:
+            self._copying.append(arrival)
+        else:
+            slot.stream.send_frames(_frame(bucket.describe(part), arrival))
 
 
-def _frame(chunk: pb.Chunk, data: memoryview) -> Iterator[bytes]:
-    """Lazily, so that the stream's own thread makes the copy."""
-    yield wire.encode_chunk(chunk, data)
+def _frame(chunk: pb.Chunk, arrival: Arrival) -> Iterator[bytes]:
+    """Lazily, so that the stream's own thread does the waiting and the copy."""
+    yield wire.encode_chunk(chunk, arrival())

@@ -128,6 +128,10 @@ class RunSpec(Section):
     loader_workers: Whole = Field(
         default=0, ge=0, le=64, description="Processes that load batches for each worker."
     )
+    precision: Annotated[Literal["fp32", "bf16"], one_of(("fp32", "bf16"))] = Field(
+        default="fp32", description="bf16 computes under autocast; the weights keep their dtype."
+    )
+    compile: Flag = Field(default=False, description="Run the model through torch.compile.")
     collect_stats: Flag = Field(
         default=False, description="Record where the time goes, for `rainband stats`."
     )

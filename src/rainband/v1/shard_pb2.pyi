@@ -555,12 +555,15 @@ class BatchResult(_message.Message):
     LOSS_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
+    PUSH_NORM_FIELD_NUMBER: _builtins.int
     batch: _builtins.int
     loss: _builtins.float
     """The batch's mean loss, and what that mean is over."""
     weight: _builtins.float
     rate: _builtins.float
     """The first group's learning rate."""
+    push_norm: _builtins.float
+    """On a push's last batch, in the gradient modes: the norm of what was pushed."""
     def __init__(
         self,
         *,
@@ -568,12 +571,15 @@ class BatchResult(_message.Message):
         loss: _builtins.float = ...,
         weight: _builtins.float = ...,
         rate: _builtins.float = ...,
+        push_norm: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "push_norm", b"push_norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "loss", b"loss", "rate", b"rate", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "batch", b"batch", "loss", b"loss", "push_norm", b"push_norm", "rate", b"rate", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__push_norm: _TypeAlias = _typing.Literal["push_norm"]  # noqa: Y015
+    _WhichOneofArgType__push_norm: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__push_norm) -> _WhichOneofReturnType__push_norm | None: ...
 
 Global___BatchResult: _TypeAlias = BatchResult  # noqa: Y015
 

@@ -1,39 +1,33 @@
-"""Arithmetic over flat buffers."""
+"""Arithmetic over flat buffers, in PyTorch and in Triton, behind one interface."""
 
-import math
+import importlib.util
+import os
+import warnings
 
 import torch
-from torch import Tensor
 
-from rainband.flat import Flat
+from rainband_worker.kernels.plain import Change, Kernels, Momentum
 
-_TILE = 1 << 17
-"""Several operations on this many elements cost one pass over memory, since they stay in cache."""
+__all__ = ["Change", "Kernels", "Momentum", "is_interpreted", "kernels_for"]
 
 
-def is_finite(flat: Flat) -> bool:
-    # A sum is the cheapest pass there is. It can overflow, so only a finite one is proof.
-    return all(math.isfinite(r.sum()) or bool(r.isfinite().all()) for r in flat.regions)
+def is_interpreted() -> bool:
+    """Triton's interpreter runs the real kernels on CPU tensors, slowly, for tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def elastic_exchange(replica: Flat, centre: Flat, alpha: float, out: Flat) -> None:
-    """out = alpha·(replica − centre), and replica −= out."""
-    for regions in zip(replica.regions, centre.regions, out.regions, strict=True):
-        for x, c, d in zip(*(region.split(_TILE) for region in regions), strict=True):
-            x.sub_(torch.sub(x, c, out=d).mul_(alpha))
+def kernels_for(device: torch.device) -> Kernels:
+    # Triton needs compute capability 8.0 or later.
+    able = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if (able or is_interpreted()) and importlib.util.find_spec("triton"):
+        from rainband_worker.kernels.fused import FusedKernels
 
-
-def difference(replica: Flat, centre: Flat, out: Flat) -> None:
-    for x, c, d in zip(replica.regions, centre.regions, out.regions, strict=True):
-        torch.sub(x, c, out=d)
-
-
-def nesterov(
-    gradient: Tensor, velocity: Tensor, weights: Tensor, momentum: float, decay: float, out: Tensor
-) -> None:
-    """With g = gradient + decay·weights, v = momentum·v + g and then out = g + momentum·v."""
-    flat = (tensor.reshape(-1) for tensor in (gradient, velocity, weights, out))
-    for g, v, w, pushed in zip(*(tensor.split(_TILE) for tensor in flat), strict=True):
-        total = torch.add(g, w, alpha=decay, out=pushed) if decay else g
-        torch.add(total, v, alpha=momentum, out=v)
-        torch.add(total, v, alpha=momentum, out=pushed)
+        fused = FusedKernels()
+        try:
+            fused.squared_norm(torch.ones(1, device=device))
+            return fused
+        except Exception as error:  # its first launch needs a C compiler and Python's headers
+            warnings.warn(
+                f"Triton does not work here, so PyTorch's kernels are used: {error}", stacklevel=1
+            )
+    return Kernels()

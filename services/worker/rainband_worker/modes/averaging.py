@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from rainband import wire
 from rainband.spec import Averaging
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker import kernels
 from rainband_worker.modes.exchange import ReplicaExchange
-from rainband_worker.parcel import Parcel
 from rainband_worker.replica import Replica
 from rainband_worker.solver import Solver
+from rainband_worker.uplink import Difference
 
 
 class AveragingExchange(ReplicaExchange):
@@ -31,20 +30,21 @@ class AveragingExchange(ReplicaExchange):
                 return
         with self.session.stopwatch.timing("encoding"):
             if self._change is None:
-                push, parts = self.wrap(wire.WEIGHTS, self.replica.weights)
+                push = self.send(wire.WEIGHTS, self.replica.weights)
             else:
-                kernels.difference(self.replica.weights, self.centre, self._change)
-                push, parts = self.wrap(wire.CHANGE, self._change)
+                change = Difference(self.replica.weights, self.centre)
+                push = self.send(wire.CHANGE, self._change, change)
             if self._save_updater and not push.diverged:
-                parts |= self.updater.parts()
-        self._restart(pb.Turn(push=push, want=want), parts)
+                for part, value in self.updater.parts().items():
+                    self.session.uplink.send(part, value)
+        self._restart(pb.Turn(push=push, want=want))
 
-    def _restart(self, turn: pb.Turn, parts: dict[str, Parcel | bytes] | None = None) -> None:
+    def _restart(self, turn: pb.Turn) -> None:
         """Every lease starts from the centre: even a second one within the same round, which
         makes up for a worker that was lost."""
         if self._change is None:
             self.session.forget_weights()
-        if not self.pull(turn, parts).parts:  # the centre is as we have it, but not its state
+        if not self.pull(turn).parts:  # the centre is as we have it, but not its state
             self.session.forget_weights()
             self.pull(pb.Turn())
         self.updater.adopt()

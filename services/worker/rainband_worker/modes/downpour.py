@@ -12,6 +12,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband_worker.damping import Damping
 from rainband_worker.modes.exchange import GradientExchange
 from rainband_worker.replica import Replica
+from rainband_worker.results import Result
 from rainband_worker.session import Session
 from rainband_worker.solver import Solver
 
@@ -23,7 +24,7 @@ class DownpourExchange(GradientExchange):
         self._damping = None
         if mode.damping == "auto" and plan.spec.workers > 1:
             self._damping = Damping(plan, replica, solver)
-            self.finish = self._damping.finish
+            self.gradient.momentum = self._damping.momentum
         self._since_fetch = 0
         self._oldest_version = 0
 
@@ -47,7 +48,7 @@ class DownpourExchange(GradientExchange):
         if not self.solver.clips:
             super().expect_backward()
 
-    def absorb(self, result: pb.BatchResult) -> None:
+    def absorb(self, result: Result) -> None:
         super().absorb(result)
         self.solver.clip(self.replica.parameters)
         self._since_fetch += 1
@@ -61,14 +62,14 @@ class DownpourExchange(GradientExchange):
                 self._since_fetch = 0
 
     def hand_in(self, want: pb.Want.ValueType) -> None:
-        push, parts = self.wrap_gradient()
+        push = self.send_gradient()
         push.version = self._oldest_version
         if self._damping and push.diverged:
             self._damping.reset()
         turn = pb.Turn(push=push, want=want)
         if self._since_fetch >= self._n_fetch:
-            self.pull(turn, parts)
+            self.pull(turn)
             self._since_fetch = 0
-        elif self.session.turn(turn, parts).verdict != pb.VERDICT_ACCEPTED:
+        elif self.session.turn(turn).verdict != pb.VERDICT_ACCEPTED:
             self.pull(pb.Turn())
             self._since_fetch = 0

@@ -19,12 +19,13 @@ from rainband.optimizers import GroupValues
 from rainband.plan import AUTO_ELASTIC_BETA
 from rainband.spec import Elastic
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker import kernels
 from rainband_worker.modes.exchange import ReplicaExchange
 from rainband_worker.replica import Replica
+from rainband_worker.results import Result
 from rainband_worker.session import Session
 from rainband_worker.solver import Solver
 from rainband_worker.stream import SessionLost
+from rainband_worker.uplink import Difference
 
 
 class ElasticExchange(ReplicaExchange):
@@ -61,7 +62,7 @@ class ElasticExchange(ReplicaExchange):
         if not self._pulling and time_left < self._pull_seconds and self._overlaps:
             self._pulling = self._background.submit(self._pull_centre, self._pushing)
 
-    def absorb(self, result: pb.BatchResult) -> None:
+    def absorb(self, result: Result) -> None:
         super().absorb(result)
         self._batch_seconds = time.perf_counter() - self._begun_at
 
@@ -71,14 +72,14 @@ class ElasticExchange(ReplicaExchange):
             work = (pulling.result() if pulling else self._pull_centre(self._pushing)).work
         with session.stopwatch.timing("encoding"):
             alpha = self._alpha or AUTO_ELASTIC_BETA / session.live_workers
-            kernels.elastic_exchange(self.replica.weights, self._aim(alpha), alpha, self._change)
-            push, parts = self.wrap(wire.CHANGE, self._change)
+            d = Difference(self.replica.weights, self._aim(alpha), alpha, moves=True)
+            push = self.send(wire.CHANGE, self._change, d)
         self._has_trained, self._pushing = True, None
         if work.batches and want == pb.WANT_WORK and not push.diverged:
             session.take(work)
             push.keep_leases = True
-            self._pushing = self._background.submit(session.turn, pb.Turn(push=push), parts)
-        elif session.turn(pb.Turn(push=push, want=want), parts).verdict != pb.VERDICT_ACCEPTED:
+            self._pushing = self._background.submit(session.turn, pb.Turn(push=push))
+        elif session.turn(pb.Turn(push=push, want=want)).verdict != pb.VERDICT_ACCEPTED:
             self.updater.reset()
             self.pull(pb.Turn())
 

@@ -1,6 +1,7 @@
 """What the modes' worker halves have in common."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -11,16 +12,15 @@ from rainband import wire
 from rainband.errors import ModelError
 from rainband.optimizers import ELEMENT_WISE, GroupValues
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker import kernels
 from rainband_worker.downlink import Destination
-from rainband_worker.gradient import Finish, Gradient, copy_gradient
+from rainband_worker.gradient import Gradient
 from rainband_worker.parcel import Parcel
 from rainband_worker.replica import Replica
+from rainband_worker.results import Result, read_results
 from rainband_worker.session import Session
 from rainband_worker.solver import Solver
 from rainband_worker.updater import Updater
-
-Wrapped = tuple[pb.Push, dict[str, Parcel | bytes]]
+from rainband_worker.uplink import Difference
 
 
 class Exchange(ABC):
@@ -37,7 +37,7 @@ class Exchange(ABC):
             {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_parcel
         )
         self.values: list[GroupValues] = []
-        self.results: list[pb.BatchResult] = []
+        self.results: list[Result] = []
         """The batches since the last push."""
 
     def join(self, session: Session) -> None:
@@ -57,7 +57,7 @@ class Exchange(ABC):
         """The next backward pass is the batch's last, and nothing will touch its gradients."""
         return
 
-    def absorb(self, result: pb.BatchResult) -> None:
+    def absorb(self, result: Result) -> None:
         """The batch's gradients are on the parameters."""
         self.results.append(result)
 
@@ -68,23 +68,28 @@ class Exchange(ABC):
         """Waits for whatever is under way in the background, so that the session is free."""
         return
 
-    def pull(self, turn: pb.Turn, parts: dict[str, Parcel | bytes] | None = None) -> pb.Reply:
+    def pull(self, turn: pb.Turn) -> pb.Reply:
         """Takes a turn that leaves the replica equal to the centre."""
-        reply = self.session.turn(turn, parts, self.destination)
+        reply = self.session.turn(turn, self.destination)
         self.replica.weights.assign(self.centre)
         self.replica.load_buffers(self.replica.served_buffers)
         return reply
 
-    def wrap(self, part: str, parcel: Parcel) -> Wrapped:
-        """The push of the batches so far. It has no parts if anything in it is not finite."""
-        push = pb.Push(batches=self.results, version=self.session.version)
-        self.results = []
-        if not kernels.is_finite(parcel):
-            self.session.uplink.withdraw()
-            push.diverged = True
-            return push, {}
-        buffers = self.replica.changed_buffers()
-        return push, {part: parcel, **({wire.BUFFERS: buffers} if buffers else {})}
+    def send(self, part: str, parcel: Parcel, source: Difference | None = None) -> pb.Push:
+        """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
+        uplink, kernels = self.session.uplink, self.replica.device.kernels
+        uplink.send(part, parcel, source)
+        checked = source.replica if source else parcel
+        results, self.results = self.results, []
+        batches, square = read_results(results, list(map(kernels.squared_norm, checked.regions)))
+        push = pb.Push(batches=batches, version=self.session.version, diverged=math.isnan(square))
+        if push.diverged:
+            uplink.withdraw()
+        elif buffers := self.replica.changed_buffers():
+            uplink.send(wire.BUFFERS, buffers)
+        if part == wire.GRADIENT:
+            push.batches[-1].push_norm = math.sqrt(square)
+        return push
 
 
 class GradientExchange(Exchange):
@@ -101,7 +106,6 @@ class GradientExchange(Exchange):
                     f"or one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
                 )
         self.gradient = Gradient(replica)
-        self.finish: Finish = copy_gradient
 
     def begin(self, batch: int, values: list[GroupValues]) -> None:
         super().begin(batch, values)
@@ -111,16 +115,16 @@ class GradientExchange(Exchange):
     def expect_backward(self) -> None:
         if not self.session.leased and self.session.uplink.has_sent(wire.GRADIENT):
             offer = partial(self.session.uplink.offer, wire.GRADIENT, self.gradient.parcel)
-            self.gradient.finish_early(self.finish, offer)
+            self.gradient.finish_early(offer)
 
-    def wrap_gradient(self) -> Wrapped:
+    def send_gradient(self) -> pb.Push:
         with self.session.stopwatch.timing("encoding"):
-            mask = self.gradient.finish(self.finish)
+            mask = self.gradient.finish()
             if self.gradient.reopened:
                 self.session.uplink.withdraw()
-            push, parts = self.wrap(wire.GRADIENT, self.gradient.parcel)
+            push = self.send(wire.GRADIENT, self.gradient.parcel)
         push.mask, push.groups_json = mask, json.dumps(self.values)
-        return push, parts
+        return push
 
 
 class ReplicaExchange(Exchange):
@@ -130,7 +134,7 @@ class ReplicaExchange(Exchange):
         super().__init__(replica, solver, centre)
         self.updater = Updater(replica, solver, self.destination)
 
-    def absorb(self, result: pb.BatchResult) -> None:
+    def absorb(self, result: Result) -> None:
         super().absorb(result)
         self.solver.clip(self.replica.parameters)
         self.solver.step(self.values)

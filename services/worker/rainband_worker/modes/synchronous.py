@@ -6,5 +6,4 @@ from rainband_worker.modes.exchange import GradientExchange
 
 class SynchronousExchange(GradientExchange):
     def hand_in(self, want: pb.Want.ValueType) -> None:
-        push, parts = self.wrap_gradient()
-        self.pull(pb.Turn(push=push, want=want), parts)
+        self.pull(pb.Turn(push=self.send_gradient(), want=want))
