@@ -117,6 +117,8 @@ def _serve(count: int, mode: str, repeats: int) -> tuple[float, float]:
                 (time.monotonic(), sum(pushes), *(sum(s.cpu_times()[:2]) for s in services))
             )
             time.sleep(2)
+        for worker in workers:  # first, or each close would have to fight the rest for the GIL
+            worker.session.close()
         for worker in workers:
             worker.close()
     spans = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(readings)]
