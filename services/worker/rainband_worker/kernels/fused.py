@@ -50,7 +50,7 @@ class FusedCodec:
 
 class FusedKernels(Kernels):
     def __init__(self) -> None:
-        self._codecs = {codec_id: FusedCodec(codec_id) for codec_id in (CODEC_BF16, CODEC_INT8)}
+        self._codecs: dict[int, FusedCodec] = {n: FusedCodec(n) for n in (CODEC_BF16, CODEC_INT8)}
         self.decoders = {**DECODERS, **self._codecs}
 
     def change(self, values: Tensor, change: Change, out: Tensor) -> None:
