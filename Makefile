@@ -15,7 +15,7 @@ REQUIRE_GPU = $(PYTHON) -c 'import torch, sys; sys.exit(not torch.cuda.is_availa
 	|| { echo "There is no GPU that the PyTorch of $(PYTHON) can use, so nothing was run." >&2; exit 1; }
 
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
-	synchronous downpour elastic averaging evaluation schedules)
+	synchronous downpour elastic averaging evaluation schedules sparse)
 
 INSTALLED        := $(VENV)/.installed
 PROTOC_INSTALLED := $(PROTOC_VENV)/.installed
@@ -26,8 +26,9 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-grpc test-kernels test-gpu chaos soak lint format protos \
-	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-gpu
+.PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
+	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
+	bench-embeddings bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -39,8 +40,12 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 	$(BIN)/rainband train examples/digits.py --workers 2 --epochs 30 --lr 0.01 \
 		--out "$$(mktemp -d "runs/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
 
-test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-m slow"
+test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; downloads distilgpt2
+	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt -e '.[transformers]'
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
 	TEST_TRANSPORT=grpc $(BIN)/pytest tests/faults $(ARITHMETIC) $(ARGS)
@@ -96,6 +101,9 @@ bench-time-to-accuracy: $(INSTALLED) ## Race DDP to 0.86 on Fashion-MNIST over s
 
 bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS selects cases
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)
+
+bench-embeddings: $(INSTALLED) ## Time a step with sparse tables of 1M and 10M rows, beside DDP
+	$(BIN)/python benchmarks/embeddings.py $(ARGS)
 
 bench-transfer: $(INSTALLED) ## Measure push and pull of a 40 MB model beside bare TCP
 	$(BIN)/python benchmarks/transfer.py $(ARGS)

@@ -16,8 +16,10 @@ from rainband.errors import (
 )
 
 if TYPE_CHECKING:
+    from rainband import data as data
     from rainband.client import Client
     from rainband.handle import Run, WaitTimeoutError
+    from rainband.hooks import Hook, TrainingRun
     from rainband.local import LocalCluster
     from rainband.records import Event, RunInfo, RunResult
     from rainband.spec import RunSpec
@@ -27,6 +29,7 @@ __all__ = [
     "AuthError",
     "Client",
     "Event",
+    "Hook",
     "LimitError",
     "LocalCluster",
     "ModelError",
@@ -39,6 +42,7 @@ __all__ = [
     "RunSpec",
     "SpecError",
     "StateError",
+    "TrainingRun",
     "UnreachableError",
     "WaitTimeoutError",
     "train",
@@ -48,11 +52,13 @@ __all__ = [
 _HOMES = {
     "Client": "client",
     "Event": "records",
+    "Hook": "hooks",
     "LocalCluster": "local",
     "Run": "handle",
     "RunInfo": "records",
     "RunResult": "records",
     "RunSpec": "spec",
+    "TrainingRun": "hooks",
     "WaitTimeoutError": "handle",
     "train": "training",
 }
@@ -60,6 +66,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "data":  # not in __all__, since it imports torch
+            return import_module("rainband.data")
         if name not in _HOMES:
             raise AttributeError(f"module 'rainband' has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"rainband.{_HOMES[name]}"), name)

@@ -9,7 +9,7 @@ from torch import Tensor
 from rainband import wire
 from rainband.codecs import DECODERS, Codec
 from rainband.errors import SpecError
-from rainband.flat import DTYPES, Flat, bytes_of
+from rainband.flat import DTYPES, Flat, bytes_of, tensor_of
 from rainband.layout import Span
 from rainband.net import CHUNK_BYTES
 from rainband.v1 import shard_pb2 as pb
@@ -62,20 +62,13 @@ def covered(chunk: pb.Chunk, data: memoryview) -> int:
     return chunk.size if chunk.codec else len(data)
 
 
-def _copy(data: memoryview) -> Tensor:
-    """A frame's bytes are neither aligned nor writable, so torch cannot use them in place."""
-    copy = torch.empty(len(data), dtype=torch.uint8)
-    bytes_of(copy)[:] = data
-    return copy
-
-
 def unpack(
     chunk: pb.Chunk,
     data: memoryview,
     flat: Flat,
     start: int = 0,
     decoders: Mapping[int, Codec] = DECODERS,
-    carry: Callable[[memoryview], Tensor] = _copy,
+    carry: Callable[[memoryview], Tensor] = tensor_of,
 ) -> None:
     """Puts the chunk into the share of `flat` that begins at byte `start`."""
     offset, size = start + chunk.offset, covered(chunk, data)

@@ -34,6 +34,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         workers=tuple(run.workers),
         servers=tuple(run.servers),
         submitted_at=run.submitted_at,
+        best_step=run.progress.best_step if run.progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
     )
 

@@ -82,6 +82,13 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
+def tensor_of(data: bytes | bytearray | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A copy, since bytes off the wire are neither aligned nor writable."""
+    tensor = torch.empty(len(data) // dtype.itemsize, dtype=dtype)
+    bytes_of(tensor)[:] = data
+    return tensor
+
+
 def stream_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[bytes]:
     """A safetensors file in chunks, without ever holding the whole of it."""
     header, order = encode_header(

@@ -90,6 +90,12 @@ class Layout:
         return Span(low, high - low, tuple(regions), tuple(pieces))
 
 
+def rows_of(table: TensorSpec, shard: int, shards: int) -> range:
+    """The rows of a sparse table that one shard holds."""
+    start, stop = (table.shape[0] * cut // shards for cut in (shard, shard + 1))
+    return range(start, stop)
+
+
 def byte_size(tensor: TensorSpec) -> int:
     return math.prod(tensor.shape) * WIDTHS[tensor.dtype]
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 ELEMENT_WISE = frozenset(
     {"SGD", "Adam", "AdamW", "Adagrad", "Adadelta", "RMSprop"}
-    | {"Adamax", "NAdam", "RAdam", "ASGD", "Rprop"}
+    | {"Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "SparseAdam"}
 )
 """Those that give the same result on a slice of a parameter, and so can run on a shard."""
 
@@ -24,14 +24,21 @@ GroupValues = dict[str, Any]
 _FUSED = {"cpu": {"SGD", "Adam", "AdamW", "Adagrad"}, "cuda": {"SGD", "Adam", "AdamW"}}
 
 
-def make_optimizer(name: str, groups: Sequence[tuple[list[Tensor], GroupValues]]) -> Optimizer:
+def make_optimizer(
+    name: str, groups: Sequence[tuple[list[Tensor], GroupValues]], sparse: bool = False
+) -> Optimizer:
+    """`sparse` says that some gradients will be, which no fused kernel takes."""
     kind = getattr(torch.optim, name)
     accepted = inspect.signature(kind).parameters
     options = {key: value for key, value in groups[0][1].items() if key in accepted}
-    fused = not any(values.get("dampening") for _, values in groups) and all(
-        name in _FUSED.get(tensor.device.type, ()) and tensor.element_size() >= 4
-        for tensors, _ in groups
-        for tensor in tensors
+    fused = (
+        not sparse
+        and not any(values.get("dampening") for _, values in groups)
+        and all(
+            name in _FUSED.get(tensor.device.type, ()) and tensor.element_size() >= 4
+            for tensors, _ in groups
+            for tensor in tensors
+        )
     )
     if fused and name in _FUSED["cpu"]:
         options["fused"] = True

@@ -119,6 +119,8 @@ class OutFolder:
             "eval": run.eval,
             "spec": run.spec,
         }
+        if run.best_step is not None:
+            summary["best_step"] = run.best_step
         if run.stats:
             summary["stats"] = asdict(run.stats)
         if run.failure:

@@ -60,6 +60,8 @@ class RunInfo:
     workers: tuple[str, ...] = ()
     servers: tuple[str, ...] = ()
     submitted_at: float = 0.0
+    best_step: int | None = None
+    """With early stopping: the step whose weights were best, once they are the result."""
     stats: RunStats | None = field(default=None, repr=False)
     """With `collect_stats`."""
 
@@ -112,7 +114,7 @@ Listener = Callable[[Event], None]
 class Point:
     """Measurements taken once `step` steps were done."""
 
-    kind: Literal["train", "eval"]
+    kind: Literal["train", "log", "eval"]
     step: int
     values: Mapping[str, float]
 

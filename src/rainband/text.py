@@ -54,6 +54,8 @@ def outcome(run: RunInfo) -> str:
     lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
     if run.skipped:
         lines.append(f"skipped: {run.skipped:,} batches that were not finite")
+    if run.best_step is not None:
+        lines.append(f"early stopping kept the weights of step {run.best_step:,}")
     if run.eval:
         lines.append(f"eval: {measurements(run.eval)}")
     return printable("\n".join(lines))

@@ -24,6 +24,8 @@ STATE = "state:"
 EXTRAS = "extras"
 """The rest of that state, as a safetensors file, to and from shard 0."""
 
+ROWS = "rows"
+"""Rows of sparse tables; each shard has its own. `rows.py` defines a push's."""
 UNCUT = (BUFFERS, EXTRAS)
 
 FROZEN = "frozen"

@@ -40,13 +40,13 @@ class Shard:
     def obey(self, assignment):
         if self.sequencer:
             self.sequencer.reseat(assignment.seats, assignment.last_seat)
-            self.sequencer.saved(assignment.saved_commit)
+            self.sequencer.saver.confirm(assignment.saved_commit)
             if assignment.halt == node_pb2.HALT_PAUSE:
                 self.sequencer.pause()
             self.flush()
 
     def flush(self):
-        for commit in self.sequencer.drain():
+        for commit in self.sequencer.log.drain():
             self.log.append(commit)
             self.apply(commit)
 
@@ -63,7 +63,7 @@ class Shard:
             case commits.Discard():
                 self.accepted = []
             case commits.Save():
-                cut = self.sequencer and self.sequencer.cuts.pop(self.commit)
+                cut = self.sequencer and self.sequencer.saver.cuts.pop(self.commit)
                 self.uploads.append((self.commit, tuple(self.history), cut))
 
 
@@ -169,7 +169,7 @@ class Worker:
             sequencer.release(self.session)
             while not (work := sequencer.work(self.session, world.now)):
                 yield from self._reach(0)
-            commit, version, based_on = sequencer.commit, sequencer.version, []
+            commit, version, based_on = sequencer.log.length, sequencer.version, []
             based_on.append(len(self.leader.history))
             for index in range(1, count):
                 while (shard := (yield from self._reach(index))).commit < commit:

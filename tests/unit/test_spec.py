@@ -214,3 +214,10 @@ def test_round_trips_are_lossless(params):
 def test_the_spec_does_not_import_torch():
     check = "import sys, rainband.spec; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+def test_early_stopping_stays_off_through_every_round_trip():
+    spec = RunSpec(model="model.py")
+    copies = spec.replace({"seed": 1}), RunSpec.from_json(spec.to_json()), spec.with_defaults()
+    assert [copy.early_stopping for copy in copies] == [None] * 3
+    assert spec.replace({"early_stopping.patience": 5}).early_stopping.metric == "loss"

@@ -5,11 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from rainband.spec import Checkpoint, Eval, RunSpec, Solver, parse_setting
+from rainband.spec import Checkpoint, EarlyStopping, Eval, RunSpec, Solver, parse_setting
 from rainband.spec.modes import MODES
 
 PAGE = (Path(__file__).parents[2] / "docs/spec.md").read_text(encoding="utf-8")
-SECTIONS = {"Top-level keys": RunSpec, "solver": Solver, "eval": Eval, "checkpoint": Checkpoint}
+SECTIONS = {
+    "Top-level keys": RunSpec,
+    "solver": Solver,
+    "eval": Eval,
+    "checkpoint": Checkpoint,
+    "early_stopping": EarlyStopping,
+}
 
 
 def rows_under(heading):

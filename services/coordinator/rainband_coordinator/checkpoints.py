@@ -24,6 +24,7 @@ class Receipt(Record):
     progress: Progress | None = None
     last: bool = False
     complete: bool = False
+    stopped: bool = False
 
 
 class Manifest(Record):

@@ -117,7 +117,7 @@ class Cluster:
             run.reason = "checking the last checkpoint"
         elif run.seats:
             servers = [n for n in self.nodes.values() if not n.is_worker and n.is_available]
-            choice = choose_servers(run.spec, run.origin.model_bytes, servers, self._load())
+            choice = choose_servers(run.spec, run.origin, servers, self._load())
             if not isinstance(choice, Refusal):
                 life.place(choice)
             elif choice.too_large and not run.generation:

@@ -23,7 +23,11 @@ def join_model(blueprint: Blueprint, origin: Path, files: Sequence[Path]) -> Ite
             sources[path] = fd, index.entries
         tensors: list[tuple[str, str, Sequence[int]]] = []
         ranges: dict[str, list[Range]] = {}
-        for plane, specs in (wire.WEIGHTS, blueprint.parameters), (wire.BUFFERS, blueprint.buffers):
+        for plane, specs in (
+            (wire.WEIGHTS, blueprint.parameters),
+            (wire.WEIGHTS, blueprint.tables),
+            (wire.BUFFERS, blueprint.buffers),
+        ):
             for spec in specs:
                 tensors.append((spec.name, spec.dtype, spec.shape))
                 ranges[spec.name] = [

@@ -43,6 +43,7 @@ class Progress(Record):
     loss: float | None = None
     eval: dict[str, float] = {}
     epoch: int = 0
+    best_step: int | None = None
 
 
 class Failure(Record):
@@ -70,6 +71,8 @@ class Origin(Record):
     model_bytes: int
     """Of the trained parameters."""
     sha256: str
+    table_bytes: int = 0
+    """Of the sparse tables, which no push holds a copy of."""
 
 
 class Checkpoint(Record):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rainband.spec import RunSpec
-from rainband_coordinator.records import Node, Run
+from rainband_coordinator.records import Node, Origin, Run
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""
@@ -13,6 +13,7 @@ _MAX_SHARDS = 64
 _COPIES = 5
 """Of its slice that a server holds at the least, besides a push for each worker: the weights,
 their mean, optimizer state, and a checkpoint of weights and state on its way out."""
+_TABLE_COPIES = 2
 
 
 def suits(worker: Node, spec: RunSpec) -> bool:
@@ -41,15 +42,15 @@ class Refusal:
 
 
 def choose_servers(
-    spec: RunSpec, model_bytes: int, servers: Sequence[Node], load: Mapping[str, int]
+    spec: RunSpec, origin: Origin, servers: Sequence[Node], load: Mapping[str, int]
 ) -> list[Node] | Refusal:
     """The least loaded ones: as many as the run wants and there are, or more if it needs them."""
     if not servers:
         return Refusal("waiting for a parameter server")
-    wanted = spec.shards or math.ceil(model_bytes / BYTES_PER_SHARD)
+    wanted = spec.shards or math.ceil(origin.model_bytes / BYTES_PER_SHARD)
     most = min(spec.shards or _MAX_SHARDS, len(servers))
     by_load = sorted(servers, key=lambda server: (load.get(server.id, 0), server.name))
-    total = model_bytes * (_COPIES + spec.workers)
+    total = origin.model_bytes * (_COPIES + spec.workers) + origin.table_bytes * _TABLE_COPIES
     for count in range(max(min(wanted, most), 1), most + 1):
         large_enough = [server for server in by_load if server.memory * count >= total]
         if len(large_enough) >= count:

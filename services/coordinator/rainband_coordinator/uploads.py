@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from rainband.errors import SpecError, StateError
-from rainband.layout import Layout
+from rainband.layout import Layout, byte_size
 from rainband.plan import Plan
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator import messages
@@ -12,7 +12,7 @@ from rainband_coordinator.checkpoints import Receipt
 from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.durable import Draft, write_small
 from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Failure, Origin
+from rainband_coordinator.records import ACTIVE, Failure, Intent, Origin
 from rainband_coordinator.serving import storage_error
 from rainband_coordinator.stats import note_stats
 
@@ -60,7 +60,11 @@ def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, dra
     run, blueprint = life.run, founding.blueprint
     plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
     spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
-    origin = Origin(model_bytes=Layout(blueprint.parameters).size, sha256=draft.sha256)
+    origin = Origin(
+        model_bytes=Layout(blueprint.parameters).size,
+        sha256=draft.sha256,
+        table_bytes=sum(map(byte_size, blueprint.tables)),
+    )
     write_small(coordinator.folder.blueprint(run.id), blueprint.SerializeToString())
     draft.keep(coordinator.folder.file(run.id, "origin"))
     life.found(origin, plan.total_steps, spec.to_json())
@@ -71,7 +75,13 @@ async def _add_part(
     coordinator: Coordinator, life: Lifecycle, part: pb.CheckpointPart, draft: Draft
 ) -> None:
     run = life.run
-    receipt = Receipt(size=draft.size, sha256=draft.sha256, last=part.last, complete=part.complete)
+    receipt = Receipt(
+        size=draft.size,
+        sha256=draft.sha256,
+        last=part.last,
+        complete=part.complete,
+        stopped=part.stopped,
+    )
     if part.HasField("stats"):
         note_stats(run, part.shard, part.stats)
     if part.shard == 0:
@@ -81,6 +91,8 @@ async def _add_part(
     cut = part.generation, part.commit
     if whole := checkpoints.add_part(*cut, part.shard, len(run.shards), draft, receipt):
         checkpoint, first = whole
+        if first.stopped:
+            life.halt(Intent.STOP)
         life.checkpointed(checkpoint, part.commit, first.last, first.complete)
         coordinator.settle()
         await asyncio.to_thread(

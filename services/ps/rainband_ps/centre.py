@@ -1,6 +1,6 @@
 """A shard's part of the model: its slice of the weights and, on shard 0, the buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from rainband.flat import Flat, Vector
 from rainband.layout import Span
 from rainband_ps.commits import Accept
 from rainband_ps.inbox import Staged
+from rainband_ps.table import Table
 
 Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""
@@ -19,7 +20,8 @@ _WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 class Centre:
-    def __init__(self, span: Span, buffer_span: Span) -> None:
+    def __init__(self, span: Span, buffer_span: Span, tables: Sequence[Table] = ()) -> None:
+        self.tables = tables
         self.weights = Flat(span)
         self.buffers = Flat(buffer_span)
         self.master: Vector = self.weights
@@ -46,6 +48,7 @@ class Centre:
 
     def state(self, weights_only: bool) -> Tensors:
         tensors = named(wire.WEIGHTS, self.weights) | named(wire.BUFFERS, self.buffers)
+        tensors |= {f"{wire.WEIGHTS}/{t.name}": t.weights.view(-1) for t in self.tables}
         if self.master is not self.weights and not weights_only:
             tensors |= named("master", self.master)
         return tensors
@@ -53,6 +56,8 @@ class Centre:
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         fill(wire.WEIGHTS, self.weights, tensors)
         fill(wire.BUFFERS, self.buffers, tensors)
+        for table in self.tables:
+            table.weights.view(-1).copy_(tensors[f"{wire.WEIGHTS}/{table.name}"])
         self.master.assign(self.weights)
         fill("master", self.master, tensors)
 

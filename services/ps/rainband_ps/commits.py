@@ -58,4 +58,32 @@ class Save:
     weights_only: bool = False
 
 
-Commit = Open | Close | Accept | Measure | Update | Discard | Snapshot | Forget | Save
+@dataclass(frozen=True, slots=True)
+class Keep:
+    snapshot: int
+
+
+@dataclass(frozen=True, slots=True)
+class Revert:
+    pass
+
+
+Commit = (
+    Open | Close | Accept | Measure | Update | Discard | Snapshot | Forget | Save | Keep | Revert
+)
+
+
+class Log:
+    def __init__(self) -> None:
+        self.length = 0
+        self._outbox: list[Commit] = []
+
+    def emit(self, commit: Commit) -> int:
+        """Gives the commit's number."""
+        self._outbox.append(commit)
+        self.length += 1
+        return self.length
+
+    def drain(self) -> list[Commit]:
+        outbox, self._outbox = self._outbox, []
+        return outbox

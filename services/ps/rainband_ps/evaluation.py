@@ -1,13 +1,18 @@
-"""One evaluation of one snapshot of the weights, shared out among the workers."""
+"""A run's evaluations: when they start, what they add up to, and which weights were best."""
 
+import math
 from collections import defaultdict
 
+from rainband.plan import Plan
+from rainband_ps import commits
 from rainband_ps.ledger import Ledger
-from rainband_ps.tally import weighted_sum
+from rainband_ps.tally import Tally, weighted_sum
 from rainband_ps.turns import Score
 
 
 class Evaluation:
+    """Of one snapshot of the weights, shared out among the workers."""
+
     def __init__(self, step: int, batches: int) -> None:
         self.step = step
         self.ledger = Ledger(batches)
@@ -22,3 +27,84 @@ class Evaluation:
     def result(self) -> dict[str, float]:
         totals = {name: weighted_sum((1, w) for _, w in p) for name, p in self._scores.items()}
         return {name: weighted_sum(self._scores[name]) / w for name, w in totals.items() if w > 0}
+
+
+class Examiner:
+    def __init__(self, plan: Plan, tally: Tally, log: commits.Log) -> None:
+        self._plan, self._tally, self._log = plan, tally, log
+        self._stopping = plan.spec.early_stopping
+        self.open: dict[int, Evaluation] = {}
+        """By snapshot."""
+        self.failure: str | None = None
+        self._last_step = tally.standing.eval_step
+        self._concluding = self._is_final = False
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        stopping = self._stopping
+        return stopping is not None and self._tally.standing.since_best >= stopping.patience
+
+    def start_if_due(self) -> None:
+        if crosses(self._plan.spec.eval.interval, self._last_step, self._tally.steps):
+            self._start(self._plan.spec.eval.batches)
+
+    def conclude(self) -> None:
+        """Training is over. Nothing is `open` any more once the final evaluation is done."""
+        self._concluding = True
+        # The last weights get their chance to be the best, on the same batches as the others.
+        if self._stopping and not self.is_out_of_patience and self._last_step < self._tally.steps:
+            self._start(self._plan.spec.eval.batches)
+        self._start_final()
+
+    def score(self, session: int, score: Score) -> None:
+        if (evaluation := self.open.get(score.snapshot)) is None:
+            return
+        evaluation.add(session, score)
+        if evaluation.ledger.is_done:
+            del self.open[score.snapshot]
+            values = evaluation.result()
+            self._tally.evaluated(evaluation.step, values)
+            if not self._is_final and self._is_best(evaluation.step, values):
+                self._log.emit(commits.Keep(score.snapshot))
+            self._log.emit(commits.Forget(score.snapshot))
+            self._start_final()
+
+    def revert(self) -> None:
+        """Makes the best weights the run's own, if there are any and they are not yet."""
+        standing = self._tally.standing
+        if standing.best is not None and not standing.reverted:
+            standing.reverted = True
+            self._log.emit(commits.Revert())
+
+    def _start(self, batches: int) -> None:
+        self._last_step = self._tally.steps
+        if batches := min(batches, self._plan.eval_batches):
+            self.open[self._log.emit(commits.Snapshot())] = Evaluation(self._last_step, batches)
+
+    def _start_final(self) -> None:
+        # With early stopping, the evaluations that are under way may yet change what is final.
+        if self._concluding and not self._is_final and not (self._stopping and self.open):
+            self._is_final = True
+            self.revert()
+            self._start(self._plan.eval_batches)
+
+    def _is_best(self, step: int, values: dict[str, float]) -> bool:
+        stopping, standing = self._stopping, self._tally.standing
+        if stopping is None or self.is_out_of_patience:
+            return False
+        if stopping.metric not in values:
+            known = ", ".join(sorted(values))
+            self.failure = f"early_stopping.metric is {stopping.metric!r}; the metrics are {known}"
+            return False
+        value, sign = values[stopping.metric], 1 if stopping.maximizes else -1
+        if math.isnan(value) or (
+            standing.best is not None and sign * value <= sign * standing.best
+        ):
+            standing.since_best += 1
+            return False
+        standing.best, standing.best_step, standing.since_best = value, step, 0
+        return True
+
+
+def crosses(interval: int, before: int, after: int) -> bool:
+    return interval > 0 and after // interval > before // interval

@@ -49,6 +49,7 @@ class Caller:
 
     is_active: Callable[[], bool]
     session: int = 0
+    evaluations_seen: int = 0
 
 
 class Host(ABC):
@@ -109,13 +110,21 @@ class Host(ABC):
                 )
             return self.let_go(caller, pull.fetch if pull.HasField("fetch") else None)
 
+    def look_up(self, caller: Caller, lookup: pb.Lookup) -> Outgoing:
+        snapshot = lookup.snapshot if lookup.HasField("snapshot") else None
+        with self.lock:
+            self.check(caller)
+            return self.shard.publisher.look_up(lookup.table, lookup.ids, snapshot)
+
     def let_go(self, caller: Caller, fetch: pb.Fetch | None) -> Outgoing | None:
         """The end of a turn: the worker gets its inbox back, and the weights if it asked."""
         self.shard.unstage(caller.session)
         if fetch is None:
             return None
         have = fetch.have if fetch.HasField("have") else None
-        return self.shard.publisher.fetch(caller.session, have, self._into(caller, fetch))
+        return self.shard.publisher.fetch(
+            caller.session, have, self._into(caller, fetch), fetch.exact
+        )
 
     def leave(self, caller: Caller) -> None:
         """The caller's stream has ended."""
@@ -189,7 +198,8 @@ class Host(ABC):
             index, count = assignment.shard, len(assignment.placement.addresses)
             shard = Shard(self.plan, assignment.blueprint, index, count)
             span = shard.centre.weights.span
-            tensors, standing = read_checkpoint(self._files, assignment.restore, span, index == 0)
+            pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
+            tensors, standing = read_checkpoint(self._files, assignment.restore, pieces, index == 0)
             shard.load(tensors)
             with self.lock:
                 self.shard, self.ready = shard, True

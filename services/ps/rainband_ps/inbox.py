@@ -21,18 +21,20 @@ _MAX_CHUNKS = 100_000
 class Staged:
     sequence: int
     flats: Mapping[str, Flat] = field(default_factory=dict)
-    extras: bytes = b""
+    blob: bytes = b""
 
 
 class Inbox:
     """`span_of` gives the span of each part that a push may have, and None for other names."""
 
-    def __init__(self, span: Span, span_of: Callable[[str], Span | None], max_extras: int) -> None:
+    def __init__(
+        self, span: Span, span_of: Callable[[str], Span | None], blob_part: str, max_blob: int
+    ) -> None:
         self._span, self._span_of = span, span_of
-        self._max_extras = max_extras
+        self._blob_part, self._max_blob = blob_part, max_blob
         self._flats: dict[str, Flat] = {}
         self._segments: dict[str, Flat] = {}
-        self._extras = bytearray()
+        self._blob = bytearray()
         self._written: dict[str, list[tuple[int, int]]] = {}
         self.staged: Staged | None = None
         """Set from the moment a push is whole until the shard is through with it."""
@@ -57,39 +59,39 @@ class Inbox:
         part, end = chunk.part, chunk.offset + chunks.covered(chunk, data)
         if chunk.add:
             raise SpecError("a push's chunks cannot add to earlier ones")
-        if part != wire.EXTRAS:
+        if part != self._blob_part:
             chunks.unpack(chunk, data, self._flat(part))
-        elif chunk.offset == len(self._extras) and end <= self._max_extras and not chunk.codec:
-            self._extras += data
+        elif chunk.offset == len(self._blob) and end <= self._max_blob and not chunk.codec:
+            self._blob += data
         else:
-            raise SpecError(f"{part} must come in order, and within {self._max_extras} bytes")
+            raise SpecError(f"{part} must come in order, and within {self._max_blob} bytes")
         written = self._written.setdefault(part, [])
         if len(written) >= _MAX_CHUNKS:
             raise SpecError(f"{part} came in too many chunks")
         written.append((chunk.offset, end))
 
     def withdraw(self) -> None:
-        self._written, self._extras = {}, bytearray()
+        self._written, self._blob = {}, bytearray()
 
     def seal(self, sequence: int, parts: Iterable[pb.Part]) -> Staged:
         """Checks that the chunks since the last push make up exactly these parts."""
-        written, extras, flats = self._written, bytes(self._extras), {}
+        written, blob, flats = self._written, bytes(self._blob), {}
         self.withdraw()
         for part in parts:
             name, size = part.name, part.size
             if part.segment and self._span_of(name):
                 flats[name] = self.segment(name, part.segment)
                 written.setdefault(name, []).append((0, size))
-            elif name != wire.EXTRAS:
+            elif name != self._blob_part:
                 flats[name] = self._flat(name)
-            expected = len(extras) if name == wire.EXTRAS else flats[name].span.size
+            expected = len(blob) if name == self._blob_part else flats[name].span.size
             if size != expected:
                 raise SpecError(f"{name} has {expected} bytes on this shard, not {size}")
             if not _tile(written.pop(name, []), size):
                 raise SpecError(f"the chunks of {name} do not cover its {size} bytes exactly once")
         if written:
             raise SpecError(f"the push does not declare its part {next(iter(written))}")
-        return Staged(sequence, flats, extras)
+        return Staged(sequence, flats, blob)
 
     def _flat(self, part: str) -> Flat:
         if part not in self._flats:

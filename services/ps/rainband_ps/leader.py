@@ -57,7 +57,11 @@ class Leader(Host):
             if turn.HasField("stats"):
                 turn.stats.name = sequencer.roster.members[session].name
                 self.meter.workers[session] = turn.stats
-            sequencer.score(session, map(messages.decode_score, turn.scores))
+            sequencer.score(session, [messages.decode_score(score) for score in turn.scores])
+            for note in turn.notes:
+                sequencer.tally.note(note.step, note.values)
+            if turn.stop:
+                sequencer.stop(time.monotonic())
             if turn.want == pb.WANT_WORK:
                 sequencer.release(session)
                 work = self._until(caller, lambda: sequencer.work(session, time.monotonic()))
@@ -68,7 +72,10 @@ class Leader(Host):
                 reply.work.CopyFrom(messages.encode_work(sequencer.more(session, time.monotonic())))
             self._flush()
             self.check(caller)
-            reply.commit, reply.live_workers = sequencer.commit, len(sequencer.roster.members)
+            reply.commit, reply.live_workers = sequencer.log.length, len(sequencer.roster.members)
+            unseen = sequencer.tally.evaluations[caller.evaluations_seen :]
+            reply.evaluations.extend(map(messages.encode_point, unseen))
+            caller.evaluations_seen += len(unseen)
             outgoing = self.let_go(caller, turn.fetch if turn.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
@@ -123,21 +130,23 @@ class Leader(Host):
 
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
         caller.session = self._sequencer.open(hello.seat, hello.worker, time.monotonic())
+        caller.evaluations_seen = len(self._sequencer.tally.evaluations)
         self._flush()
-        return pb.Reply(session=caller.session, commit=self._sequencer.commit)
+        return pb.Reply(session=caller.session, commit=self._sequencer.log.length)
 
     def _begin(self, standing: Standing) -> None:
-        self._sequencer = Sequencer(self.plan, self.shard.rule.pacing, standing, time.monotonic())
+        pacing, winds_up = self.shard.rule.pacing, self.assignment.blueprint.winds_up
+        self._sequencer = Sequencer(self.plan, pacing, standing, time.monotonic(), winds_up)
         self._obey()
 
     def _obey(self) -> None:
         assignment, sequencer = self.assignment, self._sequencer
         sequencer.reseat(assignment.seats, assignment.last_seat)
-        sequencer.saved(assignment.saved_commit)
+        sequencer.saver.confirm(assignment.saved_commit)
         if assignment.halt == node_pb2.HALT_PAUSE:
             sequencer.pause()
         elif assignment.halt == node_pb2.HALT_STOP:
-            sequencer.stop()
+            sequencer.stop(time.monotonic())
         self._flush()
 
     def _admit(self, caller: Caller) -> Sequencer:
@@ -161,7 +170,7 @@ class Leader(Host):
                 if len(self._norms) > len(self._logs):
                     squared, self._norms = math.fsum(chain(*self._norms.values())), {}
                     sequencer.measured(math.sqrt(squared), time.monotonic())
-                if not (decided := sequencer.drain()):
+                if not (decided := sequencer.log.drain()):
                     break
                 # The others get them first, so that all shards work at the same time.
                 for message in map(messages.encode_commit, decided if self._logs else ()):
@@ -180,11 +189,12 @@ class Leader(Host):
         if isinstance(commit, commits.Measure):
             self._norms[0] = self.shard.rule.squared_norm()
         elif isinstance(commit, commits.Save):
-            cut = self._sequencer.cuts.pop(self.shard.commit)
+            cut = self._sequencer.saver.cuts.pop(self.shard.commit)
             part = node_pb2.CheckpointPart(
                 progress=messages.encode_progress(self.plan, cut.standing),
                 last=cut.last,
                 complete=cut.complete,
+                stopped=cut.stopped,
                 points=self._points_since_last_save(),
             )
             self.save(commit, part, {STANDING_KEY: json.dumps(dataclasses.asdict(cut.standing))})

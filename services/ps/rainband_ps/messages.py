@@ -59,11 +59,12 @@ def encode_work(work: Work) -> pb.Work:
         upcoming=work.upcoming,
         more=work.more,
         done=work.done,
+        too_late=work.too_late,
     )
 
 
 def encode_point(point: Point) -> run_pb2.Point:
-    kind = run_pb2.POINT_KIND_EVAL if point.is_eval else run_pb2.POINT_KIND_TRAIN
+    kind = run_pb2.PointKind.Value(f"POINT_KIND_{point.kind.upper()}")
     return run_pb2.Point(kind=kind, step=point.step, values=point.values)
 
 
@@ -78,5 +79,6 @@ def encode_progress(plan: Plan, standing: Standing) -> run_pb2.Progress:
         seconds=standing.seconds,
         loss=standing.loss,
         eval=standing.eval,
+        best_step=standing.best_step if standing.reverted else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )

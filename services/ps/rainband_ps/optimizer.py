@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
@@ -11,14 +12,19 @@ from rainband.flat import Vector
 from rainband.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.v1.run_pb2 import OptimizerSpec
 from rainband_ps.centre import Tensors
+from rainband_ps.table import Table
 
 _PLANE = "optimizer."
 
 
 class ShardOptimizer:
-    def __init__(self, master: Vector, specs: Sequence[OptimizerSpec]) -> None:
-        self._master = master
+    def __init__(
+        self, master: Vector, tables: Sequence[Table], specs: Sequence[OptimizerSpec]
+    ) -> None:
+        self._master, self._tables = master, tables
         views = dict(zip((p.index for p in master.span.pieces), master.pieces, strict=True))
+        sparse = {table.piece.index: table.weights for table in tables}
+        views |= sparse
         self._optimizers = []
         for spec in specs:
             if spec.name not in ELEMENT_WISE:
@@ -27,7 +33,8 @@ class ShardOptimizer:
                 ([views[i] for i in group.parameters if i in views], json.loads(group.values_json))
                 for group in spec.groups
             ]
-            self._optimizers.append(make_optimizer(spec.name, groups))
+            has_table = any(i in sparse for group in spec.groups for i in group.parameters)
+            self._optimizers.append(make_optimizer(spec.name, groups, has_table))
         self._groups = [group for each in self._optimizers for group in each.param_groups]
         self._parsed: tuple[str, list[GroupValues]] | None = None
 
@@ -48,7 +55,9 @@ class ShardOptimizer:
             self._parsed = groups_json, groups
         return self._parsed[1]
 
-    def step(self, gradient: Vector, mask: bytes, groups_json: str) -> None:
+    def step(
+        self, gradient: Vector, mask: bytes, rows: Mapping[int, Tensor], groups_json: str
+    ) -> None:
         """A parameter that the mask leaves out gets no decay and no momentum, as in PyTorch."""
         for group, values in zip(self._groups, self.parse(groups_json), strict=True):
             group.update(values)
@@ -57,17 +66,21 @@ class ShardOptimizer:
             master.span.pieces, master.pieces, gradient.pieces, strict=True
         ):
             view.grad = grad if not mask or mask[piece.index] else None
+        for number, table in enumerate(self._tables):
+            table.weights.grad = rows.get(number)
+            if number in rows:
+                table.before_change(rows[number].indices()[0])
         for optimizer in self._optimizers:
             optimizer.step()
 
     def state(self) -> Tensors:
         names = self._names()
         return {
-            f"{_PLANE}{key}/{names[view]}": value
+            f"{_PLANE}{key}/{names[view]}": _stored(value)
             for optimizer in self._optimizers
             for view, state in optimizer.state.items()
             for key, value in state.items()
-            if isinstance(value, Tensor)
+            if isinstance(value, Tensor | int)
         }
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
@@ -82,11 +95,20 @@ class ShardOptimizer:
             plane, _, name = full_name.partition("/")
             if plane.startswith(_PLANE):
                 optimizer, view = owners[name]
-                optimizer.state[view][plane.removeprefix(_PLANE)] = value
+                loaded: Tensor | int = value.view_as(view) if value.dim() else value
+                if not value.is_floating_point():  # SparseAdam counts its steps in an int
+                    loaded = int(value)
+                optimizer.state[view][plane.removeprefix(_PLANE)] = loaded
 
     def _names(self) -> dict[Tensor, str]:
         pieces = zip(self._master.pieces, self._master.span.pieces, strict=True)
-        return {view: piece.name for view, piece in pieces}
+        names = {view: piece.name for view, piece in pieces}
+        return names | {table.weights: table.name for table in self._tables}
+
+
+def _stored(value: Tensor | int) -> Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor.view(-1) if tensor.dim() else tensor
 
 
 def _fits(value: object, own: object) -> bool:

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from weakref import WeakSet
 
+import torch
+
 from rainband import wire
 from rainband.chunks import encode_flat
 from rainband.codecs import Bf16, pull_codec
-from rainband.flat import Flat
+from rainband.errors import SpecError
+from rainband.flat import Flat, bytes_of, tensor_of
 from rainband.spec import RunSpec
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.centre import Centre
@@ -24,15 +27,17 @@ class Publisher:
         # Adam divides by its state, which would not survive being rounded to zero.
         self._state_codec = None if spec.compression == "none" else Bf16()
         self._mirrors: dict[int | None, Mirror] = {}
-        self._snapshots: dict[int, dict[str, Flat]] = {}
+        self.snapshots: dict[int, dict[str, Flat]] = {}
         self._outgoing: WeakSet[Outgoing] = WeakSet()
 
-    def fetch(self, session: int, have: int | None, into: Mapping[str, Flat]) -> Outgoing:
+    def fetch(
+        self, session: int, have: int | None, into: Mapping[str, Flat], exact: bool
+    ) -> Outgoing:
         """What has changed since version `have`."""
         centre, outgoing = self._centre, Outgoing(self._centre.version)
         if have == centre.version:
             return outgoing
-        if self._codec is None:
+        if self._codec is None or exact:
             _add(outgoing, wire.WEIGHTS, centre.weights, into)
         else:
             # Between barriers all workers hold one version, so one encoding serves them all.
@@ -54,16 +59,30 @@ class Publisher:
     def fetch_snapshot(self, snapshot: int, into: Mapping[str, Flat]) -> Outgoing:
         """Never encoded, so that an evaluation is of the real weights. Empty once it is over."""
         outgoing = Outgoing(self._centre.version)
-        for name, flat in self._snapshots.get(snapshot, {}).items():
+        for name, flat in self.snapshots.get(snapshot, {}).items():
             _add(outgoing, name, flat, into)
+        return outgoing
+
+    def look_up(self, number: int, ids: bytes, snapshot: int | None) -> Outgoing:
+        if number >= len(self._centre.tables) or len(ids) % 8:
+            raise SpecError(f"that is no lookup in one of {len(self._centre.tables)} tables")
+        table, outgoing = self._centre.tables[number], Outgoing(self._centre.version)
+        values = table.read(table.rows(tensor_of(ids, torch.int64)), snapshot)
+        if values is not None:
+            data = bytes_of(values)
+            outgoing.add(Part(name=wire.ROWS, size=len(data)), wire.encode_part(wire.ROWS, data))
         return outgoing
 
     def snapshot(self, commit: int) -> None:
         weights, buffers = self._centre.weights.clone(), self._centre.buffers.clone()
-        self._snapshots[commit] = {wire.WEIGHTS: weights, wire.BUFFERS: buffers}
+        self.snapshots[commit] = {wire.WEIGHTS: weights, wire.BUFFERS: buffers}
+        for table in self._centre.tables:
+            table.snapshot(commit)
 
     def forget(self, snapshot: int) -> None:
-        del self._snapshots[snapshot]
+        del self.snapshots[snapshot]
+        for table in self._centre.tables:
+            table.forget(snapshot)
 
     def close(self, session: int) -> None:
         self._mirrors.pop(session, None)

@@ -10,7 +10,7 @@ import torch
 
 from rainband import wire
 from rainband.flat import DTYPES, bytes_of
-from rainband.layout import Span
+from rainband.layout import Piece
 from rainband.tensorfile import WIDTHS, read_index
 from rainband_ps.centre import Tensors
 from rainband_ps.tally import Standing
@@ -26,7 +26,7 @@ class Source(Protocol):
 
 
 def read_checkpoint(
-    source: Source, files: Sequence[str], span: Span, is_first: bool
+    source: Source, files: Sequence[str], wanted: Sequence[Piece], is_first: bool
 ) -> tuple[Tensors, Standing]:
     """Each file holds consecutive pieces of `plane/name`; together they make up the tensor.
 
@@ -34,14 +34,14 @@ def read_checkpoint(
     cut: they belong to shard 0.
     """
     indexes = [read_index(partial(source.read, file)) for file in files]
-    pieces = {piece.name: piece for piece in span.pieces}
+    pieces = {piece.name: piece for piece in wanted}
     tensors: Tensors = {}
     passed: dict[str, int] = {}
     for file, index in zip(files, indexes, strict=True):
         targets = []
         for key, entry in index.entries.items():
             plane, _, name = key.partition("/")
-            uncut = plane in (wire.BUFFERS, wire.EXTRAS)
+            uncut = plane.endswith(wire.UNCUT)
             if not (is_first if uncut else name in pieces):
                 continue
             dtype, width = DTYPES[entry.dtype], WIDTHS[entry.dtype]

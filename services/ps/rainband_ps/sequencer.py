@@ -1,74 +1,63 @@
 """Shard 0's decisions: what counts, in which order, and who does what next.
 
 The sequencer sees no tensors and has no threads, sockets or clock. Calls go in with the time;
-commits come out of `drain`, for every shard to apply.
+commits come out of `log`, for every shard to apply.
 """
 
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from rainband.errors import StateError
 from rainband.plan import Plan
 from rainband_ps import commits
 from rainband_ps.dispatcher import Dispatcher
-from rainband_ps.evaluation import Evaluation
+from rainband_ps.evaluation import Examiner
 from rainband_ps.ledger import Ledger
 from rainband_ps.pacing import Pacing
 from rainband_ps.roster import Member, Roster
+from rainband_ps.saver import Saver
 from rainband_ps.tally import Standing, Tally
 from rainband_ps.turns import BatchResult, Push, Score, Verdict, Work
 
 MAX_SKIPS_IN_A_ROW = 10
-CHECKPOINT_SECONDS = 60.0
 _SLOW_SECONDS = 10.0
 
 
-@dataclass(frozen=True)
-class Cut:
-    """What shard 0 adds to the checkpoint at a `Save` commit."""
-
-    standing: Standing
-    last: bool = False
-    complete: bool = False
-
-
 class Sequencer:
-    def __init__(self, plan: Plan, pacing: Pacing, standing: Standing, now: float) -> None:
+    """With `winds_up`, the run ends only once the workers that were told so have left."""
+
+    def __init__(
+        self, plan: Plan, pacing: Pacing, standing: Standing, now: float, winds_up: bool = False
+    ) -> None:
         self._plan = plan
         self._pacing = pacing
         self._ledger = Ledger(plan.total_batches, standing.frontier, standing.settled)
         self._dispatcher = Dispatcher(plan, pacing, self._ledger)
+        self.log = commits.Log()
         self.roster = Roster(plan.spec.min_workers, gather=standing.frontier == 0)
         self.tally = Tally(plan, standing)
-        self.commit = 0
+        self.saver = Saver(plan.spec.checkpoint, self.log, self.standing, self.tally.steps, now)
+        self._examiner = Examiner(plan, self.tally, self.log)
         self.version = 0
-        self.cuts: dict[int, Cut] = {}
-        """By commit, for the caller to take."""
         self.failure: str | None = None
         self.news = 0
         """Rises whenever a worker that was told to wait should ask again."""
-        self._outbox: list[commits.Commit] = []
         self._round = self._next_round()
         self._accepted: list[BatchResult] = []
         self._spoiled = 0
         self._groups_json = ""
         self._skips_in_a_row = 0
-        self._evaluations: dict[int, Evaluation] = {}
         self._exchanging: set[int] = set()
         self._measuring = False
         self._training = True
-        self._over = False
-        self._saving: int | None = None
-        self._saved_step, self._saved_time = self.tally.steps, now
-        if self._ledger.is_done:
-            self.stop()
+        self._stopped = False
+        self._winds_up = winds_up
+        self._told_done: set[int] = set()
+        if self._is_complete:
+            self._end_training()
         else:  # an evaluation may have been under way when the checkpoint was cut
-            self._evaluate_if_due(standing.eval_step)
-
-    def drain(self) -> list[commits.Commit]:
-        outbox, self._outbox = self._outbox, []
-        return outbox
+            self._examiner.start_if_due()
 
     # What the coordinator says.
 
@@ -77,21 +66,19 @@ class Sequencer:
             self.close(session)
         self.news += 1
 
-    def saved(self, commit: int) -> None:
-        if self._saving is not None and commit >= self._saving:
-            self._saving = None
-
     def pause(self) -> None:
         """Ends the generation at once, with a checkpoint."""
         self._training = False
-        self._end(complete=False)
+        self._end()
 
-    def stop(self) -> None:
+    def stop(self, now: float) -> None:
         """Ends training; the generation ends after the final evaluation."""
         if self._training:
-            self._training = False
-            self._evaluate(self._plan.eval_batches)
-            self._end_if_evaluated()
+            self._training, self._stopped = False, True
+            if self._accepted and not self._pacing.all_or_nothing:
+                self._close_round(now)  # on the replicas that are in
+            self._examiner.conclude()
+            self._end_if_finished()
 
     # What workers say.
 
@@ -100,7 +87,7 @@ class Sequencer:
             raise StateError(f"seat {seat} has been taken from {name}")
         for session in self.roster.sessions_of(seat):
             self.close(session)
-        session = self._emit(commits.Open())
+        session = self.log.emit(commits.Open())
         self.roster.add(session, Member(seat, name), now)
         self._dispatcher.add(session)
         self.news += 1
@@ -110,9 +97,9 @@ class Sequencer:
         if self.roster.members.pop(session, None):
             self._dispatcher.remove(session)
             self._exchanging.discard(session)
-            self._emit(commits.Close(session))
+            self.log.emit(commits.Close(session))
             self.news += 1
-            self._end_if_evaluated()
+            self._end_if_finished()
 
     def push(self, session: int, push: Push, now: float) -> Verdict:
         batches = [result.batch for result in push.results]
@@ -133,15 +120,14 @@ class Sequencer:
             self.release(session)
         return verdict
 
-    def score(self, session: int, scores: Iterable[Score]) -> None:
+    def score(self, session: int, scores: Sequence[Score]) -> None:
         for score in scores:
-            if evaluation := self._evaluations.get(score.snapshot):
-                evaluation.add(session, score)
-                if evaluation.ledger.is_done:
-                    del self._evaluations[score.snapshot]
-                    self.tally.evaluated(evaluation.step, evaluation.result())
-                    self._emit(commits.Forget(score.snapshot))
-                    self._end_if_evaluated()
+            self._examiner.score(session, score)
+        if scores:
+            self.failure = self.failure or self._examiner.failure
+            if self._examiner.is_out_of_patience:
+                self._end_training()
+            self._end_if_finished()
 
     def release(self, session: int) -> None:
         """The session is through with whatever it was given."""
@@ -151,9 +137,10 @@ class Sequencer:
 
     def work(self, session: int, now: float) -> Work | None:
         """For a session that holds nothing. After None, ask again on news or after `patience`."""
-        if self._over:
-            return Work(done=True)
-        for snapshot, evaluation in self._evaluations.items():
+        if self.saver.has_ended or not (self._training or self._examiner.open or self.failure):
+            self._told_done.add(session)
+            return Work(done=True, too_late=self.saver.has_ended)
+        for snapshot, evaluation in self._examiner.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot=snapshot)
         if not self._training or self.roster.shortfall(now):
@@ -165,7 +152,7 @@ class Sequencer:
         """A further lease, for a replica whose batches so far can still count."""
         if not (self._training and self._ledger.held(session)) or self.roster.shortfall(now):
             return Work()
-        ledgers = (evaluation.ledger for evaluation in self._evaluations.values())
+        ledgers = (evaluation.ledger for evaluation in self._examiner.open.values())
         if self._pacing.round_steps is None and any(ledger.has_free() for ledger in ledgers):
             return Work()  # nothing else would ever bring it to ask for an evaluation
         self._dispatcher.clock(session, now)
@@ -199,7 +186,7 @@ class Sequencer:
 
     def reason(self, now: float) -> str:
         """What the run is waiting for, if anything."""
-        if self._over:
+        if self.saver.has_ended:
             return "saving the checkpoint"
         if self._training and (shortfall := self.roster.shortfall(now)):
             return shortfall
@@ -210,12 +197,13 @@ class Sequencer:
                 kind = "batch" if grant.ledger is self._ledger else "evaluation batch"
                 name = self.roster.members[session].name
                 return f"{name} has been busy with {kind} {held[0]} for {now - grant.since:.0f} s"
-        return "" if self._training else "evaluating"
+        if self._training:
+            return ""
+        return "evaluating" if self._examiner.open else "waiting for the training loops to return"
 
-    def _emit(self, commit: commits.Commit) -> int:
-        self._outbox.append(commit)
-        self.commit += 1
-        return self.commit
+    @property
+    def _is_complete(self) -> bool:
+        return self.tally.steps == self._plan.total_steps or self._examiner.is_out_of_patience
 
     def _next_round(self) -> range:
         if self._pacing.round_steps is None:
@@ -229,7 +217,7 @@ class Sequencer:
             weight = sum(result.weight for result in push.results)
             samples = sum(len(self._plan.positions(batch)) for batch in batches)
             first = min(batches)
-            self._emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
+            self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
             self._accepted += push.results
             self._groups_json = push.groups_json
         elif self._pacing.all_or_nothing:
@@ -240,13 +228,13 @@ class Sequencer:
         if self._pacing.round_steps is None or self._ledger.frontier >= self._round.stop:
             if self._accepted and self._pacing.measures_norm:
                 self._measuring = True
-                self._emit(commits.Measure())
+                self.log.emit(commits.Measure())
             else:
                 self._close_round(now)
 
     def _spoil_round(self) -> None:
         self._ledger.settle([b for b in self._round if not self._ledger.is_settled(b)])
-        self._emit(commits.Discard())
+        self.log.emit(commits.Discard())
         self._accepted, self._spoiled = [], len(self._round)
         self._count_skip(self._plan.step_of(self._round.start))
 
@@ -263,9 +251,8 @@ class Sequencer:
         )
 
     def _close_round(self, now: float, norm: float | None = None) -> None:
-        before = self.tally.steps
         if self._accepted:
-            self._emit(commits.Update(self._groups_json, len(self.roster.members), norm))
+            self.log.emit(commits.Update(self._groups_json, len(self.roster.members), norm))
             self.version += 1
             self._skips_in_a_row = 0
         self.tally.apply(sorted(self._accepted, key=lambda result: result.batch), now)
@@ -273,49 +260,34 @@ class Sequencer:
         self._accepted, self._spoiled = [], 0
         self._round = self._next_round()
         self.news += 1
-        spec, steps = self._plan.spec, self.tally.steps
-        if self._ledger.is_done and not self.tally.standing.samples and self._training:
-            self._diverge(f"every result, up to step {steps - 1},")
-        if not self._training:
-            return
-        if self._ledger.is_done:
-            self.stop()
-            return
-        self._evaluate_if_due(before)
-        if spec.checkpoint.interval is None:
-            due = now - self._saved_time >= CHECKPOINT_SECONDS
-        else:
-            due = _crosses(spec.checkpoint.interval, self._saved_step, steps)
-        if due and self._saving is None:
-            self._saving = self._emit(commits.Save())
-            self.cuts[self._saving] = Cut(self.standing())
-            self._saved_step, self._saved_time = steps, now
+        if self._ledger.is_done and not (self.tally.standing.samples or self.failure):
+            self._diverge(f"every result, up to step {self.tally.steps - 1},")
+        if self._is_complete:
+            self._end_training()
+        elif self._training:
+            self._examiner.start_if_due()
+            self.saver.cut_if_due(self.tally.steps, now)
 
-    def _evaluate_if_due(self, since_step: int) -> None:
-        settings = self._plan.spec.eval
-        if _crosses(settings.interval, since_step, self.tally.steps):
-            self._evaluate(min(settings.batches, self._plan.eval_batches))
+    def _end_training(self) -> None:
+        if self._training:
+            self._training = False
+            self._examiner.conclude()
+            self._end_if_finished()
 
-    def _evaluate(self, batches: int) -> None:
-        if batches:
-            snapshot = self._emit(commits.Snapshot())
-            self._evaluations[snapshot] = Evaluation(self.tally.steps, batches)
-            self.news += 1
-
-    def _end_if_evaluated(self) -> None:
-        complete = self.tally.steps == self._plan.total_steps
+    def _end_if_finished(self) -> None:
+        self.news += 1
+        present = self.roster.members.keys()
         # A run that is being stopped does not wait for a worker to turn up.
-        evaluated = not self._evaluations or not (complete or self.roster.members)
-        if evaluated and not self._training:
-            self._end(complete)
+        evaluated = not self._examiner.open or not (self._is_complete or present)
+        wound_up = not (self._winds_up and present) or (
+            bool(self._told_done) and present.isdisjoint(self._told_done)
+        )
+        if evaluated and wound_up and not (self._training or self.saver.has_ended):
+            self._examiner.revert()
+            self._end()
 
-    def _end(self, complete: bool) -> None:
-        if not (self._over or self.failure):
-            self._over = True
-            commit = self._emit(commits.Save(weights_only=complete))
-            self.cuts[commit] = Cut(self.standing(), last=True, complete=complete)
+    def _end(self) -> None:
+        if not self.failure:
+            complete = self._is_complete and not self._examiner.open
+            self.saver.end(complete, self._stopped and not complete)
             self.news += 1
-
-
-def _crosses(interval: int, before: int, after: int) -> bool:
-    return interval > 0 and after // interval > before // interval

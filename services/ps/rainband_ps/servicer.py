@@ -126,6 +126,8 @@ def _answer(
     if kind == "stage" and isinstance(host, Follower):
         host.stage(caller, request.stage)
         return pb.Reply(), None
+    if kind == "lookup":
+        return pb.Reply(), host.look_up(caller, request.lookup)
     if kind == "pull":
         return pb.Reply(), host.pull(caller, request.pull)
     raise SpecError(f"shard {host.assignment.shard} does not take {kind or 'an empty message'}")

@@ -11,10 +11,12 @@ from rainband.plan import Plan
 from rainband.v1.run_pb2 import Blueprint
 from rainband.v1.shard_pb2 import Part
 from rainband_ps import commits
+from rainband_ps.best import Best
 from rainband_ps.centre import Centre, Tensors
 from rainband_ps.inbox import Inbox, Staged
 from rainband_ps.modes import make_rule
 from rainband_ps.publisher import Publisher
+from rainband_ps.table import Table
 
 
 class Shard:
@@ -24,7 +26,10 @@ class Shard:
         self.layout = Layout(blueprint.parameters)
         self._is_first = index == 0
         buffers = Layout(blueprint.buffers if self._is_first else [])
-        self.centre = Centre(self.layout.shard(index, count), buffers.whole)
+        numbered = enumerate(blueprint.tables, start=len(blueprint.parameters))
+        tables = [Table(spec, number, index, count) for number, spec in numbered]
+        self.centre = Centre(self.layout.shard(index, count), buffers.whole, tables)
+        self._best = Best(self.centre)
         self.rule = make_rule(plan, blueprint, self.centre)
         self.commit = 0
         self._inboxes: dict[int, Inbox] = {}
@@ -52,11 +57,8 @@ class Shard:
         self.commit += 1
         match commit:
             case commits.Open():
-                # Optimizer state that is not element-wise is at most a few times the model.
-                max_extras = 8 * self.layout.size + (1 << 20) if self._is_first else 0
-                self._inboxes[self.commit] = Inbox(
-                    self.centre.weights.span, self._span_of, max_extras
-                )
+                span = self.centre.weights.span
+                self._inboxes[self.commit] = Inbox(span, self._span_of, *self._blob())
             case commits.Close(session):
                 self.unstage(session)
                 del self._inboxes[session]
@@ -74,15 +76,30 @@ class Shard:
                 self.publisher.snapshot(self.commit)
             case commits.Forget(snapshot):
                 self.publisher.forget(snapshot)
+            case commits.Keep(snapshot):
+                self._best.keep(snapshot, self.publisher.snapshots[snapshot])
+            case commits.Revert():
+                self.publisher.before_update()
+                self._best.revert()
+                self.centre.publish()
 
     def state(self, weights_only: bool = False) -> Tensors:
         """A copy of all that a checkpoint needs."""
         tensors = self.centre.state(weights_only) | ({} if weights_only else self.rule.state())
-        return {name: tensor.clone() for name, tensor in tensors.items()}
+        copies = {name: tensor.clone() for name, tensor in tensors.items()}
+        return copies | ({} if weights_only else self._best.state())  # which never changes
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self.centre.load(tensors)
         self.rule.load(tensors)
+        self._best.load(tensors)
+
+    def _blob(self) -> tuple[str, int]:
+        """The part of a push that has no fixed size, and the most that it can come to."""
+        if tables := self.centre.tables:
+            return wire.ROWS, sum(t.weights.nbytes + 8 * len(t.weights) + 32 for t in tables)
+        # Optimizer state that is not element-wise is at most a few times the model.
+        return wire.EXTRAS, 8 * self.layout.size + (1 << 20) if self._is_first else 0
 
     def _span_of(self, part: str) -> Span | None:
         if part == wire.BUFFERS:

@@ -1,14 +1,16 @@
 """A run's progress: the counts that are checkpointed, and the points of its curves."""
 
 import math
-from collections import deque
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from rainband.plan import Plan
 from rainband_ps.turns import BatchResult
 
 _MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
+_OPEN_NOTES = 4_096  # in steps; a replica hands in its notes a lease at a time
 
 
 @dataclass
@@ -24,11 +26,17 @@ class Standing:
     loss: float | None = None
     eval: dict[str, float] = field(default_factory=dict)
     eval_step: int = 0
+    best: float | None = None
+    """With early stopping: the metric's best value, at `best_step`."""
+    best_step: int | None = None
+    since_best: int = 0
+    reverted: bool = False
+    """The weights are those of `best_step`."""
 
 
 @dataclass(frozen=True, slots=True)
 class Point:
-    is_eval: bool
+    kind: Literal["train", "log", "eval"]
     step: int
     values: dict[str, float]
 
@@ -39,10 +47,12 @@ class Tally:
 
     def __init__(self, plan: Plan, standing: Standing) -> None:
         self._plan = plan
-        self.standing = replace(standing)
+        self.standing = replace(standing, reverted=False)
         self._count = standing.frontier + len(standing.settled)
         self.steps = plan.step_of(self._count)
         self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)
+        self.evaluations: list[Point] = []
+        self._notes: dict[int, defaultdict[str, list[float]]] = {}
         self._origin: float | None = None
         self._step: list[BatchResult] = []
 
@@ -61,8 +71,18 @@ class Tally:
             self.standing.skipped += 1
             self._advance(now)
 
+    def note(self, step: int, values: Mapping[str, float]) -> None:
+        """A step's point is the mean of its notes so far, and replaces the one before."""
+        notes = self._notes.setdefault(step, defaultdict(list))
+        for name, value in values.items():
+            notes[name].append(value)
+        self.points.append(Point("log", step, {k: sum(v) / len(v) for k, v in notes.items()}))
+        if len(self._notes) > _OPEN_NOTES:
+            del self._notes[next(iter(self._notes))]
+
     def evaluated(self, step: int, values: dict[str, float]) -> None:
-        self.points.append(Point(True, step, values))
+        self.points.append(point := Point("eval", step, values))
+        self.evaluations.append(point)
         if step >= self.standing.eval_step:
             self.standing.eval, self.standing.eval_step = values, step
 
@@ -81,7 +101,7 @@ class Tally:
             values.update(samples=standing.samples, seconds=standing.seconds)
             if norms := [r.push_norm for r in results if r.push_norm is not None]:
                 values["push_norm"] = max(norms)
-            self.points.append(Point(False, self.steps, values))
+            self.points.append(Point("train", self.steps, values))
 
 
 def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:

@@ -49,3 +49,4 @@ class Work:
     upcoming: Sequence[int] = ()
     more: bool = False
     done: bool = False
+    too_late: bool = False

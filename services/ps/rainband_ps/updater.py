@@ -29,7 +29,7 @@ class UpdaterMean:
 
     def check(self, staged: Staged) -> None:
         try:
-            _decode(staged.extras)
+            _decode(staged.blob)
         except (safetensors.SafetensorError, KeyError):
             raise SpecError(f"{wire.EXTRAS} is not a safetensors file") from None
 
@@ -37,7 +37,7 @@ class UpdaterMean:
         for part, flat in staged.flats.items():
             if part.startswith(wire.STATE):
                 self._means.setdefault(part, Mean(self._like)).add(accept, flat, accept.samples)
-        for name, tensor in _decode(staged.extras).items():
+        for name, tensor in _decode(staged.blob).items():
             mean, samples = self._round.get(name, (tensor, 0))
             if samples and (mean.shape, mean.dtype) == (tensor.shape, tensor.dtype):
                 blend(mean, tensor, accept.samples / (samples + accept.samples))

@@ -1,6 +1,6 @@
 """The user's datasets, as numbered batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
+from rainband.data.files import Files, Order
 from rainband.errors import ModelError
 from rainband.plan import Plan
 from rainband.spec import RunSpec
@@ -16,10 +17,14 @@ from rainband_worker.loaders import Loaders
 from rainband_worker.model_file import ModelFile
 from rainband_worker.seeds import derive, seed_all
 
+Pieces = list[tuple[Any, int]]
+"""A batch as one piece, or as its micro-batches, each with its count of samples."""
+
 
 class Batches:
     def __init__(self, file: ModelFile, spec: RunSpec) -> None:
         self._seed, self._shuffle = spec.seed, spec.shuffle
+        self._piece_size = spec.micro_batch_size or spec.batch_size
         self._collate = file.optional("collate", "samples")
         self._train = self._open(file, "train_data", file.required("train_data"))
         eval_data = file.optional("eval_data")
@@ -29,18 +34,20 @@ class Batches:
                 f"{file.name}: train_data has {len(self._train)} samples, so drop_last leaves "
                 f"no batch of {spec.batch_size}"
             )
+        if spec.early_stopping and not eval_data:
+            raise ModelError(f"{file.name} must define eval_data() for early_stopping")
         self.plan = Plan(spec, len(self._train), len(self._eval))
         self._order = lru_cache(maxsize=2)(self._permutation)
         self._depth = spec.prefetch
         self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
         self._ahead: dict[int, Any] = {}
 
-    def take(self, batch: int, following: Sequence[int]) -> Any:
+    def take(self, batch: int, following: Sequence[int]) -> Pieces:
         """A training batch, with the random state set for computing on it."""
         if self._loaders:
             wanted = [batch, *following[: self._depth]]
             self._ahead = {b: self._ahead.get(b) or self._loaders.start(b) for b in wanted}
-            loaded = self._loaders.finish(self._ahead.pop(batch))
+            loaded: Pieces = self._loaders.finish(self._ahead.pop(batch))
         else:
             loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
         seed_all(derive(self._seed, "compute", batch))
@@ -53,7 +60,7 @@ class Batches:
             if batches and batches[0] not in self._ahead:
                 self._ahead[batches[0]] = self._load(batches[0])
 
-    def take_eval(self, batch: int) -> Any:
+    def take_eval(self, batch: int) -> Pieces:
         seed_all(derive(self._seed, "eval", batch))
         positions = self.plan.eval_positions(batch)
         return self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
@@ -63,19 +70,27 @@ class Batches:
         dataset = function()
         indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         if isinstance(dataset, IterableDataset) or not indexed:
-            raise file.wrong(name, dataset, "a map-style dataset, with __len__ and __getitem__")
+            wanted = "a map-style dataset, with __len__ and __getitem__"
+            if isinstance(dataset, Iterable):
+                wanted += (
+                    ", so that any worker can compute any batch; for data that does not fit in "
+                    'memory, use rainband.data.Files("parts/*.npz")'
+                )
+            raise file.wrong(name, dataset, wanted)
         if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
             raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
         if len(dataset) == 0:
             raise ModelError(f"{file.name}: {name} returned an empty dataset")
         return dataset
 
-    def _permutation(self, epoch: int) -> NDArray[np.int64]:
+    def _permutation(self, epoch: int) -> NDArray[np.int64] | Order:
+        seed = derive(self._seed, "order", epoch) % 2**32
+        if isinstance(self._train, Files):
+            return self._train.shuffled(seed)
         # Unlike torch's and NumPy's newer generators, this one is the same in every release.
-        generator = np.random.RandomState(derive(self._seed, "order", epoch) % 2**32)
-        return generator.permutation(len(self._train))
+        return np.random.RandomState(seed).permutation(len(self._train))
 
-    def _load(self, batch: int) -> Any:
+    def _load(self, batch: int) -> Pieces:
         positions = self.plan.positions(batch)
         if self._shuffle:
             indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
@@ -83,14 +98,33 @@ class Batches:
             indices = np.arange(positions.start, positions.stop)
         return self._fetch(self._train, indices, derive(self._seed, "load", batch))
 
-    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> Any:
+    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> Pieces:
+        cuts = [slice(at, at + self._piece_size) for at in range(0, len(indices), self._piece_size)]
         if type(dataset) is TensorDataset and self._collate is None:
-            rows = torch.from_numpy(indices)
-            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors]
+            shares = [torch.from_numpy(indices[cut]) for cut in cuts]
+            return [
+                ([t.index_select(0, rows.to(t.device)) for t in dataset.tensors], len(rows))
+                for rows in shares
+            ]
         if seed is not None:
             seed_all(seed)
-        if getattr(dataset, "__getitems__", None):
-            samples = dataset.__getitems__(indices.tolist())
-        else:
-            samples = [dataset[index] for index in indices.tolist()]
-        return (self._collate or default_collate)(samples)
+        collate, pieces = self._collate or _collate, []
+        for share in (indices[cut].tolist() for cut in cuts):
+            if getattr(dataset, "__getitems__", None):
+                samples = dataset.__getitems__(share)
+            else:
+                samples = [dataset[index] for index in share]
+            pieces.append((collate(samples), len(share)))
+        return pieces
+
+
+def _collate(samples: Any) -> Any:
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise ModelError(
+            f"the samples of a batch differ in size ({error}); "
+            "define collate(samples) to pad them, or to keep them as a list"
+        ) from None

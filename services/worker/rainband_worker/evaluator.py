@@ -1,5 +1,7 @@
 """Scores evaluation batches on a snapshot of the servers' weights."""
 
+from collections import defaultdict
+
 from rainband import wire
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.batches import Batches
@@ -27,11 +29,23 @@ class Evaluator:
             if not session.pull_snapshot(snapshot, self._snapshot):
                 return []
             self._held = session, snapshot
-        with self._replica.evaluating(weights, buffers) as model:
+        replica = self._replica
+        with replica.evaluating(weights, buffers) as model, replica.tables.at(snapshot):
             for batch in session.leased:
-                samples = len(self._batches.plan.eval_positions(batch))
-                loaded = self._replica.device.place(self._batches.take_eval(batch))
-                values = self._objective.score(model, loaded, samples)
-                means = {k: pb.WeightedMean(mean=m, weight=w) for k, (m, w) in values.items()}
-                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=means))
+                pieces = [
+                    self._objective.score(model, replica.device.place(piece), samples)
+                    for piece, samples in self._batches.take_eval(batch)
+                ]
+                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(pieces)))
         return scores
+
+
+def _combine(pieces: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
+    means: defaultdict[str, pb.WeightedMean] = defaultdict(pb.WeightedMean)
+    for piece in pieces:
+        for name, (mean, weight) in piece.items():
+            if weight:
+                total = means[name]
+                total.weight += weight
+                total.mean += (mean - total.mean) * (weight / total.weight)
+    return means

@@ -19,7 +19,9 @@ _TRAINABLE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16
 class Inventory:
     """Each tensor stands once, under the first of its names in the state dict."""
 
-    def __init__(self, model: nn.Module, solver: Solver) -> None:
+    def __init__(self, model: nn.Module, solver: Solver, by_rows: bool) -> None:
+        """With `by_rows`, sparse tables stand apart from the other trained parameters."""
+        self.tables: dict[str, nn.Parameter] = {}
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: dict[str, Tensor] = {}
         self.frozen: dict[str, Tensor] = {}
@@ -35,15 +37,22 @@ class Inventory:
             if names.setdefault(id(tensor), name) != name:
                 self.aliases[name] = names[id(tensor)]
             elif id(tensor) in optimized and isinstance(tensor, nn.Parameter):
-                self.parameters[name] = tensor
+                is_table = by_rows and id(tensor) in solver.tables
+                (self.tables if is_table else self.parameters)[name] = tensor
             else:
                 (self.buffers if name in buffers else self.frozen)[name] = tensor
-        if len(self.parameters) != len(optimized) or not optimized:
+        listed = {id(p) for group in solver.groups for p in group["params"]}
+        self.dormant = {
+            name: tensor for name, tensor in self.frozen.items() if id(tensor) in listed
+        }
+        """Frozen, though an optimizer has them."""
+        if len(self.parameters) + len(self.tables) != len(optimized) or not optimized:
             raise ModelError("the optimizer must train the model's own parameters, and only those")
         self._check_parameters()
 
     def blueprint(self, plan: Plan, solver: Solver) -> run_pb2.Blueprint:
-        numbers = {id(parameter): index for index, parameter in enumerate(self.parameters.values())}
+        trained = self.parameters | self.tables
+        numbers = {id(parameter): index for index, parameter in enumerate(trained.values())}
         values = iter(solver.base_values)
         optimizers = [
             run_pb2.OptimizerSpec(
@@ -61,6 +70,7 @@ class Inventory:
         return run_pb2.Blueprint(
             parameters=[describe(name, tensor) for name, tensor in self.parameters.items()],
             buffers=[describe(name, tensor) for name, tensor in self.buffers.items()],
+            tables=[describe(name, tensor) for name, tensor in self.tables.items()],
             optimizers=optimizers,
             train_samples=plan.train_samples,
             eval_samples=plan.eval_samples,
@@ -73,7 +83,10 @@ class Inventory:
     def origin(self) -> dict[str, Tensor]:
         """The run's first checkpoint, with the tensors that no later one repeats."""
         return {
-            **{f"{wire.WEIGHTS}/{k}": v.detach().reshape(-1) for k, v in self.parameters.items()},
+            **{
+                f"{wire.WEIGHTS}/{k}": v.detach().reshape(-1)
+                for k, v in (self.parameters | self.tables).items()
+            },
             **{f"{wire.BUFFERS}/{k}": v.detach().reshape(-1) for k, v in self.buffers.items()},
             **{f"{wire.FROZEN}/{k}": v.detach() for k, v in self.frozen.items()},
         }
@@ -106,6 +119,6 @@ def difference(own: run_pb2.Blueprint, run: run_pb2.Blueprint) -> str | None:
         here, there = (getattr(blueprint, f"{data}_samples") for blueprint in (own, run))
         if here != there:
             return f"{data}_data has {here:,} samples here, and had {there:,} when the run began"
-    if (own.parameters, own.buffers) != (run.parameters, run.buffers):
+    if (own.parameters, own.tables, own.buffers) != (run.parameters, run.tables, run.buffers):
         return "build_model gave other tensors here than when the run began"
     return None

@@ -1,133 +1,151 @@
 """The `run` object that a training loop is written on, and the built-in loop."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
-from rainband.v1 import shard_pb2 as pb
-from rainband_worker.batches import Batches
-from rainband_worker.evaluator import Evaluator
-from rainband_worker.membership import Membership
-from rainband_worker.modes.exchange import Exchange
+from rainband.hooks import Hook
+from rainband_worker.driver import Driver
+from rainband_worker.micro_batches import Pieces
+from rainband_worker.model_file import ModelFile
 from rainband_worker.objective import Objective, is_zero, weight_of
-from rainband_worker.orders import Dismissed, Orders
-from rainband_worker.results import Result
-from rainband_worker.session import Session
-from rainband_worker.stream import SessionLost
+from rainband_worker.results import Number
+
+_ONCE = "run.step(loss) must be called once for each batch of run.batches()"
 
 
-class TrainingRun:
-    """Hides evaluation, lost sessions and rollbacks from the loop, which sees only batches."""
+class _NoResult(BaseException):
+    """Skips the code after a loop, which would take a paused or stale model for the result."""
 
-    def __init__(
-        self,
-        exchange: Exchange,
-        batches: Batches,
-        evaluator: Evaluator,
-        membership: Membership,
-        orders: Orders,
-    ) -> None:
-        self._exchange, self._batches, self._evaluator = exchange, batches, evaluator
-        self._membership, self._orders = membership, orders
-        self._plan = batches.plan
-        self._session: Session | None = None
-        self._batch: int | None = None
-        self._rate = 0.0
-        self._threads = torch.get_num_threads()
+
+class Run:
+    """`rainband.hooks.TrainingRun` documents what a model file may use of it."""
+
+    def __init__(self, driver: Driver, hooks: Sequence[Hook], own_loop: bool) -> None:
+        self._driver, self._hooks, self._own_loop = driver, hooks, own_loop
+        self._replica, self._plan = driver.exchange.replica, driver.plan
+        self._pieces = Pieces(self._replica.trained)
+        self._open: tuple[Any, int] | None = None
+        """The piece that awaits its step, and its count of samples."""
+        self._whole = self._last = True
+        self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
+        driver.on_evaluation = self._evaluated
+        for hook in hooks:
+            hook.run = self
 
     @property
     def model(self) -> nn.Module:
-        return self._exchange.replica.module
+        return self._replica.module
+
+    @property
+    def device(self) -> torch.device:
+        return self._replica.device.torch
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._plan.spec.params)
+
+    @property
+    def step_index(self) -> int:
+        return self._plan.step_of(self._driver.batch)
+
+    @property
+    def epoch(self) -> int:
+        return self._plan.epoch_of(self._driver.batch)
+
+    @property
+    def total_steps(self) -> int:
+        return self._plan.total_steps
 
     def batches(self) -> Iterator[Any]:
-        """Whatever this worker is given, across all epochs."""
-        while session := self._await_batch():
-            self._batch = batch = session.leased.popleft()
-            if not session.stopwatch.batches:
-                session.stopwatch.reset()
-            session.stopwatch.batches += 1
-            values = self._exchange.solver.values(self._plan.step_of(batch))
-            self._rate = values[0].get("lr", 0.0)
-            self._exchange.begin(batch, values)
-            with session.stopwatch.timing("data"):
-                loaded = self._batches.take(batch, [*session.leased, *session.work.upcoming])
-                loaded = self._exchange.replica.device.place(loaded)
-            yield loaded
-            if self._batch is not None:
-                raise ModelError("run.step(loss) must be called once for each batch")
+        if self._open or not self._last:
+            raise ModelError(_ONCE)
+        while pieces := self._driver.next_batch():
+            for number, (piece, samples) in enumerate(pieces, start=1):
+                self._whole, self._last = len(pieces) == 1, number == len(pieces)
+                batch = self._replica.device.place(piece)
+                for hook in self._hooks:
+                    replacement = hook.before_batch(batch, self.model)
+                    batch = batch if replacement is None else replacement
+                self._open = batch, samples
+                yield batch
+                if self._open:
+                    raise ModelError(f"{_ONCE}; to leave one out, call run.step(0, weight=0)")
+        if self._own_loop and not self._driver.take_result():
+            raise _NoResult
 
-    def step(self, loss: Tensor | float, weight: Tensor | float | None = None) -> None:
-        """Applies the gradients that are on the model, and clears them."""
-        batch, self._batch = self._batch, None
-        if batch is None or self._session is None:
-            raise ModelError("run.step(loss) must be called once for each batch")
-        exchange = self._exchange
-        weight = weight_of(weight, len(self._plan.positions(batch)))
-        result = Result(
-            batch, loss.detach() if isinstance(loss, Tensor) else loss, weight, self._rate
-        )
-        if is_zero(weight):  # a mean over nothing, which is usually NaN
-            exchange.replica.clear_gradients()
-        try:
-            exchange.absorb(result)
-            if self._orders.leaving:
-                exchange.hand_in(pb.WANT_UNSPECIFIED)
-                raise Dismissed
-            if not self._session.leased:
-                exchange.hand_in(pb.WANT_WORK)
-        except SessionLost as lost:
-            self._lose(lost)
-        exchange.replica.clear_gradients()
+    def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
+        if self._open is None:
+            raise ModelError(_ONCE)
+        (batch, samples), self._open = self._open, None
+        for hook in self._hooks:
+            hook.after_batch(batch, self.model)
+        if self._own_loop or self._hooks:
+            self._replica.check_frozen()
+        mean, total = _number("loss", loss), weight_of(weight, samples)
+        if not self._whole:
+            self._pieces.add(mean, total)
+            if not self._last:
+                return
+            mean, total = self._pieces.finish()
+        if is_zero(total):  # a mean over nothing, which is usually NaN
+            self._replica.clear_gradients()
+        if self._driver.finish_batch(mean, total):
+            for hook in self._hooks:
+                hook.after_exchange(self.model)
+
+    def log(self, **values: SupportsFloat) -> None:
+        self._driver.note({name: _number(name, value) for name, value in values.items()})
 
     def backward(self, loss: Tensor) -> None:
         """As `loss.backward()` right before `step`, which lets the push start meanwhile."""
-        self._exchange.expect_backward()
+        if self._whole and not self._reads_gradients:
+            self._driver.exchange.expect_backward()
         loss.backward()
 
-    def _await_batch(self) -> Session | None:
-        """The session, once it has a training batch; None when there are no more."""
-        while True:
-            if self._orders.leaving and not self._exchange.results:
-                self._exchange.settle()
-                raise Dismissed
-            if (threads := self._orders.current.threads) != self._threads:
-                self._threads = threads
-                torch.set_num_threads(threads)
-            try:
-                session = self._session or self._join()
-                if session.work.done:
-                    self._session = None
-                    return None
-                if not session.work.HasField("snapshot"):
-                    return session
-                self._exchange.ask(self._evaluator.score(session))
-            except SessionLost as lost:
-                self._lose(lost)
+    def drive(self, loop: Callable[["Run"], object]) -> None:
+        """Runs the loop until this generation is over."""
+        with suppress(_NoResult):
+            loop(self)
+        if not self._driver.is_done:
+            self._open, self._last = None, True
+            self._pieces.finish()
+            self._driver.stop_run()
 
-    def _join(self) -> Session:
-        session = self._session = self._membership.join()
-        session.while_waiting = partial(self._prefetch, session)
-        self._exchange.join(session)
-        self._exchange.replica.shut_out_servers()
-        self._exchange.ask()
-        return session
-
-    def _prefetch(self, session: Session) -> None:
-        with session.stopwatch.timing("data"):
-            self._batches.prefetch(session.work.upcoming)
-
-    def _lose(self, lost: SessionLost) -> None:
-        self._session = None
-        self._membership.lose(lost)
+    def _evaluated(self, values: Mapping[str, float], step: int) -> None:
+        for hook in self._hooks:
+            hook.after_eval(values, step)
 
 
-def built_in_loop(run: TrainingRun, objective: Objective) -> None:
+def built_in_loop(objective: Objective, run: Run) -> None:
     for batch in run.batches():
         loss, weight = objective.loss(run.model, batch)
         if not is_zero(weight_of(weight, 1)):
             run.backward(loss)
         run.step(loss, weight)
+
+
+def build_hooks(file: ModelFile) -> list[Hook]:
+    build = file.optional("build_hooks")
+    hooks = build() if build else []
+    if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
+        raise file.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
+    return list(hooks)
+
+
+def _number(name: str, value: SupportsFloat) -> Number:
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value.detach().clone()
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        pass
+    shape = getattr(value, "shape", None)
+    found = type(value).__name__ + (f" of shape {tuple(shape)}" if shape else "")
+    raise ModelError(f"{name} must be one number, and is a {found}")

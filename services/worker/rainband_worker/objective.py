@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from rainband.errors import ModelError
 from rainband_worker.model_file import ModelFile
 
+_IGNORED = -100
+
 
 class Objective:
     def __init__(self, file: ModelFile, device: torch.device, precision: str) -> None:
@@ -27,7 +29,7 @@ class Objective:
         """The mean loss and its weight; None stands for the batch's sample count."""
         with self._precision():
             if self._loss is None:
-                return F.cross_entropy(*self._classify(model, batch)), None
+                return self._default(model, batch)[:2]
             result = self._loss(model, batch)
         loss, weight = _split(result)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -44,10 +46,10 @@ class Objective:
         values: dict[str, Any] = {}
         if self._loss is None and self._metrics is None:
             with self._precision():
-                logits, labels = self._classify(model, batch)
-                values["loss"] = F.cross_entropy(logits, labels)
-            classes = labels.argmax(1) if labels.is_floating_point() else labels
-            values["accuracy"] = (logits.argmax(1) == classes).double().mean()
+                loss, weight, logits, labels = self._default(model, batch)
+            values["loss"] = loss, weight
+            if logits is not None and (logits.dim() == 2 or not isinstance(batch, Mapping)):
+                values |= _accuracy(logits, labels)
         else:
             values["loss"] = self.loss(model, batch)
             with self._precision():
@@ -65,14 +67,38 @@ class Objective:
                 raise self._file.wrong("compute_metrics", mean, wanted) from None
         return scores
 
-    def _classify(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    def _default(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any, Tensor | None, Tensor]:
+        """The loss and its weight, and the logits and labels."""
         advice = "define compute_loss(model, batch) for anything else"
+        if isinstance(batch, Mapping) and "labels" in batch:  # as transformers has it
+            output, labels = model(**batch), batch["labels"]
+            if not isinstance(loss := getattr(output, "loss", None), Tensor):
+                raise self._file.wrong("the model", output, f"an output with a loss; {advice}")
+            return loss, _labelled(model, labels), getattr(output, "logits", None), labels
         if not (isinstance(batch, list | tuple) and len(batch) == 2):
-            raise ModelError(f"{self._file.name}: a batch must be (inputs, labels); {advice}")
-        logits = model(batch[0])
-        if not isinstance(logits, Tensor):
+            forms = '(inputs, labels), or a dict of arguments with "labels"'
+            raise ModelError(f"{self._file.name}: a batch must be {forms}; {advice}")
+        output = model(batch[0])
+        if not isinstance(logits := getattr(output, "logits", output), Tensor):
             raise self._file.wrong("the model", logits, f"a tensor of logits; {advice}")
-        return logits, batch[1]
+        return F.cross_entropy(logits, batch[1]), None, logits, batch[1]
+
+
+def _labelled(model: nn.Module, labels: Tensor) -> Tensor | None:
+    """The tokens that a transformer's loss is the mean over; None if it is over samples."""
+    if labels.dim() < 2 or labels.is_floating_point():
+        return None
+    # A model that generates without an encoder predicts each token from those before it.
+    generates = getattr(model, "can_generate", bool)()
+    shifts = generates and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return (labels[:, int(shifts) :] != _IGNORED).sum()
+
+
+def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    if labels.is_floating_point() and (labels.shape != logits.shape or logits.shape[1] == 1):
+        return {}  # a regression
+    classes = labels.argmax(1) if labels.is_floating_point() else labels
+    return {"accuracy": (logits.argmax(1) == classes).double().mean()}
 
 
 def weight_of(weight: Any, samples: int) -> Tensor | float:

@@ -15,6 +15,7 @@ from rainband.v1.run_pb2 import Blueprint
 from rainband_worker.device import Device
 from rainband_worker.inventory import Inventory
 from rainband_worker.parcel import Parcel
+from rainband_worker.tables import Tables
 
 
 class Replica:
@@ -34,6 +35,9 @@ class Replica:
         self._parcels: list[Parcel] = []
         self.module = module
         self.parameters = list(inventory.parameters.values())
+        self.tables = Tables(module, list(inventory.tables.values()), blueprint.tables)
+        self.trained = [*self.parameters, *self.tables.parameters]
+        self._dormant = inventory.dormant
         self.layout = Layout(blueprint.parameters)
         self.weights = self.new_parcel()
         """The parameters are views of it, so a pull lands in the model without a copy."""
@@ -62,8 +66,16 @@ class Replica:
         return [v.view(p.shape) for p, v in zip(self.parameters, flat.pieces, strict=True)]
 
     def clear_gradients(self) -> None:
-        for parameter in self.parameters:
+        for parameter in self.trained:
             parameter.grad = None
+
+    def check_frozen(self) -> None:
+        for name, parameter in self._dormant.items():
+            if parameter.grad is not None:
+                raise ModelError(
+                    f"{name} was frozen when the run began, and has a gradient now; let it start "
+                    "with requires_grad=True, and freeze it for a while in the loop or a hook"
+                )
 
     def changed_buffers(self) -> Parcel | None:
         """The module's buffers, unless they are the servers' own."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from rainband.codecs import push_codec
@@ -11,7 +11,9 @@ from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
+from rainband.v1.run_pb2 import Point
 from rainband_worker.downlink import Destination
+from rainband_worker.results import Number
 from rainband_worker.stopwatch import Stopwatch
 from rainband_worker.stream import ShardStream
 from rainband_worker.uplink import Uplink
@@ -24,7 +26,7 @@ class Session:
         self, placement: Placement, layout: Layout, spec: RunSpec, security: Security
     ) -> None:
         self.generation = placement.generation
-        count = len(placement.addresses)
+        self.shards = count = len(placement.addresses)
         self._layout = layout
         self._collects_stats = spec.collect_stats
         self._streams = [
@@ -39,10 +41,15 @@ class Session:
         self._waiting = False
         self.version = 0
         """Of the weights last pulled from shard 0."""
+        self.pulls_exactly = False
         self.live_workers = 1
         self.work = pb.Work()
         self.leased: deque[int] = deque()
         """The batches of `work` that are still to do."""
+        self.notes: deque[tuple[int, Mapping[str, Number]]] = deque()
+        """By step, from `run.log`. They go with the next turn."""
+        self.evaluations: deque[Point] = deque()
+        """Those that the run has finished, for the caller to take."""
         self.while_waiting: Callable[[], None] = lambda: None
 
     @property
@@ -89,6 +96,8 @@ class Session:
                 turn.fetch.CopyFrom(fetches[0])
             if self._collects_stats:
                 turn.stats.CopyFrom(self.stopwatch.read())
+            for step, values in [self.notes.popleft() for _ in range(len(self.notes))]:
+                turn.notes.add(step=step, values={k: float(v) for k, v in values.items()})
             leader.send(pb.TrainRequest(turn=turn))
             if turn.want == pb.WANT_WORK:
                 self.while_waiting()
@@ -97,6 +106,7 @@ class Session:
             self._waiting = False
             self.stopwatch.waited(min(reply.held_seconds, time.perf_counter() - sent_at))
             self.live_workers = reply.live_workers
+            self.evaluations.extend(reply.evaluations)
             if turn.want in (pb.WANT_WORK, pb.WANT_MORE):
                 self.take(reply.work)
             if into or (staging and followers):
@@ -119,9 +129,27 @@ class Session:
             replies = self._collect(self._streams[0].read_reply(), pulls[1:], into)
         return all(reply.parts for reply in replies)
 
+    def look_up(self, lookups: Sequence[pb.Lookup]) -> bytearray:
+        """Takes one for each shard, and gives their rows back to back."""
+        with self.stopwatch.timing("network"):
+            asked = [
+                (s, lookup) for s, lookup in zip(self._streams, lookups, strict=True) if lookup.ids
+            ]
+            for stream, lookup in asked:
+                stream.send(pb.TrainRequest(lookup=lookup))
+            rows = bytearray()
+            for stream, _ in asked:
+                size = len(rows) + sum(part.size for part in stream.read_reply().parts)
+                while len(rows) < size:
+                    rows += stream.read()[1]
+            return rows
+
     def _fetches(self, into: Destination) -> list[pb.Fetch | None]:
         pairs = zip(self._streams, self._have, strict=True)
-        return [pb.Fetch(have=have, into=into.segments(stream)) for stream, have in pairs]
+        return [
+            pb.Fetch(have=have, exact=self.pulls_exactly, into=into.segments(stream))
+            for stream, have in pairs
+        ]
 
     def _stage(self, push: pb.Push) -> None:
         self._sequence += 1

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -14,6 +15,7 @@ from rainband.errors import ModelError
 from rainband.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.plan import Plan
 from rainband_worker.model_file import ModelFile
+from rainband_worker.sparse import check_tables, find_tables, sparse_counterpart
 
 _REMEMBERED_STEPS = 1024
 
@@ -30,11 +32,9 @@ class Solver:
         trainable: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         if not trainable:
             raise ModelError(f"{file.name}: the model has no parameter that requires a gradient")
-        if build is None:
-            name, values = self._spec.optimizer()
-            self.optimizers = [make_optimizer(name, [(trainable, values)])]
-        else:
-            self.optimizers = self._checked(build(model))
+        self.tables = find_tables(model)
+        self.optimizers = self._checked(build(model)) if build else self._from_spec(trainable)
+        check_tables(self.optimizers, self.tables)
         self._initial = [deepcopy(_without_params(group)) for group in self.groups]
         self.base_values = self._read()
         self._schedulers: list[Any] = []
@@ -68,10 +68,31 @@ class Solver:
 
     def clip(self, parameters: list[nn.Parameter]) -> None:
         """For one batch's gradient. A fully synchronous run clips on the servers instead."""
-        if self._spec.clip_norm is not None:
-            nn.utils.clip_grad_norm_(parameters, self._spec.clip_norm)
-        if self._spec.clip_value is not None and any(p.grad is not None for p in parameters):
-            nn.utils.clip_grad_value_(parameters, self._spec.clip_value)
+        if not self.clips:
+            return
+        grads = []
+        for parameter in parameters:
+            if (grad := parameter.grad) is not None:
+                if grad.is_sparse:
+                    parameter.grad = grad.coalesce()
+                    grad = parameter.grad.values()
+                grads.append(grad)
+        if grads and self._spec.clip_norm is not None:  # as clip_grad_norm_, which refuses sparse
+            scale = self._spec.clip_norm / (nn.utils.get_total_norm(grads) + 1e-6)
+            torch._foreach_mul_(grads, scale.clamp(max=1))
+        if (limit := self._spec.clip_value) is not None:
+            for grad in grads:
+                grad.clamp_(-limit, limit)
+
+    def _from_spec(self, trainable: list[Tensor]) -> list[Optimizer]:
+        name, values = self._spec.optimizer()
+        optimizers = []
+        if dense := [p for p in trainable if id(p) not in self.tables]:
+            optimizers.append(make_optimizer(name, [(dense, values)]))
+        if sparse := [p for p in trainable if id(p) in self.tables]:
+            name, values = sparse_counterpart(name, values)
+            optimizers.append(make_optimizer(name, [(sparse, values)], sparse=True))
+        return optimizers
 
     def _checked(self, result: Any) -> list[Optimizer]:
         optimizers = list(result) if isinstance(result, list | tuple) else [result]

@@ -20,12 +20,13 @@ from rainband.tensorfile import read_index
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.batches import Batches
 from rainband_worker.device import open_device
+from rainband_worker.driver import Driver
 from rainband_worker.evaluator import Evaluator
 from rainband_worker.inventory import Inventory, difference
-from rainband_worker.loop import TrainingRun, built_in_loop
+from rainband_worker.loop import Run, build_hooks, built_in_loop
 from rainband_worker.membership import Membership
 from rainband_worker.model_file import ModelFile, headline, users_traceback
-from rainband_worker.modes import make_exchange
+from rainband_worker.modes import make_exchange, sends_gradients
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.objective import Objective
 from rainband_worker.orders import Dismissed, Orders
@@ -74,7 +75,11 @@ class Trainer:
         self._objective = Objective(self._file, self._device.torch, spec.precision)
         self._model = self._build_model()
         self._solver = Solver(self._file, self._batches.plan, self._model)
-        self._inventory = Inventory(self._model, self._solver)
+        self._inventory = Inventory(
+            self._model, self._solver, by_rows=sends_gradients(self._batches.plan)
+        )
+        self._own_loop = self._file.optional("train_loop", "run")
+        self._hooks = build_hooks(self._file)
         self._files = RunFiles(
             settings.coordinator, settings.security, orders.current.run_id, lambda: orders.leaving
         )
@@ -88,12 +93,18 @@ class Trainer:
         membership = Membership(
             self._orders, replica.layout, self._spec, settings.security, settings.name
         )
-        run = TrainingRun(exchange, self._batches, evaluator, membership, self._orders)
+        driver = Driver(exchange, self._batches, evaluator, membership, self._orders)
+        run = Run(driver, self._hooks, own_loop=self._own_loop is not None)
         try:
             while True:
-                built_in_loop(run, self._objective)
-                membership.leave()
-                membership.await_change()  # a server may yet be lost before the result is stored
+                run.drive(self._own_loop or partial(built_in_loop, self._objective))
+                driver.await_rollback()
+        except Exception as error:
+            if not driver.is_done:
+                raise
+            # The model is trained, and failing the run now would only withhold it.
+            print(f"after the last batch: {users_traceback(error, settings.folder)}", flush=True)
+            raise Dismissed from None
         finally:
             membership.leave()
 
@@ -122,6 +133,7 @@ class Trainer:
             name = PurePath(self._spec.weights).name
             load_starting_weights(self._model, self._files.read("weights"), name)
         own = self._inventory.blueprint(self._batches.plan, self._solver)
+        own.winds_up = bool(self._own_loop or self._hooks)
         origin = self._inventory.origin()  # first, since a replica starts from zeros
         # Before founding, so that what the mode cannot train is refused here and not by a server.
         replica = Replica(self._model, self._inventory, own, self._spec, self._device)

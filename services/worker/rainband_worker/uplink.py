@@ -104,14 +104,18 @@ class Uplink:
         """
         if isinstance(value, bytes) or part in wire.UNCUT:
             data = value if isinstance(value, bytes) else value.download(0, value.span.size)()
-            self._streams[0].send_frames(wire.encode_part(part, data))
-            self._parts[0].append(pb.Part(name=part, size=len(data)))
+            self.send_blob(part, 0, data)
             return
         route = self._begin(part, value, computed=source is not None)
         for number in list(route.waiting):
             self._send(part, route, number, source)
         for parts, stream, segment in zip(self._parts, self._streams, route.segments, strict=True):
             parts.append(pb.Part(name=part, size=stream.span.size, segment=segment))
+
+    def send_blob(self, part: str, shard: int, data: bytes | memoryview) -> None:
+        """A part that is one shard's alone."""
+        self._streams[shard].send_frames(wire.encode_part(part, data))
+        self._parts[shard].append(pb.Part(name=part, size=len(data)))
 
     def withdraw(self) -> None:
         """Takes back what was sent. It may have been NaN, so its residual goes too."""

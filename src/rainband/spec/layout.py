@@ -16,7 +16,14 @@ KeyPath = tuple[str, ...]
 class Layout:
     """Knows a spec's top-level keys, and the keys of each of its sections."""
 
-    def __init__(self, keys: Collection[str], sections: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self,
+        keys: Collection[str],
+        sections: Mapping[str, Collection[str]],
+        optional: Collection[str] = (),
+    ) -> None:
+        """An `optional` section is off when it is null; any other then has its defaults."""
+        self._optional = optional
         self.sections = sections
         self._keys = [*keys, "deterministic"]
 
@@ -24,7 +31,7 @@ class Layout:
         """A copy in the one proper spelling, so that equal keys can be found by comparing them."""
         tree = respell(data, self._keys, "")
         for name in self.sections:
-            if name in tree:
+            if name in tree and not (tree[name] is None and name in self._optional):
                 tree[name] = self._section(name, tree[name])
         if tree.get("params", {}) is None:
             tree["params"] = {}

@@ -1,6 +1,7 @@
 """The run spec: the one validated model behind YAML, JSON, flags and the SDK."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
@@ -28,6 +29,10 @@ _SYNONYMS = {
 }
 
 
+_SMALLER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(?<![a-z])(?:r?mse|mae|mape|nll|ppl|[cw]er)(?![a-z])"
+)
+Direction = Literal["auto", "min", "max"]
 Compression = Literal["none", "bf16", "int8", "topk"]
 
 
@@ -53,6 +58,24 @@ class Checkpoint(Section):
         default=None, ge=1, description="Steps between checkpoints. Every 60 seconds by default."
     )
     keep: Whole = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
+
+
+class EarlyStopping(Section):
+    """Ends the run when a metric has stopped improving, and keeps the best weights."""
+
+    prefix: ClassVar[str] = "early_stopping"
+
+    metric: Label = Field(default="loss", description="loss, or a name from compute_metrics.")
+    patience: Whole = Field(default=3, ge=1, description="Evaluations in a row that are no better.")
+    direction: Annotated[Direction, one_of(get_args(Direction))] = Field(
+        default="auto", description="auto is min for a name such as loss or error, and else max."
+    )
+
+    @property
+    def maximizes(self) -> bool:
+        if self.direction == "auto":
+            return not _SMALLER_IS_BETTER.search(self.metric.lower())
+        return self.direction == "max"
 
 
 class RunSpec(Section):
@@ -90,6 +113,9 @@ class RunSpec(Section):
         description="Compute threads of each worker. By default, shared out from the CPUs.",
     )
     batch_size: Whole = Field(default=64, ge=1, description="Samples in a batch, on one worker.")
+    micro_batch_size: Whole | None = Field(
+        default=None, ge=1, description="Compute each batch in pieces of this many samples."
+    )
     epochs: Whole | None = Field(
         default=None, ge=1, description="Passes over the data. 1 if max_steps is not given either."
     )
@@ -109,6 +135,9 @@ class RunSpec(Section):
     )
     eval: Eval = Field(default_factory=Eval, description="Evaluation during the run.")
     checkpoint: Checkpoint = Field(default_factory=Checkpoint, description="Saving the run.")
+    early_stopping: EarlyStopping | None = Field(
+        default=None, description="End the run when a metric stops improving."
+    )
     weights: FilePath | None = Field(
         default=None, description="Starting weights: a safetensors file or a PyTorch state dict."
     )
@@ -167,7 +196,8 @@ class RunSpec(Section):
     def to_yaml(self) -> str:
         """The text of a spec file, without the keys that are not set."""
         data = _without_unset(self.to_dict())
-        return format_yaml(data | {name: _without_unset(data[name]) for name in LAYOUT.sections})
+        sections = {name: _without_unset(data[name]) for name in LAYOUT.sections if name in data}
+        return format_yaml(data | sections)
 
     @classmethod
     def from_dict(cls, data: object) -> "RunSpec":
@@ -211,6 +241,9 @@ class RunSpec(Section):
         if self.compression != "none" and getattr(self.mode, "deterministic", False):
             advice = "what it rounds away stays with each worker, so deterministic needs none"
             yield messages.bad_value("compression", self.compression, advice)
+        if self.early_stopping and not self.eval.interval:
+            advice = "early_stopping needs evaluations during the run"
+            yield messages.bad_value("eval.interval", 0, advice)
         if self.compression != "topk" and self.topk_fraction != 0.01:
             advice = f"it applies to compression topk, not {self.compression}"
             yield messages.bad_value("topk_fraction", self.topk_fraction, advice)
@@ -227,5 +260,7 @@ LAYOUT = Layout(
         "solver": Solver.model_fields,
         "eval": Eval.model_fields,
         "checkpoint": Checkpoint.model_fields,
+        "early_stopping": EarlyStopping.model_fields,
     },
+    optional=["early_stopping"],
 )

@@ -446,6 +446,7 @@ class CheckpointPart(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
+    STOPPED_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     commit: _builtins.int
@@ -454,6 +455,8 @@ class CheckpointPart(_message.Message):
     """The generation trains no further: it has finished, or was halted."""
     complete: _builtins.bool
     """Every batch is settled and the final evaluation is done."""
+    stopped: _builtins.bool
+    """A training loop has left early, which stops the run."""
     @_builtins.property
     def stats(self) -> _run_pb2.ShardStats:
         """With `collect_stats`."""
@@ -476,11 +479,12 @@ class CheckpointPart(_message.Message):
         progress: _run_pb2.Progress | None = ...,
         last: _builtins.bool = ...,
         complete: _builtins.bool = ...,
+        stopped: _builtins.bool = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "complete", b"complete", "generation", b"generation", "last", b"last", "points", b"points", "progress", b"progress", "shard", b"shard", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "complete", b"complete", "generation", b"generation", "last", b"last", "points", b"points", "progress", b"progress", "shard", b"shard", "stats", b"stats", "stopped", b"stopped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -59,12 +59,16 @@ class _PointKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PointKind.V
     POINT_KIND_UNSPECIFIED: _PointKind.ValueType  # 0
     POINT_KIND_TRAIN: _PointKind.ValueType  # 1
     POINT_KIND_EVAL: _PointKind.ValueType  # 2
+    POINT_KIND_LOG: _PointKind.ValueType  # 3
+    """What the model file passed to `run.log`."""
 
 class PointKind(_PointKind, metaclass=_PointKindEnumTypeWrapper): ...
 
 POINT_KIND_UNSPECIFIED: PointKind.ValueType  # 0
 POINT_KIND_TRAIN: PointKind.ValueType  # 1
 POINT_KIND_EVAL: PointKind.ValueType  # 2
+POINT_KIND_LOG: PointKind.ValueType  # 3
+"""What the model file passed to `run.log`."""
 Global___PointKind: _TypeAlias = PointKind  # noqa: Y015
 
 @_typing.final
@@ -165,6 +169,7 @@ class Progress(_message.Message):
     LOSS_FIELD_NUMBER: _builtins.int
     EVAL_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    BEST_STEP_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     total_steps: _builtins.int
     samples: _builtins.int
@@ -179,6 +184,8 @@ class Progress(_message.Message):
     """The latest step's mean loss."""
     epoch: _builtins.int
     """The epoch of the next step, from 0."""
+    best_step: _builtins.int
+    """With early stopping: once the run has gone back to its best weights, their step."""
     @_builtins.property
     def eval(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The latest evaluation: `loss` and each metric. Of the whole set once the run has ended."""
@@ -195,13 +202,19 @@ class Progress(_message.Message):
         loss: _builtins.float | None = ...,
         eval: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         epoch: _builtins.int = ...,
+        best_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_loss", b"_loss", "best_step", b"best_step", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "epoch", b"epoch", "eval", b"eval", "frontier", b"frontier", "loss", b"loss", "samples", b"samples", "seconds", b"seconds", "skipped", b"skipped", "steps", b"steps", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_loss", b"_loss", "best_step", b"best_step", "epoch", b"epoch", "eval", b"eval", "frontier", b"frontier", "loss", b"loss", "samples", b"samples", "seconds", b"seconds", "skipped", b"skipped", "steps", b"steps", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__best_step: _TypeAlias = _typing.Literal["best_step"]  # noqa: Y015
+    _WhichOneofArgType__best_step: _TypeAlias = _typing.Literal["_best_step", b"_best_step"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__best_step) -> _WhichOneofReturnType__best_step | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
@@ -486,6 +499,8 @@ class Blueprint(_message.Message):
     ALIASES_FIELD_NUMBER: _builtins.int
     OWN_OPTIMIZER_FIELD_NUMBER: _builtins.int
     OWN_SCHEDULER_FIELD_NUMBER: _builtins.int
+    TABLES_FIELD_NUMBER: _builtins.int
+    WINDS_UP_FIELD_NUMBER: _builtins.int
     train_samples: _builtins.int
     eval_samples: _builtins.int
     frozen_checksum: _builtins.int
@@ -493,6 +508,8 @@ class Blueprint(_message.Message):
     own_optimizer: _builtins.bool
     """Whether the model file defines `build_optimizer` and `build_scheduler`."""
     own_scheduler: _builtins.bool
+    winds_up: _builtins.bool
+    """The model file has code that runs after the last batch, which completion waits for."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """The parameters that are trained. Their order numbers them everywhere else."""
@@ -509,6 +526,10 @@ class Blueprint(_message.Message):
     def aliases(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """State dict keys that are other names for a tied tensor, and the name it is stored under."""
 
+    @_builtins.property
+    def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
+        """Sparse embedding tables, in the gradient modes. Each is cut among the shards by rows."""
+
     def __init__(
         self,
         *,
@@ -521,10 +542,12 @@ class Blueprint(_message.Message):
         aliases: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         own_optimizer: _builtins.bool = ...,
         own_scheduler: _builtins.bool = ...,
+        tables: _abc.Iterable[Global___TensorSpec] | None = ...,
+        winds_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "eval_samples", b"eval_samples", "frozen_checksum", b"frozen_checksum", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "train_samples", b"train_samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "eval_samples", b"eval_samples", "frozen_checksum", b"frozen_checksum", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -591,7 +614,7 @@ class ParameterGroup(_message.Message):
     """The group's values (`lr`, `betas`, ...) as a JSON object."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Indices into `Blueprint.parameters`."""
+        """Indices into `Blueprint.parameters`, which go on into `Blueprint.tables`."""
 
     def __init__(
         self,

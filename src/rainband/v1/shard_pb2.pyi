@@ -122,6 +122,7 @@ class TrainRequest(_message.Message):
     SHARE_FIELD_NUMBER: _builtins.int
     WITHDRAW_FIELD_NUMBER: _builtins.int
     DOORBELL_FIELD_NUMBER: _builtins.int
+    LOOKUP_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
     @_builtins.property
@@ -146,6 +147,8 @@ class TrainRequest(_message.Message):
     def doorbell(self) -> Global___Doorbell:
         """Answered with `server_pid`."""
 
+    @_builtins.property
+    def lookup(self) -> Global___Lookup: ...
     def __init__(
         self,
         *,
@@ -158,12 +161,13 @@ class TrainRequest(_message.Message):
         share: Global___Segment | None = ...,
         withdraw: Global___Withdraw | None = ...,
         doorbell: Global___Doorbell | None = ...,
+        lookup: Global___Lookup | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell", "lookup"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -292,6 +296,38 @@ class Doorbell(_message.Message):
 Global___Doorbell: _TypeAlias = Doorbell  # noqa: Y015
 
 @_typing.final
+class Lookup(_message.Message):
+    """Asks for rows of a sparse table. The reply's part `rows` has their values, in this order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    table: _builtins.int
+    """An index into `Blueprint.tables`."""
+    ids: _builtins.bytes
+    """As int64. All are on this shard."""
+    snapshot: _builtins.int
+    """As they were at this snapshot. If that has been forgotten, the reply has no parts."""
+    def __init__(
+        self,
+        *,
+        table: _builtins.int = ...,
+        ids: _builtins.bytes = ...,
+        snapshot: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "ids", b"ids", "snapshot", b"snapshot", "table", b"table"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
+    _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
+
+Global___Lookup: _TypeAlias = Lookup  # noqa: Y015
+
+@_typing.final
 class Withdraw(_message.Message):
     """Takes back the chunks sent since the last push."""
 
@@ -417,9 +453,13 @@ class Turn(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
     LEASE_AHEAD_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
+    stop: _builtins.bool
+    """Ends the training, as `StopRun` does."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -432,6 +472,10 @@ class Turn(_message.Message):
     def stats(self) -> _run_pb2.WorkerStats:
         """With `collect_stats`: this session's totals so far."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
+        """From `run.log`."""
+
     def __init__(
         self,
         *,
@@ -441,10 +485,12 @@ class Turn(_message.Message):
         fetch: Global___Fetch | None = ...,
         stats: _run_pb2.WorkerStats | None = ...,
         lease_ahead: _builtins.bool = ...,
+        notes: _abc.Iterable[_run_pb2.Point] | None = ...,
+        stop: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "lease_ahead", b"lease_ahead", "push", b"push", "scores", b"scores", "stats", b"stats", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "lease_ahead", b"lease_ahead", "notes", b"notes", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,8 +522,11 @@ class Fetch(_message.Message):
 
     HAVE_FIELD_NUMBER: _builtins.int
     INTO_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
     have: _builtins.int
     """The version that the worker holds, if it holds one."""
+    exact: _builtins.bool
+    """The weights themselves, even under a lossy codec. It ends the chain of changes."""
     @_builtins.property
     def into(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By part, the segment to write it to."""
@@ -487,10 +536,11 @@ class Fetch(_message.Message):
         *,
         have: _builtins.int | None = ...,
         into: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        exact: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "have", b"have"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "have", b"have", "into", b"into"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_have", b"_have", "exact", b"exact", "have", b"have", "into", b"into"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__have: _TypeAlias = _typing.Literal["have"]  # noqa: Y015
     _WhichOneofArgType__have: _TypeAlias = _typing.Literal["_have", b"_have"]  # noqa: Y015
@@ -700,6 +750,7 @@ class Reply(_message.Message):
     HELD_SECONDS_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     SERVER_PID_FIELD_NUMBER: _builtins.int
+    EVALUATIONS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     session: _builtins.int
@@ -720,6 +771,10 @@ class Reply(_message.Message):
 
     @_builtins.property
     def work(self) -> Global___Work: ...
+    @_builtins.property
+    def evaluations(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
+        """The evaluations that have finished since this session's last turn."""
+
     def __init__(
         self,
         *,
@@ -733,10 +788,11 @@ class Reply(_message.Message):
         held_seconds: _builtins.float = ...,
         shared: _builtins.bool = ...,
         server_pid: _builtins.int = ...,
+        evaluations: _abc.Iterable[_run_pb2.Point] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "evaluations", b"evaluations", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,12 +807,15 @@ class Work(_message.Message):
     UPCOMING_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    TOO_LATE_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """If set, `batches` are evaluation batches, to be scored on this snapshot."""
     more: _builtins.bool
     """The open round has more batches to lease."""
     done: _builtins.bool
     """This generation has no more work."""
+    too_late: _builtins.bool
+    """With `done`: the run is paused or already saving, and will not wait for this worker."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Leased to this worker, to be done in this order."""
@@ -773,10 +832,11 @@ class Work(_message.Message):
         upcoming: _abc.Iterable[_builtins.int] | None = ...,
         more: _builtins.bool = ...,
         done: _builtins.bool = ...,
+        too_late: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "more", b"more", "snapshot", b"snapshot", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "more", b"more", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
@@ -997,6 +1057,40 @@ class FollowResponse(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Keep(_message.Message):
+        """These weights are the best so far."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SNAPSHOT_FIELD_NUMBER: _builtins.int
+        snapshot: _builtins.int
+        def __init__(
+            self,
+            *,
+            snapshot: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Revert(_message.Message):
+        """Go back to the best weights."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Save(_message.Message):
         """Cut a checkpoint here."""
 
@@ -1025,6 +1119,8 @@ class FollowResponse(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
     SAVE_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    REVERT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___FollowResponse.Open: ...
     @_builtins.property
@@ -1043,6 +1139,10 @@ class FollowResponse(_message.Message):
     def forget(self) -> Global___FollowResponse.Forget: ...
     @_builtins.property
     def save(self) -> Global___FollowResponse.Save: ...
+    @_builtins.property
+    def keep(self) -> Global___FollowResponse.Keep: ...
+    @_builtins.property
+    def revert(self) -> Global___FollowResponse.Revert: ...
     def __init__(
         self,
         *,
@@ -1055,12 +1155,14 @@ class FollowResponse(_message.Message):
         snapshot: Global___FollowResponse.Snapshot | None = ...,
         forget: Global___FollowResponse.Forget | None = ...,
         save: Global___FollowResponse.Save | None = ...,
+        keep: Global___FollowResponse.Keep | None = ...,
+        revert: Global___FollowResponse.Revert | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "kind", b"kind", "measure", b"measure", "open", b"open", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "kind", b"kind", "measure", b"measure", "open", b"open", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save", "keep", "revert"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -26,6 +26,7 @@ class DownpourRule(GradientRule):
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         self._pushes.append((accept, staged))
+        self.rows.add(accept, staged, 1)
 
     def update(self, update: Update) -> None:
         for accept, staged in self._pushes:
@@ -33,8 +34,9 @@ class DownpourRule(GradientRule):
             if self._widened is not None:
                 self._widened.assign(gradient)
                 gradient = self._widened
-            self.optimizer.step(gradient, accept.mask, update.groups_json)
+            self.optimizer.step(gradient, accept.mask, self.rows.means(), update.groups_json)
             self.centre.blend_buffers(staged.flats.get(wire.BUFFERS), 1 / update.live_workers)
 
     def discard(self) -> None:
         self._pushes.clear()
+        self.rows.clear()

@@ -13,6 +13,7 @@ from rainband_ps.commits import Accept, Update
 from rainband_ps.inbox import Staged
 from rainband_ps.optimizer import ShardOptimizer
 from rainband_ps.pacing import Pacing
+from rainband_ps.row_gradients import RowGradients
 from rainband_ps.turns import Push
 
 
@@ -75,8 +76,13 @@ class GradientRule(Rule):
 
     def __init__(self, blueprint: Blueprint, centre: Centre) -> None:
         super().__init__(centre)
-        self.optimizer = ShardOptimizer(centre.master, blueprint.optimizers)
+        self.optimizer = ShardOptimizer(centre.master, centre.tables, blueprint.optimizers)
+        self.rows = RowGradients(centre.tables)
         self._parameters = len(blueprint.parameters)
+
+    def check(self, staged: Staged) -> None:
+        super().check(staged)
+        self.rows.read(staged)
 
     def check_push(self, push: Push) -> None:
         super().check_push(push)

@@ -33,6 +33,7 @@ class SynchronousRule(GradientRule):
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         self._gradient.add(accept, staged.flats[self.part], accept.weight)
+        self.rows.add(accept, staged, accept.weight)
         self._buffers.add(accept, staged)
         if accept.weight > 0:
             self._masks.add(accept.mask)
@@ -41,20 +42,20 @@ class SynchronousRule(GradientRule):
         self._buffers.apply()
         if not self._gradient.weight:
             return
-        gradient = self._gradient.result()
+        gradient, rows = self._gradient.result(), self.rows.means()
         max_norm, max_value = self._solver.clip_norm, self._solver.clip_value
-        for region in gradient.regions:
+        for region in (*gradient.regions, *(table.values() for table in rows.values())):
             if max_norm is not None and update.norm is not None and update.norm > max_norm:
                 region.mul_(max_norm / (update.norm + 1e-6))  # as clip_grad_norm_ has it
             if max_value is not None:
                 region.clamp_(-max_value, max_value)
         mask = b"" if b"" in self._masks else bytes(map(max, zip(*self._masks, strict=True)))
-        self.optimizer.step(gradient, mask, update.groups_json)
+        self.optimizer.step(gradient, mask, rows, update.groups_json)
 
     def squared_norm(self) -> list[float]:
         regions = self._gradient.result().regions if self._gradient.weight else []
         norms = (torch.linalg.vector_norm(r.view(-1, _NORM_BLOCK), dim=1) for r in regions)
-        squares = [norm.double().square() for norm in norms]
+        squares = [norm.double().square() for norm in norms] + self.rows.squares()
         if self._deterministic:
             return [block for square in squares for block in square.tolist()]
         return [square.sum().item() for square in squares]
@@ -64,5 +65,6 @@ class SynchronousRule(GradientRule):
 
     def discard(self) -> None:
         self._gradient.clear()
+        self.rows.clear()
         self._buffers.clear()
         self._masks.clear()

@@ -50,10 +50,11 @@ class DownpourExchange(GradientExchange):
 
     def absorb(self, result: Result) -> None:
         super().absorb(result)
-        self.solver.clip(self.replica.parameters)
+        self.solver.clip(self.replica.trained)
         self._since_fetch += 1
         if self.session.leased:
             self.gradient.add()
+            self.replica.tables.collect()
             self.replica.clear_gradients()
             if self._since_fetch >= self._n_fetch:
                 # The module keeps its buffers, which have yet to be pushed.

@@ -42,7 +42,7 @@ class Exchange(ABC):
 
     def join(self, session: Session) -> None:
         """Starts afresh, as a worker that has just arrived."""
-        self.session = session
+        self.session = self.replica.tables.session = session
         self.results = []
 
     def ask(self, scores: Sequence[pb.Score] = ()) -> None:
@@ -81,7 +81,8 @@ class Exchange(ABC):
         uplink.send(part, parcel, source)
         checked = source.replica if source else parcel
         results, self.results = self.results, []
-        batches, square = read_results(results, list(map(kernels.squared_norm, checked.regions)))
+        squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
+        batches, square = read_results(results, list(squares))
         push = pb.Push(batches=batches, version=self.session.version, diverged=math.isnan(square))
         if push.diverged:
             uplink.withdraw()
@@ -111,6 +112,7 @@ class GradientExchange(Exchange):
         super().begin(batch, values)
         if not self.results:
             self.gradient.clear()
+            self.replica.tables.clear()
 
     def expect_backward(self) -> None:
         if not self.session.leased and self.session.uplink.has_sent(wire.GRADIENT):
@@ -119,10 +121,14 @@ class GradientExchange(Exchange):
 
     def send_gradient(self) -> pb.Push:
         with self.session.stopwatch.timing("encoding"):
-            mask = self.gradient.finish()
+            mask, tables = self.gradient.finish(), self.replica.tables
+            tables.collect()
             if self.gradient.reopened:
                 self.session.uplink.withdraw()
             push = self.send(wire.GRADIENT, self.gradient.parcel)
+            if tables.parameters and not push.diverged:
+                for shard, rows in enumerate(tables.encode(self.session.shards)):
+                    self.session.uplink.send_blob(wire.ROWS, shard, rows)
         push.mask, push.groups_json = mask, json.dumps(self.values)
         return push
 
@@ -136,5 +142,5 @@ class ReplicaExchange(Exchange):
 
     def absorb(self, result: Result) -> None:
         super().absorb(result)
-        self.solver.clip(self.replica.parameters)
+        self.solver.clip(self.replica.trained)
         self.solver.step(self.values)
