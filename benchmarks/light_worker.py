@@ -2,8 +2,6 @@
 
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +22,6 @@ from rainband_worker.device import Device
 from rainband_worker.downlink import Destination
 from rainband_worker.parcel import Parcel
 from rainband_worker.session import Session
-from rainband_worker.stream import SessionLost
 
 GROUPS = '[{"lr": 0.01}]'
 
@@ -40,8 +37,8 @@ def submit(client: rainband.Client, **spec: object) -> rainband.Run:
 class LightWorker:
     """Its model is one float32 vector of `elements` zeros, trained by plain SGD."""
 
-    def __init__(self, cluster: rainband.LocalCluster, name: str, elements: int) -> None:
-        self._address, self._security = Address.parse(cluster.address), Security(cluster.token)
+    def __init__(self, address: str, token: str, name: str, elements: int) -> None:
+        self._address, self._security = Address.parse(address), Security(token)
         self._name, self._elements = name, elements
         self._assignment = node_pb2.WorkerAssignment()
         self._changed = threading.Condition()
@@ -67,14 +64,6 @@ class LightWorker:
         self.session = Session(assignment.placement, layout, spec, self._security)
         self.session.open(assignment.run_id, assignment.seat, self._name)
         self.session.turn(pb.Turn(want=pb.WANT_WORK), into=self._into)
-
-    def work(self, after_step: Callable[[], None]) -> None:
-        """Joins, and takes steps until it is closed."""
-        with suppress(SessionLost):
-            self.join()
-            while True:
-                self.step()
-                after_step()
 
     def step(self) -> None:
         """Pushes a gradient for the leased batch, and pulls the weights that follow."""

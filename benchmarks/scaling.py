@@ -7,14 +7,15 @@ The exit status is 1 if a target is missed.
 
 import argparse
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections.abc import MutableSequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -28,6 +29,8 @@ from light_worker import LightWorker, submit
 
 import rainband
 
+WORKERS_PER_PROCESS = 16
+"""With many more, the light workers spend their time waiting for the GIL."""
 Row = tuple[str, str, str, float, float]
 """What was measured, its two figures, their ratio, and the most that the ratio may be."""
 
@@ -98,17 +101,23 @@ def clients(data: str, repeats: int) -> list[Row]:
 
 def _serve(count: int, mode: str, repeats: int) -> tuple[float, float]:
     """The server's CPU seconds for a push, and the coordinator's share of a core."""
-    with rainband.LocalCluster(workers=0) as cluster, cluster.client() as client:
-        workers = [LightWorker(cluster, f"light-{n}", 1024) for n in range(count)]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["light_worker"])
+    pushes = context.RawArray("q", count)
+    with ExitStack() as stack:
+        cluster = stack.enter_context(rainband.LocalCluster(workers=0))
+        client = stack.enter_context(cluster.client())
+        for first in range(0, count, WORKERS_PER_PROCESS):
+            numbers = range(first, min(first + WORKERS_PER_PROCESS, count))
+            arguments = cluster.address, cluster.token, numbers, pushes
+            crew = context.Process(target=_crew, args=arguments)
+            crew.start()
+            stack.callback(crew.kill)
         submit(client, mode=mode, workers=count, min_workers=count, transport="grpc")
-        pushes = [0] * count
-
-        def work(number: int) -> None:
-            workers[number].work(lambda: pushes.__setitem__(number, pushes[number] + 1))
-
-        for number in range(count):
-            threading.Thread(target=work, args=(number,), daemon=True).start()
+        deadline = time.monotonic() + 120
         while min(pushes) < 2:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"only {sum(n > 1 for n in pushes)} of {count} workers joined")
             time.sleep(0.1)
         services = [psutil.Process(cluster.pids[name]) for name in ("server-0", "coordinator")]
         readings = []
@@ -117,15 +126,26 @@ def _serve(count: int, mode: str, repeats: int) -> tuple[float, float]:
                 (time.monotonic(), sum(pushes), *(sum(s.cpu_times()[:2]) for s in services))
             )
             time.sleep(2)
-        for worker in workers:  # first, or each close would have to fight the rest for the GIL
-            worker.session.close()
-        for worker in workers:
-            worker.close()
     spans = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(readings)]
     return (
         statistics.median(server / pushed for _, pushed, server, _ in spans),
         statistics.median(coordinator / seconds for seconds, _, _, coordinator in spans),
     )
+
+
+def _crew(address: str, token: str, numbers: range, pushes: MutableSequence[int]) -> None:
+    """Light workers that count their pushes, until the process is killed."""
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
+
+    def work(number: int) -> None:
+        worker = LightWorker(address, token, f"light-{number}", 1024)
+        worker.join()
+        while True:
+            worker.step()
+            pushes[number] += 1
+
+    with ThreadPoolExecutor(len(numbers)) as pool:
+        list(pool.map(work, numbers))
 
 
 def _memory_of_children() -> int:
@@ -147,7 +167,6 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     with tempfile.TemporaryDirectory() as folder:
         data = contestant.prepare_data(Path(folder))
         rows = [row for name in args.parts or parts for row in parts[name](data, args.repeats)]

@@ -69,7 +69,7 @@ def main() -> int:
     torch.set_num_threads(1)
 
     with rainband.LocalCluster(workers=0) as cluster, cluster.client() as client:
-        worker = LightWorker(cluster, "light", size // 4)
+        worker = LightWorker(cluster.address, cluster.token, "light", size // 4)
         submit(client, mode="downpour")
         worker.join()
         methods = {
