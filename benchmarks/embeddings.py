@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from functools import partial
 
 import sparse_model
 import torch
@@ -63,7 +64,7 @@ def _ddp_rank(rank: int, rows: int, folder: str) -> float:
         optimizer.step()
         optimizer.zero_grad()
         moments.append(time.perf_counter())
-    dist.destroy_process_group()
+    # The pool kills us, since gloo's own shutdown sometimes hangs.
     return (moments[-1] - moments[WARMUP - 1]) / (STEPS - WARMUP)
 
 
@@ -73,8 +74,9 @@ def main() -> int:
     times = defaultdict(list)
     with rainband.LocalCluster(workers=2, gpus_per_worker=0) as cluster, cluster.client() as client:
         for rows in SIZES * parser.parse_args().repeats:
-            times["Rainband", rows].append(ours(client, rows))
-            times["DDP", rows].append(ddp(rows))
+            for name, measure in (("Rainband", partial(ours, client)), ("DDP", ddp)):
+                times[name, rows].append(seconds := measure(rows))
+                print(f"{name}, {rows:,} rows: {seconds * 1e3:.1f} ms", file=sys.stderr)
     print("| ms a step | 1M rows | 10M rows | ratio |\n" + "| --- " * 4 + "|")
     ratios = {}
     for name in ("Rainband", "DDP"):

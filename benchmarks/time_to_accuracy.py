@@ -4,7 +4,7 @@ Each side trains with a cosine schedule, over more and more steps, until a run e
 That run's time counts. DDP's arithmetic does not depend on the link, so its steps are found on
 loopback and multiplied by the time that a step takes on the links. Needs root.
 
-    python benchmarks/time_to_accuracy.py [--steps 400 470 ...]
+    python benchmarks/time_to_accuracy.py [--steps 375 470 ...]
 """
 
 import argparse
@@ -60,7 +60,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--steps", type=int, nargs="+", default=[470, 590, 740, 930])
+    parser.add_argument("--steps", type=int, nargs="+", default=[300, 375, 470, 590, 740])
     ladder = parser.parse_args().steps
     if not links.available():
         sys.exit("This needs root, ip and tc.")

@@ -1,7 +1,6 @@
 """A node's side of its control stream to the coordinator, and of the file transfers."""
 
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 
 import grpc
@@ -9,7 +8,7 @@ import structlog
 
 from rainband.address import Address
 from rainband.errors import AuthError, RainbandError, UnreachableError
-from rainband.net import error_of, open_channel
+from rainband.net import await_reconnection, error_of, open_channel
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node
@@ -17,8 +16,7 @@ from rainband.v1.node_pb2_grpc import NodeServiceStub
 
 log = structlog.get_logger()
 
-_REPORT_SECONDS = {ROLE_WORKER: 1.0, ROLE_SERVER: 0.25}  # a server's reports carry the progress
-_RETRY_SECONDS = 0.1
+_REPORT_SECONDS = {ROLE_WORKER: 1.5, ROLE_SERVER: 0.25}  # a server's reports carry the progress
 
 
 class Attachment:
@@ -77,7 +75,8 @@ class Attachment:
                     log.warning("not attached; trying again", reason=complaint)
             finally:
                 ended.set()
-            self._closed.wait(_RETRY_SECONDS)
+            if not self._closed.is_set():
+                await_reconnection(self._channel)
 
     def _requests(self, ended: threading.Event) -> Iterator[pb.AttachRequest]:
         yield pb.AttachRequest(node=self._node)
@@ -159,4 +158,4 @@ class RunFiles:
                 error = error_of(failure, self._peer)
                 if not isinstance(error, UnreachableError) or self._abandoned():
                     raise error from None
-            time.sleep(_RETRY_SECONDS)
+            await_reconnection(self._channel)

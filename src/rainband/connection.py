@@ -50,6 +50,9 @@ class Connection:
         self._closed = True
         self._channel.close()
 
+    def await_reconnection(self) -> None:
+        net.await_reconnection(self._channel)
+
     def error_of(self, error: grpc.RpcError) -> RainbandError:
         return net.error_of(error, self._peer)
 
@@ -71,7 +74,7 @@ class Connection:
                 return result
             if not isinstance(error, UnreachableError) or time.monotonic() >= deadline:
                 raise error
-            time.sleep(RETRY_SECONDS)
+            self.await_reconnection()
             if self._closed:
                 raise StateError("this client is closed")
 

@@ -78,7 +78,7 @@ class Run:
                 yield Event("reconnecting", text, sequence=after, time=time.time())
             elif now - lost_at >= patience:
                 raise UnreachableError(f"{fault} (gave up after {patience:g} s)")
-            time.sleep(RETRY_SECONDS)
+            self._connection.await_reconnection()
 
     def wait(self, timeout: float | None = None) -> RunResult:
         """Waits until the run is paused or over. A failure is returned, and not raised."""

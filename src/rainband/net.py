@@ -1,6 +1,8 @@
 """gRPC channels and servers, tuned for tensors and guarded by the cluster's token."""
 
 import socket
+import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import grpc
@@ -16,6 +18,8 @@ MAX_MESSAGE_BYTES = 32 << 20
 
 REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN to the cluster's token"
 
+_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+_RETRY_SECONDS = 0.1
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.max_frame_size", 4 << 20),
@@ -112,6 +116,17 @@ def open_channel(address: Address | str, security: Security) -> grpc.Channel:
     return grpc.intercept_channel(channel, _SendToken(security))
 
 
+def await_reconnection(channel: grpc.Channel) -> None:
+    """The pause before another try. It ends when the channel is up, or within a second.
+
+    Older releases of grpcio reconnect only while a call is waiting, so a bare sleep will not do.
+    """
+    time.sleep(_RETRY_SECONDS)
+    with suppress(grpc.RpcError, ValueError):  # the latter if the channel has been closed
+        check: Any = channel.unary_unary(_HEALTH_CHECK)
+        check(b"", timeout=4 * _RETRY_SECONDS, wait_for_ready=True)
+
+
 def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:
     """Makes the server listen, and returns the address with the port that it got."""
     credentials = security.server_credentials()
@@ -136,9 +151,7 @@ def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Secu
 
 def is_admitted(security: Security, call: grpc.HandlerCallDetails) -> bool:
     """Every call needs the token, except the health check that probes make."""
-    return call.method == "/grpc.health.v1.Health/Check" or security.admits(
-        call.invocation_metadata
-    )
+    return call.method == _HEALTH_CHECK or security.admits(call.invocation_metadata)
 
 
 class _CallDetails(NamedTuple):

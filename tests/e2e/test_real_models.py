@@ -90,7 +90,9 @@ eval_data = train_data
 @pytest.mark.parametrize("mode", ["synchronous", "downpour", "elastic", "averaging"])
 def test_a_resnet_18_evaluates_the_same_after_export(client, tmp_path, mode):
     path = write_model(tmp_path, RESNET)
-    keys = {"batch_size": 16, "epochs": 4, "solver": {"type": "sgd", "lr": 0.003, "momentum": 0.9}}
+    # BatchNorm's variance starts at 1 and forgets a tenth of that a step. After 16 steps what is
+    # left is still several times the last layers' true variance, in plain PyTorch too.
+    keys = {"batch_size": 16, "epochs": 8, "solver": {"type": "sgd", "lr": 0.003, "momentum": 0.9}}
     run = complete(client, path, mode=mode, workers=2, shards=2, **keys)
     file = runpy.run_path(str(path))
     model, (images, labels) = file["build_model"]().eval(), file["eval_data"]().tensors

@@ -5,6 +5,7 @@ Everything runs on one event loop, so there are no locks. Whoever changes a run 
 """
 
 import asyncio
+import itertools
 import sqlite3
 import time
 from collections import defaultdict
@@ -26,6 +27,8 @@ from rainband_coordinator.state_folder import StateFolder
 log = structlog.get_logger()
 
 _TICK_SECONDS = 0.1
+_QUIET_TICKS = 4
+"""Between reconciliations for what only time changes, such as a failed trainer's rest."""
 
 
 class Signal:
@@ -55,9 +58,10 @@ class Coordinator:
         self._nodes_changed = False
 
     async def keep_time(self) -> None:
-        while True:
+        for tick in itertools.count():
             self._nodes_changed |= self.cluster.expire(time.monotonic())
-            self.settle()
+            if self._nodes_changed or tick % _QUIET_TICKS == 0:
+                self.settle()
             await asyncio.sleep(_TICK_SECONDS)
 
     def nodes_changed(self) -> None:

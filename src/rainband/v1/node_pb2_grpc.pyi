@@ -36,7 +36,7 @@ class NodeServiceStub:
     that the node should be doing, and each request is how that is going. So either side may
     restart or reconnect, and the first message puts them in step again.
 
-    A node sends at least once a second. One that falls silent is taken for dead.
+    A node sends at least every 2 seconds. One that falls silent is taken for dead.
     """
     Upload: _grpc.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]
     """Stores one file of a checkpoint. The first message is the header."""
@@ -51,7 +51,7 @@ class NodeServiceAsyncStub(NodeServiceStub):
     that the node should be doing, and each request is how that is going. So either side may
     restart or reconnect, and the first message puts them in step again.
 
-    A node sends at least once a second. One that falls silent is taken for dead.
+    A node sends at least every 2 seconds. One that falls silent is taken for dead.
     """
     Upload: _aio.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]  # type: ignore[assignment]
     """Stores one file of a checkpoint. The first message is the header."""
@@ -69,7 +69,7 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         that the node should be doing, and each request is how that is going. So either side may
         restart or reconnect, and the first message puts them in step again.
 
-        A node sends at least once a second. One that falls silent is taken for dead.
+        A node sends at least every 2 seconds. One that falls silent is taken for dead.
         """
 
     @_abc_1.abstractmethod
