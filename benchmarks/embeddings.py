@@ -3,7 +3,7 @@
 Both have 2 workers of one thread and plain SGD. The exit status is 1 if the larger table costs
 Rainband 1.3 times the smaller, or more.
 
-    python benchmarks/embeddings.py [--repeats 3]
+    python benchmarks/embeddings.py [--repeats 5]
 """
 
 import argparse
@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rainband
+from rainband.machine import ask_for_huge_pages
 
 SIZES = 1_000_000, 10_000_000
 STEPS, WARMUP, MOST = 250, 50, 1.3
@@ -70,7 +71,7 @@ def _ddp_rank(rank: int, rows: int, folder: str) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     times = defaultdict(list)
     with rainband.LocalCluster(workers=2, gpus_per_worker=0) as cluster, cluster.client() as client:
         for rows in SIZES * parser.parse_args().repeats:
@@ -88,4 +89,5 @@ def main() -> int:
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ask_for_huge_pages()  # for DDP too
     sys.exit(main())

@@ -27,7 +27,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from rainband.machine import keep_freed_memory
+from rainband.machine import ask_for_huge_pages, keep_freed_memory
 
 WORKERS = 2
 _MOST_SECONDS = 900
@@ -51,6 +51,7 @@ class Job:
 
 def run(job: Job) -> float:
     """Samples a second after the warm-up."""
+    ask_for_huge_pages()
     count = WORKERS + (job.peer == "rpc")
     results, taken = _CONTEXT.SimpleQueue(), _CONTEXT.Value("i", 0)
     start = _CONTEXT.Barrier(WORKERS)

@@ -60,6 +60,11 @@ def keep_freed_memory() -> None:
             mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
 
 
+def ask_for_huge_pages() -> None:
+    """Before torch is imported. Lookups in a large table are otherwise mostly TLB misses."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def _affinity() -> list[int]:
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))

@@ -7,6 +7,7 @@ import typer
 
 from rainband import service
 from rainband.address import Address
+from rainband.machine import ask_for_huge_pages
 
 
 def serve(
@@ -38,6 +39,7 @@ def serve(
         service.exit_with_launcher()
     # Idle OpenMP threads would otherwise spin on CPUs that workers on this host need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    ask_for_huge_pages()
     from rainband_ps.server import Server  # imports torch, which `--help` need not wait for
 
     server = Server(*addresses, advertise, name, security)

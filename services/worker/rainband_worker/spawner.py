@@ -18,7 +18,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from rainband.machine import keep_freed_memory
+from rainband.machine import ask_for_huge_pages, keep_freed_memory
 
 NUMBER = struct.Struct("i")
 
@@ -28,6 +28,7 @@ def main(agent: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
+    ask_for_huge_pages()
     for module in ("rainband_worker.trainer", "torch._dynamo"):  # torch.optim needs the second
         importlib.import_module(module)
     gc.freeze()  # the collector would otherwise walk, and so copy, all of it in every child
