@@ -31,6 +31,7 @@ class Case:
     call: Callable[[Kernels], object]
     over_eager: float | None = None
     of_copy: float = SHARE_OF_COPY
+    compiles: bool = True
 
 
 def cases(count: int, device: str) -> list[Case]:
@@ -40,7 +41,6 @@ def cases(count: int, device: str) -> list[Case]:
     elastic, momentum = Change(centre, 0.25, moves=True), Momentum(velocity, centre, 0.9, 0.0)
     buckets = list(zip(x.split(1 << 19), residual.split(1 << 19), strict=True))
 
-    @torch.compiler.disable(recursive=False)
     def in_buckets(kernels: Kernels) -> object:
         return [kernels.encode(int8, *bucket) for bucket in buckets]
 
@@ -57,8 +57,8 @@ def cases(count: int, device: str) -> list[Case]:
             "int8 with feedback, a launch for each 2 MiB as in a push",
             12 + level,
             in_buckets,
-            None,
-            0,
+            of_copy=0,
+            compiles=False,  # unrolled over 191 buckets, that takes minutes
         ),
         Case("decoding bf16", 10, lambda k: k.decoders[bf16.id].decode(halves, out, True)),
         Case("decoding int8", 8 + level, lambda k: k.decoders[int8.id].decode(levels, out, True)),
@@ -100,7 +100,8 @@ def main() -> int:
     print("| --- " * 7 + "|")
     all_met = True
     for case in cases(count, device):
-        compiled = torch.compile(case.call, backend="inductor" if device == "cuda" else "eager")
+        backend = "inductor" if device == "cuda" else "eager"
+        compiled = torch.compile(case.call, backend=backend) if case.compiles else lambda _: None
         calls = [partial(case.call, fused), partial(case.call, eager), partial(compiled, eager)]
         own, plain, inductor, copy = seconds(
             [*calls, partial(target.copy_, source)], args.repeats, device
@@ -108,9 +109,10 @@ def main() -> int:
         share = case.bytes_per_value / own / (8 / copy)
         met = share >= case.of_copy and plain / own >= (case.over_eager or 0)
         all_met &= met
+        over_compiled = f"{inductor / own:.2f}×" if case.compiles else ""
         print(
             f"| {case.name} | {own * 1e3:.3f} | {case.bytes_per_value * count / own / 1e9:,.0f} "
-            f"| {share:.0%} | {plain / own:.2f}× | {inductor / own:.2f}× "
+            f"| {share:.0%} | {plain / own:.2f}× | {over_compiled} "
             f"| {'met' if met else '**missed**'} |"
         )
     return 0 if all_met else 1
