@@ -14,6 +14,10 @@ FROM_SOURCE = PYTHONPATH="$$(printf '%s:' "$$PWD"/src "$$PWD"/services/*)$$PYTHO
 REQUIRE_GPU = $(PYTHON) -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' 2>/dev/null \
 	|| { echo "There is no GPU that the PyTorch of $(PYTHON) can use, so nothing was run." >&2; exit 1; }
 
+# $(call require,PROGRAMS) names those that are missing.
+require = missing=$$(for name in $(1); do command -v $$name >/dev/null || printf ' %s' $$name; done); \
+	test -z "$$missing" || { echo "This needs programs that are not on PATH:$$missing" >&2; exit 1; }
+
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse)
 
@@ -28,7 +32,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
 	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
-	bench-embeddings bench-gpu
+	bench-embeddings bench-listings bench-gpu test-protocol
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -52,6 +56,10 @@ test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared 
 
 test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
+
+test-protocol: $(INSTALLED) ## Lint the protos, and call a cluster through reflection; needs buf and grpcurl
+	@$(call require,buf grpcurl)
+	$(BIN)/pytest tests/protocol_tools $(ARGS)
 
 test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
 	@$(REQUIRE_GPU)
@@ -104,6 +112,9 @@ bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS
 
 bench-embeddings: $(INSTALLED) ## Time a step with sparse tables of 1M and 10M rows, beside DDP
 	$(BIN)/python benchmarks/embeddings.py $(ARGS)
+
+bench-listings: $(INSTALLED) ## Time `runs` and `show` with 10,000 stored runs
+	$(BIN)/python benchmarks/listings.py $(ARGS)
 
 bench-transfer: $(INSTALLED) ## Measure push and pull of a 40 MB model beside bare TCP
 	$(BIN)/python benchmarks/transfer.py $(ARGS)

@@ -4,6 +4,7 @@ import pytest
 
 import rainband
 from tests.support.transport import TRANSPORT
+from tests.support.waiting import pause_all
 
 
 def pytest_addoption(parser):
@@ -33,11 +34,7 @@ def cluster():
 def client(cluster):
     with cluster.client() as client:
         yield client
-        for info in client.runs(limit=10):
-            if info.is_active:
-                run = client.run(info.id)
-                run.pause()
-                run.wait(timeout=30)
+        pause_all(client)
 
 
 @pytest.fixture

@@ -13,15 +13,16 @@ from rainband.errors import (
     SpecError,
     StateError,
     UnreachableError,
+    WaitTimeoutError,
 )
 
 if TYPE_CHECKING:
     from rainband import data as data
     from rainband.client import Client
-    from rainband.handle import Run, WaitTimeoutError
+    from rainband.handle import Run
     from rainband.hooks import Hook, TrainingRun
     from rainband.local import LocalCluster
-    from rainband.records import Event, RunInfo, RunResult
+    from rainband.records import Event, ModelInfo, Node, Point, RunInfo, RunResult
     from rainband.spec import RunSpec
     from rainband.training import train
 
@@ -33,7 +34,10 @@ __all__ = [
     "LimitError",
     "LocalCluster",
     "ModelError",
+    "ModelInfo",
+    "Node",
     "NotFoundError",
+    "Point",
     "RainbandError",
     "Run",
     "RunFailedError",
@@ -54,12 +58,14 @@ _HOMES = {
     "Event": "records",
     "Hook": "hooks",
     "LocalCluster": "local",
+    "ModelInfo": "records",
+    "Node": "records",
+    "Point": "records",
     "Run": "handle",
     "RunInfo": "records",
     "RunResult": "records",
     "RunSpec": "spec",
     "TrainingRun": "hooks",
-    "WaitTimeoutError": "handle",
     "train": "training",
 }
 

@@ -1,22 +1,29 @@
-"""The SDK's way into a cluster: submit runs, find them, and see the nodes."""
+"""The SDK's way into a cluster: its runs, its nodes and its registered models."""
 
 import os
-import uuid
+import time
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 from rainband import decode
 from rainband.address import COORDINATOR_PORT, Address
-from rainband.connection import Connection, transfer_seconds
+from rainband.connection import Connection
+from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
 from rainband.handle import Run
-from rainband.records import Node, RunInfo
+from rainband.records import ModelInfo, Node, RunInfo, RunState
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.spec.files import Source, make_spec
+from rainband.spec.names import check_model_name, looks_like_a_file
 from rainband.submission import Submission
-from rainband.v1 import control_pb2
+from rainband.v1 import control_pb2 as pb
+from rainband.v1 import run_pb2
+from rainband.v1.control_pb2_grpc import ControlServiceStub
 
-_PAGE_SIZE = 100
+_PAGE_SIZE = 200
+_POLL_SECONDS = 0.1
 
 
 class Client:
@@ -61,41 +68,136 @@ class Client:
         """Ends this client and its run handles. The runs themselves go on."""
         self._connection.close()
 
-    def submit(self, spec: RunSpec | Submission) -> Run:
-        """Checks the model file, sends it with its neighbours and weights, and queues a run."""
-        submission = spec if isinstance(spec, Submission) else Submission.prepare(spec)
-        connection = self._connection
-        if not connection.answered:
-            self.nodes()  # an upload's deadline is too long a wait to learn of a wrong address
-        key = uuid.uuid4().hex  # one for all attempts, so that a retry makes no second run
-        timeout = transfer_seconds(submission.size)
-        reply = connection.retry(
-            lambda: connection.stub.SubmitRun(submission.requests(key), timeout=timeout),
-            connection.patience,
+    # Runs.
+
+    def submit(self, source: Source | Submission, **keys: object) -> Run:
+        """Queues a run of a `RunSpec`, a model file, a spec file, or a registered model's name.
+
+        `keys` override the spec's, as for `rainband.train`. The model file is checked here, and
+        sent with its neighbours and weights. A retry never makes a second run.
+        """
+        submission = self._prepare(source, keys)
+        reply = self._connection.upload(
+            self._stub.SubmitRun,
+            lambda key: submission.requests(pb.SubmitRunRequest, submission.header(key)),
+            submission.size,
         )
-        return Run(connection, decode.run_info(reply.run))
+        return Run(self._connection, decode.run_info(reply.run))
 
     def run(self, name_or_id: str) -> Run:
         """The run with this name, this id, or an id that starts this way."""
-        request = control_pb2.GetRunRequest(run=name_or_id)
-        reply = self._connection.call(self._connection.stub.GetRun, request)
+        reply = self._connection.call(self._stub.GetRun, pb.GetRunRequest(run=name_or_id))
         return Run(self._connection, decode.run_info(reply.run))
 
-    def runs(self, limit: int | None = None) -> list[RunInfo]:
-        """The cluster's runs, newest first: all of them, or the first `limit`."""
+    def runs(
+        self,
+        limit: int | None = None,
+        *,
+        states: Collection[RunState] = (),
+        model: str | None = None,
+    ) -> list[RunInfo]:
+        """The cluster's runs, newest first: all of them, or the first `limit`.
+
+        `states` keeps only those in one of them, and `model` only those of a registered model.
+        """
+        request = pb.ListRunsRequest(states=map(_state_number, states), model_name=model or "")
         runs: list[RunInfo] = []
-        token = ""
         while limit is None or len(runs) < limit:
-            size = _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(runs))
-            request = control_pb2.ListRunsRequest(page_size=size, page_token=token)
-            page = self._connection.call(self._connection.stub.ListRuns, request)
+            request.page_size = _PAGE_SIZE if limit is None else min(_PAGE_SIZE, limit - len(runs))
+            page = self._connection.call(self._stub.ListRuns, request)
             runs += map(decode.run_info, page.runs)
-            if not (token := page.next_page_token):
+            request.page_token = page.next_page_token
+            if not page.next_page_token:
                 break
         return runs
 
+    # Nodes.
+
     def nodes(self) -> list[Node]:
         """The workers and parameter servers that are attached now."""
-        request = control_pb2.ListNodesRequest()
-        reply = self._connection.call(self._connection.stub.ListNodes, request)
+        reply = self._connection.call(self._stub.ListNodes, pb.ListNodesRequest())
         return [decode.node(node) for node in reply.nodes]
+
+    def drain(self, name_or_id: str, *, wait: bool = True, timeout: float = 300.0) -> Node:
+        """Moves all work off a node, losing none, and gives it no more until it is restarted.
+
+        With `wait`, it returns once the node is empty and can be shut down.
+        """
+        request = pb.DrainNodeRequest(node=name_or_id)
+        node = decode.node(self._connection.call(self._stub.DrainNode, request).node)
+        deadline = time.monotonic() + timeout
+        while wait and node.runs:
+            if time.monotonic() > deadline:
+                raise WaitTimeoutError(
+                    f"{node.name} still serves {', '.join(node.run_names)} after {timeout:g} s"
+                )
+            time.sleep(_POLL_SECONDS)
+            gone = replace(node, runs=(), run_names=())
+            node = next((other for other in self.nodes() if other.id == node.id), gone)
+        return node
+
+    def undrain(self, name_or_id: str) -> Node:
+        """Lets a drained node take work again."""
+        request = pb.DrainNodeRequest(node=name_or_id, undo=True)
+        return decode.node(self._connection.call(self._stub.DrainNode, request).node)
+
+    # Registered models.
+
+    def add_model(
+        self,
+        name: str,
+        source: Source,
+        /,
+        *,
+        description: str = "",
+        replace: bool = False,
+        **keys: object,
+    ) -> ModelInfo:
+        """Stores the code and the spec of `source`, so that `submit(name)` starts a run of it."""
+        check_model_name(name)
+        submission = Submission.prepare(make_spec(source, keys))
+
+        def requests(key: str) -> Iterator[pb.AddModelRequest]:
+            header = pb.Registration(
+                name=name,
+                description=description,
+                submission=submission.header(key),
+                replace=replace,
+            )
+            return submission.requests(pb.AddModelRequest, header)
+
+        reply = self._connection.upload(self._stub.AddModel, requests, submission.size)
+        return decode.model(reply.model)
+
+    def model(self, name: str) -> ModelInfo:
+        """The registered model of this name."""
+        reply = self._connection.call(self._stub.GetModel, pb.GetModelRequest(name=name))
+        return decode.model(reply.model)
+
+    def models(self) -> list[ModelInfo]:
+        """The registered models, by name."""
+        replies = self._connection.read(self._stub.ListModels, pb.ListModelsRequest())
+        return [decode.model(reply.model) for reply in replies]
+
+    def remove_model(self, name: str) -> None:
+        """Its runs stay, and can still be resumed."""
+        request = pb.RemoveModelRequest(name=name)
+        self._connection.call(self._stub.RemoveModel, request, done_if=NotFoundError)
+
+    @property
+    def _stub(self) -> ControlServiceStub:
+        return self._connection.stub
+
+    def _prepare(self, source: Source | Submission, keys: dict[str, object]) -> Submission:
+        if isinstance(source, Submission):
+            return source
+        if isinstance(source, str) and not (looks_like_a_file(source) or os.path.isfile(source)):  # noqa: PTH113
+            defaults = RunSpec.from_dict(self.model(source).spec)
+            return Submission.of_model(source, defaults, make_spec(defaults, keys))
+        return Submission.prepare(make_spec(source, keys))
+
+
+def _state_number(state: str) -> "run_pb2.RunState.ValueType":
+    if state not in get_args(RunState):
+        raise SpecError(f"{state!r} is not a state; those are {', '.join(get_args(RunState))}")
+    return run_pb2.RunState.Value(f"RUN_STATE_{state.upper()}")

@@ -3,7 +3,8 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator
+import uuid
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -12,6 +13,7 @@ from rainband import net
 from rainband.address import Address
 from rainband.errors import RainbandError, StateError, UnreachableError
 from rainband.security import Security
+from rainband.v1.control_pb2 import ListNodesRequest
 from rainband.v1.control_pb2_grpc import ControlServiceStub
 
 T = TypeVar("T")
@@ -19,13 +21,10 @@ T = TypeVar("T")
 FIRST_CONTACT_SECONDS = 4.0
 """Enough for a coordinator started a moment ago, and soon enough for a mistyped address."""
 CALL_SECONDS = 30.0
-RETRY_SECONDS = 0.1
 _SLOWEST_LINK = 100_000  # bytes a second
-
-
-def transfer_seconds(size: int) -> float:
-    """A deadline that only a stalled transfer misses."""
-    return 2 * CALL_SECONDS + size / _SLOWEST_LINK
+_COPY_SECONDS = 900.0
+"""The coordinator may have to checkpoint another run, and copy its weights."""
+_STALL_SECONDS = 4 * CALL_SECONDS
 
 
 class Connection:
@@ -42,9 +41,12 @@ class Connection:
 
     @property
     def stub(self) -> ControlServiceStub:
+        self.check_open()
+        return self._stub
+
+    def check_open(self) -> None:
         if self._closed:
             raise StateError("this client is closed")
-        return self._stub
 
     def close(self) -> None:
         self._closed = True
@@ -56,14 +58,44 @@ class Connection:
     def error_of(self, error: grpc.RpcError) -> RainbandError:
         return net.error_of(error, self._peer)
 
-    def call(self, method: Callable[..., T], request: object) -> T:
-        """A short call, which must be safe to repeat."""
-        seconds = CALL_SECONDS if self.answered else FIRST_CONTACT_SECONDS
-        return self.retry(lambda: method(request, timeout=seconds), min(seconds, self.patience))
+    def call(
+        self, method: Callable[..., Any], request: object, done_if: type[Exception] | None = None
+    ) -> Any:
+        """A short call, repeated while the link fails.
 
-    def retry(self, attempt: Callable[[], T], patience: float) -> T:
-        """Repeats `attempt` while the link fails, starting none after `patience` seconds."""
-        deadline = time.monotonic() + patience
+        `done_if` is the error that a repeat gets if an earlier try did the job and only lost its
+        reply. The result is then None.
+        """
+        seconds = CALL_SECONDS if self.answered else FIRST_CONTACT_SECONDS
+        may_be_done = False
+
+        def attempt() -> Any:
+            nonlocal may_be_done
+            try:
+                return method(request, timeout=seconds)
+            except grpc.RpcError as raw:
+                if may_be_done and done_if and isinstance(self.error_of(raw), done_if):
+                    return None
+                may_be_done |= not net.never_left(raw)
+                raise
+
+        return self.retry(attempt, min(seconds, self.patience), since=time.monotonic())
+
+    def read(self, method: Callable[..., Any], request: object) -> list[Any]:
+        """All of a stream, started again if it breaks."""
+        self._make_contact()
+        return self.retry(lambda: list(unless_stalled(method(request))), self.patience)
+
+    def upload(
+        self, method: Callable[..., Any], requests: Callable[[str], Iterator[Any]], size: int
+    ) -> Any:
+        """`requests` gets a key, the same for all attempts, so that a retry makes nothing twice."""
+        self._make_contact()
+        key, seconds = uuid.uuid4().hex, _COPY_SECONDS + size / _SLOWEST_LINK
+        return self.retry(lambda: method(requests(key), timeout=seconds), self.patience)
+
+    def retry(self, attempt: Callable[[], T], patience: float, since: float | None = None) -> T:
+        """Repeats `attempt` while the link fails, for `patience` seconds from the first failure."""
         while True:
             try:
                 result = attempt()
@@ -72,20 +104,25 @@ class Connection:
             else:
                 self.answered = True
                 return result
-            if not isinstance(error, UnreachableError) or time.monotonic() >= deadline:
+            since = since or time.monotonic()
+            if not isinstance(error, UnreachableError) or time.monotonic() >= since + patience:
                 raise error
             self.await_reconnection()
-            if self._closed:
-                raise StateError("this client is closed")
+            self.check_open()
+
+    def _make_contact(self) -> None:
+        """A transfer's deadline is too long a wait to learn of a wrong address."""
+        if not self.answered:
+            self.call(self.stub.ListNodes, ListNodesRequest())
 
 
-def unless_stalled(stream: Any, seconds: float) -> Generator[Any, None, None]:
-    """Reads a stream of unknown size, and cancels it if it is silent for `seconds`."""
+def unless_stalled(stream: Any) -> Generator[Any, None, None]:
+    """Reads a stream of unknown size, and cancels it if it falls silent."""
     alive: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def guard() -> None:
         try:
-            while alive.get(timeout=seconds):
+            while alive.get(timeout=_STALL_SECONDS):
                 pass
         except queue.Empty:
             stream.cancel()

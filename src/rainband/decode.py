@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rainband.records import Event, Failure, Node, Point, RunInfo
+from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2
 
@@ -36,7 +36,14 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         submitted_at=run.submitted_at,
         best_step=run.progress.best_step if run.progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
+        model=run.model_name or None,
+        worker_limit=run.worker_limit or None,
     )
+
+
+def model(message: control_pb2.Model) -> ModelInfo:
+    spec = json.loads(message.spec_json)
+    return ModelInfo(message.name, message.description, spec, message.added_at)
 
 
 def event(message: control_pb2.Event) -> Event:
@@ -66,6 +73,8 @@ def node(message: control_pb2.Node) -> Node:
         cpus=message.cpus,
         memory=message.memory,
         runs=tuple(message.runs),
+        run_names=tuple(message.run_names),
+        drained=message.drained,
     )
 
 

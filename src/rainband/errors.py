@@ -45,3 +45,7 @@ class LimitError(RainbandError):
 
 class RunFailedError(RainbandError):
     """The run ended in the state `failed`."""
+
+
+class WaitTimeoutError(RainbandError, TimeoutError):
+    """The time given to a wait ran out. What was waited for goes on."""

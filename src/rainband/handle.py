@@ -3,29 +3,24 @@
 import contextlib
 import os
 import tempfile
-import time
-from collections.abc import Callable, Generator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import grpc
-
-from rainband import decode
-from rainband.connection import CALL_SECONDS, RETRY_SECONDS, Connection, unless_stalled
-from rainband.errors import RainbandError, StateError, UnreachableError
+from rainband import decode, watching
+from rainband.connection import Connection, unless_stalled
+from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.model_state import read_state_dict
 from rainband.out_folder import MODEL, OutFolder, write_atomically
-from rainband.records import Event, Point, RunInfo, RunResult, RunState
-from rainband.v1 import control_pb2
+from rainband.records import Event, Listener, Point, RunInfo, RunResult, RunState
+from rainband.v1 import control_pb2 as pb
 
 if TYPE_CHECKING:
     import torch
 
-_STALL_SECONDS = 4 * CALL_SECONDS
-
-
-class WaitTimeoutError(RainbandError, TimeoutError):
-    """The time given to `wait` or `watch` ran out. The run itself goes on."""
+_LOG_KINDS = ("output", "notice", "eval", "state")
 
 
 class Run:
@@ -43,10 +38,11 @@ class Run:
 
     def info(self) -> RunInfo:
         """The run as it is now."""
-        request = control_pb2.GetRunRequest(run=self.id)
-        reply = self._connection.call(self._connection.stub.GetRun, request)
+        reply = self._connection.call(self._connection.stub.GetRun, pb.GetRunRequest(run=self.id))
         self.last_seen = decode.run_info(reply.run)
         return self.last_seen
+
+    # Following it.
 
     def watch(self, after: int = 0, timeout: float | None = None) -> Generator[Event, None, None]:
         """Yields the events since sequence number `after`, until the run is paused or over.
@@ -54,129 +50,133 @@ class Run:
         The last is a `progress` event with the final state. A lost connection loses no event: it
         yields one `reconnecting` event, then waits for as long as the client's `patience`.
         """
-        deadline = None if timeout is None else time.monotonic() + timeout
-        patience = self._connection.patience
-        lost_at = None
-        while True:
-            try:
-                with contextlib.closing(self._stream(after, deadline)) as events:
-                    for event in events:
-                        after, lost_at = event.sequence, None
-                        yield event
-                return
-            except UnreachableError as error:
-                fault = error
-            now = time.monotonic()
-            if deadline is not None and now + RETRY_SECONDS >= deadline:
-                time.sleep(max(deadline - now, 0))
-                raise WaitTimeoutError(
-                    f"run {self.name} is still {self.last_seen.state} after {timeout:g} s"
-                )
-            if lost_at is None:
-                lost_at = now
-                text = f"lost the coordinator; waiting up to {patience:g} s for it to come back"
-                yield Event("reconnecting", text, sequence=after, time=time.time())
-            elif now - lost_at >= patience:
-                raise UnreachableError(f"{fault} (gave up after {patience:g} s)")
-            self._connection.await_reconnection()
+        try:
+            for event in watching.follow(self._connection, self.id, after, timeout):
+                self.last_seen = event.run or self.last_seen
+                yield event
+        except TimeoutError:
+            raise WaitTimeoutError(
+                f"run {self.name} is still {self.last_seen.state} after {timeout:g} s"
+            ) from None
 
     def wait(self, timeout: float | None = None) -> RunResult:
         """Waits until the run is paused or over. A failure is returned, and not raised."""
-        for _ in self.watch(timeout=timeout):
-            pass
-        return RunResult(**vars(self.last_seen), _load=self.state_dict)
+        return self._tell(lambda _: None, 2**62, timeout)
+
+    def listen(self, listener: Listener, after: int = 0) -> Future[RunResult]:
+        """Calls `listener` with each event of `watch`, in order, from a thread of its own.
+
+        The future gets the result after the last call, or whatever the listener raised.
+        """
+        future: Future[RunResult] = Future()
+        future.set_running_or_notify_cancel()
+
+        def tell() -> None:
+            try:
+                future.set_result(self._tell(listener, after, None))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=tell, name=f"listener of {self.id}", daemon=True).start()
+        return future
+
+    def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[Event]:
+        """What the run printed, with its notices, evaluations and changes of state.
+
+        `tail` keeps only so many of the newest. `follow` goes on until the run is paused or over.
+        """
+        if tail is not None and not 0 <= tail < 2**32:
+            raise SpecError(f"tail is {tail}; it must be 0 or more")
+        kinds = [pb.EventKind.Value(f"EVENT_KIND_{kind.upper()}") for kind in _LOG_KINDS]
+        request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail)
+        replies = self._connection.read(self._connection.stub.ReadEvents, request)
+        yield from (decode.event(event) for reply in replies for event in reply.events)
+        if follow:
+            yield from (e for e in self.watch(replies[-1].sequence) if e.kind in _LOG_KINDS)
+
+    def metrics(self) -> list[Point]:
+        """The run's measurements so far, by step."""
+        request = pb.ReadMetricsRequest(run=self.id)
+        replies = self._connection.read(self._connection.stub.ReadMetrics, request)
+        return [decode.point(point) for reply in replies for point in reply.points]
+
+    # Steering it.
 
     def pause(self) -> RunInfo:
         """Asks the run to save and let go of its nodes. Returns at once: `wait` for it."""
-        request = control_pb2.PauseRunRequest(run=self.id)
-        return self._ask(self._connection.stub.PauseRun, request, "paused")
+        return self._ask(self._connection.stub.PauseRun, pb.PauseRunRequest(run=self.id), "paused")
 
     def resume(self) -> RunInfo:
         """Continues a paused or failed run from its last checkpoint."""
-        request = control_pb2.ResumeRunRequest(run=self.id)
+        request = pb.ResumeRunRequest(run=self.id)
         return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
 
     def stop(self) -> RunInfo:
         """Asks the run to end with the weights it has reached. Returns at once: `wait` for it."""
-        request = control_pb2.StopRunRequest(run=self.id)
-        return self._ask(self._connection.stub.StopRun, request, "stopped")
+        return self._ask(self._connection.stub.StopRun, pb.StopRunRequest(run=self.id), "stopped")
 
-    def metrics(self) -> list[Point]:
-        """The run's measurements so far, by step."""
+    def scale(self, workers: int) -> RunInfo:
+        """Lets the run hold at most this many workers, from its `min_workers` to its `workers`.
 
-        def read() -> list[Point]:
-            stream = self._connection.stub.ReadMetrics(control_pb2.ReadMetricsRequest(run=self.id))
-            replies = unless_stalled(stream, _STALL_SECONDS)
-            return [decode.point(point) for reply in replies for point in reply.points]
+        Its steps stay as they are, so only its speed changes.
+        """
+        if not 0 <= workers < 2**32:
+            raise SpecError(f"cannot scale {self.name} to {workers} workers")
+        request = pb.ScaleRunRequest(run=self.id, workers=workers)
+        return self._ask(self._connection.stub.ScaleRun, request)
 
-        return self._connection.retry(read, self._connection.patience)
+    def delete(self) -> None:
+        """Removes a run that is paused or over, with its checkpoints, logs and metrics."""
+        request = pb.DeleteRunRequest(run=self.id)
+        self._connection.call(self._connection.stub.DeleteRun, request, done_if=NotFoundError)
+
+    # What it made.
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Writes the newest saved model, the metrics and a summary, and returns the model's path.
+        """Writes the model, the metrics up to it and a summary, and returns the model's path.
 
         A run that has no weights yet raises before anything is written.
         """
         out = OutFolder(Path(folder))
         if out.holds_run() and not overwrite:
             raise StateError(f"{out.path} already holds a run; pass overwrite=True to replace it")
-        info = self.info()
-        self.save_model(out.path / MODEL)
-        out.write_metrics(self.metrics())
+        info = self.save_model(out.path / MODEL)
+        out.write_metrics(point for point in self.metrics() if point.step <= info.steps)
         out.write_summary(info)
         return out.path / MODEL
 
-    def save_model(self, path: str | os.PathLike[str]) -> None:
-        """Writes the newest saved weights as one safetensors file, whole or not at all."""
+    def save_model(self, path: str | os.PathLike[str]) -> RunInfo:
+        """Writes the weights as one safetensors file, and gives the run as of those weights.
 
-        def download() -> None:
-            stream = self._connection.stub.ExportModel(control_pb2.ExportModelRequest(run=self.id))
-            with contextlib.closing(unless_stalled(stream, _STALL_SECONDS)) as replies:
+        A run that is training is checkpointed for this, and goes on.
+        """
+
+        def download() -> RunInfo:
+            stream = self._connection.stub.ExportModel(pb.ExportModelRequest(run=self.id))
+            with contextlib.closing(unless_stalled(stream)) as replies:
+                info = decode.run_info(next(replies).run)
                 write_atomically(Path(path), (reply.data for reply in replies))
+            return info
 
-        self._connection.retry(download, self._connection.patience)
+        return self._connection.retry(download, self._connection.patience)
 
     def state_dict(self) -> "dict[str, torch.Tensor]":
-        """The newest saved weights, ready for `model.load_state_dict`."""
+        """The weights as `save_model` would write them, ready for `model.load_state_dict`."""
         with tempfile.TemporaryDirectory(prefix="rainband-") as folder:
             self.save_model(Path(folder, MODEL))
             return read_state_dict(Path(folder, MODEL))
 
-    def _stream(self, after: int, deadline: float | None) -> Generator[Event, None, None]:
-        # Even with no time left, a run that is already over gets the chance to say so.
-        timeout = None if deadline is None else max(deadline - time.monotonic(), RETRY_SECONDS)
-        request = control_pb2.WatchRunRequest(run=self.id, after=after)
-        stream = self._connection.stub.WatchRun(request, timeout=timeout)
-        at_rest = False
-        try:
-            for reply in stream:
-                if reply.HasField("event"):
-                    after = reply.event.sequence
-                    yield decode.event(reply.event)
-                elif reply.HasField("run"):
-                    self.last_seen = run = decode.run_info(reply.run)
-                    at_rest = not run.is_active
-                    yield Event(
-                        "progress", step=run.steps, sequence=after, time=time.time(), run=run
-                    )
-        except grpc.RpcError as error:
-            raise self._connection.error_of(error) from None
-        finally:
-            stream.cancel()
-        if not at_rest:
-            raise UnreachableError("the coordinator ended the watch before the run was over")
+    def _tell(self, listener: Listener, after: int, timeout: float | None) -> RunResult:
+        info = self.last_seen
+        with contextlib.closing(self.watch(after, timeout)) as events:
+            for event in events:
+                info = event.run or info
+                listener(event)
+        return RunResult(**vars(info), _load=self.state_dict)
 
     def _ask(self, method: Callable[..., Any], request: object, *goals: RunState) -> RunInfo:
-        attempts = 0
-
-        def counted(request: object, timeout: float) -> Any:
-            nonlocal attempts
-            attempts += 1
-            return method(request, timeout=timeout)
-
-        try:
-            self.last_seen = decode.run_info(self._connection.call(counted, request).run)
-        except StateError:
-            # An earlier attempt may have done the job and only lost its reply.
-            if attempts < 2 or self.info().state not in goals:
-                raise
+        if reply := self._connection.call(method, request, done_if=StateError):
+            self.last_seen = decode.run_info(reply.run)
+        elif self.info().state not in goals:
+            raise StateError(f"{self.name} is {self.last_seen.state}")
         return self.last_seen

@@ -32,7 +32,8 @@ class LocalCluster:
     `state` is the coordinator's folder, and holds each service's log under `logs/`; by default
     it is temporary. A service that dies is started again unless `restart` is false, and
     `on_notice` is told either way, from another thread. Nothing outlives this process.
-    Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0.
+    Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0. By default the
+    coordinator has a free `port` and a random `token`. `weights_dir` is its `--weights-dir`.
     """
 
     def __init__(
@@ -42,13 +43,16 @@ class LocalCluster:
         state: str | os.PathLike[str] | None = None,
         *,
         gpus_per_worker: int | None = None,
+        port: int = 0,
+        token: str | None = None,
+        weights_dir: str | os.PathLike[str] | None = None,
         restart: bool = True,
         start_timeout: float = 120.0,
         on_notice: Callable[[str], None] | None = None,
     ) -> None:
         if min(workers, servers) < 0:
             raise SpecError(f"a cluster cannot have {workers} workers and {servers} servers")
-        self.token = secrets.token_urlsafe(32)
+        self.token = token or secrets.token_urlsafe(32)
         self._restart = restart
         self._on_notice = on_notice
         devices, warning = spread_over_gpus(workers, gpus_per_worker)
@@ -62,13 +66,15 @@ class LocalCluster:
         self._cwd = Path.cwd()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
         self._environment = inherited | {"RAINBAND_TOKEN": self.token}
+        if weights_dir:
+            self._environment["RAINBAND_WEIGHTS_DIR"] = os.fspath(weights_dir)
         try:
             if state is None:
                 state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
             self.state = Path(state).absolute()
             self.logs = self.state / "logs"
             self._scratch = self.state / "scratch"
-            self._port = self._reserve_port()
+            self._port = self._reserve(port)
             self.address = f"{_HOST}:{self._port}"
             self._commands = self._plan(devices, servers)
             self._start(start_timeout)
@@ -98,11 +104,15 @@ class LocalCluster:
         self._closing.set()
         self._cleanup.close()
 
-    def _reserve_port(self) -> int:
+    def _reserve(self, port: int) -> int:
         holder = self._cleanup.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((_HOST, 0))
-        port: int = holder.getsockname()[1]
+        try:
+            holder.bind((_HOST, port))
+        except (OSError, OverflowError) as error:
+            reason = getattr(error, "strerror", error)
+            raise RainbandError(f"cannot listen on {_HOST}:{port}: {reason}") from None
+        port = int(holder.getsockname()[1])
         # Linux lets the coordinator listen beside a socket that does not, and meanwhile gives the
         # port to no one who asks for any free one, even during a restart. Others refuse to share.
         if sys.platform != "linux":

@@ -88,6 +88,12 @@ def error_of(error: grpc.RpcError, peer: str) -> errors.RainbandError:
     return next(kinds, errors.RainbandError)(details)
 
 
+def never_left(error: grpc.RpcError) -> bool:
+    """Whether the call failed for want of a connection, and so cannot have had any effect."""
+    details = (error.details() or "").lower()
+    return "failed to connect" in details or "resolv" in details
+
+
 def _link_fault(details: str) -> str:
     """gRPC's account of a failed connection, cut down to its cause."""
     lowered = details.lower()

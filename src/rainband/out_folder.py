@@ -104,7 +104,7 @@ class OutFolder:
                 (self.path / name).unlink(missing_ok=True)
 
     def write_metrics(self, points: Iterable[Point]) -> None:
-        write_atomically(self.path / METRICS, (_strict_json(asdict(point)) for point in points))
+        write_atomically(self.path / METRICS, (strict_json(asdict(point)) for point in points))
 
     def write_summary(self, run: RunInfo) -> None:
         summary = {
@@ -125,7 +125,7 @@ class OutFolder:
             summary["stats"] = asdict(run.stats)
         if run.failure:
             summary["failure"] = asdict(run.failure)
-        write_atomically(self.path / SUMMARY, [_strict_json(summary, indent=2)])
+        write_atomically(self.path / SUMMARY, [strict_json(summary, indent=2)])
 
 
 def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = False) -> Path:
@@ -172,7 +172,8 @@ def _writing(path: Path, kind: type[RainbandError] = RainbandError) -> Iterator[
         raise kind(f"cannot write {path}: {error.strerror}") from None
 
 
-def _strict_json(value: object, indent: int | None = None) -> bytes:
+def strict_json(value: object, indent: int | None = None) -> bytes:
+    """A line that any parser reads: NaN and the infinities are null, and all else is ASCII."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False).encode() + b"\n"
 
 

@@ -26,6 +26,11 @@ class Plan:
         self.total_batches = self.first_batch(self.total_steps)
         self.mode = self._effective_mode()
 
+    @property
+    def sends_gradients(self) -> bool:
+        """Otherwise workers train replicas, and send weights."""
+        return isinstance(self.mode, Synchronous | Downpour)
+
     def first_batch(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)
         return epoch * self.batches_per_epoch + within * self.spec.workers
@@ -78,3 +83,8 @@ class Plan:
                 how = "synchronous"
         size = f"{self.spec.workers} × {self.spec.batch_size}"
         return f"{counted(self.total_steps, 'step')} of {size} samples; {how}"
+
+
+def has_barriers(mode: Mode) -> bool:
+    """Whether all workers wait while the servers update."""
+    return isinstance(mode, Averaging) or (isinstance(mode, Synchronous) and mode.sync_freq > 0)

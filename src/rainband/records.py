@@ -64,6 +64,10 @@ class RunInfo:
     """With early stopping: the step whose weights were best, once they are the result."""
     stats: RunStats | None = field(default=None, repr=False)
     """With `collect_stats`."""
+    model: str | None = None
+    """The registered model that it was started from."""
+    worker_limit: int | None = None
+    """The most workers that it may hold, once it has been scaled."""
 
     @property
     def samples_per_second(self) -> float:
@@ -134,3 +138,18 @@ class Node:
     memory: int
     """In bytes."""
     runs: tuple[str, ...]
+    """The ids of the runs that it serves."""
+    run_names: tuple[str, ...] = ()
+    drained: bool = False
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A registered model."""
+
+    name: str
+    description: str
+    spec: Mapping[str, Any] = field(repr=False)
+    """What its runs have by default."""
+    added_at: float
+    """Seconds since the Unix epoch."""

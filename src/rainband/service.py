@@ -6,14 +6,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated
 
 import structlog
 import typer
 
 from rainband.errors import RainbandError, SpecError
-from rainband.security import Security
+from rainband.flag_groups import with_groups
 
 CoordinatorFlag = Annotated[
     str,
@@ -37,40 +36,6 @@ NameFlag = Annotated[
     str | None,
     typer.Option("--name", envvar="RAINBAND_NAME", help="Shown in listings. Default: HOST-PID."),
 ]
-TokenFileFlag = Annotated[
-    Path | None,
-    typer.Option(
-        "--token-file",
-        envvar="RAINBAND_TOKEN_FILE",
-        help="A file with the cluster's token, in place of RAINBAND_TOKEN.",
-    ),
-]
-TlsCaFlag = Annotated[
-    Path | None,
-    typer.Option("--tls-ca", envvar="RAINBAND_TLS_CA", help="The CA to trust, as PEM."),
-]
-TlsCertFlag = Annotated[
-    Path | None,
-    typer.Option("--tls-cert", envvar="RAINBAND_TLS_CERT", help="Our certificate, as PEM."),
-]
-TlsKeyFlag = Annotated[
-    Path | None,
-    typer.Option("--tls-key", envvar="RAINBAND_TLS_KEY", help="Its private key, as PEM."),
-]
-TlsClientAuthFlag = Annotated[
-    bool,
-    typer.Option(
-        "--tls-client-auth",
-        envvar="RAINBAND_TLS_CLIENT_AUTH",
-        help="Admit only callers with a certificate from --tls-ca.",
-    ),
-]
-InsecureFlag = Annotated[
-    bool,
-    typer.Option(
-        "--insecure", envvar="RAINBAND_INSECURE", help="Listen beyond loopback without TLS."
-    ),
-]
 TetheredFlag = Annotated[
     bool,
     typer.Option(
@@ -79,18 +44,6 @@ TetheredFlag = Annotated[
         help="Exit at once when standard input closes, so as not to outlive a launcher.",
     ),
 ]
-
-
-def security_from_flags(
-    token_file: Path | None,
-    tls_ca: Path | None,
-    tls_cert: Path | None,
-    tls_key: Path | None,
-    client_auth: bool = False,
-    insecure: bool = False,
-) -> Security:
-    token = None if token_file else os.environ.get("RAINBAND_TOKEN") or None
-    return Security(token, token_file, tls_ca, tls_cert, tls_key, client_auth, insecure)
 
 
 def configure_logging(service: str) -> None:
@@ -141,7 +94,7 @@ def run_service(name: str, command: Callable[..., None]) -> None:
     configure_logging(name)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own lines are not JSON
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(command)
+    app.command()(with_groups(command))
     try:
         app()
     except RainbandError as error:

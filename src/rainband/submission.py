@@ -3,14 +3,17 @@
 import ast
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from rainband import bundle, limits, net, sources
 from rainband.errors import LimitError, SpecError
 from rainband.spec import RunSpec
 from rainband.v1 import control_pb2
+
+T = TypeVar("T")
 
 _REQUIRED = {"build_model": "an nn.Module", "train_data": "a dataset"}
 _DYNAMIC = {"globals", "exec", "vars", "locals", "setattr"}
@@ -21,40 +24,59 @@ class Submission:
     spec: RunSpec
     """With absolute paths."""
     bundle: bytes = field(repr=False)
-    size: int
-    """In bytes, starting weights included."""
+    weights: Path | None
+    """The file to send with it."""
+    model_name: str = ""
 
     @classmethod
     def prepare(cls, spec: RunSpec) -> "Submission":
         model = _existing_file("model", spec.model)
-        weights = None if spec.weights is None else _existing_file("weights", spec.weights)
-        spec = spec.replace({"model": model, "weights": weights})
-        if (size := len(spec.to_json().encode())) > limits.MAX_SPEC_BYTES:
-            raise LimitError(
-                f"the spec is {size:,} bytes, and the limit is {limits.MAX_SPEC_BYTES:,}; "
-                "put data in a file that the workers can open, and its path in params"
-            )
+        spec, weights = _with_weights(spec.replace({"model": model}))
         _check_model_file(model, spec)
-        data = bundle.pack(model)
-        return cls(spec, data, len(data) + (weights.stat().st_size if weights else 0))
+        return cls(spec, bundle.pack(model), weights)
+
+    @classmethod
+    def of_model(cls, name: str, defaults: RunSpec, spec: RunSpec) -> "Submission":
+        """A run of a registered model, whose code and weights the coordinator has."""
+        spec, weights = (spec, None) if spec.weights == defaults.weights else _with_weights(spec)
+        return cls(spec, b"", weights, name)
+
+    @property
+    def size(self) -> int:
+        return len(self.bundle) + (self.weights.stat().st_size if self.weights else 0)
 
     @property
     def bundle_digest(self) -> str:
         return hashlib.sha256(self.bundle).hexdigest()
 
-    def requests(self, idempotency_key: str) -> Iterator[control_pb2.SubmitRunRequest]:
-        header = control_pb2.Submission(
+    def header(self, idempotency_key: str) -> control_pb2.Submission:
+        return control_pb2.Submission(
             spec_json=self.spec.to_json(),
             idempotency_key=idempotency_key,
             weights_size=self.size - len(self.bundle),
+            model_name=self.model_name,
         )
-        yield control_pb2.SubmitRunRequest(header=header)
+
+    def requests(self, message: Callable[..., T], header: object) -> Iterator[T]:
+        """The header and then the files, each piece in a `message` of its own."""
+        yield message(header=header)
         for start in range(0, len(self.bundle), net.CHUNK_BYTES):
-            yield control_pb2.SubmitRunRequest(bundle=self.bundle[start : start + net.CHUNK_BYTES])
-        if self.spec.weights:
-            with Path(self.spec.weights).open("rb") as file:
+            yield message(bundle=self.bundle[start : start + net.CHUNK_BYTES])
+        if self.weights:
+            with self.weights.open("rb") as file:
                 while piece := file.read(net.CHUNK_BYTES):
-                    yield control_pb2.SubmitRunRequest(weights=piece)
+                    yield message(weights=piece)
+
+
+def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:
+    weights = _existing_file("weights", spec.weights_file) if spec.weights_file else None
+    spec = spec.replace({"weights": weights or spec.weights})
+    if (size := len(spec.to_json().encode())) > limits.MAX_SPEC_BYTES:
+        raise LimitError(
+            f"the spec is {size:,} bytes, and the limit is {limits.MAX_SPEC_BYTES:,}; "
+            "put data in a file that the workers can open, and its path in params"
+        )
+    return spec, weights
 
 
 def _existing_file(key: str, written: str) -> Path:

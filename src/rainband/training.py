@@ -18,14 +18,12 @@ from rainband.progress import display
 from rainband.records import Listener, RunResult
 from rainband.resuming import find_bookmark
 from rainband.security import Security
-from rainband.spec import RunSpec, load_spec
+from rainband.spec.files import Source, make_spec
 from rainband.submission import Submission
-
-_SHORTCUTS = {"alpha": "mode.alpha", "sync_freq": "mode.sync_freq", "lr": "solver.lr"}
 
 
 def train(
-    model_or_spec: RunSpec | str | os.PathLike[str],
+    model_or_spec: Source,
     *,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
@@ -72,15 +70,3 @@ def train(
     if out is None:
         weakref.finalize(load, discard)
     return RunResult(**vars(info), out=None if out is None else folder.path, _load=load)
-
-
-def make_spec(source: RunSpec | str | os.PathLike[str], keys: dict[str, object]) -> RunSpec:
-    overrides = {_SHORTCUTS.get(key, key): value for key, value in keys.items()}
-    if isinstance(source, RunSpec):
-        return source.replace(overrides)
-    if not isinstance(source, str | os.PathLike):
-        raise SpecError(
-            "train takes the path of a model file or a spec file, or a RunSpec, "
-            f"but was given a {type(source).__name__}"
-        )
-    return load_spec(source, overrides)

@@ -24,12 +24,12 @@ SHARDS = len(SERVERS) - 1
 
 
 class Rig:
-    """Three workers, servers for two shards, and a spare. Whatever dies is started again."""
+    """By default three workers, servers for two shards, and a spare. What dies is started again."""
 
-    def __init__(self, state=None):
-        self.notices = []
+    def __init__(self, state=None, workers=WORKERS, servers=SERVERS, **options):
+        self.notices, self.workers, self.servers = [], workers, servers
         self.cluster = rainband.LocalCluster(
-            len(WORKERS), len(SERVERS), state, on_notice=self.notices.append
+            len(workers), len(servers), state, on_notice=self.notices.append, **options
         )
         self.client = self.cluster.client()
 
@@ -55,7 +55,7 @@ class Rig:
         return {node.name for node in self.client.nodes()}
 
     def await_whole(self):
-        wait_for(lambda: self.attached() == {*WORKERS, *SERVERS})
+        wait_for(lambda: self.attached() == {*self.workers, *self.servers})
 
     def end(self, name, number=signal.SIGKILL):
         """Signals a service, and gives the process that takes its place."""
@@ -164,7 +164,7 @@ class Trial:
     def held(self):
         """The trainers that wait at the gate with a batch in hand, by their workers' names."""
         pids = {int(path.stem) for path in self.folder.glob(f"*.held-{self.gate}")}
-        trainers = {name: self.rig.trainer(name) for name in WORKERS if pids}
+        trainers = {name: self.rig.trainer(name) for name in self.rig.workers if pids}
         return {n: t for n, t in trainers.items() if t and t.pid in pids and not is_gone(t)}
 
     def advance(self, batch, trainers=1):

@@ -10,9 +10,9 @@ from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import rainband
+from rainband.credentials import CallerFlags
 from rainband.net import REFUSAL, open_channel
 from rainband.security import Security
-from rainband.service import security_from_flags
 from rainband.v1 import control_pb2, node_pb2, shard_pb2
 from tests.support.by_hand import Services
 from tests.support.certificates import Authority
@@ -102,7 +102,7 @@ def test_clients_and_services_both_prefer_the_token_file(tmp_path, monkeypatch):
     file.write_text("from-the-file\n")
     monkeypatch.setenv("RAINBAND_TOKEN", "from-the-variable")
     monkeypatch.setenv("RAINBAND_TOKEN_FILE", str(file))
-    assert security_from_flags(file, None, None, None).find_token() == "from-the-file"
+    assert CallerFlags(file).security().find_token() == "from-the-file"
     assert Security.from_environment().find_token() == "from-the-file"
 
 

@@ -4,6 +4,7 @@ from itertools import count
 import pytest
 
 from tests.chaos.rig import CountingTrial, Rig, Trial
+from tests.support.waiting import pause_all
 
 
 @pytest.fixture(scope="package")
@@ -18,11 +19,7 @@ def rig(shared_rig):
     shared_rig.await_whole()
     shared_rig.notices.clear()
     yield shared_rig
-    for info in shared_rig.client.runs(limit=5):
-        if info.is_active:
-            run = shared_rig.client.run(info.id)
-            run.pause()
-            run.wait(timeout=30)
+    pause_all(shared_rig.client)
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_below_min_workers_the_run_waits_and_says_why(rig, counting):
         wait_for(lambda: trial.told("worker_left", "lost", worker))
         possible = len(trial.visits()) + 2  # with the batches that the others have in hand
         trial.open_gate()
-        wait_for(lambda: "2 ready, and min_workers is 3" in trial.run.info().reason)
+        wait_for(lambda: "it needs 3 and the cluster has 2" in trial.run.info().reason)
         wait_for(lambda: trial.run.info().samples >= possible * trial.spec.batch_size)
         assert len(trial.visits()) == possible
     trial.finish()

@@ -1,4 +1,7 @@
 import time
+from contextlib import suppress
+
+import rainband
 
 
 def wait_for(condition, timeout=60.0):
@@ -8,3 +11,12 @@ def wait_for(condition, timeout=60.0):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
         time.sleep(0.02)
     return value
+
+
+def pause_all(client):
+    """Frees a shared cluster for the next test."""
+    for info in client.runs(states=["queued", "running"]):
+        run = client.run(info.id)
+        with suppress(rainband.StateError):  # it has just ended by itself
+            run.pause()
+        run.wait(timeout=30)

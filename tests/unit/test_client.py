@@ -76,6 +76,7 @@ class Coordinator(control_pb2_grpc.ControlServiceServicer):
         yield pb.ReadMetricsResponse(points=[point])
 
     def ExportModel(self, request, context):
+        yield pb.ExportModelResponse(run=self.run)
         yield pb.ExportModelResponse(data=self.model[:3])
         yield pb.ExportModelResponse(data=self.model[3:])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rainband_worker.output import MAX_LINE_BYTES, MAX_LINES, OutputBuffer
+from rainband_worker.output import LINES_PER_SECOND, MAX_LINE_BYTES, MAX_LINES, OutputBuffer
 
 
 def lines_of(*writes):
@@ -42,12 +42,17 @@ def test_a_long_line_is_cut_and_the_next_is_whole():
     assert lines_of(*[b"x" * MAX_LINE_BYTES] * 3, b"\nnext") == ["x" * MAX_LINE_BYTES, "next"]
 
 
-def test_a_flood_is_counted_and_the_next_report_starts_afresh():
-    buffer = OutputBuffer()
-    buffer.write("run", b"line\n" * (MAX_LINES + 1000))
-    buffer.write("run", b"line\n" * 234)
+def test_a_flood_is_counted_and_held_to_a_rate():
+    now = 0
+    buffer = OutputBuffer(lambda: now)
+    assert buffer.write("run", b"line\n")
+    assert not buffer.write("run", b"line\n" * (MAX_LINES + 1233))
     assert buffer.take().lines == ["line"] * MAX_LINES + ["[1,234 lines left out]"]
-    buffer.write("run", b"calm\n")
+    now = 2
+    assert not buffer.write("run", b"line\n" * (2 * LINES_PER_SECOND + 5))
+    assert buffer.take().lines == ["line"] * 2 * LINES_PER_SECOND + ["[5 lines left out]"]
+    now = 60
+    assert buffer.write("run", b"calm\n")
     assert buffer.take().lines == ["calm"]
 
 

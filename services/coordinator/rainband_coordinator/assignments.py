@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from rainband.plan import Plan
+from rainband.plan import has_barriers
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.cluster import Cluster
@@ -20,7 +20,7 @@ def assignments(
     trainers = Counter(nodes[seat.node].cpu_pool for run in runs for seat in run.seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(pb.AttachResponse)
-    for run in runs:
+    for run in (run for run in runs if run.seats or run.shards):
         blueprint = blueprint_of(run)
         addresses = [shard.address for shard in run.shards]
         placement = pb.Placement(generation=run.generation, addresses=addresses)
@@ -41,7 +41,7 @@ def assignments(
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use.
-            rivals = shards[node.cpu_pool] + (0 if _has_barriers(run) else trainers[node.cpu_pool])
+            computing = 0 if has_barriers(run.spec.mode) else trainers[node.cpu_pool]
             assignment = responses[node.id].shards.add(
                 run_id=run.id,
                 shard=index,
@@ -49,20 +49,14 @@ def assignments(
                 spec_json=run.spec_json,
                 blueprint=blueprint,
                 restore=run.restore.files if run.restore else (),
-                threads=_threads(run, node, rivals),
+                threads=_threads(run, node, shards[node.cpu_pool] + computing),
             )
             if index == 0:
                 assignment.seats.extend(run.seats)
                 assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
                 assignment.halt = _HALTS[run.intent] if run.intent else pb.HALT_UNSPECIFIED
+                assignment.save_step = cluster.runs[run.id].save_step
     return responses
-
-
-def _has_barriers(run: Run) -> bool:
-    return Plan(run.spec, train_samples=run.spec.batch_size).mode.type in (
-        "synchronous",
-        "averaging",
-    )
 
 
 def _threads(run: Run, node: Node, rivals: int) -> int:

@@ -5,12 +5,17 @@ the coordinator loses none that it acknowledged. With the last, the folder gets 
 its final name.
 """
 
+import hashlib
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 
 from rainband.errors import RainbandError
-from rainband_coordinator.durable import Draft, rename, sha256_of, write_small
+from rainband_coordinator.durable import Draft, rename, write_small
 from rainband_coordinator.records import Checkpoint, Progress, Record
 
 FORMAT_VERSION = 1
@@ -34,6 +39,21 @@ class Manifest(Record):
 
 class DamagedError(RainbandError):
     """A checkpoint is not what was written."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A checkpoint whose files stay readable, even if it is pruned meanwhile."""
+
+    checkpoint: Checkpoint
+    files: list[BufferedReader]
+    receipts: list[Receipt]
+
+    def verify(self) -> None:
+        """Reads every byte."""
+        for file, receipt in zip(self.files, self.receipts, strict=True):
+            if hashlib.file_digest(file, "sha256").hexdigest() != receipt.sha256:
+                raise DamagedError(f"{file.name} does not match its checksum")
 
 
 class Checkpoints:
@@ -65,14 +85,16 @@ class Checkpoints:
         """Of the whole ones, newest first."""
         return sorted((path.name for path in self._folder.glob("*-*[0-9]")), reverse=True)
 
-    def verify(self, name: str) -> Checkpoint:
-        """Reads every byte. Raises DamagedError, or RainbandError for a newer format."""
+    @contextmanager
+    def open(self, name: str) -> Iterator[Opened]:
+        """Raises DamagedError, or RainbandError for a newer format."""
         manifest = self._manifest(name)
-        for shard, receipt in enumerate(manifest.shards):
-            path = self._folder / name / _file_name(shard)
-            if not path.is_file() or sha256_of(path) != receipt.sha256:
-                raise DamagedError(f"{path} does not match its checksum")
-        return _describe(name, manifest)
+        paths = [self._folder / name / _file_name(shard) for shard in range(len(manifest.shards))]
+        if missing := [path for path in paths if not path.is_file()]:
+            raise DamagedError(f"{missing[0]} is missing")
+        with ExitStack() as stack:
+            files = [stack.enter_context(path.open("rb")) for path in paths]
+            yield Opened(_describe(name, manifest), files, manifest.shards)
 
     def remove(self, name: str) -> None:
         shutil.rmtree(self._folder / name, ignore_errors=True)

@@ -4,12 +4,14 @@ No sockets, files or clock: events come in with the time, and `reconcile` brings
 seats and shards in line with them.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from rainband.errors import NotFoundError
 from rainband_coordinator.lifecycle import Lifecycle
 from rainband_coordinator.records import ACTIVE, Failure, Intent, Node, Run
-from rainband_coordinator.scheduler import Refusal, choose_servers, share_workers, suits
+from rainband_coordinator.scheduler import Refusal, choose_servers
+from rainband_coordinator.staffing import staff
 
 SILENCE_SECONDS = 6.0
 """A node that is frozen or cut off is taken for dead after this."""
@@ -36,6 +38,25 @@ class Cluster:
     @property
     def active(self) -> list[Lifecycle]:
         return [life for life in self.runs.values() if life.run.state in ACTIVE]
+
+    def find_node(self, reference: str) -> Node:
+        """By name, or by id or the start of one."""
+        nodes = [node for node in self.nodes.values() if node.connected]
+        matches = [node for node in nodes if node.name == reference]
+        matches = matches or [node for node in nodes if node.id.startswith(reference)]
+        if not (reference and matches):
+            raise NotFoundError(f"there is no node {reference!r}")
+        if len(matches) > 1:
+            raise NotFoundError(f"{reference!r} stands for {len(matches)} nodes; give an id")
+        return matches[0]
+
+    def work(self) -> defaultdict[str, list[Run]]:
+        """The runs that each node serves, by its id."""
+        runs = defaultdict(list)
+        for run in (life.run for life in self.active):
+            for node in [s.node for s in run.seats.values()] + [s.node for s in run.shards]:
+                runs[node].append(run)
+        return runs
 
     def attach(self, node: Node, now: float) -> None:
         for old in list(self.nodes.values()):
@@ -67,7 +88,7 @@ class Cluster:
         return bool(dead)
 
     def reconcile(self, now: float) -> None:
-        self._staff(now)
+        staff(self.active, self.nodes, now)
         for life in self.active:
             self._place(life, now)
 
@@ -76,47 +97,21 @@ class Cluster:
         for life in self.active:
             life.lose_node(node)
 
-    def _staff(self, now: float) -> None:
-        lives = self.active
-        taken = {seat.node for life in lives for seat in life.run.seats.values()}
-        workers = [
-            node
-            for node in self.nodes.values()
-            if node.is_worker and not node.leaving and (node.connected or node.id in taken)
-        ]
-        shares = share_workers([life.run for life in lives], workers)
-        idle = [node for node in workers if node.id not in taken]
-        idle.sort(key=lambda node: node.device.startswith("cuda"))  # GPUs last, for who needs them
-        shortage = 0
-        for life in lives:
-            run, strikes = life.run, life.trainer_strikes
-            for node in [node for node in idle if suits(node, run.spec)]:
-                rested = node.id not in strikes or strikes[node.id].not_before <= now
-                if len(run.seats) < shares[run.id] and rested:
-                    life.seat(node)
-                    idle.remove(node)
-            shortage += max(shares[run.id] - len(run.seats), 0)
-        # A run keeps workers beyond its due for as long as no other run goes short.
-        shortage -= len(idle) + sum(s.leaving for life in lives for s in life.run.seats.values())
-        for life in lives:
-            staying = [number for number, seat in life.run.seats.items() if not seat.leaving]
-            while shortage > 0 and len(staying) > shares[life.run.id]:
-                life.dismiss(staying.pop())
-                shortage -= 1
-            life.run.reason = _staffing_reason(life.run, workers)
-
     def _place(self, life: Lifecycle, now: float) -> None:
         run = life.run
         if run.shards:
-            if not run.intent and any(self.nodes[shard.node].leaving for shard in run.shards):
+            if not run.intent and not all(self.nodes[s.node].takes_work for s in run.shards):
                 life.halt(Intent.MOVE)
-            run.reason = self._shard_reason(life) or run.reason
+            if run.intent or not run.reason:  # a lack of workers is better explained from here
+                run.reason = self._shard_reason(life)
         elif run.origin is None:
             run.reason = run.reason or "waiting for a worker to build the model and open the data"
         elif run.restore is None or now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         elif run.seats:
-            servers = [n for n in self.nodes.values() if not n.is_worker and n.is_available]
+            servers = [
+                n for n in self.nodes.values() if not n.is_worker and n.connected and n.takes_work
+            ]
             choice = choose_servers(run.spec, run.origin, servers, self._load())
             if not isinstance(choice, Refusal):
                 life.place(choice)
@@ -134,16 +129,7 @@ class Cluster:
     def _load(self) -> Counter[str]:
         load: Counter[str] = Counter()
         for run in (life.run for life in self.active):
+            size = run.origin.model_bytes + run.origin.table_bytes if run.origin else 0
             for shard in run.shards:
-                load[shard.node] += run.origin.model_bytes // len(run.shards) if run.origin else 0
+                load[shard.node] += size // len(run.shards)
         return load
-
-
-def _staffing_reason(run: Run, workers: list[Node]) -> str:
-    spec = run.spec
-    if len(run.seats) >= spec.min_workers:
-        return ""
-    suited = sum(suits(worker, spec) for worker in workers)
-    kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
-    busy = ", but they are busy" if suited >= spec.min_workers else ""
-    return f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {suited}{busy}"

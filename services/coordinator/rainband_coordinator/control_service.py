@@ -1,30 +1,35 @@
 """The coordinator's gRPC face towards clients."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-from rainband.errors import SpecError, StateError
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
-from rainband_coordinator import messages, submissions
+from rainband_coordinator import messages, operations
 from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.export import join_model
-from rainband_coordinator.records import ACTIVE, Intent
-from rainband_coordinator.serving import Context, answering, off_the_loop
+from rainband_coordinator.database.runs import Selection
+from rainband_coordinator.export import exporting
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import ACTIVE
+from rainband_coordinator.serving import Context, answering
 
 
 class ControlService(ControlServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._database = coordinator.database
+        self._history = coordinator.database.history
+        self._models = coordinator.database.models
+
+    # Runs.
 
     async def SubmitRun(
         self, requests: AsyncIterator[pb.SubmitRunRequest], context: Context
     ) -> pb.SubmitRunResponse:
         async with answering(context):
-            run = await submissions.receive(self._coordinator, aiter(requests))
+            requests = aiter(requests)
+            order = messages.decode_order((await anext(requests, pb.SubmitRunRequest())).header)
+            pieces = ((each.bundle, each.weights) async for each in requests)
+            run = await operations.submit(self._coordinator, order, pieces)
         return pb.SubmitRunResponse(run=messages.encode_run(run))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:
@@ -33,16 +38,12 @@ class ControlService(ControlServiceServicer):
         return pb.GetRunResponse(run=messages.encode_run(run))
 
     async def ListRuns(self, request: pb.ListRunsRequest, context: Context) -> pb.ListRunsResponse:
-        token, live = request.page_token, self._coordinator.cluster.runs
         async with answering(context):
-            if token and not (token.isdecimal() and len(token) < 18):
-                raise SpecError("page_token must come from an earlier page")
-            size = min(request.page_size or 100, 1_000)
-            runs, rest = self._database.page_of_runs(int(token) if token else None, size)
-        return pb.ListRunsResponse(
-            runs=[messages.encode_run(live[r.id].run if r.id in live else r) for r in runs],
-            next_page_token=str(rest or ""),
-        )
+            which = Selection(set(map(messages.decode_state, request.states)), request.model_name)
+            runs, token = operations.list_runs(
+                self._coordinator, which, request.page_token, request.page_size
+            )
+        return pb.ListRunsResponse(runs=map(messages.encode_run, runs), next_page_token=token)
 
     async def WatchRun(
         self, request: pb.WatchRunRequest, context: Context
@@ -56,64 +57,122 @@ class ControlService(ControlServiceServicer):
                 # The state is read before the events, so a final state comes after all of them.
                 run = self._coordinator.find(run.id).run
                 current, over = messages.encode_run(run), run.state not in ACTIVE
-                for after, time, event in self._database.events(run.id, after):  # noqa: B020
-                    yield pb.WatchRunResponse(event=messages.encode_event(after, time, event))
+                for page in self._history.events(run.id, after):
+                    for stored in page:
+                        yield pb.WatchRunResponse(event=messages.encode_event(stored))
+                    after = page[-1].sequence
                 if over or current != sent:
                     yield pb.WatchRunResponse(run=(sent := current))
                 if over:
                     return
                 await change.wait()
 
+    async def ReadEvents(
+        self, request: pb.ReadEventsRequest, context: Context
+    ) -> AsyncIterator[pb.ReadEventsResponse]:
+        async with answering(context):
+            run = self._coordinator.find(request.run).run.id
+            kinds = set(map(messages.decode_kind, request.kinds))
+            whole = not request.HasField("tail")
+            after = 0 if whole else self._history.start_of_tail(run, kinds, request.tail)
+            for page in self._history.events(run, after, kinds):
+                yield pb.ReadEventsResponse(events=map(messages.encode_event, page))
+            yield pb.ReadEventsResponse(sequence=self._history.start_of_tail(run, (), 0))
+
     async def PauseRun(self, request: pb.PauseRunRequest, context: Context) -> pb.PauseRunResponse:
-        return pb.PauseRunResponse(run=await self._steer(request.run, Intent.PAUSE, context))
+        return pb.PauseRunResponse(run=await self._steer(request.run, Lifecycle.pause, context))
 
     async def StopRun(self, request: pb.StopRunRequest, context: Context) -> pb.StopRunResponse:
-        return pb.StopRunResponse(run=await self._steer(request.run, Intent.STOP, context))
+        return pb.StopRunResponse(run=await self._steer(request.run, Lifecycle.stop, context))
 
     async def ResumeRun(
         self, request: pb.ResumeRunRequest, context: Context
     ) -> pb.ResumeRunResponse:
-        return pb.ResumeRunResponse(run=await self._steer(request.run, None, context))
+        return pb.ResumeRunResponse(run=await self._steer(request.run, Lifecycle.resume, context))
+
+    async def ScaleRun(self, request: pb.ScaleRunRequest, context: Context) -> pb.ScaleRunResponse:
+        run = await self._steer(request.run, lambda life: life.scale(request.workers), context)
+        return pb.ScaleRunResponse(run=run)
+
+    async def DeleteRun(
+        self, request: pb.DeleteRunRequest, context: Context
+    ) -> pb.DeleteRunResponse:
+        async with answering(context):
+            await operations.delete(self._coordinator, request.run)
+        return pb.DeleteRunResponse()
 
     async def ReadMetrics(
         self, request: pb.ReadMetricsRequest, context: Context
     ) -> AsyncIterator[pb.ReadMetricsResponse]:
         async with answering(context):
-            for page in self._database.points(self._coordinator.find(request.run).run.id):
+            for page in self._history.points(self._coordinator.find(request.run).run.id):
                 yield pb.ReadMetricsResponse(points=map(messages.encode_point, page))
 
     async def ExportModel(
         self, request: pb.ExportModelRequest, context: Context
     ) -> AsyncIterator[pb.ExportModelResponse]:
-        coordinator, folder = self._coordinator, self._coordinator.folder
-        async with answering(context):
-            run = coordinator.find(request.run).run
-            saved, blueprint = run.saved, coordinator.blueprint(run)
-            if saved is None or blueprint is None or not saved.name:
-                raise StateError(f"{run.name} has no trained weights yet")
-            await asyncio.to_thread(folder.checkpoints(run.id).verify, saved.name)
-            files = [folder.file(run.id, name) for name in saved.files]
-            async for chunk in off_the_loop(
-                join_model(blueprint, folder.file(run.id, "origin"), files)
-            ):
+        async with answering(context), exporting(self._coordinator, request.run) as (run, chunks):
+            yield pb.ExportModelResponse(run=messages.encode_run(run))
+            async for chunk in chunks:
                 yield pb.ExportModelResponse(data=chunk)
+
+    # Nodes.
 
     async def ListNodes(
         self, request: pb.ListNodesRequest, context: Context
     ) -> pb.ListNodesResponse:
-        cluster, runs = self._coordinator.cluster, defaultdict(list)
-        for run in (life.run for life in cluster.active):
-            for node in [s.node for s in run.seats.values()] + [s.node for s in run.shards]:
-                runs[node].append(run.id)
-        nodes = (node for node in cluster.nodes.values() if node.connected)
-        return pb.ListNodesResponse(nodes=[messages.encode_node(n, runs[n.id]) for n in nodes])
+        cluster = self._coordinator.cluster
+        nodes, work = [n for n in cluster.nodes.values() if n.connected], cluster.work()
+        return pb.ListNodesResponse(nodes=[messages.encode_node(n, work[n.id]) for n in nodes])
 
-    async def _steer(self, reference: str, intent: Intent | None, context: Context) -> run_pb2.Run:
+    async def DrainNode(
+        self, request: pb.DrainNodeRequest, context: Context
+    ) -> pb.DrainNodeResponse:
         async with answering(context):
-            life = self._coordinator.find(reference)
-            if intent is None:
-                life.resume()
-            else:
-                life.halt(intent)
-            self._coordinator.adopt(life)
-        return messages.encode_run(life.run)
+            node = operations.drain(self._coordinator, request.node, request.undo)
+        work = self._coordinator.cluster.work()
+        return pb.DrainNodeResponse(node=messages.encode_node(node, work[node.id]))
+
+    # Registered models.
+
+    async def AddModel(
+        self, requests: AsyncIterator[pb.AddModelRequest], context: Context
+    ) -> pb.AddModelResponse:
+        async with answering(context):
+            requests = aiter(requests)
+            header = (await anext(requests, pb.AddModelRequest())).header
+            model = await operations.add_model(
+                self._coordinator,
+                header.name,
+                header.description,
+                header.replace,
+                messages.decode_order(header.submission),
+                ((each.bundle, each.weights) async for each in requests),
+            )
+        return pb.AddModelResponse(model=messages.encode_model(model))
+
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+        async with answering(context):
+            model = self._models.find(request.name)
+        return pb.GetModelResponse(model=messages.encode_model(model))
+
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> AsyncIterator[pb.ListModelsResponse]:
+        async with answering(context):
+            for model in self._models.all():
+                yield pb.ListModelsResponse(model=messages.encode_model(model))
+
+    async def RemoveModel(
+        self, request: pb.RemoveModelRequest, context: Context
+    ) -> pb.RemoveModelResponse:
+        async with answering(context):
+            await operations.remove_model(self._coordinator, request.name)
+        return pb.RemoveModelResponse()
+
+    async def _steer(
+        self, reference: str, change: Callable[[Lifecycle], None], context: Context
+    ) -> run_pb2.Run:
+        async with answering(context):
+            run = operations.steer(self._coordinator, reference, change)
+        return messages.encode_run(run)

@@ -22,6 +22,7 @@ from rainband_coordinator.database import Database
 from rainband_coordinator.durable import sha256_of
 from rainband_coordinator.lifecycle import Lifecycle
 from rainband_coordinator.records import ACTIVE, Checkpoint, Event, Failure, Point, Run
+from rainband_coordinator.shelf import Shelf
 from rainband_coordinator.state_folder import StateFolder
 
 log = structlog.get_logger()
@@ -43,10 +44,10 @@ class Signal:
 
 
 class Coordinator:
-    def __init__(self, folder: StateFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: StateFolder, shelf: Shelf) -> None:
+        self.folder, self.shelf = folder, shelf
         self.database = Database(folder.database)
-        self.cluster = Cluster(self.database.active_runs(), time.monotonic())
+        self.cluster = Cluster(self.database.runs.active(), time.monotonic())
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(
             node_pb2.AttachResponse
         )
@@ -72,10 +73,11 @@ class Coordinator:
         """A change to the run takes effect at the next `settle`."""
         if reference in self.cluster.runs:
             return self.cluster.runs[reference]
-        run = self.database.find_run(reference)
+        run = self.database.runs.find(reference)
         return self.cluster.runs.get(run.id) or Lifecycle(run)
 
     def adopt(self, life: Lifecycle) -> None:
+        """A run that is new, or was resumed, goes to the back of the queue."""
         self.cluster.runs.setdefault(life.run.id, life)
         self.settle()
 
@@ -94,10 +96,10 @@ class Coordinator:
         try:
             with self.database.transaction():
                 for point in points:
-                    if self.database.add_point(run.id, point) and point.kind == "eval":
+                    if self.database.history.add_point(run.id, point) and point.kind == "eval":
                         event = Event(run.id, "eval", step=point.step, values=point.values)
-                        self.database.add_events([event])
-                self.database.add_events(events)
+                        self.database.history.add_events([event])
+                self.database.history.add_events(events)
         except sqlite3.OperationalError as error:
             self._cannot_store(error)
         self.progressed.fire()
@@ -122,10 +124,10 @@ class Coordinator:
         run = life.run
         try:
             with self.database.transaction():
-                self.database.save_run(run)
-                self.database.add_events(life.events)
+                self.database.runs.save(run)
+                self.database.history.add_events(life.events)
                 if not run.shards and run.state in ACTIVE:
-                    self.database.drop_points_after(run.id, run.progress.steps)
+                    self.database.history.drop_points_after(run.id, run.progress.steps)
         except sqlite3.OperationalError as error:
             self._cannot_store(error)  # it stays dirty, and is tried again
             return
@@ -163,7 +165,9 @@ class Coordinator:
         checkpoints = self.folder.checkpoints(run.id)
         for name in checkpoints.names():
             try:
-                return await asyncio.to_thread(checkpoints.verify, name)
+                with checkpoints.open(name) as opened:
+                    await asyncio.to_thread(opened.verify)
+                return opened.checkpoint
             except DamagedError as error:
                 life.tell("notice", f"a checkpoint is damaged, so the one before is used: {error}")
                 checkpoints.remove(name)

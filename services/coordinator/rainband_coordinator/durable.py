@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Self
@@ -29,7 +30,13 @@ class Draft:
         return self._digest.hexdigest()
 
     async def write(self, data: bytes) -> None:
-        await asyncio.to_thread(self._write, data)
+        if data:
+            await asyncio.to_thread(self._write, data)
+
+    async def copy(self, source: Path) -> None:
+        with source.open("rb") as file:
+            while data := await asyncio.to_thread(file.read, 1 << 20):
+                await self.write(data)
 
     async def sync(self) -> None:
         await asyncio.to_thread(os.fsync, self._file.fileno())
@@ -57,11 +64,25 @@ def write_small(path: Path, data: bytes) -> None:
 
 def rename(source: Path, target: Path) -> None:
     source.replace(target)
-    folder = os.open(target.parent, os.O_RDONLY)
+    _sync(target.parent)
+
+
+def link(source: Path, target: Path) -> None:
+    """A second name for a file that never changes, or a copy where links are not to be had."""
     try:
-        os.fsync(folder)
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+        _sync(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def sha256_of(path: Path) -> str:

@@ -1,50 +1,94 @@
-"""Joins a checkpoint's files into one `model.safetensors`, by copying byte ranges."""
+"""A run's weights as they are now: its checkpoint's byte ranges, joined into one file."""
 
+import asyncio
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
 
 from rainband import wire
+from rainband.errors import StateError
 from rainband.net import CHUNK_BYTES
-from rainband.tensorfile import encode_header, read_index
+from rainband.tensorfile import Entry, encode_header, read_index
 from rainband.v1.run_pb2 import Blueprint
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import Run
 
 Range = tuple[int, int, int]
 """A file descriptor, an offset and a size."""
 
+_SAVE_SECONDS = 90.0
 
-def join_model(blueprint: Blueprint, origin: Path, files: Sequence[Path]) -> Iterator[bytes]:
-    with ExitStack() as stack:
-        sources = {}
-        for path in {origin, *files}:
-            fd = stack.enter_context(path.open("rb")).fileno()
-            index = read_index(lambda offset, size, fd=fd: os.pread(fd, size, offset))  # type: ignore[misc]
-            sources[path] = fd, index.entries
-        tensors: list[tuple[str, str, Sequence[int]]] = []
-        ranges: dict[str, list[Range]] = {}
-        for plane, specs in (
-            (wire.WEIGHTS, blueprint.parameters),
-            (wire.WEIGHTS, blueprint.tables),
-            (wire.BUFFERS, blueprint.buffers),
-        ):
-            for spec in specs:
-                tensors.append((spec.name, spec.dtype, spec.shape))
-                ranges[spec.name] = [
-                    (fd, entry.offset, entry.size)
-                    for fd, entries in (sources[path] for path in files)
-                    if (entry := entries.get(f"{plane}/{spec.name}"))
-                ]
-        fd, entries = sources[origin]
-        for key, entry in entries.items():
-            plane, _, name = key.partition("/")
-            if plane == wire.FROZEN:
-                tensors.append((name, entry.dtype, entry.shape))
-                ranges[name] = [(fd, entry.offset, entry.size)]
-        # safetensors notes tied tensors the same way: each alias with the name that is stored.
-        header, order = encode_header(tensors, {**blueprint.aliases, "format": "pt"})
-        yield header
-        yield from read_ranges(each for name in order for each in ranges[name])
+
+@asynccontextmanager
+async def exporting(
+    coordinator: Coordinator, reference: str
+) -> AsyncIterator[tuple[Run, AsyncIterator[bytes]]]:
+    """Gives `model.safetensors` in chunks, and the run with the progress that it belongs to."""
+    life = coordinator.find(reference)
+    await _bring_up_to_date(coordinator, life)
+    run, folder = life.run, coordinator.folder
+    saved, blueprint = run.saved, coordinator.blueprint(run)
+    if saved is None or blueprint is None or not saved.name:
+        raise StateError(f"{run.name} has no trained weights yet")
+    with (
+        folder.checkpoints(run.id).open(saved.name) as opened,
+        folder.file(run.id, "origin").open("rb") as origin,
+    ):
+        await asyncio.to_thread(opened.verify)
+        chunks = _join(blueprint, origin.fileno(), [file.fileno() for file in opened.files])
+        yield run.model_copy(update={"progress": saved.progress}), off_the_loop(chunks)
+
+
+async def _bring_up_to_date(coordinator: Coordinator, life: Lifecycle) -> None:
+    run, step = life.run, life.run.progress.steps
+
+    def is_behind() -> bool:
+        return bool(run.shards and run.saved and run.saved.progress.steps < step)
+
+    if not is_behind():
+        return
+    life.want_checkpoint()
+    coordinator.settle()
+    try:
+        async with asyncio.timeout(_SAVE_SECONDS):
+            while is_behind() and life.save_step:
+                await coordinator.progressed.next.wait()
+    except TimeoutError:
+        raise StateError(
+            f"{run.name} was not saved within {_SAVE_SECONDS:.0f} s; pause it, and export it then"
+        ) from None
+
+
+def _join(blueprint: Blueprint, origin: int, shards: Sequence[int]) -> Iterator[bytes]:
+    sources = {fd: _entries(fd) for fd in shards}
+    tensors: list[tuple[str, str, Sequence[int]]] = []
+    ranges: dict[str, list[Range]] = {}
+    for plane, specs in (
+        (wire.WEIGHTS, blueprint.parameters),
+        (wire.WEIGHTS, blueprint.tables),
+        (wire.BUFFERS, blueprint.buffers),
+    ):
+        for spec in specs:
+            tensors.append((spec.name, spec.dtype, spec.shape))
+            ranges[spec.name] = [
+                (fd, entry.offset, entry.size)
+                for fd, entries in sources.items()
+                if (entry := entries.get(f"{plane}/{spec.name}"))
+            ]
+    for key, entry in _entries(origin).items():
+        plane, _, name = key.partition("/")
+        if plane == wire.FROZEN:
+            tensors.append((name, entry.dtype, entry.shape))
+            ranges[name] = [(origin, entry.offset, entry.size)]
+    # safetensors notes tied tensors the same way: each alias with the name that is stored.
+    header, order = encode_header(tensors, {**blueprint.aliases, "format": "pt"})
+    yield header
+    yield from read_ranges(each for name in order for each in ranges[name])
+
+
+def _entries(fd: int) -> dict[str, Entry]:
+    return read_index(lambda offset, size: os.pread(fd, size, offset)).entries
 
 
 def read_ranges(ranges: Iterable[Range]) -> Iterator[bytes]:
@@ -59,3 +103,9 @@ def read_ranges(ranges: Iterable[Range]) -> Iterator[bytes]:
                 pending.clear()
     if pending:
         yield bytes(pending)
+
+
+async def off_the_loop(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Takes each chunk in a thread, since it comes from the disk."""
+    while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+        yield chunk

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from rainband.errors import StateError
+from rainband.errors import SpecError, StateError
+from rainband.text import counted
 from rainband_coordinator.records import (
     ACTIVE,
     Checkpoint,
@@ -34,30 +35,48 @@ class Lifecycle:
         """What shard 0 last said it was waiting for."""
         self.trainer_strikes: defaultdict[str, Strikes] = defaultdict(Strikes)
         self.shard_strikes = Strikes()
+        self.dismissed_at: dict[int, float] = {}
+        """By seat."""
+        self.save_step = 0
+        """Someone is waiting for a checkpoint of this step, or of a later one."""
 
     # What people ask for.
 
-    def halt(self, intent: Intent) -> None:
-        run = self.run
-        if run.state == State.PAUSED and intent == Intent.STOP:
-            self._enter(State.STOPPED)
-        elif run.state in ACTIVE:
-            if run.intent != Intent.STOP:
-                run.intent, self.dirty = intent, True
-            if not run.shards:
-                self._halted()
-        elif (run.state, intent) not in ((State.PAUSED, "pause"), (State.STOPPED, "stop")):
-            raise StateError(f"cannot {intent} {run.name}: it is already {run.state}")
+    def pause(self) -> None:
+        self._require("pause", *ACTIVE)
+        if self.run.intent == Intent.STOP:
+            raise StateError(f"cannot pause {self.run.name}: it is being stopped")
+        self.halt(Intent.PAUSE)
+
+    def stop(self) -> None:
+        self._require("stop", *ACTIVE, State.PAUSED)
+        self.halt(Intent.STOP)
 
     def resume(self) -> None:
         run = self.run
-        if run.state in (State.PAUSED, State.FAILED):
+        if run.intent == Intent.PAUSE:  # its shards are saving already, and will be placed anew
+            run.intent, self.dirty = Intent.MOVE, True
+        else:
+            self._require("resume", State.PAUSED, State.FAILED)
             run.failure = None
             self._enter(State.QUEUED)
-        elif run.state not in ACTIVE:
-            raise StateError(f"cannot resume {run.name}: it is {run.state}")
-        elif run.intent == Intent.PAUSE:  # its shards are saving already, and will be placed anew
-            run.intent, self.dirty = Intent.MOVE, True
+
+    def scale(self, workers: int) -> None:
+        run, spec = self.run, self.run.spec
+        self._require("scale", *ACTIVE, State.PAUSED)
+        refusal = f"cannot scale {run.name} to {counted(workers, 'worker')}"
+        if workers < spec.min_workers:
+            raise SpecError(f"{refusal}: its min_workers is {spec.min_workers}; pause it instead")
+        if workers > spec.workers:
+            raise SpecError(
+                f"{refusal}: its workers is {spec.workers}, and that sets the batches in a step; "
+                f"start a larger run from this one with --weights run:{run.id}"
+            )
+        run.worker_limit = workers
+        self.tell("notice", f"scaled to at most {counted(workers, 'worker')}")
+
+    def want_checkpoint(self) -> None:
+        self.save_step, self.dirty = self.run.progress.steps, True
 
     # Workers.
 
@@ -67,10 +86,12 @@ class Lifecycle:
         run.seats[run.last_seat] = Seat(node=node.id, name=node.name)
         self.tell("worker_joined", node=node.name)
 
-    def dismiss(self, seat: int) -> None:
+    def dismiss(self, seat: int, now: float) -> None:
         self.run.seats[seat].leaving = self.dirty = True
+        self.dismissed_at[seat] = now
 
     def unseat(self, seat: int, why: str) -> None:
+        self.dismissed_at.pop(seat, None)
         self.tell("worker_left", why, self.run.seats.pop(seat).name)
 
     def lose_node(self, node: Node) -> None:
@@ -135,6 +156,14 @@ class Lifecycle:
         if run.state == State.QUEUED:
             self._enter(State.RUNNING)
 
+    def halt(self, intent: Intent) -> None:
+        """Tells the shards to save and end their generation."""
+        run = self.run
+        if run.intent != Intent.STOP:
+            run.intent, self.dirty = intent, True
+        if not run.shards:
+            self._halted()
+
     def is_current(self, generation: int) -> bool:
         return bool(self.run.shards) and generation == self.run.generation
 
@@ -167,6 +196,10 @@ class Lifecycle:
         self.events.append(Event(self.run.id, kind, text, node, at))
         self.dirty = True
 
+    def _require(self, verb: str, *states: State) -> None:
+        if self.run.state not in states:
+            raise StateError(f"cannot {verb} {self.run.name}: it is {self.run.state}")
+
     def _roll_back(self, cause: str) -> None:
         self.tell("notice", f"{cause}; rolling back to the last checkpoint")
         self._halted()
@@ -175,7 +208,7 @@ class Lifecycle:
         """The generation is over, and only what was saved counts."""
         run = self.run
         intent, run.intent = run.intent, None
-        run.shards, run.restore, self.dirty = [], None, True
+        run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
         if run.saved is not None:
             run.progress = run.saved.progress
         if intent in (Intent.PAUSE, Intent.STOP):

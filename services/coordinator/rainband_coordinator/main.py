@@ -7,10 +7,11 @@ from typing import Annotated
 import grpc
 import structlog
 import typer
-from grpc_health.v1 import health, health_pb2_grpc
 
 from rainband import service
 from rainband.address import Address
+from rainband.credentials import ListenerFlags
+from rainband.discovery import announce_async
 from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
@@ -19,12 +20,14 @@ from rainband_coordinator.control_service import ControlService
 from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.node_service import NodeService
 from rainband_coordinator.serving import RequireToken
+from rainband_coordinator.shelf import Shelf
 from rainband_coordinator.state_folder import StateFolder
 
 log = structlog.get_logger()
 
 
 def serve(
+    *,
     state: Annotated[
         Path,
         typer.Option(
@@ -32,29 +35,30 @@ def serve(
         ),
     ] = Path("rainband-state"),
     listen: service.ListenFlag = "127.0.0.1:7470",
-    token_file: service.TokenFileFlag = None,
-    tls_ca: service.TlsCaFlag = None,
-    tls_cert: service.TlsCertFlag = None,
-    tls_key: service.TlsKeyFlag = None,
-    tls_client_auth: service.TlsClientAuthFlag = False,
-    insecure: service.InsecureFlag = False,
+    weights_dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="RAINBAND_WEIGHTS_DIR",
+            metavar="DIR",
+            help="A folder whose files runs may start from, as weights: coordinator:PATH.",
+        ),
+    ] = None,
+    credentials: ListenerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
-    security = service.security_from_flags(
-        token_file, tls_ca, tls_cert, tls_key, tls_client_auth, insecure
-    )
+    security, shelf = credentials.security(), Shelf(weights_dir)
     if tethered:
         service.exit_with_launcher()
-    asyncio.run(_serve(Address.parse(listen), state, security.with_token()))
+    asyncio.run(_serve(Address.parse(listen), state, shelf, security.with_token()))
 
 
-async def _serve(listen: Address, state: Path, security: Security) -> None:
-    coordinator = Coordinator(StateFolder(state))
+async def _serve(listen: Address, state: Path, shelf: Shelf, security: Security) -> None:
+    coordinator = Coordinator(StateFolder(state), shelf)
     server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
     add_ControlServiceServicer_to_server(ControlService(coordinator), server)
     add_NodeServiceServicer_to_server(NodeService(coordinator), server)
-    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    await announce_async(server, "rainband.v1.ControlService", "rainband.v1.NodeService")
     address = bind(server, listen, security)
     await server.start()
     log.info("listening", address=str(address), state=str(state))

@@ -1,7 +1,10 @@
 """Between protobuf messages and the coordinator's records."""
 
+from rainband.errors import SpecError
 from rainband.v1 import control_pb2, run_pb2
-from rainband_coordinator.records import Event, Failure, Node, Point, Progress, Run
+from rainband_coordinator.database.history import Stored
+from rainband_coordinator.intake import Order
+from rainband_coordinator.records import Failure, Model, Node, Point, Progress, Run, State
 from rainband_coordinator.stats import add_up
 
 
@@ -11,7 +14,7 @@ def decode_node(node: control_pb2.Node) -> Node:
     return Node(node.id, node.name, is_worker, *place)
 
 
-def encode_node(node: Node, runs: list[str]) -> control_pb2.Node:
+def encode_node(node: Node, runs: list[Run]) -> control_pb2.Node:
     return control_pb2.Node(
         id=node.id,
         name=node.name,
@@ -21,7 +24,9 @@ def encode_node(node: Node, runs: list[str]) -> control_pb2.Node:
         cpus=node.cpus,
         cpu_pool=node.cpu_pool,
         memory=node.memory,
-        runs=runs,
+        runs=[run.id for run in runs],
+        run_names=[run.name for run in runs],
+        drained=node.drained,
     )
 
 
@@ -46,7 +51,14 @@ def encode_point(point: Point) -> run_pb2.Point:
     return run_pb2.Point(kind=kind, step=point.step, values=point.values)
 
 
-def encode_event(sequence: int, time: float, event: Event) -> control_pb2.Event:
+def decode_kind(kind: control_pb2.EventKind.ValueType) -> str:
+    if kind not in control_pb2.EventKind.values():
+        raise SpecError(f"{kind} is not a kind of event")
+    return control_pb2.EventKind.Name(kind).removeprefix("EVENT_KIND_").lower()
+
+
+def encode_event(stored: Stored) -> control_pb2.Event:
+    sequence, time, event = stored
     return control_pb2.Event(
         sequence=sequence,
         time=time,
@@ -56,6 +68,21 @@ def encode_event(sequence: int, time: float, event: Event) -> control_pb2.Event:
         step=event.step,
         values=event.values,
     )
+
+
+def decode_order(header: control_pb2.Submission) -> Order:
+    return Order(header.spec_json, header.weights_size, header.model_name, header.idempotency_key)
+
+
+def encode_model(model: Model) -> control_pb2.Model:
+    fields = {"name", "description", "spec_json", "added_at"}
+    return control_pb2.Model(**model.model_dump(include=fields))
+
+
+def decode_state(state: run_pb2.RunState.ValueType) -> State:
+    if not state or state not in run_pb2.RunState.values():
+        raise SpecError(f"{state} is not a state of a run")
+    return State[run_pb2.RunState.Name(state).removeprefix("RUN_STATE_")]
 
 
 def encode_run(run: Run) -> run_pb2.Run:
@@ -71,4 +98,6 @@ def encode_run(run: Run) -> run_pb2.Run:
         servers=[shard.name for shard in run.shards],
         submitted_at=run.submitted_at,
         stats=add_up(run),
+        model_name=run.model_name,
+        worker_limit=run.worker_limit or 0,
     )

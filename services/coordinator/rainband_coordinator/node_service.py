@@ -12,9 +12,9 @@ from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator import messages, uploads
 from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.export import read_ranges
+from rainband_coordinator.export import off_the_loop, read_ranges
 from rainband_coordinator.records import Event, Node
-from rainband_coordinator.serving import Context, answering, off_the_loop
+from rainband_coordinator.serving import Context, answering
 from rainband_coordinator.stats import note_stats
 
 log = structlog.get_logger()
@@ -33,6 +33,7 @@ class NodeService(NodeServiceServicer):
             node = messages.decode_node((await anext(requests, pb.AttachRequest())).node)
             if not node.id:
                 raise SpecError("the stream must open with the node's description")
+            node.drained = node.id in coordinator.database.drains
         self._cluster.attach(node, time.monotonic())
         coordinator.nodes_changed()
         log.info("node attached", node=node.name)

@@ -30,7 +30,7 @@ class Intent(enum.StrEnum):
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
+    model_config = ConfigDict(ser_json_inf_nan="constants", protected_namespaces=())
 
 
 class Progress(Record):
@@ -89,10 +89,17 @@ class ShardTotals(Record):
     workers: list[tuple[str, dict[str, int | float]]]
 
 
-class Run(Record):
+class Specified(Record):
     id: str
     name: str
     spec_json: str
+
+    @cached_property
+    def spec(self) -> RunSpec:
+        return RunSpec.from_json(self.spec_json)
+
+
+class Run(Specified):
     submitted_at: float
     state: State = State.QUEUED
     failure: Failure | None = None
@@ -112,10 +119,25 @@ class Run(Record):
     reason: str = ""
     stats: dict[str, ShardTotals] = {}
     """By `generation/shard`."""
+    model_name: str = ""
+    worker_limit: int | None = None
 
-    @cached_property
-    def spec(self) -> RunSpec:
-        return RunSpec.from_json(self.spec_json)
+    @property
+    def most_workers(self) -> int:
+        return self.worker_limit or self.spec.workers
+
+    @property
+    def staying(self) -> list[int]:
+        """The seats that have not been asked to leave, oldest first."""
+        return [number for number, seat in self.seats.items() if not seat.leaving]
+
+
+class Model(Specified):
+    """A registered one. `id` names its folder, and changes when it is replaced."""
+
+    description: str
+    added_at: float
+    idempotency_key: str
 
 
 @dataclass
@@ -130,12 +152,17 @@ class Node:
     memory: int = 0
     connected: bool = True
     leaving: bool = False
+    drained: bool = False
     deadline: float = 0.0
     """It is taken for dead unless it is heard from by then."""
 
     @property
-    def is_available(self) -> bool:
-        return self.connected and not self.leaving
+    def takes_work(self) -> bool:
+        return not (self.leaving or self.drained)
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.device.startswith("cuda")
 
 
 @dataclass(frozen=True)

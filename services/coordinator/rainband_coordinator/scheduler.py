@@ -1,8 +1,10 @@
 """How workers are shared among runs, and which servers hold a run's shards. Pure functions."""
 
+import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from rainband.spec import RunSpec
 from rainband_coordinator.records import Node, Origin, Run
@@ -17,21 +19,34 @@ _TABLE_COPIES = 2
 
 
 def suits(worker: Node, spec: RunSpec) -> bool:
-    return not spec.gpus_per_worker or worker.device.startswith("cuda")
+    return worker.has_gpu or not spec.gpus_per_worker
 
 
-def share_workers(runs: Sequence[Run], workers: Sequence[Node]) -> dict[str, int]:
-    """Each run's due: its minimum, oldest run first, and then the rest in equal shares."""
-    free = len(workers)
-    shares, caps = {}, {}
-    for run in runs:
-        spec = run.spec
-        caps[run.id] = min(spec.workers, sum(suits(worker, spec) for worker in workers))
-        shares[run.id] = spec.min_workers if spec.min_workers <= min(free, caps[run.id]) else 0
-        free -= shares[run.id]
-    while free and (growing := [run for run, share in shares.items() if 0 < share < caps[run]]):
-        shares[min(growing, key=shares.__getitem__)] += 1
-        free -= 1
+def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int]:
+    """Each run's due, of `workers` of which `gpus` have a GPU. `runs` come oldest first.
+
+    A priority is served in full before the next lower one. Within it, each run gets its minimum
+    if that is still to be had, and then whichever has fewest gets the next worker.
+    """
+    shares = {run.id: 0 for run in runs}
+
+    def grant(run: Run, count: int) -> bool:
+        nonlocal workers, gpus
+        with_gpu = count if run.spec.gpus_per_worker else 0
+        if count > workers or with_gpu > gpus or shares[run.id] + count > run.most_workers:
+            return False
+        shares[run.id] += count
+        workers, gpus = workers - count, gpus - with_gpu
+        return True
+
+    ranked = sorted(runs, key=lambda run: -run.spec.priority)
+    for _, equals in groupby(ranked, key=lambda run: run.spec.priority):
+        admitted = [run for run in equals if grant(run, run.spec.min_workers)]
+        growing = sorted((shares[run.id], age) for age, run in enumerate(admitted))
+        while growing:
+            share, age = heapq.heappop(growing)
+            if grant(admitted[age], 1):
+                heapq.heappush(growing, (share + 1, age))
     return shares
 
 

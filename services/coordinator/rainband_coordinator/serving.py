@@ -1,8 +1,7 @@
 """What the two servicers share: the token check, and errors as gRPC statuses."""
 
-import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -44,9 +43,3 @@ async def answering(context: Context) -> AsyncIterator[None]:
 def storage_error(error: Exception) -> RainbandError:
     reason = getattr(error, "strerror", None) or error
     return LimitError(f"the coordinator cannot use its --state folder: {reason}")
-
-
-async def off_the_loop(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """Takes each chunk in a thread, since it comes from the disk."""
-    while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
-        yield chunk

@@ -1,17 +1,20 @@
 """The coordinator's `--state` folder.
 
-rainband.db            runs, events and measurements
+rainband.db            runs, events, measurements and registered models
 lock                   held by the coordinator that is using the folder
-incoming/              files that are still arriving
+incoming/              files that are still arriving, or on their way out
 runs/ID/bundle.zip     the model file and its neighbours
 runs/ID/weights        the starting weights, if any were given
 runs/ID/blueprint.pb   what the founder found, with origin.safetensors
 runs/ID/checkpoints/
+models/ID/             a registered model's bundle.zip and weights
 """
 
+import asyncio
 import fcntl
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from rainband.errors import NotFoundError, RainbandError
@@ -40,6 +43,15 @@ class StateFolder:
 
     def draft(self) -> Draft:
         return Draft(self._incoming)
+
+    async def discard(self, folder: Path) -> None:
+        """If we die half-way, the next start clears up what is left."""
+        with suppress(FileNotFoundError):
+            doomed = await asyncio.to_thread(folder.rename, self._incoming / folder.name)
+            await asyncio.to_thread(shutil.rmtree, doomed)
+
+    def model(self, model_id: str) -> Path:
+        return self.root / "models" / model_id
 
     def run(self, run_id: str) -> Path:
         return self.root / "runs" / run_id

@@ -147,6 +147,7 @@ class Leader(Host):
             sequencer.pause()
         elif assignment.halt == node_pb2.HALT_STOP:
             sequencer.stop(time.monotonic())
+        sequencer.save(assignment.save_step, time.monotonic())
         self._flush()
 
     def _admit(self, caller: Caller) -> Sequencer:

@@ -7,10 +7,12 @@ import typer
 
 from rainband import service
 from rainband.address import Address
+from rainband.credentials import ListenerFlags
 from rainband.machine import ask_for_huge_pages
 
 
 def serve(
+    *,
     coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
     listen: service.ListenFlag = "127.0.0.1:0",
     advertise: Annotated[
@@ -22,18 +24,11 @@ def serve(
         ),
     ] = None,
     name: service.NameFlag = None,
-    token_file: service.TokenFileFlag = None,
-    tls_ca: service.TlsCaFlag = None,
-    tls_cert: service.TlsCertFlag = None,
-    tls_key: service.TlsKeyFlag = None,
-    tls_client_auth: service.TlsClientAuthFlag = False,
-    insecure: service.InsecureFlag = False,
+    credentials: ListenerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run a parameter server, which holds shards of the weights and applies the updates."""
-    security = service.security_from_flags(
-        token_file, tls_ca, tls_cert, tls_key, tls_client_auth, insecure
-    )
+    security = credentials.security()
     addresses = Address.parse(coordinator), Address.parse(listen, default_port=0)
     if tethered:
         service.exit_with_launcher()

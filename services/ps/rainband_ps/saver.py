@@ -47,13 +47,22 @@ class Saver:
             due = now - self._time >= CHECKPOINT_SECONDS
         else:
             due = crosses(self._interval, self._step, step)
-        if due and self._unconfirmed is None:
-            self._unconfirmed = self._log.emit(commits.Save())
-            self.cuts[self._unconfirmed] = Cut(self._standing())
-            self._step, self._time = step, now
+        if due:
+            self._cut(step, now)
+
+    def cut_if_older(self, wanted: int, step: int, now: float) -> None:
+        """For an export, which wants the weights of that step or a later one."""
+        if self._step < wanted <= step and not self.has_ended:
+            self._cut(step, now)
 
     def end(self, complete: bool = False, stopped: bool = False) -> None:
         if not self.has_ended:
             self.has_ended = True
             commit = self._log.emit(commits.Save(weights_only=complete))
             self.cuts[commit] = Cut(self._standing(), True, complete, stopped)
+
+    def _cut(self, step: int, now: float) -> None:
+        if self._unconfirmed is None:
+            self._unconfirmed = self._log.emit(commits.Save())
+            self.cuts[self._unconfirmed] = Cut(self._standing())
+            self._step, self._time = step, now

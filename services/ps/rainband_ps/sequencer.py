@@ -71,6 +71,11 @@ class Sequencer:
         self._training = False
         self._end()
 
+    def save(self, step: int, now: float) -> None:
+        """Cuts a checkpoint, unless one has been cut at `step` or later."""
+        if not self.failure:
+            self.saver.cut_if_older(step, self.tally.steps, now)
+
     def stop(self, now: float) -> None:
         """Ends training; the generation ends after the final evaluation."""
         if self._training:

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import structlog
-from grpc_health.v1 import health, health_pb2_grpc
 
 from rainband.address import Address, reachable_host
 from rainband.attachment import Attachment
+from rainband.discovery import announce
 from rainband.machine import describe_node, keep_freed_memory
 from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
@@ -45,7 +45,7 @@ class Server:
             interceptors=[RequireToken(security)],
             options=SERVER_OPTIONS,
         )
-        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self._server)
+        announce(self._server, "rainband.v1.ShardService")
         bound = bind(self._server, listen, security)
         if advertise:
             bound = Address.parse(advertise, default_port=bound.port)

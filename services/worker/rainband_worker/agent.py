@@ -139,8 +139,8 @@ class Agent:
         return outcome
 
     def _on_output(self, run_id: str, data: bytes) -> None:
-        self._output.write(run_id, data)
-        self._attachment.report_now()
+        if self._output.write(run_id, data):
+            self._attachment.report_now()
 
 
 def _same_seat(

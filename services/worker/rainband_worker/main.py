@@ -7,11 +7,13 @@ import typer
 
 from rainband import service
 from rainband.address import Address
+from rainband.credentials import CallerFlags
 from rainband.gpus import choose_device
 from rainband_worker.agent import Agent
 
 
 def serve(
+    *,
     coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
     device: Annotated[
         str,
@@ -31,14 +33,11 @@ def serve(
             help="Where model files are unpacked. Default: the system's temporary folder.",
         ),
     ] = None,
-    token_file: service.TokenFileFlag = None,
-    tls_ca: service.TlsCaFlag = None,
-    tls_cert: service.TlsCertFlag = None,
-    tls_key: service.TlsKeyFlag = None,
+    credentials: CallerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run a worker, which computes on batches for whichever run the coordinator gives it."""
-    security = service.security_from_flags(token_file, tls_ca, tls_cert, tls_key)
+    security = credentials.security()
     if tethered:
         service.exit_with_launcher()
     agent = Agent(Address.parse(coordinator), security, name, choose_device(device), work_dir)

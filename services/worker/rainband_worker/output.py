@@ -1,33 +1,46 @@
 """What a trainer prints, as lines on their way to the coordinator."""
 
 import threading
+import time
+from collections.abc import Callable
 
 from rainband.v1.node_pb2 import Output
 
-MAX_LINES = 500
-"""Between two reports. Beyond that they are counted and dropped."""
+MAX_LINES = 1_000
+"""In one burst, and in one report. Beyond that they are counted and dropped."""
+LINES_PER_SECOND = 100
+"""In the long run, so that endless output costs the coordinator little."""
 MAX_LINE_BYTES = 4_000
 
 
 class OutputBuffer:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
         self._lock = threading.Lock()
-        self._run_id = ""
-        self._lines: list[str] = []
-        self._partial = b""
-        self._dropped = 0
+        self._start("")
 
-    def write(self, run_id: str, data: bytes) -> None:
+    def _start(self, run_id: str) -> None:
+        self._run_id, self._partial, self._dropped = run_id, b"", 0
+        self._lines: list[str] = []
+        self._allowance, self._written_at = float(MAX_LINES), self._clock()
+
+    def write(self, run_id: str, data: bytes) -> bool:
+        """True if the lines deserve a report of their own, as those of a flood do not."""
         with self._lock:
             if run_id != self._run_id:
-                self._run_id, self._lines, self._partial, self._dropped = run_id, [], b"", 0
+                self._start(run_id)
             *lines, partial = (self._partial + data).split(b"\n")
             self._partial = _as_shown(partial)[:MAX_LINE_BYTES]
-            kept = lines[: MAX_LINES - len(self._lines)]
+            now = self._clock()
+            earned, self._written_at = (now - self._written_at) * LINES_PER_SECOND, now
+            self._allowance = min(self._allowance + earned, MAX_LINES)
+            kept = lines[: min(int(self._allowance), MAX_LINES - len(self._lines))]
+            self._allowance -= len(kept)
             self._dropped += len(lines) - len(kept)
             for line in kept:
                 shown = _as_shown(line).rstrip(b"\r")[:MAX_LINE_BYTES]
                 self._lines.append(shown.decode(errors="replace"))
+            return bool(kept) and self._allowance > MAX_LINES / 2
 
     def end_line(self) -> None:
         if self._partial:

@@ -26,7 +26,7 @@ from rainband_worker.inventory import Inventory, difference
 from rainband_worker.loop import Run, build_hooks, built_in_loop
 from rainband_worker.membership import Membership
 from rainband_worker.model_file import ModelFile, headline, users_traceback
-from rainband_worker.modes import make_exchange, sends_gradients
+from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.objective import Objective
 from rainband_worker.orders import Dismissed, Orders
@@ -76,7 +76,7 @@ class Trainer:
         self._model = self._build_model()
         self._solver = Solver(self._file, self._batches.plan, self._model)
         self._inventory = Inventory(
-            self._model, self._solver, by_rows=sends_gradients(self._batches.plan)
+            self._model, self._solver, by_rows=self._batches.plan.sends_gradients
         )
         self._own_loop = self._file.optional("train_loop", "run")
         self._hooks = build_hooks(self._file)

@@ -2,25 +2,40 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
-from rainband.cli.stats import stats
-from rainband.cli.train import train
+from rainband.cli import models, nodes, runs, stats, steering, train, up
 from rainband.errors import RainbandError, SpecError
+from rainband.flag_groups import with_groups
 from rainband.text import printable
 
 app = typer.Typer(
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(train)
-app.command()(stats)
+
+
+def _add(parent: typer.Typer, *commands: Callable[..., None]) -> None:
+    for command in commands:
+        parent.command()(with_groups(command))
+
+
+def _add_group(name: str, listing: Callable[..., None], *commands: Callable[..., None]) -> None:
+    group = typer.Typer(callback=with_groups(listing), invoke_without_command=True)
+    _add(group, *commands)
+    app.add_typer(group, name=name)
+
+
+_add(app, train.train, up.up, steering.submit)
+_add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
+_add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
+_add(app, nodes.nodes, nodes.drain)
+_add_group("models", models.listing, models.add, models.show, models.remove)
 
 
 def _print_version(wanted: bool) -> None:

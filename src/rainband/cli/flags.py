@@ -1,77 +1,125 @@
-"""The flags that several commands share."""
+"""The arguments and flags that several commands share."""
 
-from pathlib import Path
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 
+import rainband
+from rainband.credentials import CallerFlags
 
-def _flag(name: str, metavar: str, text: str, variable: str | None = None) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False, envvar=variable)
+
+def _flag(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
 
 
+@dataclass(frozen=True)
+class Cluster(CallerFlags):
+    address: Annotated[
+        str | None, _flag("--address", "HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS.")
+    ] = None
+
+    def client(self) -> "rainband.Client":
+        return rainband.Client(self.address, security=self.security())
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Changes to a spec."""
+
+    mode: Annotated[
+        str | None,
+        _flag("--mode", "MODE", "synchronous (default), downpour, elastic or averaging."),
+    ] = None
+    alpha: Annotated[
+        float | None,
+        _flag(
+            "--alpha", "A", "Elastic: the pull between replica and centre, 0 to 1. 0 is automatic."
+        ),
+    ] = None
+    sync_freq: Annotated[
+        int | None,
+        _flag(
+            "--sync-freq",
+            "N",
+            "Between exchanges: epochs if synchronous, batches if elastic, steps if averaging.",
+        ),
+    ] = None
+    workers: Annotated[
+        int | None, _flag("--workers", "N", "The most workers to use. Default: 1.")
+    ] = None
+    shards: Annotated[
+        int | None, _flag("--shards", "N", "Parameter servers to spread the model on.")
+    ] = None
+    batch_size: Annotated[
+        int | None, _flag("--batch-size", "N", "Samples in one worker's batch. Default: 64.")
+    ] = None
+    epochs: Annotated[int | None, _flag("--epochs", "N", "Passes over the data. Default: 1.")] = (
+        None
+    )
+    max_steps: Annotated[
+        int | None,
+        _flag("--max-steps", "N", "End after this many steps, each of --workers batches."),
+    ] = None
+    lr: Annotated[float | None, _flag("--lr", "RATE", "The learning rate.")] = None
+    seed: Annotated[
+        int | None, _flag("--seed", "N", "Seeds the weights and the order. Default: 0.")
+    ] = None
+    weights: Annotated[
+        str | None,
+        _flag("--weights", "FILE", "Starting weights: a file, run:RUN or coordinator:PATH."),
+    ] = None
+    priority: Annotated[
+        int | None, _flag("--priority", "N", "Higher ones get their workers first. Default: 0.")
+    ] = None
+    settings: Annotated[
+        list[str] | None,
+        _flag("--set", "KEY=VALUE", "Set any key of the spec, as in params.width=512. Repeatable."),
+    ] = None
+
+    def keys(self, name: str | None = None) -> dict[str, Any]:
+        from rainband.spec.files import SHORTCUTS, parse_setting
+
+        given = vars(self) | {"name": name, "settings": None}
+        flags = {
+            SHORTCUTS.get(key, key): value for key, value in given.items() if value is not None
+        }
+        return flags | dict(map(parse_setting, self.settings or ()))
+
+
+def _names(listing: str) -> Any:
+    """Completes a word from the cluster, if that answers at once."""
+
+    def complete(context: typer.Context, incomplete: str) -> list[str]:
+        address = context.params.get("address")
+        with suppress(rainband.RainbandError), rainband.Client(address, patience=0) as client:
+            found = client.runs(limit=200) if listing == "runs" else getattr(client, listing)()
+            return [each.name for each in found if each.name.startswith(incomplete)]
+        return []
+
+    return complete
+
+
+def _named(metavar: str, text: str, listing: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, autocompletion=_names(listing))
+
+
+Run = Annotated[str, _named("RUN", "A run's name, its id, or the start of its id.", "runs")]
+Node = Annotated[str, _named("NODE", "A node's name, its id, or the start of its id.", "nodes")]
+Model = Annotated[str, _named("NAME", "A registered model's name.", "models")]
 Source = Annotated[
     str,
     typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, or a spec that names one."),
 ]
-Address = Annotated[
-    str | None,
-    _flag(
-        "--address",
-        "HOST:PORT",
-        "The coordinator of a running cluster. Default: RAINBAND_ADDRESS, or else an embedded "
-        "cluster on this machine.",
-    ),
-]
-TokenFile = Annotated[
-    Path | None,
-    _flag("--token-file", "FILE", "The token for --address.", "RAINBAND_TOKEN_FILE"),
-]
-TlsCa = Annotated[
-    Path | None, _flag("--tls-ca", "PEM", "The CA to trust at --address.", "RAINBAND_TLS_CA")
-]
-TlsCert = Annotated[
-    Path | None, _flag("--tls-cert", "PEM", "Our certificate, if it asks.", "RAINBAND_TLS_CERT")
-]
-TlsKey = Annotated[
-    Path | None, _flag("--tls-key", "PEM", "That certificate's private key.", "RAINBAND_TLS_KEY")
-]
-Coordinator = Annotated[
-    str | None,
-    _flag("--address", "HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS, or this machine."),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-Mode = Annotated[
-    str | None, _flag("--mode", "MODE", "synchronous (default), downpour, elastic or averaging.")
-]
-Alpha = Annotated[
-    float | None,
-    _flag("--alpha", "A", "Elastic: the pull between replica and centre, 0 to 1. 0 is automatic."),
-]
-SyncFreq = Annotated[
-    int | None,
-    _flag(
-        "--sync-freq",
-        "N",
-        "Time between exchanges: epochs if synchronous, batches if elastic, steps if averaging.",
-    ),
-]
-Workers = Annotated[int | None, _flag("--workers", "N", "The most workers to use. Default: 1.")]
-Shards = Annotated[int | None, _flag("--shards", "N", "Parameter servers to spread the model on.")]
-BatchSize = Annotated[
-    int | None, _flag("--batch-size", "N", "Samples in one worker's batch. Default: 64.")
-]
-Epochs = Annotated[int | None, _flag("--epochs", "N", "Passes over the data. Default: 1.")]
-MaxSteps = Annotated[
-    int | None, _flag("--max-steps", "N", "End after this many steps, each of --workers batches.")
-]
-Lr = Annotated[float | None, _flag("--lr", "RATE", "The learning rate.")]
-Seed = Annotated[int | None, _flag("--seed", "N", "Seeds the weights and the order. Default: 0.")]
-Weights = Annotated[
-    str | None, _flag("--weights", "FILE", "Starting weights: safetensors or a PyTorch state dict.")
-]
 Name = Annotated[str | None, _flag("--name", "NAME", "A name for the run.")]
-Settings = Annotated[
-    list[str] | None,
-    _flag("--set", "KEY=VALUE", "Set any key of the spec, as in params.width=512. Repeatable."),
-]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Return only once it has happened.")]
+
+
+def is_passed_on(context: typer.Context, cluster: Cluster, as_json: bool) -> bool:
+    """For a group that is also a listing: whether a subcommand follows, which gets its flags."""
+    if name := context.invoked_subcommand:
+        given = {key: value for key, value in vars(cluster).items() if value}
+        context.default_map = {name: given | {"as_json": as_json}}
+    return bool(name)

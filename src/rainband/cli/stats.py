@@ -1,47 +1,39 @@
 """`rainband stats`."""
 
 import json
+import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-import rainband
-from rainband.cli import flags
+from rainband.cli import flags, output
 from rainband.errors import StateError
+from rainband.out_folder import SUMMARY
 from rainband.stats import ACTIVITIES, RunStats, bottleneck
 from rainband.text import printable, table
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from rainband.security import Security
 
 
 def stats(
     run: Annotated[
         str, typer.Argument(metavar="RUN", help="A run's name or id, or its --out folder.")
     ],
-    address: flags.Coordinator = None,
+    *,
     as_json: flags.Json = False,
-    token_file: flags.TokenFile = None,
-    tls_ca: flags.TlsCa = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
+    cluster: flags.Cluster,
 ) -> None:
     """Show where a run's time went, and what would speed it up.
 
     The run needs collect_stats: true.
     """
-    from rainband.service import security_from_flags
-
-    found, spec = _find(run, address, security_from_flags(token_file, tls_ca, tls_cert, tls_key))
+    found, spec = _find(run, cluster)
     if found is None:
         raise StateError(f"{run} has no statistics; train with --set collect_stats=true")
     advice = bottleneck(found, spec)
     if as_json:
-        print(json.dumps(asdict(found) | {"bottleneck": advice}, indent=2))
+        output.print_json(asdict(found) | {"bottleneck": advice})
         return
     workers = [
         [w.name, f"{w.batches:,}"]
@@ -65,14 +57,10 @@ def stats(
     print(printable(advice))
 
 
-def _find(
-    run: str, address: str | None, security: "Security"
-) -> "tuple[RunStats | None, Mapping[str, Any]]":
-    from rainband.out_folder import SUMMARY
-
+def _find(run: str, cluster: flags.Cluster) -> tuple[RunStats | None, Mapping[str, Any]]:
     summary = Path(run) / SUMMARY
-    if address or not summary.is_file():
-        with rainband.Client(address, security=security) as client:
+    if cluster.address or not os.path.isfile(summary):  # noqa: PTH113 (a name may be too long)
+        with cluster.client() as client:
             info = client.run(run).last_seen
         return info.stats, info.spec
     try:

@@ -12,6 +12,22 @@ from rainband.spec.run import LAYOUT, RunSpec
 from rainband.spec.scalars import read_unquoted
 from rainband.spec.yaml_text import parse_yaml
 
+Source = RunSpec | str | os.PathLike[str]
+SHORTCUTS = {"alpha": "mode.alpha", "sync_freq": "mode.sync_freq", "lr": "solver.lr"}
+
+
+def make_spec(source: Source, keys: Mapping[str, object]) -> RunSpec:
+    """From the SDK's arguments, among which `alpha`, `sync_freq` and `lr` are shortcuts."""
+    overrides = {SHORTCUTS.get(key, key): value for key, value in keys.items()}
+    if isinstance(source, RunSpec):
+        return source.replace(overrides)
+    if not isinstance(source, str | os.PathLike):
+        raise SpecError(
+            "a run starts from the path of a model file or a spec file, or from a RunSpec, "
+            f"not from a {type(source).__name__}"
+        )
+    return load_spec(source, overrides)
+
 
 def load_spec(
     path: str | os.PathLike[str], overrides: Mapping[str, object] | None = None
@@ -42,7 +58,7 @@ def load_spec(
 
 def _find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
     found, problems = {}, []
-    for key, written in (("model", spec.model), ("weights", spec.weights)):
+    for key, written in (("model", spec.model), ("weights", spec.weights_file)):
         if written is None:
             continue
         try:

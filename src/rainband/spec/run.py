@@ -28,6 +28,8 @@ _SYNONYMS = {
     "steps": "max_steps",
 }
 
+FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
+"""How `weights` starts when it names another run, or a file in the coordinator's --weights-dir."""
 
 _SMALLER_IS_BETTER = re.compile(
     r"loss|error|perplexity|(?<![a-z])(?:r?mse|mae|mape|nll|ppl|[cw]er)(?![a-z])"
@@ -98,6 +100,12 @@ class RunSpec(Section):
         description="The most workers that the run may use, and the batches in a step.",
     )
     min_workers: Whole = Field(default=1, ge=1, description="With fewer workers, the run waits.")
+    priority: Whole = Field(
+        default=0,
+        ge=-100,
+        le=100,
+        description="On a shared cluster, runs with a higher one get their workers first.",
+    )
     gpus_per_worker: Whole | None = Field(
         default=None, ge=0, le=1, description="0 or 1. By default, 1 where the worker has a GPU."
     )
@@ -139,7 +147,9 @@ class RunSpec(Section):
         default=None, description="End the run when a metric stops improving."
     )
     weights: FilePath | None = Field(
-        default=None, description="Starting weights: a safetensors file or a PyTorch state dict."
+        default=None,
+        description="Starting weights: a safetensors file or a PyTorch state dict. On a cluster, "
+        "also run:RUN or coordinator:PATH.",
     )
     transport: Annotated[Literal["auto", "grpc"], one_of(("auto", "grpc"))] = Field(
         default="auto",
@@ -168,6 +178,12 @@ class RunSpec(Section):
     if TYPE_CHECKING:
         # The constructor takes more than the fields' own types: mode="elastic", model=Path(...).
         def __init__(self, /, **keys: object) -> None: ...
+
+    @property
+    def weights_file(self) -> str | None:
+        """`weights`, unless it names something that the cluster has."""
+        on_cluster = self.weights and self.weights.startswith((FROM_RUN, FROM_COORDINATOR))
+        return None if on_cluster else self.weights
 
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""

@@ -56,6 +56,11 @@ class ControlServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_control__pb2.WatchRunRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.WatchRunResponse.FromString,
                 _registered_method=True)
+        self.ReadEvents = channel.unary_stream(
+                '/rainband.v1.ControlService/ReadEvents',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ReadEventsRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ReadEventsResponse.FromString,
+                _registered_method=True)
         self.PauseRun = channel.unary_unary(
                 '/rainband.v1.ControlService/PauseRun',
                 request_serializer=rainband_dot_v1_dot_control__pb2.PauseRunRequest.SerializeToString,
@@ -71,6 +76,16 @@ class ControlServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_control__pb2.StopRunRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.StopRunResponse.FromString,
                 _registered_method=True)
+        self.ScaleRun = channel.unary_unary(
+                '/rainband.v1.ControlService/ScaleRun',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ScaleRunRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ScaleRunResponse.FromString,
+                _registered_method=True)
+        self.DeleteRun = channel.unary_unary(
+                '/rainband.v1.ControlService/DeleteRun',
+                request_serializer=rainband_dot_v1_dot_control__pb2.DeleteRunRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.DeleteRunResponse.FromString,
+                _registered_method=True)
         self.ReadMetrics = channel.unary_stream(
                 '/rainband.v1.ControlService/ReadMetrics',
                 request_serializer=rainband_dot_v1_dot_control__pb2.ReadMetricsRequest.SerializeToString,
@@ -85,6 +100,31 @@ class ControlServiceStub(object):
                 '/rainband.v1.ControlService/ListNodes',
                 request_serializer=rainband_dot_v1_dot_control__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.ListNodesResponse.FromString,
+                _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/rainband.v1.ControlService/DrainNode',
+                request_serializer=rainband_dot_v1_dot_control__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.DrainNodeResponse.FromString,
+                _registered_method=True)
+        self.AddModel = channel.stream_unary(
+                '/rainband.v1.ControlService/AddModel',
+                request_serializer=rainband_dot_v1_dot_control__pb2.AddModelRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.AddModelResponse.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/rainband.v1.ControlService/GetModel',
+                request_serializer=rainband_dot_v1_dot_control__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.GetModelResponse.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_stream(
+                '/rainband.v1.ControlService/ListModels',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/rainband.v1.ControlService/RemoveModel',
+                request_serializer=rainband_dot_v1_dot_control__pb2.RemoveModelRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.RemoveModelResponse.FromString,
                 _registered_method=True)
 
 
@@ -120,6 +160,13 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadEvents(self, request, context):
+        """The run's stored events so far, oldest first. Unlike `WatchRun`, it waits for no more.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def PauseRun(self, request, context):
         """Asks the run to save and let go of its nodes. Returns at once; watch for the new state.
         """
@@ -141,6 +188,20 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ScaleRun(self, request, context):
+        """Limits the workers that the run holds. Its steps stay as they are, so only its speed changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteRun(self, request, context):
+        """Removes a run that is paused or over, with its files, events and measurements.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadMetrics(self, request, context):
         """The run's measurements, by step.
         """
@@ -149,7 +210,8 @@ class ControlServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExportModel(self, request, context):
-        """The weights of the run's newest checkpoint, as one safetensors file in pieces.
+        """The run's weights, as one safetensors file in pieces. A run that is training is
+        checkpointed for this, and goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -157,6 +219,40 @@ class ControlServiceServicer(object):
 
     def ListNodes(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddModel(self, request_iterator, context):
+        """Stores code with its default spec, under a name. The messages are ordered as for `SubmitRun`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """By name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """The model's runs stay, and keep their own copy of its code.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -184,6 +280,11 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     request_deserializer=rainband_dot_v1_dot_control__pb2.WatchRunRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.WatchRunResponse.SerializeToString,
             ),
+            'ReadEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadEvents,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ReadEventsRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ReadEventsResponse.SerializeToString,
+            ),
             'PauseRun': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseRun,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.PauseRunRequest.FromString,
@@ -199,6 +300,16 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     request_deserializer=rainband_dot_v1_dot_control__pb2.StopRunRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.StopRunResponse.SerializeToString,
             ),
+            'ScaleRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ScaleRun,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ScaleRunRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ScaleRunResponse.SerializeToString,
+            ),
+            'DeleteRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteRun,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.DeleteRunRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.DeleteRunResponse.SerializeToString,
+            ),
             'ReadMetrics': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadMetrics,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.ReadMetricsRequest.FromString,
@@ -213,6 +324,31 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.ListNodesRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.DrainNodeRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.DrainNodeResponse.SerializeToString,
+            ),
+            'AddModel': grpc.stream_unary_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.AddModelRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.AddModelResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.GetModelRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.GetModelResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ListModelsRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.RemoveModelRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.RemoveModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -336,6 +472,33 @@ class ControlService(object):
             _registered_method=True)
 
     @staticmethod
+    def ReadEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rainband.v1.ControlService/ReadEvents',
+            rainband_dot_v1_dot_control__pb2.ReadEventsRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ReadEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def PauseRun(request,
             target,
             options=(),
@@ -417,6 +580,60 @@ class ControlService(object):
             _registered_method=True)
 
     @staticmethod
+    def ScaleRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/ScaleRun',
+            rainband_dot_v1_dot_control__pb2.ScaleRunRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ScaleRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/DeleteRun',
+            rainband_dot_v1_dot_control__pb2.DeleteRunRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.DeleteRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ReadMetrics(request,
             target,
             options=(),
@@ -487,6 +704,141 @@ class ControlService(object):
             '/rainband.v1.ControlService/ListNodes',
             rainband_dot_v1_dot_control__pb2.ListNodesRequest.SerializeToString,
             rainband_dot_v1_dot_control__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/DrainNode',
+            rainband_dot_v1_dot_control__pb2.DrainNodeRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.DrainNodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/rainband.v1.ControlService/AddModel',
+            rainband_dot_v1_dot_control__pb2.AddModelRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.AddModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/GetModel',
+            rainband_dot_v1_dot_control__pb2.GetModelRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rainband.v1.ControlService/ListModels',
+            rainband_dot_v1_dot_control__pb2.ListModelsRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/RemoveModel',
+            rainband_dot_v1_dot_control__pb2.RemoveModelRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.RemoveModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

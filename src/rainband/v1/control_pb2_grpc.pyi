@@ -42,17 +42,34 @@ class ControlServiceStub:
     """Newest first."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_control_pb2.WatchRunRequest, _control_pb2.WatchRunResponse]
     """Follows a run, and ends once it is paused or over. The last message is its final state."""
+    ReadEvents: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadEventsRequest, _control_pb2.ReadEventsResponse]
+    """The run's stored events so far, oldest first. Unlike `WatchRun`, it waits for no more."""
     PauseRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.PauseRunRequest, _control_pb2.PauseRunResponse]
     """Asks the run to save and let go of its nodes. Returns at once; watch for the new state."""
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.ResumeRunRequest, _control_pb2.ResumeRunResponse]
     """Continues a paused run, or a failed one, from its last checkpoint."""
     StopRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.StopRunRequest, _control_pb2.StopRunResponse]
     """Asks the run to end with the weights it has reached. Returns at once."""
+    ScaleRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.ScaleRunRequest, _control_pb2.ScaleRunResponse]
+    """Limits the workers that the run holds. Its steps stay as they are, so only its speed changes."""
+    DeleteRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.DeleteRunRequest, _control_pb2.DeleteRunResponse]
+    """Removes a run that is paused or over, with its files, events and measurements."""
     ReadMetrics: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadMetricsRequest, _control_pb2.ReadMetricsResponse]
     """The run's measurements, by step."""
     ExportModel: _grpc.UnaryStreamMultiCallable[_control_pb2.ExportModelRequest, _control_pb2.ExportModelResponse]
-    """The weights of the run's newest checkpoint, as one safetensors file in pieces."""
+    """The run's weights, as one safetensors file in pieces. A run that is training is
+    checkpointed for this, and goes on.
+    """
     ListNodes: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.DrainNodeRequest, _control_pb2.DrainNodeResponse]
+    """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties."""
+    AddModel: _grpc.StreamUnaryMultiCallable[_control_pb2.AddModelRequest, _control_pb2.AddModelResponse]
+    """Stores code with its default spec, under a name. The messages are ordered as for `SubmitRun`."""
+    GetModel: _grpc.UnaryUnaryMultiCallable[_control_pb2.GetModelRequest, _control_pb2.GetModelResponse]
+    ListModels: _grpc.UnaryStreamMultiCallable[_control_pb2.ListModelsRequest, _control_pb2.ListModelsResponse]
+    """By name."""
+    RemoveModel: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveModelRequest, _control_pb2.RemoveModelResponse]
+    """The model's runs stay, and keep their own copy of its code."""
 
 @_typing.type_check_only
 class ControlServiceAsyncStub(ControlServiceStub):
@@ -68,17 +85,34 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """Newest first."""
     WatchRun: _aio.UnaryStreamMultiCallable[_control_pb2.WatchRunRequest, _control_pb2.WatchRunResponse]  # type: ignore[assignment]
     """Follows a run, and ends once it is paused or over. The last message is its final state."""
+    ReadEvents: _aio.UnaryStreamMultiCallable[_control_pb2.ReadEventsRequest, _control_pb2.ReadEventsResponse]  # type: ignore[assignment]
+    """The run's stored events so far, oldest first. Unlike `WatchRun`, it waits for no more."""
     PauseRun: _aio.UnaryUnaryMultiCallable[_control_pb2.PauseRunRequest, _control_pb2.PauseRunResponse]  # type: ignore[assignment]
     """Asks the run to save and let go of its nodes. Returns at once; watch for the new state."""
     ResumeRun: _aio.UnaryUnaryMultiCallable[_control_pb2.ResumeRunRequest, _control_pb2.ResumeRunResponse]  # type: ignore[assignment]
     """Continues a paused run, or a failed one, from its last checkpoint."""
     StopRun: _aio.UnaryUnaryMultiCallable[_control_pb2.StopRunRequest, _control_pb2.StopRunResponse]  # type: ignore[assignment]
     """Asks the run to end with the weights it has reached. Returns at once."""
+    ScaleRun: _aio.UnaryUnaryMultiCallable[_control_pb2.ScaleRunRequest, _control_pb2.ScaleRunResponse]  # type: ignore[assignment]
+    """Limits the workers that the run holds. Its steps stay as they are, so only its speed changes."""
+    DeleteRun: _aio.UnaryUnaryMultiCallable[_control_pb2.DeleteRunRequest, _control_pb2.DeleteRunResponse]  # type: ignore[assignment]
+    """Removes a run that is paused or over, with its files, events and measurements."""
     ReadMetrics: _aio.UnaryStreamMultiCallable[_control_pb2.ReadMetricsRequest, _control_pb2.ReadMetricsResponse]  # type: ignore[assignment]
     """The run's measurements, by step."""
     ExportModel: _aio.UnaryStreamMultiCallable[_control_pb2.ExportModelRequest, _control_pb2.ExportModelResponse]  # type: ignore[assignment]
-    """The weights of the run's newest checkpoint, as one safetensors file in pieces."""
+    """The run's weights, as one safetensors file in pieces. A run that is training is
+    checkpointed for this, and goes on.
+    """
     ListNodes: _aio.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]  # type: ignore[assignment]
+    DrainNode: _aio.UnaryUnaryMultiCallable[_control_pb2.DrainNodeRequest, _control_pb2.DrainNodeResponse]  # type: ignore[assignment]
+    """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties."""
+    AddModel: _aio.StreamUnaryMultiCallable[_control_pb2.AddModelRequest, _control_pb2.AddModelResponse]  # type: ignore[assignment]
+    """Stores code with its default spec, under a name. The messages are ordered as for `SubmitRun`."""
+    GetModel: _aio.UnaryUnaryMultiCallable[_control_pb2.GetModelRequest, _control_pb2.GetModelResponse]  # type: ignore[assignment]
+    ListModels: _aio.UnaryStreamMultiCallable[_control_pb2.ListModelsRequest, _control_pb2.ListModelsResponse]  # type: ignore[assignment]
+    """By name."""
+    RemoveModel: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveModelRequest, _control_pb2.RemoveModelResponse]  # type: ignore[assignment]
+    """The model's runs stay, and keep their own copy of its code."""
 
 class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
     """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
@@ -117,6 +151,14 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """Follows a run, and ends once it is paused or over. The last message is its final state."""
 
     @_abc_1.abstractmethod
+    def ReadEvents(
+        self,
+        request: _control_pb2.ReadEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.ReadEventsResponse], _abc.AsyncIterator[_control_pb2.ReadEventsResponse]]:
+        """The run's stored events so far, oldest first. Unlike `WatchRun`, it waits for no more."""
+
+    @_abc_1.abstractmethod
     def PauseRun(
         self,
         request: _control_pb2.PauseRunRequest,
@@ -141,6 +183,22 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """Asks the run to end with the weights it has reached. Returns at once."""
 
     @_abc_1.abstractmethod
+    def ScaleRun(
+        self,
+        request: _control_pb2.ScaleRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ScaleRunResponse, _abc.Awaitable[_control_pb2.ScaleRunResponse]]:
+        """Limits the workers that the run holds. Its steps stay as they are, so only its speed changes."""
+
+    @_abc_1.abstractmethod
+    def DeleteRun(
+        self,
+        request: _control_pb2.DeleteRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.DeleteRunResponse, _abc.Awaitable[_control_pb2.DeleteRunResponse]]:
+        """Removes a run that is paused or over, with its files, events and measurements."""
+
+    @_abc_1.abstractmethod
     def ReadMetrics(
         self,
         request: _control_pb2.ReadMetricsRequest,
@@ -154,7 +212,9 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ExportModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.ExportModelResponse], _abc.AsyncIterator[_control_pb2.ExportModelResponse]]:
-        """The weights of the run's newest checkpoint, as one safetensors file in pieces."""
+        """The run's weights, as one safetensors file in pieces. A run that is training is
+        checkpointed for this, and goes on.
+        """
 
     @_abc_1.abstractmethod
     def ListNodes(
@@ -162,5 +222,44 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ListNodesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ListNodesResponse, _abc.Awaitable[_control_pb2.ListNodesResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _control_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.DrainNodeResponse, _abc.Awaitable[_control_pb2.DrainNodeResponse]]:
+        """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties."""
+
+    @_abc_1.abstractmethod
+    def AddModel(
+        self,
+        request_iterator: _MaybeAsyncIterator[_control_pb2.AddModelRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.AddModelResponse, _abc.Awaitable[_control_pb2.AddModelResponse]]:
+        """Stores code with its default spec, under a name. The messages are ordered as for `SubmitRun`."""
+
+    @_abc_1.abstractmethod
+    def GetModel(
+        self,
+        request: _control_pb2.GetModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.GetModelResponse, _abc.Awaitable[_control_pb2.GetModelResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _control_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.ListModelsResponse], _abc.AsyncIterator[_control_pb2.ListModelsResponse]]:
+        """By name."""
+
+    @_abc_1.abstractmethod
+    def RemoveModel(
+        self,
+        request: _control_pb2.RemoveModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.RemoveModelResponse, _abc.Awaitable[_control_pb2.RemoveModelResponse]]:
+        """The model's runs stay, and keep their own copy of its code."""
 
 def add_ControlServiceServicer_to_server(servicer: ControlServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

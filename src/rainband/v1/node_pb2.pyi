@@ -305,6 +305,7 @@ class ShardAssignment(_message.Message):
     LAST_SEAT_FIELD_NUMBER: _builtins.int
     SAVED_COMMIT_FIELD_NUMBER: _builtins.int
     HALT_FIELD_NUMBER: _builtins.int
+    SAVE_STEP_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -313,6 +314,8 @@ class ShardAssignment(_message.Message):
     saved_commit: _builtins.int
     """The commit of this generation's newest whole checkpoint. The next cut waits for it."""
     halt: Global___Halt.ValueType
+    save_step: _builtins.int
+    """Cut a checkpoint now, unless one has been cut at this step or a later one."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -341,10 +344,11 @@ class ShardAssignment(_message.Message):
         last_seat: _builtins.int = ...,
         saved_commit: _builtins.int = ...,
         halt: Global___Halt.ValueType = ...,
+        save_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "halt", b"halt", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "saved_commit", b"saved_commit", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "halt", b"halt", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

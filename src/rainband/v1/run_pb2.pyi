@@ -86,6 +86,8 @@ class Run(_message.Message):
     SERVERS_FIELD_NUMBER: _builtins.int
     SUBMITTED_AT_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    MODEL_NAME_FIELD_NUMBER: _builtins.int
+    WORKER_LIMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -95,6 +97,10 @@ class Run(_message.Message):
     """The run spec as JSON. Defaults are filled in once a worker has built the model."""
     submitted_at: _builtins.float
     """Seconds since the Unix epoch."""
+    model_name: _builtins.str
+    """The registered model that it was started from, if any."""
+    worker_limit: _builtins.int
+    """The most workers that it may hold, once it has been scaled. 0 stands for the spec's `workers`."""
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -125,10 +131,12 @@ class Run(_message.Message):
         servers: _abc.Iterable[_builtins.str] | None = ...,
         submitted_at: _builtins.float = ...,
         stats: Global___RunStats | None = ...,
+        model_name: _builtins.str = ...,
+        worker_limit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "model_name", b"model_name", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,7 +20,3 @@ def make_exchange(plan: Plan, replica: Replica, solver: Solver) -> Exchange:
             return ElasticExchange(mode, plan.spec.compression == "topk", replica, solver)
         case "averaging":
             return AveragingExchange(mode, plan.spec.compression != "none", replica, solver)
-
-
-def sends_gradients(plan: Plan) -> bool:
-    return plan.mode.type in ("synchronous", "downpour")

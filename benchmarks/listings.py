@@ -1,0 +1,76 @@
+"""`rainband runs` and `show` on a coordinator with 10,000 runs and a million points.
+
+They are held against a coordinator with one run. The exit status is 1 if either takes twice as
+long there, as a command or as the bare call.
+
+    python benchmarks/listings.py [--repeats 9]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from contestant import SCRIPTS
+
+import rainband
+from rainband_coordinator.database import Database
+from rainband_coordinator.records import Point, Run, State
+
+MOST = 2.0
+
+
+def fill(state: Path, runs: int, points: int) -> None:
+    """The points all belong to the run that is shown."""
+    state.mkdir()
+    spec = rainband.RunSpec(model="model.py").with_defaults().to_json()
+    with closing(Database(state / "rainband.db")) as database, database.transaction():
+        for n in range(runs):
+            run = Run(id=f"{n:012x}", name=f"run-{n}", spec_json=spec, submitted_at=time.time())
+            run.state = State.COMPLETED
+            database.runs.add(run, "")
+        for step in range(1, points + 1):
+            database.history.add_point(f"{0:012x}", Point("train", step, {"loss": 1 / step}))
+
+
+def command(cluster: rainband.LocalCluster, *words: str) -> None:
+    variables = os.environ | {"RAINBAND_ADDRESS": cluster.address, "RAINBAND_TOKEN": cluster.token}
+    subprocess.run([SCRIPTS / "rainband", *words], env=variables, check=True, capture_output=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--repeats", type=int, default=9)
+    repeats, cases, times = parser.parse_args().repeats, {}, defaultdict(list)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for size, runs, points in (("empty", 1, 0), ("full", 10_000, 1_000_000)):
+            fill(folder / size, runs, points)
+            cluster = stack.enter_context(rainband.LocalCluster(0, 0, folder / size))
+            client = stack.enter_context(cluster.client())
+            cases["`rainband runs`", size] = partial(command, cluster, "runs")
+            cases["`rainband show`", size] = partial(command, cluster, "show", "run-0")
+            cases["`client.runs(limit=1)`", size] = partial(client.runs, limit=1)
+            cases["`client.run`", size] = partial(client.run, "run-0")
+        for case in sorted(cases) * repeats:
+            started = time.perf_counter()
+            cases[case]()
+            times[case].append((time.perf_counter() - started) * 1e3)
+    print("| | one run, ms | 10,000 runs, ms | ratio |\n" + "| --- " * 4 + "|")
+    ratios = []
+    for name in dict.fromkeys(name for name, _ in cases):
+        empty, full = (statistics.median(times[name, size]) for size in ("empty", "full"))
+        ratios.append(full / empty)
+        print(f"| {name} | {empty:.1f} | {full:.1f} | {full / empty:.2f} |")
+    return 0 if max(ratios) < MOST else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,42 @@
+"""What the coordinator keeps in SQLite: a class for each kind of thing, on one connection."""
+
+import sqlite3
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from rainband.errors import RainbandError
+from rainband_coordinator.database.drains import Drains
+from rainband_coordinator.database.history import History
+from rainband_coordinator.database.models import Models
+from rainband_coordinator.database.runs import Runs
+from rainband_coordinator.database.schema import MIGRATIONS
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        try:
+            self._db = sqlite3.connect(path)
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > len(MIGRATIONS):
+                raise RainbandError(
+                    f"{path} has format version {version}, and this release of Rainband reads "
+                    f"up to {len(MIGRATIONS)}; upgrade Rainband"
+                )
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+                with self.transaction():  # a script that fails is rolled back
+                    self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}")
+        except sqlite3.Error as error:
+            raise RainbandError(f"cannot open {path}: {error}") from None
+        self.runs = Runs(self._db)
+        self.history = History(self._db)
+        self.models = Models(self._db)
+        self.drains = Drains(self._db)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def transaction(self) -> AbstractContextManager[object]:
+        """Every write belongs in one."""
+        return self._db

@@ -1,0 +1,99 @@
+"""What has happened in each run: its events, and the points of its curves."""
+
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from rainband_coordinator.records import Event, Point
+
+KEPT_LINES = 20_000
+"""Of what a run printed, only so many of the newest lines stay."""
+_PAGE = 1_000
+
+
+class Stored(NamedTuple):
+    sequence: int
+    time: float
+    event: Event
+
+
+class History:
+    """Reads come in pages, with no cursor left open between them."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._printed: Counter[str] = Counter()
+        """Lines since the last trimming, by run."""
+
+    def add_events(self, events: Iterable[Event]) -> None:
+        now = time.time()
+        for e in events:
+            self._db.execute(
+                "INSERT INTO events (run, time, kind, text, node, step, measured)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (e.run, now, e.kind, e.text, e.node, e.step, json.dumps(e.values)),
+            )
+            if e.kind == "output":
+                self._printed[e.run] += 1
+        if self._printed.total() >= _PAGE:
+            for run in self._printed:
+                self._db.execute(
+                    "DELETE FROM events WHERE run = ? AND kind = 'output' AND sequence <= ?",
+                    (run, self.start_of_tail(run, ["output"], KEPT_LINES)),
+                )
+            self._printed.clear()
+
+    def events(self, run: str, after: int, kinds: Collection[str] = ()) -> Iterator[list[Stored]]:
+        while rows := self._db.execute(
+            "SELECT sequence, time, kind, text, node, step, measured FROM events"
+            f" WHERE run = ? AND sequence > ? {_of(kinds)} ORDER BY sequence LIMIT ?",
+            (run, after, *kinds, _PAGE),
+        ).fetchall():
+            yield [
+                Stored(sequence, at, Event(run, kind, text, node, step, json.loads(measured)))
+                for sequence, at, kind, text, node, step, measured in rows
+            ]
+            after = rows[-1][0]
+
+    def start_of_tail(self, run: str, kinds: Collection[str], count: int) -> int:
+        """The `after` that leaves only the newest `count` events."""
+        row = self._db.execute(
+            f"SELECT sequence FROM events WHERE run = ? {_of(kinds)}"
+            " ORDER BY sequence DESC LIMIT 1 OFFSET ?",
+            (run, *kinds, count),
+        ).fetchone()
+        return row[0] if row else 0
+
+    def add_point(self, run: str, point: Point) -> bool:
+        """False if the same point was there already."""
+        cursor = self._db.execute(
+            "INSERT INTO points VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
+            " SET measured = excluded.measured WHERE measured != excluded.measured",
+            (run, point.step, point.kind, json.dumps(point.values, sort_keys=True)),
+        )
+        return cursor.rowcount > 0
+
+    def drop_points_after(self, run: str, step: int) -> None:
+        self._db.execute("DELETE FROM points WHERE run = ? AND step > ?", (run, step))
+
+    def points(self, run: str) -> Iterator[list[Point]]:
+        """By step; within a step, training comes before evaluation."""
+        last = self._db.execute("SELECT max(step) FROM points WHERE run = ?", (run,)).fetchone()[0]
+        for first in range(0, (last or 0) + 1, _PAGE):
+            rows = self._db.execute(
+                "SELECT kind, step, measured FROM points WHERE run = ? AND step >= ? AND step < ?"
+                " ORDER BY step, kind DESC",
+                (run, first, first + _PAGE),
+            ).fetchall()
+            yield [Point(kind, step, json.loads(measured)) for kind, step, measured in rows]
+
+    def remove(self, run: str) -> None:
+        for table in ("events", "points"):
+            self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
+
+
+def _of(kinds: Collection[str]) -> str:
+    return f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""

@@ -1,0 +1,30 @@
+"""The registered models."""
+
+import sqlite3
+
+from rainband.errors import NotFoundError
+from rainband_coordinator.records import Model
+
+
+class Models:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def put(self, model: Model) -> None:
+        self._db.execute("REPLACE INTO models VALUES (?, ?)", (model.name, model.model_dump_json()))
+
+    def remove(self, name: str) -> None:
+        self._db.execute("DELETE FROM models WHERE name = ?", (name,))
+
+    def named(self, name: str) -> Model | None:
+        row = self._db.execute("SELECT record FROM models WHERE name = ?", (name,)).fetchone()
+        return Model.model_validate_json(row[0]) if row else None
+
+    def find(self, name: str) -> Model:
+        if (model := self.named(name)) is None:
+            raise NotFoundError(f"there is no registered model {name!r}")
+        return model
+
+    def all(self) -> list[Model]:
+        rows = self._db.execute("SELECT record FROM models ORDER BY name")
+        return [Model.model_validate_json(record) for (record,) in rows]

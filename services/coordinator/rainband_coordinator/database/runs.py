@@ -1,0 +1,95 @@
+"""The stored runs."""
+
+import sqlite3
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from rainband.errors import NotFoundError
+from rainband_coordinator.records import ACTIVE, Run, State
+
+_PAGE_BYTES = 8 << 20
+"""A page ends early at this size, so that it fits in a message whatever the specs hold."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which runs to list. What is left empty does not narrow it."""
+
+    states: Collection[State] = ()
+    model: str = ""
+
+
+class Runs:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, run: Run, idempotency_key: str) -> None:
+        self._db.execute(
+            "INSERT INTO runs (id, name, idempotency_key, state, model, record)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            (
+                run.id,
+                run.name,
+                idempotency_key or None,
+                run.state,
+                run.model_name,
+                run.model_dump_json(),
+            ),
+        )
+
+    def save(self, run: Run) -> None:
+        self._db.execute(
+            "UPDATE runs SET state = ?, record = ? WHERE id = ?",
+            (run.state, run.model_dump_json(), run.id),
+        )
+
+    def remove(self, run_id: str) -> None:
+        self._db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+
+    def active(self) -> list[Run]:
+        return self._where("state IN (?, ?) ORDER BY number", *ACTIVE)
+
+    def submitted_with(self, idempotency_key: str) -> Run | None:
+        return next(iter(self._where("idempotency_key = ?", idempotency_key)), None)
+
+    def named(self, name: str) -> Run | None:
+        return next(iter(self._where("name = ?", name)), None)
+
+    def find(self, reference: str) -> Run:
+        """By id, by name, or by the start of an id."""
+        # The id comes first, or a run named after another's id would take over its handles.
+        if exact := self._where("id = ?", reference) or self._where("name = ?", reference):
+            return exact[0]
+        matches = self._where("id >= ? AND id < ? LIMIT 2", reference, reference + "~")
+        if not (reference and matches):
+            raise NotFoundError(f"there is no run {reference!r}")
+        if len(matches) > 1:
+            raise NotFoundError(f"more than one run's id starts with {reference!r}")
+        return matches[0]
+
+    def page(self, which: Selection, before: int | None, size: int) -> tuple[list[Run], int | None]:
+        """Newest first, with the `before` of the next page if there is one."""
+        conditions = ["number < ?"]
+        values: list[object] = [2**62 if before is None else before]
+        for column, allowed in (("state", which.states), ("model", which.model and [which.model])):
+            if allowed:
+                conditions.append(f"{column} IN ({', '.join('?' * len(allowed))})")
+                values += allowed
+        rows = self._db.execute(
+            f"SELECT number, record FROM runs WHERE {' AND '.join(conditions)}"
+            " ORDER BY number DESC LIMIT ?",
+            (*values, size + 1),
+        )
+        runs: list[Run] = []
+        room = _PAGE_BYTES
+        for number, record in rows:
+            if len(runs) == size or room < 0:
+                rows.close()
+                return runs, number + 1
+            runs.append(Run.model_validate_json(record))
+            room -= len(record)
+        return runs, None
+
+    def _where(self, condition: str, *values: object) -> list[Run]:
+        rows = self._db.execute(f"SELECT record FROM runs WHERE {condition}", values)
+        return [Run.model_validate_json(record) for (record,) in rows]

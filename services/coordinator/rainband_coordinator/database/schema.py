@@ -1,0 +1,40 @@
+"""The tables, as the scripts that make them."""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        name TEXT NOT NULL UNIQUE,
+        idempotency_key TEXT UNIQUE,
+        state TEXT NOT NULL,
+        record TEXT NOT NULL
+    );
+    CREATE INDEX runs_by_state ON runs (state);
+    CREATE TABLE events (
+        sequence INTEGER PRIMARY KEY AUTOINCREMENT,
+        run TEXT NOT NULL,
+        time REAL NOT NULL,
+        kind TEXT NOT NULL,
+        text TEXT NOT NULL,
+        node TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        measured TEXT NOT NULL
+    );
+    CREATE INDEX events_by_run ON events (run, sequence);
+    CREATE TABLE points (
+        run TEXT NOT NULL,
+        step INTEGER NOT NULL,
+        kind TEXT NOT NULL,
+        measured TEXT NOT NULL,
+        PRIMARY KEY (run, step, kind DESC)
+    ) WITHOUT ROWID;
+    """,
+    """
+    ALTER TABLE runs ADD COLUMN model TEXT NOT NULL DEFAULT '';
+    CREATE INDEX runs_by_model ON runs (model);
+    CREATE TABLE models (name TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE drained (node TEXT PRIMARY KEY);
+    """,
+]
+"""Script N takes the format from version N to N + 1. Released ones never change."""

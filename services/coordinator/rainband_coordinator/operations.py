@@ -1,0 +1,125 @@
+"""What people can do to runs, nodes and models. Every face of the coordinator calls these."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import PurePath
+
+from rainband.errors import SpecError, StateError
+from rainband.spec.names import check_model_name
+from rainband_coordinator import intake
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.database.runs import Selection
+from rainband_coordinator.intake import Order, Package, Piece
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import ACTIVE, Model, Node, Run
+
+MAX_DESCRIPTION = 2_000
+
+
+async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Run:
+    async with intake.receive(coordinator, order, pieces) as package:
+        # Nothing is awaited from here on, so two tries of one submission cannot both pass.
+        if earlier := coordinator.database.runs.submitted_with(order.idempotency_key):
+            return coordinator.find(earlier.id).run
+        with coordinator.database.transaction():
+            run = add_run(coordinator, package, order.idempotency_key)
+    coordinator.adopt(Lifecycle(run))
+    return run
+
+
+def add_run(coordinator: Coordinator, package: Package, idempotency_key: str = "") -> Run:
+    """Within a transaction. The caller then has the coordinator adopt the run."""
+    spec, run_id = package.spec, secrets.token_hex(6)
+    name = spec.name or f"{package.model_name or PurePath(spec.model).stem}-{run_id[:6]}"
+    if coordinator.database.runs.named(name):
+        raise StateError(f"there is already a run named {name!r}; choose another --name")
+    run = Run(
+        id=run_id,
+        name=name,
+        spec_json=spec.to_json(),
+        submitted_at=time.time(),
+        model_name=package.model_name,
+    )
+    package.store_in(coordinator.folder.run(run_id))
+    coordinator.database.runs.add(run, idempotency_key)
+    return run
+
+
+def list_runs(
+    coordinator: Coordinator, which: Selection, page_token: str, size: int
+) -> tuple[list[Run], str]:
+    """A page, newest first, and the token of the next one."""
+    if page_token and not (page_token.isdecimal() and len(page_token) < 18):
+        raise SpecError("page_token must come from an earlier page")
+    before, live = int(page_token) if page_token else None, coordinator.cluster.runs
+    runs, rest = coordinator.database.runs.page(which, before, min(size or 100, 1_000))
+    return [live[run.id].run if run.id in live else run for run in runs], str(rest or "")
+
+
+def steer(coordinator: Coordinator, reference: str, change: Callable[[Lifecycle], None]) -> Run:
+    life = coordinator.find(reference)
+    change(life)
+    coordinator.adopt(life)
+    return life.run
+
+
+async def delete(coordinator: Coordinator, reference: str) -> None:
+    run, database = coordinator.find(reference).run, coordinator.database
+    if run.state in ACTIVE:
+        raise StateError(f"cannot delete {run.name}: it is {run.state}; stop it first")
+    with database.transaction():
+        database.runs.remove(run.id)
+        database.history.remove(run.id)
+    coordinator.cluster.runs.pop(run.id, None)
+    await coordinator.folder.discard(coordinator.folder.run(run.id))
+
+
+def drain(coordinator: Coordinator, reference: str, undo: bool) -> Node:
+    node, database = coordinator.cluster.find_node(reference), coordinator.database
+    with database.transaction():
+        (database.drains.remove if undo else database.drains.add)(node.id)
+    node.drained = not undo
+    coordinator.settle()
+    return node
+
+
+async def add_model(
+    coordinator: Coordinator,
+    name: str,
+    description: str,
+    replace: bool,
+    order: Order,
+    pieces: AsyncIterator[Piece],
+) -> Model:
+    check_model_name(name)
+    if len(description) > MAX_DESCRIPTION:
+        raise SpecError(f"the description is over the limit of {MAX_DESCRIPTION:,} characters")
+    database = coordinator.database
+    async with intake.receive(coordinator, order, pieces) as package:
+        old = database.models.named(name)
+        if old and order.idempotency_key and old.idempotency_key == order.idempotency_key:
+            return old
+        if old and not replace:
+            raise StateError(f"there is already a model named {name!r}; add --replace")
+        model = Model(
+            id=secrets.token_hex(6),
+            name=name,
+            description=description,
+            spec_json=package.spec.replace({"name": None}).to_json(),  # each run needs its own
+            added_at=time.time(),
+            idempotency_key=order.idempotency_key,
+        )
+        package.store_in(coordinator.folder.model(model.id))
+        with database.transaction():
+            database.models.put(model)
+    if old:
+        await coordinator.folder.discard(coordinator.folder.model(old.id))
+    return model
+
+
+async def remove_model(coordinator: Coordinator, name: str) -> None:
+    model = coordinator.database.models.find(name)
+    with coordinator.database.transaction():
+        coordinator.database.models.remove(name)
+    await coordinator.folder.discard(coordinator.folder.model(model.id))

@@ -1,0 +1,52 @@
+"""The commands for a cluster's nodes: `nodes` and `drain`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from rainband.cli import flags, output
+from rainband.records import Node
+
+
+def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
+    """List the workers and parameter servers, and what each is doing."""
+    with cluster.client() as client:
+        found = sorted(client.nodes(), key=lambda node: (node.role, len(node.name), node.name))
+    if as_json:
+        output.print_json([asdict(node) for node in found])
+        return
+    rows = [
+        [
+            node.id[:12],
+            node.name,
+            node.role,
+            _state(node),
+            node.device or node.address,
+            str(node.cpus),
+            f"{node.memory / 1e9:,.1f} GB",
+            ", ".join(node.run_names),
+        ]
+        for node in found
+    ]
+    heads = ["id", "name", "role", "state", "at", "cpus", "memory", "runs"]
+    output.print_table(heads, rows, "no worker or server is attached")
+
+
+def drain(
+    node: flags.Node,
+    *,
+    undo: Annotated[bool, typer.Option("--undo", help="Let the node take work again.")] = False,
+    wait: flags.Wait = True,
+    cluster: flags.Cluster,
+) -> None:
+    """Move all work off a node, losing none, so that it can be shut down."""
+    with cluster.client() as client:
+        found = client.undrain(node) if undo else client.drain(node, wait=wait)
+    output.say(f"{found.name} is {_state(found)}")
+
+
+def _state(node: Node) -> str:
+    if node.drained:
+        return "draining" if node.runs else "drained"
+    return "busy" if node.runs else "idle"

@@ -1,0 +1,70 @@
+"""How commands print: results on stdout, as text or JSON, and remarks on stderr."""
+
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rainband.out_folder import strict_json
+from rainband.records import RunInfo
+from rainband.text import measurements, printable, table
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def remark(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(strict_json(value, indent=2).decode(), end="")
+
+
+def print_table(heads: Sequence[str], rows: Sequence[Sequence[str]], if_empty: str) -> None:
+    if rows:
+        print(table(heads, rows))
+    else:
+        remark(if_empty)
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """Those that are empty are left out."""
+    first, *rest = ([f"{name}:", str(value)] for name, value in fields.items() if value)
+    print(table(first, rest))
+
+
+def run_json(run: RunInfo) -> dict[str, Any]:
+    return asdict(run) | {"samples_per_second": run.samples_per_second}
+
+
+def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
+    rows = [
+        [
+            run.id,
+            run.name,
+            run.state,
+            f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
+            f"{len(run.workers)}/{run.worker_limit or run.spec['workers']}" * run.is_active,
+            moment(run.submitted_at),
+            _abridged(remark_on(run)),
+        ]
+        for run in runs
+    ]
+    print_table(["id", "name", "state", "steps", "workers", "submitted", "latest"], rows, if_empty)
+
+
+def remark_on(run: RunInfo) -> str:
+    if run.failure:
+        return run.failure.message
+    return run.reason or measurements(run.eval or ({} if run.loss is None else {"loss": run.loss}))
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+
+
+def _abridged(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

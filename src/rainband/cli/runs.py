@@ -1,0 +1,142 @@
+"""The commands that look at runs: `runs`, `show`, `watch`, `logs` and `export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rainband.cli import flags, output
+from rainband.errors import RunFailedError, SpecError
+from rainband.out_folder import OutFolder
+from rainband.text import duration, failure_report, measurements, outcome
+
+
+def runs(
+    *,
+    state: Annotated[
+        list[str] | None,
+        typer.Option("--state", metavar="STATE", help="Only runs in this state. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", min=1, metavar="N", help="How many to list.")
+    ] = 20,
+    everything: Annotated[bool, typer.Option("--all", help="List them all.")] = False,
+    as_json: flags.Json = False,
+    cluster: flags.Cluster,
+) -> None:
+    """List runs, newest first."""
+    states: list[Any] = [word.lower() for word in state or ()]
+    with cluster.client() as client:
+        found = client.runs(None if everything else limit + 1, states=states)
+    shown = found if everything else found[:limit]
+    if as_json:
+        output.print_json([output.run_json(run) for run in shown])
+    else:
+        output.print_runs(shown, "there are no such runs" if states else "there are no runs yet")
+    if len(found) > len(shown):
+        output.remark(f"these are the newest {limit:,}; --all or --limit lists more")
+
+
+def show(
+    run: flags.Run,
+    *,
+    spec: Annotated[bool, typer.Option("--spec", help="Print its spec, as YAML.")] = False,
+    as_json: flags.Json = False,
+    cluster: flags.Cluster,
+) -> None:
+    """Show a run's state, and why it is waiting or has failed."""
+    with cluster.client() as client:
+        info = client.run(run).last_seen
+    if as_json:
+        output.print_json(info.spec if spec else output.run_json(info))
+    elif spec:
+        from rainband.spec import RunSpec
+
+        output.say(RunSpec.from_dict(info.spec).to_yaml().rstrip())
+    else:
+        most = info.worker_limit or info.spec["workers"]
+        speed = f"{info.samples_per_second:,.0f} a second"
+        output.print_fields(
+            {
+                "name": info.name,
+                "id": info.id,
+                "state": info.state,
+                "reason": info.reason,
+                "submitted": output.moment(info.submitted_at),
+                "model": info.model or info.spec["model"],
+                "mode": info.spec["mode"]["type"],
+                "priority": info.spec.get("priority"),
+                "workers": f"{', '.join(info.workers) or 'none'} (at most {most})",
+                "servers": ", ".join(info.servers),
+                "steps": info.total_steps and f"{info.steps:,} of {info.total_steps:,}",
+                "samples": info.samples
+                and f"{info.samples:,} in {duration(info.seconds)}, {speed}",
+                "skipped": info.skipped,
+                "loss": info.loss is not None and f"{info.loss:.4g}",
+                "eval": measurements(info.eval),
+                "best step": info.best_step,
+            }
+        )
+        if info.failure:
+            output.say(f"\n{failure_report(info)}")
+
+
+def watch(run: flags.Run, *, cluster: flags.Cluster) -> None:
+    """Follow a run until it is paused or over. Ctrl-C leaves it running."""
+    from rainband.progress import display
+
+    with cluster.client() as client, display(sys.stderr) as show_event:
+        handle = client.run(run)
+        recent = next(handle.logs(tail=10), None)
+        for event in handle.watch(recent.sequence - 1 if recent else 0):
+            show_event(event)
+    if handle.last_seen.state == "failed":
+        raise RunFailedError(failure_report(handle.last_seen))
+    print(outcome(handle.last_seen))
+
+
+def logs(
+    run: flags.Run,
+    *,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the run is paused or over.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option("--tail", "-n", min=0, metavar="N", help="Only the last N lines.")
+    ] = None,
+    timestamps: Annotated[
+        bool, typer.Option("--timestamps", "-t", help="Start each line with its time.")
+    ] = False,
+    cluster: flags.Cluster,
+) -> None:
+    """Print what a run's code printed, and what Rainband said about it."""
+    from datetime import datetime
+
+    from rainband.progress import describe
+
+    with cluster.client() as client:
+        handle = client.run(run)
+        for event in handle.logs(tail=tail, follow=follow):
+            when = datetime.fromtimestamp(event.time).astimezone().isoformat(timespec="seconds")
+            line = f"the run is {event.text}" if event.kind == "state" else describe(event)
+            output.say(f"{when} {line}" if timestamps else f"{line}")
+        if (info := handle.info()).failure:
+            output.say(failure_report(info))
+
+
+def export(
+    run: flags.Run,
+    *,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run that --out holds.")
+    ] = False,
+    cluster: flags.Cluster,
+) -> None:
+    """Write a run's weights, metrics and summary to a folder. The run may still be training."""
+    folder = OutFolder(out)
+    with cluster.client() as client, folder.claim():
+        if folder.holds_run() and not overwrite:
+            raise SpecError(f"{out} already holds a run; add --overwrite, or choose another --out")
+        output.say(f"model: {client.run(run).export(out, overwrite=True)}")

@@ -1,0 +1,82 @@
+"""The commands that start and change runs on a cluster."""
+
+from typing import Annotated
+
+import typer
+
+import rainband
+from rainband.cli import flags, output
+from rainband.errors import RunFailedError
+from rainband.text import counted, failure_report, outcome
+
+
+def submit(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL.py|SPEC.yaml|NAME",
+            help="A model file, a spec that names one, or a registered model.",
+        ),
+    ],
+    *,
+    name: flags.Name = None,
+    overrides: flags.Overrides,
+    cluster: flags.Cluster,
+) -> None:
+    """Queue a run on a cluster, print its id, and return."""
+    with cluster.client() as client:
+        run = client.submit(source, **overrides.keys(name))
+    output.remark(f"submitted {run.name}; follow it with: rainband watch {run.id}")
+    print(run.id)
+
+
+def pause(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> None:
+    """Save a run and let go of its workers and servers, until it is resumed."""
+    with cluster.client() as client:
+        handle = client.run(run)
+        handle.pause()
+        _report_rest(handle, wait, "pausing")
+
+
+def resume(run: flags.Run, *, cluster: flags.Cluster) -> None:
+    """Continue a paused or failed run from its last checkpoint."""
+    with cluster.client() as client:
+        info = client.run(run).resume()
+    output.say(f"{info.name} resumed from step {info.steps:,}")
+
+
+def stop(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> None:
+    """End a run for good, keeping the weights that it has reached."""
+    with cluster.client() as client:
+        handle = client.run(run)
+        handle.stop()
+        _report_rest(handle, wait, "stopping")
+
+
+def scale(
+    run: flags.Run,
+    workers: Annotated[
+        int, typer.Argument(metavar="N", help="From the run's min_workers to its workers.")
+    ],
+    *,
+    cluster: flags.Cluster,
+) -> None:
+    """Set the most workers that a run may hold. Only its speed changes."""
+    with cluster.client() as client:
+        info = client.run(run).scale(workers)
+    output.say(f"{info.name} may hold {counted(workers, 'worker')}")
+
+
+def delete(run: flags.Run, *, cluster: flags.Cluster) -> None:
+    """Remove a run that is paused or over, with its weights, logs and metrics."""
+    with cluster.client() as client:
+        handle = client.run(run)
+        handle.delete()
+    output.say(f"{handle.name} deleted")
+
+
+def _report_rest(run: "rainband.Run", wait: bool, doing: str) -> None:
+    info = run.wait() if wait else run.last_seen
+    if info.state == "failed":
+        raise RunFailedError(failure_report(info))
+    output.say(f"{info.name} is {doing}" if info.is_active else outcome(info))

@@ -1,0 +1,74 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from rainband.errors import NotFoundError
+from rainband_coordinator.database import MIGRATIONS, Database
+from rainband_coordinator.database.history import KEPT_LINES
+from rainband_coordinator.database.runs import Selection
+from rainband_coordinator.records import Event, State
+from tests.unit.test_cluster import make_run
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(Database(tmp_path / "rainband.db")) as database:
+        yield database
+
+
+def pages(database, size, **which):
+    found, before = [], None
+    while before is not None or not found:
+        runs, before = database.runs.page(Selection(**which), before, size)
+        found.append([run.name for run in runs])
+    return found
+
+
+def test_pages_hold_each_selected_run_once_newest_first(database):
+    for number in range(7):
+        run = make_run(str(number))
+        run.state, run.model_name = (State.FAILED, "odd") if number % 2 else (State.QUEUED, "")
+        database.runs.add(run, "")
+    assert pages(database, 3) == [["6", "5", "4"], ["3", "2", "1"], ["0"]]
+    assert pages(database, 2, states=[State.QUEUED]) == [["6", "4"], ["2", "0"]]
+    assert pages(database, 5, model="odd") == [["5", "3", "1"]]
+
+
+def test_a_page_of_huge_specs_ends_before_it_outgrows_a_message(database):
+    for number in range(12):
+        database.runs.add(make_run(str(number), params={"text": "x" * 900_000}), "")
+    assert list(map(len, pages(database, 100))) == [10, 2]
+
+
+def test_an_id_beats_a_name_and_a_name_beats_a_prefix(database):
+    for run_id, name in (("ab12", "first"), ("ab34", "ab12"), ("cd56", "ab3")):
+        database.runs.add(make_run(name).model_copy(update={"id": run_id}), "")
+    assert [database.runs.find(text).id for text in ("ab12", "ab3", "c")] == [
+        "ab12",
+        "cd56",
+        "cd56",
+    ]
+    with pytest.raises(NotFoundError, match="more than one"):
+        database.runs.find("ab")
+
+
+def test_only_the_newest_output_is_kept_and_every_notice(database):
+    history = database.history
+    history.add_events([Event("a", "notice", "first"), Event("b", "output", "quiet")])
+    history.add_events(Event("a", "output", str(n)) for n in range(KEPT_LINES + 500))
+    texts = [stored.event.text for page in history.events("a", 0) for stored in page]
+    assert texts == ["first", *map(str, range(500, KEPT_LINES + 500))]
+    assert [len(page) for page in history.events("b", 0)] == [1]
+
+
+def test_a_database_of_the_first_format_opens_with_its_runs(tmp_path):
+    record = (
+        '{"id": "ab12", "name": "old", "spec_json": "{\\"model\\": \\"m.py\\"}", "submitted_at": 1}'
+    )
+    with closing(sqlite3.connect(tmp_path / "old.db")) as db, db:
+        db.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
+        db.execute("INSERT INTO runs VALUES (1, 'ab12', 'old', NULL, 'queued', ?)", [record])
+    with closing(Database(tmp_path / "old.db")) as database:
+        assert pages(database, 5) == [["old"]]
+        assert database.runs.active()[0].most_workers == 1
