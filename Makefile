@@ -32,7 +32,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
 	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
-	bench-embeddings bench-listings bench-gpu test-protocol
+	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -115,6 +115,9 @@ bench-embeddings: $(INSTALLED) ## Time a step with sparse tables of 1M and 10M r
 
 bench-listings: $(INSTALLED) ## Time `runs` and `show` with 10,000 stored runs
 	$(BIN)/python benchmarks/listings.py $(ARGS)
+
+bench-sweep: $(INSTALLED) ## Time a sweep of 12 short trials beside 12 `rainband train` commands
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 bench-transfer: $(INSTALLED) ## Measure push and pull of a 40 MB model beside bare TCP
 	$(BIN)/python benchmarks/transfer.py $(ARGS)

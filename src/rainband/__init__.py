@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from rainband.handle import Run
     from rainband.hooks import Hook, TrainingRun
     from rainband.local import LocalCluster
-    from rainband.records import Event, ModelInfo, Node, Point, RunInfo, RunResult
+    from rainband.records import Event, ModelInfo, Node, Point, RunInfo, RunResult, SweepInfo, Trial
     from rainband.spec import RunSpec
+    from rainband.sweep_handle import Sweep
     from rainband.training import train
 
 __all__ = [
@@ -46,7 +47,10 @@ __all__ = [
     "RunSpec",
     "SpecError",
     "StateError",
+    "Sweep",
+    "SweepInfo",
     "TrainingRun",
+    "Trial",
     "UnreachableError",
     "WaitTimeoutError",
     "train",
@@ -65,7 +69,10 @@ _HOMES = {
     "RunInfo": "records",
     "RunResult": "records",
     "RunSpec": "spec",
+    "Sweep": "sweep_handle",
+    "SweepInfo": "records",
     "TrainingRun": "hooks",
+    "Trial": "records",
     "train": "training",
 }
 

@@ -1,4 +1,4 @@
-"""The SDK's way into a cluster: its runs, its nodes and its registered models."""
+"""The SDK's way into a cluster: its runs, sweeps, nodes and registered models."""
 
 import os
 import time
@@ -12,14 +12,16 @@ from rainband.address import COORDINATOR_PORT, Address
 from rainband.connection import Connection
 from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
 from rainband.handle import Run
-from rainband.records import ModelInfo, Node, RunInfo, RunState
+from rainband.records import ModelInfo, Node, RunInfo, RunState, SweepInfo
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.spec.files import Source, make_spec
 from rainband.spec.names import check_model_name, looks_like_a_file
+from rainband.spec.sweep import SweepSource, make_sweep
 from rainband.submission import Submission
+from rainband.sweep_handle import Sweep, read_sweep
 from rainband.v1 import control_pb2 as pb
-from rainband.v1 import run_pb2
+from rainband.v1 import run_pb2, sweep_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceStub
 
 _PAGE_SIZE = 200
@@ -110,6 +112,35 @@ class Client:
             if not page.next_page_token:
                 break
         return runs
+
+    # Sweeps.
+
+    def sweep(self, source: SweepSource, **keys: object) -> Sweep:
+        """Starts a sweep, from a sweep file or the same keys in a dict. It outlives this client.
+
+        `keys` override the file's. Every trial is validated before anything is sent.
+        """
+        spec = make_sweep(source, keys)
+        submission = Submission.prepare(spec.first_trial())
+
+        def requests(key: str) -> Iterator[sweep_pb2.SubmitSweepRequest]:
+            header = submission.header(key)
+            header.spec_json = spec.to_json()
+            return submission.requests(sweep_pb2.SubmitSweepRequest, header)
+
+        method = self._connection.sweep_stub.SubmitSweep
+        reply = self._connection.upload(method, requests, submission.size)
+        return Sweep(self._connection, decode.sweep_info(reply.sweep))
+
+    def find_sweep(self, name_or_id: str) -> Sweep:
+        """The sweep with this name, this id, or an id that starts this way."""
+        return Sweep(self._connection, read_sweep(self._connection, name_or_id))
+
+    def sweeps(self, limit: int | None = None) -> list[SweepInfo]:
+        """The cluster's sweeps without their trials, newest first."""
+        request = sweep_pb2.ListSweepsRequest(limit=min(max(limit or 0, 0), 2**32 - 1))
+        replies = self._connection.read(self._connection.sweep_stub.ListSweeps, request)
+        return [decode.sweep_info(reply.sweep) for reply in replies][:limit]
 
     # Nodes.
 

@@ -1,5 +1,6 @@
 """The client's link to a coordinator: deadlines, retries, and errors in our own terms."""
 
+import math
 import queue
 import threading
 import time
@@ -15,6 +16,7 @@ from rainband.errors import RainbandError, StateError, UnreachableError
 from rainband.security import Security
 from rainband.v1.control_pb2 import ListNodesRequest
 from rainband.v1.control_pb2_grpc import ControlServiceStub
+from rainband.v1.sweep_pb2_grpc import SweepServiceStub
 
 T = TypeVar("T")
 
@@ -38,6 +40,12 @@ class Connection:
         self._closed = False
         self._channel = net.open_channel(address, security)
         self._stub = ControlServiceStub(self._channel)
+        self._sweep_stub = SweepServiceStub(self._channel)
+
+    @property
+    def sweep_stub(self) -> SweepServiceStub:
+        self.check_open()
+        return self._sweep_stub
 
     @property
     def stub(self) -> ControlServiceStub:
@@ -81,10 +89,12 @@ class Connection:
 
         return self.retry(attempt, min(seconds, self.patience), since=time.monotonic())
 
-    def read(self, method: Callable[..., Any], request: object) -> list[Any]:
+    def read(
+        self, method: Callable[..., Any], request: object, within: float = math.inf
+    ) -> list[Any]:
         """All of a stream, started again if it breaks."""
         self._make_contact()
-        return self.retry(lambda: list(unless_stalled(method(request))), self.patience)
+        return self.retry(lambda: list(unless_stalled(method(request))), min(self.patience, within))
 
     def upload(
         self, method: Callable[..., Any], requests: Callable[[str], Iterator[Any]], size: int

@@ -1,11 +1,12 @@
 """Turns the coordinator's messages into records, so that protobuf types reach no user."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo
+from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
 from rainband.stats import RunStats, ServerStats, WorkerStats
-from rainband.v1 import control_pb2, run_pb2
+from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
 
 def _word(enum: Any, number: int, prefix: str) -> Any:
@@ -37,6 +38,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         best_step=run.progress.best_step if run.progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
         model=run.model_name or None,
+        sweep_id=run.sweep_id or None,
         worker_limit=run.worker_limit or None,
     )
 
@@ -44,6 +46,37 @@ def run_info(run: run_pb2.Run) -> RunInfo:
 def model(message: control_pb2.Model) -> ModelInfo:
     spec = json.loads(message.spec_json)
     return ModelInfo(message.name, message.description, spec, message.added_at)
+
+
+def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -> SweepInfo:
+    return SweepInfo(
+        id=sweep.id,
+        name=sweep.name,
+        state=_word(run_pb2.RunState, sweep.state, "RUN_STATE_"),
+        spec=json.loads(sweep.spec_json),
+        submitted_at=sweep.submitted_at,
+        metric=sweep.metric,
+        maximizes=sweep.maximizes,
+        counts=dict(sorted(sweep.counts.items())),
+        best=_trial(sweep.best) if sweep.HasField("best") else None,
+        trials=tuple(map(_trial, trials)),
+    )
+
+
+def _trial(trial: sweep_pb2.Trial) -> Trial:
+    return Trial(
+        number=trial.number,
+        state=_word(run_pb2.RunState, trial.state, "RUN_STATE_"),
+        values=json.loads(trial.values_json),
+        run_id=trial.run_id or None,
+        run_name=trial.run_name or None,
+        score=trial.score if trial.HasField("score") else None,
+        eval=dict(sorted(trial.progress.eval.items())),
+        steps=trial.progress.steps,
+        total_steps=trial.progress.total_steps,
+        seconds=trial.progress.seconds,
+        failure=trial.failure or None,
+    )
 
 
 def event(message: control_pb2.Event) -> Event:

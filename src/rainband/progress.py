@@ -14,9 +14,13 @@ LINE_SECONDS = 5.0
 _WINDOW_SECONDS = 10.0
 
 
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+
+
 @contextlib.contextmanager
 def display(stream: TextIO) -> Iterator[Listener]:
-    if stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
+    if is_terminal(stream):
         from rainband.progress_bar import progress_bar  # only a terminal pays for importing rich
 
         with progress_bar(stream) as listener:

@@ -68,6 +68,8 @@ class RunInfo:
     """The registered model that it was started from."""
     worker_limit: int | None = None
     """The most workers that it may hold, once it has been scaled."""
+    sweep_id: str | None = None
+    """The sweep that it is a trial of."""
 
     @property
     def samples_per_second(self) -> float:
@@ -153,3 +155,45 @@ class ModelInfo:
     """What its runs have by default."""
     added_at: float
     """Seconds since the Unix epoch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One point of a sweep, and how its run has done."""
+
+    number: int
+    state: RunState
+    values: Mapping[str, Any]
+    """The swept keys that apply to it. Empty until a Bayesian trial starts."""
+    run_id: str | None = None
+    run_name: str | None = None
+    score: float | None = None
+    """The goal's metric, as last evaluated."""
+    eval: Mapping[str, float] = field(default_factory=dict)
+    steps: int = 0
+    total_steps: int = 0
+    seconds: float = 0.0
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepInfo:
+    """A sweep at one moment."""
+
+    id: str
+    name: str
+    state: RunState
+    spec: Mapping[str, Any] = field(repr=False)
+    submitted_at: float
+    metric: str
+    maximizes: bool
+    counts: Mapping[str, int]
+    """Of its trials, by state."""
+    best: Trial | None
+    """Among those that are over."""
+    trials: tuple[Trial, ...] = field(default=(), repr=False)
+    """Best first. A listing leaves them out."""
+
+    @property
+    def is_active(self) -> bool:
+        return self.state == "running"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rainband import bundle, limits, net, sources
-from rainband.errors import LimitError, SpecError
+from rainband.errors import SpecError
 from rainband.spec import RunSpec
 from rainband.v1 import control_pb2
 
@@ -71,11 +71,7 @@ class Submission:
 def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:
     weights = _existing_file("weights", spec.weights_file) if spec.weights_file else None
     spec = spec.replace({"weights": weights or spec.weights})
-    if (size := len(spec.to_json().encode())) > limits.MAX_SPEC_BYTES:
-        raise LimitError(
-            f"the spec is {size:,} bytes, and the limit is {limits.MAX_SPEC_BYTES:,}; "
-            "put data in a file that the workers can open, and its path in params"
-        )
+    limits.check_spec_size(spec.to_json())
     return spec, weights
 
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Node
+from rainband_coordinator.records import Node, Pool
 from rainband_coordinator.scheduler import share_workers, suits
 from rainband_coordinator.staffing import HAND_OVER_SECONDS, staff
 from tests.unit.test_cluster import make_run
@@ -87,3 +87,14 @@ def test_a_trainer_that_will_not_leave_loses_its_seat_in_the_end():
     for now, holder in ((1, 0), (HAND_OVER_SECONDS, 0), (HAND_OVER_SECONDS + 2, 1)):
         staff(lives, nodes, now)
         assert [len(life.run.seats) for life in lives].index(1) == holder
+
+
+def test_a_sweeps_runs_never_hold_more_than_its_pool():
+    nodes, lives = make_nodes(8), []
+    for number, holdings in enumerate([[3], [2, 1], [1, 1, 1], [1, 1, 1, 0]]):
+        lives.append(Lifecycle(make_run(str(number), workers=4)))
+        lives[-1].run.pool = Pool(sweep_id="s", trial=number, size=3)
+        staff(lives, nodes, now=0)
+        assert sum(len(life.run.seats) for life in lives) == 3
+        settle(lives, nodes)
+        assert [len(life.run.seats) for life in lives] == holdings

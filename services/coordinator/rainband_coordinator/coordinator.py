@@ -125,6 +125,7 @@ class Coordinator:
         try:
             with self.database.transaction():
                 self.database.runs.save(run)
+                self.database.sweeps.note(run)
                 self.database.history.add_events(life.events)
                 if not run.shards and run.state in ACTIVE:
                     self.database.history.drop_points_after(run.id, run.progress.steps)

@@ -92,8 +92,7 @@ async def receive(
 
 
 def _read_spec(order: Order, model: Model | None) -> RunSpec:
-    if len(order.spec_json.encode()) > limits.MAX_SPEC_BYTES:
-        raise LimitError(f"the spec is over the limit of {limits.MAX_SPEC_BYTES:,} bytes")
+    limits.check_spec_size(order.spec_json)
     if model is None:
         if not order.spec_json:
             raise SpecError("a submission must open with its header")

@@ -16,12 +16,15 @@ from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
+from rainband.v1.sweep_pb2_grpc import add_SweepServiceServicer_to_server
 from rainband_coordinator.control_service import ControlService
 from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.node_service import NodeService
 from rainband_coordinator.serving import RequireToken
 from rainband_coordinator.shelf import Shelf
 from rainband_coordinator.state_folder import StateFolder
+from rainband_coordinator.sweeps.conductor import conduct
+from rainband_coordinator.sweeps.service import SweepService
 
 log = structlog.get_logger()
 
@@ -58,11 +61,12 @@ async def _serve(listen: Address, state: Path, shelf: Shelf, security: Security)
     server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
     add_ControlServiceServicer_to_server(ControlService(coordinator), server)
     add_NodeServiceServicer_to_server(NodeService(coordinator), server)
-    await announce_async(server, "rainband.v1.ControlService", "rainband.v1.NodeService")
+    add_SweepServiceServicer_to_server(SweepService(coordinator), server)
+    await announce_async(server, *(f"rainband.v1.{s}Service" for s in ("Control", "Node", "Sweep")))
     address = bind(server, listen, security)
     await server.start()
     log.info("listening", address=str(address), state=str(state))
-    clock = asyncio.create_task(coordinator.keep_time())
+    clock = asyncio.gather(coordinator.keep_time(), conduct(coordinator))
     loop = asyncio.get_running_loop()
     service.on_shutdown(lambda: loop.call_soon_threadsafe(clock.cancel))
     try:

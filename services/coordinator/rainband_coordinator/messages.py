@@ -35,6 +35,10 @@ def decode_progress(progress: run_pb2.Progress) -> Progress:
     return Progress.model_validate(fields | {"eval": dict(progress.eval)})
 
 
+def encode_progress(progress: Progress) -> run_pb2.Progress:
+    return run_pb2.Progress(**progress.model_dump())
+
+
 def decode_failure(failure: run_pb2.Failure, node: str = "") -> Failure:
     return Failure(
         message=failure.message, traceback=failure.traceback, node=node, fatal=failure.fatal
@@ -79,6 +83,10 @@ def encode_model(model: Model) -> control_pb2.Model:
     return control_pb2.Model(**model.model_dump(include=fields))
 
 
+def encode_state(state: State) -> run_pb2.RunState.ValueType:
+    return run_pb2.RunState.Value(f"RUN_STATE_{state.name}")
+
+
 def decode_state(state: run_pb2.RunState.ValueType) -> State:
     if not state or state not in run_pb2.RunState.values():
         raise SpecError(f"{state} is not a state of a run")
@@ -89,15 +97,16 @@ def encode_run(run: Run) -> run_pb2.Run:
     return run_pb2.Run(
         id=run.id,
         name=run.name,
-        state=run_pb2.RunState.Value(f"RUN_STATE_{run.state.name}"),
+        state=encode_state(run.state),
         reason=run.reason,
         spec_json=run.spec_json,
-        progress=run_pb2.Progress(**run.progress.model_dump()),
+        progress=encode_progress(run.progress),
         failure=run_pb2.Failure(**run.failure.model_dump()) if run.failure else None,
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         submitted_at=run.submitted_at,
         stats=add_up(run),
         model_name=run.model_name,
+        sweep_id=run.sweep_id,
         worker_limit=run.worker_limit or 0,
     )

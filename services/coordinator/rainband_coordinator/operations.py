@@ -12,7 +12,7 @@ from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.database.runs import Selection
 from rainband_coordinator.intake import Order, Package, Piece
 from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Model, Node, Run
+from rainband_coordinator.records import ACTIVE, Model, Node, Pool, Run
 
 MAX_DESCRIPTION = 2_000
 
@@ -28,7 +28,9 @@ async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[P
     return run
 
 
-def add_run(coordinator: Coordinator, package: Package, idempotency_key: str = "") -> Run:
+def add_run(
+    coordinator: Coordinator, package: Package, idempotency_key: str = "", pool: Pool | None = None
+) -> Run:
     """Within a transaction. The caller then has the coordinator adopt the run."""
     spec, run_id = package.spec, secrets.token_hex(6)
     name = spec.name or f"{package.model_name or PurePath(spec.model).stem}-{run_id[:6]}"
@@ -40,6 +42,7 @@ def add_run(coordinator: Coordinator, package: Package, idempotency_key: str = "
         spec_json=spec.to_json(),
         submitted_at=time.time(),
         model_name=package.model_name,
+        pool=pool,
     )
     package.store_in(coordinator.folder.run(run_id))
     coordinator.database.runs.add(run, idempotency_key)
@@ -69,6 +72,7 @@ async def delete(coordinator: Coordinator, reference: str) -> None:
     if run.state in ACTIVE:
         raise StateError(f"cannot delete {run.name}: it is {run.state}; stop it first")
     with database.transaction():
+        database.sweeps.note(run, deleted=True)
         database.runs.remove(run.id)
         database.history.remove(run.id)
     coordinator.cluster.runs.pop(run.id, None)

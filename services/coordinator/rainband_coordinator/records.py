@@ -1,6 +1,7 @@
 """What the coordinator knows about runs and nodes. A `Run` is stored as JSON, whole."""
 
 import enum
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -89,6 +90,15 @@ class ShardTotals(Record):
     workers: list[tuple[str, dict[str, int | float]]]
 
 
+class Pool(Record):
+    """A run's place in a sweep."""
+
+    sweep_id: str
+    trial: int
+    size: int | None
+    """The most workers that the sweep's runs may hold together."""
+
+
 class Specified(Record):
     id: str
     name: str
@@ -121,6 +131,15 @@ class Run(Specified):
     """By `generation/shard`."""
     model_name: str = ""
     worker_limit: int | None = None
+    pool: Pool | None = None
+
+    @property
+    def sweep_id(self) -> str:
+        return self.pool.sweep_id if self.pool else ""
+
+    @property
+    def pool_size(self) -> float:
+        return (self.pool and self.pool.size) or math.inf
 
     @property
     def most_workers(self) -> int:

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -29,13 +30,17 @@ def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int
     if that is still to be had, and then whichever has fewest gets the next worker.
     """
     shares = {run.id: 0 for run in runs}
+    pooled: Counter[str] = Counter()
 
     def grant(run: Run, count: int) -> bool:
         nonlocal workers, gpus
         with_gpu = count if run.spec.gpus_per_worker else 0
         if count > workers or with_gpu > gpus or shares[run.id] + count > run.most_workers:
             return False
+        if pooled[run.sweep_id] + count > run.pool_size:
+            return False
         shares[run.id] += count
+        pooled[run.sweep_id] += count
         workers, gpus = workers - count, gpus - with_gpu
         return True
 

@@ -1,5 +1,6 @@
 """Brings each run's seats in line with its share of the workers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rainband.text import counted
@@ -28,8 +29,12 @@ def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> 
     due = [life for life in lives if shares[life.run.id]]
     due.sort(key=lambda life: (not life.run.spec.gpus_per_worker, -life.run.spec.priority))
     idle = [node for node in workers if node.id not in seats]
+    pooled = Counter(life.run.sweep_id for life in lives for _ in life.run.seats)
     for life in due:
-        _seat(life, shares[life.run.id], idle, now)
+        _seat(life, shares[life.run.id], idle, pooled, now)
+    for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
+        for number in life.run.staying[shares[life.run.id] :]:
+            life.dismiss(number, now)
     spare = idle + [node for node in workers if node.id in seats and seats[node.id].leaving]
     for life in due:
         for _ in range(shares[life.run.id] - len(life.run.staying)):
@@ -53,13 +58,16 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
         life.dismiss(number, now)
 
 
-def _seat(life: Lifecycle, share: int, idle: list[Node], now: float) -> None:
+def _seat(life: Lifecycle, share: int, idle: list[Node], pooled: Counter[str], now: float) -> None:
     run, strikes = life.run, life.trainer_strikes
-    for node in list(idle) if len(run.seats) < share else ():
+    for node in list(idle):
+        if len(run.seats) >= share or pooled[run.sweep_id] >= run.pool_size:
+            return
         rested = node.id not in strikes or strikes[node.id].not_before <= now
-        if len(run.seats) < share and rested and suits(node, run.spec):
+        if rested and suits(node, run.spec):
             life.seat(node)
             idle.remove(node)
+            pooled[run.sweep_id] += 1
 
 
 def _take_one_for(

@@ -1,6 +1,6 @@
 """The coordinator's `--state` folder.
 
-rainband.db            runs, events, measurements and registered models
+rainband.db            runs, events, measurements, registered models and sweeps
 lock                   held by the coordinator that is using the folder
 incoming/              files that are still arriving, or on their way out
 runs/ID/bundle.zip     the model file and its neighbours
@@ -8,6 +8,7 @@ runs/ID/weights        the starting weights, if any were given
 runs/ID/blueprint.pb   what the founder found, with origin.safetensors
 runs/ID/checkpoints/
 models/ID/             a registered model's bundle.zip and weights
+sweeps/ID/             the same for a sweep
 """
 
 import asyncio
@@ -52,6 +53,9 @@ class StateFolder:
 
     def model(self, model_id: str) -> Path:
         return self.root / "models" / model_id
+
+    def sweep(self, sweep_id: str) -> Path:
+        return self.root / "sweeps" / sweep_id
 
     def run(self, run_id: str) -> Path:
         return self.root / "runs" / run_id

@@ -108,11 +108,12 @@ def _named(metavar: str, text: str, listing: str) -> Any:
 Run = Annotated[str, _named("RUN", "A run's name, its id, or the start of its id.", "runs")]
 Node = Annotated[str, _named("NODE", "A node's name, its id, or the start of its id.", "nodes")]
 Model = Annotated[str, _named("NAME", "A registered model's name.", "models")]
+Sweep = Annotated[str, _named("SWEEP", "A sweep's name, its id, or the start of its id.", "sweeps")]
 Source = Annotated[
     str,
     typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, or a spec that names one."),
 ]
-Name = Annotated[str | None, _flag("--name", "NAME", "A name for the run.")]
+Name = Annotated[str | None, _flag("--name", "NAME", "A name for it, shown in listings.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Return only once it has happened.")]
 

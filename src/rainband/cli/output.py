@@ -8,7 +8,7 @@ from typing import Any
 
 from rainband.out_folder import strict_json
 from rainband.records import RunInfo
-from rainband.text import measurements, printable, table
+from rainband.text import abridged, measurements, printable, table
 
 
 def say(text: str) -> None:
@@ -49,7 +49,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
             f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
             f"{len(run.workers)}/{run.worker_limit or run.spec['workers']}" * run.is_active,
             moment(run.submitted_at),
-            _abridged(remark_on(run)),
+            abridged(remark_on(run)),
         ]
         for run in runs
     ]
@@ -64,7 +64,3 @@ def remark_on(run: RunInfo) -> str:
 
 def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
-
-
-def _abridged(text: str, width: int = 60) -> str:
-    return text if len(text) <= width else text[: width - 3] + "..."

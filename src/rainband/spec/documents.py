@@ -18,11 +18,17 @@ _MARKS = (
 )
 
 
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        return _decode(_read(Path(path)))
+    except SpecError as error:
+        raise locate(error, os.fspath(path)) from None
+
+
 def read_document(path: str | os.PathLike[str]) -> object:
     """The data in a file: JSON if its name ends in `.json`, otherwise YAML."""
-    file = Path(path)
+    file, text = Path(path), read_text(path)
     try:
-        text = _decode(_read(file))
         if not text.strip():
             return None
         if text.lstrip().startswith("```"):

@@ -41,7 +41,7 @@ def load_spec(
     settings = LAYOUT.settings(overrides or {})
     if file.suffix.lower() == ".py":
         spec = RunSpec.from_dict(LAYOUT.override({"model": file}, settings))
-        return _find_files(spec, {})
+        return find_files(spec, {})
 
     data = read_document(path)
     overridden = [join(key) for key in settings]
@@ -51,12 +51,13 @@ def load_spec(
         if isinstance(data, Mapping):
             data = LAYOUT.override(LAYOUT.expand(data), settings)
         folders = {key: file.parent for key in ("model", "weights") if key not in overridden}
-        return _find_files(RunSpec.from_dict(data), folders)
+        return find_files(RunSpec.from_dict(data), folders)
     except SpecError as error:
         raise messages.locate(error, os.fspath(path), elsewhere=overridden) from None
 
 
-def _find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
+def find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
+    """`folders` says where a relative `model` or `weights` starts, if not here."""
     found, problems = {}, []
     for key, written in (("model", spec.model), ("weights", spec.weights_file)):
         if written is None:

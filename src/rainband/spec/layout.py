@@ -77,6 +77,10 @@ class Layout:
             # Even a key that both modes have is dropped: sync_freq has another unit in each.
             if not same_mode(old, settings["mode", "type"]):
                 tree = tree | {"mode": {}}
+        return self.lay(tree, settings)
+
+    def lay(self, tree: Tree, settings: Mapping[KeyPath, object]) -> Tree:
+        """As `override`, but the keys of the old mode stay."""
         # Shorter paths first, so that params.net.depth refines params.net whatever their order.
         for path in sorted(settings, key=len):
             tree = _with_value(tree, path, settings[path], depth=0)

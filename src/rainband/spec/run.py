@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator
+from pydantic import BeforeValidator, Field
 
-from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.json_text import parse_json
 from rainband.spec.layout import Layout
@@ -15,7 +14,7 @@ from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
 from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
-from rainband.spec.section import Section
+from rainband.spec.section import Parent, Section
 from rainband.spec.solver import Solver
 from rainband.spec.yaml_text import format_yaml, parse_yaml
 
@@ -62,13 +61,10 @@ class Checkpoint(Section):
     keep: Whole = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
 
 
-class EarlyStopping(Section):
-    """Ends the run when a metric has stopped improving, and keeps the best weights."""
-
-    prefix: ClassVar[str] = "early_stopping"
+class Aim(Section):
+    """A metric, and which way is better."""
 
     metric: Label = Field(default="loss", description="loss, or a name from compute_metrics.")
-    patience: Whole = Field(default=3, ge=1, description="Evaluations in a row that are no better.")
     direction: Annotated[Direction, one_of(get_args(Direction))] = Field(
         default="auto", description="auto is min for a name such as loss or error, and else max."
     )
@@ -80,7 +76,15 @@ class EarlyStopping(Section):
         return self.direction == "max"
 
 
-class RunSpec(Section):
+class EarlyStopping(Aim):
+    """Ends the run when a metric has stopped improving, and keeps the best weights."""
+
+    prefix: ClassVar[str] = "early_stopping"
+
+    patience: Whole = Field(default=3, ge=1, description="Evaluations in a row that are no better.")
+
+
+class RunSpec(Parent):
     """Everything that defines a run. Only `model` is required; a mistake raises `SpecError`."""
 
     name: Label | None = Field(default=None, description="A name for the run, shown in listings.")
@@ -227,21 +231,14 @@ class RunSpec(Section):
     def from_yaml(cls, text: str) -> "RunSpec":
         return cls.from_dict(parse_yaml(text))
 
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _keep_going(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
-        # After a section's mistakes, pydantic goes on to the next key only if given a ValueError.
-        try:
-            return handler(value)
-        except SpecError as error:
-            raise ValueError(str(error)) from error
-
     @classmethod
     def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
         return LAYOUT.expand(data)
 
     @classmethod
     def _unknown(cls, key: object) -> Problem:
+        if messages.fold(str(key)) == "sweep":
+            return "sweep", "the key sweep makes this a sweep; start it with rainband sweep"
         known = dict(_SYNONYMS)
         for section, names in LAYOUT.sections.items():
             for name in names:

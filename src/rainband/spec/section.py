@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from rainband.errors import SpecError
@@ -86,3 +93,16 @@ class Section(BaseModel):
                 yield from raised.__cause__.problems
             else:
                 yield messages.bad_value(key, given[name], str(raised or detail["msg"]))
+
+
+class Parent(Section):
+    """A section that holds other sections."""
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_going(cls, value: object, handler: ValidatorFunctionWrapHandler) -> object:
+        # After a section's mistakes, pydantic goes on to the next key only if given a ValueError.
+        try:
+            return handler(value)
+        except SpecError as error:
+            raise ValueError(str(error)) from error

@@ -72,6 +72,15 @@ def _step_values(value: object) -> tuple[int, ...]:
     return steps
 
 
+def idle_solver_keys(keys: Mapping[str, object]) -> set[str]:
+    """Those among `keys` that belong to other optimizers or policies than the ones it names."""
+    optimizer = _OPTIMIZERS.get(messages.fold(str(keys.get("type") or "adam")))
+    policy = _POLICIES.get(messages.fold(str(keys.get("lr_policy") or "fixed")))
+    if optimizer is None or policy is None:
+        return set()
+    return keys.keys() & {*_OPTIMIZER_KEYS, *_POLICY_KEYS} - {*optimizer.defaults, *policy}
+
+
 def _power(base: float, exponent: float) -> float:
     try:
         return min(math.pow(base, exponent), _LARGEST_FACTOR)

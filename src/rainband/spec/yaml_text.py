@@ -147,10 +147,12 @@ class _Reader:
         items: list[_Node] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.append(self._node(event, key, depth + 1))
-        # [64,32] is a list of two, but the spacing in [0,9, 0,999] gives decimal commas away.
+        # [64,32] is a list of two, but the spacing in [0,9, 1] or the zero in [0,01] is a giveaway.
         joins = [_split_number(*pair) for pair in itertools.pairwise(items)]
-        if len(joins) >= 3 and len(joins) % 2 and all(joins[::2]) and not any(joins[1::2]):
-            raise _decimal_comma(line, key, str(joins[0]))
+        numbers = all(_AFTER_COMMA.fullmatch((item.unquoted or "").lstrip("+-")) for item in items)
+        for join in filter(None, joins):
+            if (numbers and not all(joins)) or re.search(r",0\d", join):
+                raise _decimal_comma(line, key, join)
         return _Node([item.value for item in items], line, 1 + sum(item.size for item in items))
 
     def _mapping(self, key: str, depth: int, line: int) -> _Node:

@@ -10,6 +10,7 @@ from rainband_coordinator.database.history import History
 from rainband_coordinator.database.models import Models
 from rainband_coordinator.database.runs import Runs
 from rainband_coordinator.database.schema import MIGRATIONS
+from rainband_coordinator.database.sweeps import Sweeps
 
 
 class Database:
@@ -32,6 +33,7 @@ class Database:
         self.runs = Runs(self._db)
         self.history = History(self._db)
         self.models = Models(self._db)
+        self.sweeps = Sweeps(self._db)
         self.drains = Drains(self._db)
 
     def close(self) -> None:

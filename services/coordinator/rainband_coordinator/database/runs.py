@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from rainband.errors import NotFoundError
+from rainband_coordinator.database.named import Named
 from rainband_coordinator.records import ACTIVE, Run, State
 
 _PAGE_BYTES = 8 << 20
@@ -19,20 +19,21 @@ class Selection:
     model: str = ""
 
 
-class Runs:
+class Runs(Named[Run]):
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        super().__init__(db, "run", Run)
 
     def add(self, run: Run, idempotency_key: str) -> None:
         self._db.execute(
-            "INSERT INTO runs (id, name, idempotency_key, state, model, record)"
-            " VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO runs (id, name, idempotency_key, state, model, sweep, record)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
             (
                 run.id,
                 run.name,
                 idempotency_key or None,
                 run.state,
                 run.model_name,
+                run.sweep_id,
                 run.model_dump_json(),
             ),
         )
@@ -49,23 +50,10 @@ class Runs:
     def active(self) -> list[Run]:
         return self._where("state IN (?, ?) ORDER BY number", *ACTIVE)
 
-    def submitted_with(self, idempotency_key: str) -> Run | None:
-        return next(iter(self._where("idempotency_key = ?", idempotency_key)), None)
-
-    def named(self, name: str) -> Run | None:
-        return next(iter(self._where("name = ?", name)), None)
-
-    def find(self, reference: str) -> Run:
-        """By id, by name, or by the start of an id."""
-        # The id comes first, or a run named after another's id would take over its handles.
-        if exact := self._where("id = ?", reference) or self._where("name = ?", reference):
-            return exact[0]
-        matches = self._where("id >= ? AND id < ? LIMIT 2", reference, reference + "~")
-        if not (reference and matches):
-            raise NotFoundError(f"there is no run {reference!r}")
-        if len(matches) > 1:
-            raise NotFoundError(f"more than one run's id starts with {reference!r}")
-        return matches[0]
+    def ids_in_sweep(self, sweep_id: str) -> list[str]:
+        return [
+            row[0] for row in self._db.execute("SELECT id FROM runs WHERE sweep = ?", [sweep_id])
+        ]
 
     def page(self, which: Selection, before: int | None, size: int) -> tuple[list[Run], int | None]:
         """Newest first, with the `before` of the next page if there is one."""
@@ -89,7 +77,3 @@ class Runs:
             runs.append(Run.model_validate_json(record))
             room -= len(record)
         return runs, None
-
-    def _where(self, condition: str, *values: object) -> list[Run]:
-        rows = self._db.execute(f"SELECT record FROM runs WHERE {condition}", values)
-        return [Run.model_validate_json(record) for (record,) in rows]

@@ -36,5 +36,24 @@ MIGRATIONS = [
     CREATE TABLE models (name TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE drained (node TEXT PRIMARY KEY);
     """,
+    """
+    ALTER TABLE runs ADD COLUMN sweep TEXT NOT NULL DEFAULT '';
+    CREATE INDEX runs_by_sweep ON runs (sweep);
+    CREATE TABLE sweeps (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        name TEXT NOT NULL UNIQUE,
+        idempotency_key TEXT UNIQUE,
+        record TEXT NOT NULL
+    );
+    CREATE TABLE trials (
+        sweep TEXT NOT NULL,
+        number INTEGER NOT NULL,
+        unstarted INTEGER NOT NULL,
+        record TEXT NOT NULL,
+        PRIMARY KEY (sweep, number)
+    );
+    CREATE INDEX trials_to_start ON trials (sweep, number) WHERE unstarted;
+    """,
 ]
 """Script N takes the format from version N to N + 1. Released ones never change."""

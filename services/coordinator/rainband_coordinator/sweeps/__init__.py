@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps: choosing their trials, and starting each as an ordinary run."""

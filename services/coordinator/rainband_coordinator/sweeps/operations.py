@@ -1,0 +1,108 @@
+"""What people can do to sweeps."""
+
+import asyncio
+import importlib.util
+import secrets
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import PurePath
+
+from rainband import limits
+from rainband.errors import NotFoundError, SpecError, StateError
+from rainband.spec.sweep import SweepSpec
+from rainband_coordinator import intake, operations
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.intake import Order, Piece
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import ACTIVE, State
+from rainband_coordinator.sweeps.records import Standings, Sweep, Trial
+
+
+async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Sweep:
+    limits.check_spec_size(order.spec_json)
+    spec, table = SweepSpec.from_json(order.spec_json), coordinator.database.sweeps
+    if spec.settings.strategy == "bayesian" and not importlib.util.find_spec("optuna"):
+        raise SpecError("strategy bayesian needs Optuna on the coordinator: pip install optuna")
+    found = await asyncio.to_thread(spec.candidates)
+    trials = [Trial(number=n, point=c.point, values=c.values) for n, c in enumerate(found, 1)]
+    if spec.settings.strategy == "bayesian":
+        trials = [Trial(number=n + 1) for n in range(spec.settings.trials or 0)]
+    first = found[0].spec
+    order = replace(order, spec_json=first.to_json(), model_name="")
+    async with intake.receive(coordinator, order, pieces) as package:
+        if earlier := table.submitted_with(order.idempotency_key):
+            return earlier
+        sweep_id = secrets.token_hex(6)
+        name = first.name or f"{PurePath(first.model).stem}-{sweep_id[:6]}"
+        if table.named(name):
+            raise StateError(f"there is already a sweep named {name!r}; choose another --name")
+        sweep = Sweep(id=sweep_id, name=name, spec_json=spec.to_json(), submitted_at=time.time())
+        package.store_in(coordinator.folder.sweep(sweep_id))
+        with coordinator.database.transaction():
+            table.add(sweep, order.idempotency_key)
+            for trial in trials:
+                table.put_trial(sweep_id, trial)
+    coordinator.reassigned.fire()
+    return sweep
+
+
+def standings(coordinator: Coordinator, sweep: Sweep) -> Standings:
+    trials = coordinator.database.sweeps.trials(sweep.id)
+    for trial in trials:
+        if life := coordinator.cluster.runs.get(trial.run_id):
+            trial.follow(life.run)
+    return Standings.rank(sweep, trials)
+
+
+def stop(coordinator: Coordinator, reference: str, number: int | None) -> None:
+    """One trial, or all."""
+    table = coordinator.database.sweeps
+    sweep = table.find(reference)
+    trials = table.trials(sweep.id) if number is None else [_trial(coordinator, sweep, number)]
+    unfinished = [trial for trial in trials if trial.state in (*ACTIVE, State.PAUSED)]
+    if not unfinished:
+        what = sweep.name if number is None else f"trial {number} of {sweep.name}"
+        raise StateError(f"cannot stop {what}: it is over")
+    with coordinator.database.transaction():
+        if number is None:
+            sweep.stopped = True
+            table.save(sweep)
+        for trial in unfinished:
+            if not trial.run_id:
+                trial.state = State.STOPPED
+                table.put_trial(sweep.id, trial)
+    for trial in unfinished:
+        if trial.run_id:
+            operations.steer(coordinator, trial.run_id, Lifecycle.stop)
+
+
+def restart(coordinator: Coordinator, reference: str, number: int) -> None:
+    """The trial's old run stays, as one of the sweep's that no trial points to."""
+    table = coordinator.database.sweeps
+    sweep = table.find(reference)
+    old = _trial(coordinator, sweep, number)
+    if old.state in ACTIVE:
+        raise StateError(f"cannot restart trial {number}: it is {old.state}; stop it first")
+    with coordinator.database.transaction():
+        table.put_trial(sweep.id, Trial(number=number, point=old.point, values=old.values))
+    coordinator.reassigned.fire()
+
+
+async def delete(coordinator: Coordinator, reference: str) -> None:
+    database = coordinator.database
+    sweep = database.sweeps.find(reference)
+    busy = any(life.run.sweep_id == sweep.id for life in coordinator.cluster.active)
+    if busy or database.sweeps.next_to_start(sweep.id):
+        raise StateError(f"cannot delete {sweep.name}: it is running; stop it first")
+    for run_id in database.runs.ids_in_sweep(sweep.id):
+        await operations.delete(coordinator, run_id)
+    with database.transaction():
+        database.sweeps.remove(sweep.id)
+    await coordinator.folder.discard(coordinator.folder.sweep(sweep.id))
+
+
+def _trial(coordinator: Coordinator, sweep: Sweep, number: int) -> Trial:
+    if (trial := coordinator.database.sweeps.trial(sweep.id, number)) is None:
+        raise NotFoundError(f"{sweep.name} has no trial {number}")
+    return trial

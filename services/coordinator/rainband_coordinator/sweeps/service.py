@@ -1,0 +1,101 @@
+"""The gRPC face of sweeps."""
+
+import json
+from collections.abc import AsyncIterator
+
+from rainband.v1 import sweep_pb2 as pb
+from rainband.v1.sweep_pb2_grpc import SweepServiceServicer
+from rainband_coordinator import messages
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.serving import Context, answering
+from rainband_coordinator.sweeps import operations
+from rainband_coordinator.sweeps.records import Standings, Trial
+
+_PAGE = 200
+
+
+class SweepService(SweepServiceServicer):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._sweeps = coordinator.database.sweeps
+
+    async def SubmitSweep(
+        self, requests: AsyncIterator[pb.SubmitSweepRequest], context: Context
+    ) -> pb.SubmitSweepResponse:
+        async with answering(context):
+            requests = aiter(requests)
+            order = messages.decode_order((await anext(requests, pb.SubmitSweepRequest())).header)
+            pieces = ((each.bundle, each.weights) async for each in requests)
+            sweep = await operations.submit(self._coordinator, order, pieces)
+            standings = operations.standings(self._coordinator, sweep)
+        return pb.SubmitSweepResponse(sweep=encode_sweep(standings))
+
+    async def ListSweeps(
+        self, request: pb.ListSweepsRequest, context: Context
+    ) -> AsyncIterator[pb.ListSweepsResponse]:
+        async with answering(context):
+            for sweep in self._sweeps.newest(request.limit or None):
+                standings = operations.standings(self._coordinator, sweep)
+                yield pb.ListSweepsResponse(sweep=encode_sweep(standings))
+
+    async def ReadSweep(
+        self, request: pb.ReadSweepRequest, context: Context
+    ) -> AsyncIterator[pb.ReadSweepResponse]:
+        async with answering(context):
+            standings = operations.standings(self._coordinator, self._sweeps.find(request.sweep))
+        sweep = encode_sweep(standings)
+        yield pb.ReadSweepResponse(sweep=sweep)
+        for first in range(0, len(standings.trials), _PAGE):
+            page = standings.trials[first : first + _PAGE]
+            yield pb.ReadSweepResponse(trials=[encode_trial(t, sweep.metric) for t in page])
+
+    async def StopSweep(
+        self, request: pb.StopSweepRequest, context: Context
+    ) -> pb.StopSweepResponse:
+        async with answering(context):
+            trial = request.trial if request.HasField("trial") else None
+            operations.stop(self._coordinator, request.sweep, trial)
+        return pb.StopSweepResponse()
+
+    async def RestartTrial(
+        self, request: pb.RestartTrialRequest, context: Context
+    ) -> pb.RestartTrialResponse:
+        async with answering(context):
+            operations.restart(self._coordinator, request.sweep, request.trial)
+        return pb.RestartTrialResponse()
+
+    async def DeleteSweep(
+        self, request: pb.DeleteSweepRequest, context: Context
+    ) -> pb.DeleteSweepResponse:
+        async with answering(context):
+            await operations.delete(self._coordinator, request.sweep)
+        return pb.DeleteSweepResponse()
+
+
+def encode_sweep(standings: Standings) -> pb.Sweep:
+    sweep, best = standings.sweep, standings.best
+    goal = sweep.spec.settings.goal
+    return pb.Sweep(
+        id=sweep.id,
+        name=sweep.name,
+        state=messages.encode_state(standings.state),
+        spec_json=sweep.spec_json,
+        submitted_at=sweep.submitted_at,
+        counts={str(state): count for state, count in standings.counts.items()},
+        metric=goal.metric,
+        maximizes=goal.maximizes,
+        best=encode_trial(best, goal.metric) if best else None,
+    )
+
+
+def encode_trial(trial: Trial, metric: str) -> pb.Trial:
+    return pb.Trial(
+        number=trial.number,
+        state=messages.encode_state(trial.state),
+        values_json=json.dumps(trial.values),
+        run_id=trial.run_id,
+        run_name=trial.run_name,
+        score=trial.score(metric),
+        progress=messages.encode_progress(trial.progress),
+        failure=trial.failure,
+    )

@@ -1,0 +1,210 @@
+"""`rainband sweep`, and `rainband sweeps` with its subcommands."""
+
+import contextlib
+import os
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import rainband
+from rainband import sweep_report as report
+from rainband.cli import flags, output
+from rainband.cli.live_ranking import follow
+from rainband.errors import RunFailedError, SpecError, StateError
+from rainband.interrupts import interruptible
+from rainband.out_folder import OutFolder, default_folder
+from rainband.records import SweepInfo
+
+if TYPE_CHECKING:
+    from rainband.spec.sweep import SweepSpec
+
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the sweep that --out holds.")]
+TrialNumber = Annotated[int, typer.Argument(metavar="N", min=1, help="A trial's number.")]
+
+
+def sweep(
+    source: Annotated[
+        str, typer.Argument(metavar="SWEEP.yaml", help="A run spec with one more key, sweep.")
+    ],
+    *,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the results go. Default: runs/NAME.")
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Leave it to a standing cluster, and print its id.")
+    ] = False,
+    overwrite: Overwrite = False,
+    name: flags.Name = None,
+    overrides: flags.Overrides,
+    cluster: flags.Cluster,
+) -> None:
+    """Train a trial for each of several settings, and rank them.
+
+    Without an address, the sweep gets an embedded cluster. Ctrl-C stops it and keeps the results.
+    """
+    from rainband.spec.sweep import make_sweep
+
+    spec = make_sweep(source, overrides.keys(name))
+    if detach:
+        if out:
+            raise SpecError("--detach returns at once; fetch results with rainband sweeps export")
+        with cluster.client() as client:
+            handle = client.sweep(spec)
+        output.remark(f"submitted {handle.name}; follow it with: rainband sweeps watch {handle.id}")
+        print(handle.id)
+        return
+    stem = spec.first_trial().name or Path(source).stem
+    out = out or default_folder(Path("runs"), stem, reuse=overwrite)
+    state = out / report.STATE
+    with interruptible(), OutFolder(out).claim(), contextlib.ExitStack() as stack:
+        _check_free(out, overwrite)
+        if OutFolder(out).holds_run():
+            raise SpecError(f"{out} holds a run; choose another --out")
+        standing = cluster.address or os.environ.get("RAINBAND_ADDRESS")
+        host = cluster if standing else stack.enter_context(_embedded_cluster(spec, state))
+        handle = stack.enter_context(host.client()).sweep(spec)
+        interrupted = _follow_or_stop(handle)
+        info = handle.export(out, overwrite=True)
+    if state.exists() and info.best is None and "completed" in info.counts:
+        output.remark(
+            f"no trial is best, so all are kept; see them with: rainband up --state {state}"
+        )
+    else:
+        shutil.rmtree(state.parent, ignore_errors=True)
+    _conclude(info, out, interrupted)
+
+
+def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
+    """List sweeps, newest first; or look at one, or steer it."""
+    if flags.is_passed_on(context, cluster, as_json):
+        return
+    with cluster.client() as client:
+        found = client.sweeps()
+    if as_json:
+        output.print_json([asdict(each) for each in found])
+        return
+    rows = [
+        [
+            *(each.id, each.name, each.state, output.moment(each.submitted_at), report.tally(each)),
+            f"{each.metric} {each.best.score:.4g}" if each.best else "",
+        ]
+        for each in found
+    ]
+    heads = ["id", "name", "state", "submitted", "trials", "best"]
+    output.print_table(heads, rows, "there are no sweeps yet")
+
+
+def show(sweep: flags.Sweep, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
+    """Show a sweep's trials, best first."""
+    with cluster.client() as client:
+        info = client.find_sweep(sweep).info()
+    if as_json:
+        output.print_json(asdict(info))
+    else:
+        print(report.ranking(info), report.verdict(info), sep="\n\n")
+
+
+def watch(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
+    """Follow a sweep until it is over. Ctrl-C leaves it running."""
+    with cluster.client() as client:
+        _conclude(follow(client.find_sweep(sweep)))
+
+
+def export(
+    sweep: flags.Sweep,
+    *,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")],
+    overwrite: Overwrite = False,
+    cluster: flags.Cluster,
+) -> None:
+    """Write trials.csv, and the best trial so far under best/."""
+    with cluster.client() as client, OutFolder(out).claim():
+        _check_free(out, overwrite)
+        _name_files(client.find_sweep(sweep).export(out, overwrite=True), out)
+
+
+def stop(
+    sweep: flags.Sweep,
+    *,
+    trial: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this trial.")] = None,
+    cluster: flags.Cluster,
+) -> None:
+    """Stop a sweep's trials. Each keeps what it has reached."""
+    with cluster.client() as client:
+        handle = client.find_sweep(sweep)
+        handle.stop(trial)
+        output.say(f"trial {trial} is stopping" if trial else report.verdict(handle.wait()))
+
+
+def restart(sweep: flags.Sweep, trial: TrialNumber, *, cluster: flags.Cluster) -> None:
+    """Run one trial again, from the beginning."""
+    with cluster.client() as client:
+        client.find_sweep(sweep).restart(trial)
+    output.say(f"trial {trial} is queued")
+
+
+def delete(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
+    """Remove a sweep that is not running, with all its runs."""
+    with cluster.client() as client:
+        handle = client.find_sweep(sweep)
+        handle.delete()
+    output.say(f"{handle.name} deleted")
+
+
+def _embedded_cluster(spec: "SweepSpec", state: Path) -> "rainband.LocalCluster":
+    from rainband.machine import available_cpus
+    from rainband.submission import Submission
+
+    settings, trials = spec.settings, [candidate.spec for candidate in spec.candidates()]
+    Submission.prepare(trials[0])  # a bad model file is reported before any process starts
+    largest = max(trial.workers for trial in trials)
+    at_once = 1 if settings.execution == "sequential" else settings.trials or len(trials)
+    workers = min(settings.pool_size or max(largest, available_cpus()), largest * at_once)
+    servers, gpus = max(trial.shards or 1 for trial in trials), {t.gpus_per_worker for t in trials}
+    gpus_per_worker = gpus.pop() if len(gpus) == 1 else (1 if 1 in gpus else None)
+    shutil.rmtree(state, ignore_errors=True)
+    return rainband.LocalCluster(
+        workers, servers, state, gpus_per_worker=gpus_per_worker, on_notice=output.remark
+    )
+
+
+def _follow_or_stop(handle: "rainband.Sweep") -> bool:
+    """True if it was interrupted."""
+    try:
+        follow(handle)
+    except KeyboardInterrupt:
+        with contextlib.suppress(OSError):  # the same Ctrl-C may have ended our reader
+            output.remark("stopping the trials; press Ctrl-C again not to wait for them")
+        with contextlib.suppress(StateError, KeyboardInterrupt):
+            handle.stop()
+            handle.wait()
+        return True
+    return False
+
+
+def _check_free(out: Path, overwrite: bool) -> None:
+    if report.holds_sweep(out) and not overwrite:
+        raise SpecError(f"{out} already holds a sweep; add --overwrite, or choose another --out")
+
+
+def _conclude(info: SweepInfo, out: Path | None = None, interrupted: bool = False) -> None:
+    print(report.ranking(info, most=20), report.verdict(info), sep="\n\n")
+    if out:
+        _name_files(info, out)
+    if interrupted:
+        raise typer.Exit(130)
+    if info.state == "paused":
+        raise StateError(
+            f"{info.name} has trials that are paused; it goes on when they are resumed"
+        )
+    if info.state == "failed":
+        raise RunFailedError(f"every trial failed; the first with: {info.trials[0].failure}")
+
+
+def _name_files(info: SweepInfo, out: Path) -> None:
+    output.say(f"trials: {out / report.TRIALS}")
+    if info.best:
+        output.say(f"best model and spec: {out / report.BEST}")

@@ -1,0 +1,34 @@
+"""Reads other systems' configurations as the part of a run spec that they determine."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from rainband.convert import caffe, deeplearning4j, sas
+from rainband.convert.conversion import Conversion
+from rainband.errors import SpecError
+from rainband.spec import read_document
+from rainband.spec.documents import read_text
+from rainband.spec.messages import locate
+
+_CAFFE = re.compile(r"^\s*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
+
+
+def convert(path: str | os.PathLike[str]) -> Conversion:
+    """The file's content says which system it is from."""
+    text = read_text(path)
+    is_caffe = os.fspath(path).lower().endswith(".prototxt") or _CAFFE.search(text)
+    data = None if is_caffe else read_document(path)
+    try:
+        if is_caffe:
+            return caffe.convert(text).validated()
+        for system in (deeplearning4j, sas):
+            if isinstance(data, Mapping) and system.recognizes(data):
+                conversion: Conversion = system.convert(data)
+                return conversion.validated()
+        raise SpecError(
+            "this is not a SAS mode, a Deeplearning4j ParameterAveragingTrainingMaster "
+            "or a Caffe solver"
+        )
+    except SpecError as error:
+        raise locate(error, os.fspath(path)) from None

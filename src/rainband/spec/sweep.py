@@ -1,0 +1,259 @@
+"""A sweep's spec: a run spec with one more key, and the trials that come of it."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
+
+from pydantic import Field, PlainSerializer, PlainValidator
+
+from rainband.errors import SpecError
+from rainband.spec import messages
+from rainband.spec.documents import read_document
+from rainband.spec.files import SHORTCUTS, find_files
+from rainband.spec.json_text import parse_json
+from rainband.spec.layout import Layout, Tree, join
+from rainband.spec.messages import Problem, fold
+from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
+from rainband.spec.run import LAYOUT, Aim, RunSpec
+from rainband.spec.scalars import Whole, one_of
+from rainband.spec.section import Parent, respell
+from rainband.spec.solver import idle_solver_keys
+from rainband.spec.space import Point, Range, Space, draws, grid, grid_size, read_space
+
+MAX_TRIALS = 10_000
+Strategy = Literal["grid", "random", "bayesian"]
+Execution = Literal["simultaneous", "sequential"]
+_DRAWS_PER_TRIAL = 20
+"""A space that gives nothing new in so many draws for each trial is taken to be used up."""
+
+
+class Goal(Aim):
+    """What the trials are ranked by."""
+
+    prefix: ClassVar[str] = "sweep.goal"
+
+
+class Settings(Parent):
+    """The keys under `sweep`."""
+
+    prefix: ClassVar[str] = "sweep"
+
+    strategy: Annotated[Strategy, one_of(get_args(Strategy))] = Field(
+        default="grid", description="How the trials are chosen."
+    )
+    trials: Whole | None = Field(
+        default=None, ge=1, le=MAX_TRIALS, description="How many, for random and bayesian."
+    )
+    seed: Whole = Field(default=0, ge=0, description="Seeds the choice of the trials.")
+    execution: Annotated[Execution, one_of(get_args(Execution))] = Field(
+        default="simultaneous", description="As many trials at a time as fit, or only one."
+    )
+    pool_size: Whole | None = Field(
+        default=None, ge=1, le=1024, description="The most workers that the whole sweep may hold."
+    )
+    goal: Goal = Field(default_factory=Goal, description="What the trials are ranked by.")
+    space: Annotated[
+        Space,
+        PlainValidator(read_space),
+        PlainSerializer(lambda space: {key: axis.written() for key, axis in space.items()}),
+    ] = Field(description="It maps dotted keys to lists of values, or to ranges.")
+
+    @classmethod
+    def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
+        keys = super()._prepare(data)
+        if isinstance(keys.get("goal"), str):
+            keys["goal"] = {"metric": keys["goal"]}
+        if isinstance(keys.get("goal"), Mapping):
+            keys["goal"] = Goal._prepare(keys["goal"])
+        return keys
+
+    def _conflicts(self) -> Iterator[Problem]:
+        if self.strategy != "grid":
+            if self.trials is None:
+                yield "sweep.trials", f"sweep.trials is missing; strategy {self.strategy} needs it"
+            return
+        if self.trials is not None:
+            yield messages.misplaced("sweep.trials", "strategy grid", ["random", "bayesian"])
+        for key in (key for key, axis in self.space.items() if isinstance(axis, Range)):
+            advice = "a grid needs a list of values; a range is for random or bayesian"
+            yield messages.bad_value(f"sweep.space.{key}", self.space[key].written(), advice)
+        if (size := grid_size(self.space)) > MAX_TRIALS:
+            sentence = f"the grid has {size:,} points, and the limit is {MAX_TRIALS:,} trials"
+            yield "sweep.space", f"{sentence}; list fewer values, or use strategy random"
+
+
+class Candidate(NamedTuple):
+    point: Point
+    values: dict[str, Any]
+    """The swept keys that apply to it."""
+    spec: RunSpec
+
+
+@dataclass(frozen=True)
+class SweepSpec:
+    base: Tree
+    """The keys of a run. They need not be a valid spec before a trial's values are added."""
+    settings: Settings
+
+    @classmethod
+    def from_dict(cls, data: object) -> "SweepSpec":
+        base, given = _split(data)
+        return cls(base, Settings.model_validate(given))
+
+    @classmethod
+    def from_json(cls, text: str) -> "SweepSpec":
+        return cls.from_dict(parse_json(text))
+
+    def to_json(self) -> str:
+        return json.dumps(self.base | {"sweep": self.settings.model_dump()}, default=_plain)
+
+    def candidate(self, point: Point) -> Candidate:
+        """Raises `SpecError` if the point gives no valid run."""
+        values = {key: axis.at(point[key]) for key, axis in self.settings.space.items()}
+        try:
+            tree = self._tree(values)
+            idle = self._idle_keys(tree)
+            for section, name in idle:
+                tree[section] = _without(tree[section], name)
+            spec = RunSpec.from_dict(tree)
+            if spec.min_workers > (pool := self.settings.pool_size or spec.min_workers):
+                advice = f"it must be at most sweep.pool_size, which is {pool}"
+                raise messages.refuse([messages.bad_value("min_workers", spec.min_workers, advice)])
+        except SpecError as error:
+            trial = ", ".join(f"{key} {messages.show(value)}" for key, value in values.items())
+            problems = [
+                (key, f"{text} (in the trial with {trial})") for key, text in error.problems
+            ]
+            raise messages.refuse(problems) from None
+        data, dropped = spec.to_dict(), set(map(join, idle))
+        values = {
+            key: reduce(dict.__getitem__, key.split("."), data)
+            for key in values
+            if key not in dropped
+        }
+        return Candidate(point, values, spec)
+
+    def candidates(self) -> list[Candidate]:
+        """The trials, validated, with equal ones merged.
+
+        For `bayesian`, whose trials are not known yet, these are the corners of the space.
+        """
+        found: dict[str, Candidate] = {}
+        for candidate in map(self.candidate, self._points()):
+            found.setdefault(json.dumps(candidate.values, sort_keys=True), candidate)
+            if len(found) == self.settings.trials and self.settings.strategy == "random":
+                break
+        self._check_every_key_applies()
+        return list(found.values())
+
+    def first_trial(self) -> RunSpec:
+        """It has the name and the files that all trials share."""
+        return self.candidate(next(self._points())).spec
+
+    def _points(self) -> Iterator[Point]:
+        settings = self.settings
+        if settings.strategy == "random" or grid_size(settings.space) > MAX_TRIALS:
+            most = _DRAWS_PER_TRIAL * (settings.trials or 1)
+            drawn = itertools.islice(draws(settings.space, settings.seed), most)
+            return _distinct(drawn)
+        return grid(settings.space)
+
+    def _tree(self, values: Mapping[str, object]) -> Tree:
+        settings, base = LAYOUT.settings(values), self.base
+        mode = base.get("mode")
+        named = mode.get("type") if isinstance(mode, dict) else None
+        if mode and named and not same_mode(named, settings.get(("mode", "type"), named)):
+            base = base | {"mode": _without(mode, "sync_freq")}  # its unit is that mode's own
+        return dict(LAYOUT.lay(base, settings))
+
+    def _idle_keys(self, tree: Tree) -> set[tuple[str, str]]:
+        """Those that are there for the other modes or solvers of the sweep."""
+        swept, idle = self.settings.space.keys(), set()
+        mode, solver = tree.get("mode"), tree.get("solver")
+        if swept & {"mode", "mode.type"} and isinstance(mode, dict):
+            own = MODES[mode_name(mode.get("type", "synchronous"))].model_fields
+            idle |= {("mode", key) for key in mode if key in MODE_KEYS and key not in own}
+        if swept & {"solver", "solver.type", "solver.lr_policy"} and isinstance(solver, dict):
+            idle |= {("solver", key) for key in idle_solver_keys(solver)}
+        return idle
+
+    def _check_every_key_applies(self) -> None:
+        space = self.settings.space
+        first = {key: axis.at(axis.corners[0]) for key, axis in space.items()}
+        kinds = space.keys() & {"mode", "mode.type", "solver", "solver.type", "solver.lr_policy"}
+        trees = (
+            self._tree(first | {key: space[key].at(position) for key, position in point.items()})
+            for point in grid({key: space[key] for key in kinds})
+        )
+        if unused := sorted(map(join, set.intersection(*map(self._idle_keys, trees)))):
+            raise messages.refuse([(key, f"{key} applies to none of the trials") for key in unused])
+
+
+SweepSource = SweepSpec | Mapping[str, object] | str | os.PathLike[str]
+
+
+def make_sweep(source: SweepSource, keys: Mapping[str, object]) -> SweepSpec:
+    """From a sweep file or the same data, with dotted keys overridden, and absolute paths."""
+    overrides = {SHORTCUTS.get(key, key): value for key, value in keys.items()}
+    if isinstance(source, SweepSpec):
+        return make_sweep(json.loads(source.to_json()), keys) if keys else source
+    if isinstance(source, Mapping):
+        return _resolve(source, overrides, Path())
+    data = read_document(source)
+    try:
+        return _resolve(data, overrides, Path(source).parent)
+    except SpecError as error:
+        raise messages.locate(error, os.fspath(source), elsewhere=overrides) from None
+
+
+_SWEEP_LAYOUT = Layout(Settings.model_fields, {"goal": Goal.model_fields})
+
+
+def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> SweepSpec:
+    base, given = _split(data)
+    own = {key for key in overrides if fold(key.partition(".")[0]) == "sweep"}
+    changes = _SWEEP_LAYOUT.settings({key.partition(".")[2]: overrides[key] for key in own})
+    # The space's keys hold dots, so each is replaced whole.
+    axes = {join(path[1:]): changes.pop(path) for path in list(changes) if path[0] == "space"}
+    if isinstance(given, Mapping):
+        given = _SWEEP_LAYOUT.lay(Settings._prepare(given), changes)
+        if axes and isinstance(space := given.get("space", {}), Mapping):
+            given["space"] = {**space, **axes}
+    settings = Settings.model_validate(given)
+    changes = LAYOUT.settings({key: overrides[key] for key in overrides.keys() - own})
+    if clashes := sorted(settings.space.keys() & set(map(join, changes))):
+        raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
+    sweep = SweepSpec(LAYOUT.override(base, changes), settings)
+    folders = {key: folder for key in ("model", "weights") if (key,) not in changes}
+    first = find_files(sweep.candidates()[0].spec, folders)
+    return SweepSpec(sweep.base | {"model": first.model, "weights": first.weights}, settings)
+
+
+def _split(data: object) -> tuple[Tree, object]:
+    """Into the keys of a run, and what stands under `sweep`."""
+    keys = respell(data, ["sweep"], "") if isinstance(data, Mapping) else {}
+    if "sweep" not in keys:
+        raise SpecError("a sweep is a run spec with one more key, sweep; that key is missing")
+    return LAYOUT.expand(_without(keys, "sweep")), keys["sweep"]
+
+
+def _distinct(points: Iterator[Point]) -> Iterator[Point]:
+    seen = set()
+    for point in points:
+        if (position := tuple(point.values())) not in seen:
+            seen.add(position)
+            yield point
+
+
+def _without(keys: Tree, name: str) -> Tree:
+    return {key: value for key, value in keys.items() if key != name}
+
+
+def _plain(value: object) -> object:
+    """What the SDK takes and JSON lacks, as `params` would deliver it."""
+    return RunSpec(model="-", params={"value": value}).params["value"]

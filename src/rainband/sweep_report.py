@@ -1,0 +1,101 @@
+"""A sweep's trials as a table for the terminal, and as one for a spreadsheet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rainband.records import SweepInfo, Trial
+from rainband.text import abridged, printable, table
+
+TRIALS, BEST = "trials.csv", "best"
+STATE = ".rainband/sweep"
+"""The embedded cluster's, which is kept until the results have been written."""
+_STATES = ("completed", "running", "queued", "paused", "stopped", "failed")
+# What a spreadsheet would take for a formula, or turn into a number, a date or a truth value.
+_NOT_TEXT = re.compile(
+    r"\s*[=+\-@].*|[\t\r].*|\d[\d\s.,:/%e+-]*|true|false", re.DOTALL | re.IGNORECASE
+)
+
+
+def holds_sweep(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (TRIALS, BEST, STATE))
+
+
+def tally(sweep: SweepInfo) -> str:
+    return ", ".join(
+        f"{sweep.counts[state]:,} {state}" for state in _STATES if state in sweep.counts
+    )
+
+
+def describe(trial: Trial) -> str:
+    return ", ".join(f"{key} {_shown(value)}" for key, value in trial.values.items())
+
+
+def ranking(sweep: SweepInfo, most: int | None = None) -> str:
+    """With `most`, only so many trials: those that are running, and then the best."""
+    keys = list(sweep.spec["sweep"]["space"])
+    kept = {t.number for t in sorted(sweep.trials, key=lambda t: t.state != "running")[:most]}
+    rows = [
+        [
+            "" if trial.score is None else str(rank),
+            str(trial.number),
+            trial.state,
+            "" if trial.score is None else f"{trial.score:.4g}",
+            *(abridged(_shown(trial.values.get(key, "")), 24) for key in keys),
+            f"{trial.steps:,}/{trial.total_steps:,}" if trial.total_steps else "",
+            trial.run_name or "",
+            abridged(trial.failure or ""),
+        ]
+        for rank, trial in enumerate(sweep.trials, 1)
+        if trial.number in kept
+    ]
+    return table(["rank", "trial", "state", sweep.metric, *keys, "steps", "run", ""], rows)
+
+
+def verdict(sweep: SweepInfo) -> str:
+    lines = [f"{sweep.name} {sweep.state}: {tally(sweep)}"]
+    if best := sweep.best:
+        lines.append(
+            f"best: trial {best.number}, {sweep.metric} {best.score:.4g}: {describe(best)}"
+        )
+    elif "completed" in sweep.counts:
+        known = ", ".join(_metrics(sweep.trials)) or "only the training loss"
+        lines.append(f"no trial has a finite {sweep.metric}; they report {known}")
+    return printable("\n".join(lines))
+
+
+def trials_csv(sweep: SweepInfo) -> bytes:
+    keys = list(sweep.spec["sweep"]["space"])
+    others = [name for name in _metrics(sweep.trials) if name != sweep.metric]
+    heads = ["rank", "trial", "state", *keys, sweep.metric, *others]
+    rows: list[Sequence[object]] = [[*heads, "steps", "seconds", "run", "failure"]]
+    rows += (
+        [
+            *(None if trial.score is None else rank, trial.number, trial.state),
+            *map(trial.values.get, keys),
+            *(trial.score, *map(trial.eval.get, others)),
+            *(trial.steps, round(trial.seconds, 3), trial.run_name, trial.failure),
+        ]
+        for rank, trial in enumerate(sweep.trials, 1)
+    )
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_cell, row) for row in rows)
+    # Without the mark, Excel reads the file in the system's code page.
+    return text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig", "replace")
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return f"'{value}" if _NOT_TEXT.fullmatch(value) else value
+    return value if value is None else _shown(value)
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _metrics(trials: Sequence[Trial]) -> list[str]:
+    return sorted({name for trial in trials for name in trial.eval})

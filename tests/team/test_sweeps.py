@@ -1,0 +1,167 @@
+"""Sweeps on a real cluster."""
+
+import csv
+import json
+import signal
+import subprocess
+
+import pytest
+import safetensors.torch
+import torch
+
+import rainband
+from tests.support.commands import SCRIPTS, write_model
+from tests.support.waiting import wait_for
+
+MODEL = """
+import os, time
+
+def compute_loss(model, batch, params):
+    while os.path.exists(params.get("brake", "")):
+        time.sleep(0.01)
+    if os.path.exists(params.get("curse", "")):
+        raise ValueError("cursed")
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+"""
+GRID = {"goal": "loss", "space": {"solver.lr": [0.3, 0.1, 0.01], "batch_size": [16, 32]}}
+
+
+@pytest.fixture
+def brake(tmp_path):
+    """Trials wait for as long as this file exists."""
+    yield tmp_path / "brake"
+    (tmp_path / "brake").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def write_sweep(client, tmp_path, brake):
+    def write_sweep(sweep=GRID, **keys):
+        keys = {"model": "model.py", "params": {"brake": str(brake)}, "sweep": sweep} | keys
+        (tmp_path / "sweep.json").write_text(json.dumps(keys))
+        return tmp_path / "sweep.json"
+
+    write_model(tmp_path, MODEL)
+    yield write_sweep
+    for info in client.sweeps():
+        if info.is_active:
+            client.find_sweep(info.id).stop()
+
+
+def read_trials(out):
+    with (out / "trials.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_grid_gives_the_same_figures_in_all_four_ways(write_sweep, cli, tmp_path):
+    write_sweep(workers=2, deterministic=True)
+    tables = []
+    for execution in ("sequential", "simultaneous"):
+        command = f"sweep sweep.json --set sweep.execution={execution}"
+        assert "completed: 6 completed\nbest: trial" in cli(f"{command} --out {execution}").out
+        job = cli(f"{command} --detach").out.strip()
+        assert cli(f"sweeps watch {job}").status == 0
+        assert cli(f"sweeps export {job} --out {job}").status == 0
+        tables += [read_trials(tmp_path / out) for out in (execution, job)]
+    columns = ("trial", "solver.lr", "batch_size", "loss", "steps")
+    first, *others = ([[row[name] for name in columns] for row in table] for table in tables)
+    assert others == [first] * 3
+    losses = [float(row["loss"]) for row in tables[0]]
+    assert (len(set(losses)), losses) == (6, sorted(losses))
+
+    best = tmp_path / "sequential" / "best"
+    assert cli(f"train {best}/spec.yaml --out again").status == 0
+    weights = [
+        safetensors.torch.load_file(out / "model.safetensors") for out in (best, tmp_path / "again")
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert "already holds a sweep" in cli("sweep sweep.json --out sequential").err
+
+
+def test_on_two_workers_two_run_and_the_rest_outlast_a_coordinator_restart(
+    write_sweep, rig, client, cli, brake
+):
+    for name in ("worker-2", "worker-3"):
+        client.drain(name)
+    brake.touch()
+    sweep = client.sweep(write_sweep())
+    wait_for(lambda: sweep.info().counts == {"running": 2, "queued": 4})
+    assert "2 running, 4 queued" in cli(f"sweeps show {sweep.name}").out
+    rig.end("coordinator")
+    rig.await_whole()
+    assert sweep.info().counts == {"running": 2, "queued": 4}
+    assert sum(node.drained for node in client.nodes()) == 2
+    brake.unlink()
+    assert sweep.wait(90).counts == {"completed": 6}
+    assert sum(run.sweep_id == sweep.id for run in client.runs()) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "workers", "held"),
+    [({"execution": "sequential"}, 3, [3]), ({}, 2, [2, 2]), ({"pool_size": 3}, 4, [3])],
+)
+def test_trials_hold_what_they_ask_for_within_the_pool(
+    write_sweep, client, brake, settings, workers, held
+):
+    brake.touch()
+    sweep = client.sweep(write_sweep(GRID | settings, workers=workers))
+    wait_for(lambda: sweep.info().counts.get("running") == len(held))
+    wait_for(
+        lambda: [len(run.workers) for run in client.runs(states=["running", "queued"])] == held
+    )
+
+
+def test_trials_fail_stop_and_restart_singly(write_sweep, rig, client, cli, brake, tmp_path):
+    (curse := tmp_path / "curse").touch()
+    brake.touch()
+    space = {"params.curse": [str(curse), "b", "c"]}
+    sweep = client.sweep(write_sweep({"execution": "sequential", "space": space}, name="singly"))
+    assert cli("sweeps stop singly --trial 3").out == "trial 3 is stopping\n"
+    assert "stop it first" in cli("sweeps restart singly 2").err
+    assert "stop it first" in cli("sweeps delete singly").err
+    brake.unlink()
+    done = sweep.wait(90)
+    assert [(t.number, t.state) for t in done.trials] == [
+        (2, "completed"),
+        (1, "failed"),
+        (3, "stopped"),
+    ]
+    assert (done.state, done.trials[1].failure) == ("completed", "ValueError: cursed")
+
+    curse.unlink()
+    assert cli("sweeps restart singly 1").status == 0
+    client.run("singly-2").delete()
+    trials = {trial.number: trial for trial in sweep.wait(90).trials}
+    assert (trials[1].run_name, trials[1].score) == ("singly-1.2", trials[2].score)
+    assert sweep.export(tmp_path / "out").best.number == 1
+    assert "has no trial 9" in cli("sweeps restart singly 9").err
+    assert cli("sweeps delete singly").status == 0
+    assert not [run for run in client.runs() if run.sweep_id == sweep.id]
+    assert not list(rig.cluster.state.rglob(sweep.id))
+    with pytest.raises(rainband.NotFoundError):
+        sweep.info()
+
+
+def test_a_bayesian_sweep_tries_nothing_twice_and_ends_with_its_space(write_sweep, cli):
+    space = {"solver.lr": [0.3, 0.01], "epochs": {"low": 1, "high": 2}}
+    write_sweep({"strategy": "bayesian", "trials": 6, "goal": "acc", "space": space}, name="tpe")
+    assert "no trial has a finite acc; they report loss" in cli("sweep sweep.json").out
+    trials = cli("sweeps show tpe --json").json["trials"]
+    assert sorted(tuple(t["values"].values()) for t in trials) == [
+        (0.01, 1),
+        (0.01, 2),
+        (0.3, 1),
+        (0.3, 2),
+    ]
+
+
+def test_ctrl_c_stops_an_embedded_sweep_and_keeps_its_results(write_sweep, tmp_path, monkeypatch):
+    write_sweep({"execution": "sequential", "space": {"epochs": [1, 1_000_000, 2]}})
+    monkeypatch.delenv("RAINBAND_ADDRESS")
+    command = [SCRIPTS / "rainband", "sweep", "sweep.json", "--out", "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("trial 2 running"))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    states = {row["trial"]: row["state"] for row in read_trials(tmp_path / "out")}
+    assert states == {"1": "completed", "2": "stopped", "3": "stopped"}
+    assert (tmp_path / "out" / "best" / "model.safetensors").exists()

@@ -1,0 +1,155 @@
+"""`rainband convert`."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from rainband import RunSpec
+from rainband.cli import main
+
+CAFFE = """
+net: "a, b: {c}.prototxt"  # the network: 0,5 of it
+test_state { stage: "one" }  test_state: { stage: 'two' }
+net_param { layer { type: "ReLU" top: "x" } }
+test_iter: 50
+test_iter: 7
+test_interval: 200
+base_lr: 2e-2
+momentum: 0.8
+weight_decay: 0.001
+lr_policy: "multistep"
+gamma: 0.5
+power: 3
+stepvalue: [300, 600]
+max_iter: 1000
+snapshot: 250
+clip_gradients: 4
+random_seed: 11
+iter_size: 2
+solver_mode: GPU
+"""
+
+
+@pytest.fixture
+def convert(tmp_path, capsys):
+    def convert(name, content, *flags, encoding="utf-8"):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        with pytest.raises(SystemExit) as exit_:
+            main(["convert", str(tmp_path / name), *flags])
+        out, err = capsys.readouterr()
+        assert (exit_.value.code, bool(out)) in ((0, True), (2, False))
+        return yaml.safe_load(out), err
+
+    return convert
+
+
+def left_out(remarks):
+    return {name for names in re.findall(r"left out (.*?):", remarks) for name in names.split(", ")}
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("s.prototxt", "utf-8"), ("s.txt", "utf-16")])
+def test_a_caffe_solver_becomes_a_spec_and_all_else_is_named(convert, name, encoding):
+    keys, remarks = convert(name, CAFFE.replace("\n", "\r\n"), "--model", "m.py", encoding=encoding)
+    solver = {"type": "sgd", "lr": 0.02, "momentum": 0.8, "weight_decay": 0.001, "clip_norm": 4}
+    assert keys == {
+        "model": "m.py",
+        "solver": solver | {"lr_policy": "multistep", "gamma": 0.5, "step_values": [300, 600]},
+        "max_steps": 1000,
+        "eval": {"interval": 200, "batches": 50},
+        "checkpoint": {"interval": 250},
+        "seed": 11,
+    }
+    assert [RunSpec(**keys).solver.rate_factor(t, 1000) for t in (0, 500, 999)] == [1, 0.5, 0.25]
+    assert left_out(remarks) == {
+        "net",
+        "test_state",
+        "net_param",
+        "power",
+        "iter_size",
+        "solver_mode",
+    }
+    assert re.findall(r"approximated (\w+)", remarks) == ["momentum", "test_iter"]
+
+
+@pytest.mark.parametrize(
+    ("text", "solver"),
+    [
+        ("random_seed: -1 clip_gradients: -1 snapshot: 0", {"type": "sgd", "momentum": 0}),
+        ("solver_type: NESTEROV momentum: 0.7", {"type": "nesterov", "momentum": 0.7}),
+        ('type: "Nesterov"', {"type": "sgd", "momentum": 0}),
+        ('type: "Adam" momentum: 0.8', {"type": "adam", "betas": [0.8, 0.999], "eps": 1e-8}),
+        (
+            'type: "AdaDelta" momentum: 0.9 delta: 1e-6',
+            {"type": "adadelta", "decay": 0.9, "eps": 1e-6},
+        ),
+        ('type: "RMSProp" momentum: 0', {"type": "rmsprop", "decay": 0.99, "eps": 1e-8}),
+        ("solver_type: 2", {"type": "adagrad", "eps": 1e-8}),
+        ('regularization_type: "L1" weight_decay: 1', {"type": "sgd", "momentum": 0}),
+    ],
+)
+def test_each_caffe_solver_gets_caffes_defaults(convert, text, solver):
+    keys, _ = convert("s.prototxt", f"base_lr: 0.5 {text}")
+    assert keys == {"solver": solver | {"lr": 0.5, "lr_policy": "fixed"}}
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "dropped"),
+    [
+        ({"type": "ELASTIC", "alpha": 0.3, "syncFreq": 10}, ("elastic", 0.3, 10), set()),
+        ({"Mode": {"TYPE": "elastic", "syncfreq": "4", "damping": 1}}, ("elastic", 4), {"damping"}),
+        ({"optimizer": {"mode": "DOWNPOUR", "maxEpochs": 5}}, ("downpour",), {"maxEpochs"}),
+        ("type: DOWNPOUR\nsyncFreq: 3\ndamping: 0.1", ("downpour",), {"syncFreq", "damping"}),
+        ({"syncFreq": 2, "alpha": 0}, ("synchronous", 2), {"alpha"}),
+    ],
+)
+def test_a_sas_mode(convert, content, mode, dropped):
+    keys, remarks = convert("mode.yaml", content)
+    assert (list(keys), tuple(keys["mode"].values()), left_out(remarks)) == (
+        ["mode"],
+        mode,
+        dropped,
+    )
+
+
+def test_a_deeplearning4j_master_keeps_its_own_defaults(convert):
+    given = {
+        "numWorkers": 3,
+        "prefetchNumBatches": 0,
+        "repartition": "Always",
+        "storageLevel": None,
+    }
+    keys, remarks = convert("master.json", given)
+    mode = {"type": "averaging", "sync_freq": 5, "save_updater": False}
+    assert keys == {"mode": mode, "workers": 3, "batch_size": 16, "prefetch": 0}
+    assert left_out(remarks) == {"repartition", "storageLevel"}
+    keys, remarks = convert("master.yaml", "---\naveragingFrequency: 2\nnumWorkers: null\n")
+    assert (keys["mode"]["sync_freq"], left_out(remarks)) == (2, {"numWorkers"})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        (
+            "s.prototxt",
+            "base_lr: 1\nmomentum: 0,9",
+            "line 2: momentum is 0,9; a number takes a point",
+        ),
+        ("s.prototxt", "base_lr: 1\nbase_lr: 2", 'multiple "base_lr" fields'),
+        ("s.prototxt", "base_lr: fast", "not a valid Caffe solver"),
+        ("s.prototxt", 'name: "LeNet" layer { }', "not a network"),
+        ("s.prototxt", 'base_lr: 1 lr_policy: "plateau"', 'solver.lr_policy is "plateau"'),
+        ("s.prototxt", 'base_lr: 1 lr_policy: "step" gamma: 0.1', "solver.step_size is missing"),
+        ("m.json", '{"type": "ELASTIC", "alpha": 3}', "mode.alpha is 3"),
+        ("m.json", '{"syncFreq": 1, "syncfreq": 2}', "given twice"),
+        ("m.json", '{"colour": "red"}', "this is not a SAS mode"),
+        ("m.json", "", "this is not a SAS mode"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(convert, name, text, message):
+    keys, error = convert(name, text)
+    assert keys is None
+    assert f"{name}: " in error
+    assert message in error
