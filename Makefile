@@ -18,6 +18,10 @@ REQUIRE_GPU = $(PYTHON) -c 'import torch, sys; sys.exit(not torch.cuda.is_availa
 require = missing=$$(for name in $(1); do command -v $$name >/dev/null || printf ' %s' $$name; done); \
 	test -z "$$missing" || { echo "This needs programs that are not on PATH:$$missing" >&2; exit 1; }
 
+# docs/deploy.md says where they come from.
+DEPLOY_PROGRAMS := ip tc nft nsenter dockerd docker docker-compose debootstrap \
+	etcd kube-apiserver kube-controller-manager kubectl helm munged slurmctld slurmd sbatch
+
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse)
 
@@ -32,7 +36,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
 	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
-	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol
+	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol test-deploy
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -60,6 +64,10 @@ test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and com
 test-protocol: $(INSTALLED) ## Lint the protos, and call a cluster through reflection; needs buf and grpcurl
 	@$(call require,buf grpcurl)
 	$(BIN)/pytest tests/protocol_tools $(ARGS)
+
+test-deploy: $(INSTALLED) ## Run the images, Compose, the chart, Slurm and partitions for real; needs root
+	@$(call require,$(DEPLOY_PROGRAMS))
+	$(BIN)/pytest tests/deploy $(ARGS)
 
 test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
 	@$(REQUIRE_GPU)

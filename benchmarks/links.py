@@ -28,9 +28,9 @@ def available() -> bool:
 
 
 @contextmanager
-def network(count: int, rate: str = "1gbit") -> Iterator[list[Host]]:
+def network(count: int, rate: str = "1gbit", name: str = "rainband") -> Iterator[list[Host]]:
     """The switch is in a namespace too, so nothing is connected to the machine's own network."""
-    switch = f"rainband-{os.getpid()}"
+    switch = f"{name}-{os.getpid()}"
     hosts = [Host(f"{switch}-{number}", f"10.74.70.{number + 1}") for number in range(count)]
     with ExitStack() as stack:
         for namespace in (switch, *(host.namespace for host in hosts)):

@@ -39,6 +39,7 @@ class Attachment:
         self._node = node
         self._report = report
         self._obey = obey
+        self.is_attached = False
         self._wake = threading.Event()
         self._closed = threading.Event()
 
@@ -63,7 +64,7 @@ class Attachment:
             try:
                 for count, response in enumerate(stub.Attach(self._requests(ended))):
                     if count == 0:
-                        complaint = None
+                        complaint, self.is_attached = None, True
                         log.info("attached", node=self._node.name)
                     self._obey(response)
             except grpc.RpcError as failure:
@@ -74,6 +75,7 @@ class Attachment:
                     complaint = str(error)
                     log.warning("not attached; trying again", reason=complaint)
             finally:
+                self.is_attached = False
                 ended.set()
             if not self._closed.is_set():
                 await_reconnection(self._channel)

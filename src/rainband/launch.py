@@ -1,6 +1,7 @@
 """Sees one run through on behalf of `train`: starts it, follows it, and fills its folder."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -36,7 +37,7 @@ class Launch:
         self._sequence = 0
         self._since = 0.0
 
-    def embedded(self) -> RunInfo:
+    def embedded(self, tensorboard: str | os.PathLike[str] | None) -> RunInfo:
         spec, folder = self._submission.spec, self._folder
         self._since = time.time()  # the cluster shares our clock, so this is where its news starts
         if self._bookmark is None:
@@ -48,6 +49,7 @@ class Launch:
                     spec.shards or 1,
                     folder.cluster_state,
                     gpus_per_worker=spec.gpus_per_worker,
+                    tensorboard=tensorboard,
                     on_notice=self._say,
                 ) as cluster,
                 cluster.client() as client,
@@ -102,6 +104,8 @@ class Launch:
                 f"{Path(submission.spec.model).name} or a neighbour has changed, but a resumed "
                 "run keeps the code that it started with"
             )
+        if address:  # what happened before is in `rainband logs`
+            self._sequence = max((event.sequence for event in run.logs(tail=1)), default=0)
         if run.last_seen.state in ("paused", "failed"):
             run.resume()
         self._say(f"resuming {run.name} from step {run.last_seen.steps:,}")

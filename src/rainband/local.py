@@ -33,7 +33,8 @@ class LocalCluster:
     it is temporary. A service that dies is started again unless `restart` is false, and
     `on_notice` is told either way, from another thread. Nothing outlives this process.
     Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0. By default the
-    coordinator has a free `port` and a random `token`. `weights_dir` is its `--weights-dir`.
+    coordinator has a free `port` and a random `token`. `weights_dir` and `tensorboard` are its
+    flags of those names.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class LocalCluster:
         port: int = 0,
         token: str | None = None,
         weights_dir: str | os.PathLike[str] | None = None,
+        tensorboard: str | os.PathLike[str] | None = None,
         restart: bool = True,
         start_timeout: float = 120.0,
         on_notice: Callable[[str], None] | None = None,
@@ -66,8 +68,9 @@ class LocalCluster:
         self._cwd = Path.cwd()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
         self._environment = inherited | {"RAINBAND_TOKEN": self.token}
-        if weights_dir:
-            self._environment["RAINBAND_WEIGHTS_DIR"] = os.fspath(weights_dir)
+        for name, folder in (("WEIGHTS_DIR", weights_dir), ("TENSORBOARD", tensorboard)):
+            if folder:
+                self._environment[f"RAINBAND_{name}"] = os.fspath(folder)
         try:
             if state is None:
                 state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))

@@ -97,13 +97,14 @@ def never_left(error: grpc.RpcError) -> bool:
 def _link_fault(details: str) -> str:
     """gRPC's account of a failed connection, cut down to its cause."""
     lowered = details.lower()
+    closed = _HUNG_UP if "failed to connect" in lowered else "the connection was lost"
     for sign, cause in (
         ("connection refused", "connection refused"),
         ("resolv", "the host name does not resolve"),
         ("certificate_required", _HUNG_UP),
         ("certificate", "the TLS certificate was not accepted; check --tls-ca and the host name"),
         ("handshake", "the TLS handshake failed; both sides need matching TLS settings"),
-        *((sign, _HUNG_UP) for sign in ("closed", "reset by peer", "broken pipe")),
+        *((sign, closed) for sign in ("closed", "reset by peer", "broken pipe")),
         ("deadline", "no answer in time"),
     ):
         if sign in lowered:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -89,11 +90,12 @@ class PlainLines:
 
     def _show_reason(self, run: RunInfo) -> None:
         # A reason is printed when it changes, but one that comes and goes is not news each time.
-        if not run.reason:
+        reason = re.sub(r" for \d+ s$", "", run.reason)  # nor is each second of a wait
+        if not reason:
             if self._clock() >= self._reason_due:
                 self._reason = ""
-        elif run.is_active and run.reason != self._reason:
-            self._reason, self._reason_due = run.reason, self._clock() + LINE_SECONDS
+        elif run.is_active and reason != self._reason:
+            self._reason, self._reason_due = reason, self._clock() + LINE_SECONDS
             self._write(printable(run.reason))
 
     def _show_steps(self, run: RunInfo) -> None:

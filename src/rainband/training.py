@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from rainband.errors import SpecError
+from rainband.extras import require_extra
 from rainband.interrupts import interruptible
 from rainband.launch import Launch
 from rainband.model_state import read_state_dict
@@ -30,6 +31,7 @@ def train(
     security: Security | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    tensorboard: str | os.PathLike[str] | None = None,
     progress: bool | Listener = True,
     **keys: object,
 ) -> RunResult:
@@ -38,7 +40,8 @@ def train(
     `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. Without `address`
     or `RAINBAND_ADDRESS`, the run gets an embedded cluster. With one, `security` takes the place
     of the `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables. `progress` is whether to report on
-    standard error, or a function to call with each event instead.
+    standard error, or a function to call with each event instead. An embedded cluster writes event
+    files in the folder `tensorboard`.
 
     A failed run raises `RunFailedError`. Ctrl-C and SIGTERM raise `KeyboardInterrupt`, once an
     embedded run has been saved in `out`; `resume=True` continues it.
@@ -49,6 +52,10 @@ def train(
         raise SpecError("resume needs out, the folder of the run to continue")
     submission = Submission.prepare(make_spec(model_or_spec, keys))
     address = address or os.environ.get("RAINBAND_ADDRESS") or None
+    if tensorboard and address:
+        raise SpecError("on a standing cluster, --tensorboard is a flag of the coordinator")
+    if tensorboard:
+        require_extra("tensorboard", "--tensorboard")
 
     with contextlib.ExitStack() as unless_kept, contextlib.ExitStack() as stack:
         stack.enter_context(interruptible())
@@ -63,7 +70,7 @@ def train(
         if progress is True:
             progress = stack.enter_context(display(sys.stderr))
         launch = Launch(submission, folder, bookmark, progress or None, keep=out is not None)
-        info = launch.on_cluster(address, security) if address else launch.embedded()
+        info = launch.on_cluster(address, security) if address else launch.embedded(tensorboard)
         unless_kept.pop_all()
 
     load = partial(read_state_dict, folder.path.absolute() / MODEL)

@@ -71,6 +71,17 @@ def test_a_restarted_coordinator_keeps_the_placement_while_its_nodes_return():
     assert not run.shards
 
 
+def test_after_a_restart_of_everything_a_run_is_placed_once_a_worker_is_back():
+    run = make_run(shards=2)
+    start(run, workers=1, servers=2)
+    cluster = Cluster([run], now=0)
+    for name in ("s0", "s1", "w0"):
+        cluster.attach(Node(f"new-{name}", name, name == "w0", memory=10**9), 0)
+        run.restore = run.saved
+        cluster.reconcile(0)
+    assert [shard.node for shard in run.shards] == ["new-s0", "new-s1"]
+
+
 @pytest.mark.parametrize(("progress", "state"), [(0, State.FAILED), (1, State.RUNNING)])
 def test_failures_end_a_run_only_if_it_gets_no_further_between_them(progress, state):
     run = make_run()

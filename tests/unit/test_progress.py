@@ -31,6 +31,8 @@ def test_plain_progress_is_paced_but_the_end_always_shows():
 def test_a_reason_is_told_once():
     waiting = at(0, 0, state="queued", reason="waiting for 2 workers")
     assert lines_for((0, waiting), (9, waiting)) == ["waiting for 2 workers"]
+    slow = [(n, at(0, 0, reason=f"a has been busy with batch 3 for {n} s")) for n in (10, 20)]
+    assert lines_for(*slow) == ["a has been busy with batch 3 for 10 s"]
 
 
 def test_notices_evaluations_and_output_become_lines():

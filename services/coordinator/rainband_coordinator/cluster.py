@@ -108,7 +108,8 @@ class Cluster:
             run.reason = run.reason or "waiting for a worker to build the model and open the data"
         elif run.restore is None or now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
-        elif run.seats:
+        # After everything has restarted, old seats would have it settle for the first server back.
+        elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
             servers = [
                 n for n in self.nodes.values() if not n.is_worker and n.connected and n.takes_work
             ]

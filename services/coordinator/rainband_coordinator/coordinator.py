@@ -9,7 +9,7 @@ import itertools
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import structlog
 
@@ -51,6 +51,8 @@ class Coordinator:
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(
             node_pb2.AttachResponse
         )
+        self.on_points: Callable[[Run, list[Point]], None] = lambda run, points: None
+        """Gets each measurement once."""
         self.reassigned = Signal()
         self.progressed = Signal()
         self._blueprints: dict[str, run_pb2.Blueprint] = {}
@@ -95,11 +97,14 @@ class Coordinator:
         """Stores measurements and output. They are dropped if the disk will not take them."""
         try:
             with self.database.transaction():
-                for point in points:
-                    if self.database.history.add_point(run.id, point) and point.kind == "eval":
-                        event = Event(run.id, "eval", step=point.step, values=point.values)
-                        self.database.history.add_events([event])
-                self.database.history.add_events(events)
+                fresh = [p for p in points if self.database.history.add_point(run.id, p)]
+                evaluations = (
+                    Event(run.id, "eval", step=p.step, values=p.values)
+                    for p in fresh
+                    if p.kind == "eval"
+                )
+                self.database.history.add_events([*evaluations, *events])
+            self.on_points(run, fresh)
         except sqlite3.OperationalError as error:
             self._cannot_store(error)
         self.progressed.fire()

@@ -1,8 +1,9 @@
 """The `rainband-coordinator` command."""
 
 import asyncio
+from concurrent.futures import wait
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import grpc
 import structlog
@@ -12,6 +13,8 @@ from rainband import service
 from rainband.address import Address
 from rainband.credentials import ListenerFlags
 from rainband.discovery import announce_async
+from rainband.extras import require_extra
+from rainband.monitoring import MonitoringFlags
 from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
@@ -46,18 +49,34 @@ def serve(
             help="A folder whose files runs may start from, as weights: coordinator:PATH.",
         ),
     ] = None,
+    tensorboard: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="RAINBAND_TENSORBOARD",
+            metavar="DIR",
+            help="Write TensorBoard event files there.",
+        ),
+    ] = None,
+    monitoring: MonitoringFlags,
     credentials: ListenerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
-    security, shelf = credentials.security(), Shelf(weights_dir)
+    security, address = credentials.security(), Address.parse(listen)
     if tethered:
         service.exit_with_launcher()
-    asyncio.run(_serve(Address.parse(listen), state, shelf, security.with_token()))
+    coordinator = Coordinator(StateFolder(state), Shelf(weights_dir))
+    if tensorboard:
+        require_extra("tensorboard", "--tensorboard")
+        from rainband_coordinator.tensorboard_log import TensorBoardLog
+
+        coordinator.on_points = TensorBoardLog(tensorboard).add
+    asyncio.run(_serve(coordinator, address, security.with_token(), monitoring))
 
 
-async def _serve(listen: Address, state: Path, shelf: Shelf, security: Security) -> None:
-    coordinator = Coordinator(StateFolder(state), shelf)
+async def _serve(
+    coordinator: Coordinator, listen: Address, security: Security, monitoring: MonitoringFlags
+) -> None:
     server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
     add_ControlServiceServicer_to_server(ControlService(coordinator), server)
     add_NodeServiceServicer_to_server(NodeService(coordinator), server)
@@ -65,7 +84,8 @@ async def _serve(listen: Address, state: Path, shelf: Shelf, security: Security)
     await announce_async(server, *(f"rainband.v1.{s}Service" for s in ("Control", "Node", "Sweep")))
     address = bind(server, listen, security)
     await server.start()
-    log.info("listening", address=str(address), state=str(state))
+    log.info("listening", address=str(address), state=str(coordinator.folder.root))
+    _monitor(coordinator, monitoring)
     clock = asyncio.gather(coordinator.keep_time(), conduct(coordinator))
     loop = asyncio.get_running_loop()
     service.on_shutdown(lambda: loop.call_soon_threadsafe(clock.cancel))
@@ -78,6 +98,23 @@ async def _serve(listen: Address, state: Path, shelf: Shelf, security: Security)
         # gRPC prints a traceback for each call that is still winding up when the loop closes.
         if calls := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(calls, timeout=1)
+
+
+def _monitor(coordinator: Coordinator, monitoring: MonitoringFlags) -> None:
+    """Scrapes and probes come in threads, and are answered on the loop, which owns all state."""
+    loop = asyncio.get_running_loop()
+
+    async def collect() -> list[Any]:
+        from rainband_coordinator import metrics
+
+        return list(metrics.collect(coordinator))
+
+    def is_responsive() -> bool:
+        return bool(wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], 3).done)
+
+    monitoring.serve(
+        lambda: asyncio.run_coroutine_threadsafe(collect(), loop).result(), is_responsive
+    )
 
 
 def main() -> None:

@@ -159,7 +159,9 @@ class Leader(Host):
     def _until(self, caller: Caller, ask: Callable[[], T | None]) -> T:
         self._flush()
         while self._admit(caller) and not (answer := ask()):
+            began = time.perf_counter()
             self.lock.wait(min(self._sequencer.patience(caller.session), POLL_SECONDS))
+            self.meter.waiting_seconds += time.perf_counter() - began
         assert answer
         return answer
 

@@ -9,6 +9,7 @@ from rainband import service
 from rainband.address import Address
 from rainband.credentials import ListenerFlags
 from rainband.machine import ask_for_huge_pages
+from rainband.monitoring import MonitoringFlags
 
 
 def serve(
@@ -24,6 +25,7 @@ def serve(
         ),
     ] = None,
     name: service.NameFlag = None,
+    monitoring: MonitoringFlags,
     credentials: ListenerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
@@ -39,7 +41,7 @@ def serve(
 
     server = Server(*addresses, advertise, name, security)
     service.on_shutdown(server.leave)
-    server.run()
+    server.run(monitoring)
     os._exit(0)  # tearing torch down is slow, and some of what it imports prints meanwhile
 
 

@@ -8,6 +8,8 @@ from rainband.v1 import run_pb2
 class Meter:
     def __init__(self) -> None:
         self.applying_seconds = 0.0
+        self.waiting_seconds = 0.0
+        """Of workers that asked for work, or to exchange. On shard 0."""
         self.bytes_in = self.bytes_out = 0
         self.staleness: Counter[int] = Counter()
         """Accepted pushes, by how many updates old they were. On shard 0."""

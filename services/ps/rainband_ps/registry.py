@@ -9,6 +9,7 @@ from rainband.v1.shard_pb2 import Hello
 from rainband_ps.follower import Follower
 from rainband_ps.host import Host, Surroundings
 from rainband_ps.leader import Leader
+from rainband_ps.meter import Meter
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""
@@ -45,6 +46,9 @@ class Registry:
 
     def report(self, first: bool) -> node_pb2.AttachRequest:
         return node_pb2.AttachRequest(shards=[host.report(first) for host in self._hosts.values()])
+
+    def meters(self) -> dict[str, Meter]:
+        return {run: host.meter for run, host in self._hosts.items()}
 
     def is_empty(self, timeout: float) -> bool:
         with self._changed:

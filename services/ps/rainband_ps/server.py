@@ -11,10 +11,12 @@ from rainband.address import Address, reachable_host
 from rainband.attachment import Attachment
 from rainband.discovery import announce
 from rainband.machine import describe_node, keep_freed_memory
+from rainband.monitoring import MonitoringFlags
 from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER
+from rainband_ps import metrics
 from rainband_ps.host import Surroundings
 from rainband_ps.registry import Registry
 from rainband_ps.servicer import RequireToken, ShardServicer
@@ -57,12 +59,15 @@ class Server:
             coordinator, security, self._node, self._report, self._registry.obey
         )
 
-    def run(self) -> None:
+    def run(self, monitoring: MonitoringFlags) -> None:
         # torch.optim would import this at the first step, and hold up heartbeats for seconds.
         importlib.import_module("torch._dynamo")
         gc.freeze()  # so that a collection need not walk all of torch
         self._server.start()
         log.info("listening", address=self._node.address)
+        monitoring.serve(
+            lambda: metrics.collect(self._registry.meters()), lambda: self._attachment.is_attached
+        )
         try:
             self._attachment.run()
         finally:

@@ -51,6 +51,16 @@ class Agent:
         self._last_exit: pb.TrainerExit | None = None
         self._leaving = False
         self._output = OutputBuffer()
+        self.outcomes = {"left": 0, "failed": 0}
+        """How its trainers have ended."""
+
+    @property
+    def is_attached(self) -> bool:
+        return self._attachment.is_attached
+
+    @property
+    def is_busy(self) -> bool:
+        return self._assignment is not None
 
     def run(self) -> None:
         threading.Thread(target=self._serve, daemon=True).start()
@@ -81,7 +91,9 @@ class Agent:
                     outcome = self._train(seat)
                 except (RainbandError, OSError) as error:
                     outcome = pb.TrainerExit(failure=Failure(message=str(error)))
-                if outcome.HasField("failure") and self._order_for(seat):
+                failed = outcome.HasField("failure") and self._order_for(seat)
+                self.outcomes["failed" if failed else "left"] += 1
+                if failed:
                     log.warning("trainer failed", run=seat.run_id, reason=outcome.failure.message)
                 outcome.run_id, outcome.seat = seat.run_id, seat.seat
                 self._output.end_line()

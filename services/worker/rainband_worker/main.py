@@ -9,6 +9,8 @@ from rainband import service
 from rainband.address import Address
 from rainband.credentials import CallerFlags
 from rainband.gpus import choose_device
+from rainband.monitoring import MonitoringFlags
+from rainband_worker import metrics
 from rainband_worker.agent import Agent
 
 
@@ -33,6 +35,7 @@ def serve(
             help="Where model files are unpacked. Default: the system's temporary folder.",
         ),
     ] = None,
+    monitoring: MonitoringFlags,
     credentials: CallerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
@@ -42,6 +45,7 @@ def serve(
         service.exit_with_launcher()
     agent = Agent(Address.parse(coordinator), security, name, choose_device(device), work_dir)
     service.on_shutdown(agent.leave)
+    monitoring.serve(lambda: metrics.collect(agent), lambda: agent.is_attached)
     agent.run()
 
 

@@ -32,6 +32,9 @@ def train(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the run that --out holds.")
     ] = False,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write TensorBoard event files there.")
+    ] = None,
     cluster: flags.Cluster,
 ) -> None:
     """Train a model, and write its weights, metrics and summary to a folder.
@@ -51,6 +54,7 @@ def train(
             security=cluster.security(),
             resume=resume,
             overwrite=overwrite,
+            tensorboard=tensorboard,
         )
     except KeyboardInterrupt as interrupt:
         report = str(interrupt) or "interrupted"

@@ -25,6 +25,9 @@ def up(
     weights_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Files that runs may start from.")
     ] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write TensorBoard event files there.")
+    ] = None,
 ) -> None:
     """Run a cluster on this machine, in the foreground.
 
@@ -42,6 +45,7 @@ def up(
             port=port,
             token=token,
             weights_dir=weights_dir,
+            tensorboard=tensorboard,
             on_notice=output.remark,
         ) as cluster,
     ):

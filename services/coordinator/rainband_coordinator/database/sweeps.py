@@ -31,6 +31,11 @@ class Sweeps(Named[Sweep]):
     def with_trials_to_start(self) -> list[Sweep]:
         return self._where("id IN (SELECT sweep FROM trials WHERE unstarted) ORDER BY number")
 
+    def unstarted_counts(self) -> dict[str, int]:
+        return dict(
+            self._db.execute("SELECT sweep, count(*) FROM trials WHERE unstarted GROUP BY 1")
+        )
+
     def put_trial(self, sweep_id: str, trial: Trial) -> None:
         unstarted = trial.state == State.QUEUED and not trial.run_id
         self._db.execute(

@@ -1,7 +1,6 @@
 """What people can do to sweeps."""
 
 import asyncio
-import importlib.util
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -9,7 +8,8 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from rainband import limits
-from rainband.errors import NotFoundError, SpecError, StateError
+from rainband.errors import NotFoundError, StateError
+from rainband.extras import require_extra
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator import intake, operations
 from rainband_coordinator.coordinator import Coordinator
@@ -22,8 +22,8 @@ from rainband_coordinator.sweeps.records import Standings, Sweep, Trial
 async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Sweep:
     limits.check_spec_size(order.spec_json)
     spec, table = SweepSpec.from_json(order.spec_json), coordinator.database.sweeps
-    if spec.settings.strategy == "bayesian" and not importlib.util.find_spec("optuna"):
-        raise SpecError("strategy bayesian needs Optuna on the coordinator: pip install optuna")
+    if spec.settings.strategy == "bayesian":
+        require_extra("optuna", "strategy bayesian")
     found = await asyncio.to_thread(spec.candidates)
     trials = [Trial(number=n, point=c.point, values=c.values) for n, c in enumerate(found, 1)]
     if spec.settings.strategy == "bayesian":

@@ -1,0 +1,55 @@
+# A cluster in containers on one machine. docs/deploy.md has the steps.
+name: rainband
+
+x-build: &build
+  context: ..
+  dockerfile: deploy/Dockerfile
+  args:
+    BASE: ${BASE:-python:3.12-slim}
+    OFFLINE: ${OFFLINE:-0}
+    PACKAGES: ${PACKAGES:-}
+
+x-service: &service
+  init: true
+  read_only: true
+  tmpfs: ["/tmp:exec"]  # compiled kernels are loaded from there
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+  stop_grace_period: 1m
+  secrets: [token]
+  environment:
+    RAINBAND_COORDINATOR: coordinator:7470
+    RAINBAND_TOKEN_FILE: /run/secrets/token
+    RAINBAND_INSECURE: "1"  # the project's network does not leave this machine
+
+services:
+  coordinator:
+    <<: *service
+    image: rainband-coordinator
+    build: {<<: *build, target: coordinator}
+    volumes: ["state:/var/lib/rainband"]
+    ports: ["127.0.0.1:7470:7470"]
+
+  server:
+    <<: *service
+    image: rainband-ps
+    build: {<<: *build, target: ps}
+    deploy: {replicas: 2}
+    depends_on: [coordinator]  # so that it stops first, and can hand over a checkpoint
+
+  worker:
+    <<: *service
+    image: rainband-worker
+    build: {<<: *build, target: worker}
+    deploy: {replicas: 2}
+    depends_on: [coordinator]
+    shm_size: 2gb  # for PyTorch's own use in model files, such as a DataLoader
+    volumes: ["${DATA:-../examples}:/data:ro"]
+
+volumes:
+  state:
+
+secrets:
+  token:
+    file: ${TOKEN_FILE:-secrets/token}

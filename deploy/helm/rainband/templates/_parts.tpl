@@ -1,0 +1,104 @@
+{{/* Each of these takes a dict of `root`, `role`, and where needed `own`, the role's values. */}}
+
+{{- define "rainband.selector" -}}
+app.kubernetes.io/name: rainband
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+{{- with .role }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- end }}
+
+{{- define "rainband.metadata" -}}
+name: {{ .root.Release.Name }}-{{ .role }}
+labels:
+  {{- include "rainband.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+{{- end }}
+
+{{- define "rainband.podMetadata" -}}
+labels:
+  {{- include "rainband.selector" . | nindent 2 }}
+annotations:
+  prometheus.io/scrape: "true"
+  prometheus.io/port: "9470"
+{{- end }}
+
+{{- define "rainband.pod" -}}
+automountServiceAccountToken: false
+# A Service would otherwise set variables that start with RAINBAND_.
+enableServiceLinks: false
+# So that the pod's first process reaps what a killed trainer leaves behind.
+shareProcessNamespace: true
+{{- $user := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{ mergeOverwrite $user .own.podSecurityContext | toJson }}
+{{- with .own.runtimeClassName }}
+runtimeClassName: {{ quote . }}
+{{- end }}
+imagePullSecrets: {{ toJson .root.Values.image.pullSecrets }}
+nodeSelector: {{ toJson .own.nodeSelector }}
+tolerations: {{ toJson .own.tolerations }}
+{{- end }}
+
+{{- define "rainband.container" -}}
+{{- $image := .root.Values.image -}}
+name: {{ .program }}
+image: "{{ $image.registry }}rainband-{{ .program }}:{{ $image.tag | default .root.Chart.AppVersion }}{{ if .own.gpu }}-cuda{{ end }}"
+imagePullPolicy: {{ $image.pullPolicy }}
+command: [rainband-{{ .program }}]
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+startupProbe:
+  grpc: {port: 7472}
+  periodSeconds: 2
+  failureThreshold: 90
+livenessProbe:
+  grpc: {port: 7472}
+  timeoutSeconds: 10
+  failureThreshold: 6
+readinessProbe:
+  grpc: {port: 7472, service: ready}
+  timeoutSeconds: 5
+{{- end }}
+
+{{- define "rainband.env" -}}
+{{- $tls := .root.Values.tls -}}
+- {name: RAINBAND_TOKEN_FILE, value: /etc/rainband/token/token}
+- {name: RAINBAND_HEALTH, value: ":7472"}
+- {name: RAINBAND_METRICS, value: ":9470"}
+{{- if ne .role "coordinator" }}
+- {name: RAINBAND_COORDINATOR, value: "{{ .root.Release.Name }}-coordinator:7470"}
+- name: RAINBAND_NAME
+  valueFrom: {fieldRef: {fieldPath: metadata.name}}
+{{- end }}
+{{- if $tls.secret }}
+- {name: RAINBAND_TLS_CA, value: /etc/rainband/tls/ca.crt}
+- {name: RAINBAND_TLS_CERT, value: /etc/rainband/tls/tls.crt}
+- {name: RAINBAND_TLS_KEY, value: /etc/rainband/tls/tls.key}
+- {name: RAINBAND_TLS_CLIENT_AUTH, value: {{ $tls.clientAuth | quote }}}
+{{- else }}
+- {name: RAINBAND_INSECURE, value: "true"}
+{{- end }}
+{{- with .own.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "rainband.mounts" -}}
+- {name: tmp, mountPath: /tmp}
+- {name: token, mountPath: /etc/rainband/token, readOnly: true}
+{{- if .root.Values.tls.secret }}
+- {name: tls, mountPath: /etc/rainband/tls, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "rainband.volumes" -}}
+- {name: tmp, emptyDir: {}}
+- name: token
+  secret: {secretName: {{ .root.Values.tokenSecret | default (print .root.Release.Name "-token") | quote }}}
+{{- with .root.Values.tls.secret }}
+- name: tls
+  secret: {secretName: {{ quote . }}}
+{{- end }}
+{{- end }}

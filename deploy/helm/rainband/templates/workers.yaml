@@ -1,0 +1,43 @@
+{{- $it := dict "root" . "role" "workers" "program" "worker" "own" .Values.workers -}}
+{{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict $it.own.gpu -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "rainband.metadata" $it | nindent 2 }}
+spec:
+  {{- if not (kindIs "invalid" $it.own.replicas) }}
+  replicas: {{ $it.own.replicas }}
+  {{- end }}
+  strategy:
+    # A new pod could not start before an old one has given up its GPU.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 25%}
+  selector:
+    matchLabels:
+      {{- include "rainband.selector" $it | nindent 6 }}
+  template:
+    metadata:
+      {{- include "rainband.podMetadata" $it | nindent 6 }}
+    spec:
+      {{- include "rainband.pod" $it | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $it.own.gracePeriodSeconds }}
+      containers:
+        - {{- include "rainband.container" $it | nindent 10 }}
+          args: [--device, {{ ternary "cuda" "cpu" $it.own.gpu }}]
+          env:
+            {{- include "rainband.env" $it | nindent 12 }}
+          ports:
+            - {name: metrics, containerPort: 9470}
+          resources: {{ merge $gpu $it.own.resources | toJson }}
+          volumeMounts:
+            {{- include "rainband.mounts" $it | nindent 12 }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- with $it.own.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- include "rainband.volumes" $it | nindent 8 }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $it.own.sharedMemory }}}
+        {{- with $it.own.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,70 @@
+# Build the images from deploy/Dockerfile, and push them where the cluster can pull.
+image:
+  registry: ""  # such as registry.example.com/team/
+  tag: ""  # the chart's appVersion by default
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Secret with the key `token`. Without one the chart makes its own, and keeps it across upgrades.
+# That needs Helm to see the cluster, so set this with Argo CD or `helm template`.
+tokenSecret: ""
+
+tls:
+  # A Secret with ca.crt, tls.crt and tls.key. Without one, traffic inside the cluster is plain.
+  # The certificate must name RELEASE-coordinator and *.RELEASE-servers.NAMESPACE.svc.
+  secret: ""
+  # Admit only callers that have a certificate from that CA.
+  clientAuth: true
+
+coordinator:
+  storage:
+    size: 20Gi
+    className: ""
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+  podSecurityContext: {fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+servers:
+  replicas: 2
+  # A server finds its memory from its limit, and refuses shards that would not fit.
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {memory: 4Gi}
+  podSecurityContext: {}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+workers:
+  # null leaves the number to an autoscaler.
+  replicas: 2
+  # Each worker gets one nvidia.com/gpu, and the image whose tag ends in -cuda.
+  gpu: false
+  runtimeClassName: ""  # such as nvidia, where that is not the default
+  # After SIGTERM a worker hands in the batch that it is on. Allow for your longest.
+  gracePeriodSeconds: 120
+  sharedMemory: 2Gi
+  # A worker uses as many threads as its CPU limit allows.
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {cpu: "2"}
+  # For the data.
+  volumes: []
+  volumeMounts: []
+  # Laid over user and group 10001; for instance, supplementalGroups that may read the data.
+  podSecurityContext: {}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+
+networkPolicy:
+  enabled: true
+  # Who else may reach the coordinator. kubectl port-forward needs no entry.
+  clients:
+    - podSelector:
+        matchLabels: {rainband-client: "true"}
+  # Who may scrape metrics, such as: - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
+  scrapers: []

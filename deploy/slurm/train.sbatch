@@ -1,0 +1,122 @@
+#!/bin/bash
+# Starts a cluster inside the allocation, trains on it, and exits with the run's status.
+#
+#   sbatch --nodes 3 --cpus-per-task 8 --mem 32G --time 4:00:00 \
+#       train.sbatch OUT MODEL.py|SPEC.yaml [flags of `rainband train`]
+#
+# Each task is a worker, and `workers` is set to their number. OUT must be on a file system that
+# all nodes share. SERVERS is how many nodes also run a parameter server. A job that is requeued
+# carries on from its last checkpoint, and one that nears its time limit saves and requeues itself.
+#
+#SBATCH --job-name=rainband
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@120
+set -euo pipefail
+
+out=${1:?usage: sbatch train.sbatch OUT MODEL.py [FLAGS]}
+shift
+cluster=$out/cluster
+name=job
+workers=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
+servers=${SERVERS:-$((SLURM_JOB_NUM_NODES < 2 ? 1 : 2))}
+
+# Slurm's name for a node need not resolve.
+address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'; }
+
+start_server() {
+    exec rainband-ps --name "server-$SLURM_PROCID" --listen :0 \
+        --advertise "$(address_of "$SLURMD_NODENAME")"
+}
+
+# Tasks that see several GPUs take one each.
+start_worker() {
+    IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
+    ((${#gpus[@]} < 2)) || export CUDA_VISIBLE_DEVICES=${gpus[SLURM_LOCALID % ${#gpus[@]}]}
+    exec rainband-worker --name "worker-$SLURM_PROCID"
+}
+export -f address_of start_server start_worker
+
+# --overwrite is for the job's first start alone.
+flags=()
+for flag in "$@"; do
+    if [[ $flag != --overwrite ]]; then
+        flags+=("$flag")
+    elif ((${SLURM_RESTART_COUNT:-0} == 0)); then
+        flags+=("$flag")
+        rm -rf "$cluster" "$out/.rainband"
+    fi
+done
+[[ ! -d $out/.rainband ]] || flags+=(--resume)
+
+# Others can reach these nodes, so every link has TLS, with certificates made for this allocation.
+rm -rf "$cluster/certs"
+mapfile -t addresses < <(address_of "$SLURM_JOB_NODELIST")
+rainband certs --out "$cluster/certs" "${addresses[@]}" > /dev/null
+export RAINBAND_TOKEN_FILE=$cluster/certs/token RAINBAND_TLS_CA=$cluster/certs/ca.pem
+export RAINBAND_TLS_CERT=$cluster/certs/node.pem RAINBAND_TLS_KEY=$cluster/certs/node.key
+export RAINBAND_TLS_CLIENT_AUTH=1
+port=$((20000 + SLURM_JOB_ID % 10000))
+RAINBAND_ADDRESS=$(address_of "$SLURMD_NODENAME"):$port
+export RAINBAND_ADDRESS RAINBAND_COORDINATOR=$RAINBAND_ADDRESS
+unset RAINBAND_METRICS RAINBAND_HEALTH  # services that share a node cannot share a port
+
+declare -A pids
+status=1
+
+# shellcheck disable=SC2317  # the trap calls it
+finish() {
+    # Through Slurm, since an srun that is signalled kills its tasks outright.
+    if timeout 3 scancel --quiet --signal TERM "$SLURM_JOB_ID"; then
+        for pid in ${pids[workers]-} ${pids[servers]}; do
+            timeout 20 tail --pid "$pid" -f /dev/null || true
+        done
+    fi
+    kill "${pids[@]}" 2> /dev/null || true
+    wait
+    ((status)) || rm -rf "$cluster"
+}
+
+give_up() {
+    echo "rainband: $1; the logs are in $cluster" >&2
+    exit 1
+}
+
+check_services() {
+    for part in coordinator servers workers; do
+        kill -0 "${pids[$part]-$$}" 2> /dev/null || give_up "the $part ended before the run did"
+    done
+}
+
+# shellcheck disable=SC2317
+save_and_requeue() {
+    timeout 90 rainband pause "$name" || (($? == 124)) || return 0  # it has just ended by itself
+    scontrol requeue "$SLURM_JOB_ID"
+    sleep 600
+}
+
+rainband-coordinator --listen ":$port" --state "$cluster/state" 2>> "$cluster/coordinator.log" &
+pids[coordinator]=$!
+step=(srun --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --error "$cluster/%s-%N.log")
+"${step[@]}" --nodes "$servers" --ntasks "$servers" --gres none bash -c start_server &
+pids[servers]=$!
+trap finish EXIT
+
+# A run that is resumed goes to the servers that are there when its first worker is.
+until [[ $(rainband nodes 2> /dev/null | grep -c server-) == "$servers" ]]; do
+    check_services
+    ((SECONDS < 600)) || give_up "not every server started within 10 minutes"
+    sleep 1
+done
+"${step[@]}" --ntasks "$workers" bash -c start_worker &
+pids[workers]=$!
+
+trap save_and_requeue USR1
+rainband train --workers "$workers" "${flags[@]}" --name "$name" --out "$out" &
+pids[train]=$!
+while kill -0 "${pids[train]}" 2> /dev/null; do
+    check_services
+    sleep 1
+done
+wait "${pids[train]}" && status=0 || status=$?
+exit "$status"

@@ -1,0 +1,35 @@
+"""`rainband certs`."""
+
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rainband.cli import output
+
+
+def certs(
+    hosts: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[HOST]...",
+            help="The names and addresses that the coordinator and the servers are called by.",
+        ),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("certs"),
+    name: Annotated[str, typer.Option(help="The files are NAME.pem and NAME.key.")] = "node",
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 825,
+) -> None:
+    """Make a certificate; and the first time, a CA and a token.
+
+    Without hosts, the certificate is for a worker or a person, who only make calls.
+    """
+    from rainband.certificates import issue, write_secret
+
+    written = issue(out, name, hosts or (), days)
+    with suppress(FileExistsError):
+        write_secret(out / "token", f"{secrets.token_urlsafe(32)}\n".encode())
+        written.append(out / "token")
+    output.say("\n".join(map(str, written)))

@@ -1,0 +1,69 @@
+"""A Docker engine of our own, and the CPU images, built without any registry."""
+
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks import links
+from tests.deploy.shell import Shell
+from tests.support.pages import ROOT
+from tests.support.waiting import wait_for
+
+COMPOSE = ["docker-compose", "--file", ROOT / "deploy" / "compose.yaml"]
+_CACHE = ROOT / "build" / "deploy"
+"""The base image's files and the engine's layers, which take minutes to make."""
+
+
+class Docker(Shell):
+    @classmethod
+    @contextmanager
+    def start(cls):
+        with ExitStack() as stack:
+            [host] = stack.enter_context(links.network(1, name="docker"))
+            run = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rb-")))
+            socket = f"unix://{run}/docker.sock"
+            docker = cls(
+                host, DOCKER_HOST=socket, DOCKER_BUILDKIT="1", DOCKER_CONFIG=run / "config"
+            )
+            # The engine's own client, since another that is on PATH may lack BuildKit.
+            (run / "docker").symlink_to(Path(shutil.which("dockerd")).parents[1] / "bin" / "docker")
+            docker.variables["PATH"] = f"{run}{os.pathsep}{docker.variables['PATH']}"
+            _CACHE.mkdir(parents=True, exist_ok=True)
+            places = [
+                "--data-root",
+                _CACHE / "engine",
+                "--exec-root",
+                run,
+                "--pidfile",
+                run / "pid",
+            ]
+            stack.enter_context(
+                docker.daemon(run / "dockerd.log", "dockerd", "-H", socket, *places)
+            )
+            wait_for(lambda: docker.succeeds("docker", "info"))
+            yield docker
+
+    def build_images(self):
+        if not self.succeeds("docker", "image", "inspect", "rainband-base"):
+            self._make_base()
+        # For the base's Python, which need not be ours.
+        python = self("docker", "run", "--rm", "rainband-base", "python3", "-V").split()[1]
+        wheels = ["--dest", ROOT / "deploy" / "wheels", "--only-binary=:all:"]
+        download = [sys.executable, "-m", "pip", "download", "--python-version", python, *wheels]
+        wanted = ["hatchling", f"{ROOT}[bayesian,tensorboard]"]
+        Shell()(*download, "-c", ROOT / "constraints.txt", *wanted)
+        for target in ("coordinator", "ps", "worker", "client"):
+            tags = ["-t", f"rainband-{target}", "-t", f"rainband-{target}:0.1.0"]
+            arguments = ["--build-arg", "BASE=rainband-base", "--build-arg", "OFFLINE=1"]
+            file = ROOT / "deploy" / "Dockerfile"
+            self("docker", "build", "-f", file, "--target", target, *tags, *arguments, ROOT)
+
+    def _make_base(self):
+        tree = _CACHE / "base"
+        shutil.rmtree(tree, ignore_errors=True)
+        Shell()("debootstrap", "--variant=minbase", "--include=python3-venv", "bookworm", tree)
+        self("bash", "-c", f"tar -C '{tree}' -c . | docker import - rainband-base")
+        shutil.rmtree(tree)
