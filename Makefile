@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV   ?= .venv
+RUNS   ?= runs
 BIN    := $(VENV)/bin
 
 # The generator is deliberately old and lives apart from the main environment: its stubs run on
@@ -19,14 +20,15 @@ require = missing=$$(for name in $(1); do command -v $$name >/dev/null || printf
 	test -z "$$missing" || { echo "This needs programs that are not on PATH:$$missing" >&2; exit 1; }
 
 # docs/deploy.md says where they come from.
-DEPLOY_PROGRAMS := ip tc nft nsenter dockerd docker docker-compose debootstrap \
+DEPLOY_PROGRAMS := ip tc nft nsenter curl dockerd docker docker-compose debootstrap \
 	etcd kube-apiserver kube-controller-manager kubectl helm munged slurmctld slurmd sbatch
 
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse)
 
-INSTALLED        := $(VENV)/.installed
-PROTOC_INSTALLED := $(PROTOC_VENV)/.installed
+INSTALLED         := $(VENV)/.installed
+BROWSER_INSTALLED := $(VENV)/.installed-browser
+PROTOC_INSTALLED  := $(PROTOC_VENV)/.installed
 
 # $(call protoc,DIR) writes the stubs under DIR/rainband/v1.
 protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
@@ -36,7 +38,8 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
 	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
-	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol test-deploy
+	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol test-deploy \
+	test-console screenshots
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -44,9 +47,9 @@ help: ## List these targets
 install: $(INSTALLED) ## Create the virtual environment and install Rainband in it
 
 demo: $(INSTALLED) ## Train the digits example on 2 workers
-	@mkdir -p runs
+	@mkdir -p $(RUNS)
 	$(BIN)/rainband train examples/digits.py --workers 2 --epochs 30 --lr 0.01 \
-		--out "$$(mktemp -d "runs/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
+		--out "$$(mktemp -d "$(RUNS)/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
 
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
 	$(BIN)/pytest $(ARGS)
@@ -64,6 +67,12 @@ test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and com
 test-protocol: $(INSTALLED) ## Lint the protos, and call a cluster through reflection; needs buf and grpcurl
 	@$(call require,buf grpcurl)
 	$(BIN)/pytest tests/protocol_tools $(ARGS)
+
+test-console: $(BROWSER_INSTALLED) ## Drive the console in headless Chromium, which must be on PATH
+	$(BIN)/pytest tests/browser $(ARGS)
+
+screenshots: $(BROWSER_INSTALLED) ## Picture every page of the console in build/screenshots
+	$(BIN)/python -m tests.browser.gallery build/screenshots
 
 test-deploy: $(INSTALLED) ## Run the images, Compose, the chart, Slurm and partitions for real; needs root
 	@$(call require,$(DEPLOY_PROGRAMS))
@@ -138,6 +147,10 @@ $(BIN)/python:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[dev,examples]'
+	@touch $@
+
+$(BROWSER_INSTALLED): $(INSTALLED)
+	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt -e '.[browser]'
 	@touch $@
 
 # --no-deps: mypy-protobuf needs a newer protobuf than grpcio-tools allows, and the compiler in

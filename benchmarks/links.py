@@ -1,4 +1,4 @@
-"""Hosts on one machine, each a network namespace behind its own rate-limited link. Needs root."""
+"""Hosts on one machine, each a network namespace behind its own 1 Gbit/s link. Needs root."""
 
 import ctypes
 import os
@@ -28,7 +28,7 @@ def available() -> bool:
 
 
 @contextmanager
-def network(count: int, rate: str = "1gbit", name: str = "rainband") -> Iterator[list[Host]]:
+def network(count: int, name: str = "rainband") -> Iterator[list[Host]]:
     """The switch is in a namespace too, so nothing is connected to the machine's own network."""
     switch = f"{name}-{os.getpid()}"
     hosts = [Host(f"{switch}-{number}", f"10.74.70.{number + 1}") for number in range(count)]
@@ -45,7 +45,7 @@ def network(count: int, rate: str = "1gbit", name: str = "rainband") -> Iterator
             for device in ("lo", "eth0"):
                 _run(f"ip -n {own} link set {device} up")
             for namespace, device in ((switch, port), (own, "eth0")):
-                shape = f"root tbf rate {rate} burst 256kb latency 20ms"
+                shape = "root tbf rate 1gbit burst 256kb latency 20ms"
                 _run(f"tc -n {namespace} qdisc replace dev {device} {shape}")
         yield hosts
 

@@ -61,9 +61,9 @@ ENTRYPOINT ["rainband"]
 FROM without-torch AS coordinator
 RUN --mount=source=deploy/wheels,target=/wheels pip install optuna tensorboard
 RUN --mount=from=package,source=/package,target=/package pip install --no-deps /package/*.whl
-ENV RAINBAND_LISTEN=0.0.0.0:7470 RAINBAND_STATE=/var/lib/rainband/state
+ENV RAINBAND_LISTEN=0.0.0.0:7470 RAINBAND_HTTP=0.0.0.0:7480 RAINBAND_STATE=/var/lib/rainband/state
 USER 10001:10001
-EXPOSE 7470
+EXPOSE 7470 7480
 ENTRYPOINT ["rainband-coordinator"]
 
 FROM torch-cpu AS ps

@@ -29,7 +29,7 @@ services:
     image: rainband-coordinator
     build: {<<: *build, target: coordinator}
     volumes: ["state:/var/lib/rainband"]
-    ports: ["127.0.0.1:7470:7470"]
+    ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480"]
 
   server:
     <<: *service

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
+from rainband.records import Event, Failure, ModelInfo, Node, RunInfo, SweepInfo, Trial
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
@@ -89,11 +89,6 @@ def event(message: control_pb2.Event) -> Event:
         sequence=message.sequence,
         time=message.time,
     )
-
-
-def point(message: run_pb2.Point) -> Point:
-    kind = _word(run_pb2.PointKind, message.kind, "POINT_KIND_")
-    return Point(kind, message.step, dict(sorted(message.values.items())))
 
 
 def node(message: control_pb2.Node) -> Node:

@@ -14,13 +14,12 @@ from rainband.connection import Connection, unless_stalled
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.model_state import read_state_dict
 from rainband.out_folder import MODEL, OutFolder, write_atomically
-from rainband.records import Event, Listener, Point, RunInfo, RunResult, RunState
+from rainband.points import decode_point
+from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
 from rainband.v1 import control_pb2 as pb
 
 if TYPE_CHECKING:
     import torch
-
-_LOG_KINDS = ("output", "notice", "eval", "state")
 
 
 class Run:
@@ -87,18 +86,18 @@ class Run:
         """
         if tail is not None and not 0 <= tail < 2**32:
             raise SpecError(f"tail is {tail}; it must be 0 or more")
-        kinds = [pb.EventKind.Value(f"EVENT_KIND_{kind.upper()}") for kind in _LOG_KINDS]
+        kinds = [pb.EventKind.Value(f"EVENT_KIND_{kind.upper()}") for kind in LOG_KINDS]
         request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail)
         replies = self._connection.read(self._connection.stub.ReadEvents, request)
         yield from (decode.event(event) for reply in replies for event in reply.events)
         if follow:
-            yield from (e for e in self.watch(replies[-1].sequence) if e.kind in _LOG_KINDS)
+            yield from (e for e in self.watch(replies[-1].sequence) if e.kind in LOG_KINDS)
 
     def metrics(self) -> list[Point]:
         """The run's measurements so far, by step."""
         request = pb.ReadMetricsRequest(run=self.id)
         replies = self._connection.read(self._connection.stub.ReadMetrics, request)
-        return [decode.point(point) for reply in replies for point in reply.points]
+        return [decode_point(point) for reply in replies for point in reply.points]
 
     # Steering it.
 

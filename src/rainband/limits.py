@@ -2,6 +2,8 @@
 
 from rainband.errors import LimitError
 
+MAX_WORKERS = 1_024
+MAX_SHARDS = 64
 MAX_SPEC_BYTES = 1_000_000
 MAX_BUNDLE_BYTES = 100_000_000
 """Both as a zip and unpacked."""

@@ -6,14 +6,13 @@ stream still opens, authenticates and ends the session.
 """
 
 import os
-import secrets
 import socket
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
 from rainband.net import MAX_MESSAGE_BYTES
-from rainband.segments import NAME
+from rainband.segments import NAME, new_name
 from rainband.v1.shard_pb2 import Doorbell
 
 _LENGTH = struct.Struct("<I")
@@ -50,7 +49,7 @@ class Listener:
     """The trainer's side. Its name is abstract, so it leaves no file behind."""
 
     def __init__(self) -> None:
-        self.offer = Doorbell(name=f"rainband-{secrets.token_hex(16)}", pid=os.getpid())
+        self.offer = Doorbell(name=new_name(), pid=os.getpid())
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(f"\0{self.offer.name}")
         self._socket.listen()

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
+from rainband import passes
 from rainband.child import Child
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
@@ -34,7 +35,7 @@ class LocalCluster:
     `on_notice` is told either way, from another thread. Nothing outlives this process.
     Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0. By default the
     coordinator has a free `port` and a random `token`. `weights_dir` and `tensorboard` are its
-    flags of those names.
+    flags of those names. With `http_port`, where 0 is any free one, it serves the web console.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class LocalCluster:
         *,
         gpus_per_worker: int | None = None,
         port: int = 0,
+        http_port: int | None = None,
         token: str | None = None,
         weights_dir: str | os.PathLike[str] | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
@@ -78,6 +80,7 @@ class LocalCluster:
             self.logs = self.state / "logs"
             self._scratch = self.state / "scratch"
             self._port = self._reserve(port)
+            self._http_port = None if http_port is None else self._reserve(http_port)
             self.address = f"{_HOST}:{self._port}"
             self._commands = self._plan(devices, servers)
             self._start(start_timeout)
@@ -101,6 +104,13 @@ class LocalCluster:
     def client(self) -> Client:
         """A new client of this cluster, whatever the `RAINBAND_*` variables say."""
         return Client(self.address, security=Security(token=self.token))
+
+    def console_link(self) -> str:
+        """Signs in whoever opens it within the hour."""
+        if self._http_port is None:
+            raise SpecError("this cluster has no console; start it with http_port=0")
+        key = passes.issue(self.token, passes.LINK, time.time())
+        return f"http://{_HOST}:{self._http_port}/?key={key}"
 
     def close(self) -> None:
         """Kills the services. Pause a run first to keep what it did since its last checkpoint."""
@@ -130,6 +140,8 @@ class LocalCluster:
             own = ["--device", device, "--work-dir", str(self._scratch)]
             nodes[f"worker-{index}"] = "rainband_worker", own
         flags = ["--listen", self.address, "--state", str(self.state)]
+        if self._http_port:
+            flags += ["--http", f"{_HOST}:{self._http_port}"]
         return {"coordinator": ("rainband_coordinator", flags)} | {
             name: (module, ["--coordinator", self.address, "--name", name, *own])
             for name, (module, own) in nodes.items()

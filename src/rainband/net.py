@@ -137,11 +137,7 @@ def await_reconnection(channel: grpc.Channel) -> None:
 def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:
     """Makes the server listen, and returns the address with the port that it got."""
     credentials = security.server_credentials()
-    if credentials is None and not (address.is_loopback or security.insecure):
-        raise errors.SpecError(
-            f"listening on {address} would send the token and the model in the clear; "
-            "give --tls-cert and --tls-key, or --insecure on a network that you trust"
-        )
+    security.check_exposure(address)
     try:
         # gRPC reports no reason, and is content with one address of a name that has several.
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET

@@ -44,6 +44,12 @@ def describe(event: Event) -> str | None:
     return printable(line)
 
 
+def log_line(event: Event) -> str:
+    if event.kind != "state":
+        return describe(event) or ""
+    return f"the run {'has' if event.text in ('completed', 'failed') else 'is'} {event.text}"
+
+
 class Pace:
     """Speed over the last few seconds of training, so that it follows a change of workers."""
 

@@ -22,6 +22,7 @@ EventKind = Literal[
     "state",
     "reconnecting",
 ]
+LOG_KINDS = ("output", "notice", "eval", "state")
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Event:
 Listener = Callable[[Event], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Point:
     """Measurements taken once `step` steps were done."""
 

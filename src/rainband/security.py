@@ -10,6 +10,7 @@ from pathlib import Path
 
 import grpc
 
+from rainband.address import Address
 from rainband.errors import AuthError, SpecError
 
 _HEADER = "authorization"
@@ -81,6 +82,13 @@ class Security:
         if isinstance(offered, str):
             offered = offered.encode(errors="replace")
         return token is not None and hmac.compare_digest(offered, f"Bearer {token}".encode())
+
+    def check_exposure(self, listen: Address) -> None:
+        if not (self.tls_cert or listen.is_loopback or self.insecure):
+            raise SpecError(
+                f"listening on {listen} would send the token and the model in the clear; "
+                "give --tls-cert and --tls-key, or --insecure on a network that you trust"
+            )
 
     def channel_credentials(self) -> grpc.ChannelCredentials | None:
         if not (self.tls_ca or self.tls_cert):

@@ -22,6 +22,10 @@ _MAP_FIXED = 0x10
 NAME = re.compile(r"rainband-[0-9a-f]{32}")
 
 
+def new_name() -> str:
+    return f"rainband-{secrets.token_hex(16)}"
+
+
 class Segment:
     """The trainer's side. Raises OSError where the system has no such files."""
 
@@ -46,7 +50,7 @@ class Segment:
     def _create(self) -> int:
         if sys.platform != "linux":
             raise OSError("shared memory needs Linux")
-        name = f"rainband-{secrets.token_hex(16)}"
+        name = new_name()
         descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         self._close = weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)

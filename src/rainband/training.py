@@ -24,7 +24,7 @@ from rainband.submission import Submission
 
 
 def train(
-    model_or_spec: Source,
+    source: Source,
     *,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
@@ -50,7 +50,7 @@ def train(
         raise SpecError("--resume continues a run and --overwrite replaces it; choose one")
     if resume and out is None:
         raise SpecError("resume needs out, the folder of the run to continue")
-    submission = Submission.prepare(make_spec(model_or_spec, keys))
+    submission = Submission.prepare(make_spec(source, keys))
     address = address or os.environ.get("RAINBAND_ADDRESS") or None
     if tensorboard and address:
         raise SpecError("on a standing cluster, --tensorboard is a flag of the coordinator")

@@ -47,6 +47,9 @@ def test_a_run_outlasts_scaling_a_killed_server_and_a_restarted_coordinator(
     ports = (each["NetworkSettings"]["Ports"].values() for each in containers)
     assert {host["HostIp"] for own in ports for port in own for host in port or ()} == {"127.0.0.1"}
 
+    console = ["curl", "--fail", "--noproxy", "*", "http://127.0.0.1:7480/nodes"]
+    assert "2 servers" in docker(*console, "--oauth2-bearer", "a token")
+
     job = Job(folder, seen_as="/data")
     job.submit(docker, "--shards", 2)
     job.advance(4, workers=1)

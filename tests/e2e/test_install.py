@@ -13,18 +13,20 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 CHECKOUT = Path(__file__).parents[2]
 PACKAGES = ["rainband", "rainband_coordinator", "rainband_ps", "rainband_worker"]
+OPEN_THE_CONSOLE = """
+import http.client, urllib.parse, rainband
+
+with rainband.LocalCluster(0, 0, http_port=0) as cluster:
+    link = http.client.HTTPConnection(urllib.parse.urlsplit(cluster.console_link()).netloc)
+    link.request("GET", "/")
+    print(link.getresponse().read())
+"""
 
 
 def run(*command):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def wheel(folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT)
-    [built] = folder.glob("rainband-*.whl")
-    return built
 
 
 def git_url(_):
@@ -34,7 +36,12 @@ def git_url(_):
     return f"git+{CHECKOUT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+def clone(_):
+    """As the README's `pip install .` does."""
+    return CHECKOUT
+
+
+@pytest.mark.parametrize("source", [clone, git_url])
 def test_a_fresh_installation_trains(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -49,6 +56,8 @@ def test_a_fresh_installation_trains(source, tmp_path, monkeypatch):
         assert Path(found.strip(), "py.typed").exists()
     for service in ("coordinator", "ps", "worker"):
         assert "Usage" in run(scripts / f"rainband-{service}", "--help")
+
+    assert "Sign in" in run(scripts / "python", "-c", OPEN_THE_CONSOLE)
 
     model = write_model(tmp_path)
     recipe = "--workers 2 --batch-size 8 --epochs 5 --lr 0.1 --out out"

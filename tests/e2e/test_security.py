@@ -1,5 +1,7 @@
 """The token, TLS, the rules for binding, and bundles that try to leave their folder."""
 
+import re
+import ssl
 import stat
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from tests.support.certificates import Authority
 from tests.support.commands import run_train, write_model
 from tests.support.raw import submit_unchecked, zipped
 from tests.support.waiting import wait_for
+from tests.support.web import request
 
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 
@@ -132,7 +135,7 @@ def secured(tmp_path_factory):
     authority = Authority(folder, "authority")
     own, user = flags(authority.issue("service")), authority.issue("user")
     with Services(folder, XDG_CONFIG_HOME=folder / "config") as services:
-        address = services.coordinator(*own, "--tls-client-auth").address
+        address = services.coordinator(*own, "--tls-client-auth", "--http=127.0.0.1:0").address
         for _ in range(2):
             services.start("ps", "--coordinator", address, *own, "--tls-client-auth")
         services.start("worker", "--coordinator", address, *own)
@@ -209,6 +212,27 @@ def test_a_certificate_does_not_stand_in_for_the_token(secured):
         pytest.raises(rainband.AuthError),
     ):
         client.nodes()
+
+
+def test_the_console_has_the_coordinators_tls_and_its_rule_for_binding(secured, tmp_path):
+    [link] = re.findall(r'"(https://[^"]+)"', secured.services.started[0].log.read_text())
+    tls = ssl.create_default_context(cafile=secured.user["tls_ca"])
+    token = {"Authorization": f"Bearer {secured.token}"}
+    for unfit in (None, tls):
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            request(link, "/nodes", tls=unfit, **token)
+    tls.load_cert_chain(secured.user["tls_cert"], secured.user["tls_key"])
+    assert request(link, "/nodes", tls=tls).status == 401
+    assert request(link, "/nodes", tls=tls, **token).status == 200
+
+    taken = link.split("/")[2]
+    with Services(tmp_path) as services:
+        exposed, second = (
+            services.coordinator(f"--http={address}", state=f"state-{number}")
+            for number, address in enumerate((":0", taken))
+        )
+        assert "in the clear" in exposed.refusal()[1]
+        assert second.refusal()[1].endswith(f"console on {taken}: address already in use")
 
 
 def test_a_key_that_does_not_fit_the_certificate_is_one_line(secured, tmp_path):

@@ -18,7 +18,7 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page(name), re.MULTILINE | re.DOTALL)
 
 
-def run_shell(script, folder, timeout=110):
+def run_shell(script, folder):
     """Gives what it printed. Any command that fails is a failure."""
     environment = os.environ | {"PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(
@@ -27,7 +27,7 @@ def run_shell(script, folder, timeout=110):
         env=environment,
         capture_output=True,
         text=True,
-        timeout=timeout,
+        timeout=110,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

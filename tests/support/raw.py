@@ -91,11 +91,11 @@ class Stream:
     def send(self, **fields):
         self._requests.put(pb.TrainRequest(**fields))
 
-    def send_part(self, data, part="gradient"):
+    def send_part(self, data):
         for offset in range(0, len(data), CHUNK_BYTES):
-            chunk = pb.Chunk(part=part, offset=offset)
+            chunk = pb.Chunk(part="gradient", offset=offset)
             self.send(chunk=chunk, data=data[offset : offset + CHUNK_BYTES])
-        return pb.Part(name=part, size=len(data))
+        return pb.Part(name="gradient", size=len(data))
 
     def ask(self, **fields):
         self.send(**fields)

@@ -22,7 +22,7 @@ def shelf(tmp_path_factory):
 @pytest.fixture(scope="package")
 def shared_rig(shelf):
     workers, servers = [f"worker-{n}" for n in range(4)], ["server-0", "server-1"]
-    with closing(Rig(None, workers, servers, weights_dir=shelf)) as rig:
+    with closing(Rig(None, workers, servers, weights_dir=shelf, http_port=0)) as rig:
         yield rig
 
 

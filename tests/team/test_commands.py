@@ -76,7 +76,7 @@ def test_names_and_output_print_as_text(finished, cli):
     logs = cli(f"logs {finished.id}").out
     assert "] [bold]red\\x07 end\n" in logs
     assert "\x1b" not in logs
-    assert cli(f"logs {finished.id} --tail 1").out == "the run is completed\n"
+    assert cli(f"logs {finished.id} --tail 1").out == "the run has completed\n"
 
 
 def test_json_is_for_scripts(finished, cli):
@@ -93,7 +93,7 @@ def test_logs_follow_a_run_to_its_end_and_show_its_failure(cli, tmp_path):
     run_id = cli("submit model.py").out.strip()
     logs = cli(f"logs {run_id} --follow").out
     assert logs.count("so far") >= 3
-    assert "the run is failed\nrun model-" in logs
+    assert "the run has failed\nrun model-" in logs
     assert "KeyError: 'gone'" in cli(f"show {run_id}").out
     assert cli(f"watch {run_id}").status == 1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
+from rainband.points import encode_point
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
@@ -106,7 +107,7 @@ class ControlService(ControlServiceServicer):
     ) -> AsyncIterator[pb.ReadMetricsResponse]:
         async with answering(context):
             for page in self._history.points(self._coordinator.find(request.run).run.id):
-                yield pb.ReadMetricsResponse(points=map(messages.encode_point, page))
+                yield pb.ReadMetricsResponse(points=map(encode_point, page))
 
     async def ExportModel(
         self, request: pb.ExportModelRequest, context: Context

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 import structlog
 
 from rainband.errors import RainbandError
+from rainband.records import Point
 from rainband.v1 import node_pb2, run_pb2
 from rainband_coordinator.assignments import assignments
 from rainband_coordinator.checkpoints import DamagedError
@@ -21,7 +22,7 @@ from rainband_coordinator.cluster import Cluster
 from rainband_coordinator.database import Database
 from rainband_coordinator.durable import sha256_of
 from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Checkpoint, Event, Failure, Point, Run
+from rainband_coordinator.records import ACTIVE, Checkpoint, Event, Failure, Run
 from rainband_coordinator.shelf import Shelf
 from rainband_coordinator.state_folder import StateFolder
 

@@ -26,7 +26,8 @@ class Order:
 
     spec_json: str
     """For a registered model, only the keys that differ from its own."""
-    weights_size: int = 0
+    weights_size: int | None = 0
+    """None where the transport itself notices a file that was cut short."""
     model_name: str = ""
     idempotency_key: str = ""
 
@@ -41,10 +42,8 @@ class Package:
     model_name: str = ""
 
     @classmethod
-    def stored_in(cls, folder: Path, spec: RunSpec, model_name: str = "") -> "Package":
-        return cls(
-            spec, folder / "bundle.zip", folder / "weights" if spec.weights else None, model_name
-        )
+    def stored_in(cls, folder: Path, spec: RunSpec) -> "Package":
+        return cls(spec, folder / "bundle.zip", folder / "weights" if spec.weights else None)
 
     def store_in(self, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -69,7 +68,8 @@ async def receive(
                 raise LimitError(
                     f"the bundle is over the limit of {limits.MAX_BUNDLE_BYTES:,} bytes"
                 )
-        if weights.size != order.weights_size or (weights.size and not spec.weights_file):
+        is_whole = order.weights_size in (None, weights.size)
+        if not is_whole or (weights.size and not spec.weights_file):
             raise SpecError("the file that `weights` names did not arrive whole")
         as_registered = model and not weights.size and spec.weights == model.spec.weights
         if not as_registered:

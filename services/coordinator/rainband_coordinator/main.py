@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import wait
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import structlog
 import typer
 
 from rainband import service
-from rainband.address import Address
+from rainband.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
 from rainband.credentials import ListenerFlags
 from rainband.discovery import announce_async
 from rainband.extras import require_extra
@@ -40,7 +41,11 @@ def serve(
             envvar="RAINBAND_STATE", metavar="DIR", help="Where runs and checkpoints are kept."
         ),
     ] = Path("rainband-state"),
-    listen: service.ListenFlag = "127.0.0.1:7470",
+    listen: service.ListenFlag = DEFAULT_COORDINATOR,
+    http: Annotated[
+        str | None,
+        typer.Option(envvar="RAINBAND_HTTP", metavar="HOST:PORT", help="Serve the web console."),
+    ] = None,
     weights_dir: Annotated[
         Path | None,
         typer.Option(
@@ -63,6 +68,7 @@ def serve(
 ) -> None:
     """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
     security, address = credentials.security(), Address.parse(listen)
+    console = Address.parse(http, CONSOLE_PORT) if http else None
     if tethered:
         service.exit_with_launcher()
     coordinator = Coordinator(StateFolder(state), Shelf(weights_dir))
@@ -71,11 +77,15 @@ def serve(
         from rainband_coordinator.tensorboard_log import TensorBoardLog
 
         coordinator.on_points = TensorBoardLog(tensorboard).add
-    asyncio.run(_serve(coordinator, address, security.with_token(), monitoring))
+    asyncio.run(_serve(coordinator, address, console, security.with_token(), monitoring))
 
 
 async def _serve(
-    coordinator: Coordinator, listen: Address, security: Security, monitoring: MonitoringFlags
+    coordinator: Coordinator,
+    listen: Address,
+    http: Address | None,
+    security: Security,
+    monitoring: MonitoringFlags,
 ) -> None:
     server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
     add_ControlServiceServicer_to_server(ControlService(coordinator), server)
@@ -83,6 +93,11 @@ async def _serve(
     add_SweepServiceServicer_to_server(SweepService(coordinator), server)
     await announce_async(server, *(f"rainband.v1.{s}Service" for s in ("Control", "Node", "Sweep")))
     address = bind(server, listen, security)
+    ending = AsyncExitStack()
+    if http:
+        from rainband_coordinator.console import serving_console
+
+        await ending.enter_async_context(serving_console(coordinator, http, security))
     await server.start()
     log.info("listening", address=str(address), state=str(coordinator.folder.root))
     _monitor(coordinator, monitoring)
@@ -94,6 +109,7 @@ async def _serve(
     except asyncio.CancelledError:
         log.info("stopping; runs go on without us")
     finally:
+        await ending.aclose()
         await server.stop(None)
         # gRPC prints a traceback for each call that is still winding up when the loop closes.
         if calls := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -4,7 +4,7 @@ from rainband.errors import SpecError
 from rainband.v1 import control_pb2, run_pb2
 from rainband_coordinator.database.history import Stored
 from rainband_coordinator.intake import Order
-from rainband_coordinator.records import Failure, Model, Node, Point, Progress, Run, State
+from rainband_coordinator.records import Failure, Model, Node, Progress, Run, State
 from rainband_coordinator.stats import add_up
 
 
@@ -43,16 +43,6 @@ def decode_failure(failure: run_pb2.Failure, node: str = "") -> Failure:
     return Failure(
         message=failure.message, traceback=failure.traceback, node=node, fatal=failure.fatal
     )
-
-
-def decode_point(point: run_pb2.Point) -> Point:
-    kind = run_pb2.PointKind.Name(point.kind).removeprefix("POINT_KIND_").lower()
-    return Point(kind, point.step, dict(point.values))
-
-
-def encode_point(point: Point) -> run_pb2.Point:
-    kind = run_pb2.PointKind.Value(f"POINT_KIND_{point.kind.upper()}")
-    return run_pb2.Point(kind=kind, step=point.step, values=point.values)
 
 
 def decode_kind(kind: control_pb2.EventKind.ValueType) -> str:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import structlog
 
 from rainband.errors import NotFoundError, SpecError
+from rainband.points import decode_point
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator import messages, uploads
@@ -85,7 +86,7 @@ class NodeService(NodeServiceServicer):
                 if request.HasField("output"):
                     self._take_output(node, request.output)
                 if request.HasField("exit"):
-                    self._take_exit(node, request.exit)
+                    self._take_exit(request.exit)
                 for report in request.shards:
                     self._take_report(node, report)
         finally:
@@ -104,7 +105,7 @@ class NodeService(NodeServiceServicer):
         events = [Event(run.id, "output", line, node.name, step) for line in output.lines]
         self._coordinator.record(run, events=events)
 
-    def _take_exit(self, node: Node, ended: pb.TrainerExit) -> None:
+    def _take_exit(self, ended: pb.TrainerExit) -> None:
         life = self._cluster.runs.get(ended.run_id)
         if life and ended.seat in life.run.seats:
             failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
@@ -122,7 +123,7 @@ class NodeService(NodeServiceServicer):
             life.shard_reason = report.reason
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
-            self._coordinator.record(life.run, map(messages.decode_point, report.points))
+            self._coordinator.record(life.run, map(decode_point, report.points))
         if report.HasField("failure"):
             life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
             self._coordinator.settle()

@@ -35,7 +35,7 @@ def add_run(
     spec, run_id = package.spec, secrets.token_hex(6)
     name = spec.name or f"{package.model_name or PurePath(spec.model).stem}-{run_id[:6]}"
     if coordinator.database.runs.named(name):
-        raise StateError(f"there is already a run named {name!r}; choose another --name")
+        raise StateError(f"there is already a run named {name!r}; choose another name")
     run = Run(
         id=run_id,
         name=name,

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -192,11 +193,4 @@ class Event:
     text: str = ""
     node: str = ""
     step: int = 0
-    values: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Point:
-    kind: str
-    step: int
-    values: dict[str, float]
+    values: Mapping[str, float] = field(default_factory=dict)

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from rainband.limits import MAX_SHARDS
 from rainband.spec import RunSpec
 from rainband_coordinator.records import Node, Origin, Run
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""
-_MAX_SHARDS = 64
 _COPIES = 5
 """Of its slice that a server holds at the least, besides a push for each worker: the weights,
 their mean, optimizer state, and a checkpoint of weights and state on its way out."""
@@ -68,7 +68,7 @@ def choose_servers(
     if not servers:
         return Refusal("waiting for a parameter server")
     wanted = spec.shards or math.ceil(origin.model_bytes / BYTES_PER_SHARD)
-    most = min(spec.shards or _MAX_SHARDS, len(servers))
+    most = min(spec.shards or MAX_SHARDS, len(servers))
     by_load = sorted(servers, key=lambda server: (load.get(server.id, 0), server.name))
     total = origin.model_bytes * (_COPIES + spec.workers) + origin.table_bytes * _TABLE_COPIES
     for count in range(max(min(wanted, most), 1), most + 1):

@@ -2,9 +2,12 @@
 
 import os
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from rainband.errors import NotFoundError, SpecError
+
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
 class Shelf:
@@ -12,6 +15,14 @@ class Shelf:
         if folder is not None and not folder.is_dir():
             raise SpecError(f"--weights-dir is {folder}, which is not a folder")
         self._folder = folder and folder.resolve()
+
+    def names(self, limit: int) -> list[str]:
+        """Of its files that look like weights, up to two folders down."""
+        if (folder := self._folder) is None:
+            return []
+        paths = (path for depth in range(3) for path in folder.glob("*/" * depth + "*"))
+        found = islice((path for path in paths if path.suffix in _SUFFIXES), limit)
+        return sorted(str(path.relative_to(folder)) for path in found)
 
     def find(self, name: str) -> Path:
         """A link counts as the file that it leads to, so no name reaches outside the folder."""

@@ -10,7 +10,8 @@ import structlog
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rainband_coordinator.records import Point, Run
+from rainband.records import Point
+from rainband_coordinator.records import Run
 
 log = structlog.get_logger()
 

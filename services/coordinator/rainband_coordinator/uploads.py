@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from rainband.errors import SpecError, StateError
 from rainband.layout import Layout, byte_size
 from rainband.plan import Plan
+from rainband.points import decode_point
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator import messages
 from rainband_coordinator.checkpoints import Receipt
@@ -86,7 +87,7 @@ async def _add_part(
         note_stats(run, part.shard, part.stats)
     if part.shard == 0:
         receipt.progress = messages.decode_progress(part.progress)
-        coordinator.record(run, map(messages.decode_point, part.points))
+        coordinator.record(run, map(decode_point, part.points))
     checkpoints = coordinator.folder.checkpoints(run.id)
     cut = part.generation, part.commit
     if whole := checkpoints.add_part(*cut, part.shard, len(run.shards), draft, receipt):

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from rainband.errors import SpecError, StateError
+from rainband.points import encode_point
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps import commits, messages
@@ -74,7 +75,7 @@ class Leader(Host):
             self.check(caller)
             reply.commit, reply.live_workers = sequencer.log.length, len(sequencer.roster.members)
             unseen = sequencer.tally.evaluations[caller.evaluations_seen :]
-            reply.evaluations.extend(map(messages.encode_point, unseen))
+            reply.evaluations.extend(map(encode_point, unseen))
             caller.evaluations_seen += len(unseen)
             outgoing = self.let_go(caller, turn.fetch if turn.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
@@ -204,13 +205,13 @@ class Leader(Host):
 
     def _points_since_last_save(self) -> list[run_pb2.Point]:
         """A checkpoint brings its points, since no rollback will compute them again."""
-        points = [*self._reported, *map(messages.encode_point, self._sequencer.tally.points)]
+        points = [*self._reported, *map(encode_point, self._sequencer.tally.points)]
         self._reported.clear()
         return points
 
     def _take_points(self, again: bool) -> list[run_pb2.Point]:
         unsent = self._sequencer.tally.points
-        fresh = [messages.encode_point(point) for point in unsent]
+        fresh = [encode_point(point) for point in unsent]
         unsent.clear()
         points = [*self._reported, *fresh] if again else fresh
         self._reported.extend(fresh)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rainband import service
-from rainband.address import Address
+from rainband.address import DEFAULT_COORDINATOR, Address
 from rainband.credentials import ListenerFlags
 from rainband.machine import ask_for_huge_pages
 from rainband.monitoring import MonitoringFlags
@@ -14,7 +14,7 @@ from rainband.monitoring import MonitoringFlags
 
 def serve(
     *,
-    coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
+    coordinator: service.CoordinatorFlag = DEFAULT_COORDINATOR,
     listen: service.ListenFlag = "127.0.0.1:0",
     advertise: Annotated[
         str | None,

@@ -7,7 +7,7 @@ from rainband.plan import Plan
 from rainband.v1 import run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.commits import Commit
-from rainband_ps.tally import Point, Standing
+from rainband_ps.tally import Standing
 from rainband_ps.turns import BatchResult, Push, Score, Verdict, Work
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
@@ -61,11 +61,6 @@ def encode_work(work: Work) -> pb.Work:
         done=work.done,
         too_late=work.too_late,
     )
-
-
-def encode_point(point: Point) -> run_pb2.Point:
-    kind = run_pb2.PointKind.Value(f"POINT_KIND_{point.kind.upper()}")
-    return run_pb2.Point(kind=kind, step=point.step, values=point.values)
 
 
 def encode_progress(plan: Plan, standing: Standing) -> run_pb2.Progress:

@@ -4,9 +4,9 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from rainband.plan import Plan
+from rainband.records import Point
 from rainband_ps.turns import BatchResult
 
 _MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
@@ -32,13 +32,6 @@ class Standing:
     since_best: int = 0
     reverted: bool = False
     """The weights are those of `best_step`."""
-
-
-@dataclass(frozen=True, slots=True)
-class Point:
-    kind: Literal["train", "log", "eval"]
-    step: int
-    values: dict[str, float]
 
 
 class Tally:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rainband import service
-from rainband.address import Address
+from rainband.address import DEFAULT_COORDINATOR, Address
 from rainband.credentials import CallerFlags
 from rainband.gpus import choose_device
 from rainband.monitoring import MonitoringFlags
@@ -16,7 +16,7 @@ from rainband_worker.agent import Agent
 
 def serve(
     *,
-    coordinator: service.CoordinatorFlag = "127.0.0.1:7470",
+    coordinator: service.CoordinatorFlag = DEFAULT_COORDINATOR,
     device: Annotated[
         str,
         typer.Option(

@@ -113,14 +113,13 @@ def logs(
     """Print what a run's code printed, and what Rainband said about it."""
     from datetime import datetime
 
-    from rainband.progress import describe
+    from rainband.progress import log_line
 
     with cluster.client() as client:
         handle = client.run(run)
         for event in handle.logs(tail=tail, follow=follow):
             when = datetime.fromtimestamp(event.time).astimezone().isoformat(timespec="seconds")
-            line = f"the run is {event.text}" if event.kind == "state" else describe(event)
-            output.say(f"{when} {line}" if timestamps else f"{line}")
+            output.say(f"{when} {log_line(event)}" if timestamps else log_line(event))
         if (info := handle.info()).failure:
             output.say(failure_report(info))
 

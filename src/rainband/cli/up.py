@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import rainband
+from rainband.address import CONSOLE_PORT, COORDINATOR_PORT
 from rainband.cli import output
 from rainband.interrupts import interruptible
 from rainband.text import counted
@@ -18,7 +19,16 @@ def up(
     servers: Annotated[int, typer.Option(min=0, metavar="N", help="Parameter servers.")] = 1,
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="On loopback. 0 is any free one.")
-    ] = 7470,
+    ] = COORDINATOR_PORT,
+    http_port: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=65535,
+            metavar="N",
+            help=f"The console's. Default: {CONSOLE_PORT}, or any free one if --port is changed.",
+        ),
+    ] = None,
     state: Annotated[
         Path, typer.Option(metavar="DIR", help="Where runs and checkpoints are kept.")
     ] = Path("rainband-state"),
@@ -36,6 +46,8 @@ def up(
     from rainband.security import Security
 
     token = Security.from_environment().with_token().token
+    if http_port is None:
+        http_port = CONSOLE_PORT if port == COORDINATOR_PORT else 0
     with (
         interruptible(),
         rainband.LocalCluster(
@@ -43,6 +55,7 @@ def up(
             servers,
             state,
             port=port,
+            http_port=http_port,
             token=token,
             weights_dir=weights_dir,
             tensorboard=tensorboard,
@@ -52,7 +65,8 @@ def up(
         try:
             size = f"{counted(workers, 'worker')} and {counted(servers, 'server')}"
             output.say(f"a cluster of {size} is up at {cluster.address}")
-            flag = "" if port == 7470 else f" --address {cluster.address}"
+            output.say(f"console: {cluster.console_link()}")
+            flag = "" if port == COORDINATOR_PORT else f" --address {cluster.address}"
             output.remark(f"in another terminal, try: rainband submit MODEL.py{flag}")
             while True:
                 signal.pause()

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 
 from rainband.errors import SpecError
+from rainband.limits import MAX_SPEC_BYTES
 from rainband.spec.json_text import parse_json
 from rainband.spec.messages import locate
 from rainband.spec.yaml_text import parse_yaml
-
-MAX_BYTES = 2**20
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
@@ -41,14 +40,14 @@ def read_document(path: str | os.PathLike[str]) -> object:
 def _read(file: Path) -> bytes:
     try:
         with file.open("rb") as stream:
-            raw = stream.read(MAX_BYTES + 1)
+            raw = stream.read(MAX_SPEC_BYTES + 1)
     except FileNotFoundError:
         raise SpecError("there is no such file") from None
     except IsADirectoryError:
         raise SpecError("this is a folder; give a model file or a spec file") from None
     except (OSError, ValueError) as error:
         raise SpecError(f"cannot read the file: {getattr(error, 'strerror', error)}") from None
-    if len(raw) > MAX_BYTES:
+    if len(raw) > MAX_SPEC_BYTES:
         raise SpecError("the file is over 1 MB, which is too large for a spec")
     return raw
 

@@ -81,10 +81,12 @@ def parse_setting(text: str) -> tuple[str, object]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise SpecError(f"--set {text} must have the form KEY=VALUE, such as params.width=512")
-    # Only brackets and quotes start YAML syntax, so "#1", "*.png" and "a: b" stay whole.
-    if not value.startswith(("[", "{", '"', "'")):
-        return key, read_unquoted(value)
     try:
-        return key, parse_yaml(value, key)
+        return key, parse_value(value, key)
     except SpecError as error:
         raise messages.locate(error, f"--set {key}") from None
+
+
+def parse_value(text: str, key: str) -> object:
+    """Only brackets and quotes start YAML syntax, so "#1", "*.png" and "a: b" stay whole."""
+    return parse_yaml(text, key) if text.startswith(("[", "{", '"', "'")) else read_unquoted(text)

@@ -62,7 +62,7 @@ class Downpour(_ModeSection):
     max_staleness: Whole | None = Field(
         default=None,
         ge=0,
-        description="In commits. A staler push is computed again. Unbounded by default.",
+        description="In updates. A staler push is computed again. Unbounded by default.",
     )
     damping: Annotated[Literal["auto", "none"], one_of(("auto", "none"))] = Field(
         default="auto",

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
+from rainband.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec import messages
 from rainband.spec.json_text import parse_json
 from rainband.spec.layout import Layout
@@ -100,7 +101,7 @@ class RunSpec(Parent):
     workers: Whole = Field(
         default=1,
         ge=1,
-        le=1024,
+        le=MAX_WORKERS,
         description="The most workers that the run may use, and the batches in a step.",
     )
     min_workers: Whole = Field(default=1, ge=1, description="With fewer workers, the run waits.")
@@ -116,8 +117,8 @@ class RunSpec(Parent):
     shards: Whole | None = Field(
         default=None,
         ge=1,
-        le=64,
-        description="Parameter servers. By default, chosen from the model's size.",
+        le=MAX_SHARDS,
+        description="The most parameter servers to use. By default, chosen from the model's size.",
     )
     threads: Whole | None = Field(
         default=None,

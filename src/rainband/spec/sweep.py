@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from rainband.errors import SpecError
+from rainband.limits import MAX_WORKERS
 from rainband.spec import messages
 from rainband.spec.documents import read_document
 from rainband.spec.files import SHORTCUTS, find_files
@@ -54,7 +55,10 @@ class Settings(Parent):
         default="simultaneous", description="As many trials at a time as fit, or only one."
     )
     pool_size: Whole | None = Field(
-        default=None, ge=1, le=1024, description="The most workers that the whole sweep may hold."
+        default=None,
+        ge=1,
+        le=MAX_WORKERS,
+        description="The most workers that the whole sweep may hold.",
     )
     goal: Goal = Field(default_factory=Goal, description="What the trials are ranked by.")
     space: Annotated[

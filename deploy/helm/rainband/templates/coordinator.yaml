@@ -10,6 +10,7 @@ spec:
     {{- include "rainband.selector" $it | nindent 4 }}
   ports:
     - {name: grpc, port: 7470, appProtocol: grpc}
+    - {name: console, port: 7480}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -28,11 +29,12 @@ spec:
       {{- include "rainband.pod" $it | nindent 6 }}
       containers:
         - {{- include "rainband.container" $it | nindent 10 }}
-          args: [--listen, ":7470", --state, /var/lib/rainband/state]
+          args: [--listen, ":7470", --http, ":7480", --state, /var/lib/rainband/state]
           env:
             {{- include "rainband.env" $it | nindent 12 }}
           ports:
             - {name: grpc, containerPort: 7470}
+            - {name: console, containerPort: 7480}
             - {name: metrics, containerPort: 9470}
           resources: {{ toJson $it.own.resources }}
           volumeMounts:

@@ -17,7 +17,7 @@ spec:
       ports: [{port: 7470}, {port: 7471}]
     {{- with .Values.networkPolicy.clients }}
     - from: {{ toJson . }}
-      ports: [{port: 7470}]
+      ports: [{port: 7470}, {port: 7480}]
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}

@@ -4,10 +4,11 @@ import json
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from rainband_coordinator.records import Event, Point
+from rainband.records import Point
+from rainband_coordinator.records import Event
 
 KEPT_LINES = 20_000
 """Of what a run printed, only so many of the newest lines stay."""
@@ -27,6 +28,8 @@ class History:
         self._db = db
         self._printed: Counter[str] = Counter()
         """Lines since the last trimming, by run."""
+        self.on_change: Callable[[str, int], None] = lambda run, step: None
+        """Told from which step on a run's points may be different."""
 
     def add_events(self, events: Iterable[Event]) -> None:
         now = time.time()
@@ -74,25 +77,35 @@ class History:
             " SET measured = excluded.measured WHERE measured != excluded.measured",
             (run, point.step, point.kind, json.dumps(point.values, sort_keys=True)),
         )
+        self.on_change(run, point.step)
         return cursor.rowcount > 0
 
     def drop_points_after(self, run: str, step: int) -> None:
         self._db.execute("DELETE FROM points WHERE run = ? AND step > ?", (run, step))
+        self.on_change(run, step + 1)
+
+    def last_step(self, run: str) -> int:
+        row = self._db.execute("SELECT max(step) FROM points WHERE run = ?", (run,)).fetchone()
+        return row[0] or 0
 
     def points(self, run: str) -> Iterator[list[Point]]:
+        for first in range(0, self.last_step(run) + 1, _PAGE):
+            yield self.points_in(run, range(first, first + _PAGE))
+
+    def points_in(self, run: str, steps: range) -> list[Point]:
         """By step; within a step, training comes before evaluation."""
-        last = self._db.execute("SELECT max(step) FROM points WHERE run = ?", (run,)).fetchone()[0]
-        for first in range(0, (last or 0) + 1, _PAGE):
-            rows = self._db.execute(
-                "SELECT kind, step, measured FROM points WHERE run = ? AND step >= ? AND step < ?"
-                " ORDER BY step, kind DESC",
-                (run, first, first + _PAGE),
-            ).fetchall()
-            yield [Point(kind, step, json.loads(measured)) for kind, step, measured in rows]
+        rows = self._db.execute(
+            "SELECT kind, step, measured FROM points WHERE run = ? AND step >= ? AND step < ?"
+            " ORDER BY step, kind DESC",
+            (run, steps.start, steps.stop),
+        ).fetchall()
+        values = json.loads(f"[{','.join(row[2] for row in rows)}]")  # far quicker than one by one
+        return [Point(kind, step, own) for (kind, step, _), own in zip(rows, values, strict=True)]
 
     def remove(self, run: str) -> None:
         for table in ("events", "points"):
             self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
+        self.on_change(run, 0)
 
 
 def _of(kinds: Collection[str]) -> str:

@@ -32,5 +32,8 @@ class Named(Generic[T]):
         return matches[0]
 
     def _where(self, condition: str, *values: object) -> list[T]:
-        rows = self._db.execute(f"SELECT record FROM {self._noun}s WHERE {condition}", values)
+        try:
+            rows = self._db.execute(f"SELECT record FROM {self._noun}s WHERE {condition}", values)
+        except UnicodeEncodeError:  # JSON can carry half a surrogate pair, which no name has
+            return []
         return [self._record.model_validate_json(record) for (record,) in rows]

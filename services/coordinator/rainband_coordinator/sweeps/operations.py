@@ -36,7 +36,7 @@ async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[P
         sweep_id = secrets.token_hex(6)
         name = first.name or f"{PurePath(first.model).stem}-{sweep_id[:6]}"
         if table.named(name):
-            raise StateError(f"there is already a sweep named {name!r}; choose another --name")
+            raise StateError(f"there is already a sweep named {name!r}; choose another name")
         sweep = Sweep(id=sweep_id, name=name, spec_json=spec.to_json(), submitted_at=time.time())
         package.store_in(coordinator.folder.sweep(sweep_id))
         with coordinator.database.transaction():

@@ -1,0 +1,111 @@
+"""A run's curves, cut down to a few hundred points each without losing a spike.
+
+The steps are divided into equal stretches, and each keeps a series' mean, least and greatest
+value. Stretches are remembered, so a page that is open reads only the points that are new.
+"""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rainband.records import Point
+from rainband_coordinator.database.history import History
+
+MOST_STRETCHES = 256
+_REMEMBERED_RUNS = 32
+_SPEED_WINDOWS = 60
+_SHORTEST_WINDOW = 0.25
+"""In seconds. Replicas commit many steps in one instant, so speed needs a window of time."""
+
+
+class Sample(NamedTuple):
+    step: float
+    mean: float
+    low: float
+    high: float
+
+
+Key = tuple[str, str]
+"""A point's kind, and the name of one of its values."""
+Series = dict[Key, list[Sample]]
+
+
+@dataclass
+class _Digest:
+    width: int
+    stretches: list[dict[Key, Sample]] = field(default_factory=list)
+
+
+class Curves:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._digests: dict[str, _Digest] = {}
+        """The least recently used first."""
+        self._turns = asyncio.Semaphore(_REMEMBERED_RUNS // 4)
+        """Or readers could evict each other's digests for ever."""
+        history.on_change = self._forget_from
+
+    async def of(self, run: str) -> Series:
+        async with self._turns:
+            digest = await self._bring_up_to_date(run)
+        series: Series = defaultdict(list)
+        for stretch in digest.stretches:
+            for key, sample in stretch.items():
+                series[key].append(sample)
+        samples, seconds = (series.pop(("train", name), []) for name in ("samples", "seconds"))
+        if speeds := _throughput(samples, seconds):
+            series["train", "throughput"] = speeds
+        return dict(series)
+
+    async def _bring_up_to_date(self, run: str) -> _Digest:
+        while True:  # the run may change at each pause, so each round looks afresh
+            last = self._history.last_step(run)
+            digest = self._digest(run, width=1 << (last // MOST_STRETCHES).bit_length())
+            first = len(digest.stretches) * digest.width
+            if first <= last:
+                points = self._history.points_in(run, range(first, first + digest.width))
+                digest.stretches.append(_summarise(points))
+            if first + digest.width > last:
+                return digest
+            await asyncio.sleep(0)
+
+    def _digest(self, run: str, width: int) -> _Digest:
+        digest = self._digests.pop(run, None)
+        self._digests[run] = digest if digest and digest.width == width else _Digest(width)
+        if len(self._digests) > _REMEMBERED_RUNS:
+            del self._digests[next(iter(self._digests))]
+        return self._digests[run]
+
+    def _forget_from(self, run: str, step: int) -> None:
+        if digest := self._digests.get(run):
+            del digest.stretches[step // digest.width :]
+
+
+def _summarise(points: Iterable[Point]) -> dict[Key, Sample]:
+    found: defaultdict[Key, list[tuple[int, float]]] = defaultdict(list)
+    for point in points:
+        for name, value in point.values.items():
+            if math.isfinite(value):
+                found[point.kind, name].append((point.step, value))
+    stretch = {}
+    for key, pairs in found.items():
+        steps, values = zip(*pairs, strict=True)
+        low, high = min(values), max(values)
+        mean = min(max(sum(values) / len(values), low), high)  # the sum may round, or overflow
+        stretch[key] = Sample(sum(steps) / len(steps), mean, low, high)
+    return stretch
+
+
+def _throughput(samples: Sequence[Sample], seconds: Sequence[Sample]) -> list[Sample]:
+    """Both count up, so a stretch's greatest value is the one at its end."""
+    window = max(seconds[-1].high / _SPEED_WINDOWS, _SHORTEST_WINDOW) if seconds else 0
+    speeds, done, since = [], 0.0, 0.0
+    for count, clock in zip(samples, seconds, strict=False):
+        if clock.high - since >= window:
+            speed = (count.high - done) / (clock.high - since)
+            speeds.append(Sample(count.step, speed, speed, speed))
+            done, since = count.high, clock.high
+    return speeds

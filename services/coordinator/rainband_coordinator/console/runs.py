@@ -1,0 +1,174 @@
+"""The pages of runs: the list, one run, and several on one chart."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from urllib.parse import quote
+
+from aiohttp import web
+
+from rainband import decode
+from rainband.errors import RainbandError, SpecError
+from rainband.progress import log_line
+from rainband.records import LOG_KINDS, Event, RunInfo
+from rainband.stats import ACTIVITIES, bottleneck
+from rainband_coordinator import messages, operations
+from rainband_coordinator.console import timeline
+from rainband_coordinator.console.charts import charts
+from rainband_coordinator.console.curves import Curves
+from rainband_coordinator.console.rendering import (
+    fields_of,
+    page,
+    see_other,
+    status_of,
+    whole_number,
+)
+from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.database.runs import Selection
+from rainband_coordinator.export import exporting
+from rainband_coordinator.lifecycle import Lifecycle
+from rainband_coordinator.records import Run, State
+
+MOST_COMPARED = 8
+_PAGE = 50
+_LOG_LINES = 200
+
+
+class RunPages:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._history = coordinator.database.history
+        self._curves = Curves(self._history)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/runs", self._list),
+            web.get("/compare", self._compare),
+            web.get("/runs/{run}", self._show),
+            web.post("/runs/{run}", self._steer),
+            web.get("/runs/{run}/log", self._whole_log),
+            web.get("/runs/{run}/weights", self._download, allow_head=False),
+        ]
+
+    async def _list(self, request: web.Request) -> web.Response:
+        state = request.query.get("state", "")
+        which = Selection([each for each in State if each == state])
+        return await page(
+            "runs",
+            200,
+            **listing(self._coordinator, which, request),
+            states=list(State),
+            state=state if which.states else "",
+        )
+
+    async def _compare(self, request: web.Request) -> web.Response:
+        wanted = list(dict.fromkeys(request.query.getall("run", [])))
+        if not 0 < len(wanted) <= MOST_COMPARED:
+            raise SpecError(f"tick from 1 to {MOST_COMPARED} runs to compare them")
+        runs = [_info(self._coordinator.find(reference).run) for reference in wanted]
+        drawn = charts([(run.name, await self._curves.of(run.id)) for run in runs])
+        return await page("compare", runs=runs, charts=drawn, differences=_differences(runs))
+
+    async def _show(
+        self, request: web.Request, refusal: RainbandError | None = None
+    ) -> web.Response:
+        run_id = self._coordinator.find(request.match_info["run"]).run.id
+        series = await self._curves.of(run_id)
+        run = self._coordinator.find(run_id).run
+        info = _info(run)
+        moves = (each for own in self._history.events(run.id, 0, timeline.KINDS) for each in own)
+        skipped = self._history.start_of_tail(run.id, LOG_KINDS, _LOG_LINES)
+        return await page(
+            "run",
+            status_of(refusal) if refusal else 200,
+            refusal=refusal,
+            run=info,
+            intent=run.intent,
+            charts=charts([(run.name, series)]),
+            stays=timeline.stays(moves, time.time()),
+            activities=ACTIVITIES,
+            bottleneck=info.stats and bottleneck(info.stats, info.spec),
+            lines=[line for own in self._log(run.id, skipped) for line in own],
+            spec_json=run.spec_json,
+        )
+
+    async def _steer(self, request: web.Request) -> web.Response:
+        fields = await fields_of(request)
+        run = self._coordinator.find(request.match_info["run"]).run
+        changes: dict[str, Callable[[Lifecycle], None]] = {
+            "pause": Lifecycle.pause,
+            "resume": Lifecycle.resume,
+            "stop": Lifecycle.stop,
+            "scale": lambda life: life.scale(whole_number(fields.get("workers", ""), "workers")),
+        }
+        try:
+            if (verb := fields.get("verb", "")) == "delete":
+                await operations.delete(self._coordinator, run.id)
+                return see_other("/runs")
+            if verb not in changes:
+                raise SpecError(f"verb must be one of {', '.join(changes)} and delete")
+            operations.steer(self._coordinator, run.id, changes[verb])
+        except RainbandError as error:
+            return await self._show(request, error)
+        return see_other(f"/runs/{run.id}")
+
+    async def _whole_log(self, request: web.Request) -> web.StreamResponse:
+        run = self._coordinator.find(request.match_info["run"]).run
+        response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            for lines in self._log(run.id, 0):
+                await response.write("".join(f"{text}\n" for _, text in lines).encode())
+                await asyncio.sleep(0)
+        return response
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        async with exporting(self._coordinator, request.match_info["run"]) as (run, chunks):
+            name = quote(f"{run.name}-step-{run.progress.steps}.safetensors", safe="")
+            response = web.StreamResponse(
+                headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+            )
+            await response.prepare(request)
+            try:
+                async for chunk in chunks:
+                    await response.write(chunk)
+            except OSError:
+                if request.transport:  # or a file that was cut short would look whole
+                    request.transport.abort()
+        return response
+
+    def _log(self, run: str, after: int) -> Iterator[list[tuple[Event, str]]]:
+        for own in self._history.events(run, after, LOG_KINDS):
+            events = (decode.event(messages.encode_event(stored)) for stored in own)
+            yield [(event, log_line(event)) for event in events]
+
+
+def listing(coordinator: Coordinator, which: Selection, request: web.Request) -> dict[str, object]:
+    """What the table of runs needs."""
+    runs, token = operations.list_runs(coordinator, which, request.query.get("page", ""), _PAGE)
+    older = request.rel_url.update_query(page=token) if token else None
+    return {"runs": [_info(run) for run in runs], "older": older}
+
+
+def _info(run: Run) -> RunInfo:
+    """As the SDK would give it."""
+    return decode.run_info(messages.encode_run(run))
+
+
+def _differences(runs: list[RunInfo]) -> dict[str, list[object]]:
+    """The dotted keys on which their specs disagree, with each run's value."""
+    specs: list[dict[str, object]] = []
+    for run in runs:
+        specs.append({})
+        for key, value in run.spec.items():
+            inner = value if isinstance(value, dict) else {"": value}
+            specs[-1] |= {f"{key}.{name}".rstrip("."): leaf for name, leaf in inner.items()}
+    keys = dict.fromkeys(key for spec in specs for key in spec if key != "name")
+    differences = {}
+    for key in keys:
+        # That only one mode has a key says no more than that the modes differ.
+        values = [spec.get(key) for spec in specs if key in spec or not key.startswith("mode.")]
+        if any(value != values[0] for value in values):
+            differences[key] = [spec.get(key) for spec in specs]
+    return differences

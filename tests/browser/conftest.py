@@ -1,0 +1,64 @@
+"""A cluster with its console, and a browser that has signed in. `make test-console` runs these."""
+
+from contextlib import closing
+from urllib.parse import urljoin
+
+import pytest
+from playwright.sync_api import expect
+
+import rainband
+from rainband.records import Point
+from rainband_coordinator.database import Database
+from rainband_coordinator.records import Run, State
+from tests.browser.chromium import chromium
+
+expect.set_options(timeout=60_000)
+LONG, SPIKE = 1_000_000, 654_321
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """It remembers a run named `long`, whose loss leaps at one step in a million."""
+    state = tmp_path_factory.mktemp("state")
+    spec = rainband.RunSpec(model="model.py").with_defaults().to_json()
+    run = Run(id="0" * 12, name="long", spec_json=spec, submitted_at=0, state=State.COMPLETED)
+    with closing(Database(state / "rainband.db")) as database, database.transaction():
+        database.runs.add(run, "")
+        for step in range(1, LONG + 1):
+            loss = 10.0 if step == SPIKE else 2 - step / LONG
+            database.history.add_point(run.id, Point("train", step, {"loss": loss}))
+    with rainband.LocalCluster(2, 1, state, http_port=0) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def stranger(browser, cluster):
+    """A page that has not signed in. It agrees to what it is asked, and may raise no alert."""
+    origin, faults = urljoin(cluster.console_link(), "/"), []
+
+    def answer(dialog):
+        if dialog.type != "confirm":
+            faults.append(dialog.message)
+        dialog.accept()
+
+    with closing(browser.new_context(base_url=origin)) as context:
+        page = context.new_page()
+        page.set_default_timeout(60_000)
+        page.on("dialog", answer)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda m: "Content Security Policy" in m.text and faults.append(m.text))
+        page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
+        yield page
+    assert not faults
+
+
+@pytest.fixture
+def page(stranger, cluster):
+    stranger.goto(cluster.console_link())
+    return stranger
