@@ -36,10 +36,10 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-slow test-grpc test-kernels test-gpu chaos soak lint format protos \
-	check-protos bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer \
-	bench-embeddings bench-listings bench-sweep bench-gpu test-protocol test-deploy \
-	test-console screenshots
+.PHONY: help install demo test test-long test-slow test-grpc test-kernels test-gpu test-protocol \
+	test-deploy test-console screenshots chaos soak lint format protos check-protos bench \
+	bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
+	bench-listings bench-sweep bench-gpu
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -54,12 +54,15 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
 	$(BIN)/pytest $(ARGS)
 
+test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
+	$(BIN)/pytest -m long $(ARGS)
+
 test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; downloads distilgpt2
 	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt -e '.[transformers]'
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
-	TEST_TRANSPORT=grpc $(BIN)/pytest tests/faults $(ARITHMETIC) $(ARGS)
+	TEST_TRANSPORT=grpc $(BIN)/pytest -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
 
 test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
@@ -147,6 +150,7 @@ $(BIN)/python:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[dev,examples]'
+	$(BIN)/python -m compileall -q src services
 	@touch $@
 
 $(BROWSER_INSTALLED): $(INSTALLED)

@@ -1,6 +1,8 @@
-"""What this process may use of its machine, and allocator settings for moving tensors."""
+"""What this process may use of its machine, and how its memory is managed."""
 
 import ctypes
+import gc
+import importlib
 import os
 import socket
 import sys
@@ -102,3 +104,13 @@ def _text(path: Path) -> str:
         return path.read_text().strip()
     except OSError:
         return ""
+
+
+def import_for_good(*modules: str) -> None:
+    """Hides them from the garbage collector, which otherwise takes a third of torch's import,
+    walks all of it at each full collection, and so copies it in every forked child."""
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()

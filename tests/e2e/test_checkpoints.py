@@ -157,9 +157,9 @@ def test_only_the_newest_are_kept(cluster, raw):
 
     folder = folder_of(cluster.state, raw.run)
     for step in range(1, 5):
-        raw.run.resume()
         step_and_pause(raw)
         wait_for(lambda step=step: saved_steps() == [*range(1, step + 1)][-3:])
+        raw.run.resume()
 
 
 class SmallDisk:
@@ -191,6 +191,7 @@ class SmallDisk:
             process.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
 
 
+@pytest.mark.long
 def test_a_full_disk_fails_the_run_clearly_and_it_resumes_afterwards(tmp_path):
     with Services(tmp_path, RAINBAND_TOKEN="secret") as services:
         disk = SmallDisk(services)
@@ -265,6 +266,7 @@ def is_open(port):
     return any(each.laddr.port == port for each in listening)
 
 
+@pytest.mark.long
 def test_a_killed_launcher_leaves_nothing_running_and_resume_finishes_the_run(
     train, recipe, brake, tmp_path, monkeypatch
 ):

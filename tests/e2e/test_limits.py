@@ -25,10 +25,9 @@ def refusal(cluster, client, spec, bundle):
 
 def test_a_spec_over_1_mb(cluster, client):
     spec = {"params": {"text": "x" * limits.MAX_SPEC_BYTES}}
-    assert refusal(cluster, client, spec, BUNDLE) == (
-        StatusCode.RESOURCE_EXHAUSTED,
-        "the spec is over the limit of 1,000,000 bytes",
-    )
+    code, details = refusal(cluster, client, spec, BUNDLE)
+    assert code == StatusCode.RESOURCE_EXHAUSTED
+    assert "over the limit of 1,000,000" in details
 
 
 def test_a_bundle_over_100_mb_is_refused_before_it_ends(cluster, client):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import urllib.request
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
@@ -40,6 +41,7 @@ def is_ready(service):
     return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
 
+@pytest.mark.long
 def test_each_service_can_be_watched_without_the_token(tmp_path):
     with Services(tmp_path, RAINBAND_TOKEN="secret", **WATCHED) as services:
         coordinator = services.coordinator("--tensorboard", "board")

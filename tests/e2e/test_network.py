@@ -81,6 +81,7 @@ def has_ipv6():
 
 
 @pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address here")
+@pytest.mark.long
 def test_a_cluster_on_ipv6_trains_and_ignores_proxy_variables(tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -129,6 +130,7 @@ print(stub.Check(health_pb2.HealthCheckRequest(), timeout=30))
 """
 
 
+@pytest.mark.long
 def test_a_server_on_a_wildcard_advertises_its_address_towards_the_coordinator(tmp_path):
     if not succeeds(*ISOLATED, "true"):
         pytest.skip("a network namespace needs root, unshare and ip")

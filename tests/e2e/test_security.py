@@ -193,6 +193,7 @@ def test_no_port_answers_without_a_certificate_from_the_authority(secured):
     ("caller", "advice"),
     [("plaintext", "--tls-ca"), ("no certificate", "--tls-cert"), ("another CA", "--tls-ca")],
 )
+@pytest.mark.long
 def test_a_client_with_the_wrong_tls_settings_gets_one_clear_line(
     secured, tmp_path, caller, advice
 ):

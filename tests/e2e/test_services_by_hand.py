@@ -36,6 +36,7 @@ def records(log):
     return [json.loads(line) for line in log.read_text().split("\n")[:-1]]
 
 
+@pytest.mark.long
 def test_they_train_a_run_log_json_and_end_cleanly(start, tmp_path, monkeypatch):
     # No token is given: the coordinator makes one, and the same user's commands find it.
     coordinator = start("coordinator", "--listen", "127.0.0.1:0", "--state", "state")

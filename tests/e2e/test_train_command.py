@@ -191,6 +191,7 @@ def test_a_wrong_token_is_one_line(remote, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
+@pytest.mark.long
 def test_an_unreachable_coordinator_is_one_line_within_ten_seconds(tmp_path, capfd, listening):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
@@ -244,6 +245,7 @@ def test_ctrl_c_detaches_from_a_cluster_and_resume_attaches_again(remote, client
     assert summary("id", "state", "steps") == (report.split()[-1], "completed", 200)
 
 
+@pytest.mark.long
 def test_ctrl_c_saves_an_embedded_run_leaves_nothing_and_resume_finishes_it(brake, scratch):
     (report, advice), children = interrupt_under_way(*long_run(brake))
     assert len(children) >= 4
@@ -264,6 +266,7 @@ def test_ctrl_c_saves_an_embedded_run_leaves_nothing_and_resume_finishes_it(brak
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.long
 def test_the_function_trains_on_data_in_the_working_directory(tmp_path, scratch, capfd):
     Path("code").mkdir()
     Path("data").mkdir()

@@ -54,6 +54,7 @@ def test_without_shared_memory_it_falls_back_to_the_stream(train_wide, call):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.long
 def test_compression_shrinks_the_traffic_and_keeps_the_model(train_wide, mode):
     spec = {"mode": mode, "transport": "grpc", "epochs": 2}
     plain, start = train_wide(**spec), weights(train_wide(max_steps=1, solver={"lr": 1e-12}))

@@ -89,6 +89,7 @@ def losses(trial):
 
 
 @pytest.mark.parametrize(("mode", "shard"), [("synchronous", 1), ("downpour", 0)])
+@pytest.mark.long
 def test_every_sample_is_applied_exactly_once(counting, mode, shard):
     trial = counting(mode, 240).start()
     kill_trainer(trial, 21)
@@ -101,6 +102,7 @@ def test_every_sample_is_applied_exactly_once(counting, mode, shard):
 
 
 @pytest.mark.parametrize(("mode", "shard"), [("elastic", 1), ("averaging", 0)])
+@pytest.mark.long
 def test_replicas_finish_at_their_usual_accuracy(classifying, mode, shard):
     recipe = {
         "mode": mode,
@@ -119,6 +121,7 @@ def test_replicas_finish_at_their_usual_accuracy(classifying, mode, shard):
     assert trial.finish().eval["accuracy"] > usual - 0.03
 
 
+@pytest.mark.long
 def test_a_waiting_train_command_rides_out_the_coordinator(rig, counting, tmp_path):
     trial = counting("downpour", 120, name="ridden-out")
     spec, out, log = tmp_path / "spec.yaml", tmp_path / "out", tmp_path / "train.log"

@@ -3,12 +3,17 @@
 import signal
 from collections import Counter
 
+import pytest
+
 from tests.chaos.rig import WORKERS, frozen, is_gone
 from tests.support.waiting import wait_for
 
 
 def computed_by(trial, trainer):
     return [visit.batch for visit in trial.visits() if visit.pid == trainer.pid]
+
+
+pytestmark = pytest.mark.long
 
 
 def test_a_crashed_trainer_is_replaced(counting):

@@ -117,6 +117,7 @@ def test_the_shell_completes_run_names(finished, monkeypatch):
     ).stdout.split() == [finished.name]
 
 
+@pytest.mark.long
 def test_up_saves_its_runs_at_ctrl_c_and_continues_them(tmp_path, monkeypatch, cli):
     def up():
         command = [SCRIPTS / "rainband", "up", "--workers", "1", "--port", "0"]

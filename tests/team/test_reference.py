@@ -63,12 +63,14 @@ def project(rig, tmp_path):
     return tmp_path
 
 
+@pytest.mark.long
 def test_the_examples_of_the_commands_run(project):
     output = run_shell("".join(blocks("docs/cli.md", "sh")), project)
     assert "first stopped: " in output
     assert (project / "snapshot" / "model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_the_examples_of_the_sdk_run(project, capsys):
     exec("".join(blocks("docs/sdk.md", "python")), {})
     assert "completed" in capsys.readouterr().out

@@ -109,6 +109,7 @@ def test_scaling_and_draining_change_the_nodes_and_not_the_weights(undisturbed, 
     assert_same_bits(trial.run, undisturbed)
 
 
+@pytest.mark.long
 def test_a_pause_outlasts_a_restart_of_every_service(undisturbed, held, rig, cli, client):
     trial = held(BATCHES)
     trial.advance(100)

@@ -154,6 +154,7 @@ def test_a_bayesian_sweep_tries_nothing_twice_and_ends_with_its_space(write_swee
     ]
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_an_embedded_sweep_and_keeps_its_results(write_sweep, tmp_path, monkeypatch):
     write_sweep({"execution": "sequential", "space": {"epochs": [1, 1_000_000, 2]}})
     monkeypatch.delenv("RAINBAND_ADDRESS")

@@ -120,6 +120,8 @@ class Cluster:
                 life.fail(Failure(message=choice.reason))
             else:
                 run.reason = choice.reason
+        else:
+            run.reason = run.reason or "waiting for its workers to reconnect"
 
     def _shard_reason(self, life: Lifecycle) -> str:
         for shard in life.run.shards:

@@ -8,7 +8,7 @@ import typer
 from rainband import service
 from rainband.address import DEFAULT_COORDINATOR, Address
 from rainband.credentials import ListenerFlags
-from rainband.machine import ask_for_huge_pages
+from rainband.machine import ask_for_huge_pages, import_for_good
 from rainband.monitoring import MonitoringFlags
 
 
@@ -37,7 +37,8 @@ def serve(
     # Idle OpenMP threads would otherwise spin on CPUs that workers on this host need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     ask_for_huge_pages()
-    from rainband_ps.server import Server  # imports torch, which `--help` need not wait for
+    import_for_good("rainband_ps.server")  # imports torch, which `--help` need not wait for
+    from rainband_ps.server import Server
 
     server = Server(*addresses, advertise, name, security)
     service.on_shutdown(server.leave)

@@ -1,7 +1,5 @@
 """A running parameter server: its port, its shards and its link to the coordinator."""
 
-import gc
-import importlib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,7 +8,7 @@ import structlog
 from rainband.address import Address, reachable_host
 from rainband.attachment import Attachment
 from rainband.discovery import announce
-from rainband.machine import describe_node, keep_freed_memory
+from rainband.machine import describe_node, import_for_good, keep_freed_memory
 from rainband.monitoring import MonitoringFlags
 from rainband.net import SERVER_OPTIONS, bind
 from rainband.security import Security
@@ -61,8 +59,7 @@ class Server:
 
     def run(self, monitoring: MonitoringFlags) -> None:
         # torch.optim would import this at the first step, and hold up heartbeats for seconds.
-        importlib.import_module("torch._dynamo")
-        gc.freeze()  # so that a collection need not walk all of torch
+        import_for_good("torch._dynamo")
         self._server.start()
         log.info("listening", address=self._node.address)
         monitoring.serve(

@@ -5,8 +5,6 @@ it safe, and it runs none of the user's code. Over its socket it takes a trainer
 and output pipe, and answers with the trainer's process id and later its exit code.
 """
 
-import gc
-import importlib
 import os
 import select
 import signal
@@ -18,7 +16,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from rainband.machine import ask_for_huge_pages, keep_freed_memory
+from rainband.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
 
 NUMBER = struct.Struct("i")
 
@@ -29,9 +27,7 @@ def main(agent: socket.socket) -> None:
         signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
     ask_for_huge_pages()
-    for module in ("rainband_worker.trainer", "torch._dynamo"):  # torch.optim needs the second
-        importlib.import_module(module)
-    gc.freeze()  # the collector would otherwise walk, and so copy, all of it in every child
+    import_for_good("rainband_worker.trainer", "torch._dynamo")  # torch.optim needs the second
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
             if (pid := os.fork()) == 0:
