@@ -26,9 +26,14 @@ DEPLOY_PROGRAMS := ip tc nft nsenter curl dockerd docker docker-compose debootst
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse)
 
-INSTALLED         := $(VENV)/.installed
-BROWSER_INSTALLED := $(VENV)/.installed-browser
-PROTOC_INSTALLED  := $(PROTOC_VENV)/.installed
+# The demo and the tests need only the first.
+INSTALLED        := $(VENV)/.installed
+DEV_INSTALLED    := $(VENV)/.installed-dev
+PROTOC_INSTALLED := $(PROTOC_VENV)/.installed
+
+# pip would compile on one core, and every package's own tests too.
+PIP_INSTALL = $(BIN)/python -m pip install --disable-pip-version-check --no-compile -c constraints.txt
+COMPILE     = $(BIN)/python -m compileall -qq -j0 -x '/tests/|/testing/_internal/' $(VENV)/lib src services || true
 
 # $(call protoc,DIR) writes the stubs under DIR/rainband/v1.
 protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc -I protos \
@@ -44,7 +49,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-install: $(INSTALLED) ## Create the virtual environment and install Rainband in it
+install: $(DEV_INSTALLED) ## Create the virtual environment, with Rainband and every tool for working on it
 
 demo: $(INSTALLED) ## Train the digits example on 2 workers
 	@mkdir -p $(RUNS)
@@ -58,23 +63,24 @@ test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart pro
 	$(BIN)/pytest -m long $(ARGS)
 
 test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; downloads distilgpt2
-	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt -e '.[transformers]'
+	$(PIP_INSTALL) -q -e '.[transformers]'
+	@$(COMPILE)
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
 	TEST_TRANSPORT=grpc $(BIN)/pytest -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
 
-test-kernels: $(INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
+test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
 
 test-protocol: $(INSTALLED) ## Lint the protos, and call a cluster through reflection; needs buf and grpcurl
 	@$(call require,buf grpcurl)
 	$(BIN)/pytest tests/protocol_tools $(ARGS)
 
-test-console: $(BROWSER_INSTALLED) ## Drive the console in headless Chromium, which must be on PATH
+test-console: $(DEV_INSTALLED) ## Drive the console in headless Chromium, which must be on PATH
 	$(BIN)/pytest tests/browser $(ARGS)
 
-screenshots: $(BROWSER_INSTALLED) ## Picture every page of the console in build/screenshots
+screenshots: $(DEV_INSTALLED) ## Picture every page of the console in build/screenshots
 	$(BIN)/python -m tests.browser.gallery build/screenshots
 
 test-deploy: $(INSTALLED) ## Run the images, Compose, the chart, Slurm and partitions for real; needs root
@@ -95,13 +101,13 @@ chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS=
 soak: $(INSTALLED) ## Check that memory and open files stay level; or ARGS="--steps 2000 --runs 10"
 	$(BIN)/python -m tests.chaos.soak $(ARGS)
 
-lint: $(INSTALLED) check-protos ## Check style, types, import rules and the generated stubs
+lint: $(DEV_INSTALLED) check-protos ## Check style, types, import rules and the generated stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
-format: $(INSTALLED) ## Format the code and apply ruff's safe fixes
+format: $(DEV_INSTALLED) ## Format the code and apply ruff's safe fixes
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
@@ -118,7 +124,7 @@ check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
 		echo "The stubs in $(STUBS) do not match protos/; run 'make protos'." >&2; exit 1; \
 	fi
 
-bench: $(INSTALLED) ## Measure throughput beside DDP and other peers, and draw docs/speed.svg
+bench: $(DEV_INSTALLED) ## Measure throughput beside DDP and other peers, and draw docs/speed.svg
 	$(BIN)/python benchmarks/speed.py $(or $(ARGS),--plots docs)
 
 bench-scaling: $(INSTALLED) ## Measure start-up, a model ten times as large, and 256 workers
@@ -149,12 +155,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[dev,examples]'
-	$(BIN)/python -m compileall -q src services
+	$(PIP_INSTALL) -e '.[examples,test]'
+	@$(COMPILE)
 	@touch $@
 
-$(BROWSER_INSTALLED): $(INSTALLED)
-	$(BIN)/python -m pip install --disable-pip-version-check -q -c constraints.txt -e '.[browser]'
+$(DEV_INSTALLED): $(INSTALLED)
+	$(PIP_INSTALL) -e '.[dev]'
+	@$(COMPILE)
 	@touch $@
 
 # --no-deps: mypy-protobuf needs a newer protobuf than grpcio-tools allows, and the compiler in
