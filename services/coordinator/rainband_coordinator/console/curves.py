@@ -7,12 +7,12 @@ value. Stretches are remembered, so a page that is open reads only the points th
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple
 
-from rainband.records import Point
-from rainband_coordinator.database.history import History
+from rainband_coordinator.database.history import Columns, History
 
 MOST_STRETCHES = 256
 _REMEMBERED_RUNS = 32
@@ -66,8 +66,8 @@ class Curves:
             digest = self._digest(run, width=1 << (last // MOST_STRETCHES).bit_length())
             first = len(digest.stretches) * digest.width
             if first <= last:
-                points = self._history.points_in(run, range(first, first + digest.width))
-                digest.stretches.append(_summarise(points))
+                columns = self._history.columns(run, range(first, first + digest.width))
+                digest.stretches.append(dict(_summarise(columns)))
             if first + digest.width > last:
                 return digest
             await asyncio.sleep(0)
@@ -84,19 +84,15 @@ class Curves:
             del digest.stretches[step // digest.width :]
 
 
-def _summarise(points: Iterable[Point]) -> dict[Key, Sample]:
-    found: defaultdict[Key, list[tuple[int, float]]] = defaultdict(list)
-    for point in points:
-        for name, value in point.values.items():
-            if math.isfinite(value):
-                found[point.kind, name].append((point.step, value))
-    stretch = {}
-    for key, pairs in found.items():
-        steps, values = zip(*pairs, strict=True)
-        low, high = min(values), max(values)
-        mean = min(max(sum(values) / len(values), low), high)  # the sum may round, or overflow
-        stretch[key] = Sample(sum(steps) / len(steps), mean, low, high)
-    return stretch
+def _summarise(columns: Iterable[Columns]) -> Iterator[tuple[Key, Sample]]:
+    for kind, steps, points in columns:
+        for name in set().union(*points):
+            column = [point.get(name, math.nan) for point in points]
+            finite = list(map(math.isfinite, column))
+            if values := list(compress(column, finite)):
+                low, high, count = min(values), max(values), len(values)
+                mean = min(max(sum(values) / count, low), high)  # the sum may round, or overflow
+                yield (kind, name), Sample(sum(compress(steps, finite)) / count, mean, low, high)
 
 
 def _throughput(samples: Sequence[Sample], seconds: Sequence[Sample]) -> list[Sample]:

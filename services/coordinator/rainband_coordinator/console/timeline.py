@@ -24,7 +24,7 @@ class Stay:
 
 
 def stays(events: Iterable[Stored], now: float) -> dict[str, list[Stay]]:
-    """By worker, in the order of their arrival."""
+    """By worker."""
     found: defaultdict[str, list[Stay]] = defaultdict(list)
     origin = None
     for _, time, event in events:

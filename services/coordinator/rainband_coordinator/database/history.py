@@ -21,6 +21,14 @@ class Stored(NamedTuple):
     event: Event
 
 
+class Columns(NamedTuple):
+    """Points of one kind."""
+
+    kind: str
+    steps: list[int]
+    values: list[dict[str, float]]
+
+
 class History:
     """Reads come in pages, with no cursor left open between them."""
 
@@ -89,18 +97,23 @@ class History:
         return row[0] or 0
 
     def points(self, run: str) -> Iterator[list[Point]]:
-        for first in range(0, self.last_step(run) + 1, _PAGE):
-            yield self.points_in(run, range(first, first + _PAGE))
-
-    def points_in(self, run: str, steps: range) -> list[Point]:
         """By step; within a step, training comes before evaluation."""
+        for first in range(0, self.last_step(run) + 1, _PAGE):
+            rows = self._db.execute(
+                "SELECT kind, step, measured FROM points WHERE run = ? AND step >= ? AND step < ?"
+                " ORDER BY step, kind DESC",
+                (run, first, first + _PAGE),
+            ).fetchall()
+            yield [Point(kind, step, json.loads(measured)) for kind, step, measured in rows]
+
+    def columns(self, run: str, steps: range) -> list[Columns]:
+        """The points in those steps, several times as fast as `points` gives them."""
         rows = self._db.execute(
-            "SELECT kind, step, measured FROM points WHERE run = ? AND step >= ? AND step < ?"
-            " ORDER BY step, kind DESC",
+            "SELECT kind, group_concat(step), group_concat(measured) FROM points"
+            " WHERE run = ? AND step >= ? AND step < ? GROUP BY kind",
             (run, steps.start, steps.stop),
-        ).fetchall()
-        values = json.loads(f"[{','.join(row[2] for row in rows)}]")  # far quicker than one by one
-        return [Point(kind, step, own) for (kind, step, _), own in zip(rows, values, strict=True)]
+        )
+        return [Columns(kind, *json.loads(f"[[{own}], [{values}]]")) for kind, own, values in rows]
 
     def remove(self, run: str) -> None:
         for table in ("events", "points"):
