@@ -56,12 +56,14 @@ def make_history(cluster, client):
     for each in (*runs, broken, sweep):
         each.wait()
 
-    changes = {"epochs": 150, "solver": {"lr": 0.005}, "eval": {"interval": 100}}
+    changes = {"epochs": 200, "solver": {"lr": 0.005}, "eval": {"interval": 100}}
     run = client.submit("digits", name="digits-on-three", **changes)
     wait_for(lambda: len((info := run.info()).workers) == 3 and info.steps > 600, 120)
-    os.kill(cluster.pids["worker-1"], signal.SIGKILL)
-    wait_for(lambda: len(run.info().workers) == 2)
-    wait_for(lambda: len((info := run.info()).workers) == 3 and info.steps > 3_000, 180)
+    os.kill(cluster.pids["worker-1"], signal.SIGSTOP)
+    step = wait_for(lambda: len((info := run.info()).workers) == 2 and info.steps)
+    wait_for(lambda: run.info().steps > step + 500)
+    os.kill(cluster.pids["worker-1"], signal.SIGKILL)  # and another takes its place
+    wait_for(lambda: len((info := run.info()).workers) == 3 and info.steps > step + 1_500, 180)
     return {
         "run": f"/runs/{run.id}",
         "nodes": "/nodes",
