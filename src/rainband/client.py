@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self, get_args
 
 from rainband import decode
-from rainband.address import COORDINATOR_PORT, Address
+from rainband.address import DEFAULT_COORDINATOR, Address
 from rainband.connection import Connection
 from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
 from rainband.handle import Run
@@ -47,7 +47,7 @@ class Client:
         security: Security | None = None,
         patience: float = 300.0,
     ) -> None:
-        default = os.environ.get("RAINBAND_ADDRESS") or f"127.0.0.1:{COORDINATOR_PORT}"
+        default = os.environ.get("RAINBAND_ADDRESS") or DEFAULT_COORDINATOR
         parsed = Address.parse(default if address is None else address)
         security = security or Security.from_environment()
         security = replace(

@@ -9,7 +9,7 @@ from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
 
-def _word(enum: Any, number: int, prefix: str) -> Any:
+def enum_word(enum: Any, number: int, prefix: str) -> Any:
     """`RUN_STATE_QUEUED` as "queued". A newer coordinator may send a value that we lack."""
     return enum.Name(number).removeprefix(prefix).lower() if number in enum.values() else "unknown"
 
@@ -20,7 +20,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
     return RunInfo(
         id=run.id,
         name=run.name,
-        state=_word(run_pb2.RunState, run.state, "RUN_STATE_"),
+        state=enum_word(run_pb2.RunState, run.state, "RUN_STATE_"),
         reason=run.reason,
         steps=progress.steps,
         total_steps=progress.total_steps,
@@ -52,7 +52,7 @@ def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -
     return SweepInfo(
         id=sweep.id,
         name=sweep.name,
-        state=_word(run_pb2.RunState, sweep.state, "RUN_STATE_"),
+        state=enum_word(run_pb2.RunState, sweep.state, "RUN_STATE_"),
         spec=json.loads(sweep.spec_json),
         submitted_at=sweep.submitted_at,
         metric=sweep.metric,
@@ -66,7 +66,7 @@ def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -
 def _trial(trial: sweep_pb2.Trial) -> Trial:
     return Trial(
         number=trial.number,
-        state=_word(run_pb2.RunState, trial.state, "RUN_STATE_"),
+        state=enum_word(run_pb2.RunState, trial.state, "RUN_STATE_"),
         values=json.loads(trial.values_json),
         run_id=trial.run_id or None,
         run_name=trial.run_name or None,
@@ -81,7 +81,7 @@ def _trial(trial: sweep_pb2.Trial) -> Trial:
 
 def event(message: control_pb2.Event) -> Event:
     return Event(
-        kind=_word(control_pb2.EventKind, message.kind, "EVENT_KIND_"),
+        kind=enum_word(control_pb2.EventKind, message.kind, "EVENT_KIND_"),
         text=message.text,
         node=message.node,
         step=message.step,
@@ -95,7 +95,7 @@ def node(message: control_pb2.Node) -> Node:
     return Node(
         id=message.id,
         name=message.name,
-        role=_word(control_pb2.Role, message.role, "ROLE_"),
+        role=enum_word(control_pb2.Role, message.role, "ROLE_"),
         address=message.address,
         device=message.device,
         cpus=message.cpus,

@@ -1,13 +1,8 @@
 """The points of a run's curves, to and from protobuf."""
 
-from typing import Any
-
+from rainband.decode import enum_word
 from rainband.records import Point
 from rainband.v1 import run_pb2
-
-_KINDS: dict[int, str] = {
-    number: name.removeprefix("POINT_KIND_").lower() for name, number in run_pb2.PointKind.items()
-}
 
 
 def encode_point(point: Point) -> run_pb2.Point:
@@ -16,6 +11,5 @@ def encode_point(point: Point) -> run_pb2.Point:
 
 
 def decode_point(message: run_pb2.Point) -> Point:
-    """A newer sender may have a kind that we lack."""
-    kind: Any = _KINDS.get(message.kind, "unknown")
+    kind = enum_word(run_pb2.PointKind, message.kind, "POINT_KIND_")
     return Point(kind, message.step, dict(sorted(message.values.items())))

@@ -1,6 +1,5 @@
 """Prometheus metrics, probes and TensorBoard files, from real services."""
 
-import json
 import subprocess
 import sys
 import urllib.request
@@ -18,17 +17,9 @@ from tests.support.waiting import wait_for
 WATCHED = {"RAINBAND_METRICS": "127.0.0.1:0", "RAINBAND_HEALTH": "127.0.0.1:0"}
 
 
-def port_of(service, event):
-    def logged():
-        records = (json.loads(line) for line in service.log.read_text().split("\n")[:-1])
-        return next((record["address"] for record in records if record["event"] == event), None)
-
-    return wait_for(logged)
-
-
 def scrape(service):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    text = opener.open(f"http://{port_of(service, 'serving metrics')}/metrics").read().decode()
+    text = opener.open(f"http://{service.address_for('serving metrics')}/metrics").read().decode()
     assert "private" not in text
     families = list(text_string_to_metric_families(text))
     assert all(f"`{f.name}" in page("docs/monitoring.md") for f in families if "rainband" in f.name)
@@ -36,7 +27,7 @@ def scrape(service):
 
 
 def is_ready(service):
-    variables = {"RAINBAND_HEALTH": port_of(service, "answering probes")}
+    variables = {"RAINBAND_HEALTH": service.address_for("answering probes")}
     command = [sys.executable, "-m", "rainband.probe"]
     return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 

@@ -17,13 +17,16 @@ class Service:
 
     @property
     def address(self):
-        """Where it says that it listens, once it does."""
+        return self.address_for("listening")
+
+    def address_for(self, event):
+        """The one that it logs with this event, once it does."""
 
         def listening():
             text = self.log.read_text()
             assert self.process.poll() is None, text
             records = (json.loads(line) for line in text.split("\n")[:-1] if line.startswith("{"))
-            return next((r["address"] for r in records if r["event"] == "listening"), None)
+            return next((r["address"] for r in records if r["event"] == event), None)
 
         return wait_for(listening, timeout=110)
 

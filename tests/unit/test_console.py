@@ -89,7 +89,7 @@ def test_more_readers_than_remembered_runs_all_finish(history):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2))
 def test_an_axis_holds_any_finite_values_between_a_few_distinct_ticks(values):
-    axis = Axis.around(min(values), max(values), may_be_log=True)
+    axis = Axis.around(min(values), max(values))
     assert all(-0.1 <= axis.place(value) <= 100.1 for value in values)
     assert 2 <= len({label for _, label in axis.labels}) == len(axis.ticks) <= 8
 

@@ -10,6 +10,7 @@ from rainband import bundle, limits
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
 from rainband.spec import RunSpec
 from rainband.spec.json_text import parse_json
+from rainband.spec.messages import refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.durable import Draft, link
@@ -119,5 +120,4 @@ async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: 
 
 
 def _bad_weights(weights: str, fault: str) -> SpecError:
-    message = f"weights is {weights}; {fault}"
-    return SpecError(message, [("weights", message)])
+    return refuse([("weights", f"weights is {weights}; {fault}")])

@@ -1,4 +1,4 @@
-"""The web console: pages made on the coordinator's event loop, from the same operations as gRPC.
+"""The web console: pages that the coordinator makes, from the same operations as gRPC.
 
 Every page is whole HTML, and every action a form. `static/console.js` only keeps a page current.
 """

@@ -27,10 +27,10 @@ class Axis:
     is_log: bool = False
 
     @classmethod
-    def around(cls, low: float, high: float, may_be_log: bool = False) -> "Axis":
+    def around(cls, low: float, high: float) -> "Axis":
         """It starts and ends on a tick."""
         low, high = _bounded(low), _bounded(high)
-        if may_be_log and low > 1 / _LARGEST and high > 200 * low:
+        if low > 1 / _LARGEST and high > 200 * low:
             first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
             stride = math.ceil((last - first) / 5)
             ticks = [10.0**power for power in range(first, last + stride, stride)]
@@ -102,7 +102,7 @@ def charts(runs: Iterable[tuple[str, Series]]) -> list[Chart]:
         low = min(sample.low for line in own for sample in line.samples)
         high = max(sample.high for line in own for sample in line.samples)
         is_amount = (kind, name) in (("train", "throughput"), ("train", "lr"))
-        y = Axis.around(min(low, 0) if is_amount else low, high, may_be_log=True)
+        y = Axis.around(min(low, 0) if is_amount else low, high)
         title = _TITLES.get((kind, name), f"Evaluation {name}" if kind == "eval" else name)
         drawn.append(Chart(title, own, x, y))
     return drawn

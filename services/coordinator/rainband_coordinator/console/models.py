@@ -12,6 +12,7 @@ from aiohttp import BodyPartReader, web
 from rainband import limits
 from rainband.errors import LimitError, RainbandError, SpecError
 from rainband.net import CHUNK_BYTES
+from rainband.spec.messages import refuse
 from rainband.spec.modes import MODES
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator import operations
@@ -130,5 +131,4 @@ async def _pieces(upload: BodyPartReader | None) -> AsyncIterator[Piece]:
         while upload and not upload.at_eof():
             yield b"", await upload.read_chunk(CHUNK_BYTES)
     except ValueError:
-        message = "the file did not arrive whole"
-        raise SpecError(message, [("weights", message)]) from None
+        raise refuse([("weights", "the file did not arrive whole")]) from None

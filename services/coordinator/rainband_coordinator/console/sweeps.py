@@ -42,7 +42,7 @@ class SweepPages:
         sweep = self._sweeps.find(request.match_info["sweep"])
         standings = operations.standings(self._coordinator, sweep)
         goal = sweep.spec.settings.goal
-        keys = list(dict.fromkeys(key for trial in standings.trials for key in trial.values))
+        keys = sorted({key for trial in standings.trials for key in trial.values})
         columns: dict[str, Callable[[Trial], object]] = {
             "trial": lambda trial: trial.number,
             "state": lambda trial: trial.state,
@@ -59,7 +59,7 @@ class SweepPages:
             "sweep",
             standings=standings,
             goal=goal,
-            keys=sorted(keys),
+            keys=keys,
             order=order,
             trials=trials[: _shown(request)],
             more=_more(request, len(trials)),
