@@ -73,7 +73,7 @@ test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared 
 test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
 
-test-protocol: $(INSTALLED) ## Lint the protos, and call a cluster through reflection; needs buf and grpcurl
+test-protocol: $(INSTALLED) ## Lint the protos, compare them with each release's, and call a cluster; needs buf and grpcurl
 	@$(call require,buf grpcurl)
 	$(BIN)/pytest tests/protocol_tools $(ARGS)
 
