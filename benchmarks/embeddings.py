@@ -22,7 +22,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import rainband
-from rainband.machine import ask_for_huge_pages
+from rainband.node.machine import ask_for_huge_pages
 
 SIZES = 1_000_000, 10_000_000
 STEPS, WARMUP, MOST = 250, 50, 1.3

@@ -18,7 +18,7 @@ from functools import partial
 
 import torch
 
-from rainband.codecs import Bf16, Int8
+from rainband.tensors.codecs import Bf16, Int8
 from rainband_worker.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 import rainband
-from rainband import wire
-from rainband.address import Address
-from rainband.attachment import Attachment, RunFiles
-from rainband.flat import stream_file
-from rainband.layout import Layout
-from rainband.machine import describe_node
+from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.machine import describe_node
+from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.tensors import wire
+from rainband.tensors.flat import stream_file
+from rainband.tensors.layout import Layout
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER

@@ -27,7 +27,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.nn.parallel import DistributedDataParallel
 
-from rainband.machine import ask_for_huge_pages, keep_freed_memory
+from rainband.node.machine import ask_for_huge_pages, keep_freed_memory
 
 WORKERS = 2
 _MOST_SECONDS = 900

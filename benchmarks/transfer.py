@@ -18,7 +18,7 @@ import torch
 from light_worker import LightWorker, submit
 
 import rainband
-from rainband.machine import keep_freed_memory
+from rainband.node.machine import keep_freed_memory
 
 TARGET_GB_PER_SECOND = 1.0
 TARGET_SHARE_OF_TCP = 0.35

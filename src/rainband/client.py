@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self, get_args
 
-from rainband import decode
-from rainband.address import DEFAULT_COORDINATOR, Address
-from rainband.connection import Connection
+from rainband.calls.connection import Connection
+from rainband.calls.submission import Submission
 from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
 from rainband.handle import Run
 from rainband.records import ModelInfo, Node, RunInfo, RunState, SweepInfo
+from rainband.rpc import decode
+from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.spec.files import Source, make_spec
 from rainband.spec.names import check_model_name, looks_like_a_file
 from rainband.spec.sweep import SweepSource, make_sweep
-from rainband.submission import Submission
 from rainband.sweep_handle import Sweep, read_sweep
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2, sweep_pb2

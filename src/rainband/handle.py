@@ -9,13 +9,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rainband import decode, watching
-from rainband.connection import Connection, unless_stalled
+from rainband.calls import watching
+from rainband.calls.connection import Connection, unless_stalled
+from rainband.calls.model_state import read_state_dict
+from rainband.calls.out_folder import MODEL, OutFolder, write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
-from rainband.model_state import read_state_dict
-from rainband.out_folder import MODEL, OutFolder, write_atomically
-from rainband.points import decode_point
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
+from rainband.rpc import decode
+from rainband.rpc.points import decode_point
 from rainband.v1 import control_pb2 as pb
 
 if TYPE_CHECKING:

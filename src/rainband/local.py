@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-from rainband import passes
-from rainband.child import Child
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
-from rainband.gpus import spread_over_gpus
+from rainband.node.child import Child
+from rainband.node.gpus import spread_over_gpus
+from rainband.rpc import passes
 from rainband.security import Security
 
 _HOST = "127.0.0.1"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import grpc
 
-from rainband.address import Address
 from rainband.errors import AuthError, SpecError
+from rainband.rpc.address import Address
 
 _HEADER = "authorization"
 

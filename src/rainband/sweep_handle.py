@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rainband import decode
-from rainband.connection import Connection
+from rainband.calls.connection import Connection
+from rainband.calls.out_folder import OutFolder, write_atomically
+from rainband.calls.sweep_report import BEST, TRIALS, holds_sweep, trials_csv
 from rainband.errors import NotFoundError, SpecError, StateError, UnreachableError, WaitTimeoutError
 from rainband.handle import Run
-from rainband.out_folder import OutFolder, write_atomically
 from rainband.records import SweepInfo
+from rainband.rpc import decode
 from rainband.spec import RunSpec
-from rainband.sweep_report import BEST, TRIALS, holds_sweep, trials_csv
 from rainband.v1 import control_pb2
 from rainband.v1 import sweep_pb2 as pb
 

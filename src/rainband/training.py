@@ -9,18 +9,18 @@ import weakref
 from functools import partial
 from pathlib import Path
 
+from rainband.calls.model_state import read_state_dict
+from rainband.calls.out_folder import MODEL, OutFolder
+from rainband.calls.submission import Submission
 from rainband.errors import SpecError
-from rainband.extras import require_extra
-from rainband.interrupts import interruptible
-from rainband.launch import Launch
-from rainband.model_state import read_state_dict
-from rainband.out_folder import MODEL, OutFolder
-from rainband.progress import display
+from rainband.launch.interrupts import interruptible
+from rainband.launch.launcher import Launch
+from rainband.launch.progress import display
+from rainband.launch.resuming import find_bookmark
+from rainband.node.extras import require_extra
 from rainband.records import Listener, RunResult
-from rainband.resuming import find_bookmark
 from rainband.security import Security
 from rainband.spec.files import Source, make_spec
-from rainband.submission import Submission
 
 
 def train(

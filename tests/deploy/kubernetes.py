@@ -5,7 +5,7 @@ import re
 from contextlib import ExitStack, contextmanager
 
 from benchmarks import links
-from rainband.certificates import issue
+from rainband.rpc.certificates import issue
 from tests.deploy.shell import Shell
 from tests.support.waiting import wait_for
 

@@ -6,7 +6,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from rainband import limits
+from rainband.spec import limits
 from tests.support.raw import RawRun, submit_unchecked, zipped
 
 BUNDLE = [zipped({"model.py": ""})]

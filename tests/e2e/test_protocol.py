@@ -9,7 +9,7 @@ import psutil
 import pytest
 from grpc import StatusCode
 
-from rainband.net import CHUNK_BYTES
+from rainband.rpc.channels import CHUNK_BYTES
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.shard_pb2_grpc import ShardServiceStub
 from tests.support.raw import RawRun

@@ -12,8 +12,8 @@ from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import rainband
-from rainband.credentials import CallerFlags
-from rainband.net import REFUSAL, open_channel
+from rainband.node.flags import CallerFlags
+from rainband.rpc.channels import REFUSAL, open_channel
 from rainband.security import Security
 from rainband.v1 import control_pb2, node_pb2, shard_pb2
 from tests.support.by_hand import Services

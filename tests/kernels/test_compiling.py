@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 import torch
 
-from rainband.codecs import Bf16, Int8
+from rainband.tensors.codecs import Bf16, Int8
 
 POINTERS = {
     torch.float32: "*fp32",

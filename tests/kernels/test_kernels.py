@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rainband.codecs import Bf16, Int8, TopK
+from rainband.tensors.codecs import Bf16, Int8, TopK
 from rainband_worker.kernels import Change, Kernels, Momentum
 from rainband_worker.kernels.fused import FusedKernels
 

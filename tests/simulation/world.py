@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from functools import cache
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.assignments import assignments

@@ -1,6 +1,6 @@
 """A certificate authority that lasts for one test."""
 
-from rainband.certificates import issue
+from rainband.rpc.certificates import issue
 
 
 class Authority:

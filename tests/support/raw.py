@@ -14,11 +14,11 @@ import numpy as np
 import safetensors.numpy
 
 import rainband
-from rainband.address import Address
-from rainband.attachment import Attachment, RunFiles
-from rainband.layout import Layout
-from rainband.net import CHUNK_BYTES, open_channel
+from rainband.node.attachment import Attachment, RunFiles
+from rainband.rpc.address import Address
+from rainband.rpc.channels import CHUNK_BYTES, open_channel
 from rainband.security import Security
+from rainband.tensors.layout import Layout
 from rainband.v1 import control_pb2, node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2_grpc import ControlServiceStub

@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import rainband
 from rainband.cli import app
-from rainband.net import open_channel
+from rainband.rpc.channels import open_channel
 from rainband.security import Security
 from rainband.v1 import control_pb2, sweep_pb2
 from tests.support.pages import ROOT, blocks, page, run_shell

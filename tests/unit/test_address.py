@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from rainband import SpecError
-from rainband.address import Address, reachable_host
+from rainband.rpc.address import Address, reachable_host
 
 
 @pytest.mark.parametrize(

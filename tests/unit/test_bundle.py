@@ -5,8 +5,9 @@ import zipfile
 
 import pytest
 
-from rainband import bundle, limits
 from rainband.errors import LimitError, SpecError
+from rainband.job import bundle
+from rainband.spec import limits
 
 
 def write(root, files):

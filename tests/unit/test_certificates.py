@@ -5,7 +5,7 @@ from cryptography import x509
 from cryptography.x509 import verification
 
 from rainband import SpecError
-from rainband.certificates import issue
+from rainband.rpc.certificates import issue
 
 
 def read(path):

@@ -6,8 +6,8 @@ import pytest
 
 import rainband
 from rainband import RunInfo, RunSpec
+from rainband.calls.out_folder import Bookmark, OutFolder
 from rainband.cli import main
-from rainband.out_folder import Bookmark, OutFolder
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import rainband
-from rainband import connection
+from rainband.calls import connection
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import control_pb2_grpc, run_pb2
 

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband import chunks, wire
-from rainband.codecs import Bf16, Int8, TopK
 from rainband.errors import SpecError
-from rainband.flat import Flat, bytes_of
-from rainband.layout import Layout
+from rainband.tensors import chunks, wire
+from rainband.tensors.codecs import Bf16, Int8, TopK
+from rainband.tensors.flat import Flat, bytes_of
+from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.run_pb2 import TensorSpec
 from rainband_ps.mirror import Mirror

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband import RunSpec, SpecError, passes
+from rainband import RunSpec, SpecError
 from rainband.records import Point
+from rainband.rpc import passes
 from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import Axis
 from rainband_coordinator.console.curves import MOST_STRETCHES, Curves

@@ -3,7 +3,8 @@ from collections import UserDict, namedtuple
 import pytest
 import torch
 
-from rainband import SpecError, gpus
+from rainband import SpecError
+from rainband.node import gpus
 from rainband_worker.device import map_batch
 
 

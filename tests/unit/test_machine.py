@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rainband import machine
+from rainband.node import machine
 
 V1 = "5:memory:/pod/job\n3:cpu,cpuacct:/pod/job\n2:cpuset:/other\n0::/"
 V2 = "0::/pod/job"

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from rainband import RainbandError, RunInfo, SpecError
-from rainband.out_folder import Bookmark, OutFolder, default_folder, write_atomically
+from rainband.calls.out_folder import Bookmark, OutFolder, default_folder, write_atomically
 from rainband.records import Failure, Point
 
 BOOKMARK = Bookmark("abc", None, {"model": "model.py"}, "digest")

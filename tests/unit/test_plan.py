@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rainband import RunSpec
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 
 seeded = settings(derandomize=True, deadline=None)
 

@@ -1,9 +1,9 @@
 import io
 
 from rainband import Event, RunInfo
-from rainband.progress import Pace, PlainLines
-from rainband.progress_bar import progress_bar
-from rainband.text import printable
+from rainband.launch.progress import Pace, PlainLines
+from rainband.launch.progress_bar import progress_bar
+from rainband.text.words import printable
 
 
 def at(steps, seconds, **more):

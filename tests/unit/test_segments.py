@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rainband.segments import Segment, open_segment
+from rainband.tensors.shared_memory import Segment, open_segment
 from rainband.v1.shard_pb2 import Segment as Offer
 
 

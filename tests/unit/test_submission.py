@@ -1,7 +1,7 @@
 import pytest
 
 from rainband import RunSpec, SpecError
-from rainband.submission import Submission
+from rainband.calls.submission import Submission
 
 BOTH = "def build_model(): ...\ndef train_data(): ...\n"
 

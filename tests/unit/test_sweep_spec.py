@@ -8,8 +8,8 @@ import statistics
 import pytest
 
 from rainband import RunSpec, SpecError, SweepInfo, Trial
+from rainband.calls.sweep_report import trials_csv
 from rainband.spec.sweep import Settings, SweepSpec, make_sweep
-from rainband.sweep_report import trials_csv
 from rainband_coordinator.records import Progress, State
 from rainband_coordinator.sweeps import records
 from rainband_coordinator.sweeps.choices import choose

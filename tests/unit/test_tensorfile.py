@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband.flat import DTYPE_NAMES, DTYPES, bytes_of, stream_file
-from rainband.net import CHUNK_BYTES
-from rainband.tensorfile import WIDTHS, read_index
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.tensors.flat import DTYPE_NAMES, DTYPES, bytes_of, stream_file
+from rainband.tensors.tensorfile import WIDTHS, read_index
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

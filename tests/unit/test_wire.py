@@ -7,8 +7,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband import wire
-from rainband.net import CHUNK_BYTES
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.tensors import wire
 from rainband.v1.shard_pb2 import Chunk, Hello, TrainRequest, TrainResponse
 
 seeded = settings(derandomize=True, deadline=None)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from rainband.plan import has_barriers
+from rainband.job.plan import has_barriers
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.cluster import Cluster

@@ -5,10 +5,10 @@ import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 
-from rainband import wire
 from rainband.errors import StateError
-from rainband.net import CHUNK_BYTES
-from rainband.tensorfile import Entry, encode_header, read_index
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.tensors import wire
+from rainband.tensors.tensorfile import Entry, encode_header, read_index
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.coordinator import Coordinator
 from rainband_coordinator.lifecycle import Lifecycle

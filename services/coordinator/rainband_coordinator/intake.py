@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rainband import bundle, limits
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
-from rainband.spec import RunSpec
+from rainband.job import bundle
+from rainband.spec import RunSpec, limits
 from rainband.spec.json_text import parse_json
 from rainband.spec.messages import refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN

@@ -10,13 +10,13 @@ import grpc
 import structlog
 import typer
 
-from rainband import service
-from rainband.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
-from rainband.credentials import ListenerFlags
-from rainband.discovery import announce_async
-from rainband.extras import require_extra
-from rainband.monitoring import MonitoringFlags
-from rainband.net import SERVER_OPTIONS, bind
+from rainband.node import service
+from rainband.node.extras import require_extra
+from rainband.node.flags import ListenerFlags
+from rainband.node.health import announce_async
+from rainband.node.monitoring import MonitoringFlags
+from rainband.rpc.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
+from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import structlog
 
 from rainband.errors import NotFoundError, SpecError
-from rainband.points import decode_point
+from rainband.rpc.points import decode_point
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator import messages, uploads

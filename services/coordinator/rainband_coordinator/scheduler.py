@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from rainband.limits import MAX_SHARDS
 from rainband.spec import RunSpec
+from rainband.spec.limits import MAX_SHARDS
 from rainband_coordinator.records import Node, Origin, Run
 
 BYTES_PER_SHARD = 8 << 20

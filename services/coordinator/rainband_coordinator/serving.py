@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from rainband.errors import LimitError, RainbandError
-from rainband.net import REFUSAL, is_admitted, status_of
+from rainband.rpc.channels import REFUSAL, is_admitted, status_of
 from rainband.security import Security
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from rainband.errors import SpecError, StateError
-from rainband.layout import Layout, byte_size
-from rainband.plan import Plan
-from rainband.points import decode_point
+from rainband.job.plan import Plan
+from rainband.rpc.points import decode_point
+from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator import messages
 from rainband_coordinator.checkpoints import Receipt

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from rainband import wire
-from rainband.flat import Flat
+from rainband.tensors import wire
+from rainband.tensors.flat import Flat
 from rainband_ps.centre import Centre, Tensors, named
 
 PLANE = "best."

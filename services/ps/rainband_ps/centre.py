@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rainband import wire
-from rainband.flat import Flat, Vector
-from rainband.layout import Span
+from rainband.tensors import wire
+from rainband.tensors.flat import Flat, Vector
+from rainband.tensors.layout import Span
 from rainband_ps.commits import Accept
 from rainband_ps.inbox import Staged
 from rainband_ps.table import Table

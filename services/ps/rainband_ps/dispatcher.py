@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median_low
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband_ps.ledger import Ledger
 from rainband_ps.pacing import Pacing
 from rainband_ps.turns import Work

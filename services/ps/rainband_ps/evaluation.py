@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband_ps import commits
 from rainband_ps.ledger import Ledger
 from rainband_ps.tally import Tally, weighted_sum

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 import grpc
 
-from rainband.net import error_of, open_channel
+from rainband.rpc.channels import error_of, open_channel
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.shard_pb2_grpc import ShardServiceStub

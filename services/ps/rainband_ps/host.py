@@ -12,13 +12,13 @@ from functools import partial
 import structlog
 import torch
 
-from rainband.address import Address
-from rainband.attachment import RunFiles
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
-from rainband.flat import Flat, stream_file
-from rainband.plan import Plan
+from rainband.job.plan import Plan
+from rainband.node.attachment import RunFiles
+from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.tensors.flat import Flat, stream_file
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps import commits

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rainband import chunks, wire
 from rainband.errors import SpecError
-from rainband.flat import Flat
-from rainband.layout import Span
-from rainband.segments import open_segment
+from rainband.tensors import chunks, wire
+from rainband.tensors.flat import Flat
+from rainband.tensors.layout import Span
+from rainband.tensors.shared_memory import open_segment
 from rainband.v1 import shard_pb2 as pb
 
 _MAX_PARTS = 12

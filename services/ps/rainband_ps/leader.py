@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from rainband.errors import SpecError, StateError
-from rainband.points import encode_point
+from rainband.rpc.points import encode_point
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps import commits, messages

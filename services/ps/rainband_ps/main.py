@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from rainband import service
-from rainband.address import DEFAULT_COORDINATOR, Address
-from rainband.credentials import ListenerFlags
-from rainband.machine import ask_for_huge_pages, import_for_good
-from rainband.monitoring import MonitoringFlags
+from rainband.node import service
+from rainband.node.flags import ListenerFlags
+from rainband.node.machine import ask_for_huge_pages, import_for_good
+from rainband.node.monitoring import MonitoringFlags
+from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 
 
 def serve(

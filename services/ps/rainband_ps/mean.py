@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rainband.flat import Flat, Vector
+from rainband.tensors.flat import Flat, Vector
 from rainband_ps.commits import Accept
 
 

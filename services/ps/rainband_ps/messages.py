@@ -3,7 +3,7 @@
 import dataclasses
 from typing import get_args
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.v1 import run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.commits import Commit

@@ -7,10 +7,10 @@ weight would not. What the rounding misses is still there at the next pull.
 import threading
 from collections.abc import Iterator
 
-from rainband import wire
-from rainband.chunks import Bucket, buckets, encode_flat
-from rainband.codecs import Codec
-from rainband.flat import Flat, bytes_of
+from rainband.tensors import wire
+from rainband.tensors.chunks import Bucket, buckets, encode_flat
+from rainband.tensors.codecs import Codec
+from rainband.tensors.flat import Flat, bytes_of
 
 
 class Mirror:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.flat import Vector
-from rainband.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
+from rainband.tensors.flat import Vector
+from rainband.tensors.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.v1.run_pb2 import OptimizerSpec
 from rainband_ps.centre import Tensors
 from rainband_ps.table import Table

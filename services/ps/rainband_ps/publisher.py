@@ -5,12 +5,12 @@ from weakref import WeakSet
 
 import torch
 
-from rainband import wire
-from rainband.chunks import encode_flat
-from rainband.codecs import Bf16, pull_codec
 from rainband.errors import SpecError
-from rainband.flat import Flat, bytes_of, tensor_of
 from rainband.spec import RunSpec
+from rainband.tensors import wire
+from rainband.tensors.chunks import encode_flat
+from rainband.tensors.codecs import Bf16, pull_codec
+from rainband.tensors.flat import Flat, bytes_of, tensor_of
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.centre import Centre
 from rainband_ps.mirror import Mirror

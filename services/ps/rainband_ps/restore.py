@@ -8,10 +8,10 @@ from typing import Protocol
 
 import torch
 
-from rainband import wire
-from rainband.flat import DTYPES, bytes_of
-from rainband.layout import Piece
-from rainband.tensorfile import WIDTHS, read_index
+from rainband.tensors import wire
+from rainband.tensors.flat import DTYPES, bytes_of
+from rainband.tensors.layout import Piece
+from rainband.tensors.tensorfile import WIDTHS, read_index
 from rainband_ps.centre import Tensors
 from rainband_ps.tally import Standing
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rainband.rows import decode_rows
+from rainband.tensors.rows import decode_rows
 from rainband_ps.commits import Accept
 from rainband_ps.inbox import Staged
 from rainband_ps.table import Table

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from rainband.errors import StateError
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband_ps import commits
 from rainband_ps.dispatcher import Dispatcher
 from rainband_ps.evaluation import Examiner

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import structlog
 
-from rainband.address import Address, reachable_host
-from rainband.attachment import Attachment
-from rainband.discovery import announce
-from rainband.machine import describe_node, import_for_good, keep_freed_memory
-from rainband.monitoring import MonitoringFlags
-from rainband.net import SERVER_OPTIONS, bind
+from rainband.node.attachment import Attachment
+from rainband.node.health import announce
+from rainband.node.machine import describe_node, import_for_good, keep_freed_memory
+from rainband.node.monitoring import MonitoringFlags
+from rainband.rpc.address import Address, reachable_host
+from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER

@@ -8,11 +8,11 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from rainband import wire
 from rainband.errors import RainbandError, SpecError
-from rainband.line import Line, dial
-from rainband.net import REFUSAL, is_admitted, status_of
+from rainband.rpc.channels import REFUSAL, is_admitted, status_of
 from rainband.security import Security
+from rainband.tensors import wire
+from rainband.tensors.line import Line, dial
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.follower import Follower
 from rainband_ps.host import Caller, Host

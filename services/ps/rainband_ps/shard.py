@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from rainband import wire
 from rainband.errors import RainbandError, SpecError, StateError
-from rainband.layout import Layout, Span
-from rainband.plan import Plan
+from rainband.job.plan import Plan
+from rainband.tensors import wire
+from rainband.tensors.layout import Layout, Span
 from rainband.v1.run_pb2 import Blueprint
 from rainband.v1.shard_pb2 import Part
 from rainband_ps import commits

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.flat import DTYPES
-from rainband.layout import Piece, rows_of
+from rainband.tensors.flat import DTYPES
+from rainband.tensors.layout import Piece, rows_of
 from rainband.v1.run_pb2 import TensorSpec
 
 

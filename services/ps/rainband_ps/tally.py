@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.records import Point
 from rainband_ps.turns import BatchResult
 

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rainband import wire
 from rainband.errors import SpecError
-from rainband.flat import Flat, bytes_of
+from rainband.tensors import wire
+from rainband.tensors.flat import Flat, bytes_of
 from rainband_ps.centre import Tensors, blend, fill, named
 from rainband_ps.commits import Accept
 from rainband_ps.inbox import Staged

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import structlog
 
-from rainband import bundle
-from rainband.address import Address
-from rainband.attachment import Attachment, RunFiles
 from rainband.errors import RainbandError
-from rainband.machine import describe_node
+from rainband.job import bundle
+from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.machine import describe_node
+from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER

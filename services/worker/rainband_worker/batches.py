@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from rainband.data.files import Files, Order
 from rainband.errors import ModelError
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband_worker.loaders import Loaders
 from rainband_worker.model_file import ModelFile

@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from rainband.optimizers import GroupValues
-from rainband.plan import Plan
+from rainband.job.plan import Plan
+from rainband.tensors.optimizers import GroupValues
 from rainband_worker.kernels import Momentum
 from rainband_worker.replica import Replica
 from rainband_worker.solver import Solver

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import RainbandError
-from rainband.flat import bytes_of
+from rainband.tensors.flat import bytes_of
 from rainband_worker.kernels import is_interpreted, kernels_for
 
 Arrival = Callable[[], memoryview]

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 
-from rainband import chunks, wire
+from rainband.tensors import chunks, wire
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.parcel import Parcel
 from rainband_worker.stopwatch import Stopwatch

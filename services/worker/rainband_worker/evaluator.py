@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rainband import wire
+from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.batches import Batches
 from rainband_worker.downlink import Destination

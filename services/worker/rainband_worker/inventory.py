@@ -6,10 +6,10 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from rainband import wire
 from rainband.errors import ModelError
-from rainband.flat import DTYPE_NAMES, bytes_of
-from rainband.plan import Plan
+from rainband.job.plan import Plan
+from rainband.tensors import wire
+from rainband.tensors.flat import DTYPE_NAMES, bytes_of
 from rainband.v1 import run_pb2
 from rainband_worker.solver import Solver
 

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from rainband import service
-from rainband.address import DEFAULT_COORDINATOR, Address
-from rainband.credentials import CallerFlags
-from rainband.gpus import choose_device
-from rainband.monitoring import MonitoringFlags
+from rainband.node import service
+from rainband.node.flags import CallerFlags
+from rainband.node.gpus import choose_device
+from rainband.node.monitoring import MonitoringFlags
+from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband_worker import metrics
 from rainband_worker.agent import Agent
 

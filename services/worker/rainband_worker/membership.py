@@ -3,9 +3,9 @@
 import time
 
 from rainband.errors import AuthError, LimitError, SpecError, UnreachableError
-from rainband.layout import Layout
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.tensors.layout import Layout
 from rainband_worker.orders import Orders
 from rainband_worker.session import Session
 from rainband_worker.stream import SessionLost

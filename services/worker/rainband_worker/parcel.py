@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 
-from rainband.flat import Flat, bytes_of
-from rainband.layout import Span
-from rainband.segments import Segment
+from rainband.tensors.flat import Flat, bytes_of
+from rainband.tensors.layout import Span
+from rainband.tensors.shared_memory import Segment
 from rainband_worker.device import Arrival, Device
 
 

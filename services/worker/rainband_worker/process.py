@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from rainband.gpus import only_this_gpu
+from rainband.node.gpus import only_this_gpu
 from rainband.v1.node_pb2 import TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.spawner import NUMBER, kill_group

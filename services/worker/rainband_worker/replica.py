@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from rainband.codecs import pull_codec
 from rainband.errors import ModelError
-from rainband.flat import Flat
-from rainband.layout import Layout
 from rainband.spec import RunSpec
+from rainband.tensors.codecs import pull_codec
+from rainband.tensors.flat import Flat
+from rainband.tensors.layout import Layout
 from rainband.v1.run_pb2 import Blueprint
 from rainband_worker.device import Device
 from rainband_worker.inventory import Inventory

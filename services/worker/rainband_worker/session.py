@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from rainband.codecs import push_codec
-from rainband.layout import Layout
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.tensors.codecs import push_codec
+from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.run_pb2 import Point

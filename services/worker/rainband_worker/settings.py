@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from rainband.address import Address
+from rainband.rpc.address import Address
 from rainband.security import Security
 
 

@@ -12,8 +12,8 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
-from rainband.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
-from rainband.plan import Plan
+from rainband.job.plan import Plan
+from rainband.tensors.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
 from rainband_worker.model_file import ModelFile
 from rainband_worker.sparse import check_tables, find_tables, sparse_counterpart
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from rainband.errors import ModelError
-from rainband.optimizers import GroupValues
+from rainband.tensors.optimizers import GroupValues
 
 _ADVICE = (
     "give it plain SGD, Adagrad or SparseAdam, beside a dense optimizer for the rest: "

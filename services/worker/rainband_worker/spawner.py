@@ -16,7 +16,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from rainband.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
+from rainband.node.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
 
 NUMBER = struct.Struct("i")
 

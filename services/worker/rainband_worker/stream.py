@@ -8,12 +8,12 @@ from queue import SimpleQueue
 
 import grpc
 
-from rainband import wire
 from rainband.errors import RainbandError, UnreachableError
-from rainband.layout import Span
-from rainband.line import Line, Listener
-from rainband.net import error_of, open_channel
+from rainband.rpc.channels import error_of, open_channel
 from rainband.security import Security
+from rainband.tensors import wire
+from rainband.tensors.layout import Span
+from rainband.tensors.line import Line, Listener
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.parcel import Parcel
 

@@ -11,12 +11,12 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from rainband import wire
-from rainband.attachment import RunFiles
 from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
-from rainband.flat import bytes_of, stream_file
+from rainband.node.attachment import RunFiles
 from rainband.spec import RunSpec
-from rainband.tensorfile import read_index
+from rainband.tensors import wire
+from rainband.tensors.flat import bytes_of, stream_file
+from rainband.tensors.tensorfile import read_index
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.batches import Batches
 from rainband_worker.device import open_device

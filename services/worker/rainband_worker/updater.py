@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rainband import wire
+from rainband.tensors import wire
 from rainband_worker.downlink import Destination
 from rainband_worker.parcel import Parcel
 from rainband_worker.replica import Replica

@@ -7,10 +7,10 @@ from itertools import chain, zip_longest
 import torch
 from torch import Tensor
 
-from rainband import wire
-from rainband.chunks import Bucket, buckets
-from rainband.codecs import Bf16, Codec
-from rainband.flat import Flat
+from rainband.tensors import wire
+from rainband.tensors.chunks import Bucket, buckets
+from rainband.tensors.codecs import Bf16, Codec
+from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device import Arrival
 from rainband_worker.kernels import Change

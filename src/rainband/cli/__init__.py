@@ -9,8 +9,8 @@ import typer
 
 from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
 from rainband.errors import RainbandError, SpecError
-from rainband.flag_groups import with_groups
-from rainband.text import printable
+from rainband.node.flag_groups import with_groups
+from rainband.text.words import printable
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

@@ -26,7 +26,7 @@ def certs(
 
     Without hosts, the certificate is for a worker or a person, who only make calls.
     """
-    from rainband.certificates import issue, write_secret
+    from rainband.rpc.certificates import issue, write_secret
 
     written = issue(out, name, hosts or (), days)
     with suppress(FileExistsError):

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import rainband
-from rainband.credentials import CallerFlags
+from rainband.node.flags import CallerFlags
 
 
 def _flag(name: str, metavar: str, text: str) -> Any:

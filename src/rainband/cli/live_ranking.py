@@ -3,9 +3,9 @@
 import sys
 
 import rainband
-from rainband import sweep_report as report
+from rainband.calls import sweep_report as report
 from rainband.cli import output
-from rainband.progress import is_terminal
+from rainband.launch.progress import is_terminal
 from rainband.records import SweepInfo
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rainband.out_folder import strict_json
+from rainband.calls.out_folder import strict_json
 from rainband.records import RunInfo
-from rainband.text import abridged, measurements, printable, table
+from rainband.text.words import abridged, measurements, printable, table
 
 
 def say(text: str) -> None:

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from rainband.calls.out_folder import OutFolder
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
-from rainband.out_folder import OutFolder
-from rainband.text import duration, failure_report, measurements, outcome
+from rainband.text.words import duration, failure_report, measurements, outcome
 
 
 def runs(
@@ -84,7 +84,7 @@ def show(
 
 def watch(run: flags.Run, *, cluster: flags.Cluster) -> None:
     """Follow a run until it is paused or over. Ctrl-C leaves it running."""
-    from rainband.progress import display
+    from rainband.launch.progress import display
 
     with cluster.client() as client, display(sys.stderr) as show_event:
         handle = client.run(run)
@@ -113,7 +113,7 @@ def logs(
     """Print what a run's code printed, and what Rainband said about it."""
     from datetime import datetime
 
-    from rainband.progress import log_line
+    from rainband.launch.progress import log_line
 
     with cluster.client() as client:
         handle = client.run(run)

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
+from rainband.calls.out_folder import SUMMARY
 from rainband.cli import flags, output
 from rainband.errors import StateError
-from rainband.out_folder import SUMMARY
 from rainband.stats import ACTIVITIES, RunStats, bottleneck
-from rainband.text import printable, table
+from rainband.text.words import printable, table
 
 
 def stats(

@@ -7,7 +7,7 @@ import typer
 import rainband
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
-from rainband.text import counted, failure_report, outcome
+from rainband.text.words import counted, failure_report, outcome
 
 
 def submit(

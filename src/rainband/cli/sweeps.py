@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rainband
-from rainband import sweep_report as report
+from rainband.calls import sweep_report as report
+from rainband.calls.out_folder import OutFolder, default_folder
 from rainband.cli import flags, output
 from rainband.cli.live_ranking import follow
 from rainband.errors import RunFailedError, SpecError, StateError
-from rainband.interrupts import interruptible
-from rainband.out_folder import OutFolder, default_folder
+from rainband.launch.interrupts import interruptible
 from rainband.records import SweepInfo
 
 if TYPE_CHECKING:
@@ -155,8 +155,8 @@ def delete(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
 
 
 def _embedded_cluster(spec: "SweepSpec", state: Path) -> "rainband.LocalCluster":
-    from rainband.machine import available_cpus
-    from rainband.submission import Submission
+    from rainband.calls.submission import Submission
+    from rainband.node.machine import available_cpus
 
     settings, trials = spec.settings, [candidate.spec for candidate in spec.candidates()]
     Submission.prepare(trials[0])  # a bad model file is reported before any process starts

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import rainband
+from rainband.calls.out_folder import MODEL, OutFolder, default_folder
 from rainband.cli import flags
-from rainband.out_folder import MODEL, OutFolder, default_folder
-from rainband.text import outcome, printable
+from rainband.text.words import outcome, printable
 
 _RUNS = Path("runs")
 

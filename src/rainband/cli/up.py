@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 import rainband
-from rainband.address import CONSOLE_PORT, COORDINATOR_PORT
 from rainband.cli import output
-from rainband.interrupts import interruptible
-from rainband.text import counted
+from rainband.launch.interrupts import interruptible
+from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT
+from rainband.text.words import counted
 
 
 def up(

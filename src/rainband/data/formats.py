@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import ModelError
-from rainband.flat import DTYPES
+from rainband.tensors.flat import DTYPES
 
 SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")
 Key = str | int

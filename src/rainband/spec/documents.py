@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from rainband.errors import SpecError
-from rainband.limits import MAX_SPEC_BYTES
 from rainband.spec.json_text import parse_json
+from rainband.spec.limits import MAX_SPEC_BYTES
 from rainband.spec.messages import locate
 from rainband.spec.yaml_text import parse_yaml
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.documents import read_document
-from rainband.spec.layout import join
+from rainband.spec.overrides import join
 from rainband.spec.run import LAYOUT, RunSpec
 from rainband.spec.scalars import read_unquoted
 from rainband.spec.yaml_text import parse_yaml

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from rainband.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec import messages
 from rainband.spec.json_text import parse_json
-from rainband.spec.layout import Layout
+from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
+from rainband.spec.overrides import Layout
 from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Parent, Section

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from rainband.spec import messages
-from rainband.spec.layout import join
 from rainband.spec.modes import MODES
+from rainband.spec.overrides import join
 from rainband.spec.run import LAYOUT, RunSpec
 from rainband.spec.scalars import flag, number, read_unquoted
 from rainband.spec.section import given_twice, respell

@@ -12,14 +12,14 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 from pydantic import Field, PlainSerializer, PlainValidator
 
 from rainband.errors import SpecError
-from rainband.limits import MAX_WORKERS
 from rainband.spec import messages
 from rainband.spec.documents import read_document
 from rainband.spec.files import SHORTCUTS, find_files
 from rainband.spec.json_text import parse_json
-from rainband.spec.layout import Layout, Tree, join
+from rainband.spec.limits import MAX_WORKERS
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
+from rainband.spec.overrides import Layout, Tree, join
 from rainband.spec.run import LAYOUT, Aim, RunSpec
 from rainband.spec.scalars import Whole, one_of
 from rainband.spec.section import Parent, respell

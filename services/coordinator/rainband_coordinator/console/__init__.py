@@ -11,8 +11,8 @@ from pathlib import Path
 import structlog
 from aiohttp import web
 
-from rainband.address import Address
 from rainband.errors import RainbandError
+from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband_coordinator.console import rendering
 from rainband_coordinator.console.access import Access

@@ -6,7 +6,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rainband import passes
+from rainband.rpc import passes
 from rainband.security import Security
 from rainband_coordinator.console.rendering import fields_of, page, see_other
 

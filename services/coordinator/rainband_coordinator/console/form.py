@@ -12,9 +12,9 @@ from pydantic import BaseModel
 from rainband.errors import SpecError
 from rainband.spec import RunSpec, messages
 from rainband.spec.files import parse_value
-from rainband.spec.layout import KeyPath, join
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODES
+from rainband.spec.overrides import KeyPath, join
 from rainband.spec.run import LAYOUT
 
 OTHER_KEYS = "other"

@@ -9,9 +9,9 @@ from pathlib import PurePath
 
 from aiohttp import BodyPartReader, web
 
-from rainband import limits
 from rainband.errors import LimitError, RainbandError, SpecError
-from rainband.net import CHUNK_BYTES
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.spec import limits
 from rainband.spec.messages import refuse
 from rainband.spec.modes import MODES
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN

@@ -8,10 +8,10 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from rainband import decode
 from rainband.errors import RainbandError, SpecError
-from rainband.progress import log_line
+from rainband.launch.progress import log_line
 from rainband.records import LOG_KINDS, Event, RunInfo
+from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
 from rainband_coordinator import messages, operations
 from rainband_coordinator.console import timeline

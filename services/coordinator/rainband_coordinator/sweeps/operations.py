@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import PurePath
 
-from rainband import limits
 from rainband.errors import NotFoundError, StateError
-from rainband.extras import require_extra
+from rainband.node.extras import require_extra
+from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator import intake, operations
 from rainband_coordinator.coordinator import Coordinator

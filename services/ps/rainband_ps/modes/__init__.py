@@ -1,6 +1,6 @@
 """Each mode's update rule: what a shard does with the pushes that shard 0 accepts."""
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.centre import Centre
 from rainband_ps.modes.averaging import AveragingRule

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from rainband import wire
-from rainband.flat import Flat
 from rainband.spec import Averaging
+from rainband.tensors import wire
+from rainband.tensors.flat import Flat
 from rainband_ps.centre import BufferMean, Centre, Tensors, fill, named
 from rainband_ps.commits import Accept, Update
 from rainband_ps.inbox import Staged

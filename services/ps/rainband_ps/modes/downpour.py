@@ -4,9 +4,9 @@ Dean et al., "Large Scale Distributed Deep Networks", 2012. Damping is the worke
 reaches the servers as the group values of each push.
 """
 
-from rainband import wire
-from rainband.flat import Vector
 from rainband.spec import Downpour
+from rainband.tensors import wire
+from rainband.tensors.flat import Vector
 from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.centre import Centre
 from rainband_ps.commits import Accept, Update

@@ -3,8 +3,8 @@
 Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, algorithm 1.
 """
 
-from rainband import wire
 from rainband.spec import Elastic
+from rainband.tensors import wire
 from rainband_ps.centre import Centre
 from rainband_ps.commits import Accept, Update
 from rainband_ps.inbox import Staged

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.flat import Flat
+from rainband.tensors.flat import Flat
 from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.centre import Centre, Tensors
 from rainband_ps.commits import Accept, Update

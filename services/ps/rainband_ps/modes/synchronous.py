@@ -2,9 +2,9 @@
 
 import torch
 
-from rainband import wire
-from rainband.layout import CUT_ALIGNMENT
 from rainband.spec import Solver, Synchronous
+from rainband.tensors import wire
+from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.centre import BufferMean, Centre
 from rainband_ps.commits import Accept, Update

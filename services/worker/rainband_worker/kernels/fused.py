@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainband.codecs import DECODERS, Codec, check_size, int8_size, split_int8
+from rainband.tensors.codecs import DECODERS, Codec, check_size, int8_size, split_int8
 from rainband.v1.shard_pb2 import CODEC_BF16, CODEC_INT8
 from rainband.v1.shard_pb2 import Codec as CodecId
 from rainband_worker.kernels import programs

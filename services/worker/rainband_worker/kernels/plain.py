@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rainband.codecs import DECODERS, Codec
+from rainband.tensors.codecs import DECODERS, Codec
 
 _CPU_TILE = 1 << 17
 """Several operations on this many elements cost one pass over memory, since they stay in cache."""

@@ -7,7 +7,7 @@ a GPU rounds, and this way both give what PyTorch does.
 import triton
 import triton.language as tl
 
-from rainband import codecs
+from rainband.tensors import codecs
 
 RAW, BF16, INT8 = (tl.constexpr(number) for number in range(3))
 COLUMNS = tl.constexpr(codecs.INT8_BLOCK)

@@ -1,6 +1,6 @@
 """Each mode's worker half: what to do with a batch's gradient, and what to push and pull."""
 
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband_worker.modes.averaging import AveragingExchange
 from rainband_worker.modes.downpour import DownpourExchange
 from rainband_worker.modes.elastic import ElasticExchange

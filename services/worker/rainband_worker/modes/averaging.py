@@ -5,8 +5,8 @@ Compressed, it pushes the replica's change instead, which is small enough to sur
 
 from collections.abc import Sequence
 
-from rainband import wire
 from rainband.spec import Averaging
+from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.modes.exchange import ReplicaExchange
 from rainband_worker.replica import Replica

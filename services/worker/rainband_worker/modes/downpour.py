@@ -5,9 +5,9 @@ Dean et al., "Large Scale Distributed Deep Networks", 2012.
 
 from collections.abc import Sequence
 
-from rainband.optimizers import GroupValues
-from rainband.plan import Plan
+from rainband.job.plan import Plan
 from rainband.spec import Downpour
+from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.damping import Damping
 from rainband_worker.modes.exchange import GradientExchange

@@ -12,12 +12,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from rainband import wire
 from rainband.errors import StateError
-from rainband.flat import Flat
-from rainband.optimizers import GroupValues
-from rainband.plan import AUTO_ELASTIC_BETA
+from rainband.job.plan import AUTO_ELASTIC_BETA
 from rainband.spec import Elastic
+from rainband.tensors import wire
+from rainband.tensors.flat import Flat
+from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.modes.exchange import ReplicaExchange
 from rainband_worker.replica import Replica

@@ -8,9 +8,9 @@ from functools import partial
 
 import torch
 
-from rainband import wire
 from rainband.errors import ModelError
-from rainband.optimizers import ELEMENT_WISE, GroupValues
+from rainband.tensors import wire
+from rainband.tensors.optimizers import ELEMENT_WISE, GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.downlink import Destination
 from rainband_worker.gradient import Gradient

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from rainband import bundle, limits, net, sources
 from rainband.errors import SpecError
-from rainband.spec import RunSpec
+from rainband.job import bundle, sources
+from rainband.rpc import channels
+from rainband.spec import RunSpec, limits
 from rainband.v1 import control_pb2
 
 T = TypeVar("T")
@@ -60,11 +61,11 @@ class Submission:
     def requests(self, message: Callable[..., T], header: object) -> Iterator[T]:
         """The header and then the files, each piece in a `message` of its own."""
         yield message(header=header)
-        for start in range(0, len(self.bundle), net.CHUNK_BYTES):
-            yield message(bundle=self.bundle[start : start + net.CHUNK_BYTES])
+        for start in range(0, len(self.bundle), channels.CHUNK_BYTES):
+            yield message(bundle=self.bundle[start : start + channels.CHUNK_BYTES])
         if self.weights:
             with self.weights.open("rb") as file:
-                while piece := file.read(net.CHUNK_BYTES):
+                while piece := file.read(channels.CHUNK_BYTES):
                     yield message(weights=piece)
 
 

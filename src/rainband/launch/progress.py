@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from rainband.records import Event, Listener, RunInfo
-from rainband.text import duration, measurements, printable
+from rainband.text.words import duration, measurements, printable
 
 LINE_SECONDS = 5.0
 _WINDOW_SECONDS = 10.0
@@ -22,7 +22,9 @@ def is_terminal(stream: TextIO) -> bool:
 @contextlib.contextmanager
 def display(stream: TextIO) -> Iterator[Listener]:
     if is_terminal(stream):
-        from rainband.progress_bar import progress_bar  # only a terminal pays for importing rich
+        from rainband.launch.progress_bar import (
+            progress_bar,  # only a terminal pays for importing rich
+        )
 
         with progress_bar(stream) as listener:
             yield listener

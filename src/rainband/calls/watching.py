@@ -6,10 +6,10 @@ from collections.abc import Generator
 
 import grpc
 
-from rainband import decode
-from rainband.connection import Connection
+from rainband.calls.connection import Connection
 from rainband.errors import UnreachableError
 from rainband.records import Event
+from rainband.rpc import decode
 from rainband.v1 import control_pb2
 
 _SHORTEST_TRY = 0.1

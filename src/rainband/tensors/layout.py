@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rainband.tensorfile import WIDTHS
+from rainband.tensors.tensorfile import WIDTHS
 from rainband.v1.run_pb2 import TensorSpec
 
 # Both are multiples of every vector width. So a kernel treats an element the same way wherever

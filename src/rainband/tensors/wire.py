@@ -7,7 +7,7 @@ first field, so we can write it straight from a tensor's memory and read it wher
 from collections.abc import Iterator
 from typing import TypeVar
 
-from rainband.net import CHUNK_BYTES
+from rainband.rpc.channels import CHUNK_BYTES
 from rainband.v1.shard_pb2 import Chunk, TrainRequest, TrainResponse
 
 TRAIN_METHOD = "/rainband.v1.ShardService/Train"

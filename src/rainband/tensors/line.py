@@ -11,8 +11,8 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rainband.net import MAX_MESSAGE_BYTES
-from rainband.segments import NAME, new_name
+from rainband.rpc.channels import MAX_MESSAGE_BYTES
+from rainband.tensors.shared_memory import NAME, new_name
 from rainband.v1.shard_pb2 import Doorbell
 
 _LENGTH = struct.Struct("<I")

@@ -1,7 +1,7 @@
 """The points of a run's curves, to and from protobuf."""
 
-from rainband.decode import enum_word
 from rainband.records import Point
+from rainband.rpc.decode import enum_word
 from rainband.v1 import run_pb2
 
 

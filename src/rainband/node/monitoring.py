@@ -14,9 +14,9 @@ import structlog
 import typer
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from rainband.address import Address
 from rainband.errors import RainbandError
-from rainband.net import SERVER_OPTIONS, bind
+from rainband.rpc.address import Address
+from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
 
 if TYPE_CHECKING:

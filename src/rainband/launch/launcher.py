@@ -5,15 +5,15 @@ import os
 import time
 from pathlib import Path
 
+from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
+from rainband.calls.submission import Submission
 from rainband.client import Client
 from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
 from rainband.handle import Run
 from rainband.local import LocalCluster
-from rainband.out_folder import MODEL, Bookmark, OutFolder
 from rainband.records import Event, Listener, RunInfo
 from rainband.security import Security
-from rainband.submission import Submission
-from rainband.text import failure_report
+from rainband.text.words import failure_report
 
 SAVE_SECONDS = 300.0
 

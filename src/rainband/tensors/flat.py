@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rainband.layout import Span
-from rainband.net import CHUNK_BYTES
-from rainband.tensorfile import encode_header
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.tensors.layout import Span
+from rainband.tensors.tensorfile import encode_header
 
 DTYPES = {
     "F64": torch.float64,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from rainband import errors
-from rainband.address import Address
+from rainband.rpc.address import Address
 from rainband.security import Security
 
 CHUNK_BYTES = 1 << 20

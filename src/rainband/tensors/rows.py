@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.flat import bytes_of, tensor_of
+from rainband.tensors.flat import bytes_of, tensor_of
 
 _HEAD = struct.Struct("<qq")
 

@@ -5,7 +5,7 @@ the size of the data alone, so every process works it out for itself and gets th
 """
 
 from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
-from rainband.text import counted
+from rainband.text.words import counted
 
 AUTO_ELASTIC_PERIOD = 8
 AUTO_ELASTIC_BETA = 0.9

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import grpc
 import structlog
 
-from rainband.address import Address
 from rainband.errors import AuthError, RainbandError, UnreachableError
-from rainband.net import await_reconnection, error_of, open_channel
+from rainband.rpc.address import Address
+from rainband.rpc.channels import await_reconnection, error_of, open_channel
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from rainband import limits
 from rainband.errors import LimitError, SpecError
-from rainband.sources import find_sources
+from rainband.job.sources import find_sources
+from rainband.spec import limits
 
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import grpc
 
-from rainband import net
-from rainband.address import Address
 from rainband.errors import RainbandError, StateError, UnreachableError
+from rainband.rpc import channels
+from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1.control_pb2 import ListNodesRequest
 from rainband.v1.control_pb2_grpc import ControlServiceStub
@@ -38,7 +38,7 @@ class Connection:
         self.answered = False
         self._peer = f"the coordinator at {address}"
         self._closed = False
-        self._channel = net.open_channel(address, security)
+        self._channel = channels.open_channel(address, security)
         self._stub = ControlServiceStub(self._channel)
         self._sweep_stub = SweepServiceStub(self._channel)
 
@@ -61,10 +61,10 @@ class Connection:
         self._channel.close()
 
     def await_reconnection(self) -> None:
-        net.await_reconnection(self._channel)
+        channels.await_reconnection(self._channel)
 
     def error_of(self, error: grpc.RpcError) -> RainbandError:
-        return net.error_of(error, self._peer)
+        return channels.error_of(error, self._peer)
 
     def call(
         self, method: Callable[..., Any], request: object, done_if: type[Exception] | None = None
@@ -84,7 +84,7 @@ class Connection:
             except grpc.RpcError as raw:
                 if may_be_done and done_if and isinstance(self.error_of(raw), done_if):
                     return None
-                may_be_done |= not net.never_left(raw)
+                may_be_done |= not channels.never_left(raw)
                 raise
 
         return self.retry(attempt, min(seconds, self.patience), since=time.monotonic())

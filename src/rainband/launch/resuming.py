@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rainband.calls.out_folder import Bookmark, OutFolder
+from rainband.calls.submission import Submission
 from rainband.errors import SpecError
-from rainband.out_folder import Bookmark, OutFolder
 from rainband.spec import RunSpec
-from rainband.submission import Submission
 
 _MAX_SHOWN = 60
 

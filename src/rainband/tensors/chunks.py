@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rainband import wire
-from rainband.codecs import DECODERS, Codec
 from rainband.errors import SpecError
-from rainband.flat import DTYPES, Flat, bytes_of, tensor_of
-from rainband.layout import Span
-from rainband.net import CHUNK_BYTES
+from rainband.rpc.channels import CHUNK_BYTES
+from rainband.tensors import wire
+from rainband.tensors.codecs import DECODERS, Codec
+from rainband.tensors.flat import DTYPES, Flat, bytes_of, tensor_of
+from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
 
 _ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES  # at most 1 MiB once encoded, and it stays in cache

@@ -1,0 +1,1 @@
+"""What the service processes share: flags, logging, health, and the link to the coordinator."""

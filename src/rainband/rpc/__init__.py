@@ -1,0 +1,1 @@
+"""gRPC for every process: addresses, channels, certificates, and messages as plain records."""

@@ -1,0 +1,1 @@
+"""Words and figures for people, safe to print on a terminal."""
