@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from rainband.errors import StateError
 from rainband.v1 import node_pb2
-from rainband_ps import commits
-from rainband_ps.sequencer import Sequencer
-from rainband_ps.turns import BatchResult, Push, Score
+from rainband_ps.decide import commits
+from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.turns import BatchResult, Push, Score
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from rainband_ps.ledger import Ledger
+from rainband_ps.decide.ledger import Ledger
 from tests.simulation.world import EVAL_BATCHES, PACINGS, World
 
 SEEDS = range(400)
@@ -86,6 +86,6 @@ def check_all_seeds(mode):
 @pytest.mark.parametrize("mode", PACINGS)
 def test_the_simulation_notices_when_deduplication_is_broken(mode, monkeypatch):
     monkeypatch.setattr(Ledger, "may_settle", lambda self, session, batches: True)
-    monkeypatch.setattr("rainband_ps.evaluation.Ledger", HonestLedger)
+    monkeypatch.setattr("rainband_ps.decide.evaluation.Ledger", HonestLedger)
     with pytest.raises(AssertionError):
         check_all_seeds(mode)

@@ -10,8 +10,8 @@ from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.assignments import assignments
 from rainband_coordinator.cluster import Cluster
 from rainband_coordinator.records import Checkpoint, Intent, Node, Origin, Progress, Run, State
-from rainband_ps.pacing import Pacing
-from rainband_ps.tally import Standing
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.tally import Standing
 from tests.simulation.nodes import Server, Worker
 
 PACINGS = {

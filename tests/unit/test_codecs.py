@@ -14,7 +14,7 @@ from rainband.tensors.flat import Flat, bytes_of
 from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.run_pb2 import TensorSpec
-from rainband_ps.mirror import Mirror
+from rainband_ps.state.mirror import Mirror
 
 CODECS = [Bf16(), Int8(), TopK(0.1)]
 seeded = settings(derandomize=True, max_examples=25, deadline=None)

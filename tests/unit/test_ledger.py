@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from rainband_ps.ledger import Ledger
+from rainband_ps.decide.ledger import Ledger
 
 BATCHES = range(8)
 SESSIONS = range(3)

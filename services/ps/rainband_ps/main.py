@@ -37,8 +37,8 @@ def serve(
     # Idle OpenMP threads would otherwise spin on CPUs that workers on this host need.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     ask_for_huge_pages()
-    import_for_good("rainband_ps.server")  # imports torch, which `--help` need not wait for
-    from rainband_ps.server import Server
+    import_for_good("rainband_ps.serve.server")  # imports torch, which `--help` need not wait for
+    from rainband_ps.serve.server import Server
 
     server = Server(*addresses, advertise, name, security)
     service.on_shutdown(server.leave)

@@ -2,12 +2,12 @@
 
 from rainband.job.plan import Plan
 from rainband.v1.run_pb2 import Blueprint
-from rainband_ps.centre import Centre
 from rainband_ps.modes.averaging import AveragingRule
 from rainband_ps.modes.downpour import DownpourRule
 from rainband_ps.modes.elastic import ElasticRule
-from rainband_ps.modes.rule import Rule
 from rainband_ps.modes.synchronous import SynchronousRule
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.rule import Rule
 
 
 def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:

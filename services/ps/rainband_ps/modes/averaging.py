@@ -11,13 +11,13 @@ from torch import Tensor
 from rainband.spec import Averaging
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
-from rainband_ps.centre import BufferMean, Centre, Tensors, fill, named
-from rainband_ps.commits import Accept, Update
-from rainband_ps.inbox import Staged
-from rainband_ps.mean import Mean
-from rainband_ps.modes.rule import Rule
-from rainband_ps.pacing import Pacing
-from rainband_ps.updater import UpdaterMean
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.state.centre import BufferMean, Centre, Tensors, fill, named
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.mean import Mean
+from rainband_ps.state.optimizer_state import UpdaterMean
+from rainband_ps.state.rule import Rule
 
 
 class AveragingRule(Rule):

@@ -8,11 +8,11 @@ from rainband.spec import Downpour
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
 from rainband.v1.run_pb2 import Blueprint
-from rainband_ps.centre import Centre
-from rainband_ps.commits import Accept, Update
-from rainband_ps.inbox import Staged
-from rainband_ps.modes.rule import GradientRule
-from rainband_ps.pacing import Pacing
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.rule import GradientRule
 
 
 class DownpourRule(GradientRule):

@@ -5,11 +5,11 @@ Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, 
 
 from rainband.spec import Elastic
 from rainband.tensors import wire
-from rainband_ps.centre import Centre
-from rainband_ps.commits import Accept, Update
-from rainband_ps.inbox import Staged
-from rainband_ps.modes.rule import Rule
-from rainband_ps.pacing import Pacing
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.rule import Rule
 
 
 class ElasticRule(Rule):

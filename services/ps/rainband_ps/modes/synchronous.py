@@ -6,12 +6,12 @@ from rainband.spec import Solver, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband.v1.run_pb2 import Blueprint
-from rainband_ps.centre import BufferMean, Centre
-from rainband_ps.commits import Accept, Update
-from rainband_ps.inbox import Staged
-from rainband_ps.mean import Mean
-from rainband_ps.modes.rule import GradientRule
-from rainband_ps.pacing import Pacing
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.state.centre import BufferMean, Centre
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.mean import Mean
+from rainband_ps.state.rule import GradientRule
 
 _NORM_BLOCK = CUT_ALIGNMENT // 8  # in elements; no block of any dtype straddles a cut
 

@@ -12,8 +12,8 @@ from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.layout import Piece
 from rainband.tensors.tensorfile import WIDTHS, read_index
-from rainband_ps.centre import Tensors
-from rainband_ps.tally import Standing
+from rainband_ps.decide.tally import Standing
+from rainband_ps.state.centre import Tensors
 
 STANDING_KEY = "standing"
 """In the metadata of shard 0's file."""

@@ -8,9 +8,9 @@ from torch import Tensor
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat, Vector
 from rainband.tensors.layout import Span
-from rainband_ps.commits import Accept
-from rainband_ps.inbox import Staged
-from rainband_ps.table import Table
+from rainband_ps.decide.commits import Accept
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.table import Table
 
 Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""

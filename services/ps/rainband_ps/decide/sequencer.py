@@ -10,15 +10,15 @@ from dataclasses import replace
 
 from rainband.errors import StateError
 from rainband.job.plan import Plan
-from rainband_ps import commits
-from rainband_ps.dispatcher import Dispatcher
-from rainband_ps.evaluation import Examiner
-from rainband_ps.ledger import Ledger
-from rainband_ps.pacing import Pacing
-from rainband_ps.roster import Member, Roster
-from rainband_ps.saver import Saver
-from rainband_ps.tally import Standing, Tally
-from rainband_ps.turns import BatchResult, Push, Score, Verdict, Work
+from rainband_ps.decide import commits
+from rainband_ps.decide.dispatcher import Dispatcher
+from rainband_ps.decide.evaluation import Examiner
+from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.roster import Member, Roster
+from rainband_ps.decide.saver import Saver
+from rainband_ps.decide.tally import Standing, Tally
+from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 MAX_SKIPS_IN_A_ROW = 10
 _SLOW_SECONDS = 10.0

@@ -7,9 +7,9 @@ from itertools import islice
 from statistics import median_low
 
 from rainband.job.plan import Plan
-from rainband_ps.ledger import Ledger
-from rainband_ps.pacing import Pacing
-from rainband_ps.turns import Work
+from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.turns import Work
 
 MAX_LEASE = 32
 """A long round goes out in leases of this size, so that it follows the workers' speeds."""

@@ -8,13 +8,13 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.tensors.flat import Flat
 from rainband.v1.run_pb2 import Blueprint
-from rainband_ps.centre import Centre, Tensors
-from rainband_ps.commits import Accept, Update
-from rainband_ps.inbox import Staged
-from rainband_ps.optimizer import ShardOptimizer
-from rainband_ps.pacing import Pacing
-from rainband_ps.row_gradients import RowGradients
-from rainband_ps.turns import Push
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.turns import Push
+from rainband_ps.state.centre import Centre, Tensors
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.optimizer import ShardOptimizer
+from rainband_ps.state.row_gradients import RowGradients
 
 
 class Rule(ABC):

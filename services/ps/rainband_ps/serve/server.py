@@ -14,10 +14,10 @@ from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER
-from rainband_ps import metrics
-from rainband_ps.host import Surroundings
-from rainband_ps.registry import Registry
-from rainband_ps.servicer import RequireToken, ShardServicer
+from rainband_ps.serve import metrics
+from rainband_ps.serve.host import Surroundings
+from rainband_ps.serve.registry import Registry
+from rainband_ps.serve.servicer import RequireToken, ShardServicer
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from rainband.errors import SpecError
 from rainband.tensors.flat import Vector
 from rainband.tensors.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
 from rainband.v1.run_pb2 import OptimizerSpec
-from rainband_ps.centre import Tensors
-from rainband_ps.table import Table
+from rainband_ps.state.centre import Tensors
+from rainband_ps.state.table import Table
 
 _PLANE = "optimizer."
 

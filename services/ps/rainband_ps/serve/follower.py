@@ -10,9 +10,10 @@ from rainband.rpc.channels import error_of, open_channel
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.shard_pb2_grpc import ShardServiceStub
-from rainband_ps import commits, messages
-from rainband_ps.host import Caller, Host, Surroundings
-from rainband_ps.tally import Standing
+from rainband_ps.decide import commits
+from rainband_ps.decide.tally import Standing
+from rainband_ps.serve import messages
+from rainband_ps.serve.host import Caller, Host, Surroundings
 
 _CONNECT_SECONDS = 20.0
 

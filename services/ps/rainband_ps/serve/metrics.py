@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from rainband_ps.meter import Meter
+from rainband_ps.serve.meter import Meter
 
 _AGES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
 _TOTALS = {

@@ -12,10 +12,10 @@ from rainband.tensors.chunks import encode_flat
 from rainband.tensors.codecs import Bf16, pull_codec
 from rainband.tensors.flat import Flat, bytes_of, tensor_of
 from rainband.v1.shard_pb2 import Part
-from rainband_ps.centre import Centre
-from rainband_ps.mirror import Mirror
-from rainband_ps.modes.rule import Rule
-from rainband_ps.outgoing import Outgoing
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.mirror import Mirror
+from rainband_ps.state.outgoing import Outgoing
+from rainband_ps.state.rule import Rule
 
 
 class Publisher:

@@ -6,10 +6,10 @@ import threading
 from rainband.errors import NotFoundError, StateError
 from rainband.v1 import node_pb2
 from rainband.v1.shard_pb2 import Hello
-from rainband_ps.follower import Follower
-from rainband_ps.host import Host, Surroundings
-from rainband_ps.leader import Leader
-from rainband_ps.meter import Meter
+from rainband_ps.serve.follower import Follower
+from rainband_ps.serve.host import Host, Surroundings
+from rainband_ps.serve.leader import Leader
+from rainband_ps.serve.meter import Meter
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""

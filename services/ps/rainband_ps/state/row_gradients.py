@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from rainband.tensors.rows import decode_rows
-from rainband_ps.commits import Accept
-from rainband_ps.inbox import Staged
-from rainband_ps.table import Table
+from rainband_ps.decide.commits import Accept
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.table import Table
 
 
 class RowGradients:

@@ -14,13 +14,14 @@ from rainband.errors import SpecError, StateError
 from rainband.rpc.points import encode_point
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps import commits, messages
-from rainband_ps.host import POLL_SECONDS, Caller, Host, Surroundings
-from rainband_ps.outgoing import Outgoing
-from rainband_ps.restore import STANDING_KEY
-from rainband_ps.sequencer import Sequencer
-from rainband_ps.tally import Standing
-from rainband_ps.turns import Verdict
+from rainband_ps.decide import commits
+from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.turns import Verdict
+from rainband_ps.serve import messages
+from rainband_ps.serve.host import POLL_SECONDS, Caller, Host, Surroundings
+from rainband_ps.state.outgoing import Outgoing
+from rainband_ps.state.restore import STANDING_KEY
 
 T = TypeVar("T")
 

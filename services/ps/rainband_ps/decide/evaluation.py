@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 
 from rainband.job.plan import Plan
-from rainband_ps import commits
-from rainband_ps.ledger import Ledger
-from rainband_ps.tally import Tally, weighted_sum
-from rainband_ps.turns import Score
+from rainband_ps.decide import commits
+from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.tally import Tally, weighted_sum
+from rainband_ps.decide.turns import Score
 
 
 class Evaluation:

@@ -6,9 +6,9 @@ from typing import get_args
 from rainband.job.plan import Plan
 from rainband.v1 import run_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.commits import Commit
-from rainband_ps.tally import Standing
-from rainband_ps.turns import BatchResult, Push, Score, Verdict, Work
+from rainband_ps.decide.commits import Commit
+from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
 

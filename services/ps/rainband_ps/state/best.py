@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
-from rainband_ps.centre import Centre, Tensors, named
+from rainband_ps.state.centre import Centre, Tensors, named
 
 PLANE = "best."
 

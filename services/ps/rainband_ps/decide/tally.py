@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from rainband.job.plan import Plan
 from rainband.records import Point
-from rainband_ps.turns import BatchResult
+from rainband_ps.decide.turns import BatchResult
 
 _MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
 _OPEN_NOTES = 4_096  # in steps; a replica hands in its notes a lease at a time

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from rainband.spec import Checkpoint
-from rainband_ps import commits
-from rainband_ps.evaluation import crosses
-from rainband_ps.tally import Standing
+from rainband_ps.decide import commits
+from rainband_ps.decide.evaluation import crosses
+from rainband_ps.decide.tally import Standing
 
 CHECKPOINT_SECONDS = 60.0
 

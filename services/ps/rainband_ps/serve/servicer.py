@@ -14,12 +14,12 @@ from rainband.security import Security
 from rainband.tensors import wire
 from rainband.tensors.line import Line, dial
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.follower import Follower
-from rainband_ps.host import Caller, Host
-from rainband_ps.inbox import Inbox
-from rainband_ps.leader import Leader
-from rainband_ps.outgoing import Outgoing
-from rainband_ps.registry import Registry
+from rainband_ps.serve.follower import Follower
+from rainband_ps.serve.host import Caller, Host
+from rainband_ps.serve.leader import Leader
+from rainband_ps.serve.registry import Registry
+from rainband_ps.state.inbox import Inbox
+from rainband_ps.state.outgoing import Outgoing
 
 
 class ShardServicer:

@@ -1,0 +1,1 @@
+"""The threads, locks and gRPC streams round the shards."""

@@ -1,0 +1,1 @@
+"""A shard's tensors, and what the commit log does to them."""
