@@ -19,7 +19,7 @@ from functools import partial
 import torch
 
 from rainband.tensors.codecs import Bf16, Int8
-from rainband_worker.kernels import Change, Kernels, Momentum, is_interpreted
+from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
 
@@ -91,7 +91,7 @@ def main() -> int:
     device = "cpu" if is_interpreted() else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no GPU that PyTorch can use, so nothing was measured.")
-    from rainband_worker.kernels.fused import FusedKernels
+    from rainband_worker.device.kernels.fused import FusedKernels
 
     count, fused, eager = int(args.millions * 1e6), FusedKernels(), Kernels()
     source, target = (torch.zeros(count, device=device) for _ in range(2))

@@ -18,10 +18,10 @@ from rainband.tensors.layout import Layout
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
-from rainband_worker.device import Device
-from rainband_worker.downlink import Destination
-from rainband_worker.parcel import Parcel
-from rainband_worker.session import Session
+from rainband_worker.device.device import Device
+from rainband_worker.device.flat import Parcel
+from rainband_worker.link.downlink import Destination
+from rainband_worker.link.session import Session
 
 GROUPS = '[{"lr": 0.01}]'
 

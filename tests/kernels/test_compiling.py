@@ -64,8 +64,8 @@ class Compiler:
 
 
 def compile_all(capability):
-    from rainband_worker.kernels import Change, Momentum, programs
-    from rainband_worker.kernels.fused import FusedKernels
+    from rainband_worker.device.kernels import Change, Momentum, programs
+    from rainband_worker.device.kernels.fused import FusedKernels
 
     for name in ("encode", "decode", "accumulate", "squared_norm"):
         setattr(programs, name, Compiler(getattr(programs, name), capability))

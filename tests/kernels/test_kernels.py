@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rainband.tensors.codecs import Bf16, Int8, TopK
-from rainband_worker.kernels import Change, Kernels, Momentum
-from rainband_worker.kernels.fused import FusedKernels
+from rainband_worker.device.kernels import Change, Kernels, Momentum
+from rainband_worker.device.kernels.fused import FusedKernels
 
 PLAIN, FUSED = Kernels(), FusedKernels()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

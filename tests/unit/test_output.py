@@ -1,6 +1,6 @@
 import pytest
 
-from rainband_worker.output import LINES_PER_SECOND, MAX_LINE_BYTES, MAX_LINES, OutputBuffer
+from rainband_worker.agent.output import LINES_PER_SECOND, MAX_LINE_BYTES, MAX_LINES, OutputBuffer
 
 
 def lines_of(*writes):

@@ -10,8 +10,8 @@ from rainband.node.flags import CallerFlags
 from rainband.node.gpus import choose_device
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
-from rainband_worker import metrics
-from rainband_worker.agent import Agent
+from rainband_worker.agent import metrics
+from rainband_worker.agent.agent import Agent
 
 
 def serve(

@@ -1,13 +1,13 @@
 """Each mode's worker half: what to do with a batch's gradient, and what to push and pull."""
 
 from rainband.job.plan import Plan
+from rainband_worker.model.solver import Solver
 from rainband_worker.modes.averaging import AveragingExchange
 from rainband_worker.modes.downpour import DownpourExchange
 from rainband_worker.modes.elastic import ElasticExchange
 from rainband_worker.modes.exchange import Exchange
+from rainband_worker.modes.replica import Replica
 from rainband_worker.modes.synchronous import SynchronousExchange
-from rainband_worker.replica import Replica
-from rainband_worker.solver import Solver
 
 
 def make_exchange(plan: Plan, replica: Replica, solver: Solver) -> Exchange:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from rainband.spec import Averaging
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.link.uplink import Difference
+from rainband_worker.model.solver import Solver
 from rainband_worker.modes.exchange import ReplicaExchange
-from rainband_worker.replica import Replica
-from rainband_worker.solver import Solver
-from rainband_worker.uplink import Difference
+from rainband_worker.modes.replica import Replica
 
 
 class AveragingExchange(ReplicaExchange):

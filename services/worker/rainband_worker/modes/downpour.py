@@ -9,12 +9,12 @@ from rainband.job.plan import Plan
 from rainband.spec import Downpour
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.damping import Damping
+from rainband_worker.link.results import Result
+from rainband_worker.link.session import Session
+from rainband_worker.model.solver import Solver
+from rainband_worker.modes.damping import Damping
 from rainband_worker.modes.exchange import GradientExchange
-from rainband_worker.replica import Replica
-from rainband_worker.results import Result
-from rainband_worker.session import Session
-from rainband_worker.solver import Solver
+from rainband_worker.modes.replica import Replica
 
 
 class DownpourExchange(GradientExchange):

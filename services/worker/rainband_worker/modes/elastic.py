@@ -19,13 +19,13 @@ from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.link.results import Result
+from rainband_worker.link.session import Session
+from rainband_worker.link.stream import SessionLost
+from rainband_worker.link.uplink import Difference
+from rainband_worker.model.solver import Solver
 from rainband_worker.modes.exchange import ReplicaExchange
-from rainband_worker.replica import Replica
-from rainband_worker.results import Result
-from rainband_worker.session import Session
-from rainband_worker.solver import Solver
-from rainband_worker.stream import SessionLost
-from rainband_worker.uplink import Difference
+from rainband_worker.modes.replica import Replica
 
 
 class ElasticExchange(ReplicaExchange):

@@ -12,15 +12,15 @@ from rainband.errors import ModelError
 from rainband.tensors import wire
 from rainband.tensors.optimizers import ELEMENT_WISE, GroupValues
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.downlink import Destination
-from rainband_worker.gradient import Gradient
-from rainband_worker.parcel import Parcel
-from rainband_worker.replica import Replica
-from rainband_worker.results import Result, read_results
-from rainband_worker.session import Session
-from rainband_worker.solver import Solver
-from rainband_worker.updater import Updater
-from rainband_worker.uplink import Difference
+from rainband_worker.device.flat import Parcel
+from rainband_worker.link.downlink import Destination
+from rainband_worker.link.results import Result, read_results
+from rainband_worker.link.session import Session
+from rainband_worker.link.uplink import Difference
+from rainband_worker.model.solver import Solver
+from rainband_worker.modes.gradient import Gradient
+from rainband_worker.modes.optimizer_state import Updater
+from rainband_worker.modes.replica import Replica
 
 
 class Exchange(ABC):

@@ -1,0 +1,1 @@
+"""The processes that supervise trainers. They run none of the user's code."""

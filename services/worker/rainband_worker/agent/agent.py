@@ -1,0 +1,172 @@
+"""The worker's agent: attaches to the coordinator, and runs a trainer for each assignment.
+
+It imports neither torch nor the user's code, so it keeps reporting whatever the trainer does.
+"""
+
+import tempfile
+import threading
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from rainband.errors import RainbandError
+from rainband.job import bundle
+from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.machine import describe_node
+from rainband.rpc.address import Address
+from rainband.security import Security
+from rainband.v1 import node_pb2 as pb
+from rainband.v1.control_pb2 import ROLE_WORKER
+from rainband.v1.run_pb2 import Failure
+from rainband_worker.agent.output import OutputBuffer
+from rainband_worker.agent.process import Spawner, TrainerProcess
+from rainband_worker.training.settings import SETTINGS, Settings
+
+log = structlog.get_logger()
+
+_EXIT_SECONDS = 2.0
+"""For a trainer whose seat is gone, and whose work in hand is therefore of no use."""
+_POLL_SECONDS = 0.02
+
+
+class Agent:
+    def __init__(
+        self,
+        coordinator: Address,
+        security: Security,
+        name: str | None,
+        device: str,
+        work_dir: Path | None,
+    ) -> None:
+        self._spawner = Spawner(device)
+        self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
+        self._node = describe_node(ROLE_WORKER, name)
+        self._node.device = device
+        self._attachment = Attachment(coordinator, security, self._node, self._report, self._obey)
+        self._changed = threading.Condition()
+        self._assignment: pb.WorkerAssignment | None = None
+        self._last_exit: pb.TrainerExit | None = None
+        self._leaving = False
+        self._output = OutputBuffer()
+        self.outcomes = {"left": 0, "failed": 0}
+        """How its trainers have ended."""
+
+    @property
+    def is_attached(self) -> bool:
+        return self._attachment.is_attached
+
+    @property
+    def is_busy(self) -> bool:
+        return self._assignment is not None
+
+    def run(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+        self._attachment.run()
+
+    def leave(self) -> None:
+        """Finishes the work in hand, and then makes `run` return."""
+        log.info("leaving")
+        with self._changed:
+            self._leaving = True
+            self._changed.notify_all()
+        self._attachment.report_now()
+
+    def _report(self, first: bool) -> pb.AttachRequest:
+        output = self._output.take()
+        return pb.AttachRequest(leaving=self._leaving, exit=self._last_exit, output=output)
+
+    def _obey(self, response: pb.AttachResponse) -> None:
+        with self._changed:
+            self._assignment = response.work if response.HasField("work") else None
+            self._changed.notify_all()
+
+    def _serve(self) -> None:
+        try:
+            while seat := self._next_seat():
+                log.info("training", run=seat.run_id, seat=seat.seat)
+                try:
+                    outcome = self._train(seat)
+                except (RainbandError, OSError) as error:
+                    outcome = pb.TrainerExit(failure=Failure(message=str(error)))
+                failed = outcome.HasField("failure") and self._order_for(seat)
+                self.outcomes["failed" if failed else "left"] += 1
+                if failed:
+                    log.warning("trainer failed", run=seat.run_id, reason=outcome.failure.message)
+                outcome.run_id, outcome.seat = seat.run_id, seat.seat
+                self._output.end_line()
+                self._last_exit = outcome
+                self._attachment.report_now()
+        finally:
+            self._spawner.close()
+            self._attachment.close()
+
+    def _next_seat(self) -> pb.WorkerAssignment | None:
+        with self._changed:
+            while not self._leaving:
+                if self._assignment and not _same_seat(self._assignment, self._last_exit):
+                    return self._assignment
+                self._changed.wait()
+        return None
+
+    def _order_for(self, seat: pb.WorkerAssignment) -> pb.WorkerAssignment | None:
+        """The newest form of this assignment; None once it has been withdrawn."""
+        current = self._assignment
+        return current if _same_seat(seat, current) else None
+
+    def _train(self, seat: pb.WorkerAssignment) -> pb.TrainerExit:
+        def abandoned() -> bool:
+            return self._leaving or self._order_for(seat) is None
+
+        with tempfile.TemporaryDirectory(prefix="rainband-", dir=self._work_dir) as name:
+            folder = Path(name).resolve()
+            files = RunFiles(self._coordinator, self._security, seat.run_id, abandoned)
+            with closing(files):
+                bundle.unpack(files.read("bundle"), folder)
+            if not self._spawner.is_alive:
+                self._spawner.close()
+                self._spawner = Spawner(self._node.device)
+            on_output = partial(self._on_output, seat.run_id)
+            with closing(TrainerProcess(self._spawner, on_output)) as trainer:
+                settings = Settings(
+                    self._node.name, self._node.device, self._coordinator, self._security, folder
+                )
+                trainer.send(SETTINGS.dump_json(settings))
+                return self._supervise(trainer, seat)
+
+    def _supervise(self, trainer: TrainerProcess, seat: pb.WorkerAssignment) -> pb.TrainerExit:
+        passed_on: tuple[pb.WorkerAssignment | None, bool] | None = None
+        wanted_at = time.monotonic()
+        while (outcome := trainer.poll(_POLL_SECONDS)) is None:
+            order = self._order_for(seat)
+            if trainer.pid is not None and (order, self._leaving) != passed_on:
+                passed_on = order, self._leaving
+                trainer.send(_for_trainer(seat, *passed_on).SerializeToString())
+            if order is not None:
+                wanted_at = time.monotonic()
+            elif time.monotonic() - wanted_at > _EXIT_SECONDS:
+                trainer.kill()
+        return outcome
+
+    def _on_output(self, run_id: str, data: bytes) -> None:
+        if self._output.write(run_id, data):
+            self._attachment.report_now()
+
+
+def _same_seat(
+    one: pb.WorkerAssignment, other: pb.WorkerAssignment | pb.TrainerExit | None
+) -> bool:
+    return other is not None and (one.run_id, one.seat) == (other.run_id, other.seat)
+
+
+def _for_trainer(
+    seat: pb.WorkerAssignment, order: pb.WorkerAssignment | None, leaving: bool
+) -> pb.WorkerAssignment:
+    message = pb.WorkerAssignment()
+    message.CopyFrom(order or seat)
+    if order is None:
+        message.ClearField("placement")
+    message.leave |= leaving or order is None
+    return message

@@ -1,0 +1,137 @@
+"""The agent's handles on its spawner and on a trainer."""
+
+import os
+import selectors
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from rainband.node.gpus import only_this_gpu
+from rainband.v1.node_pb2 import TrainerExit
+from rainband.v1.run_pb2 import Failure
+from rainband_worker.agent.spawner import NUMBER, kill_group
+
+_FROZEN_SECONDS = 5.0
+
+
+class Spawner:
+    def __init__(self, device: str) -> None:
+        self.socket, theirs = socket.socketpair()
+        # The user's code has no use for the token, and might print its environment.
+        environment = {key: value for key, value in os.environ.items() if key != "RAINBAND_TOKEN"}
+        # gRPC's fork handlers can hang a process that forks loaders, which never use gRPC.
+        environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+        environment |= only_this_gpu(device)
+        with theirs:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-PBu",
+                    "-m",
+                    "rainband_worker.agent.spawner",
+                    str(theirs.fileno()),
+                ],
+                stdin=subprocess.DEVNULL,
+                env=environment,
+                pass_fds=[theirs.fileno()],
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self.socket.close()
+        self._process.kill()
+        self._process.wait()
+
+
+class TrainerProcess:
+    def __init__(self, spawner: Spawner, on_output: Callable[[bytes], None]) -> None:
+        self._spawner, self._on_output = spawner, on_output
+        control, their_control = socket.socketpair()
+        self._output, their_output = os.pipe()
+        os.set_blocking(self._output, False)
+        with their_control, suppress(ConnectionError):  # a dead spawner shows in `poll`
+            socket.send_fds(spawner.socket, [b"."], [their_control.fileno(), their_output])
+        os.close(their_output)
+        self._control = Connection(control.detach())
+        self._selector = selectors.DefaultSelector()
+        for source in (spawner.socket, self._output, self._control):
+            self._selector.register(source, selectors.EVENT_READ)
+        self.pid: int | None = None
+        """None while the spawner is still importing torch."""
+        self._report: TrainerExit | None = None
+        self._running_at = time.monotonic()
+
+    def send(self, message: bytes) -> None:
+        with suppress(ConnectionError):
+            self._control.send_bytes(message)
+
+    def kill(self) -> None:
+        if self.pid is not None:
+            kill_group(self.pid)
+
+    def poll(self, timeout: float) -> TrainerExit | None:
+        """Passes output on, and gives the outcome once the trainer has ended."""
+        ready = {key.fileobj for key, _ in self._selector.select(timeout)}
+        self._read_output()
+        if self._control in ready:
+            self._read_report()
+        if self._spawner.socket in ready:
+            try:
+                (number,) = NUMBER.unpack(self._spawner.socket.recv(NUMBER.size))
+            except (ConnectionError, struct.error):
+                self.kill()
+                self._spawner.close()
+                return _failed("the process that starts trainers died; see the worker's log")
+            if self.pid is not None:
+                return self._outcome(number)
+            self.pid = number
+        if self._is_frozen():
+            self._report = _failed(f"the trainer was stopped for over {_FROZEN_SECONDS:.0f} s")
+            self.kill()
+        return None
+
+    def close(self) -> None:
+        self._selector.close()
+        self._control.close()
+        os.close(self._output)
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError, KeyError):
+            if data := os.read(self._output, 1 << 16):
+                self._on_output(data)
+            else:
+                self._selector.unregister(self._output)
+
+    def _read_report(self) -> None:
+        with suppress(EOFError, OSError):
+            self._report = TrainerExit.FromString(self._control.recv_bytes())
+        self._selector.unregister(self._control)
+
+    def _outcome(self, code: int) -> TrainerExit:
+        if self._report is not None:
+            return self._report
+        if code >= 0:
+            return _failed(f"the trainer exited with status {code}")
+        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+        return _failed(f"the trainer died of signal {-code} ({signal.strsignal(-code)}){hint}")
+
+    def _is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            if self.pid is None or psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
+                self._running_at = time.monotonic()
+        return self._report is None and time.monotonic() - self._running_at > _FROZEN_SECONDS
+
+
+def _failed(message: str) -> TrainerExit:
+    return TrainerExit(failure=Failure(message=message))

@@ -1,0 +1,80 @@
+"""The process that trainers are forked from, so that each starts with torch already imported.
+
+It never opens a gRPC channel, starts a thread pool or touches a GPU, which is what makes forking
+it safe, and it runs none of the user's code. Over its socket it takes a trainer's control socket
+and output pipe, and answers with the trainer's process id and later its exit code.
+"""
+
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from rainband.node.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
+
+NUMBER = struct.Struct("i")
+
+
+def main(agent: socket.socket) -> None:
+    # These are for the agent and the trainer, which each know how to leave in good order.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    keep_freed_memory()
+    ask_for_huge_pages()
+    import_for_good(
+        "rainband_worker.training.trainer", "torch._dynamo"
+    )  # torch.optim needs the second
+    with suppress(ConnectionError):
+        while descriptors := socket.recv_fds(agent, 1, 2)[1]:
+            if (pid := os.fork()) == 0:
+                agent.close()
+                _become_trainer(*descriptors)
+            with suppress(OSError):
+                os.setpgid(pid, pid)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            try:
+                agent.sendall(NUMBER.pack(pid))
+                _await_either_end(agent, pid)
+            finally:
+                kill_group(pid)  # with whatever it started
+            agent.sendall(NUMBER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _await_either_end(agent: socket.socket, pid: int) -> None:
+    """The agent sends nothing while a trainer runs, so a readable socket means that it died."""
+    while not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if select.select([agent], [], [], 0.05)[0]:
+            return
+
+
+def _become_trainer(control: int, output: int) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        os.set_inheritable(control, False)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+        from rainband_worker.training.trainer import run_trainer
+
+        run_trainer(Connection(control))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)  # tearing torch down takes most of a second

@@ -1,0 +1,1 @@
+"""The CPU or GPU that a trainer computes on: its memory and its kernels."""

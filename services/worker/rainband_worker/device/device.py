@@ -1,0 +1,130 @@
+"""Where a trainer computes, and how bytes get between there and the host's memory."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rainband.errors import RainbandError
+from rainband.tensors.flat import bytes_of
+from rainband_worker.device.kernels import is_interpreted, kernels_for
+
+Arrival = Callable[[], memoryview]
+"""Waits for a copy to the host, and gives its bytes. Any thread may call it."""
+
+
+class Device:
+    """The CPU, where nothing needs to move."""
+
+    def __init__(self, name: str = "cpu", staged: bool = False) -> None:
+        self.torch = torch.device(name)
+        self.kernels = kernels_for(self.torch)
+        self.staged = staged
+        """Whether a buffer has a second copy on the host, for the network to use."""
+
+    def host_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8)
+
+    def pin(self, host: Tensor) -> Callable[[], object]:
+        """For memory that `host_bytes` did not make. Gives the function that undoes it."""
+        return lambda: None
+
+    def download(self, source: Tensor, host: Tensor | None = None) -> Arrival:
+        """Starts a copy of the bytes as the work queued so far will leave them."""
+        target = host.copy_(source) if self.staged and host is not None else source
+        return lambda: bytes_of(target)
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """Copies and kernels inside run beside the computation, and are complete afterwards."""
+        yield
+
+    def carry(self, data: memoryview) -> Tensor:
+        """The bytes, on the device. To be called while `uploading`."""
+        host = self.host_bytes(len(data))
+        bytes_of(host)[:] = data
+        return host.to(self.torch, non_blocking=True)
+
+    def place(self, batch: Any) -> Any:
+        return batch
+
+
+class Gpu(Device):
+    """Transfers go through pinned memory on a stream of their own, so they overlap compute."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise RainbandError(
+                f"this worker has a GPU, but PyTorch {torch.__version__} cannot use it; "
+                "check the driver, or start the worker with --device cpu"
+            )
+        super().__init__("cuda:0", staged=True)  # the agent lets us see no other
+        self._copies = torch.cuda.Stream(self.torch)
+
+    def host_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=size > 0)
+
+    def pin(self, host: Tensor) -> Callable[[], object]:
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(host.data_ptr(), host.nbytes, 0)) == 0:
+            return lambda: runtime.cudaHostUnregister(host.data_ptr())
+        # Copies still work, only slower. The next launch reports the error once, so make one.
+        with suppress(RuntimeError):
+            torch.ones(1, device=self.torch)
+        return lambda: None
+
+    def download(self, source: Tensor, host: Tensor | None = None) -> Arrival:
+        target = self.host_bytes(len(source)) if host is None else host
+        self._copies.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._copies):
+            target.copy_(source, non_blocking=True)
+        source.record_stream(self._copies)
+        copied = self._copies.record_event()
+
+        def arrival() -> memoryview:
+            copied.synchronize()
+            return bytes_of(target)
+
+        return arrival
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        self._copies.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._copies):
+                yield
+        finally:
+            self._copies.synchronize()
+
+    def place(self, batch: Any) -> Any:
+        def move(tensor: Tensor) -> Tensor:
+            pinnable = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+            return (tensor.pin_memory() if pinnable else tensor).to(self.torch, non_blocking=True)
+
+        return map_batch(batch, move, lambda other: other.to(self.torch))
+
+
+def open_device(has_gpu: bool) -> Device:
+    # Under Triton's interpreter the CPU stands in for a GPU, staging included.
+    return Gpu() if has_gpu else Device(staged=is_interpreted())
+
+
+def map_batch(
+    batch: Any, move: Callable[[Tensor], Tensor], move_other: Callable[[Any], Any]
+) -> Any:
+    """Keeps the batch's structure. `move_other` gets objects with a `to` method of their own."""
+    if isinstance(batch, Tensor):
+        return move(batch)
+    if isinstance(batch, Mapping):
+        moved = copy(batch) if isinstance(batch, MutableMapping) else {}
+        moved.update({key: map_batch(value, move, move_other) for key, value in batch.items()})
+        return moved
+    if callable(getattr(batch, "to", None)):
+        return move_other(batch)
+    if isinstance(batch, list | tuple):
+        items = [map_batch(item, move, move_other) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch

@@ -1,0 +1,106 @@
+"""The kernels as single launches of the Triton programs."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rainband.tensors.codecs import DECODERS, Codec, check_size, int8_size, split_int8
+from rainband.v1.shard_pb2 import CODEC_BF16, CODEC_INT8
+from rainband.v1.shard_pb2 import Codec as CodecId
+from rainband_worker.device.kernels import programs
+from rainband_worker.device.kernels.plain import Change, Kernels, Momentum
+
+_PER_PROGRAM: int = programs.ROWS.value * programs.COLUMNS.value
+_ONE_AT_A_TIME = threading.Lock()
+"""Shards' pulls are decoded in threads, and Triton's interpreter keeps its state in globals."""
+
+
+class FusedCodec:
+    """bf16 or int8, with the same bytes as the PyTorch codec."""
+
+    def __init__(self, codec_id: CodecId.ValueType) -> None:
+        self.id = codec_id
+        self._program = (programs.INT8 if codec_id == CODEC_INT8 else programs.BF16).value
+
+    def encode(
+        self, values: Tensor, residual: Tensor | None = None, change: Change | None = None
+    ) -> Tensor:
+        data = values.new_empty(self._size(len(values)), dtype=torch.uint8)
+        if len(values):
+            _encode(values, change, residual, *self._split(data, len(values)), self._program)
+        return data
+
+    def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
+        check_size(data, self._size(len(out)))
+        if len(out):
+            encoded, scales = self._split(data, len(out))
+            _launch(programs.decode, len(out), [encoded, scales, out], self._program, add)
+
+    def _size(self, count: int) -> int:
+        return int8_size(count) if self.id == CODEC_INT8 else 2 * count
+
+    def _split(self, data: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+        if self.id != CODEC_INT8:
+            return data.view(torch.bfloat16), None
+        scales, levels = split_int8(data, count)
+        return levels, scales
+
+
+class FusedKernels(Kernels):
+    def __init__(self) -> None:
+        self._codecs: dict[int, FusedCodec] = {n: FusedCodec(n) for n in (CODEC_BF16, CODEC_INT8)}
+        self.decoders = {**DECODERS, **self._codecs}
+
+    def change(self, values: Tensor, change: Change, out: Tensor) -> None:
+        _encode(values, change, None, out, None, programs.RAW.value)
+
+    def encode(
+        self, codec: Codec, values: Tensor, residual: Tensor | None, change: Change | None = None
+    ) -> Tensor:
+        if codec.id not in self._codecs:  # a selection cannot be made in one pass
+            return super().encode(codec, values, residual, change)
+        return self._codecs[codec.id].encode(values, residual, change)
+
+    def accumulate(self, gradient: Tensor, out: Tensor, add: bool, momentum: Momentum) -> None:
+        tensors: list[Tensor | None] = [gradient, out, momentum.velocity, momentum.weights]
+        numbers = float(momentum.factor), float(momentum.decay)
+        _launch(programs.accumulate, len(out), tensors, *numbers, add, bool(momentum.decay))
+
+    def squared_norm(self, values: Tensor) -> Tensor:
+        wide = torch.promote_types(values.dtype, torch.float32)
+        partial_sums = values.new_empty(_programs(len(values)), dtype=wide)
+        _launch(programs.squared_norm, len(values), [values, partial_sums])
+        return partial_sums.sum()
+
+
+def _encode(
+    values: Tensor,
+    change: Change | None,
+    residual: Tensor | None,
+    out: Tensor,
+    scales: Tensor | None,
+    codec: int,
+) -> None:
+    centre, alpha, moves = (
+        (change.centre, change.alpha, change.moves) if change else (None, 1, False)
+    )
+    switches = change is not None, moves, residual is not None
+    tensors = [values, centre, residual, out, scales]
+    _launch(programs.encode, len(values), tensors, float(alpha), codec, *switches)
+
+
+def _launch(program: Any, count: int, tensors: list[Tensor | None], *options: object) -> None:
+    """None stands for a tensor that these options leave unused."""
+    if count:
+        bits = [
+            t.view(torch.int16) if t is not None and t.dtype == torch.bfloat16 else t
+            for t in tensors
+        ]
+        with _ONE_AT_A_TIME:
+            program[(_programs(count),)](*bits, count, *options)
+
+
+def _programs(count: int) -> int:
+    return -(-count // _PER_PROGRAM)

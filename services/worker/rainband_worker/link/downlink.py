@@ -1,0 +1,68 @@
+"""Where the parts of a pull go."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from rainband.tensors import chunks, wire
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.flat import Parcel
+from rainband_worker.link.stopwatch import Stopwatch
+from rainband_worker.link.stream import ShardStream
+
+
+class Destination:
+    """`make` supplies a parcel for a part that `parcels` does not have yet."""
+
+    def __init__(
+        self, parcels: Mapping[str, Parcel], make: Callable[[], Parcel] | None = None
+    ) -> None:
+        self.parcels = dict(parcels)
+        self.extras: bytearray | None = None
+        """Set by a pull that brought some."""
+        self._make = make
+        self._lock = threading.Lock()
+
+    def parcel(self, part: str) -> Parcel:
+        with self._lock:  # each shard's share is read by a thread of its own
+            if part not in self.parcels and self._make:
+                self.parcels[part] = self._make()
+            return self.parcels[part]
+
+    def segments(self, stream: ShardStream) -> dict[str, str]:
+        """By part, the memory that this server can write to itself."""
+        names = {part: stream.segment_for(parcel) for part, parcel in self.parcels.items()}
+        return {part: name for part, name in names.items() if name}
+
+    def receive(self, stream: ShardStream, reply: pb.Reply, stopwatch: Stopwatch) -> None:
+        """Reads the chunks that follow a reply."""
+        if not reply.parts:
+            return
+        device = self.parcel(wire.WEIGHTS).device
+        with device.uploading():
+            missing = 0
+            for part in reply.parts:
+                if part.shared:
+                    self.parcel(part.name).upload(stream.span.start, part.size)
+                else:
+                    missing += part.size
+                if part.name == wire.EXTRAS:
+                    self.extras = bytearray()
+            while missing:
+                response, data = stream.read()
+                missing -= chunks.covered(response.chunk, data)
+                with stopwatch.timing("encoding" if response.chunk.codec else "network"):
+                    self._take(stream, response.chunk, data)
+
+    def _take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
+        if self.extras is not None and chunk.part == wire.EXTRAS:
+            self.extras += data
+            return
+        parcel, start = (
+            self.parcel(chunk.part),
+            0 if chunk.part in wire.UNCUT else stream.span.start,
+        )
+        chunks.unpack(
+            chunk, data, parcel, start, parcel.device.kernels.decoders, parcel.device.carry
+        )
+        if not chunk.codec:
+            parcel.upload(start + chunk.offset, len(data))

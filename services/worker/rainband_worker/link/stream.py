@@ -1,0 +1,106 @@
+"""One worker's long-lived stream to one shard."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import chain
+from queue import SimpleQueue
+
+import grpc
+
+from rainband.errors import RainbandError, UnreachableError
+from rainband.rpc.channels import error_of, open_channel
+from rainband.security import Security
+from rainband.tensors import wire
+from rainband.tensors.layout import Span
+from rainband.tensors.line import Line, Listener
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.flat import Parcel
+
+
+class SessionLost(Exception):
+    """A stream has ended. Whatever was not yet committed goes back to the ledger."""
+
+    def __init__(self, cause: RainbandError) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+
+
+class ShardStream:
+    def __init__(self, address: str, span: Span, security: Security) -> None:
+        self.span = span
+        self.last_traffic = time.monotonic()
+        self._peer = f"the server at {address}"
+        self._segments: dict[str, bool] = {}
+        self._outbox: SimpleQueue[Iterable[bytes] | None] = SimpleQueue()
+        self._channel = open_channel(address, security)
+        train: grpc.StreamStreamMultiCallable[bytes, bytes]
+        train = self._channel.stream_stream(wire.TRAIN_METHOD)  # with no serializers: raw frames
+        self._call = train(self._frames())
+        self._incoming: Iterator[bytes] = self._call
+        self._line: Line | None = None
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(self._segments.values())
+
+    def segment_for(self, parcel: Parcel) -> str:
+        """The name under which the server has mapped the parcel; empty if it could not."""
+        if parcel.segment is None:
+            return ""
+        offer = parcel.segment.offer
+        if offer.name not in self._segments:
+            self.send(pb.TrainRequest(share=offer))
+            self._segments[offer.name] = self.read_reply().shared
+            if list(self._segments.values()) == [True]:
+                self._open_line()
+        return offer.name if self._segments[offer.name] else ""
+
+    def send(self, request: pb.TrainRequest) -> None:
+        self.send_frames((request.SerializeToString(),))
+
+    def send_frames(self, frames: Iterable[bytes]) -> None:
+        """Never raises. On the gRPC stream, another thread takes them one by one."""
+        if self._line is None:
+            self._outbox.put(frames)
+            return
+        for frame in frames:
+            self._line.send(frame)
+        self.last_traffic = time.monotonic()
+
+    def read_reply(self) -> pb.Reply:
+        return self.read()[0].reply
+
+    def read(self) -> tuple[pb.TrainResponse, memoryview]:
+        try:
+            frame = next(self._incoming)
+        except grpc.RpcError as failure:
+            raise SessionLost(error_of(failure, self._peer)) from None
+        except StopIteration:
+            raise SessionLost(UnreachableError(f"{self._peer} ended the stream")) from None
+        self.last_traffic = time.monotonic()
+        return wire.decode(pb.TrainResponse, frame)
+
+    def close(self) -> None:
+        """May be called from any thread; a read that is waiting raises SessionLost."""
+        self._outbox.put(None)
+        if self._line is not None:
+            self._line.hang_up()
+        self._call.cancel()
+        self._channel.close()
+
+    def _open_line(self) -> None:
+        with closing(Listener()) as listener:
+            self.send(pb.TrainRequest(doorbell=listener.offer))
+            if server := self.read_reply().server_pid:
+                self._line = line = listener.accept(server)
+                self._incoming = chain(line.frames(), self._call)  # which says why the line ended
+                self._call.add_callback(line.hang_up)
+                if not self._call.is_active():
+                    line.hang_up()
+
+    def _frames(self) -> Iterator[bytes]:
+        for frames in iter(self._outbox.get, None):
+            for frame in frames:
+                self.last_traffic = time.monotonic()
+                yield frame

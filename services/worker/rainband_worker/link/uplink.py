@@ -1,0 +1,174 @@
+"""Sends the parts of a push to all shards, each bucket as soon as it is complete."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+import torch
+from torch import Tensor
+
+from rainband.tensors import wire
+from rainband.tensors.chunks import Bucket, buckets
+from rainband.tensors.codecs import Bf16, Codec
+from rainband.tensors.flat import Flat
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.device import Arrival
+from rainband_worker.device.flat import Parcel
+from rainband_worker.device.kernels import Change
+from rainband_worker.link.stopwatch import Stopwatch
+from rainband_worker.link.stream import ShardStream
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A push of alpha·(replica − centre), worked out in the same pass that encodes it."""
+
+    replica: Flat
+    centre: Flat
+    alpha: float = 1.0
+    moves: bool = False
+
+
+@dataclass
+class _Slot:
+    stream: ShardStream
+    bucket: Bucket
+    shared: bool
+    parameters: int = 0
+    """How many have bytes in the bucket."""
+
+    def of(self, flat: Flat) -> Tensor:
+        return self.bucket.values(flat.raw, self.stream.span.start)
+
+
+class _Route:
+    """How one part gets to each shard."""
+
+    def __init__(
+        self, streams: Sequence[ShardStream], parcel: Parcel, codec: Codec | None, computed: bool
+    ) -> None:
+        self.parcel = parcel
+        self.segments = [stream.segment_for(parcel) for stream in streams]
+        # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
+        by_shard = [
+            [_Slot(stream, bucket, bool(segment)) for bucket in buckets(stream.span, codec)]
+            for stream, segment in zip(streams, self.segments, strict=True)
+            if computed or parcel.device.staged or not segment
+        ]
+        # In turn, so that every server's link is busy from the start.
+        self.slots = [slot for slot in chain(*zip_longest(*by_shard)) if slot]
+        self.slots_of: list[list[int]] = [[] for _ in parcel.span.pieces]
+        first_byte = parcel.raw.data_ptr()
+        extents = [(p.data_ptr() - first_byte, p.nbytes) for p in parcel.pieces]
+        for number, slot in enumerate(self.slots):
+            low = slot.stream.span.start + slot.bucket.offset
+            for index, (start, size) in enumerate(extents):
+                if size and start < low + slot.bucket.size and low < start + size:
+                    self.slots_of[index].append(number)
+                    slot.parameters += 1
+        self.residual: Flat | None = None
+        self.waiting: dict[int, int] = {}
+        """Of the push under way: by slot, the parameters that it still waits for."""
+
+
+class Uplink:
+    def __init__(
+        self, streams: Sequence[ShardStream], codec: Codec | None, stopwatch: Stopwatch
+    ) -> None:
+        self._streams, self._codec, self._stopwatch = streams, codec, stopwatch
+        self._routes: dict[str, _Route] = {}
+        self._begun: set[str] = set()
+        self._parts: list[list[pb.Part]] = [[] for _ in streams]
+        self._copying: list[Arrival] = []
+
+    def has_sent(self, part: str) -> bool:
+        """Until then `offer` would have to talk to the servers, and so could fail."""
+        return part in self._routes
+
+    def unsent(self, part: str) -> Flat | None:
+        """What compression has held back so far."""
+        return self._routes[part].residual if part in self._routes else None
+
+    def offer(self, part: str, parcel: Parcel, parameter: int) -> None:
+        """One parameter's bytes are final, while the backward pass goes on with the others."""
+        route = self._begin(part, parcel, computed=False)
+        for number in route.slots_of[parameter]:
+            route.waiting[number] -= 1
+            if not route.waiting[number]:
+                self._send(part, route, number, None)
+
+    def send(self, part: str, value: Parcel | bytes, source: Difference | None = None) -> None:
+        """Whatever of it has not gone yet. It must not change until the turn is over.
+
+        With a source, the parcel is only the room for the bytes that travel unencoded.
+        """
+        if isinstance(value, bytes) or part in wire.UNCUT:
+            data = value if isinstance(value, bytes) else value.download(0, value.span.size)()
+            self.send_blob(part, 0, data)
+            return
+        route = self._begin(part, value, computed=source is not None)
+        for number in list(route.waiting):
+            self._send(part, route, number, source)
+        for parts, stream, segment in zip(self._parts, self._streams, route.segments, strict=True):
+            parts.append(pb.Part(name=part, size=stream.span.size, segment=segment))
+
+    def send_blob(self, part: str, shard: int, data: bytes | memoryview) -> None:
+        """A part that is one shard's alone."""
+        self._streams[shard].send_frames(wire.encode_part(part, data))
+        self._parts[shard].append(pb.Part(name=part, size=len(data)))
+
+    def withdraw(self) -> None:
+        """Takes back what was sent. It may have been NaN, so its residual goes too."""
+        if self._begun:
+            for stream in self._streams:
+                stream.send(pb.TrainRequest(withdraw=pb.Withdraw()))
+            for part in self._begun:
+                self._routes[part].residual = None
+            self.seal()
+
+    def seal(self) -> list[list[pb.Part]]:
+        """Ends the push, and gives its parts by shard."""
+        while self._copying:
+            self._copying.pop()()
+        parts, self._parts = self._parts, [[] for _ in self._streams]
+        self._begun.clear()
+        return parts
+
+    def _begin(self, part: str, parcel: Parcel, computed: bool) -> _Route:
+        if part not in self._routes:
+            codec = Bf16() if self._codec and part.startswith(wire.STATE) else self._codec
+            self._routes[part] = _Route(self._streams, parcel, codec, computed)
+        route = self._routes[part]
+        if part not in self._begun:
+            self._begun.add(part)
+            route.waiting = {number: slot.parameters for number, slot in enumerate(route.slots)}
+        return route
+
+    def _send(self, part: str, route: _Route, number: int, source: Difference | None) -> None:
+        del route.waiting[number]
+        slot, parcel, device = route.slots[number], route.parcel, route.parcel.device
+        bucket = slot.bucket
+        change = Change(slot.of(source.centre), source.alpha, source.moves) if source else None
+        if bucket.codec is None:
+            if source and change:
+                device.kernels.change(slot.of(source.replica), change, slot.of(parcel))
+            arrival = parcel.download(slot.stream.span.start + bucket.offset, bucket.size)
+        else:
+            with self._stopwatch.timing("encoding"):
+                # State is a value and not a sum of changes, so it has no error to feed back.
+                if route.residual is None and not part.startswith(wire.STATE):
+                    route.residual = Flat(parcel.span, torch.zeros_like(parcel.raw))
+                residual = slot.of(route.residual) if route.residual else None
+                values = slot.of(source.replica if source else parcel)
+                arrival = device.download(
+                    device.kernels.encode(bucket.codec, values, residual, change)
+                )
+        if slot.shared:
+            self._copying.append(arrival)
+        else:
+            slot.stream.send_frames(_frame(bucket.describe(part), arrival))
+
+
+def _frame(chunk: pb.Chunk, arrival: Arrival) -> Iterator[bytes]:
+    """Lazily, so that the stream's own thread does the waiting and the copy."""
+    yield wire.encode_chunk(chunk, arrival())

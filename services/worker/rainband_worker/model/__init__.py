@@ -1,0 +1,1 @@
+"""What the user's model file defines: the model, data, loss and optimizer."""

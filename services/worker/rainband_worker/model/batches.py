@@ -1,0 +1,130 @@
+"""The user's datasets, as numbered batches."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
+
+from rainband.data.files import Files, Order
+from rainband.errors import ModelError
+from rainband.job.plan import Plan
+from rainband.spec import RunSpec
+from rainband_worker.model.loaders import Loaders
+from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.seeds import derive, seed_all
+
+Pieces = list[tuple[Any, int]]
+"""A batch as one piece, or as its micro-batches, each with its count of samples."""
+
+
+class Batches:
+    def __init__(self, file: ModelFile, spec: RunSpec) -> None:
+        self._seed, self._shuffle = spec.seed, spec.shuffle
+        self._piece_size = spec.micro_batch_size or spec.batch_size
+        self._collate = file.optional("collate", "samples")
+        self._train = self._open(file, "train_data", file.required("train_data"))
+        eval_data = file.optional("eval_data")
+        self._eval = self._open(file, "eval_data", eval_data) if eval_data else ()
+        if spec.drop_last and len(self._train) < spec.batch_size:
+            raise ModelError(
+                f"{file.name}: train_data has {len(self._train)} samples, so drop_last leaves "
+                f"no batch of {spec.batch_size}"
+            )
+        if spec.early_stopping and not eval_data:
+            raise ModelError(f"{file.name} must define eval_data() for early_stopping")
+        self.plan = Plan(spec, len(self._train), len(self._eval))
+        self._order = lru_cache(maxsize=2)(self._permutation)
+        self._depth = spec.prefetch
+        self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
+        self._ahead: dict[int, Any] = {}
+
+    def take(self, batch: int, following: Sequence[int]) -> Pieces:
+        """A training batch, with the random state set for computing on it."""
+        if self._loaders:
+            wanted = [batch, *following[: self._depth]]
+            self._ahead = {b: self._ahead.get(b) or self._loaders.start(b) for b in wanted}
+            loaded: Pieces = self._loaders.finish(self._ahead.pop(batch))
+        else:
+            loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
+        seed_all(derive(self._seed, "compute", batch))
+        return loaded
+
+    def prefetch(self, batches: Sequence[int]) -> None:
+        """Loads the next of these, in time that would be spent waiting for the servers."""
+        if self._depth and not self._loaders:
+            self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
+            if batches and batches[0] not in self._ahead:
+                self._ahead[batches[0]] = self._load(batches[0])
+
+    def take_eval(self, batch: int) -> Pieces:
+        seed_all(derive(self._seed, "eval", batch))
+        positions = self.plan.eval_positions(batch)
+        return self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
+
+    def _open(self, file: ModelFile, name: str, function: Callable[[], Any]) -> Any:
+        seed_all(self._seed)  # a random split must fall alike for both sets and all workers
+        dataset = function()
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if isinstance(dataset, IterableDataset) or not indexed:
+            wanted = "a map-style dataset, with __len__ and __getitem__"
+            if isinstance(dataset, Iterable):
+                wanted += (
+                    ", so that any worker can compute any batch; for data that does not fit in "
+                    'memory, use rainband.data.Files("parts/*.npz")'
+                )
+            raise file.wrong(name, dataset, wanted)
+        if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
+            raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
+        if len(dataset) == 0:
+            raise ModelError(f"{file.name}: {name} returned an empty dataset")
+        return dataset
+
+    def _permutation(self, epoch: int) -> NDArray[np.int64] | Order:
+        seed = derive(self._seed, "order", epoch) % 2**32
+        if isinstance(self._train, Files):
+            return self._train.shuffled(seed)
+        # Unlike torch's and NumPy's newer generators, this one is the same in every release.
+        return np.random.RandomState(seed).permutation(len(self._train))
+
+    def _load(self, batch: int) -> Pieces:
+        positions = self.plan.positions(batch)
+        if self._shuffle:
+            indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
+        else:
+            indices = np.arange(positions.start, positions.stop)
+        return self._fetch(self._train, indices, derive(self._seed, "load", batch))
+
+    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> Pieces:
+        cuts = [slice(at, at + self._piece_size) for at in range(0, len(indices), self._piece_size)]
+        if type(dataset) is TensorDataset and self._collate is None:
+            shares = [torch.from_numpy(indices[cut]) for cut in cuts]
+            return [
+                ([t.index_select(0, rows.to(t.device)) for t in dataset.tensors], len(rows))
+                for rows in shares
+            ]
+        if seed is not None:
+            seed_all(seed)
+        collate, pieces = self._collate or _collate, []
+        for share in (indices[cut].tolist() for cut in cuts):
+            if getattr(dataset, "__getitems__", None):
+                samples = dataset.__getitems__(share)
+            else:
+                samples = [dataset[index] for index in share]
+            pieces.append((collate(samples), len(share)))
+        return pieces
+
+
+def _collate(samples: Any) -> Any:
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise ModelError(
+            f"the samples of a batch differ in size ({error}); "
+            "define collate(samples) to pad them, or to keep them as a list"
+        ) from None

@@ -1,0 +1,96 @@
+"""The user's model file: importing it, calling its functions, and reporting its exceptions."""
+
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import rainband
+import rainband_worker
+from rainband.errors import ModelError
+
+_OUR_FOLDERS = tuple(f"{own.__path__[0]}{os.sep}" for own in (rainband, rainband_worker))
+_MAX_HEADLINE = 500
+_MAX_TRACEBACK = 20_000
+
+
+class ModelFile:
+    def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
+        self.name = path.name
+        self._params = deepcopy(dict(params))
+        sys.path.insert(0, str(path.parent))
+        sys.argv = [path.name]
+        # Under its own name, so that its neighbours can import it, unless that name is taken.
+        name = f"{path.stem}_model_file" if path.stem in sys.modules else path.stem
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec is not None
+        self._module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(self._module)
+
+    def optional(self, name: str, *positional: str, **offered: object) -> Callable[..., Any] | None:
+        """The function, with `params` and whichever of `offered` it asks for filled in."""
+        function = getattr(self._module, name, None)
+        if function is None:
+            return None
+        usage = f"{name}({', '.join(positional)})"
+        if not callable(function) or isinstance(function, nn.Module):
+            kind = type(function).__name__
+            raise ModelError(f"{self.name}: {name} is a {kind}; it must be a function, {usage}")
+        offered["params"] = self._params
+        try:
+            signature = inspect.signature(function)
+            wanted = {key: value for key, value in offered.items() if key in signature.parameters}
+            signature.bind(*positional, **wanted)
+        except (TypeError, ValueError) as error:
+            extras = " or ".join(offered)
+            raise ModelError(
+                f"{self.name}: {name} cannot be called as {usage}: {error}; "
+                f"the only argument that it may add is {extras}"
+            ) from None
+        return partial(function, **wanted)
+
+    def required(self, name: str) -> Callable[..., Any]:
+        function = self.optional(name)
+        if function is None:
+            raise ModelError(f"{self.name} must define {name}()")
+        return function
+
+    def wrong(self, function: str, value: object, wanted: str) -> ModelError:
+        shape = getattr(value, "shape", None)
+        found = type(value).__name__ + ("" if shape is None else f" of shape {tuple(shape)}")
+        return ModelError(f"{self.name}: {function} returned {found}; it must return {wanted}")
+
+
+def users_traceback(error: BaseException, folder: Path) -> str:
+    """The traceback without our frames, and with the paths that the user knows."""
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link is not None:
+        link.stack[:] = [
+            frame
+            for frame in link.stack
+            if not frame.filename.startswith((*_OUR_FOLDERS, "<frozen importlib"))
+        ]
+        link = link.__cause__ or link.__context__
+    text = "".join(report.format()).replace(f"{folder}{os.sep}", "")
+    if len(text) <= _MAX_TRACEBACK:
+        return text
+    half = _MAX_TRACEBACK // 2  # the frames come before a long message, so keep both ends
+    return f"{text[:half]}\n[...]\n{text[-half:]}"
+
+
+def headline(error: BaseException) -> str:
+    """The exception's type and the first line of its message."""
+    # A syntax error's place comes before that, indented, and any notes come after it.
+    parts = traceback.format_exception_only(error)
+    return next(part for part in parts if not part.startswith(" ")).splitlines()[0][:_MAX_HEADLINE]

@@ -1,0 +1,170 @@
+"""The run's optimizers, and the values of their groups at any step."""
+
+import json
+import warnings
+from collections import OrderedDict
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from rainband.errors import ModelError
+from rainband.job.plan import Plan
+from rainband.tensors.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
+from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.sparse import check_tables, find_tables, sparse_counterpart
+
+_REMEMBERED_STEPS = 1024
+
+
+class Solver:
+    def __init__(self, file: ModelFile, plan: Plan, model: nn.Module) -> None:
+        self._file, self._plan, self._spec = file, plan, plan.spec.solver
+        build = file.optional("build_optimizer", "model")
+        self._build_scheduler = file.optional(
+            "build_scheduler", "optimizer", total_steps=plan.total_steps
+        )
+        self.own_optimizer, self.own_scheduler = bool(build), bool(self._build_scheduler)
+        self._spec.check_overrides(self.own_optimizer, self.own_scheduler)
+        trainable: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
+        if not trainable:
+            raise ModelError(f"{file.name}: the model has no parameter that requires a gradient")
+        self.tables = find_tables(model)
+        self.optimizers = self._checked(build(model)) if build else self._from_spec(trainable)
+        check_tables(self.optimizers, self.tables)
+        self._initial = [deepcopy(_without_params(group)) for group in self.groups]
+        self.base_values = self._read()
+        self._schedulers: list[Any] = []
+        self._history: OrderedDict[int, list[GroupValues]] = OrderedDict()
+        if self.own_scheduler:
+            self._restart()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def values(self, step: int) -> list[GroupValues]:
+        """A function of the step alone, in whatever order the steps are asked for."""
+        factor = self._spec.warmup_factor(step)
+        if self.own_scheduler:
+            groups = self._replay(step)
+        else:
+            groups = self.base_values
+            factor *= self._spec.rate_factor(step, self._plan.total_steps)
+        return [{**g, "lr": g["lr"] * factor} if "lr" in g else dict(g) for g in groups]
+
+    def step(self, values: list[GroupValues]) -> None:
+        """A step of the local optimizers, for a replica."""
+        self._write(values)
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    @property
+    def clips(self) -> bool:
+        return self._spec.clip_norm is not None or self._spec.clip_value is not None
+
+    def clip(self, parameters: list[nn.Parameter]) -> None:
+        """For one batch's gradient. A fully synchronous run clips on the servers instead."""
+        if not self.clips:
+            return
+        grads = []
+        for parameter in parameters:
+            if (grad := parameter.grad) is not None:
+                if grad.is_sparse:
+                    parameter.grad = grad.coalesce()
+                    grad = parameter.grad.values()
+                grads.append(grad)
+        if grads and self._spec.clip_norm is not None:  # as clip_grad_norm_, which refuses sparse
+            scale = self._spec.clip_norm / (nn.utils.get_total_norm(grads) + 1e-6)
+            torch._foreach_mul_(grads, scale.clamp(max=1))
+        if (limit := self._spec.clip_value) is not None:
+            for grad in grads:
+                grad.clamp_(-limit, limit)
+
+    def _from_spec(self, trainable: list[Tensor]) -> list[Optimizer]:
+        name, values = self._spec.optimizer()
+        optimizers = []
+        if dense := [p for p in trainable if id(p) not in self.tables]:
+            optimizers.append(make_optimizer(name, [(dense, values)]))
+        if sparse := [p for p in trainable if id(p) in self.tables]:
+            name, values = sparse_counterpart(name, values)
+            optimizers.append(make_optimizer(name, [(sparse, values)], sparse=True))
+        return optimizers
+
+    def _checked(self, result: Any) -> list[Optimizer]:
+        optimizers = list(result) if isinstance(result, list | tuple) else [result]
+        if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+            raise self._file.wrong("build_optimizer", result, "an optimizer, or a list of them")
+        if any(isinstance(each, LBFGS) for each in optimizers):
+            raise ModelError(
+                f"{self._file.name}: LBFGS cannot be used, because it computes each batch again "
+                "through a closure"
+            )
+        owned = [id(p) for each in optimizers for g in each.param_groups for p in g["params"]]
+        if len(set(owned)) != len(owned):
+            raise ModelError(f"{self._file.name}: build_optimizer uses a parameter twice")
+        return optimizers
+
+    def _restart(self) -> None:
+        assert self._build_scheduler is not None
+        for group, initial in zip(self.groups, self._initial, strict=True):
+            for key in _without_params(group):
+                del group[key]
+            group.update(deepcopy(initial))
+        self._schedulers = [self._build_scheduler(optimizer) for optimizer in self.optimizers]
+        for scheduler in self._schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                raise ModelError(
+                    f"{self._file.name}: ReduceLROnPlateau cannot be used, because every worker "
+                    "must be able to work out the rate from the step alone; "
+                    "use MultiStepLR or CosineAnnealingLR"
+                )
+            if not callable(getattr(scheduler, "step", None)):
+                raise self._file.wrong("build_scheduler", scheduler, "a scheduler")
+        self._history = OrderedDict({0: self._read()})
+
+    def _replay(self, step: int) -> list[GroupValues]:
+        if step < next(iter(self._history)):
+            self._restart()
+        reached = next(reversed(self._history))
+        if step > reached:
+            self._write(self._history[reached])  # many schedulers go on from the group's rate
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
+                for passed in range(reached + 1, step + 1):
+                    for scheduler in self._schedulers:
+                        scheduler.step()
+                    self._history[passed] = self._read()
+                    if len(self._history) > _REMEMBERED_STEPS:
+                        self._history.popitem(last=False)
+        return self._history[step]
+
+    def _read(self) -> list[GroupValues]:
+        return [
+            {key: plain for key, value in group.items() for plain in _plain(key, value)}
+            for group in self.groups
+        ]
+
+    def _write(self, values: list[GroupValues]) -> None:
+        for group, own in zip(self.groups, values, strict=True):
+            group.update(own)
+
+
+def _without_params(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _plain(key: str, value: Any) -> list[Any]:
+    """The value as JSON can hold it, or nothing if it cannot or should not travel."""
+    if key in LOCAL_KEYS:
+        return []
+    if value is None or type(value) in (bool, int, float, str):
+        return [value]
+    try:
+        plain = json.loads(json.dumps(value, default=float))  # tensors and NumPy's scalars
+    except (TypeError, ValueError, RuntimeError):
+        return []
+    return [tuple(plain) if isinstance(value, tuple) else plain]

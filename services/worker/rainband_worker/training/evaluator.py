@@ -1,0 +1,51 @@
+"""Scores evaluation batches on a snapshot of the servers' weights."""
+
+from collections import defaultdict
+
+from rainband.tensors import wire
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.flat import Parcel
+from rainband_worker.link.downlink import Destination
+from rainband_worker.link.session import Session
+from rainband_worker.model.batches import Batches
+from rainband_worker.model.objective import Objective
+from rainband_worker.modes.replica import Replica
+
+
+class Evaluator:
+    def __init__(self, replica: Replica, batches: Batches, objective: Objective) -> None:
+        self._replica, self._batches, self._objective = replica, batches, objective
+        self._snapshot = Destination(
+            {wire.BUFFERS: Parcel(replica.buffer_span, replica.device)}, replica.new_parcel
+        )
+        self._held: tuple[Session, int] | None = None
+
+    def score(self, session: Session) -> list[pb.Score]:
+        """Does the session's lease of evaluation batches."""
+        snapshot, scores = session.work.snapshot, []
+        weights, buffers = map(self._snapshot.parcel, (wire.WEIGHTS, wire.BUFFERS))
+        if self._held != (session, snapshot):
+            self._held = None
+            if not session.pull_snapshot(snapshot, self._snapshot):
+                return []
+            self._held = session, snapshot
+        replica = self._replica
+        with replica.evaluating(weights, buffers) as model, replica.tables.at(snapshot):
+            for batch in session.leased:
+                pieces = [
+                    self._objective.score(model, replica.device.place(piece), samples)
+                    for piece, samples in self._batches.take_eval(batch)
+                ]
+                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(pieces)))
+        return scores
+
+
+def _combine(pieces: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
+    means: defaultdict[str, pb.WeightedMean] = defaultdict(pb.WeightedMean)
+    for piece in pieces:
+        for name, (mean, weight) in piece.items():
+            if weight:
+                total = means[name]
+                total.weight += weight
+                total.mean += (mean - total.mean) * (weight / total.weight)
+    return means

@@ -1,0 +1,166 @@
+"""The trainer: the process that runs the user's code, for one seat in one run."""
+
+import re
+import signal
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import PurePath
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
+from rainband.node.attachment import RunFiles
+from rainband.spec import RunSpec
+from rainband.tensors import wire
+from rainband.tensors.flat import bytes_of, stream_file
+from rainband.tensors.tensorfile import read_index
+from rainband.v1 import node_pb2, run_pb2
+from rainband_worker.device.device import open_device
+from rainband_worker.model.batches import Batches
+from rainband_worker.model.inventory import Inventory, difference
+from rainband_worker.model.model_file import ModelFile, headline, users_traceback
+from rainband_worker.model.objective import Objective
+from rainband_worker.model.seeds import seed_all
+from rainband_worker.model.solver import Solver
+from rainband_worker.model.starting_weights import load_starting_weights
+from rainband_worker.modes import make_exchange
+from rainband_worker.modes.exchange import Exchange
+from rainband_worker.modes.replica import Replica
+from rainband_worker.training.assignment import Dismissed, Orders
+from rainband_worker.training.driver import Driver
+from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.loop import Run, build_hooks, built_in_loop
+from rainband_worker.training.membership import Membership
+from rainband_worker.training.settings import SETTINGS, Settings
+
+
+def run_trainer(control: Connection) -> None:
+    """Trains until dismissed, and tells the agent how it ended."""
+    settings = SETTINGS.validate_json(control.recv_bytes())
+    orders = Orders(control)
+    signal.signal(signal.SIGTERM, orders.leave)
+    orders.start()
+    outcome = node_pb2.TrainerExit()
+    try:
+        Trainer(settings, orders).train()
+    except Dismissed:
+        pass
+    except RainbandError as error:
+        outcome.failure.message = str(error)
+        outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
+    except torch.OutOfMemoryError as error:
+        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        outcome.failure.message = (
+            f"{settings.device} ran out of memory{f' asking for {asked[1]}' if asked else ''}; "
+            "lower batch_size, set precision to bf16, or give each worker a GPU of its own"
+        )
+    except BaseException as error:
+        outcome.failure.message = headline(error)
+        outcome.failure.traceback = users_traceback(error, settings.folder)
+    control.send_bytes(outcome.SerializeToString())
+
+
+class Trainer:
+    def __init__(self, settings: Settings, orders: Orders) -> None:
+        self._settings, self._orders = settings, orders
+        self._spec = spec = RunSpec.from_json(orders.current.spec_json)
+        torch.set_num_threads(orders.current.threads)
+        seed_all(spec.seed)
+        self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
+        self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
+        self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
+        self._objective = Objective(self._file, self._device.torch, spec.precision)
+        self._model = self._build_model()
+        self._solver = Solver(self._file, self._batches.plan, self._model)
+        self._inventory = Inventory(
+            self._model, self._solver, by_rows=self._batches.plan.sends_gradients
+        )
+        self._own_loop = self._file.optional("train_loop", "run")
+        self._hooks = build_hooks(self._file)
+        self._files = RunFiles(
+            settings.coordinator, settings.security, orders.current.run_id, lambda: orders.leaving
+        )
+
+    def train(self) -> NoReturn:
+        exchange = self._prepare()
+        self._files.close()
+        replica = exchange.replica
+        evaluator = Evaluator(replica, self._batches, self._objective)
+        settings = self._settings
+        membership = Membership(
+            self._orders, replica.layout, self._spec, settings.security, settings.name
+        )
+        driver = Driver(exchange, self._batches, evaluator, membership, self._orders)
+        run = Run(driver, self._hooks, own_loop=self._own_loop is not None)
+        try:
+            while True:
+                run.drive(self._own_loop or partial(built_in_loop, self._objective))
+                driver.await_rollback()
+        except Exception as error:
+            if not driver.is_done:
+                raise
+            # The model is trained, and failing the run now would only withhold it.
+            print(f"after the last batch: {users_traceback(error, settings.folder)}", flush=True)
+            raise Dismissed from None
+        finally:
+            membership.leave()
+
+    def _build_model(self) -> nn.Module:
+        torch.manual_seed(self._spec.seed)
+        seed_all(self._spec.seed)
+        model = self._file.required("build_model")()
+        if not isinstance(model, nn.Module):
+            raise self._file.wrong("build_model", model, "an nn.Module")
+        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+            raise ModelError(
+                f"{self._file.name}: the model has lazy modules whose shapes are still unknown; "
+                "call it on a sample batch in build_model"
+            )
+        model.to(self._device.torch).train()
+        if self._spec.compile:
+            model.compile()  # in place, so that the state dict keeps its names
+        return model
+
+    def _prepare(self) -> Exchange:
+        """One worker founds the run with the model as it built it; the others adopt that."""
+        orders = self._orders
+        orders.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
+        founding = not orders.current.HasField("blueprint")
+        if founding and self._spec.weights:
+            name = PurePath(self._spec.weights).name
+            load_starting_weights(self._model, self._files.read("weights"), name)
+        own = self._inventory.blueprint(self._batches.plan, self._solver)
+        own.winds_up = bool(self._own_loop or self._hooks)
+        origin = self._inventory.origin()  # first, since a replica starts from zeros
+        # Before founding, so that what the mode cannot train is refused here and not by a server.
+        replica = Replica(self._model, self._inventory, own, self._spec, self._device)
+        exchange = make_exchange(self._batches.plan, replica, self._solver)
+        if founding:
+            self._found(own, origin)
+        blueprint = orders.current.blueprint
+        if fault := difference(own, blueprint):
+            raise RainbandError(fault)
+        if own.frozen_checksum != blueprint.frozen_checksum:
+            self._adopt_frozen()
+        return exchange
+
+    def _found(self, blueprint: run_pb2.Blueprint, origin: dict[str, Tensor]) -> None:
+        header = node_pb2.Founding(seat=self._orders.current.seat, blueprint=blueprint)
+        chunks = partial(stream_file, origin, {})
+        with suppress(StateError):  # our seat was taken away, or this was a repeat
+            self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
+        self._orders.wait(lambda assignment: assignment.HasField("blueprint"))
+
+    @torch.no_grad()
+    def _adopt_frozen(self) -> None:
+        entries = read_index(partial(self._files.read, "origin")).entries
+        for name, tensor in self._inventory.frozen.items():
+            entry = entries.get(f"{wire.FROZEN}/{name}")
+            if entry is None or entry.size != tensor.nbytes:
+                raise RainbandError(f"build_model gave another {name} than when the run began")
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype)
+            self._files.read_into("origin", [(entry.offset, bytes_of(copy))])
+            tensor.copy_(copy)
