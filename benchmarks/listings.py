@@ -24,8 +24,8 @@ from contestant import SCRIPTS
 
 import rainband
 from rainband.records import Point
-from rainband_coordinator.database import Database
-from rainband_coordinator.records import Run, State
+from rainband_coordinator.decide.records import Run, State
+from rainband_coordinator.store.database import Database
 
 MOST = 2.0
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import rainband
-from rainband_coordinator import database
+from rainband_coordinator.store import database
 from tests.support.by_hand import Services, succeeds
 from tests.support.commands import load_trained, run_train, train_command, write_model
 from tests.support.raw import RawRun

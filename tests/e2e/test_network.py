@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import rainband
-from rainband_coordinator.assignments import assignments
-from rainband_coordinator.cluster import Cluster
-from rainband_coordinator.records import Node, Run
+from rainband_coordinator.decide.cluster import Cluster
+from rainband_coordinator.decide.records import Node, Run
+from rainband_coordinator.operate.assignments import assignments
 from tests.support.by_hand import Services, succeeds
 from tests.support.commands import run_train, write_model
 

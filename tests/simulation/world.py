@@ -7,9 +7,17 @@ from functools import cache
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband.v1.run_pb2 import Blueprint
-from rainband_coordinator.assignments import assignments
-from rainband_coordinator.cluster import Cluster
-from rainband_coordinator.records import Checkpoint, Intent, Node, Origin, Progress, Run, State
+from rainband_coordinator.decide.cluster import Cluster
+from rainband_coordinator.decide.records import (
+    Checkpoint,
+    Intent,
+    Node,
+    Origin,
+    Progress,
+    Run,
+    State,
+)
+from rainband_coordinator.operate.assignments import assignments
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.tally import Standing
 from tests.simulation.nodes import Server, Worker

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 import rainband
-from rainband_coordinator.database.history import KEPT_LINES
+from rainband_coordinator.store.database.history import KEPT_LINES
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 

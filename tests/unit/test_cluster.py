@@ -3,8 +3,8 @@
 import pytest
 
 from rainband.spec import RunSpec
-from rainband_coordinator.cluster import RESTART_SECONDS, SILENCE_SECONDS, Cluster
-from rainband_coordinator.records import Failure, Node, Origin, Run, State
+from rainband_coordinator.decide.cluster import RESTART_SECONDS, SILENCE_SECONDS, Cluster
+from rainband_coordinator.decide.records import Failure, Node, Origin, Run, State
 
 
 def make_run(name="a", **keys):

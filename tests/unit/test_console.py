@@ -17,9 +17,9 @@ from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import Axis
 from rainband_coordinator.console.curves import MOST_STRETCHES, Curves
 from rainband_coordinator.console.form import Form
-from rainband_coordinator.database import Database
-from rainband_coordinator.database.history import Stored
-from rainband_coordinator.records import Event
+from rainband_coordinator.decide.records import Event
+from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.history import Stored
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ from contextlib import closing
 import pytest
 
 from rainband.errors import NotFoundError
-from rainband_coordinator.database import MIGRATIONS, Database
-from rainband_coordinator.database.history import KEPT_LINES
-from rainband_coordinator.database.runs import Selection
-from rainband_coordinator.records import Event, State
+from rainband_coordinator.decide.records import Event, State
+from rainband_coordinator.store.database import MIGRATIONS, Database
+from rainband_coordinator.store.database.history import KEPT_LINES
+from rainband_coordinator.store.database.runs import Selection
 from tests.unit.test_cluster import make_run
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Node, Pool
-from rainband_coordinator.scheduler import share_workers, suits
-from rainband_coordinator.staffing import HAND_OVER_SECONDS, staff
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Node, Pool
+from rainband_coordinator.decide.scheduler import share_workers, suits
+from rainband_coordinator.decide.staffing import HAND_OVER_SECONDS, staff
 from tests.unit.test_cluster import make_run
 
 

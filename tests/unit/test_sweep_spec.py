@@ -10,8 +10,8 @@ import pytest
 from rainband import RunSpec, SpecError, SweepInfo, Trial
 from rainband.calls.sweep_report import trials_csv
 from rainband.spec.sweep import Settings, SweepSpec, make_sweep
-from rainband_coordinator.records import Progress, State
-from rainband_coordinator.sweeps import records
+from rainband_coordinator.decide.records import Progress, State
+from rainband_coordinator.decide.trials import Trial as StoredTrial
 from rainband_coordinator.sweeps.choices import choose
 from tests.support.pages import blocks, page
 
@@ -141,7 +141,7 @@ def search(strategy, seed, trials=30):
         loss = (y - 5.1 * x**2 / (4 * math.pi**2) + 5 * x / math.pi - 6) ** 2
         loss += 10 * (1 - 1 / (8 * math.pi)) * math.cos(x) + 10
         result = {"state": State.COMPLETED, "progress": Progress(loss=loss)}
-        done.append(records.Trial(number=len(done) + 1, point=point, values=found, **result))
+        done.append(StoredTrial(number=len(done) + 1, point=point, values=found, **result))
     return min(trial.score("loss") for trial in done)
 
 

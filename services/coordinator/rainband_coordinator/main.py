@@ -21,14 +21,14 @@ from rainband.security import Security
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
 from rainband.v1.sweep_pb2_grpc import add_SweepServiceServicer_to_server
-from rainband_coordinator.control_service import ControlService
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.node_service import NodeService
-from rainband_coordinator.serving import RequireToken
-from rainband_coordinator.shelf import Shelf
-from rainband_coordinator.state_folder import StateFolder
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.serve.control_service import ControlService
+from rainband_coordinator.serve.node_service import NodeService
+from rainband_coordinator.serve.serving import RequireToken
+from rainband_coordinator.serve.sweep_service import SweepService
+from rainband_coordinator.store.state_folder import StateFolder
+from rainband_coordinator.store.weights_folder import Shelf
 from rainband_coordinator.sweeps.conductor import conduct
-from rainband_coordinator.sweeps.service import SweepService
 
 log = structlog.get_logger()
 
@@ -74,7 +74,7 @@ def serve(
     coordinator = Coordinator(StateFolder(state), Shelf(weights_dir))
     if tensorboard:
         require_extra("tensorboard", "--tensorboard")
-        from rainband_coordinator.tensorboard_log import TensorBoardLog
+        from rainband_coordinator.store.tensorboard_log import TensorBoardLog
 
         coordinator.on_points = TensorBoardLog(tensorboard).add
     asyncio.run(_serve(coordinator, address, console, security.with_token(), monitoring))
@@ -121,7 +121,7 @@ def _monitor(coordinator: Coordinator, monitoring: MonitoringFlags) -> None:
     loop = asyncio.get_running_loop()
 
     async def collect() -> list[Any]:
-        from rainband_coordinator import metrics
+        from rainband_coordinator.serve import metrics
 
         return list(metrics.collect(coordinator))
 

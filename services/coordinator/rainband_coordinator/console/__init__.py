@@ -20,7 +20,7 @@ from rainband_coordinator.console.models import ModelPages
 from rainband_coordinator.console.nodes import NodePages
 from rainband_coordinator.console.runs import RunPages
 from rainband_coordinator.console.sweeps import SweepPages
-from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.operate.coordinator import Coordinator
 
 log = structlog.get_logger()
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
-from rainband_coordinator.database.history import Columns, History
+from rainband_coordinator.store.database.history import Columns, History
 
 MOST_STRETCHES = 256
 _REMEMBERED_RUNS = 32

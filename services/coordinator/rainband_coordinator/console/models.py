@@ -15,14 +15,14 @@ from rainband.spec import limits
 from rainband.spec.messages import refuse
 from rainband.spec.modes import MODES
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
-from rainband_coordinator import operations
 from rainband_coordinator.console.form import Form
 from rainband_coordinator.console.rendering import fields_of, page, see_other, status_of
 from rainband_coordinator.console.runs import listing
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.database.runs import Selection
-from rainband_coordinator.intake import Order, Piece
-from rainband_coordinator.records import Model
+from rainband_coordinator.decide.records import Model
+from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.intake import Order, Piece
+from rainband_coordinator.store.database.runs import Selection
 
 _OFFERED_WEIGHTS = 100
 

@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from rainband_coordinator import operations
 from rainband_coordinator.console.rendering import fields_of, page, see_other
-from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.coordinator import Coordinator
 
 
 class NodePages:

@@ -17,7 +17,7 @@ from rainband.spec import RunSpec
 from rainband.text import words
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written
-from rainband_coordinator.serving import storage_error
+from rainband_coordinator.serve.serving import storage_error
 
 _HEADERS = {
     # Even markup that escaped a template could neither run nor load anything.

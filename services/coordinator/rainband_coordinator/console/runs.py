@@ -13,7 +13,6 @@ from rainband.launch.progress import log_line
 from rainband.records import LOG_KINDS, Event, RunInfo
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
-from rainband_coordinator import messages, operations
 from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import charts
 from rainband_coordinator.console.curves import Curves
@@ -24,11 +23,13 @@ from rainband_coordinator.console.rendering import (
     status_of,
     whole_number,
 )
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.database.runs import Selection
-from rainband_coordinator.export import exporting
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Run, State
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Run, State
+from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.serve import messages
+from rainband_coordinator.store.database.runs import Selection
 
 MOST_COMPARED = 8
 _PAGE = 50

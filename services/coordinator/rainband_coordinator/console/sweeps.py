@@ -9,9 +9,9 @@ from aiohttp import web
 from rainband.errors import SpecError
 from rainband_coordinator.console.rendering import fields_of, page, see_other, whole_number
 from rainband_coordinator.console.runs import MOST_COMPARED
-from rainband_coordinator.coordinator import Coordinator
+from rainband_coordinator.decide.trials import Trial
+from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.sweeps import operations
-from rainband_coordinator.sweeps.records import Trial
 
 _PAGE = 100
 Columns = Mapping[str, Callable[[Trial], object]]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rainband_coordinator.database.history import Stored
+from rainband_coordinator.store.database.history import Stored
 
 KINDS = ("worker_joined", "worker_left")
 

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from rainband.errors import SpecError
 from rainband.spec.space import draws
 from rainband.spec.sweep import Candidate, Settings, SweepSpec
-from rainband_coordinator.records import Run, State
-from rainband_coordinator.sweeps.records import OVER, Trial
+from rainband_coordinator.decide.records import Run, State
+from rainband_coordinator.decide.trials import OVER, Trial
 
 _PROPOSALS, _DRAWS = 10, 500
 

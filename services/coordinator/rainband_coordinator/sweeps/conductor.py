@@ -5,13 +5,13 @@ import sqlite3
 
 import structlog
 
-from rainband_coordinator import operations
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.intake import Package
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Pool, Run, State
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Pool, Run, State
+from rainband_coordinator.decide.trials import Sweep, Trial
+from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.intake import Package
 from rainband_coordinator.sweeps.choices import choose, has_room
-from rainband_coordinator.sweeps.records import Sweep, Trial
 
 log = structlog.get_logger()
 

@@ -11,12 +11,12 @@ from rainband.errors import NotFoundError, StateError
 from rainband.node.extras import require_extra
 from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
-from rainband_coordinator import intake, operations
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.intake import Order, Piece
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, State
-from rainband_coordinator.sweeps.records import Standings, Sweep, Trial
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, State
+from rainband_coordinator.decide.trials import Standings, Sweep, Trial
+from rainband_coordinator.operate import intake, operations
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.intake import Order, Piece
 
 
 async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Sweep:

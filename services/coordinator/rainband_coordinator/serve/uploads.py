@@ -8,14 +8,14 @@ from rainband.job.plan import Plan
 from rainband.rpc.points import decode_point
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
-from rainband_coordinator import messages
-from rainband_coordinator.checkpoints import Receipt
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.durable import Draft, write_small
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Failure, Intent, Origin
-from rainband_coordinator.serving import storage_error
-from rainband_coordinator.stats import note_stats
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Origin
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.serving import storage_error
+from rainband_coordinator.serve.stats import note_stats
+from rainband_coordinator.store.checkpoints import Receipt
+from rainband_coordinator.store.durable import Draft, write_small
 
 
 async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadRequest]) -> None:

@@ -19,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rainband.errors import NotFoundError, RainbandError
-from rainband_coordinator.checkpoints import Checkpoints
-from rainband_coordinator.durable import Draft
+from rainband_coordinator.store.checkpoints import Checkpoints
+from rainband_coordinator.store.durable import Draft
 
 _FILES = {"bundle": "bundle.zip", "weights": "weights", "origin": "origin.safetensors"}
 _CHECKPOINT_FILE = re.compile(r"checkpoints/\d+-\d+/shard-\d+\.safetensors")

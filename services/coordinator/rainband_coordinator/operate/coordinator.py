@@ -16,15 +16,15 @@ import structlog
 from rainband.errors import RainbandError
 from rainband.records import Point
 from rainband.v1 import node_pb2, run_pb2
-from rainband_coordinator.assignments import assignments
-from rainband_coordinator.checkpoints import DamagedError
-from rainband_coordinator.cluster import Cluster
-from rainband_coordinator.database import Database
-from rainband_coordinator.durable import sha256_of
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Checkpoint, Event, Failure, Run
-from rainband_coordinator.shelf import Shelf
-from rainband_coordinator.state_folder import StateFolder
+from rainband_coordinator.decide.cluster import Cluster
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Run
+from rainband_coordinator.operate.assignments import assignments
+from rainband_coordinator.store.checkpoints import DamagedError
+from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.durable import sha256_of
+from rainband_coordinator.store.state_folder import StateFolder
+from rainband_coordinator.store.weights_folder import Shelf
 
 log = structlog.get_logger()
 

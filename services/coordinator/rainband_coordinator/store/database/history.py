@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from rainband.records import Point
-from rainband_coordinator.records import Event
+from rainband_coordinator.decide.records import Event
 
 KEPT_LINES = 20_000
 """Of what a run printed, only so many of the newest lines stay."""

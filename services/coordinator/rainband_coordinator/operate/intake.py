@@ -12,10 +12,10 @@ from rainband.spec import RunSpec, limits
 from rainband.spec.json_text import parse_json
 from rainband.spec.messages import refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.durable import Draft, link
-from rainband_coordinator.export import exporting
-from rainband_coordinator.records import Model
+from rainband_coordinator.decide.records import Model
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.store.durable import Draft, link
 
 Piece = tuple[bytes, bytes]
 """More of the bundle, and more of the weights."""

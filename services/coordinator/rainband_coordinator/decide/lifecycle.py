@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rainband.errors import SpecError, StateError
 from rainband.text.words import counted
-from rainband_coordinator.records import (
+from rainband_coordinator.decide.records import (
     ACTIVE,
     Checkpoint,
     Event,
@@ -18,7 +18,7 @@ from rainband_coordinator.records import (
     ShardPlace,
     State,
 )
-from rainband_coordinator.strikes import Strikes
+from rainband_coordinator.decide.strikes import Strikes
 
 MAX_TRAINER_FAILURES = 3
 MAX_SHARD_FAILURES = 5

@@ -8,10 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from rainband.errors import NotFoundError
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Failure, Intent, Node, Run
-from rainband_coordinator.scheduler import Refusal, choose_servers
-from rainband_coordinator.staffing import staff
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run
+from rainband_coordinator.decide.scheduler import Refusal, choose_servers
+from rainband_coordinator.decide.staffing import staff
 
 SILENCE_SECONDS = 6.0
 """A node that is frozen or cut off is taken for dead after this."""

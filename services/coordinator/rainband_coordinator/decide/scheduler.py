@@ -9,7 +9,7 @@ from itertools import groupby
 
 from rainband.spec import RunSpec
 from rainband.spec.limits import MAX_SHARDS
-from rainband_coordinator.records import Node, Origin, Run
+from rainband_coordinator.decide.records import Node, Origin, Run
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""

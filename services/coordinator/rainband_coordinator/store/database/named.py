@@ -4,7 +4,7 @@ import sqlite3
 from typing import Generic, TypeVar
 
 from rainband.errors import NotFoundError
-from rainband_coordinator.records import Record
+from rainband_coordinator.decide.records import Record
 
 T = TypeVar("T", bound=Record)
 

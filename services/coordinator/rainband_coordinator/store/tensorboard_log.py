@@ -11,7 +11,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rainband.records import Point
-from rainband_coordinator.records import Run
+from rainband_coordinator.decide.records import Run
 
 log = structlog.get_logger()
 

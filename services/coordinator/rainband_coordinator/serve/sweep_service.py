@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 
 from rainband.v1 import sweep_pb2 as pb
 from rainband.v1.sweep_pb2_grpc import SweepServiceServicer
-from rainband_coordinator import messages
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.serving import Context, answering
+from rainband_coordinator.decide.trials import Standings, Trial
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.sweeps import operations
-from rainband_coordinator.sweeps.records import Standings, Trial
 
 _PAGE = 200
 

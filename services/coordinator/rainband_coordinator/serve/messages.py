@@ -2,10 +2,10 @@
 
 from rainband.errors import SpecError
 from rainband.v1 import control_pb2, run_pb2
-from rainband_coordinator.database.history import Stored
-from rainband_coordinator.intake import Order
-from rainband_coordinator.records import Failure, Model, Node, Progress, Run, State
-from rainband_coordinator.stats import add_up
+from rainband_coordinator.decide.records import Failure, Model, Node, Progress, Run, State
+from rainband_coordinator.operate.intake import Order
+from rainband_coordinator.serve.stats import add_up
+from rainband_coordinator.store.database.history import Stored
 
 
 def decode_node(node: control_pb2.Node) -> Node:

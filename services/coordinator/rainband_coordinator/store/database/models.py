@@ -3,7 +3,7 @@
 import sqlite3
 
 from rainband.errors import NotFoundError
-from rainband_coordinator.records import Model
+from rainband_coordinator.decide.records import Model
 
 
 class Models:

@@ -4,8 +4,8 @@ import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from rainband_coordinator.database.named import Named
-from rainband_coordinator.records import ACTIVE, Run, State
+from rainband_coordinator.decide.records import ACTIVE, Run, State
+from rainband_coordinator.store.database.named import Named
 
 _PAGE_BYTES = 8 << 20
 """A page ends early at this size, so that it fits in a message whatever the specs hold."""

@@ -11,12 +11,12 @@ from rainband.errors import NotFoundError, SpecError
 from rainband.rpc.points import decode_point
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
-from rainband_coordinator import messages, uploads
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.export import off_the_loop, read_ranges
-from rainband_coordinator.records import Event, Node
-from rainband_coordinator.serving import Context, answering
-from rainband_coordinator.stats import note_stats
+from rainband_coordinator.decide.records import Event, Node
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.export import off_the_loop, read_ranges
+from rainband_coordinator.serve import messages, uploads
+from rainband_coordinator.serve.serving import Context, answering
+from rainband_coordinator.serve.stats import note_stats
 
 log = structlog.get_logger()
 

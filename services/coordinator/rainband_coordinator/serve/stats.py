@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from rainband.v1 import run_pb2
-from rainband_coordinator.records import Run, ShardTotals
+from rainband_coordinator.decide.records import Run, ShardTotals
 
 
 def note_stats(run: Run, shard: int, stats: run_pb2.ShardStats) -> None:

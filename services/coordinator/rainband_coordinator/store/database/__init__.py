@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rainband.errors import RainbandError
-from rainband_coordinator.database.drains import Drains
-from rainband_coordinator.database.history import History
-from rainband_coordinator.database.models import Models
-from rainband_coordinator.database.runs import Runs
-from rainband_coordinator.database.schema import MIGRATIONS
-from rainband_coordinator.database.sweeps import Sweeps
+from rainband_coordinator.store.database.drains import Drains
+from rainband_coordinator.store.database.history import History
+from rainband_coordinator.store.database.models import Models
+from rainband_coordinator.store.database.runs import Runs
+from rainband_coordinator.store.database.schema import MIGRATIONS
+from rainband_coordinator.store.database.sweeps import Sweeps
 
 
 class Database:

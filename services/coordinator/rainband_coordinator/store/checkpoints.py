@@ -15,8 +15,8 @@ from io import BufferedReader
 from pathlib import Path
 
 from rainband.errors import RainbandError
-from rainband_coordinator.durable import Draft, rename, write_small
-from rainband_coordinator.records import Checkpoint, Progress, Record
+from rainband_coordinator.decide.records import Checkpoint, Progress, Record
+from rainband_coordinator.store.durable import Draft, rename, write_small
 
 FORMAT_VERSION = 1
 _PARTIAL = ".partial"

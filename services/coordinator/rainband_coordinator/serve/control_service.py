@@ -6,13 +6,14 @@ from rainband.rpc.points import encode_point
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
-from rainband_coordinator import messages, operations
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.database.runs import Selection
-from rainband_coordinator.export import exporting
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE
-from rainband_coordinator.serving import Context, answering
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE
+from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.serving import Context, answering
+from rainband_coordinator.store.database.runs import Selection
 
 
 class ControlService(ControlServiceServicer):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.records import ACTIVE, Run
+from rainband_coordinator.decide.records import ACTIVE, Run
+from rainband_coordinator.operate.coordinator import Coordinator
 
 _OF_A_RUN: dict[str, tuple[str, Callable[[Run], float]]] = {
     "samples": ("Samples applied. A rollback lowers it.", lambda run: run.progress.samples),

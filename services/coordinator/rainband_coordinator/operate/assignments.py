@@ -6,8 +6,8 @@ from collections.abc import Callable
 from rainband.job.plan import has_barriers
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
-from rainband_coordinator.cluster import Cluster
-from rainband_coordinator.records import Intent, Node, Run
+from rainband_coordinator.decide.cluster import Cluster
+from rainband_coordinator.decide.records import Intent, Node, Run
 
 _HALTS = {Intent.PAUSE: pb.HALT_PAUSE, Intent.MOVE: pb.HALT_PAUSE, Intent.STOP: pb.HALT_STOP}
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from rainband.text.words import counted
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Node, Run
-from rainband_coordinator.scheduler import share_workers, suits
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Node, Run
+from rainband_coordinator.decide.scheduler import share_workers, suits
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat, and the batch in hand, after this long."""

@@ -7,12 +7,12 @@ from pathlib import PurePath
 
 from rainband.errors import SpecError, StateError
 from rainband.spec.names import check_model_name
-from rainband_coordinator import intake
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.database.runs import Selection
-from rainband_coordinator.intake import Order, Package, Piece
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import ACTIVE, Model, Node, Pool, Run
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
+from rainband_coordinator.operate import intake
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.intake import Order, Package, Piece
+from rainband_coordinator.store.database.runs import Selection
 
 MAX_DESCRIPTION = 2_000
 

@@ -2,9 +2,9 @@
 
 import sqlite3
 
-from rainband_coordinator.database.named import Named
-from rainband_coordinator.records import Run, State
-from rainband_coordinator.sweeps.records import Sweep, Trial
+from rainband_coordinator.decide.records import Run, State
+from rainband_coordinator.decide.trials import Sweep, Trial
+from rainband_coordinator.store.database.named import Named
 
 
 class Sweeps(Named[Sweep]):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from rainband.spec.sweep import SweepSpec
-from rainband_coordinator.records import ACTIVE, Progress, Record, Run, State
+from rainband_coordinator.decide.records import ACTIVE, Progress, Record, Run, State
 
 OVER = (State.COMPLETED, State.STOPPED)
 """The states in which a trial's score is final."""

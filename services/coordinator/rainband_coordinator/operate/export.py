@@ -10,9 +10,9 @@ from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
 from rainband.tensors.tensorfile import Entry, encode_header, read_index
 from rainband.v1.run_pb2 import Blueprint
-from rainband_coordinator.coordinator import Coordinator
-from rainband_coordinator.lifecycle import Lifecycle
-from rainband_coordinator.records import Run
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Run
+from rainband_coordinator.operate.coordinator import Coordinator
 
 Range = tuple[int, int, int]
 """A file descriptor, an offset and a size."""
