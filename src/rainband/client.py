@@ -17,7 +17,7 @@ from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.spec.files import Source, make_spec
-from rainband.spec.names import check_model_name, looks_like_a_file
+from rainband.spec.limits import check_model_name, looks_like_a_file
 from rainband.spec.sweep import SweepSource, make_sweep
 from rainband.sweep_handle import Sweep, read_sweep
 from rainband.v1 import control_pb2 as pb

@@ -9,14 +9,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rainband.calls import watching
-from rainband.calls.connection import Connection, unless_stalled
-from rainband.calls.model_state import read_state_dict
-from rainband.calls.out_folder import MODEL, OutFolder, write_atomically
+from rainband.calls.connection import Connection, follow, unless_stalled
+from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict, write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
 from rainband.rpc import decode
-from rainband.rpc.points import decode_point
 from rainband.v1 import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -51,7 +48,7 @@ class Run:
         yields one `reconnecting` event, then waits for as long as the client's `patience`.
         """
         try:
-            for event in watching.follow(self._connection, self.id, after, timeout):
+            for event in follow(self._connection, self.id, after, timeout):
                 self.last_seen = event.run or self.last_seen
                 yield event
         except TimeoutError:
@@ -98,7 +95,7 @@ class Run:
         """The run's measurements so far, by step."""
         request = pb.ReadMetricsRequest(run=self.id)
         replies = self._connection.read(self._connection.stub.ReadMetrics, request)
-        return [decode_point(point) for reply in replies for point in reply.points]
+        return [decode.point(point) for reply in replies for point in reply.points]
 
     # Steering it.
 

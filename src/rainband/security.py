@@ -7,11 +7,14 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 
 from rainband.errors import AuthError, SpecError
-from rainband.rpc.address import Address
+
+if TYPE_CHECKING:
+    from rainband.rpc.address import Address
 
 _HEADER = "authorization"
 
@@ -83,7 +86,7 @@ class Security:
             offered = offered.encode(errors="replace")
         return token is not None and hmac.compare_digest(offered, f"Bearer {token}".encode())
 
-    def check_exposure(self, listen: Address) -> None:
+    def check_exposure(self, listen: "Address") -> None:
         if not (self.tls_cert or listen.is_loopback or self.insecure):
             raise SpecError(
                 f"listening on {listen} would send the token and the model in the clear; "

@@ -9,15 +9,14 @@ import weakref
 from functools import partial
 from pathlib import Path
 
-from rainband.calls.model_state import read_state_dict
-from rainband.calls.out_folder import MODEL, OutFolder
+from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
 from rainband.calls.submission import Submission
 from rainband.errors import SpecError
 from rainband.launch.interrupts import interruptible
 from rainband.launch.launcher import Launch
 from rainband.launch.progress import display
 from rainband.launch.resuming import find_bookmark
-from rainband.node.extras import require_extra
+from rainband.node.machine import require_extra
 from rainband.records import Listener, RunResult
 from rainband.security import Security
 from rainband.spec.files import Source, make_spec

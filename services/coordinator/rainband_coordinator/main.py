@@ -11,9 +11,9 @@ import structlog
 import typer
 
 from rainband.node import service
-from rainband.node.extras import require_extra
 from rainband.node.flags import ListenerFlags
 from rainband.node.health import announce_async
+from rainband.node.machine import require_extra
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
 from rainband.rpc.channels import SERVER_OPTIONS, bind

@@ -10,7 +10,6 @@ from rainband.node.flags import CallerFlags
 from rainband.node.gpus import choose_device
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
-from rainband_worker.agent import metrics
 from rainband_worker.agent.agent import Agent
 
 
@@ -45,7 +44,7 @@ def serve(
         service.exit_with_launcher()
     agent = Agent(Address.parse(coordinator), security, name, choose_device(device), work_dir)
     service.on_shutdown(agent.leave)
-    monitoring.serve(lambda: metrics.collect(agent), lambda: agent.is_attached)
+    monitoring.serve(agent.metrics, lambda: agent.is_attached)
     agent.run()
 
 

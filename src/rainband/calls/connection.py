@@ -1,5 +1,6 @@
-"""The client's link to a coordinator: deadlines, retries, and errors in our own terms."""
+"""The client's link to a coordinator: deadlines, retries, and watches that outlast a break."""
 
+import contextlib
 import math
 import queue
 import threading
@@ -11,9 +12,11 @@ from typing import Any, TypeVar
 import grpc
 
 from rainband.errors import RainbandError, StateError, UnreachableError
-from rainband.rpc import channels
+from rainband.records import Event
+from rainband.rpc import channels, decode
 from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.v1 import control_pb2
 from rainband.v1.control_pb2 import ListNodesRequest
 from rainband.v1.control_pb2_grpc import ControlServiceStub
 from rainband.v1.sweep_pb2_grpc import SweepServiceStub
@@ -27,6 +30,7 @@ _SLOWEST_LINK = 100_000  # bytes a second
 _COPY_SECONDS = 900.0
 """The coordinator may have to checkpoint another run, and copy its weights."""
 _STALL_SECONDS = 4 * CALL_SECONDS
+_SHORTEST_TRY = 0.1
 
 
 class Connection:
@@ -145,3 +149,57 @@ def unless_stalled(stream: Any) -> Generator[Any, None, None]:
     finally:
         alive.put(False)
         stream.cancel()
+
+
+def follow(
+    connection: Connection, run_id: str, after: int, timeout: float | None
+) -> Generator[Event, None, None]:
+    """Ends with the run's final state, or raises `TimeoutError`."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+    patience, lost_at = connection.patience, None
+    while True:
+        try:
+            with contextlib.closing(_stream(connection, run_id, after, deadline)) as events:
+                for event in events:
+                    after, lost_at = event.sequence, None
+                    yield event
+            return
+        except UnreachableError as error:
+            fault = error
+        connection.check_open()
+        now = time.monotonic()
+        if deadline is not None and now + _SHORTEST_TRY >= deadline:
+            time.sleep(max(deadline - now, 0))
+            raise TimeoutError
+        if lost_at is None:
+            lost_at = now
+            text = f"lost the coordinator; waiting up to {patience:g} s for it to come back"
+            yield Event("reconnecting", text, sequence=after, time=time.time())
+        elif now - lost_at >= patience:
+            raise UnreachableError(f"{fault} (gave up after {patience:g} s)")
+        connection.await_reconnection()
+
+
+def _stream(
+    connection: Connection, run_id: str, after: int, deadline: float | None
+) -> Generator[Event, None, None]:
+    # Even with no time left, a run that is already over gets the chance to say so.
+    timeout = None if deadline is None else max(deadline - time.monotonic(), _SHORTEST_TRY)
+    request = control_pb2.WatchRunRequest(run=run_id, after=after)
+    stream = connection.stub.WatchRun(request, timeout=timeout)
+    at_rest = False
+    try:
+        for reply in stream:
+            if reply.HasField("event"):
+                after = reply.event.sequence
+                yield decode.event(reply.event)
+            elif reply.HasField("run"):
+                run = decode.run_info(reply.run)
+                at_rest = not run.is_active
+                yield Event("progress", step=run.steps, sequence=after, time=time.time(), run=run)
+    except grpc.RpcError as error:
+        raise connection.error_of(error) from None
+    finally:
+        stream.cancel()
+    if not at_rest:
+        raise UnreachableError("the coordinator ended the watch before the run was over")

@@ -10,10 +10,15 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
 
 from rainband.errors import RainbandError, SpecError
 from rainband.records import Point, RunInfo
+
+if TYPE_CHECKING:
+    import torch
 
 MODEL = "model.safetensors"
 SUMMARY = "summary.json"
@@ -183,3 +188,13 @@ def _finite(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_state_dict(path: Path) -> "dict[str, torch.Tensor]":
+    """Tied tensors, which the file stores once, come back under each of their names."""
+    with safe_open(path, framework="pt") as file:  # this is what imports torch
+        # Copied, since the tensors would otherwise map a file that may be about to go.
+        state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
+    aliases = {alias: key for alias, key in metadata.items() if alias != "format" and key in state}
+    return {alias: state[key] for alias, key in aliases.items()} | state

@@ -9,7 +9,7 @@ import typer
 
 from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
 from rainband.errors import RainbandError, SpecError
-from rainband.node.flag_groups import with_groups
+from rainband.node.flags import with_groups
 from rainband.text.words import printable
 
 app = typer.Typer(

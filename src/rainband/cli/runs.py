@@ -9,7 +9,8 @@ import typer
 from rainband.calls.out_folder import OutFolder
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
-from rainband.text.words import duration, failure_report, measurements, outcome
+from rainband.text.reports import failure_report, outcome
+from rainband.text.words import duration, measurements
 
 
 def runs(
@@ -113,7 +114,7 @@ def logs(
     """Print what a run's code printed, and what Rainband said about it."""
     from datetime import datetime
 
-    from rainband.launch.progress import log_line
+    from rainband.text.reports import log_line
 
     with cluster.client() as client:
         handle = client.run(run)

@@ -7,7 +7,8 @@ import typer
 import rainband
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
-from rainband.text.words import counted, failure_report, outcome
+from rainband.text.reports import failure_report, outcome
+from rainband.text.words import counted
 
 
 def submit(

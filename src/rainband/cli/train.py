@@ -11,7 +11,8 @@ import typer
 import rainband
 from rainband.calls.out_folder import MODEL, OutFolder, default_folder
 from rainband.cli import flags
-from rainband.text.words import outcome, printable
+from rainband.text.reports import outcome
+from rainband.text.words import printable
 
 _RUNS = Path("runs")
 

@@ -13,7 +13,7 @@ from rainband.handle import Run
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
 from rainband.security import Security
-from rainband.text.words import failure_report
+from rainband.text.reports import failure_report
 
 SAVE_SECONDS = 300.0
 

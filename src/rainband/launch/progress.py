@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from rainband.records import Event, Listener, RunInfo
-from rainband.text.words import duration, measurements, printable
+from rainband.text.reports import describe
+from rainband.text.words import duration, printable
 
 LINE_SECONDS = 5.0
 _WINDOW_SECONDS = 10.0
@@ -30,26 +31,6 @@ def display(stream: TextIO) -> Iterator[Listener]:
             yield listener
     else:
         yield PlainLines(stream)
-
-
-def describe(event: Event) -> str | None:
-    """The line that an event deserves, if any."""
-    match event.kind:
-        case "eval":
-            line = f"eval at step {event.step:,}: {measurements(event.values)}"
-        case "output":
-            line = f"[{event.node}] {event.text}" if event.node else event.text
-        case "notice" | "reconnecting":
-            line = event.text
-        case _:
-            return None
-    return printable(line)
-
-
-def log_line(event: Event) -> str:
-    if event.kind != "state":
-        return describe(event) or ""
-    return f"the run {'has' if event.text in ('completed', 'failed') else 'is'} {event.text}"
 
 
 class Pace:

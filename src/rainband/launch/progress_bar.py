@@ -13,8 +13,9 @@ from rich.spinner import Spinner
 from rich.table import Column, Table
 from rich.text import Text
 
-from rainband.launch.progress import Pace, describe
+from rainband.launch.progress import Pace
 from rainband.records import Event, Listener
+from rainband.text.reports import describe
 from rainband.text.words import printable
 
 _FRAME_SECONDS = 0.2

@@ -1,11 +1,42 @@
-"""The flags with which any command or service is given its token and its certificates."""
+"""Flags that commands and services share, and the groups that let them: token and certificates."""
 
+import dataclasses
+import functools
+import inspect
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
+
+T = TypeVar("T")
+
+
+def with_groups(command: Callable[..., T]) -> Callable[..., T]:
+    """A parameter whose type is a dataclass stands for that class's fields, each a flag."""
+    signature = inspect.signature(command)
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for name, parameter in signature.parameters.items():
+        if dataclasses.is_dataclass(group := parameter.annotation) and isinstance(group, type):
+            groups[name] = group
+            flags += inspect.signature(group).parameters.values()
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def call(**given: Any) -> T:
+        for name, group in groups.items():
+            given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
+        return command(**given)
+
+    keywords = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]
+    call.__signature__ = signature.replace(parameters=keywords)  # type: ignore[attr-defined]
+    call.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return call
+
 
 if TYPE_CHECKING:
     from rainband.security import Security

@@ -1,8 +1,9 @@
-"""What this process may use of its machine, and how its memory is managed."""
+"""What this process finds on its machine and may use of it, and how its memory is managed."""
 
 import ctypes
 import gc
 import importlib
+import importlib.util
 import os
 import socket
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from rainband.errors import SpecError
 from rainband.v1.control_pb2 import Node, Role
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -114,3 +116,8 @@ def import_for_good(*modules: str) -> None:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+
+
+def require_extra(package: str, feature: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise SpecError(f"{feature} needs {package} beside the coordinator: pip install {package}")

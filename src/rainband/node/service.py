@@ -12,7 +12,7 @@ import structlog
 import typer
 
 from rainband.errors import RainbandError, SpecError
-from rainband.node.flag_groups import with_groups
+from rainband.node.flags import with_groups
 
 CoordinatorFlag = Annotated[
     str,

@@ -1,10 +1,10 @@
-"""Turns the coordinator's messages into records, so that protobuf types reach no user."""
+"""Turns messages into records, so that protobuf types reach no user; and points back again."""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from rainband.records import Event, Failure, ModelInfo, Node, RunInfo, SweepInfo, Trial
+from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
@@ -110,3 +110,13 @@ def _stats(stats: run_pb2.RunStats) -> RunStats:
     workers = tuple(WorkerStats(**{f.name: v for f, v in w.ListFields()}) for w in stats.workers)
     servers = tuple(ServerStats(**{f.name: v for f, v in s.ListFields()}) for s in stats.servers)
     return RunStats(workers, servers, stats.mean_staleness, stats.max_staleness)
+
+
+def encode_point(point: Point) -> run_pb2.Point:
+    kind = run_pb2.PointKind.Value(f"POINT_KIND_{point.kind.upper()}")
+    return run_pb2.Point(kind=kind, step=point.step, values=point.values)
+
+
+def point(message: run_pb2.Point) -> Point:
+    kind = enum_word(run_pb2.PointKind, message.kind, "POINT_KIND_")
+    return Point(kind, message.step, dict(sorted(message.values.items())))

@@ -1,8 +1,13 @@
-"""Memory that a trainer shares with the servers on its host.
+"""Memory that a trainer shares with the servers on its host, and the doorbell that goes with it.
 
 A segment is an anonymous file (`memfd_create`), which a server opens through the trainer's entry
 in /proc. So only the same user can reach it, it needs no room in /dev/shm, and the kernel frees it
 with its last process, however that ends.
+
+With the tensors in shared memory, a turn is one small message each way, and passing those through
+gRPC's threads costs more than the update of a small model. So they move to the doorbell, a Unix
+socket. The messages are the same, and the gRPC stream still opens, authenticates and ends the
+session.
 """
 
 import ctypes
@@ -11,18 +16,25 @@ import mmap
 import os
 import re
 import secrets
+import socket
+import struct
 import sys
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rainband.v1.shard_pb2 import Segment as Offer
+from rainband.rpc.channels import MAX_MESSAGE_BYTES
+from rainband.v1 import shard_pb2 as pb
 
 _MAP_FIXED = 0x10
-NAME = re.compile(r"rainband-[0-9a-f]{32}")
+_LENGTH = struct.Struct("<I")
+_CREDENTIALS = struct.Struct("iII")
+_CONNECT_SECONDS = 1.0
+_NAME = re.compile(r"rainband-[0-9a-f]{32}")
 
 
-def new_name() -> str:
+def _new_name() -> str:
     return f"rainband-{secrets.token_hex(16)}"
 
 
@@ -50,19 +62,19 @@ class Segment:
     def _create(self) -> int:
         if sys.platform != "linux":
             raise OSError("shared memory needs Linux")
-        name = new_name()
+        name = _new_name()
         descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         self._close = weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, self._size)  # too little memory shows now, not as SIGBUS
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        self.offer = Offer(name=name, pid=os.getpid(), descriptor=descriptor)
+        self.offer = pb.Segment(name=name, pid=os.getpid(), descriptor=descriptor)
         return descriptor
 
 
-def open_segment(offer: Offer, size: int) -> mmap.mmap | None:
+def open_segment(offer: pb.Segment, size: int) -> mmap.mmap | None:
     """The server's side. None if it is not there, as when the trainer is on another host."""
-    if sys.platform != "linux" or not NAME.fullmatch(offer.name):
+    if sys.platform != "linux" or not _NAME.fullmatch(offer.name):
         return None
     path, expected = Path(f"/proc/{offer.pid}/fd/{offer.descriptor}"), f"/memfd:{offer.name} "
     with suppress(OSError, ValueError):
@@ -74,3 +86,69 @@ def open_segment(offer: Offer, size: int) -> mmap.mmap | None:
                 if ours and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
                     return mmap.mmap(file.fileno(), size)
     return None
+
+
+class Line:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        self._socket = connection
+
+    def send(self, frame: bytes) -> None:
+        """A failure shows at the next read."""
+        with suppress(OSError):
+            self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
+
+    def frames(self) -> Iterator[bytes]:
+        """Ends when either side hangs up."""
+        with suppress(OSError), self._socket, self._socket.makefile("rb") as reader:
+            while len(head := reader.read(_LENGTH.size)) == _LENGTH.size:
+                (length,) = _LENGTH.unpack(head)
+                if length > MAX_MESSAGE_BYTES or len(frame := reader.read(length)) < length:
+                    return
+                yield frame
+
+    def hang_up(self) -> None:
+        """From any thread."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+
+class Listener:
+    """The trainer's side. Its name is abstract, so it leaves no file behind."""
+
+    def __init__(self) -> None:
+        self.offer = pb.Doorbell(name=_new_name(), pid=os.getpid())
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{self.offer.name}")
+        self._socket.listen()
+        self._socket.settimeout(_CONNECT_SECONDS)
+
+    def accept(self, pid: int) -> Line:
+        """Once the server with this process id has said that it is connected."""
+        while True:
+            connection, _ = self._socket.accept()
+            if _is_from(connection, pid):
+                return Line(connection)
+            connection.close()
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def dial(offer: pb.Doorbell) -> Line | None:
+    """The server's side. None if the trainer is not there, as in another network namespace."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(_CONNECT_SECONDS)
+    with suppress(OSError):
+        if _NAME.fullmatch(offer.name):
+            connection.connect(f"\0{offer.name}")
+            if _is_from(connection, offer.pid):
+                return Line(connection)
+    connection.close()
+    return None
+
+
+def _is_from(connection: socket.socket, pid: int) -> bool:
+    """Any user can see an abstract name, so each side checks that the other is who it said."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)[:2] == (pid, os.geteuid())

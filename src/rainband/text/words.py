@@ -1,9 +1,7 @@
-"""Words and figures for people, safe to print on a terminal."""
+"""Counts, durations and tables, and users' text made safe to print."""
 
 import re
 from collections.abc import Mapping, Sequence
-
-from rainband.records import RunInfo
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 # Every control character but tab and newline, and those that reorder the text around them.
@@ -40,26 +38,3 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[" ".join(printable(cell).split()) for cell in line] for line in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def failure_report(run: RunInfo) -> str:
-    """The cause in one line, then the user's own traceback if there is one."""
-    if run.failure is None:
-        return printable(f"run {run.name} failed")
-    failure = run.failure
-    where = f" on {failure.node}" if failure.node and failure.node not in failure.message else ""
-    report = f"run {run.name} failed{where}: {failure.message}\n{failure.traceback}"
-    return printable(report.rstrip())
-
-
-def outcome(run: RunInfo) -> str:
-    work = f"{counted(run.steps, 'step')}, {counted(run.samples, 'sample')}"
-    work += f" in {duration(run.seconds)}"
-    lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
-    if run.skipped:
-        lines.append(f"skipped: {run.skipped:,} batches that were not finite")
-    if run.best_step is not None:
-        lines.append(f"early stopping kept the weights of step {run.best_step:,}")
-    if run.eval:
-        lines.append(f"eval: {measurements(run.eval)}")
-    return printable("\n".join(lines))

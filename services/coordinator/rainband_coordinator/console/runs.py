@@ -9,10 +9,10 @@ from urllib.parse import quote
 from aiohttp import web
 
 from rainband.errors import RainbandError, SpecError
-from rainband.launch.progress import log_line
 from rainband.records import LOG_KINDS, Event, RunInfo
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
+from rainband.text.reports import log_line
 from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import charts
 from rainband_coordinator.console.curves import Curves

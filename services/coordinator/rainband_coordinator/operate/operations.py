@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import PurePath
 
 from rainband.errors import SpecError, StateError
-from rainband.spec.names import check_model_name
+from rainband.spec.limits import check_model_name
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
 from rainband_coordinator.operate import intake

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from rainband.rpc.points import encode_point
+from rainband.rpc.decode import encode_point
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import structlog
 
 from rainband.errors import NotFoundError, SpecError
-from rainband.rpc.points import decode_point
+from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator.decide.records import Event, Node
@@ -123,7 +123,7 @@ class NodeService(NodeServiceServicer):
             life.shard_reason = report.reason
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
-            self._coordinator.record(life.run, map(decode_point, report.points))
+            self._coordinator.record(life.run, map(decode.point, report.points))
         if report.HasField("failure"):
             life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
             self._coordinator.settle()

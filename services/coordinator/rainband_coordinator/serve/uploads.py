@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from rainband.errors import SpecError, StateError
 from rainband.job.plan import Plan
-from rainband.rpc.points import decode_point
+from rainband.rpc import decode
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -87,7 +87,7 @@ async def _add_part(
         note_stats(run, part.shard, part.stats)
     if part.shard == 0:
         receipt.progress = messages.decode_progress(part.progress)
-        coordinator.record(run, map(decode_point, part.points))
+        coordinator.record(run, map(decode.point, part.points))
     checkpoints = coordinator.folder.checkpoints(run.id)
     cut = part.generation, part.commit
     if whole := checkpoints.add_part(*cut, part.shard, len(run.shards), draft, receipt):

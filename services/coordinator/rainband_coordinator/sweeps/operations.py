@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from rainband.errors import NotFoundError, StateError
-from rainband.node.extras import require_extra
+from rainband.node.machine import require_extra
 from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator.decide.lifecycle import Lifecycle

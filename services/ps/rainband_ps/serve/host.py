@@ -23,9 +23,9 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
 from rainband_ps.decide.tally import Standing
-from rainband_ps.serve.meter import Meter
+from rainband_ps.serve.metrics import Meter
 from rainband_ps.state.inbox import Inbox
-from rainband_ps.state.outgoing import Outgoing
+from rainband_ps.state.publisher import Outgoing
 from rainband_ps.state.restore import read_checkpoint
 from rainband_ps.state.shard import Shard
 

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from rainband.errors import SpecError, StateError
-from rainband.rpc.points import encode_point
+from rainband.rpc.decode import encode_point
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
@@ -20,7 +20,7 @@ from rainband_ps.decide.tally import Standing
 from rainband_ps.decide.turns import Verdict
 from rainband_ps.serve import messages
 from rainband_ps.serve.host import POLL_SECONDS, Caller, Host, Surroundings
-from rainband_ps.state.outgoing import Outgoing
+from rainband_ps.state.publisher import Outgoing
 from rainband_ps.state.restore import STANDING_KEY
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from rainband.v1.shard_pb2 import Hello
 from rainband_ps.serve.follower import Follower
 from rainband_ps.serve.host import Host, Surroundings
 from rainband_ps.serve.leader import Leader
-from rainband_ps.serve.meter import Meter
+from rainband_ps.serve.metrics import Meter
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""

@@ -12,14 +12,14 @@ from rainband.errors import RainbandError, SpecError
 from rainband.rpc.channels import REFUSAL, is_admitted, status_of
 from rainband.security import Security
 from rainband.tensors import wire
-from rainband.tensors.line import Line, dial
+from rainband.tensors.shared_memory import Line, dial
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.serve.follower import Follower
 from rainband_ps.serve.host import Caller, Host
 from rainband_ps.serve.leader import Leader
 from rainband_ps.serve.registry import Registry
 from rainband_ps.state.inbox import Inbox
-from rainband_ps.state.outgoing import Outgoing
+from rainband_ps.state.publisher import Outgoing
 
 
 class ShardServicer:

@@ -15,6 +15,7 @@ from rainband_ps.state.table import Table
 Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""
 
+_BEST = "best."
 _WITHOUT_ARITHMETIC = {torch.uint16, torch.uint32, torch.uint64}
 _WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
 
@@ -107,3 +108,28 @@ def fill(plane: str, vector: Vector, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in named(plane, vector).items():
         if name in tensors:
             tensor.copy_(tensors[name])
+
+
+class Best:
+    """The best weights so far, which early stopping returns to."""
+
+    def __init__(self, centre: Centre) -> None:
+        self._centre = centre
+        self._tensors: Tensors = {}
+
+    def keep(self, snapshot: int, flats: Mapping[str, Flat]) -> None:
+        self._tensors = {k: v for part, flat in flats.items() for k, v in named(part, flat).items()}
+        for table in self._centre.tables:
+            self._tensors[f"{wire.WEIGHTS}/{table.name}"] = table.copy_at(snapshot).view(-1)
+
+    def revert(self) -> None:
+        self._centre.load(self._tensors)
+        self._centre.buffers_version = self._centre.version + 1
+
+    def state(self) -> Tensors:
+        return {_BEST + name: tensor for name, tensor in self._tensors.items()}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = {
+            k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)
+        }

@@ -14,7 +14,7 @@ from rainband_ps.decide.turns import Push
 from rainband_ps.state.centre import Centre, Tensors
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.optimizer import ShardOptimizer
-from rainband_ps.state.row_gradients import RowGradients
+from rainband_ps.state.table import RowGradients
 
 
 class Rule(ABC):

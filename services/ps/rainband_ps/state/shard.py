@@ -12,8 +12,7 @@ from rainband.v1.run_pb2 import Blueprint
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.decide import commits
 from rainband_ps.modes import make_rule
-from rainband_ps.state.best import Best
-from rainband_ps.state.centre import Centre, Tensors
+from rainband_ps.state.centre import Best, Centre, Tensors
 from rainband_ps.state.inbox import Inbox, Staged
 from rainband_ps.state.publisher import Publisher
 from rainband_ps.state.table import Table

@@ -6,9 +6,11 @@ It imports neither torch nor the user's code, so it keeps reporting whatever the
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -23,7 +25,10 @@ from rainband.v1.control_pb2 import ROLE_WORKER
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent.output import OutputBuffer
 from rainband_worker.agent.process import Spawner, TrainerProcess
-from rainband_worker.training.settings import SETTINGS, Settings
+from rainband_worker.training.assignment import SETTINGS, Settings
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 log = structlog.get_logger()
 
@@ -51,16 +56,25 @@ class Agent:
         self._last_exit: pb.TrainerExit | None = None
         self._leaving = False
         self._output = OutputBuffer()
-        self.outcomes = {"left": 0, "failed": 0}
+        self._outcomes = {"left": 0, "failed": 0}
         """How its trainers have ended."""
 
     @property
     def is_attached(self) -> bool:
         return self._attachment.is_attached
 
-    @property
-    def is_busy(self) -> bool:
-        return self._assignment is not None
+    def metrics(self) -> Iterator["Metric"]:
+        """For Prometheus. The agent is not on a step's path, so they count trainers."""
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        is_busy = self._assignment is not None
+        yield GaugeMetricFamily("rainband_worker_busy", "1 while it has a run.", int(is_busy))
+        ended = CounterMetricFamily(
+            "rainband_worker_trainers", "Those that ended.", labels=["outcome"]
+        )
+        for outcome, count in self._outcomes.items():
+            ended.add_metric([outcome], count)
+        yield ended
 
     def run(self) -> None:
         threading.Thread(target=self._serve, daemon=True).start()
@@ -92,7 +106,7 @@ class Agent:
                 except (RainbandError, OSError) as error:
                     outcome = pb.TrainerExit(failure=Failure(message=str(error)))
                 failed = outcome.HasField("failure") and self._order_for(seat)
-                self.outcomes["failed" if failed else "left"] += 1
+                self._outcomes["failed" if failed else "left"] += 1
                 if failed:
                     log.warning("trainer failed", run=seat.run_id, reason=outcome.failure.message)
                 outcome.run_id, outcome.seat = seat.run_id, seat.seat

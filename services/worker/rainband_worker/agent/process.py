@@ -19,6 +19,7 @@ from rainband.v1.node_pb2 import TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent.spawner import NUMBER, kill_group
 
+_SPAWNER = "rainband_worker.agent.spawner"
 _FROZEN_SECONDS = 5.0
 
 
@@ -32,13 +33,7 @@ class Spawner:
         environment |= only_this_gpu(device)
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-PBu",
-                    "-m",
-                    "rainband_worker.agent.spawner",
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, "-PBu", "-m", _SPAWNER, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],

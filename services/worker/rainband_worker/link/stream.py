@@ -13,7 +13,7 @@ from rainband.rpc.channels import error_of, open_channel
 from rainband.security import Security
 from rainband.tensors import wire
 from rainband.tensors.layout import Span
-from rainband.tensors.line import Line, Listener
+from rainband.tensors.shared_memory import Line, Listener
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import Parcel
 

@@ -1,11 +1,34 @@
-"""The trainer's view of its assignment, which the agent passes on from the coordinator."""
+"""What an agent tells its trainer: its settings, and then each form of its assignment."""
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from pydantic import TypeAdapter
+
+from rainband.rpc.address import Address
+from rainband.security import Security
 from rainband.v1.node_pb2 import WorkerAssignment
-from rainband_worker.link.session import Session
+
+if TYPE_CHECKING:
+    from rainband_worker.link.session import Session
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    device: str
+    coordinator: Address
+    security: Security
+    folder: Path
+    """Holds the unpacked bundle."""
+
+
+SETTINGS = TypeAdapter(Settings)
+
 
 _IDLE_SECONDS = 1.0
 """A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
@@ -44,7 +67,7 @@ class Orders:
         if self.leaving:
             raise Dismissed
 
-    def watch(self, session: Session) -> None:
+    def watch(self, session: "Session") -> None:
         with self._changed:
             self._session = session
             self._review()

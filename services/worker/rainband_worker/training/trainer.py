@@ -29,12 +29,11 @@ from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.assignment import Dismissed, Orders
+from rainband_worker.training.assignment import SETTINGS, Dismissed, Orders, Settings
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
 from rainband_worker.training.loop import Run, build_hooks, built_in_loop
 from rainband_worker.training.membership import Membership
-from rainband_worker.training.settings import SETTINGS, Settings
 
 
 def run_trainer(control: Connection) -> None:

@@ -1,0 +1,47 @@
+"""What a run's events and its end look like, in a terminal and in the console."""
+
+from rainband.records import Event, RunInfo
+from rainband.text.words import counted, duration, measurements, printable
+
+
+def describe(event: Event) -> str | None:
+    """The line that an event deserves, if any."""
+    match event.kind:
+        case "eval":
+            line = f"eval at step {event.step:,}: {measurements(event.values)}"
+        case "output":
+            line = f"[{event.node}] {event.text}" if event.node else event.text
+        case "notice" | "reconnecting":
+            line = event.text
+        case _:
+            return None
+    return printable(line)
+
+
+def log_line(event: Event) -> str:
+    if event.kind != "state":
+        return describe(event) or ""
+    return f"the run {'has' if event.text in ('completed', 'failed') else 'is'} {event.text}"
+
+
+def failure_report(run: RunInfo) -> str:
+    """The cause in one line, then the user's own traceback if there is one."""
+    if run.failure is None:
+        return printable(f"run {run.name} failed")
+    failure = run.failure
+    where = f" on {failure.node}" if failure.node and failure.node not in failure.message else ""
+    report = f"run {run.name} failed{where}: {failure.message}\n{failure.traceback}"
+    return printable(report.rstrip())
+
+
+def outcome(run: RunInfo) -> str:
+    work = f"{counted(run.steps, 'step')}, {counted(run.samples, 'sample')}"
+    work += f" in {duration(run.seconds)}"
+    lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
+    if run.skipped:
+        lines.append(f"skipped: {run.skipped:,} batches that were not finite")
+    if run.best_step is not None:
+        lines.append(f"early stopping kept the weights of step {run.best_step:,}")
+    if run.eval:
+        lines.append(f"eval: {measurements(run.eval)}")
+    return printable("\n".join(lines))
