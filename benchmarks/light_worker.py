@@ -19,14 +19,14 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
 from rainband_worker.device.device import Device
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.session import Session
 
 GROUPS = '[{"lr": 0.01}]'
 
 
-def submit(client: rainband.Client, **spec: object) -> rainband.Run:
+def submit(client: rainband.Client, **spec: object) -> rainband.TrainingRun:
     """A run for light workers, which never read its model file."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "light.py"
@@ -58,8 +58,8 @@ class LightWorker:
             self._changed.wait_for(lambda: self._assignment.HasField("placement"))
         assignment = self._assignment
         layout = Layout(assignment.blueprint.parameters)
-        self._gradient = Parcel(layout.whole, Device())
-        self._into = Destination({wire.WEIGHTS: Parcel(layout.whole, Device())})
+        self._gradient = DeviceFlat(layout.whole, Device())
+        self._into = Destination({wire.WEIGHTS: DeviceFlat(layout.whole, Device())})
         spec = rainband.RunSpec.from_json(assignment.spec_json)
         self.session = Session(assignment.placement, layout, spec, self._security)
         self.session.open(assignment.run_id, assignment.seat, self._name)

@@ -25,7 +25,7 @@ class Shard:
     def __init__(self, world, assignment):
         self.world, self.assignment = world, assignment
         self.generation = assignment.placement.generation
-        history, standing = world.checkpoints[assignment.restore[0]]
+        history, position = world.checkpoints[assignment.restore[0]]
         self.history = list(history)
         self.commit = self.measured = 0
         self.staged = {}
@@ -34,7 +34,7 @@ class Shard:
         self.log = []
         self.sequencer = None
         if assignment.shard == 0:
-            self.sequencer = Sequencer(world.plan, world.pacing, standing, world.now)
+            self.sequencer = Sequencer(world.plan, world.pacing, position, world.now)
             self.obey(assignment)
 
     def obey(self, assignment):
@@ -63,7 +63,7 @@ class Shard:
             case commits.Discard():
                 self.accepted = []
             case commits.Save():
-                cut = self.sequencer and self.sequencer.saver.cuts.pop(self.commit)
+                cut = self.sequencer and self.sequencer.saver.points.pop(self.commit)
                 self.uploads.append((self.commit, tuple(self.history), cut))
 
 

@@ -13,7 +13,7 @@ SEEDS = range(400)
 def play(seed, mode):
     world = World(seed, mode)
     try:
-        world.history, world.standing = world.play(faults=seed % 12)
+        world.history, world.position = world.play(faults=seed % 12)
     except Exception as error:
         error.add_note(f"in World({seed}, {mode!r})")
         raise
@@ -30,9 +30,9 @@ def check_every_batch_once(world):
     applied = Counter(batch for push in pushes for batch in push.batches)
     assert set(applied.values()) == {1}
     assert world.poisoned.isdisjoint(applied)
-    assert len(applied) + world.standing.skipped == world.plan.total_batches
-    assert world.standing.samples == sum(len(world.plan.positions(batch)) for batch in applied)
-    assert bool(world.standing.skipped) == (min(world.poisoned) < world.plan.total_batches)
+    assert len(applied) + world.position.skipped == world.plan.total_batches
+    assert world.position.samples == sum(len(world.plan.positions(batch)) for batch in applied)
+    assert bool(world.position.skipped) == (min(world.poisoned) < world.plan.total_batches)
 
 
 def test_the_same_model(worlds):
@@ -50,7 +50,7 @@ def test_the_same_model(worlds):
             updates = [{b for push in update for b in push.batches} for update in world.history]
             assert updates == [step for step in steps if world.poisoned.isdisjoint(step)]
         # Each evaluation batch scores its own number, so the mean shows any miscount.
-        assert world.standing.eval == {"id": (EVAL_BATCHES - 1) / 2}
+        assert world.position.eval == {"id": (EVAL_BATCHES - 1) / 2}
 
 
 def test_every_batch_once(worlds):

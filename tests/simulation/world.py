@@ -19,7 +19,7 @@ from rainband_coordinator.decide.records import (
 )
 from rainband_coordinator.operate.assignments import assignments
 from rainband_ps.decide.pacing import Pacing
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from tests.simulation.nodes import Server, Worker
 
 PACINGS = {
@@ -51,7 +51,7 @@ class World:
         self.plan = Plan(self.spec, self.random.randint(9, 25), 2 * EVAL_BATCHES)
         self.poisoned = {self.random.randrange(6 * self.plan.total_batches)}
         self.fired = Counter()
-        self.checkpoints = {"origin": ((), Standing())}
+        self.checkpoints = {"origin": ((), RunPosition())}
         self.parts = {}
         self.run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
         self.coordinator_down_until = 0.0
@@ -64,7 +64,7 @@ class World:
             self._add(kind)
 
     def play(self, faults):
-        """Returns the final checkpoint's history and standing."""
+        """Returns the final checkpoint's history and position."""
         fault_ticks = Counter(self.random.randrange(120) for _ in range(faults))
         for tick in range(3_000):
             self.now += TICK_SECONDS
@@ -111,8 +111,8 @@ class World:
             if len(parts) == len(self.run.shards):
                 assert len({history for history, _ in parts.values()}) == 1, "the shards disagree"
                 cut = parts[0][1]
-                self.checkpoints[name] = history, cut.standing
-                steps = self.plan.step_of(cut.standing.frontier + len(cut.standing.settled))
+                self.checkpoints[name] = history, cut.position
+                steps = self.plan.step_of(cut.position.frontier + len(cut.position.settled))
                 saved = Checkpoint(name=name, files=[name], progress=Progress(steps=steps))
                 self.life.checkpointed(saved, commit, cut.last, cut.complete)
         return True

@@ -14,15 +14,15 @@ from tests.support.waiting import pause_all
 
 
 @pytest.fixture(scope="package")
-def shelf(tmp_path_factory):
+def weights_folder(tmp_path_factory):
     """The coordinator's --weights-dir."""
-    return tmp_path_factory.mktemp("shelf")
+    return tmp_path_factory.mktemp("weights_folder")
 
 
 @pytest.fixture(scope="package")
-def shared_rig(shelf):
+def shared_rig(weights_folder):
     workers, servers = [f"worker-{n}" for n in range(4)], ["server-0", "server-1"]
-    with closing(Rig(None, workers, servers, weights_dir=shelf, http_port=0)) as rig:
+    with closing(Rig(None, workers, servers, weights_dir=weights_folder, http_port=0)) as rig:
         yield rig
 
 

@@ -85,9 +85,9 @@ def test_sending_the_form_twice_starts_one_run(client, member, model):
     assert b'about-name"><p class="error" role="alert">there is already' in taken.content
 
 
-def test_weights_are_uploaded_whole_or_chosen(client, member, model, shelf):
+def test_weights_are_uploaded_whole_or_chosen(client, member, model, weights_folder):
     data = safetensors.torch.save(START)
-    (shelf / "offered.safetensors").write_bytes(data)
+    (weights_folder / "offered.safetensors").write_bytes(data)
     assert b'value="coordinator:offered.safetensors"' in member(model).content
     send = partial(member, model, Content_Type=MULTIPART)
     for body, complaint in (

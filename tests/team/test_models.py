@@ -60,9 +60,11 @@ def test_a_models_weights_are_a_default_and_a_replaced_model_leaves_no_files(rig
     assert list(map(trained_value, runs)) == [2, 3]
 
 
-def test_weights_come_from_the_coordinators_folder_or_from_another_run(client, shelf, tmp_path):
-    (shelf / "base").mkdir()
-    write_weights(shelf / "base" / "v1", 5.0)
+def test_weights_come_from_the_coordinators_folder_or_from_another_run(
+    client, weights_folder, tmp_path
+):
+    (weights_folder / "base").mkdir()
+    write_weights(weights_folder / "base" / "v1", 5.0)
     model = write_model(tmp_path)
     first = client.submit(model, weights="coordinator:base/v1", **STILL)
     assert trained_value(first) == 5
@@ -72,9 +74,9 @@ def test_weights_come_from_the_coordinators_folder_or_from_another_run(client, s
     assert trained_value(second) == trained_value(client.submit("heir")) == 5
 
 
-def test_no_name_reaches_a_file_outside_the_coordinators_folder(client, shelf, tmp_path):
+def test_no_name_reaches_a_file_outside_the_coordinators_folder(client, weights_folder, tmp_path):
     outside = write_weights(tmp_path / "private", 1.0)
-    (shelf / "link").symlink_to(outside)
-    for name in (outside, "link", f"{'../' * len(shelf.parts)}{outside}", "", "missing"):
+    (weights_folder / "link").symlink_to(outside)
+    for name in (outside, "link", f"{'../' * len(weights_folder.parts)}{outside}", "", "missing"):
         with pytest.raises(rainband.SpecError, match="--weights-dir has no such file"):
             client.submit(write_model(tmp_path), weights=f"coordinator:{name}")

@@ -27,7 +27,7 @@ from rainband_coordinator.serve.node_service import NodeService
 from rainband_coordinator.serve.serving import RequireToken
 from rainband_coordinator.serve.sweep_service import SweepService
 from rainband_coordinator.store.state_folder import StateFolder
-from rainband_coordinator.store.weights_folder import Shelf
+from rainband_coordinator.store.weights_folder import WeightsFolder
 from rainband_coordinator.sweeps.conductor import conduct
 
 log = structlog.get_logger()
@@ -71,7 +71,7 @@ def serve(
     console = Address.parse(http, CONSOLE_PORT) if http else None
     if tethered:
         service.exit_with_launcher()
-    coordinator = Coordinator(StateFolder(state), Shelf(weights_dir))
+    coordinator = Coordinator(StateFolder(state), WeightsFolder(weights_dir))
     if tensorboard:
         require_extra("tensorboard", "--tensorboard")
         from rainband_coordinator.store.tensorboard_log import TensorBoardLog

@@ -145,14 +145,14 @@ def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = 
     return (resumable or folders[:-1] or folders)[-1]
 
 
-def write_atomically(path: Path, pieces: Iterable[bytes]) -> None:
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """A reader finds the old file or the whole new one, even after a crash."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("wb") as file:
-                file.writelines(pieces)
+                file.writelines(chunks)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)

@@ -59,14 +59,14 @@ class Submission:
         )
 
     def requests(self, message: Callable[..., T], header: object) -> Iterator[T]:
-        """The header and then the files, each piece in a `message` of its own."""
+        """The header and then the files, each chunk in a `message` of its own."""
         yield message(header=header)
         for start in range(0, len(self.bundle), channels.CHUNK_BYTES):
             yield message(bundle=self.bundle[start : start + channels.CHUNK_BYTES])
         if self.weights:
             with self.weights.open("rb") as file:
-                while piece := file.read(channels.CHUNK_BYTES):
-                    yield message(weights=piece)
+                while chunk := file.read(channels.CHUNK_BYTES):
+                    yield message(weights=chunk)
 
 
 def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:

@@ -118,8 +118,8 @@ class Order:
         start, stop = positions.start, positions.stop
         first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right") - 1
         self._mixed = {n: self._mix(n) for n in range(first, last + 1)}
-        pieces = ((mixed, self._bounds[n]) for n, mixed in self._mixed.items())
-        return np.concatenate([mixed[max(start - at, 0) : stop - at] for mixed, at in pieces])
+        shares = ((mixed, self._bounds[n]) for n, mixed in self._mixed.items())
+        return np.concatenate([mixed[max(start - at, 0) : stop - at] for mixed, at in shares])
 
     def _mix(self, number: int) -> NDArray[np.int64]:
         if number in self._mixed:

@@ -131,7 +131,7 @@ class RunFiles:
         return b"".join(chunks)
 
     def read_into(self, file: str, targets: list[tuple[int, memoryview]]) -> None:
-        """Fills each piece of memory from the offset that goes with it."""
+        """Fills each buffer from the offset that goes with it."""
         ranges = [pb.ByteRange(offset=offset, size=len(memory)) for offset, memory in targets]
         request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
 

@@ -8,7 +8,7 @@ from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.documents import read_document
 from rainband.spec.overrides import join
-from rainband.spec.run import LAYOUT, RunSpec
+from rainband.spec.run import SECTIONS, RunSpec
 from rainband.spec.scalars import read_unquoted
 from rainband.spec.yaml_text import parse_yaml
 
@@ -38,9 +38,9 @@ def load_spec(
     at the file's folder; one in `overrides` starts at the working directory.
     """
     file = Path(path)
-    settings = LAYOUT.settings(overrides or {})
+    settings = SECTIONS.settings(overrides or {})
     if file.suffix.lower() == ".py":
-        spec = RunSpec.from_dict(LAYOUT.override({"model": file}, settings))
+        spec = RunSpec.from_dict(SECTIONS.override({"model": file}, settings))
         return find_files(spec, {})
 
     data = read_document(path)
@@ -49,7 +49,7 @@ def load_spec(
         if data is None:
             raise SpecError("the file is empty; a spec needs at least model: MODEL.py")
         if isinstance(data, Mapping):
-            data = LAYOUT.override(LAYOUT.expand(data), settings)
+            data = SECTIONS.override(SECTIONS.expand(data), settings)
         folders = {key: file.parent for key in ("model", "weights") if key not in overridden}
         return find_files(RunSpec.from_dict(data), folders)
     except SpecError as error:

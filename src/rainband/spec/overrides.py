@@ -13,7 +13,7 @@ Tree = dict[Any, Any]
 KeyPath = tuple[str, ...]
 
 
-class Layout:
+class Sections:
     """Knows a spec's top-level keys, and the keys of each of its sections."""
 
     def __init__(

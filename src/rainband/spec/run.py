@@ -12,7 +12,7 @@ from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
-from rainband.spec.overrides import Layout
+from rainband.spec.overrides import Sections
 from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Parent, Section
@@ -127,7 +127,7 @@ class RunSpec(Parent):
     )
     batch_size: Whole = Field(default=64, ge=1, description="Samples in a batch, on one worker.")
     micro_batch_size: Whole | None = Field(
-        default=None, ge=1, description="Compute each batch in pieces of this many samples."
+        default=None, ge=1, description="Compute each batch in micro-batches of this many samples."
     )
     epochs: Whole | None = Field(
         default=None, ge=1, description="Passes over the data. 1 if max_steps is not given either."
@@ -192,7 +192,7 @@ class RunSpec(Parent):
 
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
-        return self.from_dict(LAYOUT.override(self.to_dict(), LAYOUT.settings(overrides)))
+        return self.from_dict(SECTIONS.override(self.to_dict(), SECTIONS.settings(overrides)))
 
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "RunSpec":
         """The same run with its defaults written out.
@@ -217,7 +217,7 @@ class RunSpec(Parent):
     def to_yaml(self) -> str:
         """The text of a spec file, without the keys that are not set."""
         data = _without_unset(self.to_dict())
-        sections = {name: _without_unset(data[name]) for name in LAYOUT.sections if name in data}
+        sections = {name: _without_unset(data[name]) for name in SECTIONS.sections if name in data}
         return format_yaml(data | sections)
 
     @classmethod
@@ -234,14 +234,14 @@ class RunSpec(Parent):
 
     @classmethod
     def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
-        return LAYOUT.expand(data)
+        return SECTIONS.expand(data)
 
     @classmethod
     def _unknown(cls, key: object) -> Problem:
         if messages.fold(str(key)) == "sweep":
             return "sweep", "the key sweep makes this a sweep; start it with rainband sweep"
         known = dict(_SYNONYMS)
-        for section, names in LAYOUT.sections.items():
+        for section, names in SECTIONS.sections.items():
             for name in names:
                 known.setdefault(name, f"{section}.{name}")
                 known[f"{section}.{name}"] = f"{section}.{name}"
@@ -267,7 +267,7 @@ def _without_unset(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
-LAYOUT = Layout(
+SECTIONS = Sections(
     RunSpec.model_fields,
     {
         "mode": MODE_KEYS,

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from rainband.spec import messages
 from rainband.spec.modes import MODES
 from rainband.spec.overrides import join
-from rainband.spec.run import LAYOUT, RunSpec
+from rainband.spec.run import SECTIONS, RunSpec
 from rainband.spec.scalars import flag, number, read_unquoted
 from rainband.spec.section import given_twice, respell
 from rainband.spec.solver import Solver
@@ -131,7 +131,7 @@ def _is_range(data: Mapping[Any, object]) -> bool:
 
 
 def _proper_key(written: str, value: object) -> str:
-    [path] = LAYOUT.settings({written: 0})
+    [path] = SECTIONS.settings({written: 0})
     names = isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)
     return join((*path, "type") if path in (("mode",), ("solver",)) and names else path)
 

@@ -19,8 +19,8 @@ from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_WORKERS
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
-from rainband.spec.overrides import Layout, Tree, join
-from rainband.spec.run import LAYOUT, Aim, RunSpec
+from rainband.spec.overrides import Sections, Tree, join
+from rainband.spec.run import SECTIONS, Aim, RunSpec
 from rainband.spec.scalars import Whole, one_of
 from rainband.spec.section import Parent, respell
 from rainband.spec.solver import idle_solver_keys
@@ -168,12 +168,12 @@ class SweepSpec:
         return grid(settings.space)
 
     def _tree(self, values: Mapping[str, object]) -> Tree:
-        settings, base = LAYOUT.settings(values), self.base
+        settings, base = SECTIONS.settings(values), self.base
         mode = base.get("mode")
         named = mode.get("type") if isinstance(mode, dict) else None
         if mode and named and not same_mode(named, settings.get(("mode", "type"), named)):
             base = base | {"mode": _without(mode, "sync_freq")}  # its unit is that mode's own
-        return dict(LAYOUT.lay(base, settings))
+        return dict(SECTIONS.lay(base, settings))
 
     def _idle_keys(self, tree: Tree) -> set[tuple[str, str]]:
         """Those that are there for the other modes or solvers of the sweep."""
@@ -215,7 +215,7 @@ def make_sweep(source: SweepSource, keys: Mapping[str, object]) -> SweepSpec:
         raise messages.locate(error, os.fspath(source), elsewhere=overrides) from None
 
 
-_SWEEP_LAYOUT = Layout(Settings.model_fields, {"goal": Goal.model_fields})
+_SWEEP_LAYOUT = Sections(Settings.model_fields, {"goal": Goal.model_fields})
 
 
 def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> SweepSpec:
@@ -229,10 +229,10 @@ def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> Swe
         if axes and isinstance(space := given.get("space", {}), Mapping):
             given["space"] = {**space, **axes}
     settings = Settings.model_validate(given)
-    changes = LAYOUT.settings({key: overrides[key] for key in overrides.keys() - own})
+    changes = SECTIONS.settings({key: overrides[key] for key in overrides.keys() - own})
     if clashes := sorted(settings.space.keys() & set(map(join, changes))):
         raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
-    sweep = SweepSpec(LAYOUT.override(base, changes), settings)
+    sweep = SweepSpec(SECTIONS.override(base, changes), settings)
     folders = {key: folder for key in ("model", "weights") if (key,) not in changes}
     first = find_files(sweep.candidates()[0].spec, folders)
     return SweepSpec(sweep.base | {"model": first.model, "weights": first.weights}, settings)
@@ -243,7 +243,7 @@ def _split(data: object) -> tuple[Tree, object]:
     keys = respell(data, ["sweep"], "") if isinstance(data, Mapping) else {}
     if "sweep" not in keys:
         raise SpecError("a sweep is a run spec with one more key, sweep; that key is missing")
-    return LAYOUT.expand(_without(keys, "sweep")), keys["sweep"]
+    return SECTIONS.expand(_without(keys, "sweep")), keys["sweep"]
 
 
 def _distinct(points: Iterator[Point]) -> Iterator[Point]:

@@ -17,11 +17,11 @@ _HEAD = struct.Struct("<qq")
 
 
 def encode_rows(tables: Mapping[int, tuple[Tensor, Tensor]]) -> bytes:
-    pieces: list[bytes | memoryview] = []
+    fields: list[bytes | memoryview] = []
     for number, (ids, values) in tables.items():
-        pieces += _HEAD.pack(number, len(ids)), bytes_of(ids), bytes_of(values)
-        pieces.append(bytes(-values.nbytes % 8))
-    return b"".join(pieces)
+        fields += _HEAD.pack(number, len(ids)), bytes_of(ids), bytes_of(values)
+        fields.append(bytes(-values.nbytes % 8))
+    return b"".join(fields)
 
 
 def decode_rows(data: bytes, tables: Sequence[Tensor]) -> dict[int, tuple[Tensor, Tensor]]:

@@ -88,7 +88,7 @@ def open_segment(offer: pb.Segment, size: int) -> mmap.mmap | None:
     return None
 
 
-class Line:
+class Doorbell:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         self._socket = connection
@@ -123,19 +123,19 @@ class Listener:
         self._socket.listen()
         self._socket.settimeout(_CONNECT_SECONDS)
 
-    def accept(self, pid: int) -> Line:
+    def accept(self, pid: int) -> Doorbell:
         """Once the server with this process id has said that it is connected."""
         while True:
             connection, _ = self._socket.accept()
             if _is_from(connection, pid):
-                return Line(connection)
+                return Doorbell(connection)
             connection.close()
 
     def close(self) -> None:
         self._socket.close()
 
 
-def dial(offer: pb.Doorbell) -> Line | None:
+def dial(offer: pb.Doorbell) -> Doorbell | None:
     """The server's side. None if the trainer is not there, as in another network namespace."""
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_CONNECT_SECONDS)
@@ -143,7 +143,7 @@ def dial(offer: pb.Doorbell) -> Line | None:
         if _NAME.fullmatch(offer.name):
             connection.connect(f"\0{offer.name}")
             if _is_from(connection, offer.pid):
-                return Line(connection)
+                return Doorbell(connection)
     connection.close()
     return None
 

@@ -15,7 +15,7 @@ from rainband.spec.files import parse_value
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODES
 from rainband.spec.overrides import KeyPath, join
-from rainband.spec.run import LAYOUT
+from rainband.spec.run import SECTIONS
 
 OTHER_KEYS = "other"
 """The field for lines of KEY=VALUE."""
@@ -94,7 +94,7 @@ class Form:
         seen: set[KeyPath] = set()
         try:
             for key, value in list(self._read(given, problems)):
-                paths = LAYOUT.settings({key: value}).keys()  # in their one proper spelling
+                paths = SECTIONS.settings({key: value}).keys()  # in their one proper spelling
                 for path in paths & seen:
                     problems.append((OTHER_KEYS, f"{join(path)} is given twice; keep one"))
                 seen |= paths

@@ -21,7 +21,7 @@ from rainband_coordinator.console.runs import listing
 from rainband_coordinator.decide.records import Model
 from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.intake import Order, Piece
+from rainband_coordinator.operate.intake import Chunk, Submission
 from rainband_coordinator.store.database.runs import Selection
 
 _OFFERED_WEIGHTS = 100
@@ -64,8 +64,8 @@ class ModelPages:
             # A double click makes one run, but going back and changing something makes another.
             nonce = given.get("nonce") or secrets.token_hex()
             key = hashlib.sha256(json.dumps([nonce, changes]).encode()).hexdigest()
-            order = Order(changes, None, model.name, key)
-            run = await operations.submit(self._coordinator, order, _pieces(upload))
+            submission = Submission(changes, None, model.name, key)
+            run = await operations.submit(self._coordinator, submission, _chunks(upload))
         except RainbandError as error:
             await request.release()  # a browser reads no answer until it has sent everything
             problems = getattr(error, "problems", [("name" if is_taken else "", str(error))])
@@ -81,7 +81,7 @@ class ModelPages:
     ) -> web.Response:
         form, which = Form(model.spec), Selection(model=model.name)
         runs, _ = operations.list_runs(self._coordinator, which, "", _OFFERED_WEIGHTS)
-        files = await asyncio.to_thread(self._coordinator.shelf.names, _OFFERED_WEIGHTS)
+        files = await asyncio.to_thread(self._coordinator.weights_folder.names, _OFFERED_WEIGHTS)
         offers = {
             "Runs of this model": {FROM_RUN + r.id: r.name for r in runs if r.progress.steps},
             "Files on the coordinator": {FROM_COORDINATOR + name: name for name in files},
@@ -126,7 +126,7 @@ async def _read_up_to_the_file(
     return fields, None
 
 
-async def _pieces(upload: BodyPartReader | None) -> AsyncIterator[Piece]:
+async def _chunks(upload: BodyPartReader | None) -> AsyncIterator[Chunk]:
     try:
         while upload and not upload.at_eof():
             yield b"", await upload.read_chunk(CHUNK_BYTES)

@@ -24,7 +24,7 @@ from rainband_coordinator.store.checkpoints import DamagedError
 from rainband_coordinator.store.database import Database
 from rainband_coordinator.store.durable import sha256_of
 from rainband_coordinator.store.state_folder import StateFolder
-from rainband_coordinator.store.weights_folder import Shelf
+from rainband_coordinator.store.weights_folder import WeightsFolder
 
 log = structlog.get_logger()
 
@@ -45,8 +45,8 @@ class Signal:
 
 
 class Coordinator:
-    def __init__(self, folder: StateFolder, shelf: Shelf) -> None:
-        self.folder, self.shelf = folder, shelf
+    def __init__(self, folder: StateFolder, weights_folder: WeightsFolder) -> None:
+        self.folder, self.weights_folder = folder, weights_folder
         self.database = Database(folder.database)
         self.cluster = Cluster(self.database.runs.active(), time.monotonic())
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(

@@ -17,12 +17,12 @@ from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
 from rainband_coordinator.store.durable import Draft, link
 
-Piece = tuple[bytes, bytes]
+Chunk = tuple[bytes, bytes]
 """More of the bundle, and more of the weights."""
 
 
 @dataclass(frozen=True)
-class Order:
+class Submission:
     """What comes before the files."""
 
     spec_json: str
@@ -56,20 +56,22 @@ class Package:
 
 @asynccontextmanager
 async def receive(
-    coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]
+    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
 ) -> AsyncIterator[Package]:
     """The files last as long as the block."""
-    model = coordinator.database.models.find(order.model_name) if order.model_name else None
-    spec = _read_spec(order, model)
+    model = (
+        coordinator.database.models.find(submission.model_name) if submission.model_name else None
+    )
+    spec = _read_spec(submission, model)
     with coordinator.folder.draft() as code, coordinator.folder.draft() as weights:
-        async for more_code, more_weights in pieces:
+        async for more_code, more_weights in chunks:
             await code.write(more_code)
             await weights.write(more_weights)
             if code.size > limits.MAX_BUNDLE_BYTES:
                 raise LimitError(
                     f"the bundle is over the limit of {limits.MAX_BUNDLE_BYTES:,} bytes"
                 )
-        is_whole = order.weights_size in (None, weights.size)
+        is_whole = submission.weights_size in (None, weights.size)
         if not is_whole or (weights.size and not spec.weights_file):
             raise SpecError("the file that `weights` names did not arrive whole")
         as_registered = model and not weights.size and spec.weights == model.spec.weights
@@ -89,16 +91,16 @@ async def receive(
                 weights_path = own.weights
         if spec.weights and weights_path is None:
             raise _bad_weights(spec.weights, "the file is empty, or was not sent")
-        yield Package(spec, bundle_path, weights_path, order.model_name)
+        yield Package(spec, bundle_path, weights_path, submission.model_name)
 
 
-def _read_spec(order: Order, model: Model | None) -> RunSpec:
-    limits.check_spec_size(order.spec_json)
+def _read_spec(submission: Submission, model: Model | None) -> RunSpec:
+    limits.check_spec_size(submission.spec_json)
     if model is None:
-        if not order.spec_json:
+        if not submission.spec_json:
             raise SpecError("a submission must open with its header")
-        return RunSpec.from_json(order.spec_json)
-    changes = parse_json(order.spec_json or "{}")
+        return RunSpec.from_json(submission.spec_json)
+    changes = parse_json(submission.spec_json or "{}")
     if not isinstance(changes, dict):
         raise SpecError('the changes to a model\'s spec must be an object, such as {"epochs": 3}')
     spec = model.spec.replace(changes)
@@ -114,7 +116,9 @@ async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: 
                 async for chunk in chunks:
                     await draft.write(chunk)
         elif weights.startswith(FROM_COORDINATOR):
-            await draft.copy(coordinator.shelf.find(weights.removeprefix(FROM_COORDINATOR)))
+            await draft.copy(
+                coordinator.weights_folder.find(weights.removeprefix(FROM_COORDINATOR))
+            )
     except (NotFoundError, StateError) as error:
         raise _bad_weights(weights, str(error)) from None
 

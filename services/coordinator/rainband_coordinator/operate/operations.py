@@ -11,19 +11,21 @@ from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
 from rainband_coordinator.operate import intake
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.intake import Order, Package, Piece
+from rainband_coordinator.operate.intake import Chunk, Package, Submission
 from rainband_coordinator.store.database.runs import Selection
 
 MAX_DESCRIPTION = 2_000
 
 
-async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Run:
-    async with intake.receive(coordinator, order, pieces) as package:
+async def submit(
+    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
+) -> Run:
+    async with intake.receive(coordinator, submission, chunks) as package:
         # Nothing is awaited from here on, so two tries of one submission cannot both pass.
-        if earlier := coordinator.database.runs.submitted_with(order.idempotency_key):
+        if earlier := coordinator.database.runs.submitted_with(submission.idempotency_key):
             return coordinator.find(earlier.id).run
         with coordinator.database.transaction():
-            run = add_run(coordinator, package, order.idempotency_key)
+            run = add_run(coordinator, package, submission.idempotency_key)
     coordinator.adopt(Lifecycle(run))
     return run
 
@@ -93,16 +95,16 @@ async def add_model(
     name: str,
     description: str,
     replace: bool,
-    order: Order,
-    pieces: AsyncIterator[Piece],
+    submission: Submission,
+    chunks: AsyncIterator[Chunk],
 ) -> Model:
     check_model_name(name)
     if len(description) > MAX_DESCRIPTION:
         raise SpecError(f"the description is over the limit of {MAX_DESCRIPTION:,} characters")
     database = coordinator.database
-    async with intake.receive(coordinator, order, pieces) as package:
+    async with intake.receive(coordinator, submission, chunks) as package:
         old = database.models.named(name)
-        if old and order.idempotency_key and old.idempotency_key == order.idempotency_key:
+        if old and submission.idempotency_key and old.idempotency_key == submission.idempotency_key:
             return old
         if old and not replace:
             raise StateError(f"there is already a model named {name!r}; add --replace")
@@ -112,7 +114,7 @@ async def add_model(
             description=description,
             spec_json=package.spec.replace({"name": None}).to_json(),  # each run needs its own
             added_at=time.time(),
-            idempotency_key=order.idempotency_key,
+            idempotency_key=submission.idempotency_key,
         )
         package.store_in(coordinator.folder.model(model.id))
         with database.transaction():

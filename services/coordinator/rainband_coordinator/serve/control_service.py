@@ -29,9 +29,11 @@ class ControlService(ControlServiceServicer):
     ) -> pb.SubmitRunResponse:
         async with answering(context):
             requests = aiter(requests)
-            order = messages.decode_order((await anext(requests, pb.SubmitRunRequest())).header)
-            pieces = ((each.bundle, each.weights) async for each in requests)
-            run = await operations.submit(self._coordinator, order, pieces)
+            submission = messages.decode_submission(
+                (await anext(requests, pb.SubmitRunRequest())).header
+            )
+            chunks = ((each.bundle, each.weights) async for each in requests)
+            run = await operations.submit(self._coordinator, submission, chunks)
         return pb.SubmitRunResponse(run=messages.encode_run(run))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:
@@ -148,7 +150,7 @@ class ControlService(ControlServiceServicer):
                 header.name,
                 header.description,
                 header.replace,
-                messages.decode_order(header.submission),
+                messages.decode_submission(header.submission),
                 ((each.bundle, each.weights) async for each in requests),
             )
         return pb.AddModelResponse(model=messages.encode_model(model))

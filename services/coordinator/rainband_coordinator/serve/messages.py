@@ -3,7 +3,7 @@
 from rainband.errors import SpecError
 from rainband.v1 import control_pb2, run_pb2
 from rainband_coordinator.decide.records import Failure, Model, Node, Progress, Run, State
-from rainband_coordinator.operate.intake import Order
+from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve.stats import add_up
 from rainband_coordinator.store.database.history import Stored
 
@@ -64,8 +64,10 @@ def encode_event(stored: Stored) -> control_pb2.Event:
     )
 
 
-def decode_order(header: control_pb2.Submission) -> Order:
-    return Order(header.spec_json, header.weights_size, header.model_name, header.idempotency_key)
+def decode_submission(header: control_pb2.Submission) -> Submission:
+    return Submission(
+        header.spec_json, header.weights_size, header.model_name, header.idempotency_key
+    )
 
 
 def encode_model(model: Model) -> control_pb2.Model:

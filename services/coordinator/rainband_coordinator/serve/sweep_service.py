@@ -24,9 +24,11 @@ class SweepService(SweepServiceServicer):
     ) -> pb.SubmitSweepResponse:
         async with answering(context):
             requests = aiter(requests)
-            order = messages.decode_order((await anext(requests, pb.SubmitSweepRequest())).header)
-            pieces = ((each.bundle, each.weights) async for each in requests)
-            sweep = await operations.submit(self._coordinator, order, pieces)
+            submission = messages.decode_submission(
+                (await anext(requests, pb.SubmitSweepRequest())).header
+            )
+            chunks = ((each.bundle, each.weights) async for each in requests)
+            sweep = await operations.submit(self._coordinator, submission, chunks)
             standings = operations.standings(self._coordinator, sweep)
         return pb.SubmitSweepResponse(sweep=encode_sweep(standings))
 

@@ -89,8 +89,8 @@ async def _add_part(
         receipt.progress = messages.decode_progress(part.progress)
         coordinator.record(run, map(decode.point, part.points))
     checkpoints = coordinator.folder.checkpoints(run.id)
-    cut = part.generation, part.commit
-    if whole := checkpoints.add_part(*cut, part.shard, len(run.shards), draft, receipt):
+    key = part.generation, part.commit
+    if whole := checkpoints.add_part(*key, part.shard, len(run.shards), draft, receipt):
         checkpoint, first = whole
         if first.stopped:
             life.halt(Intent.STOP)

@@ -1,7 +1,7 @@
 """One run's checkpoints on disk.
 
-A cut's files gather in `GENERATION-COMMIT.partial/`, each with a receipt, so that a restart of
-the coordinator loses none that it acknowledged. With the last, the folder gets a manifest and
+A checkpoint's files gather in `GENERATION-COMMIT.partial/`, each with a receipt, so that a restart
+of the coordinator loses none that it acknowledged. With the last, the folder gets a manifest and
 its final name.
 """
 
@@ -100,7 +100,7 @@ class Checkpoints:
         shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def prune(self, keep: int) -> None:
-        """Also removes what is left of older cuts that never became whole."""
+        """Also removes what is left of older ones that never became whole."""
         names = self.names()
         leftovers = [path.name for path in self._folder.glob(f"*{_PARTIAL}")]
         for name in names[keep:] + [name for name in leftovers if names and name < names[0]]:

@@ -10,7 +10,7 @@ from rainband.errors import NotFoundError, SpecError
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin")
 
 
-class Shelf:
+class WeightsFolder:
     def __init__(self, folder: Path | None) -> None:
         if folder is not None and not folder.is_dir():
             raise SpecError(f"--weights-dir is {folder}, which is not a folder")

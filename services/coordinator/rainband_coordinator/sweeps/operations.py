@@ -16,12 +16,14 @@ from rainband_coordinator.decide.records import ACTIVE, State
 from rainband_coordinator.decide.trials import Standings, Sweep, Trial
 from rainband_coordinator.operate import intake, operations
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.intake import Order, Piece
+from rainband_coordinator.operate.intake import Chunk, Submission
 
 
-async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[Piece]) -> Sweep:
-    limits.check_spec_size(order.spec_json)
-    spec, table = SweepSpec.from_json(order.spec_json), coordinator.database.sweeps
+async def submit(
+    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
+) -> Sweep:
+    limits.check_spec_size(submission.spec_json)
+    spec, table = SweepSpec.from_json(submission.spec_json), coordinator.database.sweeps
     if spec.settings.strategy == "bayesian":
         require_extra("optuna", "strategy bayesian")
     found = await asyncio.to_thread(spec.candidates)
@@ -29,9 +31,9 @@ async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[P
     if spec.settings.strategy == "bayesian":
         trials = [Trial(number=n + 1) for n in range(spec.settings.trials or 0)]
     first = found[0].spec
-    order = replace(order, spec_json=first.to_json(), model_name="")
-    async with intake.receive(coordinator, order, pieces) as package:
-        if earlier := table.submitted_with(order.idempotency_key):
+    submission = replace(submission, spec_json=first.to_json(), model_name="")
+    async with intake.receive(coordinator, submission, chunks) as package:
+        if earlier := table.submitted_with(submission.idempotency_key):
             return earlier
         sweep_id = secrets.token_hex(6)
         name = first.name or f"{PurePath(first.model).stem}-{sweep_id[:6]}"
@@ -40,7 +42,7 @@ async def submit(coordinator: Coordinator, order: Order, pieces: AsyncIterator[P
         sweep = Sweep(id=sweep_id, name=name, spec_json=spec.to_json(), submitted_at=time.time())
         package.store_in(coordinator.folder.sweep(sweep_id))
         with coordinator.database.transaction():
-            table.add(sweep, order.idempotency_key)
+            table.add(sweep, submission.idempotency_key)
             for trial in trials:
                 table.put_trial(sweep_id, trial)
     coordinator.reassigned.fire()

@@ -29,20 +29,20 @@ class Evaluation:
         return {name: weighted_sum(self._scores[name]) / w for name, w in totals.items() if w > 0}
 
 
-class Examiner:
+class Evaluations:
     def __init__(self, plan: Plan, tally: Tally, log: commits.Log) -> None:
         self._plan, self._tally, self._log = plan, tally, log
         self._stopping = plan.spec.early_stopping
         self.open: dict[int, Evaluation] = {}
         """By snapshot."""
         self.failure: str | None = None
-        self._last_step = tally.standing.eval_step
+        self._last_step = tally.position.eval_step
         self._concluding = self._is_final = False
 
     @property
     def is_out_of_patience(self) -> bool:
         stopping = self._stopping
-        return stopping is not None and self._tally.standing.since_best >= stopping.patience
+        return stopping is not None and self._tally.position.since_best >= stopping.patience
 
     def start_if_due(self) -> None:
         if crosses(self._plan.spec.eval.interval, self._last_step, self._tally.steps):
@@ -71,9 +71,9 @@ class Examiner:
 
     def revert(self) -> None:
         """Makes the best weights the run's own, if there are any and they are not yet."""
-        standing = self._tally.standing
-        if standing.best is not None and not standing.reverted:
-            standing.reverted = True
+        position = self._tally.position
+        if position.best is not None and not position.reverted:
+            position.reverted = True
             self._log.emit(commits.Revert())
 
     def _start(self, batches: int) -> None:
@@ -89,7 +89,7 @@ class Examiner:
             self._start(self._plan.eval_batches)
 
     def _is_best(self, step: int, values: dict[str, float]) -> bool:
-        stopping, standing = self._stopping, self._tally.standing
+        stopping, position = self._stopping, self._tally.position
         if stopping is None or self.is_out_of_patience:
             return False
         if stopping.metric not in values:
@@ -98,11 +98,11 @@ class Examiner:
             return False
         value, sign = values[stopping.metric], 1 if stopping.maximizes else -1
         if math.isnan(value) or (
-            standing.best is not None and sign * value <= sign * standing.best
+            position.best is not None and sign * value <= sign * position.best
         ):
-            standing.since_best += 1
+            position.since_best += 1
             return False
-        standing.best, standing.best_step, standing.since_best = value, step, 0
+        position.best, position.best_step, position.since_best = value, step, 0
         return True
 
 

@@ -12,12 +12,12 @@ from rainband.errors import StateError
 from rainband.job.plan import Plan
 from rainband_ps.decide import commits
 from rainband_ps.decide.dispatcher import Dispatcher
-from rainband_ps.decide.evaluation import Examiner
+from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.roster import Member, Roster
 from rainband_ps.decide.saver import Saver
-from rainband_ps.decide.tally import Standing, Tally
+from rainband_ps.decide.tally import RunPosition, Tally
 from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -28,17 +28,17 @@ class Sequencer:
     """With `winds_up`, the run ends only once the workers that were told so have left."""
 
     def __init__(
-        self, plan: Plan, pacing: Pacing, standing: Standing, now: float, winds_up: bool = False
+        self, plan: Plan, pacing: Pacing, position: RunPosition, now: float, winds_up: bool = False
     ) -> None:
         self._plan = plan
         self._pacing = pacing
-        self._ledger = Ledger(plan.total_batches, standing.frontier, standing.settled)
+        self._ledger = Ledger(plan.total_batches, position.frontier, position.settled)
         self._dispatcher = Dispatcher(plan, pacing, self._ledger)
         self.log = commits.Log()
-        self.roster = Roster(plan.spec.min_workers, gather=standing.frontier == 0)
-        self.tally = Tally(plan, standing)
-        self.saver = Saver(plan.spec.checkpoint, self.log, self.standing, self.tally.steps, now)
-        self._examiner = Examiner(plan, self.tally, self.log)
+        self.roster = Roster(plan.spec.min_workers, gather=position.frontier == 0)
+        self.tally = Tally(plan, position)
+        self.saver = Saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
+        self._evaluations = Evaluations(plan, self.tally, self.log)
         self.version = 0
         self.failure: str | None = None
         self.news = 0
@@ -56,8 +56,8 @@ class Sequencer:
         self._told_done: set[int] = set()
         if self._is_complete:
             self._end_training()
-        else:  # an evaluation may have been under way when the checkpoint was cut
-            self._examiner.start_if_due()
+        else:  # an evaluation may have been under way when the checkpoint was taken
+            self._evaluations.start_if_due()
 
     # What the coordinator says.
 
@@ -72,9 +72,9 @@ class Sequencer:
         self._end()
 
     def save(self, step: int, now: float) -> None:
-        """Cuts a checkpoint, unless one has been cut at `step` or later."""
+        """Takes a checkpoint, unless one has been taken at `step` or later."""
         if not self.failure:
-            self.saver.cut_if_older(step, self.tally.steps, now)
+            self.saver.save_if_older(step, self.tally.steps, now)
 
     def stop(self, now: float) -> None:
         """Ends training; the generation ends after the final evaluation."""
@@ -82,7 +82,7 @@ class Sequencer:
             self._training, self._stopped = False, True
             if self._accepted and not self._pacing.all_or_nothing:
                 self._close_round(now)  # on the replicas that are in
-            self._examiner.conclude()
+            self._evaluations.conclude()
             self._end_if_finished()
 
     # What workers say.
@@ -127,10 +127,10 @@ class Sequencer:
 
     def score(self, session: int, scores: Sequence[Score]) -> None:
         for score in scores:
-            self._examiner.score(session, score)
+            self._evaluations.score(session, score)
         if scores:
-            self.failure = self.failure or self._examiner.failure
-            if self._examiner.is_out_of_patience:
+            self.failure = self.failure or self._evaluations.failure
+            if self._evaluations.is_out_of_patience:
                 self._end_training()
             self._end_if_finished()
 
@@ -142,10 +142,10 @@ class Sequencer:
 
     def work(self, session: int, now: float) -> Work | None:
         """For a session that holds nothing. After None, ask again on news or after `patience`."""
-        if self.saver.has_ended or not (self._training or self._examiner.open or self.failure):
+        if self.saver.has_ended or not (self._training or self._evaluations.open or self.failure):
             self._told_done.add(session)
             return Work(done=True, too_late=self.saver.has_ended)
-        for snapshot, evaluation in self._examiner.open.items():
+        for snapshot, evaluation in self._evaluations.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot=snapshot)
         if not self._training or self.roster.shortfall(now):
@@ -157,7 +157,7 @@ class Sequencer:
         """A further lease, for a replica whose batches so far can still count."""
         if not (self._training and self._ledger.held(session)) or self.roster.shortfall(now):
             return Work()
-        ledgers = (evaluation.ledger for evaluation in self._examiner.open.values())
+        ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
         if self._pacing.round_steps is None and any(ledger.has_free() for ledger in ledgers):
             return Work()  # nothing else would ever bring it to ask for an evaluation
         self._dispatcher.clock(session, now)
@@ -182,12 +182,12 @@ class Sequencer:
 
     # What to report.
 
-    def standing(self) -> Standing:
+    def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
         if self._pacing.round_steps is not None:
-            return replace(self.tally.standing, frontier=self._round.start, settled=[])
+            return replace(self.tally.position, frontier=self._round.start, settled=[])
         settled = sorted(self._ledger.settled)
-        return replace(self.tally.standing, frontier=self._ledger.frontier, settled=settled)
+        return replace(self.tally.position, frontier=self._ledger.frontier, settled=settled)
 
     def reason(self, now: float) -> str:
         """What the run is waiting for, if anything."""
@@ -204,11 +204,13 @@ class Sequencer:
                 return f"{name} has been busy with {kind} {held[0]} for {now - grant.since:.0f} s"
         if self._training:
             return ""
-        return "evaluating" if self._examiner.open else "waiting for the training loops to return"
+        return (
+            "evaluating" if self._evaluations.open else "waiting for the training loops to return"
+        )
 
     @property
     def _is_complete(self) -> bool:
-        return self.tally.steps == self._plan.total_steps or self._examiner.is_out_of_patience
+        return self.tally.steps == self._plan.total_steps or self._evaluations.is_out_of_patience
 
     def _next_round(self) -> range:
         if self._pacing.round_steps is None:
@@ -265,34 +267,34 @@ class Sequencer:
         self._accepted, self._spoiled = [], 0
         self._round = self._next_round()
         self.news += 1
-        if self._ledger.is_done and not (self.tally.standing.samples or self.failure):
+        if self._ledger.is_done and not (self.tally.position.samples or self.failure):
             self._diverge(f"every result, up to step {self.tally.steps - 1},")
         if self._is_complete:
             self._end_training()
         elif self._training:
-            self._examiner.start_if_due()
-            self.saver.cut_if_due(self.tally.steps, now)
+            self._evaluations.start_if_due()
+            self.saver.save_if_due(self.tally.steps, now)
 
     def _end_training(self) -> None:
         if self._training:
             self._training = False
-            self._examiner.conclude()
+            self._evaluations.conclude()
             self._end_if_finished()
 
     def _end_if_finished(self) -> None:
         self.news += 1
         present = self.roster.members.keys()
         # A run that is being stopped does not wait for a worker to turn up.
-        evaluated = not self._examiner.open or not (self._is_complete or present)
+        evaluated = not self._evaluations.open or not (self._is_complete or present)
         wound_up = not (self._winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
         if evaluated and wound_up and not (self._training or self.saver.has_ended):
-            self._examiner.revert()
+            self._evaluations.revert()
             self._end()
 
     def _end(self) -> None:
         if not self.failure:
-            complete = self._is_complete and not self._examiner.open
+            complete = self._is_complete and not self._evaluations.open
             self.saver.end(complete, self._stopped and not complete)
             self.news += 1

@@ -14,7 +14,7 @@ _OPEN_NOTES = 4_096  # in steps; a replica hands in its notes a lease at a time
 
 
 @dataclass
-class Standing:
+class RunPosition:
     """What a checkpoint holds besides tensors."""
 
     frontier: int = 0
@@ -38,10 +38,10 @@ class Tally:
     """Counts batches as they take effect. Where they do so out of order, a step is the next
     step's worth of batches, whichever those are."""
 
-    def __init__(self, plan: Plan, standing: Standing) -> None:
+    def __init__(self, plan: Plan, position: RunPosition) -> None:
         self._plan = plan
-        self.standing = replace(standing, reverted=False)
-        self._count = standing.frontier + len(standing.settled)
+        self.position = replace(position, reverted=False)
+        self._count = position.frontier + len(position.settled)
         self.steps = plan.step_of(self._count)
         self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)
         self.evaluations: list[Point] = []
@@ -51,17 +51,17 @@ class Tally:
 
     def start(self, now: float) -> None:
         if self._origin is None:
-            self._origin = now - self.standing.seconds
+            self._origin = now - self.position.seconds
 
     def apply(self, results: Iterable[BatchResult], now: float) -> None:
         for result in results:
-            self.standing.samples += len(self._plan.positions(result.batch))
+            self.position.samples += len(self._plan.positions(result.batch))
             self._step.append(result)
             self._advance(now)
 
     def skip(self, batches: int, now: float) -> None:
         for _ in range(batches):
-            self.standing.skipped += 1
+            self.position.skipped += 1
             self._advance(now)
 
     def note(self, step: int, values: Mapping[str, float]) -> None:
@@ -76,22 +76,22 @@ class Tally:
     def evaluated(self, step: int, values: dict[str, float]) -> None:
         self.points.append(point := Point("eval", step, values))
         self.evaluations.append(point)
-        if step >= self.standing.eval_step:
-            self.standing.eval, self.standing.eval_step = values, step
+        if step >= self.position.eval_step:
+            self.position.eval, self.position.eval_step = values, step
 
     def _advance(self, now: float) -> None:
         self._count += 1
         if self._origin is not None:
-            self.standing.seconds = now - self._origin
+            self.position.seconds = now - self._origin
         if self._plan.step_of(self._count) == self.steps:
             return
         self.steps += 1
         results, self._step = self._step, []
         if (weight := sum(result.weight for result in results)) > 0:
-            standing = self.standing
-            standing.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
-            values = {"loss": standing.loss, "lr": results[-1].rate}
-            values.update(samples=standing.samples, seconds=standing.seconds)
+            position = self.position
+            position.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
+            values = {"loss": position.loss, "lr": results[-1].rate}
+            values.update(samples=position.samples, seconds=position.seconds)
             if norms := [r.push_norm for r in results if r.push_norm is not None]:
                 values["push_norm"] = max(norms)
             self.points.append(Point("train", self.steps, values))

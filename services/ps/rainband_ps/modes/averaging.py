@@ -16,7 +16,7 @@ from rainband_ps.decide.pacing import Pacing
 from rainband_ps.state.centre import BufferMean, Centre, Tensors, fill, named
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
-from rainband_ps.state.optimizer_state import UpdaterMean
+from rainband_ps.state.optimizer_state import OptimizerStateMean
 from rainband_ps.state.rule import Rule
 
 
@@ -28,17 +28,17 @@ class AveragingRule(Rule):
         self._mode = mode
         self._replicas = Mean(centre.weights)
         self._buffers = BufferMean(centre)
-        self._updater = UpdaterMean(centre.weights)
+        self._optimizer_state = OptimizerStateMean(centre.weights)
         self._velocity = centre.weights.wide_zeros() if mode.outer_momentum else None
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         self._replicas.add(accept, staged.flats[self.part], accept.samples)
         self._buffers.add(accept, staged)
-        self._updater.add(accept, staged)
+        self._optimizer_state.add(accept, staged)
 
     def update(self, update: Update) -> None:
         self._buffers.apply()
-        self._updater.apply()
+        self._optimizer_state.apply()
         rate, momentum = self._mode.outer_lr, self._mode.outer_momentum
         if rate == 1 and not momentum and self.part == wire.WEIGHTS:
             self._replicas.write_to(self.centre.master)
@@ -53,28 +53,28 @@ class AveragingRule(Rule):
 
     def release(self, session: int) -> None:
         self._replicas.release(session)
-        self._updater.release(session)
+        self._optimizer_state.release(session)
 
     def discard(self) -> None:
         self._replicas.clear()
         self._buffers.clear()
-        self._updater.clear()
+        self._optimizer_state.clear()
 
     def takes(self, part: str) -> bool:
         return part == self.part or (self._mode.save_updater and part.startswith(wire.STATE))
 
     def check(self, staged: Staged) -> None:
         super().check(staged)
-        self._updater.check(staged)
+        self._optimizer_state.check(staged)
 
     def published(self) -> dict[str, Flat | bytes]:
-        return self._updater.published()
+        return self._optimizer_state.published()
 
     def state(self) -> Tensors:
         velocity = named("velocity", self._velocity) if self._velocity else {}
-        return velocity | self._updater.state()
+        return velocity | self._optimizer_state.state()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         if self._velocity:
             fill("velocity", self._velocity, tensors)
-        self._updater.load(tensors)
+        self._optimizer_state.load(tensors)

@@ -11,18 +11,18 @@ from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.shard_pb2_grpc import ShardServiceStub
 from rainband_ps.decide import commits
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from rainband_ps.serve import messages
-from rainband_ps.serve.host import Caller, Host, Surroundings
+from rainband_ps.serve.host import Caller, ServerContext, ShardHost
 
 _CONNECT_SECONDS = 20.0
 
 
-class Follower(Host):
-    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
-        super().__init__(assignment, around)
+class Follower(ShardHost):
+    def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
+        super().__init__(assignment, context)
         self._leader = assignment.placement.addresses[0]
-        self._channel = open_channel(self._leader, around.security)
+        self._channel = open_channel(self._leader, context.security)
 
     def stage(self, caller: Caller, stage: pb.Stage) -> None:
         with self.lock:
@@ -38,7 +38,7 @@ class Follower(Host):
         caller.session = hello.session
         return pb.Reply()
 
-    def _begin(self, standing: Standing) -> None:
+    def _begin(self, position: RunPosition) -> None:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def _follow(self) -> None:

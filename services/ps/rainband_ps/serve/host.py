@@ -22,7 +22,7 @@ from rainband.tensors.flat import Flat, stream_file
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.state.inbox import Inbox
 from rainband_ps.state.publisher import Outgoing
@@ -37,7 +37,7 @@ _BYTES_PER_THREAD = 4 << 20
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ServerContext:
     coordinator: Address
     security: Security
     report_now: Callable[[], None]
@@ -52,14 +52,14 @@ class Caller:
     evaluations_seen: int = 0
 
 
-class Host(ABC):
+class ShardHost(ABC):
     shard: Shard
     """Set once the checkpoint has been read. It and all mutable state are under `lock`."""
 
-    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
+    def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         self.assignment = assignment
         self.generation = assignment.placement.generation
-        self.around = around
+        self.context = context
         blueprint = assignment.blueprint
         spec = RunSpec.from_json(assignment.spec_json)
         self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
@@ -70,7 +70,7 @@ class Host(ABC):
         self.failure: run_pb2.Failure | None = None
         self.log = log.bind(run=assignment.run_id, shard=assignment.shard, gen=self.generation)
         self._files = RunFiles(
-            around.coordinator, around.security, assignment.run_id, lambda: self.closed
+            context.coordinator, context.security, assignment.run_id, lambda: self.closed
         )
         self._background = ThreadPoolExecutor(1)
 
@@ -178,14 +178,14 @@ class Host(ABC):
         if self.failure is None:
             self.log.error("failed", reason=message)
             self.failure = run_pb2.Failure(message=message, fatal=fatal)
-            self.around.report_now()
+            self.context.report_now()
 
     @abstractmethod
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
         """Sets `caller.session`."""
 
     @abstractmethod
-    def _begin(self, standing: Standing) -> None:
+    def _begin(self, position: RunPosition) -> None:
         """Called under the lock, once the shard is restored."""
 
     def _into(self, caller: Caller, fetch: pb.Fetch) -> dict[str, Flat]:
@@ -199,10 +199,10 @@ class Host(ABC):
             shard = Shard(self.plan, assignment.blueprint, index, count)
             span = shard.centre.weights.span
             pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
-            tensors, standing = read_checkpoint(self._files, assignment.restore, pieces, index == 0)
+            tensors, position = read_checkpoint(self._files, assignment.restore, pieces, index == 0)
             shard.load(tensors)
             with self.lock:
                 self.shard, self.ready = shard, True
-                self._begin(standing)
+                self._begin(position)
                 self.lock.notify_all()
-            self.log.info("shard ready", bytes=span.size, frontier=standing.frontier)
+            self.log.info("shard ready", bytes=span.size, frontier=position.frontier)

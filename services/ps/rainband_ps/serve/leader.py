@@ -16,12 +16,12 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
 from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from rainband_ps.decide.turns import Verdict
 from rainband_ps.serve import messages
-from rainband_ps.serve.host import POLL_SECONDS, Caller, Host, Surroundings
+from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
 from rainband_ps.state.publisher import Outgoing
-from rainband_ps.state.restore import STANDING_KEY
+from rainband_ps.state.restore import POSITION_KEY
 
 T = TypeVar("T")
 
@@ -29,11 +29,11 @@ _POINTS_IN_DOUBT = 2_000
 """The newest points that were reported; they are sent again if the report may have been lost."""
 
 
-class Leader(Host):
+class Leader(ShardHost):
     _sequencer: Sequencer
 
-    def __init__(self, assignment: node_pb2.ShardAssignment, around: Surroundings) -> None:
-        super().__init__(assignment, around)
+    def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
+        super().__init__(assignment, context)
         others = range(1, len(assignment.placement.addresses))
         self._logs: dict[int, SimpleQueue[pb.FollowResponse | None]] = {
             shard: SimpleQueue() for shard in others
@@ -123,7 +123,7 @@ class Leader(Host):
         elif self.lock.acquire(timeout=POLL_SECONDS):
             try:
                 sequencer = self._sequencer
-                report.progress.CopyFrom(messages.encode_progress(self.plan, sequencer.standing()))
+                report.progress.CopyFrom(messages.encode_progress(self.plan, sequencer.position()))
                 report.points.extend(self._take_points(again=first))
                 report.reason = sequencer.reason(time.monotonic())
             finally:
@@ -136,9 +136,9 @@ class Leader(Host):
         self._flush()
         return pb.Reply(session=caller.session, commit=self._sequencer.log.length)
 
-    def _begin(self, standing: Standing) -> None:
+    def _begin(self, position: RunPosition) -> None:
         pacing, winds_up = self.shard.rule.pacing, self.assignment.blueprint.winds_up
-        self._sequencer = Sequencer(self.plan, pacing, standing, time.monotonic(), winds_up)
+        self._sequencer = Sequencer(self.plan, pacing, position, time.monotonic(), winds_up)
         self._obey()
 
     def _obey(self) -> None:
@@ -194,15 +194,15 @@ class Leader(Host):
         if isinstance(commit, commits.Measure):
             self._norms[0] = self.shard.rule.squared_norm()
         elif isinstance(commit, commits.Save):
-            cut = self._sequencer.saver.cuts.pop(self.shard.commit)
+            point = self._sequencer.saver.points.pop(self.shard.commit)
             part = node_pb2.CheckpointPart(
-                progress=messages.encode_progress(self.plan, cut.standing),
-                last=cut.last,
-                complete=cut.complete,
-                stopped=cut.stopped,
+                progress=messages.encode_progress(self.plan, point.position),
+                last=point.last,
+                complete=point.complete,
+                stopped=point.stopped,
                 points=self._points_since_last_save(),
             )
-            self.save(commit, part, {STANDING_KEY: json.dumps(dataclasses.asdict(cut.standing))})
+            self.save(commit, part, {POSITION_KEY: json.dumps(dataclasses.asdict(point.position))})
 
     def _points_since_last_save(self) -> list[run_pb2.Point]:
         """A checkpoint brings its points, since no rollback will compute them again."""

@@ -7,7 +7,7 @@ from rainband.job.plan import Plan
 from rainband.v1 import run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Commit
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
@@ -63,17 +63,17 @@ def encode_work(work: Work) -> pb.Work:
     )
 
 
-def encode_progress(plan: Plan, standing: Standing) -> run_pb2.Progress:
-    steps = plan.step_of(standing.frontier + len(standing.settled))
+def encode_progress(plan: Plan, position: RunPosition) -> run_pb2.Progress:
+    steps = plan.step_of(position.frontier + len(position.settled))
     return run_pb2.Progress(
         steps=steps,
         total_steps=plan.total_steps,
-        samples=standing.samples,
-        skipped=standing.skipped,
-        frontier=standing.frontier,
-        seconds=standing.seconds,
-        loss=standing.loss,
-        eval=standing.eval,
-        best_step=standing.best_step if standing.reverted else None,
+        samples=position.samples,
+        skipped=position.skipped,
+        frontier=position.frontier,
+        seconds=position.seconds,
+        loss=position.loss,
+        eval=position.eval,
+        best_step=position.best_step if position.reverted else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )

@@ -7,7 +7,7 @@ from rainband.errors import NotFoundError, StateError
 from rainband.v1 import node_pb2
 from rainband.v1.shard_pb2 import Hello
 from rainband_ps.serve.follower import Follower
-from rainband_ps.serve.host import Host, Surroundings
+from rainband_ps.serve.host import ServerContext, ShardHost
 from rainband_ps.serve.leader import Leader
 from rainband_ps.serve.metrics import Meter
 
@@ -18,9 +18,9 @@ _SWEEP_SECONDS = 0.3
 
 
 class Registry:
-    def __init__(self, around: Surroundings) -> None:
-        self._around = around
-        self._hosts: dict[str, Host] = {}
+    def __init__(self, context: ServerContext) -> None:
+        self._context = context
+        self._hosts: dict[str, ShardHost] = {}
         self._changed = threading.Condition()
 
     def obey(self, response: node_pb2.AttachResponse) -> None:
@@ -30,7 +30,7 @@ class Registry:
             if host and host.generation == assignment.placement.generation:
                 host.reassign(assignment)
             else:
-                host = (Follower if assignment.shard else Leader)(assignment, self._around)
+                host = (Follower if assignment.shard else Leader)(assignment, self._context)
                 host.start()
             hosts[assignment.run_id] = host
         with self._changed:
@@ -54,7 +54,7 @@ class Registry:
         with self._changed:
             return self._changed.wait_for(lambda: not self._hosts, timeout)
 
-    def find(self, hello: Hello) -> Host:
+    def find(self, hello: Hello) -> ShardHost:
         def arrived() -> bool:
             host = self._hosts.get(hello.run_id)
             return host is not None and host.generation >= hello.generation

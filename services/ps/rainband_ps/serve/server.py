@@ -15,7 +15,7 @@ from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER
 from rainband_ps.serve import metrics
-from rainband_ps.serve.host import Surroundings
+from rainband_ps.serve.host import ServerContext
 from rainband_ps.serve.registry import Registry
 from rainband_ps.serve.servicer import RequireToken, ShardServicer
 
@@ -38,7 +38,7 @@ class Server:
     ) -> None:
         keep_freed_memory()
         self._leaving = False
-        self._registry = Registry(Surroundings(coordinator, security, self._report_now))
+        self._registry = Registry(ServerContext(coordinator, security, self._report_now))
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_STREAMS),
             handlers=[ShardServicer(self._registry).handler()],

@@ -12,10 +12,10 @@ from rainband.errors import RainbandError, SpecError
 from rainband.rpc.channels import REFUSAL, is_admitted, status_of
 from rainband.security import Security
 from rainband.tensors import wire
-from rainband.tensors.shared_memory import Line, dial
+from rainband.tensors.shared_memory import Doorbell, dial
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.serve.follower import Follower
-from rainband_ps.serve.host import Caller, Host
+from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import Leader
 from rainband_ps.serve.registry import Registry
 from rainband_ps.state.inbox import Inbox
@@ -37,7 +37,7 @@ class ShardServicer:
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
 
     def Train(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller, host, line = Caller(context.is_active), None, None
+        caller, host, doorbell = Caller(context.is_active), None, None
         try:
             opening, _ = wire.decode(pb.TrainRequest, next(frames, b""))
             if not opening.HasField("hello"):
@@ -47,17 +47,17 @@ class ShardServicer:
                 raise SpecError(f"this is shard {host.assignment.shard} of the run")
             reply, inbox = host.greet(caller, opening.hello)
             yield from _frames(reply, None)
-            if line := (yield from _converse(host, caller, inbox, frames)):
-                context.add_callback(line.hang_up)
-                for frame in _converse(host, caller, inbox, line.frames()):
-                    line.send(frame)
+            if doorbell := (yield from _converse(host, caller, inbox, frames)):
+                context.add_callback(doorbell.hang_up)
+                for frame in _converse(host, caller, inbox, doorbell.frames()):
+                    doorbell.send(frame)
         except DecodeError:
             context.abort(*status_of(SpecError("the message is not a TrainRequest")))
         except RainbandError as error:
             context.abort(*status_of(error))
         finally:
-            if line is not None:
-                line.hang_up()
+            if doorbell is not None:
+                doorbell.hang_up()
             if host is not None:
                 host.leave(caller)
 
@@ -93,9 +93,9 @@ class RequireToken(grpc.ServerInterceptor):
 
 
 def _converse(
-    host: Host, caller: Caller, inbox: Inbox, frames: Iterator[bytes]
-) -> Generator[bytes, None, Line | None]:
-    """Answers requests until they end, or until they move to the line that is returned."""
+    host: ShardHost, caller: Caller, inbox: Inbox, frames: Iterator[bytes]
+) -> Generator[bytes, None, Doorbell | None]:
+    """Answers requests until they end, or until they move to the doorbell that is returned."""
     for request, data in map(partial(wire.decode, pb.TrainRequest), frames):
         match request.WhichOneof("kind"):
             case "chunk":
@@ -106,10 +106,10 @@ def _converse(
             case "share":
                 yield from _frames(pb.Reply(shared=inbox.share(request.share)), None)
             case "doorbell":
-                line = dial(request.doorbell)
-                yield from _frames(pb.Reply(server_pid=os.getpid() if line else 0), None)
-                if line:
-                    return line
+                doorbell = dial(request.doorbell)
+                yield from _frames(pb.Reply(server_pid=os.getpid() if doorbell else 0), None)
+                if doorbell:
+                    return doorbell
             case _:
                 for frame in _frames(*_answer(host, caller, request)):
                     host.meter.bytes_out += len(frame)
@@ -118,7 +118,7 @@ def _converse(
 
 
 def _answer(
-    host: Host, caller: Caller, request: pb.TrainRequest
+    host: ShardHost, caller: Caller, request: pb.TrainRequest
 ) -> tuple[pb.Reply, Outgoing | None]:
     kind = request.WhichOneof("kind")
     if kind == "turn" and isinstance(host, Leader):

@@ -1,4 +1,4 @@
-"""The mean of the replicas' optimizer state, which Deeplearning4j calls the updater.
+"""The mean of the replicas' optimizer state, which `save_updater` asks for.
 
 State with a value for each weight travels in planes that are sharded as the weights are. The
 rest, such as step counts, goes to shard 0 as named tensors: the extras.
@@ -19,7 +19,7 @@ from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
 
 
-class UpdaterMean:
+class OptimizerStateMean:
     def __init__(self, like: Flat) -> None:
         self._like = like
         self._planes: dict[str, Flat] = {}

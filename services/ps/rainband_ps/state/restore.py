@@ -12,10 +12,10 @@ from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.layout import Piece
 from rainband.tensors.tensorfile import WIDTHS, read_index
-from rainband_ps.decide.tally import Standing
+from rainband_ps.decide.tally import RunPosition
 from rainband_ps.state.centre import Tensors
 
-STANDING_KEY = "standing"
+POSITION_KEY = "standing"
 """In the metadata of shard 0's file."""
 
 
@@ -27,7 +27,7 @@ class Source(Protocol):
 
 def read_checkpoint(
     source: Source, files: Sequence[str], wanted: Sequence[Piece], is_first: bool
-) -> tuple[Tensors, Standing]:
+) -> tuple[Tensors, RunPosition]:
     """Each file holds consecutive pieces of `plane/name`; together they make up the tensor.
 
     A scalar, such as Adam's step, stands whole beside every piece. Buffers and extras are not
@@ -58,4 +58,4 @@ def read_checkpoint(
                 target = tensors[key][start - piece.first : stop - piece.first]
                 targets.append((entry.offset + (start - first) * width, bytes_of(target)))
         source.read_into(file, targets)
-    return tensors, Standing(**json.loads(indexes[0].metadata.get(STANDING_KEY, "{}")))
+    return tensors, RunPosition(**json.loads(indexes[0].metadata.get(POSITION_KEY, "{}")))

@@ -12,7 +12,7 @@ from rainband.tensors.shared_memory import Segment
 from rainband_worker.device.device import Arrival, Device
 
 
-class Parcel(Flat):
+class DeviceFlat(Flat):
     """`raw` is on the device, and `memory` on the host; on a CPU they are one and the same.
 
     With `shared`, the host's side lies where servers on this host can read and write it.

@@ -5,44 +5,44 @@ from collections.abc import Callable, Mapping
 
 from rainband.tensors import chunks, wire
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
 
 
 class Destination:
-    """`make` supplies a parcel for a part that `parcels` does not have yet."""
+    """`make` supplies the memory for a part that `flats` does not have yet."""
 
     def __init__(
-        self, parcels: Mapping[str, Parcel], make: Callable[[], Parcel] | None = None
+        self, flats: Mapping[str, DeviceFlat], make: Callable[[], DeviceFlat] | None = None
     ) -> None:
-        self.parcels = dict(parcels)
+        self.flats = dict(flats)
         self.extras: bytearray | None = None
         """Set by a pull that brought some."""
         self._make = make
         self._lock = threading.Lock()
 
-    def parcel(self, part: str) -> Parcel:
+    def flat(self, part: str) -> DeviceFlat:
         with self._lock:  # each shard's share is read by a thread of its own
-            if part not in self.parcels and self._make:
-                self.parcels[part] = self._make()
-            return self.parcels[part]
+            if part not in self.flats and self._make:
+                self.flats[part] = self._make()
+            return self.flats[part]
 
     def segments(self, stream: ShardStream) -> dict[str, str]:
         """By part, the memory that this server can write to itself."""
-        names = {part: stream.segment_for(parcel) for part, parcel in self.parcels.items()}
+        names = {part: stream.segment_for(flat) for part, flat in self.flats.items()}
         return {part: name for part, name in names.items() if name}
 
     def receive(self, stream: ShardStream, reply: pb.Reply, stopwatch: Stopwatch) -> None:
         """Reads the chunks that follow a reply."""
         if not reply.parts:
             return
-        device = self.parcel(wire.WEIGHTS).device
+        device = self.flat(wire.WEIGHTS).device
         with device.uploading():
             missing = 0
             for part in reply.parts:
                 if part.shared:
-                    self.parcel(part.name).upload(stream.span.start, part.size)
+                    self.flat(part.name).upload(stream.span.start, part.size)
                 else:
                     missing += part.size
                 if part.name == wire.EXTRAS:
@@ -57,12 +57,10 @@ class Destination:
         if self.extras is not None and chunk.part == wire.EXTRAS:
             self.extras += data
             return
-        parcel, start = (
-            self.parcel(chunk.part),
+        flat, start = (
+            self.flat(chunk.part),
             0 if chunk.part in wire.UNCUT else stream.span.start,
         )
-        chunks.unpack(
-            chunk, data, parcel, start, parcel.device.kernels.decoders, parcel.device.carry
-        )
+        chunks.unpack(chunk, data, flat, start, flat.device.kernels.decoders, flat.device.carry)
         if not chunk.codec:
-            parcel.upload(start + chunk.offset, len(data))
+            flat.upload(start + chunk.offset, len(data))

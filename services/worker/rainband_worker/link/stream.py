@@ -13,9 +13,9 @@ from rainband.rpc.channels import error_of, open_channel
 from rainband.security import Security
 from rainband.tensors import wire
 from rainband.tensors.layout import Span
-from rainband.tensors.shared_memory import Line, Listener
+from rainband.tensors.shared_memory import Doorbell, Listener
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 
 
 class SessionLost(Exception):
@@ -38,22 +38,22 @@ class ShardStream:
         train = self._channel.stream_stream(wire.TRAIN_METHOD)  # with no serializers: raw frames
         self._call = train(self._frames())
         self._incoming: Iterator[bytes] = self._call
-        self._line: Line | None = None
+        self._doorbell: Doorbell | None = None
 
     @property
     def shares_memory(self) -> bool:
         return any(self._segments.values())
 
-    def segment_for(self, parcel: Parcel) -> str:
-        """The name under which the server has mapped the parcel; empty if it could not."""
-        if parcel.segment is None:
+    def segment_for(self, flat: DeviceFlat) -> str:
+        """The name under which the server has mapped that memory; empty if it could not."""
+        if flat.segment is None:
             return ""
-        offer = parcel.segment.offer
+        offer = flat.segment.offer
         if offer.name not in self._segments:
             self.send(pb.TrainRequest(share=offer))
             self._segments[offer.name] = self.read_reply().shared
             if list(self._segments.values()) == [True]:
-                self._open_line()
+                self._open_doorbell()
         return offer.name if self._segments[offer.name] else ""
 
     def send(self, request: pb.TrainRequest) -> None:
@@ -61,11 +61,11 @@ class ShardStream:
 
     def send_frames(self, frames: Iterable[bytes]) -> None:
         """Never raises. On the gRPC stream, another thread takes them one by one."""
-        if self._line is None:
+        if self._doorbell is None:
             self._outbox.put(frames)
             return
         for frame in frames:
-            self._line.send(frame)
+            self._doorbell.send(frame)
         self.last_traffic = time.monotonic()
 
     def read_reply(self) -> pb.Reply:
@@ -84,20 +84,21 @@ class ShardStream:
     def close(self) -> None:
         """May be called from any thread; a read that is waiting raises SessionLost."""
         self._outbox.put(None)
-        if self._line is not None:
-            self._line.hang_up()
+        if self._doorbell is not None:
+            self._doorbell.hang_up()
         self._call.cancel()
         self._channel.close()
 
-    def _open_line(self) -> None:
+    def _open_doorbell(self) -> None:
         with closing(Listener()) as listener:
             self.send(pb.TrainRequest(doorbell=listener.offer))
             if server := self.read_reply().server_pid:
-                self._line = line = listener.accept(server)
-                self._incoming = chain(line.frames(), self._call)  # which says why the line ended
-                self._call.add_callback(line.hang_up)
+                self._doorbell = doorbell = listener.accept(server)
+                # The stream's status then says why the doorbell hung up.
+                self._incoming = chain(doorbell.frames(), self._call)
+                self._call.add_callback(doorbell.hang_up)
                 if not self._call.is_active():
-                    line.hang_up()
+                    doorbell.hang_up()
 
     def _frames(self) -> Iterator[bytes]:
         for frames in iter(self._outbox.get, None):

@@ -13,7 +13,7 @@ from rainband.tensors.codecs import Bf16, Codec
 from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.device import Arrival
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.device.kernels import Change
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
@@ -45,21 +45,21 @@ class _Route:
     """How one part gets to each shard."""
 
     def __init__(
-        self, streams: Sequence[ShardStream], parcel: Parcel, codec: Codec | None, computed: bool
+        self, streams: Sequence[ShardStream], flat: DeviceFlat, codec: Codec | None, computed: bool
     ) -> None:
-        self.parcel = parcel
-        self.segments = [stream.segment_for(parcel) for stream in streams]
+        self.flat = flat
+        self.segments = [stream.segment_for(flat) for stream in streams]
         # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
         by_shard = [
             [_Slot(stream, bucket, bool(segment)) for bucket in buckets(stream.span, codec)]
             for stream, segment in zip(streams, self.segments, strict=True)
-            if computed or parcel.device.staged or not segment
+            if computed or flat.device.staged or not segment
         ]
         # In turn, so that every server's link is busy from the start.
         self.slots = [slot for slot in chain(*zip_longest(*by_shard)) if slot]
-        self.slots_of: list[list[int]] = [[] for _ in parcel.span.pieces]
-        first_byte = parcel.raw.data_ptr()
-        extents = [(p.data_ptr() - first_byte, p.nbytes) for p in parcel.pieces]
+        self.slots_of: list[list[int]] = [[] for _ in flat.span.pieces]
+        first_byte = flat.raw.data_ptr()
+        extents = [(p.data_ptr() - first_byte, p.nbytes) for p in flat.pieces]
         for number, slot in enumerate(self.slots):
             low = slot.stream.span.start + slot.bucket.offset
             for index, (start, size) in enumerate(extents):
@@ -89,18 +89,18 @@ class Uplink:
         """What compression has held back so far."""
         return self._routes[part].residual if part in self._routes else None
 
-    def offer(self, part: str, parcel: Parcel, parameter: int) -> None:
+    def offer(self, part: str, flat: DeviceFlat, parameter: int) -> None:
         """One parameter's bytes are final, while the backward pass goes on with the others."""
-        route = self._begin(part, parcel, computed=False)
+        route = self._begin(part, flat, computed=False)
         for number in route.slots_of[parameter]:
             route.waiting[number] -= 1
             if not route.waiting[number]:
                 self._send(part, route, number, None)
 
-    def send(self, part: str, value: Parcel | bytes, source: Difference | None = None) -> None:
+    def send(self, part: str, value: DeviceFlat | bytes, source: Difference | None = None) -> None:
         """Whatever of it has not gone yet. It must not change until the turn is over.
 
-        With a source, the parcel is only the room for the bytes that travel unencoded.
+        With a source, the flat is only the room for the bytes that travel unencoded.
         """
         if isinstance(value, bytes) or part in wire.UNCUT:
             data = value if isinstance(value, bytes) else value.download(0, value.span.size)()
@@ -134,10 +134,10 @@ class Uplink:
         self._begun.clear()
         return parts
 
-    def _begin(self, part: str, parcel: Parcel, computed: bool) -> _Route:
+    def _begin(self, part: str, flat: DeviceFlat, computed: bool) -> _Route:
         if part not in self._routes:
             codec = Bf16() if self._codec and part.startswith(wire.STATE) else self._codec
-            self._routes[part] = _Route(self._streams, parcel, codec, computed)
+            self._routes[part] = _Route(self._streams, flat, codec, computed)
         route = self._routes[part]
         if part not in self._begun:
             self._begun.add(part)
@@ -146,20 +146,20 @@ class Uplink:
 
     def _send(self, part: str, route: _Route, number: int, source: Difference | None) -> None:
         del route.waiting[number]
-        slot, parcel, device = route.slots[number], route.parcel, route.parcel.device
+        slot, flat, device = route.slots[number], route.flat, route.flat.device
         bucket = slot.bucket
         change = Change(slot.of(source.centre), source.alpha, source.moves) if source else None
         if bucket.codec is None:
             if source and change:
-                device.kernels.change(slot.of(source.replica), change, slot.of(parcel))
-            arrival = parcel.download(slot.stream.span.start + bucket.offset, bucket.size)
+                device.kernels.change(slot.of(source.replica), change, slot.of(flat))
+            arrival = flat.download(slot.stream.span.start + bucket.offset, bucket.size)
         else:
             with self._stopwatch.timing("encoding"):
                 # State is a value and not a sum of changes, so it has no error to feed back.
                 if route.residual is None and not part.startswith(wire.STATE):
-                    route.residual = Flat(parcel.span, torch.zeros_like(parcel.raw))
+                    route.residual = Flat(flat.span, torch.zeros_like(flat.raw))
                 residual = slot.of(route.residual) if route.residual else None
-                values = slot.of(source.replica if source else parcel)
+                values = slot.of(source.replica if source else flat)
                 arrival = device.download(
                     device.kernels.encode(bucket.codec, values, residual, change)
                 )

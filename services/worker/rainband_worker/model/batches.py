@@ -17,14 +17,14 @@ from rainband_worker.model.loaders import Loaders
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.seeds import derive, seed_all
 
-Pieces = list[tuple[Any, int]]
-"""A batch as one piece, or as its micro-batches, each with its count of samples."""
+MicroBatches = list[tuple[Any, int]]
+"""A batch's micro-batches, each with its count of samples. Usually there is just one."""
 
 
 class Batches:
     def __init__(self, file: ModelFile, spec: RunSpec) -> None:
         self._seed, self._shuffle = spec.seed, spec.shuffle
-        self._piece_size = spec.micro_batch_size or spec.batch_size
+        self._micro_size = spec.micro_batch_size or spec.batch_size
         self._collate = file.optional("collate", "samples")
         self._train = self._open(file, "train_data", file.required("train_data"))
         eval_data = file.optional("eval_data")
@@ -42,12 +42,12 @@ class Batches:
         self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
         self._ahead: dict[int, Any] = {}
 
-    def take(self, batch: int, following: Sequence[int]) -> Pieces:
+    def take(self, batch: int, following: Sequence[int]) -> MicroBatches:
         """A training batch, with the random state set for computing on it."""
         if self._loaders:
             wanted = [batch, *following[: self._depth]]
             self._ahead = {b: self._ahead.get(b) or self._loaders.start(b) for b in wanted}
-            loaded: Pieces = self._loaders.finish(self._ahead.pop(batch))
+            loaded: MicroBatches = self._loaders.finish(self._ahead.pop(batch))
         else:
             loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
         seed_all(derive(self._seed, "compute", batch))
@@ -60,7 +60,7 @@ class Batches:
             if batches and batches[0] not in self._ahead:
                 self._ahead[batches[0]] = self._load(batches[0])
 
-    def take_eval(self, batch: int) -> Pieces:
+    def take_eval(self, batch: int) -> MicroBatches:
         seed_all(derive(self._seed, "eval", batch))
         positions = self.plan.eval_positions(batch)
         return self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
@@ -90,7 +90,7 @@ class Batches:
         # Unlike torch's and NumPy's newer generators, this one is the same in every release.
         return np.random.RandomState(seed).permutation(len(self._train))
 
-    def _load(self, batch: int) -> Pieces:
+    def _load(self, batch: int) -> MicroBatches:
         positions = self.plan.positions(batch)
         if self._shuffle:
             indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
@@ -98,24 +98,26 @@ class Batches:
             indices = np.arange(positions.start, positions.stop)
         return self._fetch(self._train, indices, derive(self._seed, "load", batch))
 
-    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> Pieces:
-        cuts = [slice(at, at + self._piece_size) for at in range(0, len(indices), self._piece_size)]
+    def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> MicroBatches:
+        slices = [
+            slice(at, at + self._micro_size) for at in range(0, len(indices), self._micro_size)
+        ]
         if type(dataset) is TensorDataset and self._collate is None:
-            shares = [torch.from_numpy(indices[cut]) for cut in cuts]
+            shares = [torch.from_numpy(indices[own]) for own in slices]
             return [
                 ([t.index_select(0, rows.to(t.device)) for t in dataset.tensors], len(rows))
                 for rows in shares
             ]
         if seed is not None:
             seed_all(seed)
-        collate, pieces = self._collate or _collate, []
-        for share in (indices[cut].tolist() for cut in cuts):
+        collate, micro_batches = self._collate or _collate, []
+        for share in (indices[own].tolist() for own in slices):
             if getattr(dataset, "__getitems__", None):
                 samples = dataset.__getitems__(share)
             else:
                 samples = [dataset[index] for index in share]
-            pieces.append((collate(samples), len(share)))
-        return pieces
+            micro_batches.append((collate(samples), len(share)))
+        return micro_batches
 
 
 def _collate(samples: Any) -> Any:

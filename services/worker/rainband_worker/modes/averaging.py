@@ -16,8 +16,8 @@ from rainband_worker.modes.replica import Replica
 
 class AveragingExchange(ReplicaExchange):
     def __init__(self, mode: Averaging, compressed: bool, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver, centre=replica.new_parcel() if compressed else None)
-        self._change = replica.new_parcel() if compressed else None
+        super().__init__(replica, solver, centre=replica.new_flat() if compressed else None)
+        self._change = replica.new_flat() if compressed else None
         self._save_updater = mode.save_updater
 
     def ask(self, scores: Sequence[pb.Score] = ()) -> None:
@@ -35,7 +35,7 @@ class AveragingExchange(ReplicaExchange):
                 change = Difference(self.replica.weights, self.centre)
                 push = self.send(wire.CHANGE, self._change, change)
             if self._save_updater and not push.diverged:
-                for part, value in self.updater.parts().items():
+                for part, value in self.optimizer_state.parts().items():
                     self.session.uplink.send(part, value)
         self._restart(pb.Turn(push=push, want=want))
 
@@ -47,4 +47,4 @@ class AveragingExchange(ReplicaExchange):
         if not self.pull(turn).parts:  # the centre is as we have it, but not its state
             self.session.forget_weights()
             self.pull(pb.Turn())
-        self.updater.adopt()
+        self.optimizer_state.adopt()

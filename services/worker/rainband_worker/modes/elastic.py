@@ -30,10 +30,10 @@ from rainband_worker.modes.replica import Replica
 
 class ElasticExchange(ReplicaExchange):
     def __init__(self, mode: Elastic, sparse: bool, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver, centre=replica.new_parcel())
+        super().__init__(replica, solver, centre=replica.new_flat())
         self._alpha, self._is_sparse = mode.alpha, sparse
         self._may_overlap = mode.overlap
-        self._change = replica.new_parcel()
+        self._change = replica.new_flat()
         self._has_trained = False
         self._background = ThreadPoolExecutor(1)
         self._pulling: Future[pb.Reply] | None = None
@@ -43,7 +43,7 @@ class ElasticExchange(ReplicaExchange):
     def join(self, session: Session) -> None:
         self.settle()  # the old session is closed by now
         super().join(session)
-        self.updater.reset()
+        self.optimizer_state.reset()
         self._has_trained, self._pulling, self._pushing = False, None, None
 
     def settle(self) -> None:
@@ -80,7 +80,7 @@ class ElasticExchange(ReplicaExchange):
             push.keep_leases = True
             self._pushing = self._background.submit(session.turn, pb.Turn(push=push))
         elif session.turn(pb.Turn(push=push, want=want)).verdict != pb.VERDICT_ACCEPTED:
-            self.updater.reset()
+            self.optimizer_state.reset()
             self.pull(pb.Turn())
 
     @property

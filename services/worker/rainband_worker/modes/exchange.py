@@ -12,14 +12,14 @@ from rainband.errors import ModelError
 from rainband.tensors import wire
 from rainband.tensors.optimizers import ELEMENT_WISE, GroupValues
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.results import Result, read_results
 from rainband_worker.link.session import Session
 from rainband_worker.link.uplink import Difference
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.gradient import Gradient
-from rainband_worker.modes.optimizer_state import Updater
+from rainband_worker.modes.optimizer_state import OptimizerState
 from rainband_worker.modes.replica import Replica
 
 
@@ -28,13 +28,13 @@ class Exchange(ABC):
 
     session: Session
 
-    def __init__(self, replica: Replica, solver: Solver, centre: Parcel | None = None) -> None:
+    def __init__(self, replica: Replica, solver: Solver, centre: DeviceFlat | None = None) -> None:
         self.replica = replica
         self.solver = solver
         self.centre = centre or replica.weights
         """Where pulled weights go."""
         self.destination = Destination(
-            {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_parcel
+            {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_flat
         )
         self.values: list[GroupValues] = []
         self.results: list[Result] = []
@@ -75,11 +75,11 @@ class Exchange(ABC):
         self.replica.load_buffers(self.replica.served_buffers)
         return reply
 
-    def send(self, part: str, parcel: Parcel, source: Difference | None = None) -> pb.Push:
+    def send(self, part: str, flat: DeviceFlat, source: Difference | None = None) -> pb.Push:
         """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
         uplink, kernels = self.session.uplink, self.replica.device.kernels
-        uplink.send(part, parcel, source)
-        checked = source.replica if source else parcel
+        uplink.send(part, flat, source)
+        checked = source.replica if source else flat
         results, self.results = self.results, []
         squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
         batches, square = read_results(results, list(squares))
@@ -97,7 +97,7 @@ class GradientExchange(Exchange):
     """Pushes gradients, for the optimizer on the servers."""
 
     def __init__(self, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver, replica.new_parcel() if replica.pulls_changes else None)
+        super().__init__(replica, solver, replica.new_flat() if replica.pulls_changes else None)
         for optimizer in solver.optimizers:
             name = type(optimizer).__name__
             if name not in ELEMENT_WISE or type(optimizer) is not getattr(torch.optim, name):
@@ -116,7 +116,7 @@ class GradientExchange(Exchange):
 
     def expect_backward(self) -> None:
         if not self.session.leased and self.session.uplink.has_sent(wire.GRADIENT):
-            offer = partial(self.session.uplink.offer, wire.GRADIENT, self.gradient.parcel)
+            offer = partial(self.session.uplink.offer, wire.GRADIENT, self.gradient.flat)
             self.gradient.finish_early(offer)
 
     def send_gradient(self) -> pb.Push:
@@ -125,7 +125,7 @@ class GradientExchange(Exchange):
             tables.collect()
             if self.gradient.reopened:
                 self.session.uplink.withdraw()
-            push = self.send(wire.GRADIENT, self.gradient.parcel)
+            push = self.send(wire.GRADIENT, self.gradient.flat)
             if tables.parameters and not push.diverged:
                 for shard, rows in enumerate(tables.encode(self.session.shards)):
                     self.session.uplink.send_blob(wire.ROWS, shard, rows)
@@ -136,9 +136,9 @@ class GradientExchange(Exchange):
 class ReplicaExchange(Exchange):
     """Trains the replica with an optimizer of its own."""
 
-    def __init__(self, replica: Replica, solver: Solver, centre: Parcel | None) -> None:
+    def __init__(self, replica: Replica, solver: Solver, centre: DeviceFlat | None) -> None:
         super().__init__(replica, solver, centre)
-        self.updater = Updater(replica, solver, self.destination)
+        self.optimizer_state = OptimizerState(replica, solver, self.destination)
 
     def absorb(self, result: Result) -> None:
         super().absorb(result)

@@ -13,11 +13,11 @@ from rainband_worker.modes.replica import Replica
 class Gradient:
     def __init__(self, replica: Replica) -> None:
         self._parameters = replica.parameters
-        self.parcel = replica.new_parcel()
+        self.flat = replica.new_flat()
         self._kernels = replica.device.kernels
         self.momentum: Callable[[int], Momentum | None] = lambda index: None
         """By parameter: what to apply to its whole gradient before it is pushed."""
-        self._views = replica.views(self.parcel)
+        self._views = replica.views(self.flat)
         self._present = bytearray(len(self._views))
         """For each parameter, whether its view holds a gradient."""
         self._finished: set[int] = set()

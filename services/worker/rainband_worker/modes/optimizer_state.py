@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rainband.tensors import wire
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.replica import Replica
@@ -21,7 +21,7 @@ from rainband_worker.modes.replica import Replica
 _NUMBERS = {"bool": (bool, torch.bool), "int": (int, torch.int64), "float": (float, torch.float64)}
 
 
-class Updater:
+class OptimizerState:
     def __init__(self, replica: Replica, solver: Solver, pulled: Destination) -> None:
         self._replica, self._pulled = replica, pulled
         owners = {
@@ -40,7 +40,7 @@ class Updater:
             state.clear()
             state.update(initial)
 
-    def parts(self) -> dict[str, Parcel | bytes]:
+    def parts(self) -> dict[str, DeviceFlat | bytes]:
         extras: dict[str, Tensor] = {}
         users: dict[str, list[int]] = {}
         states = self._states()
@@ -58,12 +58,12 @@ class Updater:
                     users.setdefault(key, [0] * len(states))[index] = 1
                 else:
                     extras[f"{index}/tensor/{key}"] = value.detach().cpu().clone().contiguous()
-        parts: dict[str, Parcel | bytes] = {}
+        parts: dict[str, DeviceFlat | bytes] = {}
         for key, used in users.items():
-            parcel, views = self._plane(key)
+            flat, views = self._plane(key)
             for view in (view for view, uses in zip(views, used, strict=True) if not uses):
                 view.zero_()
-            parts[wire.STATE + key] = parcel
+            parts[wire.STATE + key] = flat
             extras[f"has/{key}"] = torch.tensor(used, dtype=torch.uint8)
         return parts | ({wire.EXTRAS: safetensors.torch.save(extras)} if extras else {})
 
@@ -97,8 +97,8 @@ class Updater:
         pairs = zip(self._owners, self._replica.parameters, strict=True)
         return [optimizer.state[parameter] for optimizer, parameter in pairs]
 
-    def _plane(self, key: str) -> tuple[Parcel, list[Tensor]]:
-        parcel = self._pulled.parcel(wire.STATE + key)
+    def _plane(self, key: str) -> tuple[DeviceFlat, list[Tensor]]:
+        flat = self._pulled.flat(wire.STATE + key)
         if key not in self._views:
-            self._views[key] = self._replica.views(parcel)
-        return parcel, self._views[key]
+            self._views[key] = self._replica.views(flat)
+        return flat, self._views[key]

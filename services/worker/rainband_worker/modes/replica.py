@@ -13,7 +13,7 @@ from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
 from rainband.v1.run_pb2 import Blueprint
 from rainband_worker.device.device import Device
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.model.inventory import Inventory
 from rainband_worker.modes.tables import Tables
 
@@ -32,14 +32,14 @@ class Replica:
         self._shared = spec.transport == "auto" and spec.compression == "none"
         self.pulls_changes = pull_codec(spec) is not None
         """A pull then adds to the last one, which must have been kept as it came."""
-        self._parcels: list[Parcel] = []
+        self._flats: list[DeviceFlat] = []
         self.module = module
         self.parameters = list(inventory.parameters.values())
         self.tables = Tables(module, list(inventory.tables.values()), blueprint.tables)
         self.trained = [*self.parameters, *self.tables.parameters]
         self._dormant = inventory.dormant
         self.layout = Layout(blueprint.parameters)
-        self.weights = self.new_parcel()
+        self.weights = self.new_flat()
         """The parameters are views of it, so a pull lands in the model without a copy."""
         self._live_on(self.weights)
         for layer in module.modules():
@@ -49,17 +49,17 @@ class Replica:
         paths = (name.rpartition(".") for name in inventory.buffers)
         self._buffer_slots = [(module.get_submodule(path), name) for path, _, name in paths]
         self.buffer_span = Layout(blueprint.buffers).whole
-        self.served_buffers = Parcel(self.buffer_span, device)
+        self.served_buffers = DeviceFlat(self.buffer_span, device)
         """The servers' buffers, as of the last pull."""
-        self._own_buffers = Parcel(self.buffer_span, device)
+        self._own_buffers = DeviceFlat(self.buffer_span, device)
 
-    def new_parcel(self) -> Parcel:
-        self._parcels.append(Parcel(self.layout.whole, self.device, self._shared))
-        return self._parcels[-1]
+    def new_flat(self) -> DeviceFlat:
+        self._flats.append(DeviceFlat(self.layout.whole, self.device, self._shared))
+        return self._flats[-1]
 
     def shut_out_servers(self) -> None:
-        for parcel in self._parcels:
-            parcel.shut_out_servers()
+        for flat in self._flats:
+            flat.shut_out_servers()
 
     def views(self, flat: Flat) -> list[Tensor]:
         """A view for each parameter, in its shape."""
@@ -77,7 +77,7 @@ class Replica:
                     "with requires_grad=True, and freeze it for a while in the loop or a hook"
                 )
 
-    def changed_buffers(self) -> Parcel | None:
+    def changed_buffers(self) -> DeviceFlat | None:
         """The module's buffers, unless they are the servers' own."""
         if not self._buffer_slots:
             return None
@@ -112,7 +112,7 @@ class Replica:
             parameter.data = view
 
     @torch.no_grad()
-    def _gather_buffers(self) -> Parcel:
+    def _gather_buffers(self) -> DeviceFlat:
         for (module, name), view in zip(self._buffer_slots, self._own_buffers.pieces, strict=True):
             buffer = getattr(module, name)
             if buffer.numel() != view.numel():

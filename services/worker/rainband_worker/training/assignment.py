@@ -38,8 +38,8 @@ class Dismissed(BaseException):
     """The trainer is to exit. Not an Exception, so that the user's own loop lets it pass."""
 
 
-class Orders:
-    """Also closes the session when the orders make it pointless, which ends any wait on it."""
+class AssignmentFeed:
+    """Also closes the session when the assignment makes it pointless, which ends any wait on it."""
 
     def __init__(self, control: Connection) -> None:
         self._control = control

@@ -13,7 +13,7 @@ from rainband_worker.link.session import Session
 from rainband_worker.link.stream import SessionLost
 from rainband_worker.model.batches import Batches
 from rainband_worker.modes.exchange import Exchange
-from rainband_worker.training.assignment import Dismissed, Orders
+from rainband_worker.training.assignment import AssignmentFeed, Dismissed
 from rainband_worker.training.evaluator import Evaluator
 from rainband_worker.training.membership import Membership
 
@@ -25,11 +25,11 @@ class Driver:
         batches: Batches,
         evaluator: Evaluator,
         membership: Membership,
-        orders: Orders,
+        feed: AssignmentFeed,
     ) -> None:
         self.exchange, self.plan = exchange, batches.plan
         self._batches, self._evaluator = batches, evaluator
-        self._membership, self._orders = membership, orders
+        self._membership, self._feed = membership, feed
         self._session: Session | None = None
         self._threads = torch.get_num_threads()
         self._rate = 0.0
@@ -41,7 +41,7 @@ class Driver:
         self.on_evaluation: Callable[[Mapping[str, float], int], None] = lambda values, step: None
 
     def next_batch(self) -> list[tuple[Any, int]] | None:
-        """Its pieces, each with its count of samples. None when the generation has no more."""
+        """None when the generation has no more."""
         if (session := self._await_batch()) is None:
             return None
         self.batch = session.leased.popleft()
@@ -59,7 +59,7 @@ class Driver:
         exchange = self.exchange
         with self._surviving():
             exchange.absorb(Result(self.batch, loss, weight, self._rate))
-            if self._orders.leaving:
+            if self._feed.leaving:
                 exchange.hand_in(pb.WANT_UNSPECIFIED)
                 raise Dismissed
             if not exchange.session.leased:
@@ -114,10 +114,10 @@ class Driver:
 
     def _await_batch(self) -> Session | None:
         while not self.is_done:
-            if self._orders.leaving and not self.exchange.results:
+            if self._feed.leaving and not self.exchange.results:
                 self.exchange.settle()
                 raise Dismissed
-            if (threads := self._orders.current.threads) != self._threads:
+            if (threads := self._feed.current.threads) != self._threads:
                 self._threads = threads
                 torch.set_num_threads(threads)
             with self._surviving():

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.device.flat import Parcel
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import Batches
@@ -16,14 +16,14 @@ class Evaluator:
     def __init__(self, replica: Replica, batches: Batches, objective: Objective) -> None:
         self._replica, self._batches, self._objective = replica, batches, objective
         self._snapshot = Destination(
-            {wire.BUFFERS: Parcel(replica.buffer_span, replica.device)}, replica.new_parcel
+            {wire.BUFFERS: DeviceFlat(replica.buffer_span, replica.device)}, replica.new_flat
         )
         self._held: tuple[Session, int] | None = None
 
     def score(self, session: Session) -> list[pb.Score]:
         """Does the session's lease of evaluation batches."""
         snapshot, scores = session.work.snapshot, []
-        weights, buffers = map(self._snapshot.parcel, (wire.WEIGHTS, wire.BUFFERS))
+        weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
         if self._held != (session, snapshot):
             self._held = None
             if not session.pull_snapshot(snapshot, self._snapshot):
@@ -32,18 +32,18 @@ class Evaluator:
         replica = self._replica
         with replica.evaluating(weights, buffers) as model, replica.tables.at(snapshot):
             for batch in session.leased:
-                pieces = [
-                    self._objective.score(model, replica.device.place(piece), samples)
-                    for piece, samples in self._batches.take_eval(batch)
+                scored = [
+                    self._objective.score(model, replica.device.place(micro_batch), samples)
+                    for micro_batch, samples in self._batches.take_eval(batch)
                 ]
-                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(pieces)))
+                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(scored)))
         return scores
 
 
-def _combine(pieces: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
+def _combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
     means: defaultdict[str, pb.WeightedMean] = defaultdict(pb.WeightedMean)
-    for piece in pieces:
-        for name, (mean, weight) in piece.items():
+    for micro_batch in scored:
+        for name, (mean, weight) in micro_batch.items():
             if weight:
                 total = means[name]
                 total.weight += weight

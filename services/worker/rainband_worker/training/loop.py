@@ -14,7 +14,7 @@ from rainband_worker.link.results import Number
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective import Objective, is_zero, weight_of
 from rainband_worker.training.driver import Driver
-from rainband_worker.training.micro_batches import Pieces
+from rainband_worker.training.micro_batches import MicroBatchSum
 
 _ONCE = "run.step(loss) must be called once for each batch of run.batches()"
 
@@ -23,15 +23,15 @@ class _NoResult(BaseException):
     """Skips the code after a loop, which would take a paused or stale model for the result."""
 
 
-class Run:
+class TrainingRun:
     """`rainband.hooks.TrainingRun` documents what a model file may use of it."""
 
     def __init__(self, driver: Driver, hooks: Sequence[Hook], own_loop: bool) -> None:
         self._driver, self._hooks, self._own_loop = driver, hooks, own_loop
         self._replica, self._plan = driver.exchange.replica, driver.plan
-        self._pieces = Pieces(self._replica.trained)
+        self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
-        """The piece that awaits its step, and its count of samples."""
+        """The micro-batch that awaits its step, and its count of samples."""
         self._whole = self._last = True
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
         driver.on_evaluation = self._evaluated
@@ -65,10 +65,10 @@ class Run:
     def batches(self) -> Iterator[Any]:
         if self._open or not self._last:
             raise ModelError(_ONCE)
-        while pieces := self._driver.next_batch():
-            for number, (piece, samples) in enumerate(pieces, start=1):
-                self._whole, self._last = len(pieces) == 1, number == len(pieces)
-                batch = self._replica.device.place(piece)
+        while micro_batches := self._driver.next_batch():
+            for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
+                self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
+                batch = self._replica.device.place(micro_batch)
                 for hook in self._hooks:
                     replacement = hook.before_batch(batch, self.model)
                     batch = batch if replacement is None else replacement
@@ -89,10 +89,10 @@ class Run:
             self._replica.check_frozen()
         mean, total = _number("loss", loss), weight_of(weight, samples)
         if not self._whole:
-            self._pieces.add(mean, total)
+            self._sum.add(mean, total)
             if not self._last:
                 return
-            mean, total = self._pieces.finish()
+            mean, total = self._sum.finish()
         if is_zero(total):  # a mean over nothing, which is usually NaN
             self._replica.clear_gradients()
         if self._driver.finish_batch(mean, total):
@@ -108,13 +108,13 @@ class Run:
             self._driver.exchange.expect_backward()
         loss.backward()
 
-    def drive(self, loop: Callable[["Run"], object]) -> None:
+    def drive(self, loop: Callable[["TrainingRun"], object]) -> None:
         """Runs the loop until this generation is over."""
         with suppress(_NoResult):
             loop(self)
         if not self._driver.is_done:
             self._open, self._last = None, True
-            self._pieces.finish()
+            self._sum.finish()
             self._driver.stop_run()
 
     def _evaluated(self, values: Mapping[str, float], step: int) -> None:
@@ -122,7 +122,7 @@ class Run:
             hook.after_eval(values, step)
 
 
-def built_in_loop(objective: Objective, run: Run) -> None:
+def built_in_loop(objective: Objective, run: TrainingRun) -> None:
     for batch in run.batches():
         loss, weight = objective.loss(run.model, batch)
         if not is_zero(weight_of(weight, 1)):

@@ -8,7 +8,7 @@ from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
 from rainband_worker.link.session import Session
 from rainband_worker.link.stream import SessionLost
-from rainband_worker.training.assignment import Orders
+from rainband_worker.training.assignment import AssignmentFeed
 
 _UNREACHABLE_SECONDS = 30.0
 """The coordinator replaces a dead server well within this; after it, the fault is our link's."""
@@ -16,9 +16,9 @@ _UNREACHABLE_SECONDS = 30.0
 
 class Membership:
     def __init__(
-        self, orders: Orders, layout: Layout, spec: RunSpec, security: Security, name: str
+        self, feed: AssignmentFeed, layout: Layout, spec: RunSpec, security: Security, name: str
     ) -> None:
-        self._orders, self._layout, self._security, self._name = orders, layout, security, name
+        self._feed, self._layout, self._security, self._name = feed, layout, security, name
         self._spec = spec
         self._session: Session | None = None
 
@@ -26,13 +26,13 @@ class Membership:
         """Waits for a placement, and for its shards to answer."""
         failing: tuple[int, float] | None = None
         while True:
-            self._orders.wait(lambda assignment: assignment.HasField("placement"))
-            assignment = self._orders.current
+            self._feed.wait(lambda assignment: assignment.HasField("placement"))
+            assignment = self._feed.current
             generation = assignment.placement.generation
             if not generation:
                 continue
             self._session = Session(assignment.placement, self._layout, self._spec, self._security)
-            self._orders.watch(self._session)
+            self._feed.watch(self._session)
             try:
                 self._session.open(assignment.run_id, assignment.seat, self._name)
                 return self._session
@@ -58,4 +58,4 @@ class Membership:
     def await_change(self, timeout: float | None = None) -> None:
         """Waits for the run to move on from the last session's generation."""
         generation = self._session.generation if self._session else 0
-        self._orders.wait(lambda now: now.placement.generation != generation, timeout)
+        self._feed.wait(lambda now: now.placement.generation != generation, timeout)

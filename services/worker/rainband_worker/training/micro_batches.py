@@ -1,4 +1,4 @@
-"""Adds up the pieces of a batch that is computed a little at a time."""
+"""Adds up the micro-batches of a batch that is computed a little at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from rainband_worker.link.results import Number
 from rainband_worker.model.objective import is_zero
 
 
-class Pieces:
-    """Each piece's backward pass is of its own mean, so its gradient is weighted afterwards."""
+class MicroBatchSum:
+    """Each backward pass is of its own mean, so its gradient is weighted afterwards."""
 
     def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
         self._parameters = parameters

@@ -29,22 +29,22 @@ from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.assignment import SETTINGS, Dismissed, Orders, Settings
+from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
-from rainband_worker.training.loop import Run, build_hooks, built_in_loop
+from rainband_worker.training.loop import TrainingRun, build_hooks, built_in_loop
 from rainband_worker.training.membership import Membership
 
 
 def run_trainer(control: Connection) -> None:
     """Trains until dismissed, and tells the agent how it ended."""
     settings = SETTINGS.validate_json(control.recv_bytes())
-    orders = Orders(control)
-    signal.signal(signal.SIGTERM, orders.leave)
-    orders.start()
+    feed = AssignmentFeed(control)
+    signal.signal(signal.SIGTERM, feed.leave)
+    feed.start()
     outcome = node_pb2.TrainerExit()
     try:
-        Trainer(settings, orders).train()
+        Trainer(settings, feed).train()
     except Dismissed:
         pass
     except RainbandError as error:
@@ -63,10 +63,10 @@ def run_trainer(control: Connection) -> None:
 
 
 class Trainer:
-    def __init__(self, settings: Settings, orders: Orders) -> None:
-        self._settings, self._orders = settings, orders
-        self._spec = spec = RunSpec.from_json(orders.current.spec_json)
-        torch.set_num_threads(orders.current.threads)
+    def __init__(self, settings: Settings, feed: AssignmentFeed) -> None:
+        self._settings, self._feed = settings, feed
+        self._spec = spec = RunSpec.from_json(feed.current.spec_json)
+        torch.set_num_threads(feed.current.threads)
         seed_all(spec.seed)
         self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
         self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
@@ -80,7 +80,7 @@ class Trainer:
         self._own_loop = self._file.optional("train_loop", "run")
         self._hooks = build_hooks(self._file)
         self._files = RunFiles(
-            settings.coordinator, settings.security, orders.current.run_id, lambda: orders.leaving
+            settings.coordinator, settings.security, feed.current.run_id, lambda: feed.leaving
         )
 
     def train(self) -> NoReturn:
@@ -90,10 +90,10 @@ class Trainer:
         evaluator = Evaluator(replica, self._batches, self._objective)
         settings = self._settings
         membership = Membership(
-            self._orders, replica.layout, self._spec, settings.security, settings.name
+            self._feed, replica.layout, self._spec, settings.security, settings.name
         )
-        driver = Driver(exchange, self._batches, evaluator, membership, self._orders)
-        run = Run(driver, self._hooks, own_loop=self._own_loop is not None)
+        driver = Driver(exchange, self._batches, evaluator, membership, self._feed)
+        run = TrainingRun(driver, self._hooks, own_loop=self._own_loop is not None)
         try:
             while True:
                 run.drive(self._own_loop or partial(built_in_loop, self._objective))
@@ -125,9 +125,9 @@ class Trainer:
 
     def _prepare(self) -> Exchange:
         """One worker founds the run with the model as it built it; the others adopt that."""
-        orders = self._orders
-        orders.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
-        founding = not orders.current.HasField("blueprint")
+        feed = self._feed
+        feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
+        founding = not feed.current.HasField("blueprint")
         if founding and self._spec.weights:
             name = PurePath(self._spec.weights).name
             load_starting_weights(self._model, self._files.read("weights"), name)
@@ -139,7 +139,7 @@ class Trainer:
         exchange = make_exchange(self._batches.plan, replica, self._solver)
         if founding:
             self._found(own, origin)
-        blueprint = orders.current.blueprint
+        blueprint = feed.current.blueprint
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
         if own.frozen_checksum != blueprint.frozen_checksum:
@@ -147,11 +147,11 @@ class Trainer:
         return exchange
 
     def _found(self, blueprint: run_pb2.Blueprint, origin: dict[str, Tensor]) -> None:
-        header = node_pb2.Founding(seat=self._orders.current.seat, blueprint=blueprint)
+        header = node_pb2.Founding(seat=self._feed.current.seat, blueprint=blueprint)
         chunks = partial(stream_file, origin, {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
             self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
-        self._orders.wait(lambda assignment: assignment.HasField("blueprint"))
+        self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
 
     @torch.no_grad()
     def _adopt_frozen(self) -> None:
