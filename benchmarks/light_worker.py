@@ -10,6 +10,7 @@ import torch
 import rainband
 from rainband.node.attachment import Attachment, RunFiles
 from rainband.node.machine import describe_node
+from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.tensors import wire
@@ -57,7 +58,7 @@ class LightWorker:
         with self._changed:
             self._changed.wait_for(lambda: self._assignment.HasField("placement"))
         assignment = self._assignment
-        layout = Layout(assignment.blueprint.parameters)
+        layout = Layout(decode.blueprint(assignment.blueprint).parameters)
         self._gradient = DeviceFlat(layout.whole, Device())
         self._into = Destination({wire.WEIGHTS: DeviceFlat(layout.whole, Device())})
         spec = rainband.RunSpec.from_json(assignment.spec_json)

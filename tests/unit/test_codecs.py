@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors import chunks, wire
 from rainband.tensors.codecs import Bf16, Int8, TopK
 from rainband.tensors.flat import Flat, bytes_of
 from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
-from rainband.v1.run_pb2 import TensorSpec
 from rainband_ps.state.mirror import Mirror
 
 CODECS = [Bf16(), Int8(), TopK(0.1)]

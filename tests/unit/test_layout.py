@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import DTYPES, Flat, bytes_of
 from rainband.tensors.layout import CUT_ALIGNMENT, TENSOR_ALIGNMENT, Layout
 from rainband.tensors.tensorfile import WIDTHS
-from rainband.v1.run_pb2 import TensorSpec
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

@@ -1,9 +1,10 @@
-"""Turns messages into records, so that protobuf types reach no user; and points back again."""
+"""Turns messages into records, so that protobuf types go no further; and points back again."""
 
 import json
 from collections.abc import Iterable
 from typing import Any
 
+from rainband.job.blueprint import Blueprint, OptimizerSpec, ParameterGroup, TensorSpec
 from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
@@ -104,6 +105,21 @@ def node(message: control_pb2.Node) -> Node:
         run_names=tuple(message.run_names),
         drained=message.drained,
     )
+
+
+def blueprint(message: run_pb2.Blueprint) -> Blueprint:
+    fields = {field.name: value for field, value in message.ListFields()}
+    for kind in ("parameters", "buffers", "tables"):
+        fields[kind] = tuple(
+            TensorSpec(t.name, t.dtype, tuple(t.shape)) for t in fields.get(kind, ())
+        )
+    fields["optimizers"] = tuple(map(_optimizer, message.optimizers))
+    return Blueprint(**fields | {"aliases": dict(message.aliases)})
+
+
+def _optimizer(message: run_pb2.OptimizerSpec) -> OptimizerSpec:
+    groups = (ParameterGroup(tuple(g.parameters), g.values_json) for g in message.groups)
+    return OptimizerSpec(message.name, tuple(groups))
 
 
 def _stats(stats: run_pb2.RunStats) -> RunStats:

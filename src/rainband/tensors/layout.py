@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors.tensorfile import WIDTHS
-from rainband.v1.run_pb2 import TensorSpec
 
 # Both are multiples of every vector width. So a kernel treats an element the same way wherever
 # the cuts fall, which keeps a deterministic run's bits independent of the number of shards.

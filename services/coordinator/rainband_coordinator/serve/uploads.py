@@ -58,7 +58,7 @@ def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
 
 
 def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, draft: Draft) -> None:
-    run, blueprint = life.run, founding.blueprint
+    run, blueprint = life.run, decode.blueprint(founding.blueprint)
     plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
     spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
     origin = Origin(
@@ -66,7 +66,7 @@ def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, dra
         sha256=draft.sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
-    write_small(coordinator.folder.blueprint(run.id), blueprint.SerializeToString())
+    write_small(coordinator.folder.blueprint(run.id), founding.blueprint.SerializeToString())
     draft.keep(coordinator.folder.file(run.id, "origin"))
     life.found(origin, plan.total_steps, spec.to_json())
     life.tell("notice", plan.describe())

@@ -1,7 +1,7 @@
 """Each mode's update rule: what a shard does with the pushes that shard 0 accepts."""
 
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
-from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.modes.averaging import AveragingRule
 from rainband_ps.modes.downpour import DownpourRule
 from rainband_ps.modes.elastic import ElasticRule

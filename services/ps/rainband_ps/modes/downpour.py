@@ -4,10 +4,10 @@ Dean et al., "Large Scale Distributed Deep Networks", 2012. Damping is the worke
 reaches the servers as the group values of each push.
 """
 
+from rainband.job.blueprint import Blueprint
 from rainband.spec import Downpour
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
-from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.state.centre import Centre

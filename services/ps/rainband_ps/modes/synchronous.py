@@ -2,10 +2,10 @@
 
 import torch
 
+from rainband.job.blueprint import Blueprint
 from rainband.spec import Solver, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.layout import CUT_ALIGNMENT
-from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.state.centre import BufferMean, Centre

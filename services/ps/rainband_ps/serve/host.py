@@ -15,6 +15,7 @@ import torch
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
 from rainband.job.plan import Plan
 from rainband.node.attachment import RunFiles
+from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.spec import RunSpec
@@ -60,7 +61,7 @@ class ShardHost(ABC):
         self.assignment = assignment
         self.generation = assignment.placement.generation
         self.context = context
-        blueprint = assignment.blueprint
+        self.blueprint = blueprint = decode.blueprint(assignment.blueprint)
         spec = RunSpec.from_json(assignment.spec_json)
         self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
         self.lock = threading.Condition()
@@ -196,7 +197,7 @@ class ShardHost(ABC):
         assignment = self.assignment
         with self.failing("restoring a checkpoint"):
             index, count = assignment.shard, len(assignment.placement.addresses)
-            shard = Shard(self.plan, assignment.blueprint, index, count)
+            shard = Shard(self.plan, self.blueprint, index, count)
             span = shard.centre.weights.span
             pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
             tensors, position = read_checkpoint(self._files, assignment.restore, pieces, index == 0)

@@ -137,7 +137,7 @@ class Leader(ShardHost):
         return pb.Reply(session=caller.session, commit=self._sequencer.log.length)
 
     def _begin(self, position: RunPosition) -> None:
-        pacing, winds_up = self.shard.rule.pacing, self.assignment.blueprint.winds_up
+        pacing, winds_up = self.shard.rule.pacing, self.blueprint.winds_up
         self._sequencer = Sequencer(self.plan, pacing, position, time.monotonic(), winds_up)
         self._obey()
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import OptimizerSpec
 from rainband.tensors.flat import Vector
 from rainband.tensors.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
-from rainband.v1.run_pb2 import OptimizerSpec
 from rainband_ps.state.centre import Tensors
 from rainband_ps.state.table import Table
 

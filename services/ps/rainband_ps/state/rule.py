@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import Blueprint
 from rainband.tensors.flat import Flat
-from rainband.v1.run_pb2 import Blueprint
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.turns import Push

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from rainband.errors import RainbandError, SpecError, StateError
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.layout import Layout, Span
-from rainband.v1.run_pb2 import Blueprint
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.decide import commits
 from rainband_ps.modes import make_rule

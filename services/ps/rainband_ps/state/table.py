@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import DTYPES
 from rainband.tensors.layout import Piece, rows_of
 from rainband.tensors.rows import decode_rows
-from rainband.v1.run_pb2 import TensorSpec
 from rainband_ps.decide.commits import Accept
 from rainband_ps.state.inbox import Staged
 

@@ -2,15 +2,17 @@
 
 import json
 import zlib
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband.job.blueprint import Blueprint, OptimizerSpec, ParameterGroup, TensorSpec
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPE_NAMES, bytes_of
-from rainband.v1 import run_pb2
 from rainband_worker.model.solver import Solver
 
 _TRAINABLE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -50,34 +52,32 @@ class Inventory:
             raise ModelError("the optimizer must train the model's own parameters, and only those")
         self._check_parameters()
 
-    def blueprint(self, plan: Plan, solver: Solver) -> run_pb2.Blueprint:
+    def blueprint(self, plan: Plan, solver: Solver, winds_up: bool) -> Blueprint:
         trained = self.parameters | self.tables
         numbers = {id(parameter): index for index, parameter in enumerate(trained.values())}
         values = iter(solver.base_values)
-        optimizers = [
-            run_pb2.OptimizerSpec(
-                name=type(optimizer).__name__,
-                groups=[
-                    run_pb2.ParameterGroup(
-                        parameters=[numbers[id(p)] for p in group["params"] if id(p) in numbers],
-                        values_json=json.dumps(next(values)),
-                    )
-                    for group in optimizer.param_groups
-                ],
-            )
-            for optimizer in solver.optimizers
-        ]
-        return run_pb2.Blueprint(
-            parameters=[describe(name, tensor) for name, tensor in self.parameters.items()],
-            buffers=[describe(name, tensor) for name, tensor in self.buffers.items()],
-            tables=[describe(name, tensor) for name, tensor in self.tables.items()],
-            optimizers=optimizers,
+
+        def group_of(group: dict[str, Any]) -> ParameterGroup:
+            own = tuple(numbers[id(p)] for p in group["params"] if id(p) in numbers)
+            return ParameterGroup(own, json.dumps(next(values)))
+
+        return Blueprint(
+            parameters=_describe(self.parameters),
+            buffers=_describe(self.buffers),
+            tables=_describe(self.tables),
+            optimizers=tuple(
+                OptimizerSpec(
+                    type(optimizer).__name__, tuple(map(group_of, optimizer.param_groups))
+                )
+                for optimizer in solver.optimizers
+            ),
             train_samples=plan.train_samples,
             eval_samples=plan.eval_samples,
             frozen_checksum=self._frozen_checksum(),
             aliases=self.aliases,
             own_optimizer=solver.own_optimizer,
             own_scheduler=solver.own_scheduler,
+            winds_up=winds_up,
         )
 
     def origin(self) -> dict[str, Tensor]:
@@ -109,11 +109,11 @@ class Inventory:
                 )
 
 
-def describe(name: str, tensor: Tensor) -> run_pb2.TensorSpec:
-    return run_pb2.TensorSpec(name=name, dtype=DTYPE_NAMES[tensor.dtype], shape=tensor.shape)
+def _describe(tensors: Mapping[str, Tensor]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec(k, DTYPE_NAMES[v.dtype], tuple(v.shape)) for k, v in tensors.items())
 
 
-def difference(own: run_pb2.Blueprint, run: run_pb2.Blueprint) -> str | None:
+def difference(own: Blueprint, run: Blueprint) -> str | None:
     """How this worker's model or data differs from the founder's, if it does."""
     for data in ("train", "eval"):
         here, there = (getattr(blueprint, f"{data}_samples") for blueprint in (own, run))

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband.job.blueprint import Blueprint
 from rainband.spec import RunSpec
 from rainband.tensors.codecs import pull_codec
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
-from rainband.v1.run_pb2 import Blueprint
 from rainband_worker.device.device import Device
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.model.inventory import Inventory

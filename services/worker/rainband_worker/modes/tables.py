@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from rainband.errors import ModelError
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import bytes_of, tensor_of
 from rainband.tensors.layout import rows_of
 from rainband.tensors.rows import encode_rows
 from rainband.v1 import shard_pb2 as pb
-from rainband.v1.run_pb2 import TensorSpec
 from rainband_worker.link.session import Session
 from rainband_worker.link.stream import SessionLost
 

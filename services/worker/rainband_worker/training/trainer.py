@@ -3,6 +3,7 @@
 import re
 import signal
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import PurePath
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
+from rainband.job.blueprint import Blueprint
 from rainband.node.attachment import RunFiles
+from rainband.rpc import decode
 from rainband.spec import RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import bytes_of, stream_file
@@ -131,22 +134,23 @@ class Trainer:
         if founding and self._spec.weights:
             name = PurePath(self._spec.weights).name
             load_starting_weights(self._model, self._files.read("weights"), name)
-        own = self._inventory.blueprint(self._batches.plan, self._solver)
-        own.winds_up = bool(self._own_loop or self._hooks)
+        winds_up = bool(self._own_loop or self._hooks)
+        own = self._inventory.blueprint(self._batches.plan, self._solver, winds_up)
         origin = self._inventory.origin()  # first, since a replica starts from zeros
         # Before founding, so that what the mode cannot train is refused here and not by a server.
         replica = Replica(self._model, self._inventory, own, self._spec, self._device)
         exchange = make_exchange(self._batches.plan, replica, self._solver)
         if founding:
             self._found(own, origin)
-        blueprint = feed.current.blueprint
+        blueprint = decode.blueprint(feed.current.blueprint)
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
         if own.frozen_checksum != blueprint.frozen_checksum:
             self._adopt_frozen()
         return exchange
 
-    def _found(self, blueprint: run_pb2.Blueprint, origin: dict[str, Tensor]) -> None:
+    def _found(self, own: Blueprint, origin: dict[str, Tensor]) -> None:
+        blueprint = run_pb2.Blueprint(**asdict(own))
         header = node_pb2.Founding(seat=self._feed.current.seat, blueprint=blueprint)
         chunks = partial(stream_file, origin, {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
