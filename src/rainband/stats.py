@@ -73,12 +73,11 @@ def _sentence(share: float, cause: str, remedy: str) -> str:
 
 
 def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -> tuple[str, str]:
+    from rainband.spec.modes import MODES, Averaging  # which `--help` need not wait for
+
     mode, compressed = spec["mode"], spec["compression"] != "none"
     fully_synchronous = (mode["type"], mode.get("sync_freq")) == ("synchronous", 1)
-    rarer = {
-        "synchronous": "raise batch_size, or use mode averaging",
-        "downpour": "raise mode.n_push and mode.n_fetch",
-    }.get(mode["type"], "raise mode.sync_freq")
+    rarer = MODES.get(mode["type"], Averaging).fewer_exchanges  # a newer coordinator has more
     if activity == "data":
         return "loading data", "raise loader_workers"
     if activity == "encoding":

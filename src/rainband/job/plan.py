@@ -4,12 +4,8 @@ Batches are numbered from 0 across the whole run. Everything here is a function 
 the size of the data alone, so every process works it out for itself and gets the same answer.
 """
 
-from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.spec import RunSpec
 from rainband.text.words import counted
-
-AUTO_ELASTIC_PERIOD = 8
-AUTO_ELASTIC_BETA = 0.9
-"""EASGD's beta. An automatic alpha is this divided by the live workers."""
 
 
 class Plan:
@@ -24,12 +20,7 @@ class Plan:
         limits = [spec.max_steps, spec.epochs and spec.epochs * self.steps_per_epoch]
         self.total_steps = min(filter(None, limits), default=self.steps_per_epoch)
         self.total_batches = self.first_batch(self.total_steps)
-        self.mode = self._effective_mode()
-
-    @property
-    def sends_gradients(self) -> bool:
-        """Otherwise workers train replicas, and send weights."""
-        return isinstance(self.mode, Synchronous | Downpour)
+        self.mode = spec.mode.resolved(self.steps_per_epoch)
 
     def first_batch(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)
@@ -56,35 +47,7 @@ class Plan:
         start = batch * self.spec.batch_size
         return range(start, min(start + self.spec.batch_size, self.eval_samples))
 
-    def _effective_mode(self) -> Mode:
-        """The algorithm that the spec's mode comes down to, with its period settled."""
-        match mode := self.spec.mode:
-            case Synchronous(sync_freq=0):
-                return Downpour()
-            case Synchronous(sync_freq=epochs) if epochs > 1:
-                return Averaging(sync_freq=epochs * self.steps_per_epoch)
-            case Elastic() | Averaging():
-                period = min(mode.sync_freq or AUTO_ELASTIC_PERIOD, self.steps_per_epoch)
-                return mode.model_copy(update={"sync_freq": period})
-        return mode
-
     def describe(self) -> str:
         """The size of the run and the values that were chosen for it, in a line."""
-        match mode := self.mode:
-            case Elastic():
-                alpha = mode.alpha or f"{AUTO_ELASTIC_BETA} / live workers"
-                period = counted(mode.sync_freq, "batch", "es")
-                how = f"elastic, alpha {alpha}, an exchange every {period}"
-            case Averaging():
-                how = f"replicas averaged every {counted(mode.sync_freq, 'step')}"
-            case Downpour():
-                how = f"downpour, damping {mode.damping}"
-            case _:
-                how = "synchronous"
         size = f"{self.spec.workers} × {self.spec.batch_size}"
-        return f"{counted(self.total_steps, 'step')} of {size} samples; {how}"
-
-
-def has_barriers(mode: Mode) -> bool:
-    """Whether all workers wait while the servers update."""
-    return isinstance(mode, Averaging) or (isinstance(mode, Synchronous) and mode.sync_freq > 0)
+        return f"{counted(self.total_steps, 'step')} of {size} samples; {self.mode.describe()}"

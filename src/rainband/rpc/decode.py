@@ -114,7 +114,8 @@ def blueprint(message: run_pb2.Blueprint) -> Blueprint:
             TensorSpec(t.name, t.dtype, tuple(t.shape)) for t in fields.get(kind, ())
         )
     fields["optimizers"] = tuple(map(_optimizer, message.optimizers))
-    return Blueprint(**fields | {"aliases": dict(message.aliases)})
+    fields["aliases"] = dict(message.aliases)
+    return Blueprint(**fields)
 
 
 def _optimizer(message: run_pb2.OptimizerSpec) -> OptimizerSpec:

@@ -1,7 +1,12 @@
-"""The four ways in which workers combine what they learn, and the keys of each."""
+"""The ways in which workers combine what they learn: the keys of each, and what follows from them.
 
+A new mode is a class here, added to `Mode`, and a file in each of `rainband_ps.modes` and
+`rainband_worker.modes`, added to that package's table.
+"""
+
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field
 
@@ -9,12 +14,35 @@ from rainband.spec import messages
 from rainband.spec.messages import Problem, fold
 from rainband.spec.scalars import Flag, Number, Whole, choose, one_of
 from rainband.spec.section import Section, respell
+from rainband.text.words import counted
+
+AUTO_ELASTIC_PERIOD = 8
+AUTO_ELASTIC_BETA = 0.9
+"""EASGD's beta. An automatic alpha is this divided by the live workers."""
 
 _ALIASES = {"sync": "synchronous", "async": "downpour"}
 
 
 class _ModeSection(Section):
     prefix: ClassVar[str] = "mode"
+
+    sends_gradients: ClassVar[bool] = False
+    """Otherwise workers train replicas, and send weights."""
+    fewer_exchanges: ClassVar[str] = "raise mode.sync_freq"
+    """The advice for a run that spends its time exchanging."""
+
+    @property
+    def has_barriers(self) -> bool:
+        """Whether all workers wait while the servers update."""
+        return False
+
+    @abstractmethod
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        """The algorithm that the keys come down to, with its period settled."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Of a resolved mode: the values that were chosen, in a phrase."""
 
     @classmethod
     def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
@@ -47,6 +75,21 @@ class Synchronous(_ModeSection):
         description="Give the same bits whichever worker computes which batch, on like hardware.",
     )
 
+    sends_gradients: ClassVar[bool] = True
+    fewer_exchanges: ClassVar[str] = "raise batch_size, or use mode averaging"
+
+    @property
+    def has_barriers(self) -> bool:
+        return self.sync_freq > 0
+
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        if self.sync_freq > 1:
+            return Averaging(sync_freq=self.sync_freq * steps_per_epoch)
+        return self if self.sync_freq else Downpour()
+
+    def describe(self) -> str:
+        return "synchronous"
+
     def _conflicts(self) -> Iterator[Problem]:
         if self.deterministic and self.sync_freq != 1:
             advice = f"that needs mode.sync_freq 1, not {self.sync_freq}"
@@ -69,6 +112,15 @@ class Downpour(_ModeSection):
         description="auto adapts the optimizer to stale gradients; none applies it as given.",
     )
 
+    sends_gradients: ClassVar[bool] = True
+    fewer_exchanges: ClassVar[str] = "raise mode.n_push and mode.n_fetch"
+
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        return self
+
+    def describe(self) -> str:
+        return f"downpour, damping {self.damping}"
+
 
 class Elastic(_ModeSection):
     """EASGD: each worker's replica and the centre pull on each other (Zhang et al., 2015)."""
@@ -88,6 +140,14 @@ class Elastic(_ModeSection):
         default=True, description="Over a network, go on training while an exchange is in transit."
     )
 
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        period = min(self.sync_freq or AUTO_ELASTIC_PERIOD, steps_per_epoch)
+        return self.model_copy(update={"sync_freq": period})
+
+    def describe(self) -> str:
+        alpha = self.alpha or f"{AUTO_ELASTIC_BETA} / live workers"
+        return f"elastic, alpha {alpha}, an exchange every {counted(self.sync_freq, 'batch', 'es')}"
+
 
 class Averaging(_ModeSection):
     """Local SGD: replicas train alone, then take their sample-weighted mean at a barrier."""
@@ -104,15 +164,20 @@ class Averaging(_ModeSection):
         default=0.0, ge=0, lt=1, description="Nesterov momentum on the replicas' mean change."
     )
 
+    @property
+    def has_barriers(self) -> bool:
+        return True
+
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        return self.model_copy(update={"sync_freq": min(self.sync_freq, steps_per_epoch)})
+
+    def describe(self) -> str:
+        return f"replicas averaged every {counted(self.sync_freq, 'step')}"
+
 
 Mode = Synchronous | Downpour | Elastic | Averaging
 
-MODES: dict[str, type[Mode]] = {
-    "synchronous": Synchronous,
-    "downpour": Downpour,
-    "elastic": Elastic,
-    "averaging": Averaging,
-}
+MODES: dict[str, type[Mode]] = {mode.model_fields["type"].default: mode for mode in get_args(Mode)}
 MODE_KEYS = tuple(dict.fromkeys(key for mode in MODES.values() for key in mode.model_fields))
 
 

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from rainband.job.plan import has_barriers
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
@@ -41,7 +40,7 @@ def assignments(
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use.
-            computing = 0 if has_barriers(run.spec.mode) else trainers[node.cpu_pool]
+            computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
             assignment = responses[node.id].shards.add(
                 run_id=run.id,
                 shard=index,

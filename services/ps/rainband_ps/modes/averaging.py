@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from rainband.spec import Averaging
+from rainband.job.blueprint import Blueprint
+from rainband.spec import Averaging, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband_ps.decide.commits import Accept, Update
@@ -21,10 +22,12 @@ from rainband_ps.state.rule import Rule
 
 
 class AveragingRule(Rule):
-    def __init__(self, mode: Averaging, compressed: bool, centre: Centre) -> None:
+    def __init__(
+        self, mode: Averaging, spec: RunSpec, blueprint: Blueprint, centre: Centre
+    ) -> None:
         super().__init__(centre)
         self.pacing = Pacing(round_steps=mode.sync_freq, lease=None)
-        self.part = wire.CHANGE if compressed else wire.WEIGHTS
+        self.part = wire.WEIGHTS if spec.compression == "none" else wire.CHANGE
         self._mode = mode
         self._replicas = Mean(centre.weights)
         self._buffers = BufferMean(centre)

@@ -5,7 +5,7 @@ reaches the servers as the group values of each push.
 """
 
 from rainband.job.blueprint import Blueprint
-from rainband.spec import Downpour
+from rainband.spec import Downpour, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
 from rainband_ps.decide.commits import Accept, Update
@@ -18,7 +18,7 @@ from rainband_ps.state.rule import GradientRule
 class DownpourRule(GradientRule):
     part = wire.GRADIENT
 
-    def __init__(self, mode: Downpour, blueprint: Blueprint, centre: Centre) -> None:
+    def __init__(self, mode: Downpour, spec: RunSpec, blueprint: Blueprint, centre: Centre) -> None:
         super().__init__(blueprint, centre)
         self.pacing = Pacing(round_steps=None, lease=mode.n_push, max_staleness=mode.max_staleness)
         self._widened = None if centre.weights.is_wide else centre.weights.wide_zeros()

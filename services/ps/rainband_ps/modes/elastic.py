@@ -3,7 +3,8 @@
 Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, algorithm 1.
 """
 
-from rainband.spec import Elastic
+from rainband.job.blueprint import Blueprint
+from rainband.spec import Elastic, RunSpec
 from rainband.tensors import wire
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Pacing
@@ -15,7 +16,7 @@ from rainband_ps.state.rule import Rule
 class ElasticRule(Rule):
     part = wire.CHANGE
 
-    def __init__(self, mode: Elastic, centre: Centre) -> None:
+    def __init__(self, mode: Elastic, spec: RunSpec, blueprint: Blueprint, centre: Centre) -> None:
         super().__init__(centre)
         # Exchanges that overlap all start from the same centre. While their alphas add up to
         # 1 at most, it cannot overshoot the replicas. An automatic alpha always satisfies that.

@@ -3,7 +3,7 @@
 import torch
 
 from rainband.job.blueprint import Blueprint
-from rainband.spec import Solver, Synchronous
+from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband_ps.decide.commits import Accept, Update
@@ -20,12 +20,12 @@ class SynchronousRule(GradientRule):
     part = wire.GRADIENT
 
     def __init__(
-        self, mode: Synchronous, solver: Solver, blueprint: Blueprint, centre: Centre
+        self, mode: Synchronous, spec: RunSpec, blueprint: Blueprint, centre: Centre
     ) -> None:
         super().__init__(blueprint, centre)
-        clips = solver.clip_norm is not None
+        clips = spec.solver.clip_norm is not None
         self.pacing = Pacing(round_steps=1, lease=1, all_or_nothing=True, measures_norm=clips)
-        self._solver = solver
+        self._solver = spec.solver
         self._deterministic = mode.deterministic
         self._gradient = Mean(centre.weights, ordered=mode.deterministic)
         self._buffers = BufferMean(centre)

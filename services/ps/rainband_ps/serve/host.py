@@ -24,6 +24,7 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
 from rainband_ps.decide.tally import RunPosition
+from rainband_ps.modes import make_rule
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.state.inbox import Inbox
 from rainband_ps.state.publisher import Outgoing
@@ -197,7 +198,7 @@ class ShardHost(ABC):
         assignment = self.assignment
         with self.failing("restoring a checkpoint"):
             index, count = assignment.shard, len(assignment.placement.addresses)
-            shard = Shard(self.plan, self.blueprint, index, count)
+            shard = Shard(self.plan, self.blueprint, index, count, make_rule)
             span = shard.centre.weights.span
             pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
             tensors, position = read_checkpoint(self._files, assignment.restore, pieces, index == 0)

@@ -1,6 +1,6 @@
 """One shard of one run: the state that the commit log drives."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from torch import Tensor
 
@@ -11,17 +11,24 @@ from rainband.tensors import wire
 from rainband.tensors.layout import Layout, Span
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.decide import commits
-from rainband_ps.modes import make_rule
 from rainband_ps.state.centre import Best, Centre, Tensors
 from rainband_ps.state.inbox import Inbox, Staged
 from rainband_ps.state.publisher import Publisher
+from rainband_ps.state.rule import Rule
 from rainband_ps.state.table import Table
 
 
 class Shard:
     """Not thread-safe, except that each session may write to its own inbox at any time."""
 
-    def __init__(self, plan: Plan, blueprint: Blueprint, index: int, count: int) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        blueprint: Blueprint,
+        index: int,
+        count: int,
+        make_rule: Callable[[Plan, Blueprint, Centre], Rule],
+    ) -> None:
         self.layout = Layout(blueprint.parameters)
         self._is_first = index == 0
         buffers = Layout(blueprint.buffers if self._is_first else [])

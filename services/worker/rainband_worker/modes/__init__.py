@@ -1,5 +1,8 @@
 """Each mode's worker half: what to do with a batch's gradient, and what to push and pull."""
 
+from collections.abc import Callable
+from typing import Any
+
 from rainband.job.plan import Plan
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.averaging import AveragingExchange
@@ -9,14 +12,13 @@ from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
 from rainband_worker.modes.synchronous import SynchronousExchange
 
+EXCHANGES: dict[str, Callable[[Any, Plan, Replica, Solver], Exchange]] = {
+    "synchronous": SynchronousExchange,
+    "downpour": DownpourExchange,
+    "elastic": ElasticExchange,
+    "averaging": AveragingExchange,
+}
+
 
 def make_exchange(plan: Plan, replica: Replica, solver: Solver) -> Exchange:
-    match (mode := plan.mode).type:
-        case "synchronous":
-            return SynchronousExchange(replica, solver)
-        case "downpour":
-            return DownpourExchange(mode, plan, replica, solver)
-        case "elastic":
-            return ElasticExchange(mode, plan.spec.compression == "topk", replica, solver)
-        case "averaging":
-            return AveragingExchange(mode, plan.spec.compression != "none", replica, solver)
+    return EXCHANGES[plan.mode.type](plan.mode, plan, replica, solver)

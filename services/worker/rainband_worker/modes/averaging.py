@@ -5,6 +5,7 @@ Compressed, it pushes the replica's change instead, which is small enough to sur
 
 from collections.abc import Sequence
 
+from rainband.job.plan import Plan
 from rainband.spec import Averaging
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
@@ -15,7 +16,8 @@ from rainband_worker.modes.replica import Replica
 
 
 class AveragingExchange(ReplicaExchange):
-    def __init__(self, mode: Averaging, compressed: bool, replica: Replica, solver: Solver) -> None:
+    def __init__(self, mode: Averaging, plan: Plan, replica: Replica, solver: Solver) -> None:
+        compressed = plan.spec.compression != "none"
         super().__init__(replica, solver, centre=replica.new_flat() if compressed else None)
         self._change = replica.new_flat() if compressed else None
         self._save_updater = mode.save_updater

@@ -13,8 +13,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from rainband.errors import StateError
-from rainband.job.plan import AUTO_ELASTIC_BETA
+from rainband.job.plan import Plan
 from rainband.spec import Elastic
+from rainband.spec.modes import AUTO_ELASTIC_BETA
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband.tensors.optimizers import GroupValues
@@ -29,9 +30,9 @@ from rainband_worker.modes.replica import Replica
 
 
 class ElasticExchange(ReplicaExchange):
-    def __init__(self, mode: Elastic, sparse: bool, replica: Replica, solver: Solver) -> None:
+    def __init__(self, mode: Elastic, plan: Plan, replica: Replica, solver: Solver) -> None:
         super().__init__(replica, solver, centre=replica.new_flat())
-        self._alpha, self._is_sparse = mode.alpha, sparse
+        self._alpha, self._is_sparse = mode.alpha, plan.spec.compression == "topk"
         self._may_overlap = mode.overlap
         self._change = replica.new_flat()
         self._has_trained = False

@@ -1,9 +1,16 @@
 """Synchronous SGD: push each batch's gradient, and pull the weights of the next batch's step."""
 
+from rainband.job.plan import Plan
+from rainband.spec import Synchronous
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.model.solver import Solver
 from rainband_worker.modes.exchange import GradientExchange
+from rainband_worker.modes.replica import Replica
 
 
 class SynchronousExchange(GradientExchange):
+    def __init__(self, mode: Synchronous, plan: Plan, replica: Replica, solver: Solver) -> None:
+        super().__init__(replica, solver)
+
     def hand_in(self, want: pb.Want.ValueType) -> None:
         self.pull(pb.Turn(push=self.send_gradient(), want=want))

@@ -78,7 +78,7 @@ class Trainer:
         self._model = self._build_model()
         self._solver = Solver(self._file, self._batches.plan, self._model)
         self._inventory = Inventory(
-            self._model, self._solver, by_rows=self._batches.plan.sends_gradients
+            self._model, self._solver, by_rows=self._batches.plan.mode.sends_gradients
         )
         self._own_loop = self._file.optional("train_loop", "run")
         self._hooks = build_hooks(self._file)
