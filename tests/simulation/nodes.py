@@ -1,4 +1,4 @@
-"""Servers and workers without tensors or sockets, round the real sequencer.
+"""Servers and workers without tensors or sockets, round the real `Leader`.
 
 A shard's weights are the list of its updates. A push says which batches went into it and how many
 updates the weights behind it had had, which is all that the promises are about.
@@ -6,12 +6,13 @@ updates the weights behind it had had, which is all that the promises are about.
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import count
 
 from rainband.errors import StateError
-from rainband.v1 import node_pb2
 from rainband_ps.decide import commits
-from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.turns import BatchResult, Push, Score
+from rainband_ps.decide.leader import Leader
+from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Verdict, Want
+from rainband_ps.serve.messages import decode_instructions
 
 
 @dataclass(frozen=True)
@@ -25,46 +26,57 @@ class Shard:
     def __init__(self, world, assignment):
         self.world, self.assignment = world, assignment
         self.generation = assignment.placement.generation
-        history, position = world.checkpoints[assignment.restore[0]]
-        self.history = list(history)
-        self.commit = self.measured = 0
-        self.staged = {}
-        self.accepted = []
+        self.history, self.best, position = world.checkpoints[assignment.restore[0]]
+        self.commit = 0
+        self.staged, self.snapshots = {}, {}
+        self.accepted = ()
         self.uploads = deque()
         self.log = []
-        self.sequencer = None
+        self.leader = None
         if assignment.shard == 0:
-            self.sequencer = Sequencer(world.plan, world.pacing, position, world.now)
+            shards = len(assignment.placement.addresses)
+            self.leader = Leader(world.plan, world.pacing, position, shards, False, world.now)
             self.obey(assignment)
 
     def obey(self, assignment):
-        if self.sequencer:
-            self.sequencer.reseat(assignment.seats, assignment.last_seat)
-            self.sequencer.saver.confirm(assignment.saved_commit)
-            if assignment.halt == node_pb2.HALT_PAUSE:
-                self.sequencer.pause()
+        if self.leader:
+            self.leader.obey(decode_instructions(assignment), self.world.now)
             self.flush()
 
     def flush(self):
-        for commit in self.sequencer.log.drain():
-            self.log.append(commit)
-            self.apply(commit)
+        while decided := self.leader.drain(self.world.now):
+            self.log += decided
+            for commit in decided:
+                self.apply(commit, self)
+        assert not self.leader.sequencer.failure
 
-    def apply(self, commit):
+    def apply(self, commit, first):
+        """`first` is shard 0."""
         self.commit += 1
         match commit:
             case commits.Accept(session, sequence):
                 staged_sequence, contribution = self.staged[session]
                 assert staged_sequence == sequence
-                self.accepted.append(contribution)
-            case commits.Update():
-                self.history.append(frozenset(self.accepted))
-                self.accepted = []
+                self.accepted += (contribution,)
+            case commits.Measure():
+                first.leader.add_norm(self.assignment.shard, [1.0])
+            case commits.Update(norm=norm):
+                if self.world.pacing.measures_norm:
+                    assert norm == len(self.assignment.placement.addresses) ** 0.5
+                self.history, self.accepted = (*self.history, self.accepted), ()
             case commits.Discard():
-                self.accepted = []
+                self.accepted = ()
+            case commits.Snapshot():
+                self.snapshots[self.commit] = self.history
+            case commits.Forget(snapshot):
+                del self.snapshots[snapshot]
+            case commits.Keep(snapshot):
+                self.best = self.snapshots[snapshot]
+            case commits.Revert():
+                self.history = self.best
             case commits.Save():
-                cut = self.sequencer and self.sequencer.saver.points.pop(self.commit)
-                self.uploads.append((self.commit, tuple(self.history), cut))
+                point = self.leader and self.leader.take_save_point(self.commit)[0]
+                self.uploads.append((self.commit, (self.history, self.best), point))
 
 
 class Server:
@@ -90,23 +102,12 @@ class Server:
             yield
             if not (shard := self.shard):
                 continue
-            leader = world.shard_at(shard.assignment.placement, 0)
-            if shard.sequencer:
-                self._finish_measuring(shard)
-            elif leader:
-                for commit in leader.log[shard.commit : shard.commit + world.random.randint(1, 4)]:
-                    shard.apply(commit)
+            if not shard.leader and (first := world.shard_at(shard.assignment.placement, 0)):
+                for commit in first.log[shard.commit : shard.commit + world.random.randint(1, 4)]:
+                    shard.apply(commit, first)
+                first.flush()
             if shard.uploads and world.upload(shard, *shard.uploads[0]):
                 shard.uploads.popleft()
-
-    def _finish_measuring(self, leader):
-        measures = [n for n, commit in enumerate(leader.log, 1) if commit == commits.Measure()]
-        placement = leader.assignment.placement
-        shards = [self.world.shard_at(placement, k) for k in range(len(placement.addresses))]
-        if len(measures) > leader.measured and all(s and s.commit >= measures[-1] for s in shards):
-            leader.measured += 1
-            leader.sequencer.measured(1.0, self.world.now)
-            leader.flush()
 
 
 class SessionLost(Exception):
@@ -122,7 +123,8 @@ class Worker:
         self.world, self.name = world, name
         self.assignment = None
         self.frozen_until = 0.0
-        self.leader = self.session = None
+        self.first = self.session = None
+        self.is_exchanging = self.leaves_its_loop = False
         self.life = self._live()
 
     def obey(self, response):
@@ -131,9 +133,9 @@ class Worker:
     def hang_up(self):
         """What the kernel does for a dead process, and what a broken link does to a live one."""
         if self.session:
-            self.leader.sequencer.close(self.session)
-            self.leader.flush()
-            self.session = None
+            self.first.leader.sequencer.close(self.session)
+            self.first.flush()
+            self.session, self.is_exchanging = None, False
 
     def _live(self):
         while True:
@@ -142,56 +144,106 @@ class Worker:
                 self.world.found()
             if self.assignment and self.assignment.HasField("placement"):
                 try:
-                    yield from self._train(self.assignment.seat, self.assignment.placement)
+                    yield from self._take_part(self.assignment.seat, self.assignment.placement)
                 except (SessionLost, StateError):
                     self.hang_up()
 
+    def _take_part(self, seat, placement):
+        self.seat, self.placement, self.first = seat, placement, None
+        self.first = yield from self._reach(0)
+        self.session = self.first.leader.sequencer.open(seat, self.name, self.world.now)
+        self.first.flush()
+        self.sequences = count(1)
+        work = yield from self._ask(Turn(Want.WORK))
+        while not work.done:
+            if work.snapshot is not None:
+                work = yield from self._evaluate(work)
+            elif self.leaves_its_loop:
+                work = yield from self._ask(Turn(Want.WORK, stop=True))
+            elif self.world.plan.mode.type == "elastic":
+                work = yield from self._exchange(work)
+            else:
+                work = yield from self._train(work)
+        while True:
+            yield from self._reach(0)
+
+    def _evaluate(self, work):
+        scores = []
+        if (weights := self.first.snapshots.get(work.snapshot)) is not None:
+            scores = [Score(work.snapshot, b, self.world.score(weights, b)) for b in work.batches]
+        return (yield from self._ask(Turn(Want.WORK, scores=scores)))
+
+    def _train(self, work):
+        batches = list(work.batches)
+        while work.more:
+            self.world.fired["more"] += 1
+            work = (yield from self._turn(Turn(Want.MORE)))[1].work
+            batches += work.batches
+        return (yield from self._ask(Turn(Want.WORK, (yield from self._stage(batches)))))
+
+    def _exchange(self, work):
+        """Reads the centre and then pushes; over a network, with its next lease already begun."""
+        overlaps = self.world.random.random() < 0.5
+        ahead = yield from self._ask(Turn(Want.EXCHANGE, lease_ahead=overlaps))
+        keeps = bool(ahead and ahead.batches and self.world.poisoned.isdisjoint(work.batches))
+        push = yield from self._stage(work.batches, keeps)
+        if not keeps:
+            return (yield from self._ask(Turn(Want.WORK, push)))
+        self.world.fired["keep_leases"] += 1
+        verdict, answer = yield from self._turn(Turn(push=push))
+        yield from self._pull(answer)
+        if verdict is not Verdict.ACCEPTED:
+            raise SessionLost
+        return ahead
+
+    def _stage(self, batches, keep_leases=False):
+        sequence = next(self.sequences)
+        for index in reversed(range(len(self.placement.addresses))):
+            shard = yield from self._reach(index)
+            shard.staged[self.session] = sequence, Contribution(tuple(batches), self.based_on)
+        results = [BatchResult(batch) for batch in batches]
+        diverged = not self.world.poisoned.isdisjoint(batches)
+        return Push(sequence, results, self.version, diverged, keep_leases=keep_leases)
+
+    def _ask(self, turn):
+        """A turn with a pull."""
+        _, answer = yield from self._turn(turn)
+        yield from self._pull(answer)
+        return answer.work
+
+    def _turn(self, turn):
+        world = self.world
+        leader = (yield from self._reach(0)).leader
+        verdict = leader.hand_in(self.session, turn, world.now)
+        self.first.flush()
+        if (turn.push or turn.scores) and world.happens("retry", 0.1):
+            leader.hand_in(self.session, turn, world.now)
+            self.first.flush()
+        self.is_exchanging = False
+        while not (answer := leader.answer(self.session, turn, world.now)):
+            world.fired["no_free_slot"] += turn.want is Want.EXCHANGE
+            yield from self._reach(0)
+        if turn.want is Want.EXCHANGE and leader.sequencer.is_training:
+            self.is_exchanging = True
+            world.count_exchanges(self.first)
+        return verdict, answer
+
+    def _pull(self, answer):
+        self.version, based_on = self.first.leader.sequencer.version, [len(self.first.history)]
+        for index in range(1, len(self.placement.addresses)):
+            while (shard := (yield from self._reach(index))).commit < answer.commit:
+                pass
+            based_on.append(len(shard.history))
+        self.based_on = tuple(based_on)
+
     def _reach(self, index):
-        """Waits for a shard to answer; the wait ends only if our orders change."""
+        """Waits for a shard to answer; the wait ends only if our assignment changes."""
         while True:
             yield
             now = self.assignment
             if not now or (now.seat, now.placement) != (self.seat, self.placement):
                 raise SessionLost
             if shard := self.world.shard_at(self.placement, index):
-                if self.leader and self.session not in self.leader.sequencer.roster.members:
-                    raise SessionLost
+                if self.first:
+                    self.first.leader.name_of(self.session)
                 return shard
-
-    def _train(self, seat, placement):
-        world, count = self.world, len(placement.addresses)
-        self.seat, self.placement, self.leader = seat, placement, None
-        self.leader = yield from self._reach(0)
-        sequencer = self.leader.sequencer
-        self.session = sequencer.open(seat, self.name, world.now)
-        self.leader.flush()
-        for sequence in range(1, 10**9):
-            sequencer.release(self.session)
-            while not (work := sequencer.work(self.session, world.now)):
-                yield from self._reach(0)
-            commit, version, based_on = sequencer.log.length, sequencer.version, []
-            based_on.append(len(self.leader.history))
-            for index in range(1, count):
-                while (shard := (yield from self._reach(index))).commit < commit:
-                    pass
-                based_on.append(len(shard.history))
-            while work.done:
-                yield from self._reach(0)
-            batches = list(work.batches)
-            if work.snapshot is not None:
-                yield from self._reach(0)
-                scores = [Score(work.snapshot, batch, {"id": (batch, 1)}) for batch in batches]
-                sequencer.score(self.session, scores * world.random.randint(1, 2))
-                self.leader.flush()
-                continue
-            while work.more:
-                yield from self._reach(0)
-                batches += (work := sequencer.more(self.session, world.now)).batches
-            staged = sequence, Contribution(tuple(batches), tuple(based_on))
-            for index in reversed(range(count)):
-                (yield from self._reach(index)).staged[self.session] = staged
-            results = [BatchResult(batch) for batch in batches]
-            push = Push(sequence, results, version, not world.poisoned.isdisjoint(batches))
-            for _ in range(2 if world.happens("retry", 0.1) else 1):
-                sequencer.push(self.session, push, world.now)
-                self.leader.flush()

@@ -4,34 +4,60 @@ from collections import Counter
 
 import pytest
 
+from rainband_coordinator.decide.records import State
 from rainband_ps.decide.ledger import Ledger
-from tests.simulation.world import EVAL_BATCHES, PACINGS, World
+from rainband_ps.decide.pacing import Barrier, ExchangeSlots
+from tests.simulation.world import EVAL_BATCHES, MODES, World
 
 SEEDS = range(400)
+FEWER_SEEDS = range(60)
+LOSSES = ("kill_worker", "kill_server", "freeze", "hang_up", "coordinator", "pause")
 
 
-def play(seed, mode):
-    world = World(seed, mode)
+@pytest.fixture(scope="module", autouse=True)
+def short_leases():
+    """So that rounds of a few batches go out in several leases, as long rounds do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rainband_ps.decide.dispatcher.MAX_LEASE", 2)
+        yield
+
+
+def play(seed, mode, ending=None):
+    world = World(seed, mode, ending)
     try:
         world.history, world.position = world.play(faults=seed % 12)
     except Exception as error:
-        error.add_note(f"in World({seed}, {mode!r})")
+        error.add_note(f"in World({seed}, {mode!r}, {ending!r})")
         raise
     return world
 
 
-@pytest.fixture(scope="module", params=PACINGS)
+@pytest.fixture(scope="module", params=MODES)
 def worlds(request):
     return [play(seed, request.param) for seed in SEEDS]
 
 
-def check_every_batch_once(world):
+def fired_in(worlds):
+    return sum((world.fired for world in worlds), Counter())
+
+
+def applied_batches(world):
     pushes = [push for update in world.history for push in update]
     applied = Counter(batch for push in pushes for batch in push.batches)
-    assert set(applied.values()) == {1}
+    assert set(applied.values()) <= {1}, "a batch was applied twice"
     assert world.poisoned.isdisjoint(applied)
+    return applied.keys()
+
+
+def samples_in(world, batches):
+    return sum(len(world.plan.positions(batch)) for batch in batches)
+
+
+def check_every_batch_once(world):
+    applied = applied_batches(world)
+    assert world.run.state == State.COMPLETED
     assert len(applied) + world.position.skipped == world.plan.total_batches
-    assert world.position.samples == sum(len(world.plan.positions(batch)) for batch in applied)
+    assert world.position.samples == samples_in(world, applied)
     assert bool(world.position.skipped) == (min(world.poisoned) < world.plan.total_batches)
 
 
@@ -41,7 +67,7 @@ def test_the_same_model(worlds):
         plan, pacing = world.plan, world.pacing
         for version, update in enumerate(world.history):
             staleness = {version - seen for push in update for seen in push.based_on}
-            if pacing.round_steps:
+            if isinstance(pacing.rounds, Barrier):
                 assert staleness == {0}
             elif pacing.max_staleness is not None:
                 assert max(staleness) <= pacing.max_staleness
@@ -49,7 +75,6 @@ def test_the_same_model(worlds):
             steps = [set(plan.batches_of(step)) for step in range(plan.total_steps)]
             updates = [{b for push in update for b in push.batches} for update in world.history]
             assert updates == [step for step in steps if world.poisoned.isdisjoint(step)]
-        # Each evaluation batch scores its own number, so the mean shows any miscount.
         assert world.position.eval == {"id": (EVAL_BATCHES - 1) / 2}
 
 
@@ -59,7 +84,7 @@ def test_every_batch_once(worlds):
 
 
 def test_any_process_may_die(worlds):
-    fired = sum((world.fired for world in worlds), Counter())
+    fired = fired_in(worlds)
     for fault in ("kill_worker", "kill_server", "coordinator", "freeze", "hang_up", "retry"):
         assert fired[fault] >= 30, fired
     rollbacks = [rollback for world in worlds for rollback in world.rollbacks]
@@ -70,6 +95,58 @@ def test_any_process_may_die(worlds):
 def test_nothing_hangs(worlds):
     """`play` raises for a run that does not finish. One without servers must say why."""
     assert [world.silent_waits for world in worlds] == [0] * len(SEEDS)
+
+
+def test_each_way_of_extending_a_lease_is_played(worlds):
+    fired, mode = fired_in(worlds), worlds[0].plan.mode.type
+    assert (fired["more"] >= 30) == (mode == "averaging")
+    assert (fired["keep_leases"] >= 30) == (mode == "elastic")
+
+
+def most_exchanges_at_once():
+    worlds = [play(seed, "elastic") for seed in FEWER_SEEDS]
+    return max(world.most_exchanges for world in worlds), fired_in(worlds)["no_free_slot"]
+
+
+def test_the_alphas_of_exchanges_under_way_add_up_to_one_at_most():
+    most, refusals = most_exchanges_at_once()
+    assert most == 1 / MODES["elastic"]["mode"]["alpha"]
+    assert refusals >= 30
+
+
+def test_the_simulation_notices_when_exchange_slots_are_broken(monkeypatch):
+    monkeypatch.setattr(ExchangeSlots, "take", lambda self, session, live: True)
+    assert most_exchanges_at_once()[0] > 1 / MODES["elastic"]["mode"]["alpha"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_stopped_run_counts_what_it_applied_and_evaluates_that(mode):
+    worlds = [play(seed, mode, "stop") for seed in FEWER_SEEDS]
+    for world in worlds:
+        assert world.position.samples == samples_in(world, applied_batches(world))
+    stopped = [world for world in worlds if world.run.state == State.STOPPED and world.history]
+    assert len(stopped) >= 15
+    assert fired_in(stopped)["loop_left"] >= 5
+    # A run that loses its workers or a server while it stops does not wait to be evaluated.
+    undisturbed = [w for w in stopped if w.fired.keys().isdisjoint(LOSSES)]
+    assert len(undisturbed) >= 5
+    for world in undisturbed:
+        assert world.position.eval["updates"] == len(world.history)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_early_stopping_ends_on_the_best_weights_and_reports_those(mode):
+    worlds = [play(seed, mode, "early_stopping") for seed in FEWER_SEEDS]
+    for world in worlds:
+        position, loss = world.position, abs(len(world.history) - world.best_updates)
+        applied_batches(world)
+        assert world.run.state == State.COMPLETED
+        assert position.reverted
+        assert position.best == loss
+        middle = (EVAL_BATCHES - 1) / 2
+        assert position.eval == {"id": middle, "updates": len(world.history), "loss": loss}
+    assert sum(world.run.progress.steps < world.plan.total_steps for world in worlds) >= 15
+    assert sum(bool(world.rollbacks) for world in worlds) >= 10
 
 
 class HonestLedger(Ledger):
@@ -83,9 +160,9 @@ def check_all_seeds(mode):
         check_every_batch_once(play(seed, mode))
 
 
-@pytest.mark.parametrize("mode", PACINGS)
+@pytest.mark.parametrize("mode", MODES)
 def test_the_simulation_notices_when_deduplication_is_broken(mode, monkeypatch):
     monkeypatch.setattr(Ledger, "may_settle", lambda self, session, batches: True)
     monkeypatch.setattr("rainband_ps.decide.evaluation.Ledger", HonestLedger)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="a batch was applied twice"):
         check_all_seeds(mode)

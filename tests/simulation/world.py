@@ -4,9 +4,11 @@ import random
 from collections import Counter
 from functools import cache
 
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
-from rainband.v1.run_pb2 import Blueprint
+from rainband.tensors.layout import Layout
+from rainband.v1 import run_pb2
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import (
     Checkpoint,
@@ -18,17 +20,19 @@ from rainband_coordinator.decide.records import (
     State,
 )
 from rainband_coordinator.operate.assignments import assignments
-from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.tally import RunPosition
+from rainband_ps.modes import make_rule
+from rainband_ps.serve.messages import encode_progress
+from rainband_ps.state.centre import Centre
 from tests.simulation.nodes import Server, Worker
 
-PACINGS = {
-    "synchronous": Pacing(round_steps=1, lease=1, all_or_nothing=True),
-    "clipped": Pacing(round_steps=1, lease=1, all_or_nothing=True, measures_norm=True),
-    "downpour": Pacing(round_steps=None, lease=1),
-    "bounded": Pacing(round_steps=None, lease=2, max_staleness=1),
-    "elastic": Pacing(round_steps=None, lease=3),
-    "averaging": Pacing(round_steps=2, lease=None),
+MODES = {
+    "synchronous": {"mode": "synchronous"},
+    "clipped": {"mode": "synchronous", "solver": {"clip_norm": 1.0}},
+    "downpour": {"mode": "downpour"},
+    "bounded": {"mode": {"type": "downpour", "n_push": 2, "max_staleness": 1}},
+    "elastic": {"mode": {"type": "elastic", "sync_freq": 2, "alpha": 0.5}},
+    "averaging": {"mode": {"type": "averaging", "sync_freq": 3}},
 }
 FAULTS = ["kill", "kill", "freeze", "hang_up", "join", "coordinator", "pause"]
 EVAL_BATCHES = 6
@@ -36,29 +40,47 @@ TICK_SECONDS = 0.45
 
 
 @cache
-def make_spec(workers, shards):
+def make_spec(mode, workers, shards, stops_early):
     keys = {"batch_size": 2, "epochs": 2, "checkpoint": {"interval": 2}, "eval": {"interval": 3}}
-    spec = RunSpec(model="model.py", workers=workers, shards=shards, **keys)
+    if stops_early:
+        keys |= {"epochs": 5, "eval": {"interval": 2}, "early_stopping": {"patience": 2}}
+    spec = RunSpec(model="model.py", workers=workers, shards=shards, **keys, **MODES[mode])
     return spec, spec.to_json()
 
 
+def real_pacing(plan):
+    nothing = Layout([]).whole
+    return make_rule(plan, Blueprint(), Centre(nothing, nothing)).pacing
+
+
+class Hang(Exception):
+    pass
+
+
 class World:
-    def __init__(self, seed, mode):
+    """`ending` is None for a run that goes to its last step, or "stop" or "early_stopping"."""
+
+    def __init__(self, seed, mode, ending=None):
         self.random = random.Random(seed)
         self.now = 0.0
-        self.pacing = PACINGS[mode]
-        self.spec, spec_json = make_spec(self.random.randint(1, 4), self.random.randint(1, 3))
+        self.ending = ending
+        size = self.random.randint(1, 4), self.random.randint(1, 3)
+        self.spec, spec_json = make_spec(mode, *size, ending == "early_stopping")
         self.plan = Plan(self.spec, self.random.randint(9, 25), 2 * EVAL_BATCHES)
+        self.pacing = real_pacing(self.plan)
         self.poisoned = {self.random.randrange(6 * self.plan.total_batches)}
+        self.best_updates = self.random.randint(1, 5)
+        """The loss is lowest on weights that have had this many updates."""
         self.fired = Counter()
-        self.checkpoints = {"origin": ((), RunPosition())}
+        self.checkpoints = {"origin": ((), None, RunPosition())}
+        """The weights, the best weights so far, and the position."""
         self.parts = {}
         self.run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
         self.coordinator_down_until = 0.0
         self.nodes, self.attached = {}, {}
         self.rollbacks = []
         """For each, the history in the newest checkpoint and the one restored."""
-        self.silent_waits = 0
+        self.silent_waits = self.most_exchanges = 0
         self._start_coordinator()
         for kind in [Worker] * self.spec.workers + [Server] * self.spec.shards:
             self._add(kind)
@@ -66,19 +88,36 @@ class World:
     def play(self, faults):
         """Returns the final checkpoint's history and position."""
         fault_ticks = Counter(self.random.randrange(120) for _ in range(faults))
+        stop_from = self.random.randrange(5, 50) if self.ending == "stop" else None
         for tick in range(3_000):
             self.now += TICK_SECONDS
             for _ in range(fault_ticks[tick]):
                 self._inject(self.random.choice(FAULTS))
+            if stop_from and tick >= stop_from and self._stop():
+                stop_from = None
             awake = [node for node in self.nodes.values() if node.frozen_until <= self.now]
             if self.coordinator_is_up:
                 self._coordinate(awake)
-            if self.run.state == State.COMPLETED:
-                return self.checkpoints[self.run.saved.files[0]]
+            if self.run.state in (State.COMPLETED, State.STOPPED):
+                history, _, position = self.checkpoints[self.run.saved.files[0]]
+                return history, position
             assert self.run.state != State.FAILED, self.run.failure
             for node in self.random.choices(awake, k=2 * len(awake)) if awake else ():
                 next(node.life)
-        raise AssertionError(f"the run hangs: {self.run.reason!r}")
+        raise Hang(self.run.reason)
+
+    def score(self, weights, batch):
+        """Each batch scores its own number, so the mean shows any miscount."""
+        values = {"id": batch}
+        if self.ending:
+            values |= {"updates": len(weights), "loss": abs(len(weights) - self.best_updates)}
+        return {name: (value, 1) for name, value in values.items()}
+
+    def count_exchanges(self, first):
+        members = first.leader.sequencer.roster.members
+        workers = [node for node in self.nodes.values() if node.is_worker and node.first is first]
+        under_way = sum(worker.is_exchanging and worker.session in members for worker in workers)
+        self.most_exchanges = max(self.most_exchanges, under_way)
 
     def happens(self, fault, chance):
         fires = self.random.random() < chance
@@ -100,21 +139,32 @@ class World:
             origin = Origin(model_bytes=1, sha256="")
             self.life.found(origin, self.plan.total_steps, self.run.spec_json)
 
-    def upload(self, shard, commit, history, cut):
+    def upload(self, shard, commit, state, point):
         """False if it has to be tried again."""
         if not (self.coordinator_is_up and self.cluster):
             return False
         if self.life.is_current(shard.generation):
             name = f"{shard.generation}-{commit}"
             parts = self.parts.setdefault(name, {})
-            parts[shard.assignment.shard] = history, cut
+            parts[shard.assignment.shard] = state, point
             if len(parts) == len(self.run.shards):
-                assert len({history for history, _ in parts.values()}) == 1, "the shards disagree"
-                cut = parts[0][1]
-                self.checkpoints[name] = history, cut.position
-                steps = self.plan.step_of(cut.position.frontier + len(cut.position.settled))
+                assert len({state for state, _ in parts.values()}) == 1, "the shards disagree"
+                point = parts[0][1]
+                self.checkpoints[name] = *state, point.position
+                steps = encode_progress(self.plan, point.position).steps
                 saved = Checkpoint(name=name, files=[name], progress=Progress(steps=steps))
-                self.life.checkpointed(saved, commit, cut.last, cut.complete)
+                self.life.checkpointed(saved, commit, point.last, point.complete, point.stopped)
+        return True
+
+    def _stop(self):
+        """By a person, or by a training loop that leaves early. False if it is too soon."""
+        if not (self.cluster and self.run.state == State.RUNNING):
+            return False
+        if self.happens("loop_left", 0.5):
+            for node in self.nodes.values():
+                node.leaves_its_loop = True
+        else:
+            self.life.stop()
         return True
 
     def _add(self, kind):
@@ -128,7 +178,7 @@ class World:
         self.run.__dict__["spec"] = self.spec  # spares parsing it thousands of times
         self.cluster = Cluster([self.run], self.now)
         self.life = self.cluster.runs["run"]
-        self.attached, self.orders = {}, None
+        self.attached, self.assignments = {}, None
 
     def _coordinate(self, awake):
         if self.cluster is None:
@@ -152,12 +202,12 @@ class World:
         self.silent_waits += not self.run.shards and not self.run.reason and not life.dirty
         if life.dirty:
             life.dirty, life.events = False, []
-            self.orders = assignments(
-                cluster, lambda run: run.origin and Blueprint(train_samples=1)
+            self.assignments = assignments(
+                cluster, lambda run: run.origin and run_pb2.Blueprint(train_samples=1)
             )
         for node in awake:
             if self.random.random() < 0.7:  # so nodes hear of a change at different times
-                node.obey(self.orders[node.name])
+                node.obey(self.assignments[node.name])
 
     def _inject(self, fault):
         node = self.random.choice(list(self.nodes.values()))

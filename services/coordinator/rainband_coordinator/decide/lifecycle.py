@@ -174,8 +174,13 @@ class Lifecycle:
         else:
             self._roll_back(f"{failure.node} failed while {failure.message}")
 
-    def checkpointed(self, checkpoint: Checkpoint, commit: int, last: bool, complete: bool) -> None:
+    def checkpointed(
+        self, checkpoint: Checkpoint, commit: int, last: bool, complete: bool, stopped: bool
+    ) -> None:
+        """`stopped` says that a training loop has left early."""
         run = self.run
+        if stopped:
+            self.halt(Intent.STOP)
         if commit <= run.saved_commit:
             return
         run.saved, run.saved_commit = checkpoint, commit

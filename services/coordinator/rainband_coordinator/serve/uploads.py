@@ -9,7 +9,7 @@ from rainband.rpc import decode
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Origin
+from rainband_coordinator.decide.records import ACTIVE, Failure, Origin
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import storage_error
@@ -92,9 +92,7 @@ async def _add_part(
     key = part.generation, part.commit
     if whole := checkpoints.add_part(*key, part.shard, len(run.shards), draft, receipt):
         checkpoint, first = whole
-        if first.stopped:
-            life.halt(Intent.STOP)
-        life.checkpointed(checkpoint, part.commit, first.last, first.complete)
+        life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()
         await asyncio.to_thread(
             checkpoints.prune, 1 if first.complete else run.spec.checkpoint.keep

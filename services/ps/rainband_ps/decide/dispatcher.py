@@ -84,7 +84,8 @@ class Dispatcher:
             return None
         batches.sort()
         self._grant(session, self._ledger, batches, now)
-        return Work(batches, upcoming=self._look_ahead(session, window), more=more)
+        self._pacing.rounds.earmark(self._plan, self._ledger, session, window)
+        return Work(batches, upcoming=list(self._ledger.earmarked(session)), more=more)
 
     def lease_evaluation(self, session: int, ledger: Ledger, now: float) -> list[int]:
         # Each worker that takes part pulls the snapshot, which a batch or two would not repay.
@@ -118,22 +119,6 @@ class Dispatcher:
         rest, needed = left[len(own) :], count - len(own)
         spread = [rest[index * len(rest) // needed] for index in range(needed)]
         return own + spread, again or share > MAX_LEASE
-
-    def _look_ahead(self, session: int, window: range) -> list[int]:
-        """Earmarks the batches after this lease: at barriers, one from each coming step."""
-        ledger, plan, ahead = self._ledger, self._plan, self._plan.spec.prefetch
-        marked = ledger.earmarked(session)
-        if self._pacing.round_steps is None:
-            for batch in list(islice(ledger.free(window), max(ahead - len(marked), 0))):
-                ledger.earmark(session, batch)
-        else:
-            first = plan.step_of(window.stop)
-            for step in range(first, first + ahead):
-                batches = plan.batches_of(step)
-                if not any(batch in batches for batch in marked):
-                    for batch in islice(ledger.free(batches), 1):
-                        ledger.earmark(session, batch)
-        return list(ledger.earmarked(session))
 
     def _take_over(self, session: int, ledger: Ledger, now: float, limit: int | None) -> list[int]:
         """A straggler's batches, if this session can expect to finish them well before it."""

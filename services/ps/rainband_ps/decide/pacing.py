@@ -1,12 +1,76 @@
-"""All that the sequencer needs to know about a mode."""
+"""All that shard 0's decisions need to know about a mode."""
 
+from collections.abc import Set
 from dataclasses import dataclass
+from itertools import islice
+
+from rainband.job.plan import Plan
+from rainband_ps.decide.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Workers meet every `steps` steps, and the round's pushes become one update."""
+
+    steps: int
+
+    def next_round(self, plan: Plan, ledger: Ledger) -> range:
+        return plan.batches_of(plan.step_of(ledger.frontier), self.steps)
+
+    def is_update_due(self, ledger: Ledger, batches: range) -> bool:
+        return ledger.frontier >= batches.stop
+
+    def applied(self, ledger: Ledger, batches: range) -> tuple[int, list[int]]:
+        """The ledger as of the last update: the open round counts for nothing."""
+        return batches.start, []
+
+    def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
+        """One batch from each coming step."""
+        first, marked = plan.step_of(batches.stop), ledger.earmarked(session)
+        for step in map(plan.batches_of, range(first, first + plan.spec.prefetch)):
+            if not any(batch in step for batch in marked):
+                for batch in islice(ledger.free(step), 1):
+                    ledger.earmark(session, batch)
+
+    def may_extend(self, evaluation_waits: bool) -> bool:
+        """Always, since the barrier will bring the worker to the evaluation."""
+        return True
+
+    def audience(self, session: int) -> int | None:
+        """All workers hold one version, so one encoding of a pull serves them all."""
+        return None
+
+
+@dataclass(frozen=True)
+class FreeRunning:
+    """Nobody waits: the whole run is one round, and every push is an update."""
+
+    def next_round(self, plan: Plan, ledger: Ledger) -> range:
+        return range(plan.total_batches)
+
+    def is_update_due(self, ledger: Ledger, batches: range) -> bool:
+        return True
+
+    def applied(self, ledger: Ledger, batches: range) -> tuple[int, list[int]]:
+        return ledger.frontier, sorted(ledger.settled)
+
+    def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
+        wanted = max(plan.spec.prefetch - len(ledger.earmarked(session)), 0)
+        for batch in list(islice(ledger.free(batches), wanted)):
+            ledger.earmark(session, batch)
+
+    def may_extend(self, evaluation_waits: bool) -> bool:
+        """A worker that always has its next lease would never come to ask for an evaluation."""
+        return not evaluation_waits
+
+    def audience(self, session: int) -> int | None:
+        """Each worker holds a version of its own."""
+        return session
 
 
 @dataclass(frozen=True)
 class Pacing:
-    round_steps: int | None
-    """The steps between barriers. With None there are no barriers: every push is an update."""
+    rounds: Barrier | FreeRunning
     lease: int | None
     """The batches in a lease. With None, a round is shared out by the workers' speeds."""
     all_or_nothing: bool = False
@@ -16,3 +80,25 @@ class Pacing:
     max_staleness: int | None = None
     max_exchanges: int | None = None
     """How many elastic exchanges may be under way at once."""
+
+
+class ExchangeSlots:
+    """The sessions that have read the centre for an exchange, and have yet to push."""
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._holders: set[int] = set()
+        self.returned = 0
+        """A count, which tells those who wait when to ask again."""
+
+    def take(self, session: int, live: Set[int]) -> bool:
+        """A session that is no longer `live` has lost its slot."""
+        self._holders = {holder for holder in self._holders if holder in live}
+        if self._limit is None or len(self._holders) < self._limit:
+            self._holders.add(session)
+        return session in self._holders
+
+    def give_back(self, session: int) -> None:
+        if session in self._holders:
+            self._holders.remove(session)
+            self.returned += 1

@@ -7,10 +7,12 @@ GATHER_SECONDS = 10.0
 """How long the first step waits for workers that have a seat and are still loading."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Member:
     seat: int
     name: str
+    evaluations_seen: int
+    """How many of the run's evaluations came before it, or have been passed on to it."""
 
 
 class Roster:

@@ -33,9 +33,8 @@ class Saver:
         self._interval, self._log, self._position = settings.interval, log, position
         self._step, self._time = step, now
         self._unconfirmed: int | None = None
-        self.points: dict[int, SavePoint] = {}
+        self.pending: dict[int, SavePoint] = {}
         """By commit, for the caller to take."""
-        self.has_ended = False
 
     def confirm(self, commit: int) -> None:
         """The coordinator has that checkpoint. Until then none is taken, to bound memory."""
@@ -52,17 +51,15 @@ class Saver:
 
     def save_if_older(self, wanted: int, step: int, now: float) -> None:
         """For an export, which wants the weights of that step or a later one."""
-        if self._step < wanted <= step and not self.has_ended:
+        if self._step < wanted <= step:
             self._save(step, now)
 
-    def end(self, complete: bool = False, stopped: bool = False) -> None:
-        if not self.has_ended:
-            self.has_ended = True
-            commit = self._log.emit(commits.Save(weights_only=complete))
-            self.points[commit] = SavePoint(self._position(), True, complete, stopped)
+    def end(self, complete: bool, stopped: bool) -> None:
+        commit = self._log.emit(commits.Save(weights_only=complete))
+        self.pending[commit] = SavePoint(self._position(), True, complete, stopped)
 
     def _save(self, step: int, now: float) -> None:
         if self._unconfirmed is None:
             self._unconfirmed = self._log.emit(commits.Save())
-            self.points[self._unconfirmed] = SavePoint(self._position())
+            self.pending[self._unconfirmed] = SavePoint(self._position())
             self._step, self._time = step, now

@@ -4,6 +4,7 @@ The sequencer sees no tensors and has no threads, sockets or clock. Calls go in 
 commits come out of `log`, for every shard to apply.
 """
 
+import enum
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -24,6 +25,24 @@ MAX_SKIPS_IN_A_ROW = 10
 _SLOW_SECONDS = 10.0
 
 
+class Phase(enum.Enum):
+    TRAINING = enum.auto()
+    MEASURING = enum.auto()
+    """The round's pushes are in, and its update waits for the shards to report its norm."""
+    FINISHING = enum.auto()
+    """Training is complete. The final evaluation and the workers' loops have yet to end."""
+    STOPPING = enum.auto()
+    """The same, for a run that was told to stop."""
+    ENDED = enum.auto()
+    """The generation's last checkpoint has been taken."""
+    FAILED = enum.auto()
+
+
+_TRAINING = (Phase.TRAINING, Phase.MEASURING)
+_CONCLUDING = (Phase.FINISHING, Phase.STOPPING)
+_LIVE = (*_TRAINING, *_CONCLUDING)
+
+
 class Sequencer:
     """With `winds_up`, the run ends only once the workers that were told so have left."""
 
@@ -40,18 +59,16 @@ class Sequencer:
         self.saver = Saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
         self._evaluations = Evaluations(plan, self.tally, self.log)
         self.version = 0
+        self._phase = Phase.TRAINING
         self.failure: str | None = None
+        """Why, once it has failed."""
         self.news = 0
         """Rises whenever a worker that was told to wait should ask again."""
-        self._round = self._next_round()
+        self._round = pacing.rounds.next_round(plan, self._ledger)
         self._accepted: list[BatchResult] = []
         self._spoiled = 0
         self._groups_json = ""
         self._skips_in_a_row = 0
-        self._exchanging: set[int] = set()
-        self._measuring = False
-        self._training = True
-        self._stopped = False
         self._winds_up = winds_up
         self._told_done: set[int] = set()
         if self._is_complete:
@@ -68,18 +85,18 @@ class Sequencer:
 
     def pause(self) -> None:
         """Ends the generation at once, with a checkpoint."""
-        self._training = False
-        self._end()
+        if self._phase in _LIVE:
+            self._end()
 
     def save(self, step: int, now: float) -> None:
         """Takes a checkpoint, unless one has been taken at `step` or later."""
-        if not self.failure:
+        if self._phase in _LIVE:
             self.saver.save_if_older(step, self.tally.steps, now)
 
     def stop(self, now: float) -> None:
         """Ends training; the generation ends after the final evaluation."""
-        if self._training:
-            self._training, self._stopped = False, True
+        if self.is_training:
+            self._phase = Phase.STOPPING
             if self._accepted and not self._pacing.all_or_nothing:
                 self._close_round(now)  # on the replicas that are in
             self._evaluations.conclude()
@@ -93,7 +110,7 @@ class Sequencer:
         for session in self.roster.sessions_of(seat):
             self.close(session)
         session = self.log.emit(commits.Open())
-        self.roster.add(session, Member(seat, name), now)
+        self.roster.add(session, Member(seat, name, len(self.tally.evaluations)), now)
         self._dispatcher.add(session)
         self.news += 1
         return session
@@ -101,7 +118,6 @@ class Sequencer:
     def close(self, session: int) -> None:
         if self.roster.members.pop(session, None):
             self._dispatcher.remove(session)
-            self._exchanging.discard(session)
             self.log.emit(commits.Close(session))
             self.news += 1
             self._end_if_finished()
@@ -109,7 +125,7 @@ class Sequencer:
     def push(self, session: int, push: Push, now: float) -> Verdict:
         batches = [result.batch for result in push.results]
         limit = self._pacing.max_staleness
-        if not (self._training and batches and self._ledger.may_settle(session, batches)):
+        if not (self.is_training and batches and self._ledger.may_settle(session, batches)):
             verdict = Verdict.LATE
         elif limit is not None and self.version - push.version > limit:
             verdict = Verdict.STALE
@@ -118,7 +134,6 @@ class Sequencer:
             self._settle(session, push, batches, now)
         if push.keep_leases:
             self._ledger.release(session, batches)
-            self._exchanging.discard(session)
             self.news += 1
         else:
             self._dispatcher.clock(session, now)
@@ -129,94 +144,85 @@ class Sequencer:
         for score in scores:
             self._evaluations.score(session, score)
         if scores:
-            self.failure = self.failure or self._evaluations.failure
+            if self._evaluations.failure:
+                self._fail(self._evaluations.failure)
             if self._evaluations.is_out_of_patience:
                 self._end_training()
             self._end_if_finished()
 
     def release(self, session: int) -> None:
         """The session is through with whatever it was given."""
-        if self._dispatcher.release(session) or session in self._exchanging:
-            self._exchanging.discard(session)
+        if self._dispatcher.release(session):
             self.news += 1
 
     def work(self, session: int, now: float) -> Work | None:
         """For a session that holds nothing. After None, ask again on news or after `patience`."""
-        if self.saver.has_ended or not (self._training or self._evaluations.open or self.failure):
+        has_ended = self._phase is Phase.ENDED
+        if has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):
             self._told_done.add(session)
-            return Work(done=True, too_late=self.saver.has_ended)
+            return Work(done=True, too_late=has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot=snapshot)
-        if not self._training or self.roster.shortfall(now):
+        if not self.is_training or self.roster.shortfall(now):
             return None
         self.tally.start(now)
         return self._dispatcher.lease(session, self._round, now)
 
     def more(self, session: int, now: float) -> Work:
         """A further lease, for a replica whose batches so far can still count."""
-        if not (self._training and self._ledger.held(session)) or self.roster.shortfall(now):
+        if not (self.is_training and self._ledger.held(session)) or self.roster.shortfall(now):
             return Work()
         ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
-        if self._pacing.round_steps is None and any(ledger.has_free() for ledger in ledgers):
-            return Work()  # nothing else would ever bring it to ask for an evaluation
+        if not self._pacing.rounds.may_extend(any(ledger.has_free() for ledger in ledgers)):
+            return Work()
         self._dispatcher.clock(session, now)
         return self._dispatcher.lease(session, self._round, now, again=True) or Work()
-
-    def may_exchange(self, session: int) -> bool:
-        limit = self._pacing.max_exchanges
-        if limit is None or len(self._exchanging) < limit or not self._training:
-            self._exchanging.add(session)
-        return session in self._exchanging
 
     def patience(self, session: int) -> float:
         return self._dispatcher.patience(session)
 
     def measured(self, norm: float, now: float) -> None:
         """The answer to a `Measure` commit, from all shards."""
-        self._measuring = False
-        if self._training:
+        if self._phase is Phase.MEASURING:
+            self._phase = Phase.TRAINING
             if not math.isfinite(norm):
                 self._spoil_round()
             self._close_round(now, norm)
 
     # What to report.
 
+    @property
+    def is_training(self) -> bool:
+        return self._phase in _TRAINING
+
     def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
-        if self._pacing.round_steps is not None:
-            return replace(self.tally.position, frontier=self._round.start, settled=[])
-        settled = sorted(self._ledger.settled)
-        return replace(self.tally.position, frontier=self._ledger.frontier, settled=settled)
+        frontier, settled = self._pacing.rounds.applied(self._ledger, self._round)
+        return replace(self.tally.position, frontier=frontier, settled=settled)
 
     def reason(self, now: float) -> str:
         """What the run is waiting for, if anything."""
-        if self.saver.has_ended:
+        if self._phase is Phase.ENDED:
             return "saving the checkpoint"
-        if self._training and (shortfall := self.roster.shortfall(now)):
+        if self.is_training and (shortfall := self.roster.shortfall(now)):
             return shortfall
-        if self._measuring:
+        if self._phase is Phase.MEASURING:
             return ""
         for session, grant in self._dispatcher.grants.items():
             if now - grant.since > _SLOW_SECONDS and (held := grant.ledger.held(session)):
                 kind = "batch" if grant.ledger is self._ledger else "evaluation batch"
                 name = self.roster.members[session].name
                 return f"{name} has been busy with {kind} {held[0]} for {now - grant.since:.0f} s"
-        if self._training:
+        if self.is_training:
             return ""
-        return (
-            "evaluating" if self._evaluations.open else "waiting for the training loops to return"
-        )
+        if self._evaluations.open:
+            return "evaluating"
+        return "waiting for the training loops to return"
 
     @property
     def _is_complete(self) -> bool:
         return self.tally.steps == self._plan.total_steps or self._evaluations.is_out_of_patience
-
-    def _next_round(self) -> range:
-        if self._pacing.round_steps is None:
-            return range(self._plan.total_batches)
-        step = self._plan.step_of(self._ledger.frontier)
-        return self._plan.batches_of(step, self._pacing.round_steps)
 
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
         self._ledger.settle(batches)
@@ -232,9 +238,9 @@ class Sequencer:
         else:
             self._spoiled += len(batches)
             self._count_skip(self._plan.step_of(min(batches)))
-        if self._pacing.round_steps is None or self._ledger.frontier >= self._round.stop:
+        if self._pacing.rounds.is_update_due(self._ledger, self._round):
             if self._accepted and self._pacing.measures_norm:
-                self._measuring = True
+                self._phase = Phase.MEASURING
                 self.log.emit(commits.Measure())
             else:
                 self._close_round(now)
@@ -251,11 +257,13 @@ class Sequencer:
             self._diverge(f"{MAX_SKIPS_IN_A_ROW} results in a row, up to step {step},")
 
     def _diverge(self, which: str) -> None:
-        self._training = False
-        self.failure = (
+        self._fail(
             f"training diverged: {which} held NaN or infinity; "
             "lower solver.lr, set solver.clip_norm, or check the data"
         )
+
+    def _fail(self, reason: str) -> None:
+        self._phase, self.failure = Phase.FAILED, self.failure or reason
 
     def _close_round(self, now: float, norm: float | None = None) -> None:
         if self._accepted:
@@ -265,19 +273,19 @@ class Sequencer:
         self.tally.apply(sorted(self._accepted, key=lambda result: result.batch), now)
         self.tally.skip(self._spoiled, now)
         self._accepted, self._spoiled = [], 0
-        self._round = self._next_round()
+        self._round = self._pacing.rounds.next_round(self._plan, self._ledger)
         self.news += 1
-        if self._ledger.is_done and not (self.tally.position.samples or self.failure):
+        if self._ledger.is_done and not self.tally.position.samples:
             self._diverge(f"every result, up to step {self.tally.steps - 1},")
         if self._is_complete:
             self._end_training()
-        elif self._training:
+        elif self.is_training:
             self._evaluations.start_if_due()
             self.saver.save_if_due(self.tally.steps, now)
 
     def _end_training(self) -> None:
-        if self._training:
-            self._training = False
+        if self.is_training:
+            self._phase = Phase.FINISHING
             self._evaluations.conclude()
             self._end_if_finished()
 
@@ -289,12 +297,12 @@ class Sequencer:
         wound_up = not (self._winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
-        if evaluated and wound_up and not (self._training or self.saver.has_ended):
+        if evaluated and wound_up and self._phase in _CONCLUDING:
             self._evaluations.revert()
             self._end()
 
     def _end(self) -> None:
-        if not self.failure:
-            complete = self._is_complete and not self._evaluations.open
-            self.saver.end(complete, self._stopped and not complete)
-            self.news += 1
+        complete = self._is_complete and not self._evaluations.open
+        self.saver.end(complete, stopped=self._phase is Phase.STOPPING and not complete)
+        self._phase = Phase.ENDED
+        self.news += 1

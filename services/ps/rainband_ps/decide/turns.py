@@ -1,8 +1,10 @@
-"""What workers hand to the sequencer, and what they get back."""
+"""What workers hand to shard 0, and what they get back. `shard.proto` documents each field."""
 
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from rainband.records import Point
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +52,28 @@ class Work:
     more: bool = False
     done: bool = False
     too_late: bool = False
+
+
+class Want(enum.Enum):
+    NOTHING = enum.auto()
+    WORK = enum.auto()
+    MORE = enum.auto()
+    EXCHANGE = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    want: Want = Want.NOTHING
+    push: Push | None = None
+    scores: Sequence[Score] = ()
+    notes: Sequence[Point] = ()
+    lease_ahead: bool = False
+    stop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    work: Work | None
+    commit: int
+    live_workers: int
+    evaluations: Sequence[Point]

@@ -13,7 +13,7 @@ from rainband.spec import Averaging, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband_ps.decide.commits import Accept, Update
-from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.pacing import Barrier, Pacing
 from rainband_ps.state.centre import BufferMean, Centre, Tensors, fill, named
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
@@ -26,7 +26,7 @@ class AveragingRule(Rule):
         self, mode: Averaging, spec: RunSpec, blueprint: Blueprint, centre: Centre
     ) -> None:
         super().__init__(centre)
-        self.pacing = Pacing(round_steps=mode.sync_freq, lease=None)
+        self.pacing = Pacing(Barrier(mode.sync_freq), lease=None)
         self.part = wire.WEIGHTS if spec.compression == "none" else wire.CHANGE
         self._mode = mode
         self._replicas = Mean(centre.weights)

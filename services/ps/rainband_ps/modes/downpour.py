@@ -9,7 +9,7 @@ from rainband.spec import Downpour, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
 from rainband_ps.decide.commits import Accept, Update
-from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.pacing import FreeRunning, Pacing
 from rainband_ps.state.centre import Centre
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.rule import GradientRule
@@ -20,7 +20,7 @@ class DownpourRule(GradientRule):
 
     def __init__(self, mode: Downpour, spec: RunSpec, blueprint: Blueprint, centre: Centre) -> None:
         super().__init__(blueprint, centre)
-        self.pacing = Pacing(round_steps=None, lease=mode.n_push, max_staleness=mode.max_staleness)
+        self.pacing = Pacing(FreeRunning(), lease=mode.n_push, max_staleness=mode.max_staleness)
         self._widened = None if centre.weights.is_wide else centre.weights.wide_zeros()
         self._pushes: list[tuple[Accept, Staged]] = []
 

@@ -7,7 +7,7 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import Elastic, RunSpec
 from rainband.tensors import wire
 from rainband_ps.decide.commits import Accept, Update
-from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.pacing import FreeRunning, Pacing
 from rainband_ps.state.centre import Centre
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.rule import Rule
@@ -21,7 +21,7 @@ class ElasticRule(Rule):
         # Exchanges that overlap all start from the same centre. While their alphas add up to
         # 1 at most, it cannot overshoot the replicas. An automatic alpha always satisfies that.
         at_once = int(1 / mode.alpha) if mode.alpha else None
-        self.pacing = Pacing(round_steps=None, lease=mode.sync_freq, max_exchanges=at_once)
+        self.pacing = Pacing(FreeRunning(), lease=mode.sync_freq, max_exchanges=at_once)
         self._pushes: list[Staged] = []
 
     def accept(self, accept: Accept, staged: Staged) -> None:

@@ -7,7 +7,7 @@ from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband_ps.decide.commits import Accept, Update
-from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.pacing import Barrier, Pacing
 from rainband_ps.state.centre import BufferMean, Centre
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
@@ -24,7 +24,7 @@ class SynchronousRule(GradientRule):
     ) -> None:
         super().__init__(blueprint, centre)
         clips = spec.solver.clip_norm is not None
-        self.pacing = Pacing(round_steps=1, lease=1, all_or_nothing=True, measures_norm=clips)
+        self.pacing = Pacing(Barrier(steps=1), lease=1, all_or_nothing=True, measures_norm=clips)
         self._solver = spec.solver
         self._deterministic = mode.deterministic
         self._gradient = Mean(centre.weights, ordered=mode.deterministic)

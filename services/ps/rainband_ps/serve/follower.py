@@ -18,7 +18,7 @@ from rainband_ps.serve.host import Caller, ServerContext, ShardHost
 _CONNECT_SECONDS = 20.0
 
 
-class Follower(ShardHost):
+class FollowerHost(ShardHost):
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         super().__init__(assignment, context)
         self._leader = assignment.placement.addresses[0]
@@ -44,7 +44,7 @@ class Follower(ShardHost):
     def _follow(self) -> None:
         deadline = time.monotonic() + _CONNECT_SECONDS
         with self.failing("following shard 0"):
-            while not self.closed:
+            while not self.closed.is_set():
                 try:
                     self._read_log()
                     return  # the generation is over, as the coordinator is about to tell us

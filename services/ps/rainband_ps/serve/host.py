@@ -51,12 +51,17 @@ class Caller:
 
     is_active: Callable[[], bool]
     session: int = 0
-    evaluations_seen: int = 0
 
 
 class ShardHost(ABC):
+    """The shard and its decisions are under `lock`, which a long update holds for seconds.
+
+    Closing, failing and reporting cannot wait for that. So `ready`, `closed`, `failure` and `meter`
+    are each safe without it, and `assignment` is replaced but never changed.
+    """
+
     shard: Shard
-    """Set once the checkpoint has been read. It and all mutable state are under `lock`."""
+    """Set, once the checkpoint has been read, when `ready` is."""
 
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         self.assignment = assignment
@@ -67,20 +72,25 @@ class ShardHost(ABC):
         self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
         self.lock = threading.Condition()
         self.meter = Meter()
-        self.ready = False
-        self.closed = False
+        self.ready, self.closed = threading.Event(), threading.Event()
         self.failure: run_pb2.Failure | None = None
+        self._first_failure = threading.Lock()
+        """Taken by whoever sets `failure`, and never given back."""
         self.log = log.bind(run=assignment.run_id, shard=assignment.shard, gen=self.generation)
         self._files = RunFiles(
-            context.coordinator, context.security, assignment.run_id, lambda: self.closed
+            context.coordinator, context.security, assignment.run_id, self.closed.is_set
         )
         self._background = ThreadPoolExecutor(1)
+
+    @property
+    def is_serving(self) -> bool:
+        return not (self.closed.is_set() or self.failure)
 
     def start(self) -> None:
         self._background.submit(self._restore)
 
     def close(self) -> None:
-        self.closed = True
+        self.closed.set()
         self._files.close()
         self._background.shutdown(wait=False, cancel_futures=True)
 
@@ -97,7 +107,7 @@ class ShardHost(ABC):
 
     def greet(self, caller: Caller, hello: pb.Hello) -> tuple[pb.Reply, Inbox]:
         with self.lock:
-            self.wait(caller, lambda: self.ready)
+            self.wait(caller, self.ready.is_set)
             if hello.layout_checksum != self.shard.layout.checksum:
                 raise SpecError("the worker's parameters have other names, dtypes or shapes")
             reply = self._open(caller, hello)
@@ -133,13 +143,14 @@ class ShardHost(ABC):
         return
 
     def wait(self, caller: Caller, condition: Callable[[], bool]) -> None:
-        while self.check(caller) and not condition():
+        self.check(caller)
+        while not condition():
             self.lock.wait(POLL_SECONDS)
+            self.check(caller)
 
-    def check(self, caller: Caller) -> bool:
-        if self.closed or self.failure or not caller.is_active():
+    def check(self, caller: Caller) -> None:
+        if not (self.is_serving and caller.is_active()):
             raise StateError(f"generation {self.generation} of this shard has ended")
-        return True
 
     def apply(self, commit: commits.Commit) -> None:
         worth_waking = max(self.shard.centre.weights.span.size // _BYTES_PER_THREAD, 1)
@@ -148,7 +159,7 @@ class ShardHost(ABC):
             torch.set_num_threads(threads)
         started = time.perf_counter()
         self.shard.apply(commit)
-        self.meter.applying_seconds += time.perf_counter() - started
+        self.meter.add("applying_seconds", time.perf_counter() - started)
 
     def save(
         self, save: commits.Save, part: node_pb2.CheckpointPart, metadata: dict[str, str]
@@ -172,12 +183,12 @@ class ShardHost(ABC):
         try:
             yield
         except Exception as error:
-            if not self.closed:
+            if not self.closed.is_set():
                 self.log.warning("shard failed", exc_info=not isinstance(error, RainbandError))
                 self.fail(f"{doing}: {error}", fatal=isinstance(error, LimitError | SpecError))
 
     def fail(self, message: str, fatal: bool) -> None:
-        if self.failure is None:
+        if self._first_failure.acquire(blocking=False):
             self.log.error("failed", reason=message)
             self.failure = run_pb2.Failure(message=message, fatal=fatal)
             self.context.report_now()
@@ -204,7 +215,8 @@ class ShardHost(ABC):
             tensors, position = read_checkpoint(self._files, assignment.restore, pieces, index == 0)
             shard.load(tensors)
             with self.lock:
-                self.shard, self.ready = shard, True
+                self.shard = shard
                 self._begin(position)
+                self.ready.set()
                 self.lock.notify_all()
             self.log.info("shard ready", bytes=span.size, frontier=position.frontier)

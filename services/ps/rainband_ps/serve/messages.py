@@ -1,16 +1,19 @@
-"""Between protobuf messages and the plain values that the sequencer and the shard use."""
+"""Between protobuf messages and the plain values that `decide` works with."""
 
 import dataclasses
 from typing import get_args
 
 from rainband.job.plan import Plan
-from rainband.v1 import run_pb2
+from rainband.rpc import decode
+from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Commit
+from rainband_ps.decide.leader import Instructions
 from rainband_ps.decide.tally import RunPosition
-from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
+from rainband_ps.decide.turns import Answer, BatchResult, Push, Score, Turn, Verdict, Want, Work
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
+_WANTS = {pb.WANT_WORK: Want.WORK, pb.WANT_MORE: Want.MORE, pb.WANT_EXCHANGE: Want.EXCHANGE}
 
 
 def encode_commit(commit: Commit) -> pb.FollowResponse:
@@ -25,7 +28,29 @@ def decode_commit(message: pb.FollowResponse) -> Commit:
     return commit
 
 
-def decode_push(push: pb.Push) -> Push:
+def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
+    return Instructions(
+        assignment.seats,
+        assignment.last_seat,
+        assignment.saved_commit,
+        assignment.save_step,
+        pause=assignment.halt == node_pb2.HALT_PAUSE,
+        stop=assignment.halt == node_pb2.HALT_STOP,
+    )
+
+
+def decode_turn(turn: pb.Turn) -> Turn:
+    return Turn(
+        _WANTS.get(turn.want, Want.NOTHING),
+        _decode_push(turn.push) if turn.HasField("push") else None,
+        [_decode_score(score) for score in turn.scores],
+        [decode.point(note) for note in turn.notes],
+        turn.lease_ahead,
+        turn.stop,
+    )
+
+
+def _decode_push(push: pb.Push) -> Push:
     results = [
         BatchResult(
             r.batch, r.loss, r.weight, r.rate, r.push_norm if r.HasField("push_norm") else None
@@ -43,16 +68,22 @@ def decode_push(push: pb.Push) -> Push:
     )
 
 
-def decode_score(score: pb.Score) -> Score:
+def _decode_score(score: pb.Score) -> Score:
     values = {name: (value.mean, value.weight) for name, value in score.values.items()}
     return Score(score.snapshot, score.batch, values)
 
 
-def encode_verdict(verdict: Verdict) -> pb.Verdict.ValueType:
-    return pb.Verdict.Value(f"VERDICT_{verdict.name}")
+def encode_answer(answer: Answer, verdict: Verdict | None) -> pb.Reply:
+    return pb.Reply(
+        commit=answer.commit,
+        verdict=pb.Verdict.Value(f"VERDICT_{verdict.name}") if verdict else pb.VERDICT_UNSPECIFIED,
+        live_workers=answer.live_workers,
+        work=_encode_work(answer.work) if answer.work else None,
+        evaluations=[decode.encode_point(point) for point in answer.evaluations],
+    )
 
 
-def encode_work(work: Work) -> pb.Work:
+def _encode_work(work: Work) -> pb.Work:
     return pb.Work(
         batches=work.batches,
         snapshot=work.snapshot,

@@ -1,57 +1,76 @@
 """What a shard's time and traffic go to, for `rainband stats` and for Prometheus."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from typing import TYPE_CHECKING, Literal
 
 from rainband.v1 import run_pb2
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
-class Meter:
-    def __init__(self) -> None:
-        self.applying_seconds = 0.0
-        self.waiting_seconds = 0.0
-        """Of workers that asked for work, or to exchange. On shard 0."""
-        self.bytes_in = self.bytes_out = 0
-        self.staleness: Counter[int] = Counter()
-        """Accepted pushes, by how many updates old they were. On shard 0."""
-        self.workers: dict[int, run_pb2.WorkerStats] = {}
-        """By session, as each last reported. On shard 0."""
-
-    def read(self) -> run_pb2.ShardStats:
-        return run_pb2.ShardStats(
-            applying_seconds=self.applying_seconds,
-            bytes_in=self.bytes_in,
-            bytes_out=self.bytes_out,
-            staleness=dict(self.staleness),
-            workers=list(self.workers.values()),
-        )
-
+Total = Literal["bytes_in", "bytes_out", "applying_seconds", "waiting_seconds"]
 
 _AGES = (0, 1, 2, 4, 8, 16, 32, 64, 128, 256)
-_TOTALS = {
-    "received_bytes": ("bytes_in", "Bytes of pushes. Shared memory counts for nothing."),
-    "sent_bytes": ("bytes_out", "Bytes of pulls. Shared memory counts for nothing."),
+_TOTALS: dict[Total, tuple[str, str]] = {
+    "bytes_in": ("received_bytes", "Bytes of pushes. Shared memory counts for nothing."),
+    "bytes_out": ("sent_bytes", "Bytes of pulls. Shared memory counts for nothing."),
     "applying_seconds": ("applying_seconds", "Time spent on commits."),
-    "barrier_wait_seconds": ("waiting_seconds", "Time for which shard 0 kept workers waiting."),
+    "waiting_seconds": ("barrier_wait_seconds", "Time for which shard 0 kept workers waiting."),
 }
 
 
-def collect(meters: Mapping[str, Meter]) -> Iterator[Metric]:
+class Meter:
+    """Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.totals = dict.fromkeys(_TOTALS, 0.0)
+        self._staleness: Counter[int] = Counter()
+        self._workers: dict[int, run_pb2.WorkerStats] = {}
+
+    def add(self, total: Total, amount: float) -> None:
+        with self._lock:
+            self.totals[total] += amount
+
+    def count_push(self, staleness: int) -> None:
+        """One that was accepted, and was that many updates old."""
+        with self._lock:
+            self._staleness[staleness] += 1
+
+    def hear(self, session: int, worker: str, stats: run_pb2.WorkerStats) -> None:
+        """A worker's figures are totals, so they replace its last."""
+        stats.name = worker
+        with self._lock:
+            self._workers[session] = stats
+
+    def read(self) -> run_pb2.ShardStats:
+        with self._lock:
+            return run_pb2.ShardStats(
+                applying_seconds=self.totals["applying_seconds"],
+                bytes_in=int(self.totals["bytes_in"]),
+                bytes_out=int(self.totals["bytes_out"]),
+                staleness=self._staleness,
+                workers=self._workers.values(),
+            )
+
+
+def collect(meters: Mapping[str, Meter]) -> Iterator["Metric"]:
     """`meters` are by run."""
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
     yield GaugeMetricFamily("rainband_ps_shards", "Shards on this server.", len(meters))
-    for name, (field, text) in _TOTALS.items():
+    for key, (name, text) in _TOTALS.items():
         total = CounterMetricFamily(f"rainband_ps_{name}", text, labels=["run"])
         for run, meter in meters.items():
-            total.add_metric([run], getattr(meter, field))
+            total.add_metric([run], meter.totals[key])
         yield total
     staleness = HistogramMetricFamily(
         "rainband_ps_staleness", "Pushes that counted, by their age in updates.", labels=["run"]
     )
     for run, meter in meters.items():
-        if pushes := dict(meter.staleness):
+        if pushes := dict(meter.read().staleness):
             buckets = [
                 (str(most), sum(n for a, n in pushes.items() if a <= most)) for most in _AGES
             ]

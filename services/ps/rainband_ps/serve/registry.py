@@ -6,9 +6,9 @@ import threading
 from rainband.errors import NotFoundError, StateError
 from rainband.v1 import node_pb2
 from rainband.v1.shard_pb2 import Hello
-from rainband_ps.serve.follower import Follower
+from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import ServerContext, ShardHost
-from rainband_ps.serve.leader import Leader
+from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.metrics import Meter
 
 _ASSIGNMENT_SECONDS = 2.0
@@ -30,7 +30,7 @@ class Registry:
             if host and host.generation == assignment.placement.generation:
                 host.reassign(assignment)
             else:
-                host = (Follower if assignment.shard else Leader)(assignment, self._context)
+                host = (FollowerHost if assignment.shard else LeaderHost)(assignment, self._context)
                 host.start()
             hosts[assignment.run_id] = host
         with self._changed:

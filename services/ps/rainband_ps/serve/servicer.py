@@ -14,9 +14,9 @@ from rainband.security import Security
 from rainband.tensors import wire
 from rainband.tensors.shared_memory import Doorbell, dial
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.serve.follower import Follower
+from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import Caller, ShardHost
-from rainband_ps.serve.leader import Leader
+from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.registry import Registry
 from rainband_ps.state.inbox import Inbox
 from rainband_ps.state.publisher import Outgoing
@@ -67,7 +67,7 @@ class ShardServicer:
         try:
             hello = next(requests, pb.FollowRequest()).hello
             leader = self._registry.find(hello)
-            if not isinstance(leader, Leader):
+            if not isinstance(leader, LeaderHost):
                 raise SpecError("only shard 0 has a commit log")
             log = leader.log_for(hello.shard)
             if not context.add_callback(lambda: leader.end_log(hello.shard)):
@@ -99,7 +99,7 @@ def _converse(
     for request, data in map(partial(wire.decode, pb.TrainRequest), frames):
         match request.WhichOneof("kind"):
             case "chunk":
-                host.meter.bytes_in += len(data)
+                host.meter.add("bytes_in", len(data))
                 inbox.write(request.chunk, data)
             case "withdraw":
                 inbox.withdraw()
@@ -112,7 +112,7 @@ def _converse(
                     return doorbell
             case _:
                 for frame in _frames(*_answer(host, caller, request)):
-                    host.meter.bytes_out += len(frame)
+                    host.meter.add("bytes_out", len(frame))
                     yield frame
     return None
 
@@ -121,9 +121,9 @@ def _answer(
     host: ShardHost, caller: Caller, request: pb.TrainRequest
 ) -> tuple[pb.Reply, Outgoing | None]:
     kind = request.WhichOneof("kind")
-    if kind == "turn" and isinstance(host, Leader):
+    if kind == "turn" and isinstance(host, LeaderHost):
         return host.turn(caller, request.turn)
-    if kind == "stage" and isinstance(host, Follower):
+    if kind == "stage" and isinstance(host, FollowerHost):
         host.stage(caller, request.stage)
         return pb.Reply(), None
     if kind == "lookup":

@@ -87,8 +87,7 @@ class Publisher:
         if self._codec is None or exact:
             _add(outgoing, wire.WEIGHTS, centre.weights, into)
         else:
-            # Between barriers all workers hold one version, so one encoding serves them all.
-            key = None if self._rule.pacing.round_steps else session
+            key = self._rule.pacing.rounds.audience(session)
             if key not in self._mirrors:
                 self._mirrors[key] = Mirror(centre.weights, centre.version, self._codec)
             frames = self._mirrors[key].frames(have, centre.version)

@@ -1,0 +1,128 @@
+"""Shard 0's side of the protocol: workers' turns, the coordinator's word, and the others' norms.
+
+After each call, the caller takes what `drain` gives, and has every shard apply it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import chain
+
+from rainband.errors import StateError
+from rainband.job.plan import Plan
+from rainband.records import Point
+from rainband_ps.decide.commits import Commit
+from rainband_ps.decide.pacing import ExchangeSlots, Pacing
+from rainband_ps.decide.saver import SavePoint
+from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.tally import RunPosition
+from rainband_ps.decide.turns import Answer, Turn, Verdict, Want
+
+_POINTS_IN_DOUBT = 2_000
+"""The newest points that were reported; they are sent again if the report may have been lost."""
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """From the coordinator. `ShardAssignment` in `node.proto` documents them."""
+
+    seats: Collection[int]
+    last_seat: int
+    saved_commit: int
+    save_step: int
+    pause: bool
+    stop: bool
+
+
+class Leader:
+    def __init__(
+        self,
+        plan: Plan,
+        pacing: Pacing,
+        position: RunPosition,
+        shards: int,
+        winds_up: bool,
+        now: float,
+    ) -> None:
+        self.sequencer = Sequencer(plan, pacing, position, now, winds_up)
+        self._slots = ExchangeSlots(pacing.max_exchanges)
+        self._shards = shards
+        self._norms: dict[int, Iterable[float]] = {}
+        self._reported: deque[Point] = deque(maxlen=_POINTS_IN_DOUBT)
+
+    @property
+    def news(self) -> int:
+        """Rises whenever a turn that got no answer should ask again."""
+        return self.sequencer.news + self._slots.returned
+
+    def obey(self, instructions: Instructions, now: float) -> None:
+        sequencer = self.sequencer
+        sequencer.reseat(instructions.seats, instructions.last_seat)
+        sequencer.saver.confirm(instructions.saved_commit)
+        if instructions.pause:
+            sequencer.pause()
+        elif instructions.stop:
+            sequencer.stop(now)
+        sequencer.save(instructions.save_step, now)
+
+    def name_of(self, session: int) -> str:
+        """Its worker's. Raises StateError once the session is closed."""
+        if session not in self.sequencer.roster.members:
+            raise StateError(f"session {session} is closed")
+        return self.sequencer.roster.members[session].name
+
+    def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
+        """The first half of a turn. Its push must have been staged on every shard."""
+        sequencer = self.sequencer
+        verdict = sequencer.push(session, turn.push, now) if turn.push else None
+        if turn.push or turn.want is Want.WORK:
+            self._slots.give_back(session)
+        sequencer.score(session, turn.scores)
+        for note in turn.notes:
+            sequencer.tally.note(note.step, note.values)
+        if turn.stop:
+            sequencer.stop(now)
+        if turn.want is Want.WORK:
+            sequencer.release(session)
+        return verdict
+
+    def answer(self, session: int, turn: Turn, now: float) -> Answer | None:
+        """The second half. After None, ask again on `news`, or after the sequencer's `patience`."""
+        self.name_of(session)
+        sequencer, members, work = self.sequencer, self.sequencer.roster.members, None
+        if turn.want is Want.WORK and not (work := sequencer.work(session, now)):
+            return None
+        needs_slot = turn.want is Want.EXCHANGE and sequencer.is_training
+        if needs_slot and not self._slots.take(session, members.keys()):
+            return None
+        if turn.want is Want.MORE or turn.lease_ahead:
+            work = sequencer.more(session, now)
+        unseen = sequencer.tally.evaluations[members[session].evaluations_seen :]
+        members[session].evaluations_seen += len(unseen)
+        return Answer(work, sequencer.log.length, len(members), unseen)
+
+    def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
+        """A shard's answer to a `Measure` commit."""
+        self._norms[shard] = blocks
+
+    def drain(self, now: float) -> list[Commit]:
+        """The commits that are new. Applying them may lead to more."""
+        if len(self._norms) == self._shards:
+            squared, self._norms = math.fsum(chain(*self._norms.values())), {}
+            self.sequencer.measured(math.sqrt(squared), now)
+        return self.sequencer.log.drain()
+
+    def take_save_point(self, commit: int) -> tuple[SavePoint, list[Point]]:
+        """A checkpoint brings the points since the last, as no rollback will compute them again."""
+        points = [*self._reported, *self.sequencer.tally.points]
+        self._reported.clear()
+        return self.sequencer.saver.pending.pop(commit), points
+
+    def take_points(self, again: bool) -> list[Point]:
+        """For a report. `again` says that the reports before it may have been lost."""
+        fresh = list(self.sequencer.tally.points)
+        self.sequencer.tally.points.clear()
+        points = [*self._reported, *fresh] if again else fresh
+        self._reported.extend(fresh)
+        return points
