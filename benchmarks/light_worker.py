@@ -64,12 +64,12 @@ class LightWorker:
         spec = rainband.RunSpec.from_json(assignment.spec_json)
         self.session = Session(assignment.placement, layout, spec, self._security)
         self.session.open(assignment.run_id, assignment.seat, self._name)
-        self.session.turn(pb.Turn(want=pb.WANT_WORK), into=self._into)
+        self.lease = self.session.turn(pb.Turn(want=pb.WANT_WORK), self._into).work
 
     def step(self) -> None:
         """Pushes a gradient for the leased batch, and pulls the weights that follow."""
-        results = [pb.BatchResult(batch=batch, weight=1) for batch in self.session.leased]
-        self._turn(pb.Push(batches=results, groups_json=GROUPS), pb.WANT_WORK)
+        results = [pb.BatchResult(batch=batch, weight=1) for batch in self.lease.batches]
+        self.lease = self._turn(pb.Push(batches=results, groups_json=GROUPS), pb.WANT_WORK).work
 
     def transfer(self) -> None:
         """The same bytes as `step`, for no batch, so that the server has no update to do."""
@@ -80,9 +80,9 @@ class LightWorker:
         self.session.close()
         self._attachment.close()
 
-    def _turn(self, push: pb.Push, want: pb.Want.ValueType) -> None:
+    def _turn(self, push: pb.Push, want: pb.Want.ValueType) -> pb.Reply:
         self.session.uplink.send(wire.GRADIENT, self._gradient)
-        self.session.turn(pb.Turn(push=push, want=want), self._into)
+        return self.session.turn(pb.Turn(push=push, want=want), self._into)
 
     def _obey(self, response: node_pb2.AttachResponse) -> None:
         with self._changed:

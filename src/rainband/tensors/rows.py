@@ -11,9 +11,19 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import bytes_of, tensor_of
+from rainband.tensors.layout import rows_of
 
 _HEAD = struct.Struct("<qq")
+
+
+def split_ids(table: TensorSpec, ids: Tensor, shards: int) -> list[int]:
+    """How many of the sorted ids each shard holds."""
+    if shards == 1:
+        return [len(ids)]
+    ends = torch.tensor([0, *(rows_of(table, shard, shards).stop for shard in range(shards))])
+    return torch.searchsorted(ids, ends).diff().tolist()
 
 
 def encode_rows(tables: Mapping[int, tuple[Tensor, Tensor]]) -> bytes:

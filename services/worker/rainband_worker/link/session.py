@@ -1,14 +1,22 @@
 """A worker's streams to all shards of one placement, and the turns that it takes on them."""
 
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from torch import Tensor
+
+from rainband.job.blueprint import TensorSpec
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.tensors.codecs import push_codec
+from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import Layout
+from rainband.tensors.rows import split_ids
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.run_pb2 import Point
@@ -18,9 +26,25 @@ from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
 from rainband_worker.link.uplink import Uplink
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class SentTurn:
+    """A turn that shard 0 has yet to answer."""
+
+    turn: pb.Turn
+    into: Destination | None
+    pulls: Sequence[pb.Fetch | None]
+    """What to ask of the other shards then, if they need asking."""
+
 
 class Session:
-    """Every method that talks raises SessionLost if a stream ends. One thread at a time."""
+    """Every method that talks raises SessionLost if a stream ends.
+
+    It belongs to the thread that made it. The streams carry one request at a time, so that thread
+    waits for whatever it has put `in_background` before it talks again. Any thread may `close`.
+    """
 
     def __init__(
         self, placement: Placement, layout: Layout, spec: RunSpec, security: Security
@@ -43,14 +67,11 @@ class Session:
         """Of the weights last pulled from shard 0."""
         self.pulls_exactly = False
         self.live_workers = 1
-        self.work = pb.Work()
-        self.leased: deque[int] = deque()
-        """The batches of `work` that are still to do."""
-        self.notes: deque[tuple[int, Mapping[str, Number]]] = deque()
-        """By step, from `run.log`. They go with the next turn."""
-        self.evaluations: deque[Point] = deque()
-        """Those that the run has finished, for the caller to take."""
-        self.while_waiting: Callable[[], None] = lambda: None
+        self._notes: deque[tuple[int, Mapping[str, Number]]] = deque()
+        self._evaluations: deque[Point] = deque()
+        self._owner = threading.get_ident()
+        self._background = ThreadPoolExecutor(1)
+        self._last_task: Future[Any] | None = None
 
     @property
     def shares_memory(self) -> bool:
@@ -84,43 +105,68 @@ class Session:
         """The pulled weights have been changed, so the next pull must bring them again."""
         self._have = [None] * len(self._streams)
 
+    def note(self, step: int, values: Mapping[str, Number]) -> None:
+        """From `run.log`. It goes with the next turn."""
+        self._notes.append((step, values))
+
+    def send_notes(self) -> None:
+        if self._notes:
+            self.turn(pb.Turn())
+
+    def new_evaluations(self) -> Iterator[Point]:
+        """Those that the run has finished since the last call."""
+        while self._evaluations:
+            yield self._evaluations.popleft()
+
+    def in_background(self, task: Callable[[], T]) -> Future[T]:
+        """For turns that training need not wait for. They are taken in order."""
+        self._last_task = future = self._background.submit(task)
+        return future
+
+    def settle(self) -> None:
+        """Waits for the tasks in the background. Their errors stay in their futures."""
+        if self._last_task and threading.get_ident() == self._owner:
+            wait([self._last_task])
+            self._last_task = None
+
     def turn(self, turn: pb.Turn, into: Destination | None = None) -> pb.Reply:
+        return self.finish_turn(self.send_turn(turn, into))
+
+    def send_turn(self, turn: pb.Turn, into: Destination | None = None) -> SentTurn:
         """A push is of what the uplink has sent. With `into`, it pulls what has changed."""
+        self.settle()
         staging = turn.HasField("push") and not turn.push.diverged
         with self.stopwatch.timing("network"):
-            leader, *followers = self._streams
-            fetches = self._fetches(into) if into else [None] * len(self._streams)
+            first, *others = self._fetches(into) if into else [None] * self.shards
             if staging:
                 self._stage(turn.push)
-            if fetches[0]:
-                turn.fetch.CopyFrom(fetches[0])
+            if first:
+                turn.fetch.CopyFrom(first)
             if self._collects_stats:
                 turn.stats.CopyFrom(self.stopwatch.read())
-            for step, values in [self.notes.popleft() for _ in range(len(self.notes))]:
+            for step, values in [self._notes.popleft() for _ in range(len(self._notes))]:
                 turn.notes.add(step=step, values={k: float(v) for k, v in values.items()})
-            leader.send(pb.TrainRequest(turn=turn))
-            if turn.want == pb.WANT_WORK:
-                self.while_waiting()
-            self._waiting, sent_at = True, time.perf_counter()
-            reply = leader.read_reply()
+            self._streams[0].send(pb.TrainRequest(turn=turn))
+        return SentTurn(turn, into, others if into or staging else ())
+
+    def finish_turn(self, sent: SentTurn) -> pb.Reply:
+        with self.stopwatch.timing("network"):
+            self._waiting, since = True, time.perf_counter()
+            reply = self._streams[0].read_reply()
             self._waiting = False
-            self.stopwatch.waited(min(reply.held_seconds, time.perf_counter() - sent_at))
+            self.stopwatch.waited(min(reply.held_seconds, time.perf_counter() - since))
             self.live_workers = reply.live_workers
-            self.evaluations.extend(reply.evaluations)
-            if turn.want in (pb.WANT_WORK, pb.WANT_MORE):
-                self.take(reply.work)
-            if into or (staging and followers):
-                pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in fetches[1:]]
-                replies = self._collect(reply, pulls, into or Destination({}))
-                if into:
+            self._evaluations.extend(reply.evaluations)
+            if sent.into or sent.pulls:
+                pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in sent.pulls]
+                replies = self._collect(reply, pulls, sent.into or Destination({}))
+                if sent.into:
                     self._have, self.version = [each.version for each in replies], reply.version
             return reply
 
-    def take(self, work: pb.Work) -> None:
-        self.work, self.leased = work, deque(work.batches)
-
     def pull_snapshot(self, snapshot: int, into: Destination) -> bool:
         """False if the evaluation has been finished by others in the meantime."""
+        self.settle()
         with self.stopwatch.timing("network"):
             pulls = [
                 pb.Pull(commit=snapshot, snapshot=snapshot, fetch=f) for f in self._fetches(into)
@@ -129,13 +175,16 @@ class Session:
             replies = self._collect(self._streams[0].read_reply(), pulls[1:], into)
         return all(reply.parts for reply in replies)
 
-    def look_up(self, lookups: Sequence[pb.Lookup]) -> bytearray:
-        """Takes one for each shard, and gives their rows back to back."""
+    def look_up(
+        self, number: int, table: TensorSpec, ids: Tensor, snapshot: int | None
+    ) -> bytearray:
+        """The rows with these sorted ids, back to back."""
+        self.settle()
         with self.stopwatch.timing("network"):
-            asked = [
-                (s, lookup) for s, lookup in zip(self._streams, lookups, strict=True) if lookup.ids
-            ]
-            for stream, lookup in asked:
+            shares = zip(self._streams, ids.split(split_ids(table, ids, self.shards)), strict=True)
+            asked = [(stream, share) for stream, share in shares if len(share)]
+            for stream, share in asked:
+                lookup = pb.Lookup(table=number, ids=bytes(bytes_of(share)), snapshot=snapshot)
                 stream.send(pb.TrainRequest(lookup=lookup))
             rows = bytearray()
             for stream, _ in asked:

@@ -9,6 +9,7 @@ from rainband.job.plan import Plan
 from rainband.spec import Averaging
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.uplink import Difference
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.exchange import ReplicaExchange
@@ -22,31 +23,32 @@ class AveragingExchange(ReplicaExchange):
         self._change = replica.new_flat() if compressed else None
         self._save_updater = mode.save_updater
 
-    def ask(self, scores: Sequence[pb.Score] = ()) -> None:
-        self._restart(pb.Turn(scores=scores, want=pb.WANT_WORK))
+    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
+        return self._restart(session, pb.Turn(scores=scores, want=pb.WANT_WORK))
 
-    def hand_in(self, want: pb.Want.ValueType) -> None:
-        if want == pb.WANT_WORK and self.session.work.more:
-            self.session.turn(pb.Turn(want=pb.WANT_MORE))
-            if self.session.leased:
-                return
-        with self.session.stopwatch.timing("encoding"):
+    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
+        with session.stopwatch.timing("encoding"):
             if self._change is None:
-                push = self.send(wire.WEIGHTS, self.replica.weights)
+                push = self.send(session, wire.WEIGHTS, self.replica.weights)
             else:
                 change = Difference(self.replica.weights, self.centre)
-                push = self.send(wire.CHANGE, self._change, change)
+                push = self.send(session, wire.CHANGE, self._change, change)
             if self._save_updater and not push.diverged:
                 for part, value in self.optimizer_state.parts().items():
-                    self.session.uplink.send(part, value)
-        self._restart(pb.Turn(push=push, want=want))
+                    session.uplink.send(part, value)
+        return self._restart(session, pb.Turn(push=push, want=want))
 
-    def _restart(self, turn: pb.Turn) -> None:
+    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
+        reply = super().finish(session, sent)
+        if not reply.parts:  # the centre is as we have it, but not its state
+            session.forget_weights()
+            self.pull(session)
+        self.optimizer_state.adopt()
+        return reply
+
+    def _restart(self, session: Session, turn: pb.Turn) -> SentTurn:
         """Every lease starts from the centre: even a second one within the same round, which
         makes up for a worker that was lost."""
         if self._change is None:
-            self.session.forget_weights()
-        if not self.pull(turn).parts:  # the centre is as we have it, but not its state
-            self.session.forget_weights()
-            self.pull(pb.Turn())
-        self.optimizer_state.adopt()
+            session.forget_weights()
+        return session.send_turn(turn, self.destination)

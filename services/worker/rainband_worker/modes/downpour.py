@@ -3,14 +3,12 @@
 Dean et al., "Large Scale Distributed Deep Networks", 2012.
 """
 
-from collections.abc import Sequence
-
 from rainband.job.plan import Plan
 from rainband.spec import Downpour
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.link.results import Result
-from rainband_worker.link.session import Session
+from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.damping import Damping
 from rainband_worker.modes.exchange import GradientExchange
@@ -28,49 +26,48 @@ class DownpourExchange(GradientExchange):
         self._since_fetch = 0
         self._oldest_version = 0
 
-    def join(self, session: Session) -> None:
-        super().join(session)
+    def start_afresh(self) -> None:
+        super().start_afresh()
         if self._damping:
             self._damping.reset()
 
-    def ask(self, scores: Sequence[pb.Score] = ()) -> None:
-        super().ask(scores)
-        self._since_fetch = 0
-
-    def begin(self, batch: int, values: list[GroupValues]) -> None:
+    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
         if not self.results:
-            self._oldest_version = self.session.version
+            self._oldest_version = session.version
         if self._damping:
-            values = self._damping.adapt(values, batch, self.session.live_workers)
-        super().begin(batch, values)
+            values = self._damping.adapt(values, batch, session.live_workers)
+        super().begin(session, batch, values, left)
 
-    def expect_backward(self) -> None:
+    def expect_backward(self, session: Session) -> None:
         if not self.solver.clips:
-            super().expect_backward()
+            super().expect_backward(session)
 
-    def absorb(self, result: Result) -> None:
-        super().absorb(result)
+    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
+        super().absorb(session, result, is_last)
         self.solver.clip(self.replica.trained)
         self._since_fetch += 1
-        if self.session.leased:
+        if not is_last:
             self.gradient.add()
             self.replica.tables.collect()
             self.replica.clear_gradients()
             if self._since_fetch >= self._n_fetch:
                 # The module keeps its buffers, which have yet to be pushed.
-                self.session.turn(pb.Turn(), into=self.destination)
+                session.turn(pb.Turn(), self.destination)
                 self.replica.weights.assign(self.centre)
                 self._since_fetch = 0
 
-    def hand_in(self, want: pb.Want.ValueType) -> None:
-        push = self.send_gradient()
+    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
+        push = self.send_gradient(session)
         push.version = self._oldest_version
         if self._damping and push.diverged:
             self._damping.reset()
-        turn = pb.Turn(push=push, want=want)
-        if self._since_fetch >= self._n_fetch:
-            self.pull(turn)
+        into = self.destination if self._since_fetch >= self._n_fetch else None
+        return session.send_turn(pb.Turn(push=push, want=want), into)
+
+    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
+        reply = super().finish(session, sent)
+        if sent.into or reply.verdict != pb.VERDICT_ACCEPTED:
             self._since_fetch = 0
-        elif self.session.turn(turn).verdict != pb.VERDICT_ACCEPTED:
-            self.pull(pb.Turn())
-            self._since_fetch = 0
+            if not sent.into:
+                self.pull(session)
+        return reply

@@ -8,7 +8,8 @@ lease with the centre, so training goes on while d is on its way.
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 
@@ -21,7 +22,7 @@ from rainband.tensors.flat import Flat
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.link.results import Result
-from rainband_worker.link.session import Session
+from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.stream import SessionLost
 from rainband_worker.link.uplink import Difference
 from rainband_worker.model.solver import Solver
@@ -36,79 +37,76 @@ class ElasticExchange(ReplicaExchange):
         self._may_overlap = mode.overlap
         self._change = replica.new_flat()
         self._has_trained = False
-        self._background = ThreadPoolExecutor(1)
         self._pulling: Future[pb.Reply] | None = None
         self._pushing: Future[pb.Reply] | None = None
         self._pull_seconds = self._batch_seconds = self._begun_at = 0.0
 
-    def join(self, session: Session) -> None:
-        self.settle()  # the old session is closed by now
-        super().join(session)
+    def start_afresh(self) -> None:
+        super().start_afresh()
         self.optimizer_state.reset()
         self._has_trained, self._pulling, self._pushing = False, None, None
 
-    def settle(self) -> None:
-        self._background.submit(lambda: None).result()
+    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
+        into = None if self._has_trained else self.destination
+        return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), into)
 
-    def ask(self, scores: Sequence[pb.Score] = ()) -> None:
-        if self._has_trained:
-            self.session.turn(pb.Turn(scores=scores, want=pb.WANT_WORK))
-        else:
-            super().ask(scores)
-
-    def begin(self, batch: int, values: list[GroupValues]) -> None:
-        super().begin(batch, values)
+    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
+        super().begin(session, batch, values, left)
         self._begun_at = time.perf_counter()
-        time_left = (len(self.session.leased) + 1) * self._batch_seconds
-        if not self._pulling and time_left < self._pull_seconds and self._overlaps:
-            self._pulling = self._background.submit(self._pull_centre, self._pushing)
+        is_time = (left + 1) * self._batch_seconds < self._pull_seconds
+        if not self._pulling and is_time and self._overlaps(session):
+            self._pulling = session.in_background(partial(self._pull_centre, session))
 
-    def absorb(self, result: Result) -> None:
-        super().absorb(result)
+    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
+        super().absorb(session, result, is_last)
         self._batch_seconds = time.perf_counter() - self._begun_at
 
-    def hand_in(self, want: pb.Want.ValueType) -> None:
-        session, pulling, self._pulling = self.session, self._pulling, None
+    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn | pb.Work:
+        pulling, self._pulling = self._pulling, None
         with session.stopwatch.timing("network"):
-            work = (pulling.result() if pulling else self._pull_centre(self._pushing)).work
+            work = (pulling.result() if pulling else self._pull_centre(session)).work
         with session.stopwatch.timing("encoding"):
             alpha = self._alpha or AUTO_ELASTIC_BETA / session.live_workers
-            d = Difference(self.replica.weights, self._aim(alpha), alpha, moves=True)
-            push = self.send(wire.CHANGE, self._change, d)
+            d = Difference(self.replica.weights, self._aim(session, alpha), alpha, moves=True)
+            push = self.send(session, wire.CHANGE, self._change, d)
         self._has_trained, self._pushing = True, None
-        if work.batches and want == pb.WANT_WORK and not push.diverged:
-            session.take(work)
-            push.keep_leases = True
-            self._pushing = self._background.submit(session.turn, pb.Turn(push=push))
-        elif session.turn(pb.Turn(push=push, want=want)).verdict != pb.VERDICT_ACCEPTED:
+        if not work.batches or want != pb.WANT_WORK or push.diverged:
+            return session.send_turn(pb.Turn(push=push, want=want))
+        push.keep_leases = True
+        self._pushing = session.in_background(partial(session.turn, pb.Turn(push=push)))
+        return work
+
+    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
+        reply = super().finish(session, sent)
+        if sent.turn.HasField("push") and reply.verdict != pb.VERDICT_ACCEPTED:
             self.optimizer_state.reset()
-            self.pull(pb.Turn())
+            self.pull(session)
+        return reply
 
-    @property
-    def _overlaps(self) -> bool:
-        return self._may_overlap and not self.session.shares_memory
+    def _overlaps(self, session: Session) -> bool:
+        return self._may_overlap and not session.shares_memory
 
-    def _aim(self, alpha: float) -> Flat:
+    def _aim(self, session: Session, alpha: float) -> Flat:
         """The centre as it will be once `topk` has delivered what it holds back.
 
         Measured against the centre itself, the same gap would be added again at each exchange.
         Each of the other workers is taken to be holding back as much as this one.
         """
-        unsent = self.session.uplink.unsent(wire.CHANGE)
+        unsent = session.uplink.unsent(wire.CHANGE)
         if unsent is None or not self._is_sparse:
             return self.centre
-        workers = min(self.session.live_workers, 1 / alpha)
+        workers = min(session.live_workers, 1 / alpha)
         regions = zip(self.centre.regions, unsent.regions, self._change.regions, strict=True)
         for centre, held_back, out in regions:
             torch.add(centre, held_back, alpha=workers, out=out)
         return self._change
 
-    def _pull_centre(self, last_push: Future[pb.Reply] | None) -> pb.Reply:
-        if last_push and last_push.result().verdict != pb.VERDICT_ACCEPTED:
+    def _pull_centre(self, session: Session) -> pb.Reply:
+        if self._pushing and self._pushing.result().verdict != pb.VERDICT_ACCEPTED:
             raise SessionLost(StateError("the replica rests on batches that another has trained"))
         started = time.perf_counter()
-        reply = self.session.turn(
-            pb.Turn(want=pb.WANT_EXCHANGE, lease_ahead=self._overlaps), into=self.destination
+        reply = session.turn(
+            pb.Turn(want=pb.WANT_EXCHANGE, lease_ahead=self._overlaps(session)), self.destination
         )
         self._pull_seconds = time.perf_counter() - started - reply.held_seconds
         return reply

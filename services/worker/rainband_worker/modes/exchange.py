@@ -15,7 +15,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.results import Result, read_results
-from rainband_worker.link.session import Session
+from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.uplink import Difference
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.gradient import Gradient
@@ -24,9 +24,10 @@ from rainband_worker.modes.replica import Replica
 
 
 class Exchange(ABC):
-    """For each batch the loop calls `begin` and `absorb`; then `hand_in` if it was the last."""
+    """For each batch the driver calls `begin` and `absorb`; then `hand_in` if it was the last.
 
-    session: Session
+    `hand_in` and `ask` send a turn, which the driver passes to `finish` once it has used the wait.
+    """
 
     def __init__(self, replica: Replica, solver: Solver, centre: DeviceFlat | None = None) -> None:
         self.replica = replica
@@ -40,50 +41,56 @@ class Exchange(ABC):
         self.results: list[Result] = []
         """The batches since the last push."""
 
-    def join(self, session: Session) -> None:
-        """Starts afresh, as a worker that has just arrived."""
-        self.session = self.replica.tables.session = session
+    def start_afresh(self) -> None:
+        """For a new session, as a worker that has just arrived."""
         self.results = []
 
-    def ask(self, scores: Sequence[pb.Score] = ()) -> None:
-        """Waits for work, when there is nothing to push."""
-        self.pull(pb.Turn(scores=scores, want=pb.WANT_WORK))
+    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
+        """Asks for work, when there is nothing to push."""
+        return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), self.destination)
 
-    def begin(self, batch: int, values: list[GroupValues]) -> None:
-        """`values` are those of the batch's step."""
+    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
+        """`values` are those of the batch's step, and the lease has `left` batches after it."""
         self.values = values
 
-    def expect_backward(self) -> None:
-        """The next backward pass is the batch's last, and nothing will touch its gradients."""
+    def expect_backward(self, session: Session) -> None:
+        """The next backward pass is the lease's last, and nothing will touch its gradients."""
         return
 
-    def absorb(self, result: Result) -> None:
+    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
         """The batch's gradients are on the parameters."""
         self.results.append(result)
 
     @abstractmethod
-    def hand_in(self, want: pb.Want.ValueType) -> None: ...
+    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn | pb.Work:
+        """Pushes. A mode that has its next lease already gives that, and finishes by itself."""
 
-    def settle(self) -> None:
-        """Waits for whatever is under way in the background, so that the session is free."""
-        return
-
-    def pull(self, turn: pb.Turn) -> pb.Reply:
-        """Takes a turn that leaves the replica equal to the centre."""
-        reply = self.session.turn(turn, self.destination)
-        self.replica.weights.assign(self.centre)
-        self.replica.load_buffers(self.replica.served_buffers)
+    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
+        reply = session.finish_turn(sent)
+        if sent.into:
+            self._become_centre()
         return reply
 
-    def send(self, part: str, flat: DeviceFlat, source: Difference | None = None) -> pb.Push:
+    def pull(self, session: Session) -> None:
+        """Makes the replica equal to the centre."""
+        session.turn(pb.Turn(), self.destination)
+        self._become_centre()
+
+    def _become_centre(self) -> None:
+        self.replica.weights.assign(self.centre)
+        self.replica.load_buffers(self.replica.served_buffers)
+
+    def send(
+        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
+    ) -> pb.Push:
         """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
-        uplink, kernels = self.session.uplink, self.replica.device.kernels
+        uplink, kernels = session.uplink, self.replica.device.kernels
         uplink.send(part, flat, source)
         checked = source.replica if source else flat
         results, self.results = self.results, []
         squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
         batches, square = read_results(results, list(squares))
-        push = pb.Push(batches=batches, version=self.session.version, diverged=math.isnan(square))
+        push = pb.Push(batches=batches, version=session.version, diverged=math.isnan(square))
         if push.diverged:
             uplink.withdraw()
         elif buffers := self.replica.changed_buffers():
@@ -108,27 +115,27 @@ class GradientExchange(Exchange):
                 )
         self.gradient = Gradient(replica)
 
-    def begin(self, batch: int, values: list[GroupValues]) -> None:
-        super().begin(batch, values)
+    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
+        super().begin(session, batch, values, left)
         if not self.results:
             self.gradient.clear()
             self.replica.tables.clear()
 
-    def expect_backward(self) -> None:
-        if not self.session.leased and self.session.uplink.has_sent(wire.GRADIENT):
-            offer = partial(self.session.uplink.offer, wire.GRADIENT, self.gradient.flat)
+    def expect_backward(self, session: Session) -> None:
+        if session.uplink.has_sent(wire.GRADIENT):
+            offer = partial(session.uplink.offer, wire.GRADIENT, self.gradient.flat)
             self.gradient.finish_early(offer)
 
-    def send_gradient(self) -> pb.Push:
-        with self.session.stopwatch.timing("encoding"):
+    def send_gradient(self, session: Session) -> pb.Push:
+        with session.stopwatch.timing("encoding"):
             mask, tables = self.gradient.finish(), self.replica.tables
             tables.collect()
             if self.gradient.reopened:
-                self.session.uplink.withdraw()
-            push = self.send(wire.GRADIENT, self.gradient.flat)
+                session.uplink.withdraw()
+            push = self.send(session, wire.GRADIENT, self.gradient.flat)
             if tables.parameters and not push.diverged:
-                for shard, rows in enumerate(tables.encode(self.session.shards)):
-                    self.session.uplink.send_blob(wire.ROWS, shard, rows)
+                for shard, rows in enumerate(tables.encode(session.shards)):
+                    session.uplink.send_blob(wire.ROWS, shard, rows)
         push.mask, push.groups_json = mask, json.dumps(self.values)
         return push
 
@@ -140,7 +147,7 @@ class ReplicaExchange(Exchange):
         super().__init__(replica, solver, centre)
         self.optimizer_state = OptimizerState(replica, solver, self.destination)
 
-    def absorb(self, result: Result) -> None:
-        super().absorb(result)
+    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
+        super().absorb(session, result, is_last)
         self.solver.clip(self.replica.trained)
         self.solver.step(self.values)

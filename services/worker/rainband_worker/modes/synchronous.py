@@ -3,6 +3,7 @@
 from rainband.job.plan import Plan
 from rainband.spec import Synchronous
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.exchange import GradientExchange
 from rainband_worker.modes.replica import Replica
@@ -12,5 +13,6 @@ class SynchronousExchange(GradientExchange):
     def __init__(self, mode: Synchronous, plan: Plan, replica: Replica, solver: Solver) -> None:
         super().__init__(replica, solver)
 
-    def hand_in(self, want: pb.Want.ValueType) -> None:
-        self.pull(pb.Turn(push=self.send_gradient(), want=want))
+    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
+        turn = pb.Turn(push=self.send_gradient(session), want=want)
+        return session.send_turn(turn, self.destination)

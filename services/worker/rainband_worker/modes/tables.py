@@ -16,15 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from rainband.errors import ModelError
 from rainband.job.blueprint import TensorSpec
-from rainband.tensors.flat import bytes_of, tensor_of
-from rainband.tensors.layout import rows_of
-from rainband.tensors.rows import encode_rows
-from rainband.v1 import shard_pb2 as pb
-from rainband_worker.link.session import Session
-from rainband_worker.link.stream import SessionLost
+from rainband.tensors.flat import tensor_of
+from rainband.tensors.rows import encode_rows, split_ids
 
 _ROWS_AT_ONCE = 1 << 20
 _BY_ROW_OR_SHAPE = {F.embedding, F.embedding_bag, Tensor.size, Tensor.dim, Tensor.__len__}
+
+LookUp = Callable[[int, TensorSpec, Tensor, int | None], bytearray | None]
+"""As `Session.look_up`, or None while there are no servers to ask."""
 
 
 class Tables:
@@ -32,13 +31,15 @@ class Tables:
         self, model: nn.Module, tables: Sequence[nn.Parameter], specs: Sequence[TensorSpec]
     ) -> None:
         self.parameters, self._specs = list(tables), specs
-        self.session: Session | None = None
+        self.look_up: LookUp = lambda *_: None
         self._snapshot: int | None = None
         self._gradients: dict[int, Tensor] = {}
         numbers = {id(table): number for number, table in enumerate(tables)}
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in numbers:
-                hook = torch.compiler.disable(partial(self._look_up, numbers[id(module.weight)]))
+                hook = torch.compiler.disable(
+                    partial(self._before_forward, numbers[id(module.weight)])
+                )
                 module.register_forward_pre_hook(hook, with_kwargs=True)
 
     def clear(self) -> None:
@@ -64,7 +65,7 @@ class Tables:
         shares: list[dict[int, tuple[Tensor, Tensor]]] = [{} for _ in range(shards)]
         for number, gradient in self._gradients.items():
             ids, values = gradient.indices()[0].cpu(), gradient.values().cpu()
-            sizes = self._split(number, ids, shards)
+            sizes = split_ids(self._specs[number], ids, shards)
             for share, *own in zip(shares, ids.split(sizes), values.split(sizes), strict=True):
                 share[number] = own[0], own[1]
         return [encode_rows(share) for share in shares]
@@ -82,50 +83,33 @@ class Tables:
         finally:
             self._snapshot = None
 
-    def pull_whole(self, number: int) -> None:
-        for ids in torch.arange(self._specs[number].shape[0]).split(_ROWS_AT_ONCE):
-            self._pull(number, ids)
+    def pull_whole(self, number: int) -> bool:
+        ids = torch.arange(self._specs[number].shape[0])
+        return all(self._pull(number, some) for some in ids.split(_ROWS_AT_ONCE))
 
-    def _look_up(self, number: int, _: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+    def _before_forward(
+        self, number: int, _: nn.Module, args: Any, kwargs: Mapping[str, Any]
+    ) -> None:
         ids = args[0] if args else kwargs["input"]
         ids = (ids.values() if ids.is_nested else ids).unique().long().cpu()
         # The module itself reports an id that is out of range.
         self._pull(number, ids[(ids >= 0) & (ids < self._specs[number].shape[0])])
 
-    def _pull(self, number: int, ids: Tensor) -> None:
-        if (session := self.session) is None:
-            return
-        shares = ids.split(self._split(number, ids, session.shards))
-        lookups = [
-            pb.Lookup(table=number, ids=bytes(bytes_of(share)), snapshot=self._snapshot)
-            for share in shares
-        ]
-        try:
-            data = session.look_up(lookups)
-        except SessionLost:  # not through the user's code; the next turn finds it closed
-            session.close()
-            self.session = None
-            return
+    def _pull(self, number: int, ids: Tensor) -> bool:
+        if (data := self.look_up(number, self._specs[number], ids, self._snapshot)) is None:
+            return False
         with torch._C.DisableTorchFunction():
             table = self.parameters[number].data
             rows = tensor_of(data, table.dtype).view(-1, table.shape[1])
             if len(rows) == len(ids):  # or else others have finished the evaluation
                 table.index_copy_(0, ids.to(table.device), rows.to(table.device))
-
-    def _split(self, number: int, ids: Tensor, shards: int) -> list[int]:
-        """How many of the sorted ids each shard holds."""
-        if shards == 1:
-            return [len(ids)]
-        ends = torch.tensor(
-            [0, *(rows_of(self._specs[number], k, shards).stop for k in range(shards))]
-        )
-        return torch.searchsorted(ids, ends).diff().tolist()
+        return True
 
 
 class _FirstUse(TorchFunctionMode):
     """Calls back before a table is first used other than by row, as in ranking all items."""
 
-    def __init__(self, tables: Sequence[Tensor], callback: Callable[[int], None]) -> None:
+    def __init__(self, tables: Sequence[Tensor], callback: Callable[[int], object]) -> None:
         self._unused = {id(table): number for number, table in enumerate(tables)}
         self._callback = callback
 

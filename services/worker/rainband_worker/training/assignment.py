@@ -5,16 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1.node_pb2 import WorkerAssignment
-
-if TYPE_CHECKING:
-    from rainband_worker.link.session import Session
 
 
 @dataclass(frozen=True)
@@ -30,21 +26,18 @@ class Settings:
 SETTINGS = TypeAdapter(Settings)
 
 
-_IDLE_SECONDS = 1.0
-"""A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
-
-
 class Dismissed(BaseException):
     """The trainer is to exit. Not an Exception, so that the user's own loop lets it pass."""
 
 
 class AssignmentFeed:
-    """Also closes the session when the assignment makes it pointless, which ends any wait on it."""
+    """The trainer's assignment, which the agent passes on from the coordinator."""
 
     def __init__(self, control: Connection) -> None:
         self._control = control
         self.current = WorkerAssignment.FromString(control.recv_bytes())
-        self._session: Session | None = None
+        self.review: Callable[[], None] = lambda: None
+        """Called from the feed's own thread at each change, and a few times a second."""
         self._changed = threading.Condition()
         self._told_to_leave = False
 
@@ -67,11 +60,6 @@ class AssignmentFeed:
         if self.leaving:
             raise Dismissed
 
-    def watch(self, session: "Session") -> None:
-        with self._changed:
-            self._session = session
-            self._review()
-
     def _listen(self) -> None:
         while True:
             try:
@@ -81,14 +69,5 @@ class AssignmentFeed:
             with self._changed:
                 if message is not None:
                     self.current = WorkerAssignment.FromString(message)
-                self._review()
+                self.review()
                 self._changed.notify_all()
-
-    def _review(self) -> None:
-        session = self._session
-        if session is not None and (
-            session.generation != self.current.placement.generation
-            or (self.leaving and session.idle_seconds() > _IDLE_SECONDS)
-        ):
-            self._session = None
-            session.close()

@@ -1,6 +1,7 @@
 """Scores evaluation batches on a snapshot of the servers' weights."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
@@ -18,20 +19,23 @@ class Evaluator:
         self._snapshot = Destination(
             {wire.BUFFERS: DeviceFlat(replica.buffer_span, replica.device)}, replica.new_flat
         )
-        self._held: tuple[Session, int] | None = None
+        self._held: int | None = None
 
-    def score(self, session: Session) -> list[pb.Score]:
-        """Does the session's lease of evaluation batches."""
-        snapshot, scores = session.work.snapshot, []
+    def start_afresh(self) -> None:
+        """For a new session, which may be of another generation."""
+        self._held = None
+
+    def score(self, session: Session, snapshot: int, batches: Iterable[int]) -> list[pb.Score]:
+        scores = []
         weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
-        if self._held != (session, snapshot):
+        if self._held != snapshot:
             self._held = None
             if not session.pull_snapshot(snapshot, self._snapshot):
                 return []
-            self._held = session, snapshot
+            self._held = snapshot
         replica = self._replica
         with replica.evaluating(weights, buffers) as model, replica.tables.at(snapshot):
-            for batch in session.leased:
+            for batch in batches:
                 scored = [
                     self._objective.score(model, replica.device.place(micro_batch), samples)
                     for micro_batch, samples in self._batches.take_eval(batch)

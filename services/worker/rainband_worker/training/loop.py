@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
+from rainband.job.plan import Plan
 from rainband_worker.link.results import Number
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective import Objective, is_zero, weight_of
+from rainband_worker.modes.replica import Replica
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.micro_batches import MicroBatchSum
 
@@ -26,15 +28,16 @@ class _NoResult(BaseException):
 class TrainingRun:
     """`rainband.hooks.TrainingRun` documents what a model file may use of it."""
 
-    def __init__(self, driver: Driver, hooks: Sequence[Hook], own_loop: bool) -> None:
+    def __init__(
+        self, driver: Driver, replica: Replica, plan: Plan, hooks: Sequence[Hook], own_loop: bool
+    ) -> None:
         self._driver, self._hooks, self._own_loop = driver, hooks, own_loop
-        self._replica, self._plan = driver.exchange.replica, driver.plan
+        self._replica, self._plan = replica, plan
         self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
         self._whole = self._last = True
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
-        driver.on_evaluation = self._evaluated
         for hook in hooks:
             hook.run = self
 
@@ -105,7 +108,7 @@ class TrainingRun:
     def backward(self, loss: Tensor) -> None:
         """As `loss.backward()` right before `step`, which lets the push start meanwhile."""
         if self._whole and not self._reads_gradients:
-            self._driver.exchange.expect_backward()
+            self._driver.expect_backward()
         loss.backward()
 
     def drive(self, loop: Callable[["TrainingRun"], object]) -> None:
@@ -116,10 +119,6 @@ class TrainingRun:
             self._open, self._last = None, True
             self._sum.finish()
             self._driver.stop_run()
-
-    def _evaluated(self, values: Mapping[str, float], step: int) -> None:
-        for hook in self._hooks:
-            hook.after_eval(values, step)
 
 
 def built_in_loop(objective: Objective, run: TrainingRun) -> None:

@@ -36,7 +36,6 @@ from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismis
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
 from rainband_worker.training.loop import TrainingRun, build_hooks, built_in_loop
-from rainband_worker.training.membership import Membership
 
 
 def run_trainer(control: Connection) -> None:
@@ -89,14 +88,10 @@ class Trainer:
     def train(self) -> NoReturn:
         exchange = self._prepare()
         self._files.close()
-        replica = exchange.replica
-        evaluator = Evaluator(replica, self._batches, self._objective)
-        settings = self._settings
-        membership = Membership(
-            self._feed, replica.layout, self._spec, settings.security, settings.name
-        )
-        driver = Driver(exchange, self._batches, evaluator, membership, self._feed)
-        run = TrainingRun(driver, self._hooks, own_loop=self._own_loop is not None)
+        replica, batches, hooks = exchange.replica, self._batches, self._hooks
+        evaluator = Evaluator(replica, batches, self._objective)
+        driver = Driver(self._settings, self._feed, exchange, batches, evaluator, hooks)
+        run = TrainingRun(driver, replica, batches.plan, hooks, self._own_loop is not None)
         try:
             while True:
                 run.drive(self._own_loop or partial(built_in_loop, self._objective))
@@ -105,10 +100,11 @@ class Trainer:
             if not driver.is_done:
                 raise
             # The model is trained, and failing the run now would only withhold it.
-            print(f"after the last batch: {users_traceback(error, settings.folder)}", flush=True)
+            report = users_traceback(error, self._settings.folder)
+            print(f"after the last batch: {report}", flush=True)
             raise Dismissed from None
         finally:
-            membership.leave()
+            driver.leave()
 
     def _build_model(self) -> nn.Module:
         torch.manual_seed(self._spec.seed)
