@@ -35,7 +35,7 @@ async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadReq
             await draft.sync()
             _check_wanted(life, header)  # again, since the run may have moved on meanwhile
             if header.HasField("founding"):
-                _found(coordinator, life, header.founding, draft)
+                await _found(coordinator, life, header, draft)
             else:
                 await _add_part(coordinator, life, header.part, draft)
     except OSError as error:
@@ -57,8 +57,11 @@ def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
         raise StateError(f"generation {part.generation} of {run.name} has ended")
 
 
-def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, draft: Draft) -> None:
-    run, blueprint = life.run, decode.blueprint(founding.blueprint)
+async def _found(
+    coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
+) -> None:
+    run, folder, message = life.run, coordinator.folder, header.founding.blueprint
+    blueprint = decode.blueprint(message)
     plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
     spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
     origin = Origin(
@@ -66,8 +69,13 @@ def _found(coordinator: Coordinator, life: Lifecycle, founding: pb.Founding, dra
         sha256=draft.sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
-    write_small(coordinator.folder.blueprint(run.id), founding.blueprint.SerializeToString())
-    draft.keep(coordinator.folder.file(run.id, "origin"))
+
+    def keep() -> None:
+        write_small(folder.blueprint(run.id), message.SerializeToString())
+        draft.keep(folder.file(run.id, "origin"))
+
+    await folder.in_order(keep)
+    _check_wanted(life, header)  # a later founder's files will have replaced these
     life.found(origin, plan.total_steps, spec.to_json())
     life.tell("notice", plan.describe())
 
@@ -89,8 +97,9 @@ async def _add_part(
         receipt.progress = messages.decode_progress(part.progress)
         coordinator.record(run, map(decode.point, part.points))
     checkpoints = coordinator.folder.checkpoints(run.id)
-    key = part.generation, part.commit
-    if whole := checkpoints.add_part(*key, part.shard, len(run.shards), draft, receipt):
+    place = part.generation, part.commit, part.shard, len(run.shards)
+    whole = await coordinator.folder.in_order(checkpoints.add_part, *place, draft, receipt)
+    if whole and life.is_current(part.generation):  # or else the rollback finds it on the disk
         checkpoint, first = whole
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()

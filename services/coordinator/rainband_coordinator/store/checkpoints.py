@@ -57,6 +57,8 @@ class Opened:
 
 
 class Checkpoints:
+    """`add_part` waits for the disk, and two calls of it must not overlap."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

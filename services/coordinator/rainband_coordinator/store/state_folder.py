@@ -15,12 +15,17 @@ import asyncio
 import fcntl
 import re
 import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from rainband.errors import NotFoundError, RainbandError
 from rainband_coordinator.store.checkpoints import Checkpoints
 from rainband_coordinator.store.durable import Draft
+
+T = TypeVar("T")
 
 _FILES = {"bundle": "bundle.zip", "weights": "weights", "origin": "origin.safetensors"}
 _CHECKPOINT_FILE = re.compile(r"checkpoints/\d+-\d+/shard-\d+\.safetensors")
@@ -31,6 +36,7 @@ class StateFolder:
         self.root = root
         self.database = root / "rainband.db"
         self._incoming = root / "incoming"
+        self._writer = ThreadPoolExecutor(1)
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (root / "lock").open("a")
@@ -45,10 +51,14 @@ class StateFolder:
     def draft(self) -> Draft:
         return Draft(self._incoming)
 
+    async def in_order(self, task: Callable[..., T], *arguments: object) -> T:
+        """Waits for the disk off the event loop. Tasks never overlap, even if one is cancelled."""
+        return await asyncio.get_running_loop().run_in_executor(self._writer, task, *arguments)
+
     async def discard(self, folder: Path) -> None:
         """If we die half-way, the next start clears up what is left."""
         with suppress(FileNotFoundError):
-            doomed = await asyncio.to_thread(folder.rename, self._incoming / folder.name)
+            doomed = await self.in_order(folder.rename, self._incoming / folder.name)
             await asyncio.to_thread(shutil.rmtree, doomed)
 
     def model(self, model_id: str) -> Path:
