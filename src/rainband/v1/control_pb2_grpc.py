@@ -134,7 +134,7 @@ class ControlServiceServicer(object):
     """
 
     def SubmitRun(self, request_iterator, context):
-        """Queues a run. The first message is the header; the files follow in pieces of up to 1 MiB.
+        """Queues a run. The first message is the header; the files follow in chunks of up to 1 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -210,7 +210,7 @@ class ControlServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExportModel(self, request, context):
-        """The run's weights, as one safetensors file in pieces. A run that is training is
+        """The run's weights, as one safetensors file in chunks. A run that is training is
         checkpointed for this, and goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

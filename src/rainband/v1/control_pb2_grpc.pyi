@@ -36,7 +36,7 @@ class ControlServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControlServiceAsyncStub: ...
     SubmitRun: _grpc.StreamUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]
-    """Queues a run. The first message is the header; the files follow in pieces of up to 1 MiB."""
+    """Queues a run. The first message is the header; the files follow in chunks of up to 1 MiB."""
     GetRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.GetRunRequest, _control_pb2.GetRunResponse]
     ListRuns: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListRunsRequest, _control_pb2.ListRunsResponse]
     """Newest first."""
@@ -57,7 +57,7 @@ class ControlServiceStub:
     ReadMetrics: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadMetricsRequest, _control_pb2.ReadMetricsResponse]
     """The run's measurements, by step."""
     ExportModel: _grpc.UnaryStreamMultiCallable[_control_pb2.ExportModelRequest, _control_pb2.ExportModelResponse]
-    """The run's weights, as one safetensors file in pieces. A run that is training is
+    """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
     ListNodes: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]
@@ -79,7 +79,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     SubmitRun: _aio.StreamUnaryMultiCallable[_control_pb2.SubmitRunRequest, _control_pb2.SubmitRunResponse]  # type: ignore[assignment]
-    """Queues a run. The first message is the header; the files follow in pieces of up to 1 MiB."""
+    """Queues a run. The first message is the header; the files follow in chunks of up to 1 MiB."""
     GetRun: _aio.UnaryUnaryMultiCallable[_control_pb2.GetRunRequest, _control_pb2.GetRunResponse]  # type: ignore[assignment]
     ListRuns: _aio.UnaryUnaryMultiCallable[_control_pb2.ListRunsRequest, _control_pb2.ListRunsResponse]  # type: ignore[assignment]
     """Newest first."""
@@ -100,7 +100,7 @@ class ControlServiceAsyncStub(ControlServiceStub):
     ReadMetrics: _aio.UnaryStreamMultiCallable[_control_pb2.ReadMetricsRequest, _control_pb2.ReadMetricsResponse]  # type: ignore[assignment]
     """The run's measurements, by step."""
     ExportModel: _aio.UnaryStreamMultiCallable[_control_pb2.ExportModelRequest, _control_pb2.ExportModelResponse]  # type: ignore[assignment]
-    """The run's weights, as one safetensors file in pieces. A run that is training is
+    """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
     ListNodes: _aio.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_control_pb2.SubmitRunRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.SubmitRunResponse, _abc.Awaitable[_control_pb2.SubmitRunResponse]]:
-        """Queues a run. The first message is the header; the files follow in pieces of up to 1 MiB."""
+        """Queues a run. The first message is the header; the files follow in chunks of up to 1 MiB."""
 
     @_abc_1.abstractmethod
     def GetRun(
@@ -212,7 +212,7 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ExportModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.ExportModelResponse], _abc.AsyncIterator[_control_pb2.ExportModelResponse]]:
-        """The run's weights, as one safetensors file in pieces. A run that is training is
+        """The run's weights, as one safetensors file in chunks. A run that is training is
         checkpointed for this, and goes on.
         """
 

@@ -312,10 +312,10 @@ class ShardAssignment(_message.Message):
     threads: _builtins.int
     last_seat: _builtins.int
     saved_commit: _builtins.int
-    """The commit of this generation's newest whole checkpoint. The next cut waits for it."""
+    """The commit of this generation's newest whole checkpoint. The next one waits for it."""
     halt: Global___Halt.ValueType
     save_step: _builtins.int
-    """Cut a checkpoint now, unless one has been cut at this step or a later one."""
+    """Take a checkpoint now, unless one has been taken at this step or a later one."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -439,7 +439,7 @@ Global___Founding: _TypeAlias = Founding  # noqa: Y015
 
 @_typing.final
 class CheckpointPart(_message.Message):
-    """One shard's file of the cut at one commit. The checkpoint counts once all have arrived."""
+    """One shard's file of the checkpoint at one commit, which counts once all have arrived."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

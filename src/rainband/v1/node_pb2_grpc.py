@@ -73,7 +73,7 @@ class NodeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Download(self, request, context):
-        """Reads a run's file, or ranges of it, in pieces of up to 1 MiB.
+        """Reads a run's file, or ranges of it, in chunks of up to 1 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class NodeServiceStub:
     Upload: _grpc.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]
     """Stores one file of a checkpoint. The first message is the header."""
     Download: _grpc.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]
-    """Reads a run's file, or ranges of it, in pieces of up to 1 MiB."""
+    """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -56,7 +56,7 @@ class NodeServiceAsyncStub(NodeServiceStub):
     Upload: _aio.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]  # type: ignore[assignment]
     """Stores one file of a checkpoint. The first message is the header."""
     Download: _aio.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]  # type: ignore[assignment]
-    """Reads a run's file, or ranges of it, in pieces of up to 1 MiB."""
+    """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -86,6 +86,6 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _node_pb2.DownloadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_node_pb2.DownloadResponse], _abc.AsyncIterator[_node_pb2.DownloadResponse]]:
-        """Reads a run's file, or ranges of it, in pieces of up to 1 MiB."""
+        """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -62,7 +62,7 @@ class _WantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Want.ValueType],
     WANT_UNSPECIFIED: _Want.ValueType  # 0
     """An answer at once, with no new work."""
     WANT_WORK: _Want.ValueType  # 1
-    """The next piece of work, however long that takes."""
+    """The next lease, however long that takes."""
     WANT_MORE: _Want.ValueType  # 2
     """More batches of the open round if there are any, without waiting."""
     WANT_EXCHANGE: _Want.ValueType  # 3
@@ -73,7 +73,7 @@ class Want(_Want, metaclass=_WantEnumTypeWrapper): ...
 WANT_UNSPECIFIED: Want.ValueType  # 0
 """An answer at once, with no new work."""
 WANT_WORK: Want.ValueType  # 1
-"""The next piece of work, however long that takes."""
+"""The next lease, however long that takes."""
 WANT_MORE: Want.ValueType  # 2
 """More batches of the open round if there are any, without waiting."""
 WANT_EXCHANGE: Want.ValueType  # 3
@@ -1092,7 +1092,7 @@ class FollowResponse(_message.Message):
 
     @_typing.final
     class Save(_message.Message):
-        """Cut a checkpoint here."""
+        """Take a checkpoint here."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
