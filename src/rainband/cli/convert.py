@@ -20,7 +20,7 @@ def convert(
 ) -> None:
     """Print another system's configuration as a spec, and name what could not be carried over."""
     from rainband.convert import convert as read
-    from rainband.spec.yaml_text import format_yaml
+    from rainband.spec.documents.yaml_text import format_yaml
 
     conversion = read(file)
     print(format_yaml(({"model": model} if model else {}) | conversion.keys), end="")

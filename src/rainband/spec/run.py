@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from rainband.spec import messages
-from rainband.spec.json_text import parse_json
+from rainband.spec.documents.json_text import parse_json
+from rainband.spec.documents.yaml_text import format_yaml, parse_yaml
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
@@ -17,7 +18,6 @@ from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Parent, Section
 from rainband.spec.solver import Solver
-from rainband.spec.yaml_text import format_yaml, parse_yaml
 
 # What other tools call a key, where the nearest spelling would not lead to it.
 _SYNONYMS = {

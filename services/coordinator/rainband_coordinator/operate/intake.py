@@ -9,7 +9,7 @@ from pathlib import Path
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
 from rainband.job import bundle
 from rainband.spec import RunSpec, limits
-from rainband.spec.json_text import parse_json
+from rainband.spec.documents.json_text import parse_json
 from rainband.spec.messages import refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator.decide.records import Model

@@ -14,8 +14,8 @@ from pydantic import Field, PlainSerializer, PlainValidator
 from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.documents import read_document
+from rainband.spec.documents.json_text import parse_json
 from rainband.spec.files import SHORTCUTS, find_files
-from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_WORKERS
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
@@ -24,7 +24,7 @@ from rainband.spec.run import SECTIONS, Aim, RunSpec
 from rainband.spec.scalars import Whole, one_of
 from rainband.spec.section import Parent, respell
 from rainband.spec.solver import idle_solver_keys
-from rainband.spec.space import Point, Range, Space, draws, grid, grid_size, read_space
+from rainband.spec.sweep.space import Point, Range, Space, draws, grid, grid_size, read_space
 
 MAX_TRIALS = 10_000
 Strategy = Literal["grid", "random", "bayesian"]

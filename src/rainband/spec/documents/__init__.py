@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from rainband.errors import SpecError
-from rainband.spec.json_text import parse_json
+from rainband.spec.documents.json_text import parse_json
+from rainband.spec.documents.yaml_text import parse_yaml
 from rainband.spec.limits import MAX_SPEC_BYTES
 from rainband.spec.messages import locate
-from rainband.spec.yaml_text import parse_yaml
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (

@@ -5,8 +5,8 @@ import re
 
 from rainband.errors import SpecError
 from rainband.spec import messages
+from rainband.spec.documents.yaml_text import MAX_DEPTH
 from rainband.spec.scalars import comma_advice, read_unquoted
-from rainband.spec.yaml_text import MAX_DEPTH
 
 _TOO_DEEP = f"values are nested over {MAX_DEPTH} levels deep"
 
