@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,9 +14,9 @@ import rainband
 from rainband.calls import sweep_report as report
 from rainband.calls.out_folder import OutFolder, default_folder
 from rainband.cli import flags, output
-from rainband.cli.live_ranking import follow
 from rainband.errors import RunFailedError, SpecError, StateError
 from rainband.launch.interrupts import interruptible
+from rainband.launch.progress import is_terminal
 from rainband.records import SweepInfo
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def show(sweep: flags.Sweep, *, as_json: flags.Json = False, cluster: flags.Clus
 def watch(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
     """Follow a sweep until it is over. Ctrl-C leaves it running."""
     with cluster.client() as client:
-        _conclude(follow(client.find_sweep(sweep)))
+        _conclude(_follow(client.find_sweep(sweep)))
 
 
 def export(
@@ -171,10 +172,42 @@ def _embedded_cluster(spec: "SweepSpec", state: Path) -> "rainband.LocalCluster"
     )
 
 
+def _follow(sweep: "rainband.Sweep") -> SweepInfo:
+    """A live table on a terminal, and otherwise a line for each change."""
+    return _as_table(sweep) if is_terminal(sys.stderr) else _as_lines(sweep)
+
+
+def _as_table(sweep: "rainband.Sweep") -> SweepInfo:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        console.show_cursor()
+        for info in sweep.watch():
+            text = f"{report.ranking(info, max(console.height - 5, 1))}\n\n{report.tally(info)}"
+            live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+    return info
+
+
+def _as_lines(sweep: "rainband.Sweep") -> SweepInfo:
+    states: dict[int, str] = {}
+    for info in sweep.watch():
+        for trial in sorted(info.trials, key=lambda trial: trial.number):
+            if trial.state != states.get(trial.number, "queued"):
+                states[trial.number] = trial.state
+                scored = trial.score is not None and trial.state != "running"
+                result = f"{info.metric} {trial.score:.4g}" if scored else trial.failure
+                news = f"trial {trial.number} {trial.state} ({report.describe(trial)})"
+                output.remark(f"{news}: {result}" if result else news)
+    return info
+
+
 def _follow_or_stop(handle: "rainband.Sweep") -> bool:
     """True if it was interrupted."""
     try:
-        follow(handle)
+        _follow(handle)
     except KeyboardInterrupt:
         with contextlib.suppress(OSError):  # the same Ctrl-C may have ended our reader
             output.remark("stopping the trials; press Ctrl-C again not to wait for them")
