@@ -7,21 +7,19 @@ from collections.abc import Mapping
 from rainband.convert import caffe, deeplearning4j, sas
 from rainband.convert.conversion import Conversion
 from rainband.errors import SpecError
-from rainband.spec import read_document
-from rainband.spec.documents import read_text
-from rainband.spec.messages import locate
+from rainband.spec.documents import parse_document, read_text
+from rainband.spec.messages import located
 
 _CAFFE = re.compile(r"^\s*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
 
 
 def convert(path: str | os.PathLike[str]) -> Conversion:
     """The file's content says which system it is from."""
-    text = read_text(path)
-    is_caffe = os.fspath(path).lower().endswith(".prototxt") or _CAFFE.search(text)
-    data = None if is_caffe else read_document(path)
-    try:
-        if is_caffe:
+    with located(path):
+        text = read_text(path)
+        if os.fspath(path).lower().endswith(".prototxt") or _CAFFE.search(text):
             return caffe.convert(text).validated()
+        data = parse_document(text, path)
         for system in (deeplearning4j, sas):
             if isinstance(data, Mapping) and system.recognizes(data):
                 conversion: Conversion = system.convert(data)
@@ -30,5 +28,3 @@ def convert(path: str | os.PathLike[str]) -> Conversion:
             "this is not a SAS mode, a Deeplearning4j ParameterAveragingTrainingMaster "
             "or a Caffe solver"
         )
-    except SpecError as error:
-        raise locate(error, os.fspath(path)) from None

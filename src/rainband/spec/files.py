@@ -45,15 +45,13 @@ def load_spec(
 
     data = read_document(path)
     overridden = [join(key) for key in settings]
-    try:
+    with messages.located(path, elsewhere=overridden):
         if data is None:
             raise SpecError("the file is empty; a spec needs at least model: MODEL.py")
         if isinstance(data, Mapping):
             data = SECTIONS.override(SECTIONS.expand(data), settings)
         folders = {key: file.parent for key in ("model", "weights") if key not in overridden}
         return find_files(RunSpec.from_dict(data), folders)
-    except SpecError as error:
-        raise messages.locate(error, os.fspath(path), elsewhere=overridden) from None
 
 
 def find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
@@ -81,10 +79,8 @@ def parse_setting(text: str) -> tuple[str, object]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise SpecError(f"--set {text} must have the form KEY=VALUE, such as params.width=512")
-    try:
+    with messages.located(f"--set {key}"):
         return key, parse_value(value, key)
-    except SpecError as error:
-        raise messages.locate(error, f"--set {key}") from None
 
 
 def parse_value(text: str, key: str) -> object:

@@ -2,9 +2,11 @@
 
 import difflib
 import json
+import os
 import reprlib
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from pydantic.fields import FieldInfo
 
@@ -22,14 +24,18 @@ def refuse(problems: Sequence[Problem]) -> SpecError:
     return _error([sentence for _, sentence in problems], problems)
 
 
-def locate(error: SpecError, source: str, elsewhere: Iterable[str] = ()) -> SpecError:
-    """Name the file on each line, except for the keys whose values came from `elsewhere`."""
-    given = tuple(f"{key}." for key in elsewhere)
-    lines = [
-        sentence if f"{key.partition('[')[0]}.".startswith(given) else f"{source}: {sentence}"
-        for key, sentence in error.problems
-    ]
-    return _error(lines, error.problems)
+@contextmanager
+def located(source: str | os.PathLike[str], elsewhere: Iterable[str] = ()) -> Iterator[None]:
+    """Errors name the file on each line, except for the keys whose values came from `elsewhere`."""
+    try:
+        yield
+    except SpecError as error:
+        given, name = tuple(f"{key}." for key in elsewhere), os.fspath(source)
+        lines = [
+            sentence if f"{key.partition('[')[0]}.".startswith(given) else f"{name}: {sentence}"
+            for key, sentence in error.problems
+        ]
+        raise _error(lines, error.problems) from None
 
 
 def _error(lines: list[str], problems: Sequence[Problem]) -> SpecError:

@@ -209,10 +209,8 @@ def make_sweep(source: SweepSource, keys: Mapping[str, object]) -> SweepSpec:
     if isinstance(source, Mapping):
         return _resolve(source, overrides, Path())
     data = read_document(source)
-    try:
+    with messages.located(source, elsewhere=overrides):
         return _resolve(data, overrides, Path(source).parent)
-    except SpecError as error:
-        raise messages.locate(error, os.fspath(source), elsewhere=overrides) from None
 
 
 _SWEEP_LAYOUT = Sections(Settings.model_fields, {"goal": Goal.model_fields})
