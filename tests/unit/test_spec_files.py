@@ -58,7 +58,7 @@ def test_missing_files_are_named(folder, load):
 @pytest.mark.parametrize("name", ["run.yaml", "run.JSON"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
 )
 def test_encodings_and_line_ends(load, name, newline, encoding):
     text = json.dumps({"model": "m.py", "name": "café"}, indent=2, ensure_ascii=False)
@@ -92,6 +92,8 @@ def test_typed_keys_settle_what_a_value_means(load):
         ("a=b", "a=b"),
         ("[64,32]", [64, 32]),
         ("[64,32,16,8]", [64, 32, 16, 8]),
+        ("{sizes:[64, 32], bias:}", {"sizes": [64, 32], "bias": None}),
+        ('["\\udce9"]', ["\udce9"]),
         ("{on: 1, On: 2}", {"on": 1, "On": 2}),
     ],
 )
@@ -105,6 +107,11 @@ def test_text_from_other_keyboards(load):
     name = "first\xa0try \N{WOMAN}\u200d\N{WRENCH}"
     spec = load(f"{MODEL}name: {name}\nsolver: \uff53\uff47\uff44")
     assert (spec.name, spec.solver.type) == (name, "sgd")
+
+
+def test_the_mark_of_a_joined_file_is_not_indentation(load):
+    spec = load(f"\ufeff{MODEL}params:\n\ufeffseed: 1")
+    assert (spec.params, spec.seed) == ({}, 1)
 
 
 def test_anchors_and_merges(load):

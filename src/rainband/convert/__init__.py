@@ -10,7 +10,7 @@ from rainband.errors import SpecError
 from rainband.spec.documents import parse_document, read_text
 from rainband.spec.messages import located
 
-_CAFFE = re.compile(r"^\s*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
+_CAFFE = re.compile(r"^[^\S\n]*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
 
 
 def convert(path: str | os.PathLike[str]) -> Conversion:

@@ -22,7 +22,7 @@ SOLVER_TYPES = ("SGD", "NESTEROV", "ADAGRAD", "RMSPROP", "ADADELTA", "ADAM")
 """The older enum, by number."""
 # The format allows a comma between fields, so the parser would take `0,9` for 0.
 _DECIMAL_COMMA = re.compile(
-    r"^[^#\"'\n]*?(\w+)\s*:\s*([-+]?\d+,\d+(?:[eE][-+]?\d+)?)", re.MULTILINE
+    r"^[^#\"'\n]*?\b(\w+)\s*:\s*([-+]?\d+,\d+(?:[eE][-+]?\d+)?)", re.MULTILINE
 )
 
 

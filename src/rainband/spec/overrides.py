@@ -81,22 +81,21 @@ class Sections:
 
     def lay(self, tree: Tree, settings: Mapping[KeyPath, object]) -> Tree:
         """As `override`, but the keys of the old mode stay."""
+        tree = dict(tree)
+        copies: dict[KeyPath, Tree] = {}  # each mapping is copied once, however many keys are set
         # Shorter paths first, so that params.net.depth refines params.net whatever their order.
         for path in sorted(settings, key=len):
-            tree = _with_value(tree, path, settings[path], depth=0)
+            branch = tree
+            for depth, name in enumerate(path[:-1], 1):
+                if (parent := path[:depth]) not in copies:
+                    inner = {} if branch.get(name) is None else branch[name]
+                    if not isinstance(inner, Mapping):
+                        advice = f"it must be a mapping for {join(path)} to be set"
+                        raise messages.refuse([messages.bad_value(join(parent), inner, advice)])
+                    branch[name] = copies[parent] = dict(inner)
+                branch = copies[parent]
+            branch[path[-1]] = settings[path]
         return tree
-
-
-def _with_value(tree: Mapping[Any, object], path: KeyPath, value: object, depth: int) -> Tree:
-    name = path[depth]
-    if depth + 1 < len(path):
-        inner = {} if tree.get(name) is None else tree[name]
-        if not isinstance(inner, Mapping):
-            parent, key = join(path[: depth + 1]), join(path)
-            advice = f"it must be a mapping for {key} to be set"
-            raise messages.refuse([messages.bad_value(parent, inner, advice)])
-        value = _with_value(inner, path, value, depth + 1)
-    return {**tree, name: value}
 
 
 def join(path: KeyPath) -> str:

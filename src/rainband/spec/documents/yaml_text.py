@@ -6,8 +6,9 @@ false, `010` is 8, `1e-3` is text), keep the last of two equal keys and recurse 
 
 import itertools
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -28,8 +29,14 @@ _AFTER_COMMA = re.compile(r"\d+([eE][-+]?\d+)?")
 
 def parse_yaml(text: str, key: str = "") -> object:
     """The data in one YAML document. `key` is where it belongs in a spec, for messages."""
+    # Joined files keep their byte-order marks, which libyaml would count as indentation.
+    text = text.replace("\n\ufeff", "\n")
+    # libyaml is many times faster, but it refuses {sizes:[1, 2]} and JSON's "\ud83d\ude00", and
+    # its errors do not say what it found. So the parser in Python has the last word.
+    with suppress(yaml.YAMLError, UnicodeEncodeError):
+        return _Reader(yaml.parse(text, yaml.CSafeLoader)).document(key)
     try:
-        return _Reader(text).document(key)
+        return _Reader(yaml.parse(text, yaml.SafeLoader)).document(key)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         advice = ""
@@ -62,8 +69,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     value: object
     line: int
     size: int
@@ -93,8 +99,8 @@ def _decimal_comma(line: int, key: str, text: str) -> SpecError:
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
+    def __init__(self, events: Iterator[yaml.Event]) -> None:
+        self._events = events
         self._anchors: dict[str, _Node] = {}
         self._aliased = 0
 
@@ -150,8 +156,9 @@ class _Reader:
         # [64,32] is a list of two, but the spacing in [0,9, 1] or the zero in [0,01] is a giveaway.
         joins = [_split_number(*pair) for pair in itertools.pairwise(items)]
         numbers = all(_AFTER_COMMA.fullmatch((item.unquoted or "").lstrip("+-")) for item in items)
+        unevenly_spaced = numbers and not all(joins)
         for join in filter(None, joins):
-            if (numbers and not all(joins)) or re.search(r",0\d", join):
+            if unevenly_spaced or re.search(r",0\d", join):
                 raise _decimal_comma(line, key, join)
         return _Node([item.value for item in items], line, 1 + sum(item.size for item in items))
 
@@ -195,8 +202,8 @@ class _Reader:
     def _merged(node: _Node, key: str) -> dict[object, object]:
         """The entries that `<<` brings in. Of several mappings, the first wins."""
         merged: dict[object, object] = {}
-        for source in node.value if isinstance(node.value, list) else [node.value]:
+        for source in reversed(node.value) if isinstance(node.value, list) else [node.value]:
             if not isinstance(source, dict):
                 raise _refuse(node.line, key, "<< must be given a mapping, or a list of them")
-            merged = source | merged
+            merged |= source
         return merged

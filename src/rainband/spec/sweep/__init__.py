@@ -173,7 +173,7 @@ class SweepSpec:
         named = mode.get("type") if isinstance(mode, dict) else None
         if mode and named and not same_mode(named, settings.get(("mode", "type"), named)):
             base = base | {"mode": _without(mode, "sync_freq")}  # its unit is that mode's own
-        return dict(SECTIONS.lay(base, settings))
+        return SECTIONS.lay(base, settings)
 
     def _idle_keys(self, tree: Tree) -> set[tuple[str, str]]:
         """Those that are there for the other modes or solvers of the sweep."""
