@@ -36,6 +36,13 @@ def values(candidates):
     return [tuple(candidate.values.values()) for candidate in candidates]
 
 
+def test_the_trials_are_validated_once(tmp_path, monkeypatch):
+    (tmp_path / "model.py").touch()
+    spec = make_sweep({"model": tmp_path / "model.py", "sweep": {"space": {"seed": [1, 2]}}}, {})
+    monkeypatch.delattr(SweepSpec, "candidate")
+    assert values(spec.candidates()) == [(1,), (2,)]
+
+
 def test_the_page_has_every_key_and_a_valid_example(read):
     assert all(f"| `sweep.{key}` |" in page("docs/sweeps.md") for key in Settings.model_fields)
     found = read(*blocks("docs/sweeps.md", "yaml"))

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
@@ -147,6 +147,10 @@ class SweepSpec:
 
         For `bayesian`, whose trials are not known yet, these are the corners of the space.
         """
+        return self._candidates
+
+    @cached_property
+    def _candidates(self) -> list[Candidate]:
         found: dict[str, Candidate] = {}
         for candidate in map(self.candidate, self._points()):
             found.setdefault(json.dumps(candidate.values, sort_keys=True), candidate)
@@ -232,8 +236,10 @@ def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> Swe
         raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
     sweep = SweepSpec(SECTIONS.override(base, changes), settings)
     folders = {key: folder for key in ("model", "weights") if (key,) not in changes}
-    first = find_files(sweep.candidates()[0].spec, folders)
-    return SweepSpec(sweep.base | {"model": first.model, "weights": first.weights}, settings)
+    first = find_files(sweep.first_trial(), folders)
+    sweep = SweepSpec(sweep.base | {"model": first.model, "weights": first.weights}, settings)
+    sweep.candidates()  # raises for a bad trial
+    return sweep
 
 
 def _split(data: object) -> tuple[Tree, object]:
