@@ -73,6 +73,11 @@ class RunInfo:
     """The sweep that it is a trial of."""
 
     @property
+    def most_workers(self) -> int:
+        """`worker_limit` once it has been scaled, and until then the spec's `workers`."""
+        return self.worker_limit or int(self.spec["workers"])
+
+    @property
     def samples_per_second(self) -> float:
         return self.samples / self.seconds if self.seconds else 0.0
 

@@ -7,6 +7,7 @@ import typer
 
 from rainband.cli import flags, output
 from rainband.records import Node
+from rainband.text.words import node_state
 
 
 def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
@@ -47,6 +48,4 @@ def drain(
 
 
 def _state(node: Node) -> str:
-    if node.drained:
-        return "draining" if node.runs else "drained"
-    return "busy" if node.runs else "idle"
+    return node_state(bool(node.runs), not node.drained)

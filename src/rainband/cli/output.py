@@ -47,7 +47,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
             run.name,
             run.state,
             f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
-            f"{len(run.workers)}/{run.worker_limit or run.spec['workers']}" * run.is_active,
+            f"{len(run.workers)}/{run.most_workers}" * run.is_active,
             moment(run.submitted_at),
             abridged(remark_on(run)),
         ]

@@ -56,7 +56,6 @@ def show(
 
         output.say(RunSpec.from_dict(info.spec).to_yaml().rstrip())
     else:
-        most = info.worker_limit or info.spec["workers"]
         speed = f"{info.samples_per_second:,.0f} a second"
         output.print_fields(
             {
@@ -68,7 +67,7 @@ def show(
                 "model": info.model or info.spec["model"],
                 "mode": info.spec["mode"]["type"],
                 "priority": info.spec.get("priority"),
-                "workers": f"{', '.join(info.workers) or 'none'} (at most {most})",
+                "workers": f"{', '.join(info.workers) or 'none'} (at most {info.most_workers})",
                 "servers": ", ".join(info.servers),
                 "steps": info.total_steps and f"{info.steps:,} of {info.total_steps:,}",
                 "samples": info.samples

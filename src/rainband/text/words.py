@@ -34,7 +34,14 @@ def measurements(values: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {values[name]:.4g}" for name in names)
 
 
+def node_state(has_work: bool, takes_work: bool) -> str:
+    if takes_work:
+        return "busy" if has_work else "idle"
+    return "draining" if has_work else "drained"
+
+
 def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Not rich's, which pads the ends of lines and is a hundred times slower."""
     lines = [[" ".join(printable(cell).split()) for cell in line] for line in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

@@ -2,13 +2,14 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from pydantic import BaseModel, ConfigDict
 
 from rainband.spec import RunSpec
+from rainband.text.words import node_state
 
 
 class State(enum.StrEnum):
@@ -183,6 +184,9 @@ class Node:
     @property
     def has_gpu(self) -> bool:
         return self.device.startswith("cuda")
+
+    def state(self, work: Sequence[Run]) -> str:
+        return node_state(bool(work), self.takes_work)
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,9 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
         by_state.add_metric([state], sum(run.state == state for run in runs))
     yield by_state
 
+    # The label has no value for a draining node, which is still at work.
     counts = Counter(
-        (node.is_worker, "busy" if work[node.id] else "idle" if node.takes_work else "drained")
+        (node.is_worker, node.state(work[node.id]).replace("draining", "busy"))
         for node in cluster.nodes.values()
     )
     nodes = GaugeMetricFamily("rainband_nodes", "Attached nodes.", labels=["role", "state"])
