@@ -109,6 +109,8 @@ def test_help_imports_nothing_heavy_and_the_sdk_no_torch():
 import sys, rainband, rainband.cli
 rainband.cli.app(["train", "--help"], standalone_mode=False)
 assert not {"grpc", "rainband.spec"} & sys.modules.keys()
+with rainband.launch.progress.display(sys.stdout):
+    assert "rich" not in sys.modules
 for name in rainband.__all__:
     getattr(rainband, name)
 assert callable(rainband.train) and "torch" not in sys.modules

@@ -1,8 +1,7 @@
 import io
 
 from rainband import Event, RunInfo
-from rainband.launch.progress import Pace, PlainLines
-from rainband.launch.progress_bar import progress_bar
+from rainband.launch.progress import Pace, PlainLines, progress_bar
 from rainband.text.words import printable
 
 

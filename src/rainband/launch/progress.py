@@ -20,17 +20,55 @@ def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
-@contextlib.contextmanager
-def display(stream: TextIO) -> Iterator[Listener]:
+def display(stream: TextIO) -> contextlib.AbstractContextManager[Listener]:
     if is_terminal(stream):
-        from rainband.launch.progress_bar import (
-            progress_bar,  # only a terminal pays for importing rich
-        )
+        return progress_bar(stream)
+    return contextlib.nullcontext(PlainLines(stream))
 
-        with progress_bar(stream) as listener:
-            yield listener
-    else:
-        yield PlainLines(stream)
+
+@contextlib.contextmanager
+def progress_bar(stream: TextIO) -> Iterator[Listener]:
+    """The run's other lines scroll above it. Only a terminal pays for importing rich."""
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    console = Console(file=stream, force_terminal=True, force_jupyter=False)
+    column = BarColumn()
+    bar = Progress(column, TextColumn("{task.description}", markup=False), console=console)
+    task, spinner = bar.add_task("", visible=False), Spinner("dots", "starting")
+    pace, lines = Pace(), deque[str]()
+
+    def hear(event: Event) -> None:
+        if run := event.run:
+            steps, total = run.steps, run.total_steps
+            label = "  ".join([f"{steps:,}/{total:,}", *pace.figures(run)])
+            bar.update(task, completed=steps, total=total, description=label, visible=total > 0)
+            spinner.text = Text(printable(run.reason or ("" if total else "starting")))
+        elif (line := describe(event)) is not None:
+            lines.append(line)
+            if event.kind == "reconnecting":
+                spinner.text = Text("waiting for the coordinator")
+
+    def frame() -> Group:
+        # Lines go out a frame at a time: redrawing for each could not keep up with a chatty run.
+        if news := [lines.popleft() for _ in range(len(lines))]:
+            console.print(Text("\n".join(news)), soft_wrap=True)
+        column.bar_width = min(max(console.width - 66, 6), 40)
+        return Group(bar, spinner) if spinner.text else Group(bar)
+
+    # Left alone, rich would send our caller's standard output to this stream.
+    with Live(
+        console=console,
+        get_renderable=frame,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ):
+        console.show_cursor()  # or a launcher that is killed would leave the terminal without one
+        yield hear
 
 
 class Pace:
