@@ -4,6 +4,7 @@ import builtins
 import json
 import sys
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -79,9 +80,9 @@ OF_SIZE = {
 @pytest.mark.parametrize("action", OF_SIZE.values(), ids=OF_SIZE)
 def test_eight_times_the_items_take_about_eight_times_the_work(action):
     action(2)  # caches are filled once
-    small, large = work(lambda: action(50)), work(lambda: action(400))
-    assert large[0] < 10 * small[0]
-    assert large[1] < 10 * small[1]
+    counts = [work(partial(action, size)) for size in (2, 52, 402)]
+    for fixed, small, large in zip(*counts, strict=True):
+        assert large - fixed < 9 * (small - fixed)
 
 
 def test_ordinary_yaml_needs_only_the_fast_parser(monkeypatch):
