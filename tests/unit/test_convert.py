@@ -153,3 +153,8 @@ def test_a_mistake_is_named_with_its_file(convert, name, text, message):
     assert keys is None
     assert f"{name}: " in error
     assert message in error
+
+
+@pytest.mark.parametrize("name", ["solver.prototxt", "mode.json"])
+def test_an_empty_file_is_called_empty(convert, name):
+    assert f"{name}: the file is empty" in convert(name, "\n")[1]

@@ -36,6 +36,12 @@ def values(candidates):
     return [tuple(candidate.values.values()) for candidate in candidates]
 
 
+def test_an_empty_file_is_called_empty(tmp_path):
+    (tmp_path / "sweep.yaml").touch()
+    with pytest.raises(SpecError, match=r"sweep\.yaml: the file is empty"):
+        make_sweep(tmp_path / "sweep.yaml", {})
+
+
 def test_the_trials_are_validated_once(tmp_path, monkeypatch):
     (tmp_path / "model.py").touch()
     spec = make_sweep({"model": tmp_path / "model.py", "sweep": {"space": {"seed": [1, 2]}}}, {})

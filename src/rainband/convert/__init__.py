@@ -11,12 +11,16 @@ from rainband.spec.documents import parse_document, read_text
 from rainband.spec.messages import located
 
 _CAFFE = re.compile(r"^[^\S\n]*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
+_UNKNOWN = (
+    "this is not a SAS mode, a Deeplearning4j ParameterAveragingTrainingMaster or a Caffe solver"
+)
 
 
 def convert(path: str | os.PathLike[str]) -> Conversion:
     """The file's content says which system it is from."""
     with located(path):
-        text = read_text(path)
+        if not (text := read_text(path)).strip():
+            raise SpecError(f"the file is empty, so {_UNKNOWN}")
         if os.fspath(path).lower().endswith(".prototxt") or _CAFFE.search(text):
             return caffe.convert(text).validated()
         data = parse_document(text, path)
@@ -24,7 +28,4 @@ def convert(path: str | os.PathLike[str]) -> Conversion:
             if isinstance(data, Mapping) and system.recognizes(data):
                 conversion: Conversion = system.convert(data)
                 return conversion.validated()
-        raise SpecError(
-            "this is not a SAS mode, a Deeplearning4j ParameterAveragingTrainingMaster "
-            "or a Caffe solver"
-        )
+        raise SpecError(_UNKNOWN)

@@ -214,6 +214,8 @@ def make_sweep(source: SweepSource, keys: Mapping[str, object]) -> SweepSpec:
         return _resolve(source, overrides, Path())
     data = read_document(source)
     with messages.located(source, elsewhere=overrides):
+        if data is None:
+            raise SpecError("the file is empty; a sweep needs at least model and sweep.space")
         return _resolve(data, overrides, Path(source).parent)
 
 
