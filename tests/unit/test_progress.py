@@ -2,7 +2,7 @@ import io
 
 from rainband import Event, RunInfo
 from rainband.launch.progress import Pace, PlainLines, progress_bar
-from rainband.text.words import printable
+from rainband.text import printable
 
 
 def at(steps, seconds, **more):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rainband.records import SweepInfo, Trial
-from rainband.text.words import abridged, printable, table
+from rainband.text import abridged, printable, table
 
 TRIALS, BEST = "trials.csv", "best"
 STATE = ".rainband/sweep"

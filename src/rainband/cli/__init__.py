@@ -10,7 +10,7 @@ import typer
 from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
 from rainband.errors import RainbandError, SpecError
 from rainband.node.flags import with_groups
-from rainband.text.words import printable
+from rainband.text import printable
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

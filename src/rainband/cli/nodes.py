@@ -7,7 +7,7 @@ import typer
 
 from rainband.cli import flags, output
 from rainband.records import Node
-from rainband.text.words import node_state
+from rainband.text import node_state
 
 
 def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rainband.calls.out_folder import strict_json
 from rainband.records import RunInfo
-from rainband.text.words import abridged, measurements, printable, table
+from rainband.text import abridged, measurements, printable, table
 
 
 def say(text: str) -> None:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import OutFolder
+from rainband.calls.run_report import failure_report, outcome
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
-from rainband.text.reports import failure_report, outcome
-from rainband.text.words import duration, measurements
+from rainband.text import duration, measurements
 
 
 def runs(
@@ -113,7 +113,7 @@ def logs(
     """Print what a run's code printed, and what Rainband said about it."""
     from datetime import datetime
 
-    from rainband.text.reports import log_line
+    from rainband.calls.run_report import log_line
 
     with cluster.client() as client:
         handle = client.run(run)

@@ -13,7 +13,7 @@ from rainband.calls.out_folder import SUMMARY
 from rainband.cli import flags, output
 from rainband.errors import StateError
 from rainband.stats import ACTIVITIES, RunStats, bottleneck
-from rainband.text.words import printable, table
+from rainband.text import printable, table
 
 
 def stats(

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 import rainband
+from rainband.calls.run_report import failure_report, outcome
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
-from rainband.text.reports import failure_report, outcome
-from rainband.text.words import counted
+from rainband.text import counted
 
 
 def submit(

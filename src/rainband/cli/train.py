@@ -10,9 +10,9 @@ import typer
 
 import rainband
 from rainband.calls.out_folder import MODEL, OutFolder, default_folder
+from rainband.calls.run_report import outcome
 from rainband.cli import flags
-from rainband.text.reports import outcome
-from rainband.text.words import printable
+from rainband.text import printable
 
 _RUNS = Path("runs")
 

@@ -11,7 +11,7 @@ import rainband
 from rainband.cli import output
 from rainband.launch.interrupts import interruptible
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT
-from rainband.text.words import counted
+from rainband.text import counted
 
 
 def up(

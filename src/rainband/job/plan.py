@@ -5,7 +5,7 @@ the size of the data alone, so every process works it out for itself and gets th
 """
 
 from rainband.spec import RunSpec
-from rainband.text.words import counted
+from rainband.text import counted
 
 
 class Plan:

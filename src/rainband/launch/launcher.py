@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
+from rainband.calls.run_report import failure_report
 from rainband.calls.submission import Submission
 from rainband.client import Client
 from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
@@ -13,7 +14,6 @@ from rainband.handle import Run
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
 from rainband.security import Security
-from rainband.text.reports import failure_report
 
 SAVE_SECONDS = 300.0
 

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
+from rainband.calls.run_report import describe
 from rainband.records import Event, Listener, RunInfo
-from rainband.text.reports import describe
-from rainband.text.words import duration, printable
+from rainband.text import duration, printable
 
 LINE_SECONDS = 5.0
 _WINDOW_SECONDS = 10.0

@@ -14,7 +14,7 @@ from rainband.spec import messages
 from rainband.spec.messages import Problem, fold
 from rainband.spec.scalars import Flag, Number, Whole, choose, one_of
 from rainband.spec.section import Section, respell
-from rainband.text.words import counted
+from rainband.text import counted
 
 AUTO_ELASTIC_PERIOD = 8
 AUTO_ELASTIC_BETA = 0.9

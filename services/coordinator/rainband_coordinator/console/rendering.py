@@ -12,9 +12,9 @@ import jinja2
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rainband import text
 from rainband.errors import NotFoundError, RainbandError, SpecError
 from rainband.spec import RunSpec
-from rainband.text import words
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written
 from rainband_coordinator.serve.serving import storage_error
@@ -51,7 +51,7 @@ async def fields_of(request: web.Request) -> dict[str, str]:
 
 def whole_number(value: str, what: str) -> int:
     if not (value.strip().isdecimal() and len(value) < 10):
-        raise SpecError(f"{what} must be a whole number, not {words.abridged(value)!r}")
+        raise SpecError(f"{what} must be a whole number, not {text.abridged(value)!r}")
     return int(value)
 
 
@@ -102,7 +102,7 @@ def _yaml(spec_json: str) -> str:
 
 def _without_controls(value: Any) -> Any:
     """Markup, which is a subclass, has been through here already."""
-    return words.printable(value) if type(value) is str else value
+    return text.printable(value) if type(value) is str else value
 
 
 _TEMPLATES = jinja2.Environment(
@@ -117,11 +117,11 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals["most_charts"] = MOST_CHARTS
 _TEMPLATES.filters.update(
     ago=_ago,
-    counted=words.counted,
-    duration=words.duration,
+    counted=text.counted,
+    duration=text.duration,
     figure=_figure,
     iso=lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds"),
-    measurements=words.measurements,
+    measurements=text.measurements,
     quote=lambda name: quote(name, safe=""),
     size=_size,
     written=written,

@@ -8,11 +8,11 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from rainband.calls.run_report import log_line
 from rainband.errors import RainbandError, SpecError
 from rainband.records import LOG_KINDS, Event, RunInfo
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
-from rainband.text.reports import log_line
 from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import charts
 from rainband_coordinator.console.curves import Curves

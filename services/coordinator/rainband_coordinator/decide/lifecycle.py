@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from rainband.errors import SpecError, StateError
-from rainband.text.words import counted
+from rainband.text import counted
 from rainband_coordinator.decide.records import (
     ACTIVE,
     Checkpoint,

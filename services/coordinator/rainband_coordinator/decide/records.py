@@ -9,7 +9,7 @@ from functools import cached_property
 from pydantic import BaseModel, ConfigDict
 
 from rainband.spec import RunSpec
-from rainband.text.words import node_state
+from rainband.text import node_state
 
 
 class State(enum.StrEnum):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from rainband.text.words import counted
+from rainband.text import counted
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.decide.scheduler import share_workers, suits

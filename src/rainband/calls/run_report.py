@@ -1,7 +1,7 @@
 """What a run's events and its end look like, in a terminal and in the console."""
 
 from rainband.records import Event, RunInfo
-from rainband.text.words import counted, duration, measurements, printable
+from rainband.text import counted, duration, measurements, printable
 
 
 def describe(event: Event) -> str | None:

@@ -1,1 +1,0 @@
-"""Words and figures for people, safe to print on a terminal."""
