@@ -7,7 +7,6 @@ false, `010` is 8, `1e-3` is text), keep the last of two equal keys and recurse 
 import itertools
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import yaml
@@ -29,12 +28,9 @@ _AFTER_COMMA = re.compile(r"\d+([eE][-+]?\d+)?")
 
 def parse_yaml(text: str, key: str = "") -> object:
     """The data in one YAML document. `key` is where it belongs in a spec, for messages."""
-    # Joined files keep their byte-order marks, which libyaml would count as indentation.
-    text = text.replace("\n\ufeff", "\n")
-    # libyaml is many times faster, but it refuses {sizes:[1, 2]} and JSON's "\ud83d\ude00", and
-    # its errors do not say what it found. So the parser in Python has the last word.
-    with suppress(yaml.YAMLError, UnicodeEncodeError):
-        return _Reader(yaml.parse(text, yaml.CSafeLoader)).document(key)
+    text = text.replace("\n\ufeff", "\n")  # joined files keep their byte-order marks
+    # Not libyaml, which refuses {sizes:[1, 2]} and JSON's "\ud83d\ude00", and whose errors do not
+    # say what it found.
     try:
         return _Reader(yaml.parse(text, yaml.SafeLoader)).document(key)
     except yaml.MarkedYAMLError as error:
