@@ -1,0 +1,51 @@
+"""What docs/architecture.md says about the code, where import-linter cannot hold it."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rainband.spec.modes import MODES
+from rainband_ps.modes import RULES
+from rainband_worker.modes import EXCHANGES
+
+ROOT = Path(__file__).parents[2]
+PACKAGES = [ROOT / "src" / "rainband", *ROOT.glob("services/*/rainband_*")]
+
+IMPORT_ALL = """
+import importlib, pkgutil, sys
+for package in map(importlib.import_module, ["rainband_coordinator.decide", "rainband_ps.decide"]):
+    for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+        importlib.import_module(module.name)
+print(*sys.modules)
+"""
+
+
+def test_deciding_loads_no_torch_grpc_or_protobuf():
+    loaded = set(subprocess.check_output([sys.executable, "-c", IMPORT_ALL], text=True).split())
+    assert {"rainband_coordinator.decide.cluster", "rainband_ps.decide.leader"} <= loaded
+    assert loaded.isdisjoint({"torch", "grpc", "google.protobuf"})
+
+
+def test_no_package_has_more_than_a_dozen_modules():
+    folders = [init.parent for package in PACKAGES for init in package.rglob("__init__.py")]
+    sizes = {folder: len(list(folder.glob("[a-z]*.py"))) for folder in folders}
+    assert len(sizes) > 30
+    assert {folder: size for folder, size in sizes.items() if size > 12} == {}
+
+
+def test_every_mode_has_both_halves():
+    assert MODES.keys() == RULES.keys() == EXCHANGES.keys()
+
+
+@pytest.mark.parametrize("side", ["worker", "server"])
+def test_the_tour_of_a_step_names_files_that_exist(side):
+    [package] = ROOT.glob(f"services/{'ps' if side == 'server' else side}/rainband_*")
+    rows = re.findall(
+        rf"^\| \d+ \| {side} .*", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+    )
+    names = [name for row in rows for name in re.findall(r"`([\w/]+\.py)`", row)]
+    assert names
+    assert [name for name in names if not (package / name).exists()] == []
