@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,23 @@ from tests.support.waiting import pause_all
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/kernels on a GPU")
+
+
+def pytest_configure():
+    # A trainer that has the machine to itself gets every CPU, and its idle OpenMP threads would
+    # spin on those that the servers and the test need. OpenMP reads this when torch is imported.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides what the test files import from the garbage collector, which would keep walking it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
