@@ -1,9 +1,11 @@
 import gc
 import os
+from contextlib import closing
 
 import pytest
 
 import rainband
+from tests.chaos.rig import Rig
 from tests.support.transport import TRANSPORT
 from tests.support.waiting import pause_all
 
@@ -42,10 +44,27 @@ def private_environment(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """Three workers and two servers, for every test that kills none of them."""
-    with rainband.LocalCluster(workers=3, servers=2) as cluster:
-        yield cluster
+def weights_folder(tmp_path_factory):
+    """The shared coordinator's --weights-dir."""
+    return tmp_path_factory.mktemp("weights_folder")
+
+
+@pytest.fixture(scope="session")
+def standing_rig(weights_folder):
+    """Every worker and server imports torch, so tests/e2e and tests/team share one set of them.
+
+    The last of the four workers is drained, except while tests/team has the cluster.
+    """
+    workers, servers = [f"worker-{n}" for n in range(4)], ["server-0", "server-1"]
+    with closing(Rig(None, workers, servers, weights_dir=weights_folder, http_port=0)) as rig:
+        rig.client.drain(workers[-1])
+        yield rig
+
+
+@pytest.fixture(scope="session")
+def cluster(standing_rig):
+    """Three workers that take work and two servers, for every test that kills none of them."""
+    return standing_rig.cluster
 
 
 @pytest.fixture

@@ -2,28 +2,44 @@
 
 import json
 import shlex
-from contextlib import closing
+from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
 import pytest
 
+from rainband import StateError
 from rainband.cli import main
-from tests.chaos.rig import Rig, Trial
+from tests.chaos.rig import Trial
 from tests.support.waiting import pause_all
 
 
-@pytest.fixture(scope="package")
-def weights_folder(tmp_path_factory):
-    """The coordinator's --weights-dir."""
-    return tmp_path_factory.mktemp("weights_folder")
+def empty(rig):
+    """No name stays taken, and no listing shows what another folder's tests made."""
+    rig.await_whole()
+    client = rig.client
+    sweeps = [client.find_sweep(info.id) for info in client.sweeps()]
+    for sweep in sweeps:
+        with suppress(StateError):  # it is over
+            sweep.stop()
+    pause_all(client)
+    for sweep in sweeps:
+        sweep.delete()
+    for info in client.runs():
+        client.run(info.id).delete()
+    for model in client.models():
+        client.remove_model(model.name)
 
 
 @pytest.fixture(scope="package")
-def shared_rig(weights_folder):
-    workers, servers = [f"worker-{n}" for n in range(4)], ["server-0", "server-1"]
-    with closing(Rig(None, workers, servers, weights_dir=weights_folder, http_port=0)) as rig:
-        yield rig
+def shared_rig(standing_rig):
+    empty(standing_rig)
+    spare = standing_rig.workers[-1]
+    standing_rig.client.undrain(spare)
+    yield standing_rig
+    standing_rig.await_whole()
+    standing_rig.client.drain(spare)
+    empty(standing_rig)
 
 
 @pytest.fixture
