@@ -122,19 +122,21 @@ def train_data(): return Noisy()
 
 def test_a_fast_worker_takes_over_from_one_that_never_finishes(train_wide, tmp_path):
     stall = f"""
-import os, threading
+import os, time
 calls = iter(range(100))
 def compute_loss(model, batch):
     if next(calls) == 2:
         try:
             os.mkdir({str(tmp_path / "stalled")!r})
-            threading.Event().wait()
+            while os.path.exists({str(tmp_path / "stalled")!r}):
+                time.sleep(0.02)
         except FileExistsError:
             pass
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 """
     run = train_wide(stall, workers=2, deterministic=True)
     assert (tmp_path / "stalled").exists()
+    (tmp_path / "stalled").rmdir()  # or the next run would wait for its trainer to be killed
     assert torch.equal(weights(run), weights(train_wide(workers=2, deterministic=True)))
 
 

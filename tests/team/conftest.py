@@ -65,13 +65,18 @@ def client(rig):
 def held(rig, tmp_path):
     """`held(batches, **spec)` starts a deterministic run, which waits at batch 0."""
     folders = (tmp_path / f"held-{number}" for number in count())
+    trials = []
 
     def held(batches, pace=0, **spec):
         spec = {"workers": 4, "shards": 1, "deterministic": True, "checkpoint": None} | spec
         params = {"eval_samples": 8, "pace": pace}
-        return Trial(rig, next(folders), "steered.py", batches, params=params, **spec).start()
+        trials.append(Trial(rig, next(folders), "steered.py", batches, params=params, **spec))
+        return trials[-1].start()
 
-    return held
+    yield held
+    # A trainer left at its gate would keep its worker from the next test until it is killed.
+    for trial in trials:
+        trial.open_gate()
 
 
 class Done(NamedTuple):

@@ -158,7 +158,9 @@ def test_a_crash_and_endless_output_harm_no_other_run(undisturbed, held, client,
             write_model(tmp_path / name, f"def compute_loss(model, batch): {body}")
         )
 
-    noisy = submit("noisy", "[print('noise ' * 500) for _ in iter(int, 1)]")
+    hush = tmp_path / "hush"
+    is_hushed = f"__import__('pathlib').Path({str(hush)!r}).exists"
+    noisy = submit("noisy", f"[print('noise ' * 500) for _ in iter({is_hushed}, True)]")
     crashing = submit("crashing", "__import__('ctypes').string_at(0)")
     wait_for(lambda: any("lines left out" in event.text for event in noisy.logs(tail=5)))
     trial = held(BATCHES)
@@ -167,6 +169,7 @@ def test_a_crash_and_endless_output_harm_no_other_run(undisturbed, held, client,
     assert "signal 11" in crashing.wait(60).failure.message
     assert not [event for event in trial.run.logs() if event.kind == "output"]
     assert 0 < sum(event.kind == "output" for event in noisy.logs()) < KEPT_LINES
+    hush.touch()  # or the next test would wait for its trainer to be killed
 
 
 def test_a_listener_hears_every_event_in_order_and_its_errors_reach_the_future(client, tmp_path):
