@@ -31,6 +31,11 @@ def reference(optimizer, workers, steps=None, clip=None):
     return model
 
 
+def unscored(optimizer):
+    """Params for a run whose evaluation nobody reads: each batch of it costs three lookups."""
+    return {"optimizer": optimizer, "eval_samples": BATCH_SIZE}
+
+
 def assert_equal(run, model):
     torch.testing.assert_close(run.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
 
@@ -41,7 +46,7 @@ def assert_equal(run, model):
 )
 def test_it_equals_plain_pytorch(train, optimizer, mode, workers):
     run = train(
-        MODELS / "tables.py", params={"optimizer": optimizer}, mode=mode, workers=workers, **SPEC
+        MODELS / "tables.py", params=unscored(optimizer), mode=mode, workers=workers, **SPEC
     )
     assert_equal(run, reference(optimizer, workers))
 
@@ -49,7 +54,7 @@ def test_it_equals_plain_pytorch(train, optimizer, mode, workers):
 @pytest.mark.parametrize(("mode", "workers"), [("synchronous", 3), ("downpour", 1)])
 def test_clipping_and_micro_batches_take_in_the_tables(train, mode, workers):
     keys = {"mode": mode, "workers": workers, "solver": {"clip_norm": 0.2}, "micro_batch_size": 3}
-    run = train(MODELS / "tables.py", params={"optimizer": "sgd"}, **keys, **SPEC)
+    run = train(MODELS / "tables.py", params=unscored("sgd"), **keys, **SPEC)
     assert_equal(run, reference("sgd", workers, clip=0.2))
 
 
@@ -78,7 +83,7 @@ def compute_loss(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 """
     )
-    run = client.submit(rainband.RunSpec(model=model, params={"optimizer": optimizer}, **SPEC))
+    run = client.submit(rainband.RunSpec(model=model, params=unscored(optimizer), **SPEC))
     wait_for(lambda: run.info().steps == 15)
     run.pause()
     assert run.wait(timeout=60).state == "paused"

@@ -28,7 +28,8 @@ def train_data():
     return TensorDataset(ids, ids[:, 0] % 2)
 
 
-eval_data = train_data
+def eval_data(params):
+    return TensorDataset(*train_data()[: params.get("eval_samples")])
 
 
 def build_optimizer(model, params):
