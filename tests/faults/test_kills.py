@@ -55,6 +55,7 @@ def kill_coordinator(trial, batch, meanwhile):
     trial.rig.await_whole()
 
 
+@pytest.mark.long
 def test_a_deterministic_run_ends_with_the_same_bits_whatever_dies(classifying):
     recipe = {
         "mode": {"type": "synchronous", "deterministic": True},
