@@ -8,10 +8,9 @@ from typing import Annotated, Any
 
 import grpc
 import structlog
-import typer
 
 from rainband.node import service
-from rainband.node.flags import ListenerFlags
+from rainband.node.flags import ListenerFlags, flag
 from rainband.node.health import announce_async
 from rainband.node.machine import require_extra
 from rainband.node.monitoring import MonitoringFlags
@@ -35,32 +34,21 @@ log = structlog.get_logger()
 
 def serve(
     *,
-    state: Annotated[
-        Path,
-        typer.Option(
-            envvar="RAINBAND_STATE", metavar="DIR", help="Where runs and checkpoints are kept."
-        ),
-    ] = Path("rainband-state"),
+    state: Annotated[Path, flag("state", "Where runs and checkpoints are kept.", "DIR")] = Path(
+        "rainband-state"
+    ),
     listen: service.ListenFlag = DEFAULT_COORDINATOR,
-    http: Annotated[
-        str | None,
-        typer.Option(envvar="RAINBAND_HTTP", metavar="HOST:PORT", help="Serve the web console."),
-    ] = None,
+    http: Annotated[str | None, flag("http", "Serve the web console.", "HOST:PORT")] = None,
     weights_dir: Annotated[
         Path | None,
-        typer.Option(
-            envvar="RAINBAND_WEIGHTS_DIR",
-            metavar="DIR",
-            help="A folder whose files runs may start from, as weights: coordinator:PATH.",
+        flag(
+            "weights-dir",
+            "A folder whose files runs may start from, as weights: coordinator:PATH.",
+            "DIR",
         ),
     ] = None,
     tensorboard: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="RAINBAND_TENSORBOARD",
-            metavar="DIR",
-            help="Write TensorBoard event files there.",
-        ),
+        Path | None, flag("tensorboard", "Write TensorBoard event files there.", "DIR")
     ] = None,
     monitoring: MonitoringFlags,
     credentials: ListenerFlags,

@@ -3,10 +3,8 @@
 import os
 from typing import Annotated
 
-import typer
-
 from rainband.node import service
-from rainband.node.flags import ListenerFlags
+from rainband.node.flags import ListenerFlags, flag
 from rainband.node.machine import ask_for_huge_pages, import_for_good
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
@@ -18,10 +16,10 @@ def serve(
     listen: service.ListenFlag = "127.0.0.1:0",
     advertise: Annotated[
         str | None,
-        typer.Option(
-            envvar="RAINBAND_ADVERTISE",
-            metavar="HOST[:PORT]",
-            help="Where workers reach this server. Default: its address towards the coordinator.",
+        flag(
+            "advertise",
+            "Where workers reach this server. Default: its address towards the coordinator.",
+            "HOST[:PORT]",
         ),
     ] = None,
     name: service.NameFlag = None,

@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from rainband.node import service
-from rainband.node.flags import CallerFlags
+from rainband.node.flags import CallerFlags, flag
 from rainband.node.gpus import choose_device
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
@@ -18,20 +16,20 @@ def serve(
     coordinator: service.CoordinatorFlag = DEFAULT_COORDINATOR,
     device: Annotated[
         str,
-        typer.Option(
-            envvar="RAINBAND_DEVICE",
-            metavar="auto|cpu|cuda:N",
-            help="Where to compute. auto is the first GPU, or the CPU if there is none.",
+        flag(
+            "device",
+            "Where to compute. auto is the first GPU, or the CPU if there is none.",
+            "auto|cpu|cuda:N",
         ),
     ] = "auto",
     name: service.NameFlag = None,
     work_dir: Annotated[
         Path | None,
-        typer.Option(
-            envvar="RAINBAND_WORK_DIR",
+        flag(
+            "work-dir",
+            "Where model files are unpacked. Default: the system's temporary folder.",
             exists=True,
             file_okay=False,
-            help="Where model files are unpacked. Default: the system's temporary folder.",
         ),
     ] = None,
     monitoring: MonitoringFlags,

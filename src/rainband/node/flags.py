@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+if TYPE_CHECKING:
+    from rainband.security import Security
+
 T = TypeVar("T")
 
 
@@ -32,29 +35,26 @@ def with_groups(command: Callable[..., T]) -> Callable[..., T]:
             given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
         return command(**given)
 
-    keywords = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags]
+    keywords = [each.replace(kind=each.KEYWORD_ONLY) for each in flags]
     call.__signature__ = signature.replace(parameters=keywords)  # type: ignore[attr-defined]
-    call.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    call.__annotations__ = {each.name: each.annotation for each in flags}
     return call
 
 
-if TYPE_CHECKING:
-    from rainband.security import Security
-
-
-def _flag(name: str, text: str, metavar: str | None = None) -> Any:
+def flag(name: str, text: str, metavar: str | None = None, **checks: Any) -> Any:
+    """One that a variable can set too: `--tls-ca` is RAINBAND_TLS_CA."""
     variable = f"RAINBAND_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", envvar=variable, help=text, metavar=metavar)
+    return typer.Option(f"--{name}", envvar=variable, help=text, metavar=metavar, **checks)
 
 
 @dataclass(frozen=True)
 class CallerFlags:
     token_file: Annotated[
-        Path | None, _flag("token-file", "The cluster's token, in place of RAINBAND_TOKEN.", "FILE")
+        Path | None, flag("token-file", "The cluster's token, in place of RAINBAND_TOKEN.", "FILE")
     ] = None
-    tls_ca: Annotated[Path | None, _flag("tls-ca", "The CA to trust.", "PEM")] = None
-    tls_cert: Annotated[Path | None, _flag("tls-cert", "Our certificate.", "PEM")] = None
-    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key.", "PEM")] = None
+    tls_ca: Annotated[Path | None, flag("tls-ca", "The CA to trust.", "PEM")] = None
+    tls_cert: Annotated[Path | None, flag("tls-cert", "Our certificate.", "PEM")] = None
+    tls_key: Annotated[Path | None, flag("tls-key", "Its private key.", "PEM")] = None
 
     def security(self) -> "Security":
         from rainband.security import Security  # imports gRPC, which `--help` need not wait for
@@ -66,9 +66,9 @@ class CallerFlags:
 @dataclass(frozen=True)
 class ListenerFlags(CallerFlags):
     tls_client_auth: Annotated[
-        bool, _flag("tls-client-auth", "Admit only callers with a certificate from --tls-ca.")
+        bool, flag("tls-client-auth", "Admit only callers with a certificate from --tls-ca.")
     ] = False
-    insecure: Annotated[bool, _flag("insecure", "Listen beyond loopback without TLS.")] = False
+    insecure: Annotated[bool, flag("insecure", "Listen beyond loopback without TLS.")] = False
 
     def security(self) -> "Security":
         return replace(

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import grpc
 import structlog
-import typer
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from rainband.errors import RainbandError
+from rainband.node.flags import flag
 from rainband.rpc.address import Address
 from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
@@ -28,14 +28,14 @@ READY = "ready"
 """The name under which the health port says whether a service can do its work."""
 
 
-def _flag(variable: str, text: str) -> Any:
-    return typer.Option(envvar=variable, metavar="HOST:PORT", help=f"{text}, without the token.")
-
-
 @dataclass(frozen=True)
 class MonitoringFlags:
-    metrics: Annotated[str | None, _flag("RAINBAND_METRICS", "Serve Prometheus metrics")] = None
-    health: Annotated[str | None, _flag("RAINBAND_HEALTH", "Answer gRPC health checks")] = None
+    metrics: Annotated[
+        str | None, flag("metrics", "Serve Prometheus metrics, without the token.", "HOST:PORT")
+    ] = None
+    health: Annotated[
+        str | None, flag("health", "Answer gRPC health checks, without the token.", "HOST:PORT")
+    ] = None
 
     def serve(self, collect: Callable[[], Iterable["Metric"]], ready: Callable[[], bool]) -> None:
         """Both are called from other threads, for as long as the process lives."""

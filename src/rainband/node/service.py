@@ -12,37 +12,17 @@ import structlog
 import typer
 
 from rainband.errors import RainbandError, SpecError
-from rainband.node.flags import with_groups
+from rainband.node.flags import flag, with_groups
 
-CoordinatorFlag = Annotated[
-    str,
-    typer.Option(
-        "--coordinator",
-        envvar="RAINBAND_COORDINATOR",
-        metavar="HOST:PORT",
-        help="The coordinator to attach to.",
-    ),
-]
+CoordinatorFlag = Annotated[str, flag("coordinator", "The coordinator to attach to.", "HOST:PORT")]
 ListenFlag = Annotated[
     str,
-    typer.Option(
-        "--listen",
-        envvar="RAINBAND_LISTEN",
-        metavar="HOST:PORT",
-        help="Where to listen. Anything but loopback needs TLS or --insecure.",
-    ),
+    flag("listen", "Where to listen. Anything but loopback needs TLS or --insecure.", "HOST:PORT"),
 ]
-NameFlag = Annotated[
-    str | None,
-    typer.Option("--name", envvar="RAINBAND_NAME", help="Shown in listings. Default: HOST-PID."),
-]
+NameFlag = Annotated[str | None, flag("name", "Shown in listings. Default: HOST-PID.")]
 TetheredFlag = Annotated[
     bool,
-    typer.Option(
-        "--tethered",
-        envvar="RAINBAND_TETHERED",
-        help="Exit at once when standard input closes, so as not to outlive a launcher.",
-    ),
+    flag("tethered", "Exit at once when standard input closes, so as not to outlive a launcher."),
 ]
 
 
