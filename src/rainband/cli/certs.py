@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rainband.cli import output
+from rainband.cli import flags, output
 
 
 def certs(
@@ -18,7 +18,7 @@ def certs(
             help="The names and addresses that the coordinator and the servers are called by.",
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("certs"),
+    out: flags.Folder = Path("certs"),
     name: Annotated[str, typer.Option(help="The files are NAME.pem and NAME.key.")] = "node",
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 825,
 ) -> None:

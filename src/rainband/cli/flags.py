@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,14 +11,15 @@ import rainband
 from rainband.node.flags import CallerFlags
 
 
-def _flag(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+def _flag(metavar: str, text: str, *names: str) -> Any:
+    """Without `names`, it is named after its parameter; but typer would make `mode` `--MODE`."""
+    return typer.Option(*names, metavar=metavar, help=text)
 
 
 @dataclass(frozen=True)
 class Cluster(CallerFlags):
     address: Annotated[
-        str | None, _flag("--address", "HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS.")
+        str | None, _flag("HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS.")
     ] = None
 
     def client(self) -> "rainband.Client":
@@ -30,52 +32,38 @@ class Overrides:
 
     mode: Annotated[
         str | None,
-        _flag("--mode", "MODE", "synchronous (default), downpour, elastic or averaging."),
+        _flag("MODE", "synchronous (default), downpour, elastic or averaging.", "--mode"),
     ] = None
     alpha: Annotated[
         float | None,
-        _flag(
-            "--alpha", "A", "Elastic: the pull between replica and centre, 0 to 1. 0 is automatic."
-        ),
+        _flag("A", "Elastic: the pull between replica and centre, 0 to 1. 0 is automatic."),
     ] = None
     sync_freq: Annotated[
         int | None,
         _flag(
-            "--sync-freq",
-            "N",
-            "Between exchanges: epochs if synchronous, batches if elastic, steps if averaging.",
+            "N", "Between exchanges: epochs if synchronous, batches if elastic, steps if averaging."
         ),
     ] = None
-    workers: Annotated[
-        int | None, _flag("--workers", "N", "The most workers to use. Default: 1.")
-    ] = None
-    shards: Annotated[
-        int | None, _flag("--shards", "N", "Parameter servers to spread the model on.")
-    ] = None
-    batch_size: Annotated[
-        int | None, _flag("--batch-size", "N", "Samples in one worker's batch. Default: 64.")
-    ] = None
-    epochs: Annotated[int | None, _flag("--epochs", "N", "Passes over the data. Default: 1.")] = (
+    workers: Annotated[int | None, _flag("N", "The most workers to use. Default: 1.")] = None
+    shards: Annotated[int | None, _flag("N", "Parameter servers to spread the model on.")] = None
+    batch_size: Annotated[int | None, _flag("N", "Samples in one worker's batch. Default: 64.")] = (
         None
     )
+    epochs: Annotated[int | None, _flag("N", "Passes over the data. Default: 1.")] = None
     max_steps: Annotated[
-        int | None,
-        _flag("--max-steps", "N", "End after this many steps, each of --workers batches."),
+        int | None, _flag("N", "End after this many steps, each of --workers batches.")
     ] = None
-    lr: Annotated[float | None, _flag("--lr", "RATE", "The learning rate.")] = None
-    seed: Annotated[
-        int | None, _flag("--seed", "N", "Seeds the weights and the order. Default: 0.")
-    ] = None
+    lr: Annotated[float | None, _flag("RATE", "The learning rate.")] = None
+    seed: Annotated[int | None, _flag("N", "Seeds the weights and the order. Default: 0.")] = None
     weights: Annotated[
-        str | None,
-        _flag("--weights", "FILE", "Starting weights: a file, run:RUN or coordinator:PATH."),
+        str | None, _flag("FILE", "Starting weights: a file, run:RUN or coordinator:PATH.")
     ] = None
     priority: Annotated[
-        int | None, _flag("--priority", "N", "Higher ones get their workers first. Default: 0.")
+        int | None, _flag("N", "Higher ones get their workers first. Default: 0.")
     ] = None
     settings: Annotated[
         list[str] | None,
-        _flag("--set", "KEY=VALUE", "Set any key of the spec, as in params.width=512. Repeatable."),
+        _flag("KEY=VALUE", "Set any key of the spec, as in params.width=512. Repeatable.", "--set"),
     ] = None
 
     def keys(self, name: str | None = None) -> dict[str, Any]:
@@ -113,7 +101,11 @@ Source = Annotated[
     str,
     typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, or a spec that names one."),
 ]
-Name = Annotated[str | None, _flag("--name", "NAME", "A name for it, shown in listings.")]
+Name = Annotated[str | None, _flag("NAME", "A name for it, shown in listings.", "--name")]
+Out = Annotated[Path | None, _flag("DIR", "Where the results go. Default: runs/NAME.")]
+Folder = Annotated[Path, _flag("DIR", "Where the files go.")]
+TensorBoard = Annotated[Path | None, _flag("DIR", "Write TensorBoard event files there.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that --out holds.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Wait = Annotated[bool, typer.Option("--wait/--no-wait", help="Return only once it has happened.")]
 

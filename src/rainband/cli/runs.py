@@ -1,13 +1,13 @@
 """The commands that look at runs: `runs`, `show`, `watch`, `logs` and `export`."""
 
 import sys
-from pathlib import Path
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.run_report import failure_report, outcome
+from rainband.calls.run_report import failure_report, log_line, outcome
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
 from rainband.text import duration, measurements
@@ -111,10 +111,6 @@ def logs(
     cluster: flags.Cluster,
 ) -> None:
     """Print what a run's code printed, and what Rainband said about it."""
-    from datetime import datetime
-
-    from rainband.calls.run_report import log_line
-
     with cluster.client() as client:
         handle = client.run(run)
         for event in handle.logs(tail=tail, follow=follow):
@@ -127,10 +123,8 @@ def logs(
 def export(
     run: flags.Run,
     *,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")],
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the run that --out holds.")
-    ] = False,
+    out: flags.Folder,
+    overwrite: flags.Overwrite = False,
     cluster: flags.Cluster,
 ) -> None:
     """Write a run's weights, metrics and summary to a folder. The run may still be training."""

@@ -31,9 +31,7 @@ def sweep(
         str, typer.Argument(metavar="SWEEP.yaml", help="A run spec with one more key, sweep.")
     ],
     *,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the results go. Default: runs/NAME.")
-    ] = None,
+    out: flags.Out = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Leave it to a standing cluster, and print its id.")
     ] = False,
@@ -117,7 +115,7 @@ def watch(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
 def export(
     sweep: flags.Sweep,
     *,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")],
+    out: flags.Folder,
     overwrite: Overwrite = False,
     cluster: flags.Cluster,
 ) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -11,8 +10,7 @@ import typer
 import rainband
 from rainband.calls.out_folder import MODEL, OutFolder, default_folder
 from rainband.calls.run_report import outcome
-from rainband.cli import flags
-from rainband.text import printable
+from rainband.cli import flags, output
 
 _RUNS = Path("runs")
 
@@ -21,21 +19,14 @@ def train(
     context: typer.Context,
     source: flags.Source,
     *,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where the results go. Default: runs/NAME."),
-    ] = None,
+    out: flags.Out = None,
     name: flags.Name = None,
     overrides: flags.Overrides,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the unfinished run in --out.")
     ] = False,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the run that --out holds.")
-    ] = False,
-    tensorboard: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write TensorBoard event files there.")
-    ] = None,
+    overwrite: flags.Overwrite = False,
+    tensorboard: flags.TensorBoard = None,
     cluster: flags.Cluster,
 ) -> None:
     """Train a model, and write its weights, metrics and summary to a folder.
@@ -63,11 +54,11 @@ def train(
             command = resume_command(context.obj, None if out else folder)
             report += f"\ncontinue with: {command}"
         with contextlib.suppress(OSError):  # the same Ctrl-C may have ended our reader
-            print(printable(report), file=sys.stderr)
+            output.remark(report)
         raise typer.Exit(130) from None
     print(outcome(result))
     if (folder / MODEL).exists():
-        print(printable(f"model: {folder / MODEL}"))
+        output.say(f"model: {folder / MODEL}")
 
 
 def resume_command(arguments: list[str], chosen_out: Path | None) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import rainband
-from rainband.cli import output
+from rainband.cli import flags, output
 from rainband.launch.interrupts import interruptible
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT
 from rainband.text import counted
@@ -35,9 +35,7 @@ def up(
     weights_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Files that runs may start from.")
     ] = None,
-    tensorboard: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write TensorBoard event files there.")
-    ] = None,
+    tensorboard: flags.TensorBoard = None,
 ) -> None:
     """Run a cluster on this machine, in the foreground.
 
