@@ -57,33 +57,18 @@ __all__ = [
 ]
 
 # Imported on first use: every service imports this package, and none of them needs the SDK.
-_HOMES = {
-    "Client": "client",
-    "Event": "records",
-    "Hook": "hooks",
-    "LocalCluster": "local",
-    "ModelInfo": "records",
-    "Node": "records",
-    "Point": "records",
-    "Run": "handle",
-    "RunInfo": "records",
-    "RunResult": "records",
-    "RunSpec": "spec",
-    "Sweep": "sweep_handle",
-    "SweepInfo": "records",
-    "TrainingRun": "hooks",
-    "Trial": "records",
-    "train": "training",
-}
+# Each name comes from the first of these that has it, so the lighter ones stand first.
+_HOMES = ("hooks", "records", "spec", "handle", "sweep_handle", "client", "local", "training")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name == "data":  # not in __all__, since it imports torch
             return import_module("rainband.data")
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'rainband' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"rainband.{_HOMES[name]}"), name)
+        modules = (import_module(f"rainband.{home}") for home in _HOMES)
+        value = globals()[name] = next(vars(each)[name] for each in modules if name in vars(each))
         return value
 
 
