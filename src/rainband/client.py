@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 from rainband.calls.connection import Connection
 from rainband.calls.submission import Submission
@@ -228,7 +228,7 @@ class Client:
         return Submission.prepare(make_spec(source, keys))
 
 
-def _state_number(state: str) -> "run_pb2.RunState.ValueType":
+def _state_number(state: str) -> Any:
     if state not in get_args(RunState):
         raise SpecError(f"{state!r} is not a state; those are {', '.join(get_args(RunState))}")
-    return run_pb2.RunState.Value(f"RUN_STATE_{state.upper()}")
+    return decode.enum_number(run_pb2.RunState, state)

@@ -84,7 +84,7 @@ class Run:
         """
         if tail is not None and not 0 <= tail < 2**32:
             raise SpecError(f"tail is {tail}; it must be 0 or more")
-        kinds = [pb.EventKind.Value(f"EVENT_KIND_{kind.upper()}") for kind in LOG_KINDS]
+        kinds = [decode.enum_number(pb.EventKind, kind) for kind in LOG_KINDS]
         request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail)
         replies = self._connection.read(self._connection.stub.ReadEvents, request)
         yield from (decode.event(event) for reply in replies for event in reply.events)

@@ -2,27 +2,47 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
 
 from rainband.job.blueprint import Blueprint, OptimizerSpec, ParameterGroup, TensorSpec
 from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
+T = TypeVar("T")
 
-def enum_word(enum: Any, number: int, prefix: str) -> Any:
+
+def enum_word(enum: Any, number: int) -> Any:
     """`RUN_STATE_QUEUED` as "queued". A newer coordinator may send a value that we lack."""
-    return enum.Name(number).removeprefix(prefix).lower() if number in enum.values() else "unknown"
+    if number not in enum.values():
+        return "unknown"
+    return enum.Name(number).removeprefix(_prefix(enum)).lower()
+
+
+def enum_number(enum: Any, word: str) -> Any:
+    return enum.Value(_prefix(enum) + word.upper())
+
+
+def _prefix(enum: Any) -> Any:
+    return enum.Name(0).removesuffix("UNSPECIFIED")
+
+
+def copied(kind: type[T], source: object, /, **given: object) -> T:
+    """A record or a message. Each field that is not `given` is the source's of the same name."""
+    described: Any = kind
+    is_message = issubclass(kind, Message)
+    names = described.DESCRIPTOR.fields_by_name if is_message else described.__dataclass_fields__
+    return kind(**{name: getattr(source, name) for name in names if name not in given}, **given)
 
 
 def run_info(run: run_pb2.Run) -> RunInfo:
-    progress, failure = run.progress, run.failure
-    failed = run.state == run_pb2.RUN_STATE_FAILED
-    return RunInfo(
-        id=run.id,
-        name=run.name,
-        state=enum_word(run_pb2.RunState, run.state, "RUN_STATE_"),
-        reason=run.reason,
+    progress = run.progress
+    return copied(
+        RunInfo,
+        run,
+        state=enum_word(run_pb2.RunState, run.state),
         steps=progress.steps,
         total_steps=progress.total_steps,
         epoch=progress.epoch,
@@ -32,11 +52,10 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         loss=progress.loss if progress.HasField("loss") else None,
         eval=dict(sorted(progress.eval.items())),
         spec=json.loads(run.spec_json or "{}"),
-        failure=Failure(failure.message, failure.traceback, failure.node) if failed else None,
+        failure=copied(Failure, run.failure) if run.state == run_pb2.RUN_STATE_FAILED else None,
         workers=tuple(run.workers),
         servers=tuple(run.servers),
-        submitted_at=run.submitted_at,
-        best_step=run.progress.best_step if run.progress.HasField("best_step") else None,
+        best_step=progress.best_step if progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
         model=run.model_name or None,
         sweep_id=run.sweep_id or None,
@@ -45,19 +64,15 @@ def run_info(run: run_pb2.Run) -> RunInfo:
 
 
 def model(message: control_pb2.Model) -> ModelInfo:
-    spec = json.loads(message.spec_json)
-    return ModelInfo(message.name, message.description, spec, message.added_at)
+    return copied(ModelInfo, message, spec=json.loads(message.spec_json))
 
 
 def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -> SweepInfo:
-    return SweepInfo(
-        id=sweep.id,
-        name=sweep.name,
-        state=enum_word(run_pb2.RunState, sweep.state, "RUN_STATE_"),
+    return copied(
+        SweepInfo,
+        sweep,
+        state=enum_word(run_pb2.RunState, sweep.state),
         spec=json.loads(sweep.spec_json),
-        submitted_at=sweep.submitted_at,
-        metric=sweep.metric,
-        maximizes=sweep.maximizes,
         counts=dict(sorted(sweep.counts.items())),
         best=_trial(sweep.best) if sweep.HasField("best") else None,
         trials=tuple(map(_trial, trials)),
@@ -67,7 +82,7 @@ def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -
 def _trial(trial: sweep_pb2.Trial) -> Trial:
     return Trial(
         number=trial.number,
-        state=enum_word(run_pb2.RunState, trial.state, "RUN_STATE_"),
+        state=enum_word(run_pb2.RunState, trial.state),
         values=json.loads(trial.values_json),
         run_id=trial.run_id or None,
         run_name=trial.run_name or None,
@@ -81,30 +96,14 @@ def _trial(trial: sweep_pb2.Trial) -> Trial:
 
 
 def event(message: control_pb2.Event) -> Event:
-    return Event(
-        kind=enum_word(control_pb2.EventKind, message.kind, "EVENT_KIND_"),
-        text=message.text,
-        node=message.node,
-        step=message.step,
-        values=dict(sorted(message.values.items())),
-        sequence=message.sequence,
-        time=message.time,
-    )
+    kind = enum_word(control_pb2.EventKind, message.kind)
+    return copied(Event, message, kind=kind, values=dict(sorted(message.values.items())), run=None)
 
 
 def node(message: control_pb2.Node) -> Node:
-    return Node(
-        id=message.id,
-        name=message.name,
-        role=enum_word(control_pb2.Role, message.role, "ROLE_"),
-        address=message.address,
-        device=message.device,
-        cpus=message.cpus,
-        memory=message.memory,
-        runs=tuple(message.runs),
-        run_names=tuple(message.run_names),
-        drained=message.drained,
-    )
+    role = enum_word(control_pb2.Role, message.role)
+    runs, names = tuple(message.runs), tuple(message.run_names)
+    return copied(Node, message, role=role, runs=runs, run_names=names)
 
 
 def blueprint(message: run_pb2.Blueprint) -> Blueprint:
@@ -124,16 +123,16 @@ def _optimizer(message: run_pb2.OptimizerSpec) -> OptimizerSpec:
 
 
 def _stats(stats: run_pb2.RunStats) -> RunStats:
-    workers = tuple(WorkerStats(**{f.name: v for f, v in w.ListFields()}) for w in stats.workers)
-    servers = tuple(ServerStats(**{f.name: v for f, v in s.ListFields()}) for s in stats.servers)
+    workers = tuple(copied(WorkerStats, worker) for worker in stats.workers)
+    servers = tuple(copied(ServerStats, server) for server in stats.servers)
     return RunStats(workers, servers, stats.mean_staleness, stats.max_staleness)
 
 
 def encode_point(point: Point) -> run_pb2.Point:
-    kind = run_pb2.PointKind.Value(f"POINT_KIND_{point.kind.upper()}")
+    kind = enum_number(run_pb2.PointKind, point.kind)
     return run_pb2.Point(kind=kind, step=point.step, values=point.values)
 
 
 def point(message: run_pb2.Point) -> Point:
-    kind = enum_word(run_pb2.PointKind, message.kind, "POINT_KIND_")
+    kind = enum_word(run_pb2.PointKind, message.kind)
     return Point(kind, message.step, dict(sorted(message.values.items())))

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 
-from rainband.rpc.decode import encode_point
+from rainband.rpc.decode import copied, encode_point
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
@@ -11,6 +11,7 @@ from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.store.database.runs import Selection
@@ -29,9 +30,7 @@ class ControlService(ControlServiceServicer):
     ) -> pb.SubmitRunResponse:
         async with answering(context):
             requests = aiter(requests)
-            submission = messages.decode_submission(
-                (await anext(requests, pb.SubmitRunRequest())).header
-            )
+            submission = copied(Submission, (await anext(requests, pb.SubmitRunRequest())).header)
             chunks = ((each.bundle, each.weights) async for each in requests)
             run = await operations.submit(self._coordinator, submission, chunks)
         return pb.SubmitRunResponse(run=messages.encode_run(run))
@@ -150,22 +149,22 @@ class ControlService(ControlServiceServicer):
                 header.name,
                 header.description,
                 header.replace,
-                messages.decode_submission(header.submission),
+                copied(Submission, header.submission),
                 ((each.bundle, each.weights) async for each in requests),
             )
-        return pb.AddModelResponse(model=messages.encode_model(model))
+        return pb.AddModelResponse(model=copied(pb.Model, model))
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         async with answering(context):
             model = self._models.find(request.name)
-        return pb.GetModelResponse(model=messages.encode_model(model))
+        return pb.GetModelResponse(model=copied(pb.Model, model))
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> AsyncIterator[pb.ListModelsResponse]:
         async with answering(context):
             for model in self._models.all():
-                yield pb.ListModelsResponse(model=messages.encode_model(model))
+                yield pb.ListModelsResponse(model=copied(pb.Model, model))
 
     async def RemoveModel(
         self, request: pb.RemoveModelRequest, context: Context

@@ -3,10 +3,13 @@
 import json
 from collections.abc import AsyncIterator
 
+from rainband.rpc.decode import copied, enum_number
 from rainband.v1 import sweep_pb2 as pb
+from rainband.v1.run_pb2 import RunState
 from rainband.v1.sweep_pb2_grpc import SweepServiceServicer
 from rainband_coordinator.decide.trials import Standings, Trial
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.sweeps import operations
@@ -24,9 +27,7 @@ class SweepService(SweepServiceServicer):
     ) -> pb.SubmitSweepResponse:
         async with answering(context):
             requests = aiter(requests)
-            submission = messages.decode_submission(
-                (await anext(requests, pb.SubmitSweepRequest())).header
-            )
+            submission = copied(Submission, (await anext(requests, pb.SubmitSweepRequest())).header)
             chunks = ((each.bundle, each.weights) async for each in requests)
             sweep = await operations.submit(self._coordinator, submission, chunks)
             standings = operations.standings(self._coordinator, sweep)
@@ -77,12 +78,10 @@ class SweepService(SweepServiceServicer):
 def encode_sweep(standings: Standings) -> pb.Sweep:
     sweep, best = standings.sweep, standings.best
     goal = sweep.spec.settings.goal
-    return pb.Sweep(
-        id=sweep.id,
-        name=sweep.name,
-        state=messages.encode_state(standings.state),
-        spec_json=sweep.spec_json,
-        submitted_at=sweep.submitted_at,
+    return copied(
+        pb.Sweep,
+        sweep,
+        state=enum_number(RunState, standings.state),
         counts={str(state): count for state, count in standings.counts.items()},
         metric=goal.metric,
         maximizes=goal.maximizes,
@@ -91,13 +90,11 @@ def encode_sweep(standings: Standings) -> pb.Sweep:
 
 
 def encode_trial(trial: Trial, metric: str) -> pb.Trial:
-    return pb.Trial(
-        number=trial.number,
-        state=messages.encode_state(trial.state),
+    return copied(
+        pb.Trial,
+        trial,
+        state=enum_number(RunState, trial.state),
         values_json=json.dumps(trial.values),
-        run_id=trial.run_id,
-        run_name=trial.run_name,
         score=trial.score(metric),
         progress=messages.encode_progress(trial.progress),
-        failure=trial.failure,
     )
