@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import json
-import math
 import os
 import re
 import shutil
@@ -179,15 +178,8 @@ def _writing(path: Path, kind: type[RainbandError] = RainbandError) -> Iterator[
 
 def strict_json(value: object, indent: int | None = None) -> bytes:
     """A line that any parser reads: NaN and the infinities are null, and all else is ASCII."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False).encode() + b"\n"
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=indent).encode() + b"\n"
 
 
 def read_state_dict(path: Path) -> "dict[str, torch.Tensor]":

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import grpc
 import structlog
@@ -15,6 +16,7 @@ from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node
 from rainband.v1.node_pb2_grpc import NodeServiceStub
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
 _REPORT_SECONDS = {ROLE_WORKER: 1.5, ROLE_SERVER: 0.25}  # a server's reports carry the progress
 
@@ -122,13 +124,7 @@ class RunFiles:
         """A range of the file, or all of it."""
         ranges = [] if offset is None else [pb.ByteRange(offset=offset, size=size)]
         request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
-        chunks: list[bytes] = []
-
-        def attempt() -> None:
-            chunks[:] = (response.data for response in self._stub.Download(request))
-
-        self._persist(attempt)
-        return b"".join(chunks)
+        return self._persist(lambda: b"".join(each.data for each in self._stub.Download(request)))
 
     def read_into(self, file: str, targets: list[tuple[int, memoryview]]) -> None:
         """Fills each buffer from the offset that goes with it."""
@@ -151,11 +147,10 @@ class RunFiles:
         if targets:
             self._persist(attempt)
 
-    def _persist(self, attempt: Callable[[], object]) -> None:
+    def _persist(self, attempt: Callable[[], T]) -> T:
         while True:
             try:
-                attempt()
-                return
+                return attempt()
             except grpc.RpcError as failure:
                 error = error_of(failure, self._peer)
                 if not isinstance(error, UnreachableError) or self._abandoned():

@@ -55,10 +55,8 @@ class Draft:
 
 def write_small(path: Path, data: bytes) -> None:
     draft = path.with_name(path.name + ".draft")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    draft.write_bytes(data)
+    _sync(draft)
     rename(draft, path)
 
 
