@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
@@ -18,29 +19,22 @@ from rainband.security import Security
 SAVE_SECONDS = 300.0
 
 
+@dataclass
 class Launch:
-    """`bookmark` is the run to continue, if any. `keep` is false for a folder that is temporary."""
-
-    def __init__(
-        self,
-        submission: Submission,
-        folder: OutFolder,
-        bookmark: Bookmark | None,
-        listener: Listener | None,
-        keep: bool,
-    ) -> None:
-        self._submission = submission
-        self._folder = folder
-        self._bookmark = bookmark
-        self._listener = listener
-        self._keep = keep
-        self._sequence = 0
-        self._since = 0.0
+    submission: Submission
+    folder: OutFolder
+    bookmark: Bookmark | None
+    """The run to continue, if any."""
+    listener: Listener | None
+    keep: bool
+    """False for a folder that is temporary."""
+    _sequence: int = 0
+    _since: float = 0.0
 
     def embedded(self, tensorboard: str | os.PathLike[str] | None) -> RunInfo:
-        spec, folder = self._submission.spec, self._folder
+        spec, folder = self.submission.spec, self.folder
         self._since = time.time()  # the cluster shares our clock, so this is where its news starts
-        if self._bookmark is None:
+        if self.bookmark is None:
             folder.forget()
         try:
             with (
@@ -58,7 +52,7 @@ class Launch:
                 try:
                     self._follow(run)
                 except KeyboardInterrupt:
-                    if not self._keep:
+                    if not self.keep:
                         raise
                     self._save(run)
                     if run.last_seen.state not in ("completed", "failed"):
@@ -70,7 +64,7 @@ class Launch:
         finally:
             if not folder.is_resumable():
                 folder.forget()  # no run came of this state, so there is nothing in it to keep
-        if self._keep and run.last_seen.failure and not run.last_seen.failure.traceback:
+        if self.keep and run.last_seen.failure and not run.last_seen.failure.traceback:
             self._say(f"the services' logs are in {cluster.logs}")
         return self._conclude(run.last_seen)
 
@@ -87,19 +81,19 @@ class Launch:
         return self._conclude(run.last_seen)
 
     def _begin(self, client: Client, address: str | None) -> Run:
-        submission = self._submission
-        if self._bookmark is None:
+        submission = self.submission
+        if self.bookmark is None:
             run = client.submit(submission)
             # Only now, since the old model may be what the new run starts from.
-            self._folder.clear_results()
+            self.folder.clear_results()
             if address:
-                self._folder.forget()
-            self._folder.write_bookmark(
+                self.folder.forget()
+            self.folder.write_bookmark(
                 Bookmark(run.id, address, submission.spec.to_dict(), submission.bundle_digest)
             )
             return run
-        run = client.run(self._bookmark.run_id)
-        if self._bookmark.bundle_digest != submission.bundle_digest:
+        run = client.run(self.bookmark.run_id)
+        if self.bookmark.bundle_digest != submission.bundle_digest:
             self._say(
                 f"{Path(submission.spec.model).name} or a neighbour has changed, but a resumed "
                 "run keeps the code that it started with"
@@ -115,8 +109,8 @@ class Launch:
         with contextlib.closing(run.watch(self._sequence, timeout)) as events:
             for event in events:
                 self._sequence = event.sequence
-                if self._listener and (event.run or event.time >= self._since):
-                    self._listener(event)
+                if self.listener and (event.run or event.time >= self._since):
+                    self.listener(event)
 
     def _save(self, run: Run) -> None:
         fallback = "the run will continue from its last checkpoint"
@@ -133,12 +127,12 @@ class Launch:
     def _write(self, run: Run) -> None:
         info = run.last_seen
         if info.state == "completed":
-            run.save_model(self._folder.path / MODEL)
+            run.save_model(self.folder.path / MODEL)
         elif info.state != "failed":
             with contextlib.suppress(NotFoundError, StateError):  # it has no weights yet
-                run.save_model(self._folder.path / MODEL)
-        self._folder.write_metrics(run.metrics())
-        self._folder.write_summary(info)  # last, so that whoever sees it finds the rest
+                run.save_model(self.folder.path / MODEL)
+        self.folder.write_metrics(run.metrics())
+        self.folder.write_summary(info)  # last, so that whoever sees it finds the rest
 
     def _conclude(self, info: RunInfo) -> RunInfo:
         if info.state == "failed":
@@ -147,9 +141,9 @@ class Launch:
             raise StateError(
                 f"run {info.name} was paused at step {info.steps:,}; continue it with --resume"
             )
-        self._folder.forget()
+        self.folder.forget()
         return info
 
     def _say(self, text: str) -> None:
-        if self._listener:
-            self._listener(Event("notice", text, sequence=self._sequence, time=time.time()))
+        if self.listener:
+            self.listener(Event("notice", text, sequence=self._sequence, time=time.time()))
