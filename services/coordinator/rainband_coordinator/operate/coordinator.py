@@ -170,14 +170,15 @@ class Coordinator:
     async def _newest_whole(self, life: Lifecycle) -> Checkpoint:
         run = life.run
         checkpoints = self.folder.checkpoints(run.id)
-        for name in await self.folder.in_order(checkpoints.names):
+        # A newer one arrived after its generation had ended, and its points have been dropped.
+        for name in (name for name in checkpoints.names() if run.saved and name <= run.saved.name):
             try:
                 with checkpoints.open(name) as opened:
                     await asyncio.to_thread(opened.verify)
                 return opened.checkpoint
             except DamagedError as error:
                 life.tell("notice", f"a checkpoint is damaged, so the one before is used: {error}")
-                await self.folder.in_order(checkpoints.remove, name)
+                checkpoints.remove(name)
         origin = self.folder.file(run.id, "origin")
         if run.origin is None or await asyncio.to_thread(sha256_of, origin) != run.origin.sha256:
             raise DamagedError(f"{origin} does not match its checksum")

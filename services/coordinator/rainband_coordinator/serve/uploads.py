@@ -99,7 +99,7 @@ async def _add_part(
     checkpoints = coordinator.folder.checkpoints(run.id)
     place = part.generation, part.commit, part.shard, len(run.shards)
     whole = await coordinator.folder.in_order(checkpoints.add_part, *place, draft, receipt)
-    if whole and life.is_current(part.generation):  # or else the rollback finds it on the disk
+    if whole and life.is_current(part.generation):
         checkpoint, first = whole
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()
