@@ -62,7 +62,7 @@ class Session:
         self._readers = ThreadPoolExecutor(count)
         self._have: list[int | None] = [None] * count
         self._sequence = 0
-        self._waiting = False
+        self._waiting = self.is_closed = False
         self.version = 0
         """Of the weights last pulled from shard 0."""
         self.pulls_exactly = False
@@ -94,6 +94,7 @@ class Session:
             stream.read_reply()
 
     def close(self) -> None:
+        self.is_closed = True
         for stream in self._streams:
             stream.close()
 

@@ -231,7 +231,8 @@ class Driver:
     def _look_up(
         self, number: int, table: TensorSpec, ids: Tensor, snapshot: int | None
     ) -> bytearray | None:
-        if session := self._session:
+        # A closed session may still hold another shard's answer to the lookup that failed.
+        if (session := self._session) and not session.is_closed:
             try:
                 return session.look_up(number, table, ids, snapshot)
             except SessionLost:  # not through the user's code; the next turn finds it closed
