@@ -3,7 +3,7 @@
 import socket
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -157,6 +157,15 @@ def is_admitted(security: Security, call: grpc.HandlerCallDetails) -> bool:
     return call.method == _HEALTH_CHECK or security.admits(call.invocation_metadata)
 
 
+class _CallDetails(NamedTuple):
+    method: str
+    timeout: float | None
+    metadata: list[tuple[str, str]]
+    credentials: grpc.CallCredentials | None
+    wait_for_ready: bool | None
+    compression: grpc.Compression | None
+
+
 class _SendToken(
     grpc.UnaryUnaryClientInterceptor,
     grpc.UnaryStreamClientInterceptor,
@@ -171,7 +180,10 @@ class _SendToken(
     def _intercept(self, *arguments: Any, **_: Any) -> Any:
         proceed, call, request = arguments
         metadata = [*(call.metadata or ()), *self._security.metadata()]
-        return proceed(call._replace(metadata=metadata), request)
+        details = _CallDetails(
+            call.method, call.timeout, metadata, call.credentials, call.wait_for_ready, None
+        )
+        return proceed(details, request)
 
     intercept_unary_unary = intercept_unary_stream = _intercept
     intercept_stream_unary = intercept_stream_stream = _intercept

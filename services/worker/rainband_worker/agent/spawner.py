@@ -27,8 +27,8 @@ def main(agent: socket.socket) -> None:
         signal.signal(number, signal.SIG_IGN)
     keep_freed_memory()
     ask_for_huge_pages()
-    # torch.optim needs the second.
-    import_for_good("rainband_worker.training.trainer", "torch._dynamo")
+    # A trainer would otherwise import the last two, at its first optimizer and its first channel.
+    import_for_good("rainband_worker.training.trainer", "torch._dynamo", "grpc._channel")
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
             if (pid := os.fork()) == 0:
