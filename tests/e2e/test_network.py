@@ -122,7 +122,7 @@ ISOLATED = "unshare", "--net", "sh", "-c", NETWORKS, "sh"
 CHECK_HEALTH = """
 import sys
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from rainband.net import open_channel
+from rainband.rpc.channels import open_channel
 from rainband.security import Security
 
 stub = health_pb2_grpc.HealthStub(open_channel(sys.argv[1], Security()))
