@@ -57,7 +57,7 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 		--out "$$(mktemp -d "$(RUNS)/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
 
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
 	$(BIN)/pytest -m long $(ARGS)

@@ -31,6 +31,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests of the shared cluster mostly wait, so `make test` runs the rest beside them."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        group = "shared-cluster" if "standing_rig" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(request, tmp_path_factory):
     """No test reads the developer's token, reaches their cluster, or takes their GPU unasked."""
