@@ -63,7 +63,9 @@ class LightWorker:
         self._into = Destination({wire.WEIGHTS: DeviceFlat(layout.whole, Device())})
         spec = rainband.RunSpec.from_json(assignment.spec_json)
         self.session = Session(assignment.placement, layout, spec, self._security)
-        self.session.open(assignment.run_id, assignment.seat, self._name)
+        self.session.open(
+            pb.Hello(run_id=assignment.run_id, seat=assignment.seat, worker=self._name)
+        )
         self.lease = self.session.turn(pb.Turn(want=pb.WANT_WORK), self._into).work
 
     def step(self) -> None:

@@ -7,6 +7,30 @@ if TYPE_CHECKING:
     import torch
 
 
+class Step(Protocol):
+    """One of `run.steps()`. Iterating over it gives this worker's batches: none, one or several.
+
+    After the last, each parameter's `grad` is the mean over all workers' batches. It is None if no
+    batch reached the parameter, or if the step was not finite.
+    """
+
+    @property
+    def index(self) -> int:
+        """From 0. It jumps when this worker has taken on the run's state from a checkpoint."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def loss(self) -> float:
+        """The mean over all of the step's batches, once they are done; NaN until then."""
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def backward(self, loss: "torch.Tensor", weight: SupportsFloat | None = None) -> None:
+        """Once for each batch, in place of `loss.backward()`."""
+
+
 class TrainingRun(Protocol):
     """The argument of `train_loop`, and a hook's `self.run`."""
 
@@ -36,6 +60,23 @@ class TrainingRun(Protocol):
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
         """Once for each batch: applies the gradients that are on the model, and clears them."""
 
+    def steps(self) -> Iterator[Step]:
+        """Every step of the run, for a loop that steps the optimizer itself."""
+
+    def keep(self, **objects: Any) -> None:
+        """Has their state checkpointed, and handed to workers that join, with the model's.
+
+        Each has `state_dict` and `load_state_dict`, or is a dict.
+        """
+
+    @property
+    def optimizer(self) -> Any:
+        """The one from `build_optimizer` or the spec, or a list if there are several."""
+
+    @property
+    def scheduler(self) -> Any:
+        """Likewise from `build_scheduler`, or None."""
+
     def log(self, **values: SupportsFloat) -> None:
         """Records numbers at the latest batch's step. Several workers' are averaged."""
 
@@ -43,7 +84,7 @@ class TrainingRun(Protocol):
 class Hook:
     """Code that runs on each worker around the training loop. Override what you need.
 
-    A hook may see a batch more than once, and its own state is not saved.
+    A hook may see a batch more than once, and its own state is saved only through `run.keep`.
     """
 
     run: TrainingRun
@@ -54,6 +95,9 @@ class Hook:
 
     def after_batch(self, batch: Any, model: "torch.nn.Module") -> None:
         """The gradients are on the model, and not yet clipped or applied."""
+
+    def after_step(self, model: "torch.nn.Module") -> None:
+        """On every worker, once a step, after the optimizer. In a replica, after each batch."""
 
     def after_exchange(self, model: "torch.nn.Module") -> None:
         """This worker has made a push, and has pulled if its mode does so then."""

@@ -19,6 +19,8 @@ class WorkerStats:
     encoding_seconds: float = 0.0
     network_seconds: float = 0.0
     waiting_seconds: float = 0.0
+    sent_bytes: int = 0
+    sending_seconds: float = 0.0
 
     def seconds(self, activity: str) -> float:
         return float(getattr(self, f"{activity}_seconds"))
@@ -35,6 +37,7 @@ class ServerStats:
     bytes_in: int = 0
     bytes_out: int = 0
     """Shared memory counts towards neither."""
+    receiving_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

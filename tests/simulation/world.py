@@ -6,6 +6,7 @@ from functools import cache
 
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
 from rainband.v1 import run_pb2
@@ -20,7 +21,6 @@ from rainband_coordinator.decide.records import (
     State,
 )
 from rainband_coordinator.operate.assignments import assignments
-from rainband_ps.decide.tally import RunPosition
 from rainband_ps.modes import make_rule
 from rainband_ps.serve.messages import encode_progress
 from rainband_ps.state.centre import Centre

@@ -24,14 +24,16 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def describe_node(role: Role.ValueType, name: str | None) -> Node:
     # Processes compete for CPUs if they run on the same ones and under the same quota.
     quota = _cpu_quota(_CGROUPS)
-    pool = (_text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname(), _affinity())
+    machine = _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
     limited_by = (socket.gethostname(), quota) if quota else None
     return Node(
         id=uuid.uuid4().hex,
         name=name or f"{socket.gethostname()}-{os.getpid()}",
         role=role,
         cpus=available_cpus(),
-        cpu_pool=f"{zlib.crc32(repr((pool, limited_by)).encode()):08x}",
+        cpu_pool=f"{zlib.crc32(repr(((machine, _affinity()), limited_by)).encode()):08x}",
+        # A container with a network of its own is another host.
+        host=f"{zlib.crc32(repr((machine, _network())).encode()):08x}",
         memory=available_memory(),
     )
 
@@ -67,6 +69,10 @@ def keep_freed_memory() -> None:
 def ask_for_huge_pages() -> None:
     """Before torch is imported. Lookups in a large table are otherwise mostly TLB misses."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def _network() -> str:
+    return Path("/proc/self/ns/net").resolve().name
 
 
 def _affinity() -> list[int]:

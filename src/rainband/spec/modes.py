@@ -20,6 +20,8 @@ AUTO_ELASTIC_PERIOD = 8
 AUTO_ELASTIC_BETA = 0.9
 """EASGD's beta. An automatic alpha is this divided by the live workers."""
 
+Side = Literal["auto", "workers", "servers"]
+
 _ALIASES = {"sync": "synchronous", "async": "downpour"}
 
 
@@ -34,6 +36,11 @@ class _ModeSection(Section):
     @property
     def has_barriers(self) -> bool:
         """Whether all workers wait while the servers update."""
+        return False
+
+    @property
+    def workers_step(self) -> bool:
+        """Whether the servers only sum, and every worker applies every step itself."""
         return False
 
     @abstractmethod
@@ -61,7 +68,7 @@ class _ModeSection(Section):
 
 
 class Synchronous(_ModeSection):
-    """A barrier each step: the servers apply the mean of the step's gradients once."""
+    """A barrier each step: the optimizer is applied once, to the mean of the step's gradients."""
 
     type: Literal["synchronous"] = Field(default="synchronous", description="The mode's name.")
     sync_freq: Whole = Field(
@@ -74,6 +81,10 @@ class Synchronous(_ModeSection):
         default=False,
         description="Give the same bits whichever worker computes which batch, on like hardware.",
     )
+    optimizer_on: Annotated[Side, one_of(get_args(Side))] = Field(
+        default="auto",
+        description="Where the optimizer runs. auto chooses when the run starts, and says why.",
+    )
 
     sends_gradients: ClassVar[bool] = True
     fewer_exchanges: ClassVar[str] = "raise batch_size, or use mode averaging"
@@ -81,6 +92,10 @@ class Synchronous(_ModeSection):
     @property
     def has_barriers(self) -> bool:
         return self.sync_freq > 0
+
+    @property
+    def workers_step(self) -> bool:
+        return self.optimizer_on == "workers"
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
         if self.sync_freq > 1:
@@ -94,6 +109,9 @@ class Synchronous(_ModeSection):
         if self.deterministic and self.sync_freq != 1:
             advice = f"that needs mode.sync_freq 1, not {self.sync_freq}"
             yield messages.bad_value("mode.deterministic", True, advice)
+        if self.optimizer_on != "auto" and self.sync_freq != 1:
+            advice = f"that needs mode.sync_freq 1, not {self.sync_freq}"
+            yield messages.bad_value("mode.optimizer_on", self.optimizer_on, advice)
 
 
 class Downpour(_ModeSection):

@@ -16,6 +16,7 @@ from rainband.v1 import shard_pb2 as pb
 INT8_BLOCK = 256
 SMALLEST_SCALE = 2.0**-126  # its inverse is still finite
 _TOPK_SAMPLES = 16_384
+_MOST_OF_A_MEAN = 0.25  # with their positions, that is half the bytes of sending all
 
 
 class Codec(Protocol):
@@ -107,6 +108,13 @@ def push_codec(spec: RunSpec) -> Codec | None:
 def pull_codec(spec: RunSpec) -> Codec | None:
     """The sum of several workers' sparse pushes is not sparse, so `topk` leaves pulls whole."""
     return None if spec.compression == "topk" else push_codec(spec)
+
+
+def mean_codec(spec: RunSpec) -> Codec | None:
+    """For a step's mean gradient. Under `topk`, it has room for what every worker chose."""
+    if spec.compression == "topk":
+        return TopK(min(spec.topk_fraction * spec.workers, _MOST_OF_A_MEAN))
+    return push_codec(spec)
 
 
 DECODERS: dict[int, Codec] = {codec.id: codec for codec in (Bf16(), Int8(), TopK())}

@@ -29,6 +29,8 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_WITHOUT_ARITHMETIC = {torch.uint16, torch.uint32, torch.uint64}
+_WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 class Vector:
@@ -73,6 +75,18 @@ class Flat(Vector):
 
     def clone(self) -> "Flat":
         return Flat(self.span, self.raw.clone())
+
+
+def blend(own: Tensor, theirs: Tensor, fraction: float) -> None:
+    """Moves floats part of the way, so a variance stays positive; integers take the maximum."""
+    if own.dtype in _WITHOUT_ARITHMETIC:
+        own.copy_(theirs)
+    elif own.is_floating_point() or own.is_complex():
+        # Between two equal infinities, as in an attention mask, lerp gives NaN.
+        keep = (own == theirs) | ~own.isfinite()
+        own.copy_(torch.where(keep, theirs, own.lerp(theirs, fraction)))
+    else:
+        torch.maximum(own, theirs, out=own)
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

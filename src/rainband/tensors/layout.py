@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from rainband.job.blueprint import TensorSpec
 from rainband.tensors.tensorfile import WIDTHS
@@ -69,10 +70,10 @@ class Layout:
         described = [(tensor.name, tensor.dtype, *tensor.shape) for tensor in self.tensors]
         return zlib.crc32(repr(described).encode())
 
-    def shard(self, shard: int, shards: int) -> Span:
-        """One of `shards` even cuts. A small enough model leaves some of them empty."""
-        units = self.size // CUT_ALIGNMENT
-        low, high = (-(-units * cut // shards) * CUT_ALIGNMENT for cut in (shard, shard + 1))
+    def shard(self, shard: int, shards: int, shares: Sequence[int] = ()) -> Span:
+        """One of `shards`, even or in proportion to `shares`. A small model leaves some empty."""
+        units, cuts = self.size // CUT_ALIGNMENT, [0, *accumulate(shares or [1] * shards)]
+        low, high = (-(-units * cut // cuts[-1]) * CUT_ALIGNMENT for cut in cuts[shard : shard + 2])
         regions: list[Region] = []
         for region in self._regions:
             start, stop = max(region.start, low), min(region.start + region.size, high)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from rainband.rpc.channels import CHUNK_BYTES
-from rainband.v1.shard_pb2 import Chunk, TrainRequest, TrainResponse
+from rainband.v1.shard_pb2 import Chunk, Receipt, TrainRequest, TrainResponse
 
 TRAIN_METHOD = "/rainband.v1.ShardService/Train"
 
@@ -30,6 +30,8 @@ UNCUT = (BUFFERS, EXTRAS)
 
 FROZEN = "frozen"
 """Never on the stream: in the founder's file, the tensors that are not trained."""
+
+RECEIPT = TrainResponse(receipt=Receipt()).SerializeToString()
 
 _DATA_TAG = 0x0A  # field 1, length-delimited
 

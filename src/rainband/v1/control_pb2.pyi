@@ -788,6 +788,7 @@ class Node(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     CPU_POOL_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     RUN_NAMES_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
@@ -805,6 +806,8 @@ class Node(_message.Message):
     """Nodes with the same value compete for the same CPUs."""
     memory: _builtins.int
     """The memory it may use, in bytes."""
+    host: _builtins.str
+    """Nodes with the same value reach each other without a network."""
     drained: _builtins.bool
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -825,13 +828,14 @@ class Node(_message.Message):
         cpus: _builtins.int = ...,
         cpu_pool: _builtins.str = ...,
         memory: _builtins.int = ...,
+        host: _builtins.str = ...,
         runs: _abc.Iterable[_builtins.str] | None = ...,
         run_names: _abc.Iterable[_builtins.str] | None = ...,
         drained: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "id", b"id", "memory", b"memory", "name", b"name", "role", b"role", "run_names", b"run_names", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "memory", b"memory", "name", b"name", "role", b"role", "run_names", b"run_names", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,15 +26,15 @@ from rainband.v1 import control_pb2 as rainband_dot_v1_dot_control__pb2
 from rainband.v1 import run_pb2 as rainband_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rainband/v1/node.proto\x12\x0brainband.v1\x1a\x19rainband/v1/control.proto\x1a\x15rainband/v1/run.proto\"\xb8\x01\n\rAttachRequest\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.rainband.v1.Node\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\x12&\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x18.rainband.v1.TrainerExit\x12#\n\x06output\x18\x04 \x01(\x0b\x32\x13.rainband.v1.Output\x12(\n\x06shards\x18\x05 \x03(\x0b\x32\x18.rainband.v1.ShardReport\"R\n\x0bTrainerExit\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.rainband.v1.Failure\"\'\n\x06Output\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05lines\x18\x02 \x03(\t\"\xdd\x01\n\x0bShardReport\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.rainband.v1.Failure\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.rainband.v1.ShardStats\x12\'\n\x08progress\x18\x04 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\"\n\x06points\x18\x05 \x03(\x0b\x32\x12.rainband.v1.Point\x12\x0e\n\x06reason\x18\x06 \x01(\t\"k\n\x0e\x41ttachResponse\x12+\n\x04work\x18\x01 \x01(\x0b\x32\x1d.rainband.v1.WorkerAssignment\x12,\n\x06shards\x18\x02 \x03(\x0b\x32\x1c.rainband.v1.ShardAssignment\"\xca\x01\n\x10WorkerAssignment\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x11\n\tspec_json\x18\x03 \x01(\t\x12\x0f\n\x07\x66ounder\x18\x04 \x01(\x08\x12)\n\tblueprint\x18\x05 \x01(\x0b\x32\x16.rainband.v1.Blueprint\x12)\n\tplacement\x18\x06 \x01(\x0b\x32\x16.rainband.v1.Placement\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\r\n\x05leave\x18\x08 \x01(\x08\"2\n\tPlacement\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\"\xa7\x02\n\x0fShardAssignment\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12)\n\tplacement\x18\x03 \x01(\x0b\x32\x16.rainband.v1.Placement\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12)\n\tblueprint\x18\x05 \x01(\x0b\x32\x16.rainband.v1.Blueprint\x12\x0f\n\x07restore\x18\x06 \x03(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\r\n\x05seats\x18\x08 \x03(\r\x12\x11\n\tlast_seat\x18\t \x01(\r\x12\x14\n\x0csaved_commit\x18\n \x01(\x04\x12\x1f\n\x04halt\x18\x0b \x01(\x0e\x32\x11.rainband.v1.Halt\x12\x11\n\tsave_step\x18\x0c \x01(\x04\"d\n\rUploadRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.rainband.v1.UploadHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x03 \x01(\x08H\x00\x42\x07\n\x05piece\"~\n\x0cUploadHeader\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12)\n\x08\x66ounding\x18\x02 \x01(\x0b\x32\x15.rainband.v1.FoundingH\x00\x12+\n\x04part\x18\x03 \x01(\x0b\x32\x1b.rainband.v1.CheckpointPartH\x00\x42\x06\n\x04\x66ile\"C\n\x08\x46ounding\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12)\n\tblueprint\x18\x02 \x01(\x0b\x32\x16.rainband.v1.Blueprint\"\xe9\x01\n\x0e\x43heckpointPart\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x04\x12\r\n\x05shard\x18\x03 \x01(\r\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.rainband.v1.ShardStats\x12\'\n\x08progress\x18\x04 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\x0c\n\x04last\x18\x05 \x01(\x08\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\x12\x0f\n\x07stopped\x18\t \x01(\x08\x12\"\n\x06points\x18\x07 \x03(\x0b\x32\x12.rainband.v1.Point\"\x10\n\x0eUploadResponse\"W\n\x0f\x44ownloadRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12&\n\x06ranges\x18\x03 \x03(\x0b\x32\x16.rainband.v1.ByteRange\")\n\tByteRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\" \n\x10\x44ownloadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*;\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0e\n\nHALT_PAUSE\x10\x01\x12\r\n\tHALT_STOP\x10\x02\x32\xe4\x01\n\x0bNodeService\x12\x45\n\x06\x41ttach\x12\x1a.rainband.v1.AttachRequest\x1a\x1b.rainband.v1.AttachResponse(\x01\x30\x01\x12\x43\n\x06Upload\x12\x1a.rainband.v1.UploadRequest\x1a\x1b.rainband.v1.UploadResponse(\x01\x12I\n\x08\x44ownload\x12\x1c.rainband.v1.DownloadRequest\x1a\x1d.rainband.v1.DownloadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16rainband/v1/node.proto\x12\x0brainband.v1\x1a\x19rainband/v1/control.proto\x1a\x15rainband/v1/run.proto\"\xb8\x01\n\rAttachRequest\x12\x1f\n\x04node\x18\x01 \x01(\x0b\x32\x11.rainband.v1.Node\x12\x0f\n\x07leaving\x18\x02 \x01(\x08\x12&\n\x04\x65xit\x18\x03 \x01(\x0b\x32\x18.rainband.v1.TrainerExit\x12#\n\x06output\x18\x04 \x01(\x0b\x32\x13.rainband.v1.Output\x12(\n\x06shards\x18\x05 \x03(\x0b\x32\x18.rainband.v1.ShardReport\"R\n\x0bTrainerExit\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.rainband.v1.Failure\"\'\n\x06Output\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05lines\x18\x02 \x03(\t\"\xad\x02\n\x0bShardReport\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\r\x12%\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.rainband.v1.Failure\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.rainband.v1.ShardStats\x12\'\n\x08progress\x18\x04 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\"\n\x06points\x18\x05 \x03(\x0b\x32\x12.rainband.v1.Point\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12)\n\tbeginning\x18\t \x01(\x0b\x32\x16.rainband.v1.Beginning\x12#\n\x06\x65nding\x18\n \x01(\x0b\x32\x13.rainband.v1.Ending\")\n\tBeginning\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06worker\x18\x02 \x01(\t\"9\n\x06\x45nding\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\x0f\n\x07stopped\x18\x02 \x01(\x08\x12\x0c\n\x04lost\x18\x03 \x01(\x08\"k\n\x0e\x41ttachResponse\x12+\n\x04work\x18\x01 \x01(\x0b\x32\x1d.rainband.v1.WorkerAssignment\x12,\n\x06shards\x18\x02 \x03(\x0b\x32\x1c.rainband.v1.ShardAssignment\"\xca\x01\n\x10WorkerAssignment\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04seat\x18\x02 \x01(\r\x12\x11\n\tspec_json\x18\x03 \x01(\t\x12\x0f\n\x07\x66ounder\x18\x04 \x01(\x08\x12)\n\tblueprint\x18\x05 \x01(\x0b\x32\x16.rainband.v1.Blueprint\x12)\n\tplacement\x18\x06 \x01(\x0b\x32\x16.rainband.v1.Placement\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\r\n\x05leave\x18\x08 \x01(\x08\"B\n\tPlacement\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x0e\n\x06shares\x18\x03 \x03(\r\"\xd2\x02\n\x0fShardAssignment\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\r\x12)\n\tplacement\x18\x03 \x01(\x0b\x32\x16.rainband.v1.Placement\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12)\n\tblueprint\x18\x05 \x01(\x0b\x32\x16.rainband.v1.Blueprint\x12\x0f\n\x07restore\x18\x06 \x03(\t\x12\x0f\n\x07threads\x18\x07 \x01(\r\x12\r\n\x05seats\x18\x08 \x03(\r\x12\x11\n\tlast_seat\x18\t \x01(\r\x12\x14\n\x0csaved_commit\x18\n \x01(\x04\x12\x1f\n\x04halt\x18\x0b \x01(\x0e\x32\x11.rainband.v1.Halt\x12\x11\n\tsave_step\x18\x0c \x01(\x04\x12\x12\n\nsaved_file\x18\r \x01(\t\x12\x15\n\rlast_old_seat\x18\x0e \x01(\r\"d\n\rUploadRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.rainband.v1.UploadHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\r\n\x03\x65nd\x18\x03 \x01(\x08H\x00\x42\x07\n\x05piece\"~\n\x0cUploadHeader\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12)\n\x08\x66ounding\x18\x02 \x01(\x0b\x32\x15.rainband.v1.FoundingH\x00\x12+\n\x04part\x18\x03 \x01(\x0b\x32\x1b.rainband.v1.CheckpointPartH\x00\x42\x06\n\x04\x66ile\"Z\n\x08\x46ounding\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12)\n\tblueprint\x18\x02 \x01(\x0b\x32\x16.rainband.v1.Blueprint\x12\x15\n\rneeds_workers\x18\x03 \x01(\t\"\xe9\x01\n\x0e\x43heckpointPart\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\x04\x12\r\n\x05shard\x18\x03 \x01(\r\x12&\n\x05stats\x18\x08 \x01(\x0b\x32\x17.rainband.v1.ShardStats\x12\'\n\x08progress\x18\x04 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\x0c\n\x04last\x18\x05 \x01(\x08\x12\x10\n\x08\x63omplete\x18\x06 \x01(\x08\x12\x0f\n\x07stopped\x18\t \x01(\x08\x12\"\n\x06points\x18\x07 \x03(\x0b\x32\x12.rainband.v1.Point\"\x10\n\x0eUploadResponse\"W\n\x0f\x44ownloadRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0c\n\x04\x66ile\x18\x02 \x01(\t\x12&\n\x06ranges\x18\x03 \x03(\x0b\x32\x16.rainband.v1.ByteRange\")\n\tByteRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\" \n\x10\x44ownloadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*;\n\x04Halt\x12\x14\n\x10HALT_UNSPECIFIED\x10\x00\x12\x0e\n\nHALT_PAUSE\x10\x01\x12\r\n\tHALT_STOP\x10\x02\x32\xe4\x01\n\x0bNodeService\x12\x45\n\x06\x41ttach\x12\x1a.rainband.v1.AttachRequest\x1a\x1b.rainband.v1.AttachResponse(\x01\x30\x01\x12\x43\n\x06Upload\x12\x1a.rainband.v1.UploadRequest\x1a\x1b.rainband.v1.UploadResponse(\x01\x12I\n\x08\x44ownload\x12\x1c.rainband.v1.DownloadRequest\x1a\x1d.rainband.v1.DownloadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rainband.v1.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_HALT']._serialized_start=2008
-  _globals['_HALT']._serialized_end=2067
+  _globals['_HALT']._serialized_start=2272
+  _globals['_HALT']._serialized_end=2331
   _globals['_ATTACHREQUEST']._serialized_start=90
   _globals['_ATTACHREQUEST']._serialized_end=274
   _globals['_TRAINEREXIT']._serialized_start=276
@@ -42,31 +42,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OUTPUT']._serialized_start=360
   _globals['_OUTPUT']._serialized_end=399
   _globals['_SHARDREPORT']._serialized_start=402
-  _globals['_SHARDREPORT']._serialized_end=623
-  _globals['_ATTACHRESPONSE']._serialized_start=625
-  _globals['_ATTACHRESPONSE']._serialized_end=732
-  _globals['_WORKERASSIGNMENT']._serialized_start=735
-  _globals['_WORKERASSIGNMENT']._serialized_end=937
-  _globals['_PLACEMENT']._serialized_start=939
-  _globals['_PLACEMENT']._serialized_end=989
-  _globals['_SHARDASSIGNMENT']._serialized_start=992
-  _globals['_SHARDASSIGNMENT']._serialized_end=1287
-  _globals['_UPLOADREQUEST']._serialized_start=1289
-  _globals['_UPLOADREQUEST']._serialized_end=1389
-  _globals['_UPLOADHEADER']._serialized_start=1391
-  _globals['_UPLOADHEADER']._serialized_end=1517
-  _globals['_FOUNDING']._serialized_start=1519
-  _globals['_FOUNDING']._serialized_end=1586
-  _globals['_CHECKPOINTPART']._serialized_start=1589
-  _globals['_CHECKPOINTPART']._serialized_end=1822
-  _globals['_UPLOADRESPONSE']._serialized_start=1824
-  _globals['_UPLOADRESPONSE']._serialized_end=1840
-  _globals['_DOWNLOADREQUEST']._serialized_start=1842
-  _globals['_DOWNLOADREQUEST']._serialized_end=1929
-  _globals['_BYTERANGE']._serialized_start=1931
-  _globals['_BYTERANGE']._serialized_end=1972
-  _globals['_DOWNLOADRESPONSE']._serialized_start=1974
-  _globals['_DOWNLOADRESPONSE']._serialized_end=2006
-  _globals['_NODESERVICE']._serialized_start=2070
-  _globals['_NODESERVICE']._serialized_end=2298
+  _globals['_SHARDREPORT']._serialized_end=703
+  _globals['_BEGINNING']._serialized_start=705
+  _globals['_BEGINNING']._serialized_end=746
+  _globals['_ENDING']._serialized_start=748
+  _globals['_ENDING']._serialized_end=805
+  _globals['_ATTACHRESPONSE']._serialized_start=807
+  _globals['_ATTACHRESPONSE']._serialized_end=914
+  _globals['_WORKERASSIGNMENT']._serialized_start=917
+  _globals['_WORKERASSIGNMENT']._serialized_end=1119
+  _globals['_PLACEMENT']._serialized_start=1121
+  _globals['_PLACEMENT']._serialized_end=1187
+  _globals['_SHARDASSIGNMENT']._serialized_start=1190
+  _globals['_SHARDASSIGNMENT']._serialized_end=1528
+  _globals['_UPLOADREQUEST']._serialized_start=1530
+  _globals['_UPLOADREQUEST']._serialized_end=1630
+  _globals['_UPLOADHEADER']._serialized_start=1632
+  _globals['_UPLOADHEADER']._serialized_end=1758
+  _globals['_FOUNDING']._serialized_start=1760
+  _globals['_FOUNDING']._serialized_end=1850
+  _globals['_CHECKPOINTPART']._serialized_start=1853
+  _globals['_CHECKPOINTPART']._serialized_end=2086
+  _globals['_UPLOADRESPONSE']._serialized_start=2088
+  _globals['_UPLOADRESPONSE']._serialized_end=2104
+  _globals['_DOWNLOADREQUEST']._serialized_start=2106
+  _globals['_DOWNLOADREQUEST']._serialized_end=2193
+  _globals['_BYTERANGE']._serialized_start=2195
+  _globals['_BYTERANGE']._serialized_end=2236
+  _globals['_DOWNLOADRESPONSE']._serialized_start=2238
+  _globals['_DOWNLOADRESPONSE']._serialized_end=2270
+  _globals['_NODESERVICE']._serialized_start=2334
+  _globals['_NODESERVICE']._serialized_end=2562
 # @@protoc_insertion_point(module_scope)

@@ -148,6 +148,8 @@ class ShardReport(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    BEGINNING_FIELD_NUMBER: _builtins.int
+    ENDING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     reason: _builtins.str
@@ -166,6 +168,14 @@ class ShardReport(_message.Message):
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """Those taken since the last report."""
 
+    @_builtins.property
+    def beginning(self) -> Global___Beginning:
+        """With the optimizer on the workers, once that is known."""
+
+    @_builtins.property
+    def ending(self) -> Global___Ending:
+        """The same. Workers upload the checkpoints then, so none of those ends the generation."""
+
     def __init__(
         self,
         *,
@@ -176,14 +186,70 @@ class ShardReport(_message.Message):
         progress: _run_pb2.Progress | None = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
         reason: _builtins.str = ...,
+        beginning: Global___Beginning | None = ...,
+        ending: Global___Ending | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardReport: _TypeAlias = ShardReport  # noqa: Y015
+
+@_typing.final
+class Beginning(_message.Message):
+    """The state that a generation started from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    WORKER_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    worker: _builtins.str
+    """The worker that held it; empty for the checkpoint."""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        worker: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step", b"step", "worker", b"worker"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Beginning: _TypeAlias = Beginning  # noqa: Y015
+
+@_typing.final
+class Ending(_message.Message):
+    """The generation is over, and the newest checkpoint is as good as it will get."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    STOPPED_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    complete: _builtins.bool
+    """As in `CheckpointPart`."""
+    stopped: _builtins.bool
+    lost: _builtins.bool
+    """No worker is left to hand in the steps since that checkpoint."""
+    def __init__(
+        self,
+        *,
+        complete: _builtins.bool = ...,
+        stopped: _builtins.bool = ...,
+        lost: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "lost", b"lost", "stopped", b"stopped"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ending: _TypeAlias = Ending  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
@@ -264,27 +330,35 @@ Global___WorkerAssignment: _TypeAlias = WorkerAssignment  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
-    """Where a run's shards live. Every new placement starts from a checkpoint."""
+    """Where a run's shards live. A new placement starts from a checkpoint or, with the optimizer on
+    the workers, from the most advanced of those.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     GENERATION_FIELD_NUMBER: _builtins.int
     ADDRESSES_FIELD_NUMBER: _builtins.int
+    SHARES_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """Rises with every placement; messages of any other generation are refused."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """By shard."""
 
+    @_builtins.property
+    def shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """By shard, in proportion to which the model is cut. Empty for even cuts."""
+
     def __init__(
         self,
         *,
         generation: _builtins.int = ...,
         addresses: _abc.Iterable[_builtins.str] | None = ...,
+        shares: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "generation", b"generation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "generation", b"generation", "shares", b"shares"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,6 +380,8 @@ class ShardAssignment(_message.Message):
     SAVED_COMMIT_FIELD_NUMBER: _builtins.int
     HALT_FIELD_NUMBER: _builtins.int
     SAVE_STEP_FIELD_NUMBER: _builtins.int
+    SAVED_FILE_FIELD_NUMBER: _builtins.int
+    LAST_OLD_SEAT_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -316,6 +392,10 @@ class ShardAssignment(_message.Message):
     halt: Global___Halt.ValueType
     save_step: _builtins.int
     """Take a checkpoint now, unless one has been taken at this step or a later one."""
+    saved_file: _builtins.str
+    """With the optimizer on the workers: the file of the checkpoint at `saved_commit`."""
+    last_old_seat: _builtins.int
+    """Seats up to this one may hold state from an earlier generation."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -345,10 +425,12 @@ class ShardAssignment(_message.Message):
         saved_commit: _builtins.int = ...,
         halt: Global___Halt.ValueType = ...,
         save_step: _builtins.int = ...,
+        saved_file: _builtins.str = ...,
+        last_old_seat: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "halt", b"halt", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "halt", b"halt", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -420,7 +502,10 @@ class Founding(_message.Message):
 
     SEAT_FIELD_NUMBER: _builtins.int
     BLUEPRINT_FIELD_NUMBER: _builtins.int
+    NEEDS_WORKERS_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
+    needs_workers: _builtins.str
+    """For `optimizer_on: auto`: what in the model file needs the optimizer on the workers."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint: ...
     def __init__(
@@ -428,10 +513,11 @@ class Founding(_message.Message):
         *,
         seat: _builtins.int = ...,
         blueprint: _run_pb2.Blueprint | None = ...,
+        needs_workers: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "needs_workers", b"needs_workers", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -439,7 +525,9 @@ Global___Founding: _TypeAlias = Founding  # noqa: Y015
 
 @_typing.final
 class CheckpointPart(_message.Message):
-    """One shard's file of the checkpoint at one commit, which counts once all have arrived."""
+    """One shard's file of the checkpoint at one commit, which counts once all have arrived. With the
+    optimizer on the workers there is one file, a worker's, which stands as shard 0's.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -320,10 +320,13 @@ class ServerStats(_message.Message):
     APPLYING_SECONDS_FIELD_NUMBER: _builtins.int
     BYTES_IN_FIELD_NUMBER: _builtins.int
     BYTES_OUT_FIELD_NUMBER: _builtins.int
+    RECEIVING_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     applying_seconds: _builtins.float
     bytes_in: _builtins.int
     bytes_out: _builtins.int
+    receiving_seconds: _builtins.float
+    """While at least one push was arriving."""
     def __init__(
         self,
         *,
@@ -331,10 +334,11 @@ class ServerStats(_message.Message):
         applying_seconds: _builtins.float = ...,
         bytes_in: _builtins.int = ...,
         bytes_out: _builtins.int = ...,
+        receiving_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "name", b"name", "receiving_seconds", b"receiving_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -353,6 +357,8 @@ class WorkerStats(_message.Message):
     ENCODING_SECONDS_FIELD_NUMBER: _builtins.int
     NETWORK_SECONDS_FIELD_NUMBER: _builtins.int
     WAITING_SECONDS_FIELD_NUMBER: _builtins.int
+    SENT_BYTES_FIELD_NUMBER: _builtins.int
+    SENDING_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     batches: _builtins.int
     data_seconds: _builtins.float
@@ -365,6 +371,9 @@ class WorkerStats(_message.Message):
     """In transfers that nothing overlapped."""
     waiting_seconds: _builtins.float
     """For other workers at a barrier, and for shard 0's update."""
+    sent_bytes: _builtins.int
+    """What it pushed to other hosts, and for how long any of that was on its way."""
+    sending_seconds: _builtins.float
     def __init__(
         self,
         *,
@@ -375,10 +384,12 @@ class WorkerStats(_message.Message):
         encoding_seconds: _builtins.float = ...,
         network_seconds: _builtins.float = ...,
         waiting_seconds: _builtins.float = ...,
+        sent_bytes: _builtins.int = ...,
+        sending_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "encoding_seconds", b"encoding_seconds", "name", b"name", "network_seconds", b"network_seconds", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "data_seconds", b"data_seconds", "encoding_seconds", b"encoding_seconds", "name", b"name", "network_seconds", b"network_seconds", "sending_seconds", b"sending_seconds", "sent_bytes", b"sent_bytes", "waiting_seconds", b"waiting_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -415,10 +426,12 @@ class ShardStats(_message.Message):
     BYTES_OUT_FIELD_NUMBER: _builtins.int
     STALENESS_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    RECEIVING_SECONDS_FIELD_NUMBER: _builtins.int
     applying_seconds: _builtins.float
     bytes_in: _builtins.int
     """On the stream; shared memory counts for nothing."""
     bytes_out: _builtins.int
+    receiving_seconds: _builtins.float
     @_builtins.property
     def staleness(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """From shard 0: the pushes that counted, by how many updates old their weights were."""
@@ -435,10 +448,11 @@ class ShardStats(_message.Message):
         bytes_out: _builtins.int = ...,
         staleness: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         workers: _abc.Iterable[Global___WorkerStats] | None = ...,
+        receiving_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "staleness", b"staleness", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applying_seconds", b"applying_seconds", "bytes_in", b"bytes_in", "bytes_out", b"bytes_out", "receiving_seconds", b"receiving_seconds", "staleness", b"staleness", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

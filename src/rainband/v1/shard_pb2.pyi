@@ -13,6 +13,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from rainband.v1 import node_pb2 as _node_pb2
 from rainband.v1 import run_pb2 as _run_pb2
 import builtins as _builtins
 import sys
@@ -123,6 +124,8 @@ class TrainRequest(_message.Message):
     WITHDRAW_FIELD_NUMBER: _builtins.int
     DOORBELL_FIELD_NUMBER: _builtins.int
     LOOKUP_FIELD_NUMBER: _builtins.int
+    OFFER_FIELD_NUMBER: _builtins.int
+    MEAN_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
     @_builtins.property
@@ -149,6 +152,12 @@ class TrainRequest(_message.Message):
 
     @_builtins.property
     def lookup(self) -> Global___Lookup: ...
+    @_builtins.property
+    def offer(self) -> Global___Offer:
+        """Not answered."""
+
+    @_builtins.property
+    def mean(self) -> Global___MeanRequest: ...
     def __init__(
         self,
         *,
@@ -162,12 +171,14 @@ class TrainRequest(_message.Message):
         withdraw: Global___Withdraw | None = ...,
         doorbell: Global___Doorbell | None = ...,
         lookup: Global___Lookup | None = ...,
+        offer: Global___Offer | None = ...,
+        mean: Global___MeanRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell", "lookup"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell", "lookup", "offer", "mean"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -180,27 +191,50 @@ class TrainResponse(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     CHUNK_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     @_builtins.property
     def chunk(self) -> Global___Chunk: ...
     @_builtins.property
     def reply(self) -> Global___Reply: ...
+    @_builtins.property
+    def receipt(self) -> Global___Receipt: ...
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         chunk: Global___Chunk | None = ...,
         reply: Global___Reply | None = ...,
+        receipt: Global___Receipt | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "reply", b"reply"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "kind", b"kind", "reply", b"reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "kind", b"kind", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "reply"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "reply", "receipt"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___TrainResponse: _TypeAlias = TrainResponse  # noqa: Y015
+
+@_typing.final
+class Receipt(_message.Message):
+    """Answers a chunk that asked for it. A worker measures its link by these, and sends no further
+    ahead of them than keeps the link full.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):
@@ -211,6 +245,7 @@ class Chunk(_message.Message):
     CODEC_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     ADD_FIELD_NUMBER: _builtins.int
+    WANTS_RECEIPT_FIELD_NUMBER: _builtins.int
     part: _builtins.str
     offset: _builtins.int
     """Bytes from the start of this shard's share of the part. Chunks may come in any order."""
@@ -219,6 +254,8 @@ class Chunk(_message.Message):
     """With a codec: the bytes of float32 values that the chunk stands for."""
     add: _builtins.bool
     """With a codec, in a pull: add the values to those of the version that the worker holds."""
+    wants_receipt: _builtins.bool
+    """In a push, to a server that `gives_receipts`."""
     def __init__(
         self,
         *,
@@ -227,10 +264,11 @@ class Chunk(_message.Message):
         codec: Global___Codec.ValueType = ...,
         size: _builtins.int = ...,
         add: _builtins.bool = ...,
+        wants_receipt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "codec", b"codec", "offset", b"offset", "part", b"part", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "codec", b"codec", "offset", b"offset", "part", b"part", "size", b"size", "wants_receipt", b"wants_receipt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -328,8 +366,69 @@ class Lookup(_message.Message):
 Global___Lookup: _TypeAlias = Lookup  # noqa: Y015
 
 @_typing.final
+class Offer(_message.Message):
+    """Says what the gradient that follows is the mean of, so that the server can add up each range as
+    soon as all of the step's batches have delivered it. The commit log decides what counts.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    weight: _builtins.float
+    segment: _builtins.str
+    """No chunks follow: all of the gradient lies in this segment already."""
+    @_builtins.property
+    def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        batches: _abc.Iterable[_builtins.int] | None = ...,
+        weight: _builtins.float = ...,
+        segment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "segment", b"segment", "step", b"step", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class MeanRequest(_message.Message):
+    """Answered with chunks of `gradient` and `buffers`, and a reply after them. The chunks are
+    provisional, and later ones may replace them; the reply comes once the step is sealed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    segment: _builtins.str
+    """The segment to write the gradient to, in place of chunks."""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        segment: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["segment", b"segment", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeanRequest: _TypeAlias = MeanRequest  # noqa: Y015
+
+@_typing.final
 class Withdraw(_message.Message):
-    """Takes back the chunks sent since the last push."""
+    """Takes back the chunks sent since the last push, and their offer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -386,6 +485,8 @@ class Hello(_message.Message):
     WORKER_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     LAYOUT_CHECKSUM_FIELD_NUMBER: _builtins.int
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    POINTS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -393,9 +494,15 @@ class Hello(_message.Message):
     worker: _builtins.str
     """The worker's name, for messages."""
     session: _builtins.int
-    """To the other shards: the session that shard 0 answered."""
+    """On each of a session's streams but the first: the session that shard 0 answered."""
     layout_checksum: _builtins.int
     """The layout that the worker will send, as a checksum of names, dtypes and shapes."""
+    position_json: _builtins.str
+    """With the optimizer on the workers, as in `Turn`. A generation starts from the most advanced."""
+    @_builtins.property
+    def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
+        """The latest points up to that position, which a lost server may not have reported."""
+
     def __init__(
         self,
         *,
@@ -406,10 +513,12 @@ class Hello(_message.Message):
         worker: _builtins.str = ...,
         session: _builtins.int = ...,
         layout_checksum: _builtins.int = ...,
+        position_json: _builtins.str = ...,
+        points: _abc.Iterable[_run_pb2.Point] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -455,11 +564,23 @@ class Turn(_message.Message):
     LEASE_AHEAD_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    IN_STEP_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
     stop: _builtins.bool
     """Ends the training, as `StopRun` does."""
+    position_json: _builtins.str
+    """The rest is for the optimizer on the workers. How far the run had come with the state that
+    this worker holds, as shard 0 last told it; empty if it holds none.
+    """
+    in_step: _builtins.bool
+    """Its loop is in the middle of a step, so its state cannot be saved before that is over."""
+    leaving: _builtins.bool
+    """It wants no more batches, and `done` as soon as the run can do without its state."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -476,6 +597,10 @@ class Turn(_message.Message):
     def notes(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """From `run.log`."""
 
+    @_builtins.property
+    def fingerprint(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Now and then: a sample of its weights, which should be like every other worker's."""
+
     def __init__(
         self,
         *,
@@ -487,10 +612,14 @@ class Turn(_message.Message):
         lease_ahead: _builtins.bool = ...,
         notes: _abc.Iterable[_run_pb2.Point] | None = ...,
         stop: _builtins.bool = ...,
+        position_json: _builtins.str = ...,
+        in_step: _builtins.bool = ...,
+        leaving: _builtins.bool = ...,
+        fingerprint: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "lease_ahead", b"lease_ahead", "notes", b"notes", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +691,7 @@ class Push(_message.Message):
     MASK_FIELD_NUMBER: _builtins.int
     GROUPS_JSON_FIELD_NUMBER: _builtins.int
     KEEP_LEASES_FIELD_NUMBER: _builtins.int
+    COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     version: _builtins.int
     """The oldest version of the weights that went into it."""
@@ -573,6 +703,8 @@ class Push(_message.Message):
     """Gradient modes: the values of every optimizer group for this step, as a JSON list."""
     keep_leases: _builtins.bool
     """The worker is already busy with its next lease. Otherwise a push ends all its leases."""
+    compute_seconds: _builtins.float
+    """What its batches took to load and compute, without any transfer or wait."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -588,10 +720,11 @@ class Push(_message.Message):
         mask: _builtins.bytes = ...,
         groups_json: _builtins.str = ...,
         keep_leases: _builtins.bool = ...,
+        compute_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,6 +884,11 @@ class Reply(_message.Message):
     SHARED_FIELD_NUMBER: _builtins.int
     SERVER_PID_FIELD_NUMBER: _builtins.int
     EVALUATIONS_FIELD_NUMBER: _builtins.int
+    GIVES_RECEIPTS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    GONE_FIELD_NUMBER: _builtins.int
+    BUFFERS_SHARE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     session: _builtins.int
@@ -765,6 +903,14 @@ class Reply(_message.Message):
     """To `share`, from any shard: the segment is mapped."""
     server_pid: _builtins.int
     """To `doorbell`, from any shard: the process that has connected, or 0."""
+    gives_receipts: _builtins.bool
+    """To `hello`, from any shard."""
+    position_json: _builtins.str
+    """The run's position after those steps."""
+    gone: _builtins.bool
+    """To `mean`: it is not kept any more."""
+    buffers_share: _builtins.float
+    """To `mean`: the share of the step's samples whose batches changed the buffers."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The chunks of these parts follow. None if the worker's weights are current."""
@@ -774,6 +920,12 @@ class Reply(_message.Message):
     @_builtins.property
     def evaluations(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The evaluations that have finished since this session's last turn."""
+
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
+        """With the optimizer on the workers: the steps that this worker has yet to apply, in order.
+        `work` is for after them.
+        """
 
     def __init__(
         self,
@@ -789,14 +941,53 @@ class Reply(_message.Message):
         shared: _builtins.bool = ...,
         server_pid: _builtins.int = ...,
         evaluations: _abc.Iterable[_run_pb2.Point] | None = ...,
+        gives_receipts: _builtins.bool = ...,
+        steps: _abc.Iterable[Global___Step] | None = ...,
+        position_json: _builtins.str = ...,
+        gone: _builtins.bool = ...,
+        buffers_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "evaluations", b"evaluations", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gives_receipts", b"gives_receipts", "gone", b"gone", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "position_json", b"position_json", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Step(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    HAS_GRADIENT_FIELD_NUMBER: _builtins.int
+    MASK_FIELD_NUMBER: _builtins.int
+    POINT_FIELD_NUMBER: _builtins.int
+    position_json: _builtins.str
+    """The run's position once it was committed."""
+    has_gradient: _builtins.bool
+    """False if it was not finite, or had no weight."""
+    mask: _builtins.bytes
+    """As in `Push`, for all of its batches together."""
+    @_builtins.property
+    def point(self) -> _run_pb2.Point:
+        """Its loss and rate, if it has a gradient."""
+
+    def __init__(
+        self,
+        *,
+        position_json: _builtins.str = ...,
+        has_gradient: _builtins.bool = ...,
+        mask: _builtins.bytes = ...,
+        point: _run_pb2.Point | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["point", b"point"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_gradient", b"has_gradient", "mask", b"mask", "point", b"point", "position_json", b"position_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):
@@ -808,6 +999,8 @@ class Work(_message.Message):
     MORE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     TOO_LATE_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """If set, `batches` are evaluation batches, to be scored on this snapshot."""
     more: _builtins.bool
@@ -816,6 +1009,8 @@ class Work(_message.Message):
     """This generation has no more work."""
     too_late: _builtins.bool
     """With `done`: the run is paused or already saving, and will not wait for this worker."""
+    load: _builtins.str
+    """Or take on the state in this file of the coordinator's, and ask again."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Leased to this worker, to be done in this order."""
@@ -823,6 +1018,10 @@ class Work(_message.Message):
     @_builtins.property
     def upcoming(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Training batches that this worker is likely to get next; worth loading ahead."""
+
+    @_builtins.property
+    def save(self) -> _node_pb2.CheckpointPart:
+        """With the optimizer on the workers: first upload the state as a checkpoint, under this header."""
 
     def __init__(
         self,
@@ -833,10 +1032,12 @@ class Work(_message.Message):
         more: _builtins.bool = ...,
         done: _builtins.bool = ...,
         too_late: _builtins.bool = ...,
+        save: _node_pb2.CheckpointPart | None = ...,
+        load: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "more", b"more", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "load", b"load", "more", b"more", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
@@ -1091,6 +1292,30 @@ class FollowResponse(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Seal(_message.Message):
+        """With the optimizer on the workers: the last update, if there was one, is the final mean of the
+        step before `next_step`. Means before `oldest_step` may be dropped.
+        """
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NEXT_STEP_FIELD_NUMBER: _builtins.int
+        OLDEST_STEP_FIELD_NUMBER: _builtins.int
+        next_step: _builtins.int
+        oldest_step: _builtins.int
+        def __init__(
+            self,
+            *,
+            next_step: _builtins.int = ...,
+            oldest_step: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["next_step", b"next_step", "oldest_step", b"oldest_step"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Save(_message.Message):
         """Take a checkpoint here."""
 
@@ -1121,6 +1346,7 @@ class FollowResponse(_message.Message):
     SAVE_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
     REVERT_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___FollowResponse.Open: ...
     @_builtins.property
@@ -1143,6 +1369,8 @@ class FollowResponse(_message.Message):
     def keep(self) -> Global___FollowResponse.Keep: ...
     @_builtins.property
     def revert(self) -> Global___FollowResponse.Revert: ...
+    @_builtins.property
+    def seal(self) -> Global___FollowResponse.Seal: ...
     def __init__(
         self,
         *,
@@ -1157,12 +1385,13 @@ class FollowResponse(_message.Message):
         save: Global___FollowResponse.Save | None = ...,
         keep: Global___FollowResponse.Keep | None = ...,
         revert: Global___FollowResponse.Revert | None = ...,
+        seal: Global___FollowResponse.Seal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save", "keep", "revert"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save", "keep", "revert", "seal"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -56,6 +56,9 @@ class ShardServiceServicer(object):
 
         A turn on several shards: `stage` on each other shard, `turn` on shard 0, and then `pull`
         on each other shard with the commit that shard 0 answered.
+
+        With the optimizer on the workers, a session has a second stream to each shard, on which it
+        asks for one step's `mean` after another. So means come down while the push is still going up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

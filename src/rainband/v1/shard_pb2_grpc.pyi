@@ -43,6 +43,9 @@ class ShardServiceStub:
 
     A turn on several shards: `stage` on each other shard, `turn` on shard 0, and then `pull`
     on each other shard with the commit that shard 0 answered.
+
+    With the optimizer on the workers, a session has a second stream to each shard, on which it
+    asks for one step's `mean` after another. So means come down while the push is still going up.
     """
     Follow: _grpc.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]
     """Opened by each other shard to shard 0, which sends every commit in order."""
@@ -57,6 +60,9 @@ class ShardServiceAsyncStub(ShardServiceStub):
 
     A turn on several shards: `stage` on each other shard, `turn` on shard 0, and then `pull`
     on each other shard with the commit that shard 0 answered.
+
+    With the optimizer on the workers, a session has a second stream to each shard, on which it
+    asks for one step's `mean` after another. So means come down while the push is still going up.
     """
     Follow: _aio.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]  # type: ignore[assignment]
     """Opened by each other shard to shard 0, which sends every commit in order."""
@@ -74,6 +80,9 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
 
         A turn on several shards: `stage` on each other shard, `turn` on shard 0, and then `pull`
         on each other shard with the commit that shard 0 answered.
+
+        With the optimizer on the workers, a session has a second stream to each shard, on which it
+        asks for one step's `mean` after another. So means come down while the push is still going up.
         """
 
     @_abc_1.abstractmethod

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from rainband.errors import NotFoundError
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run
+from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
 from rainband_coordinator.decide.scheduler import Refusal, choose_servers
 from rainband_coordinator.decide.staffing import staff
 
@@ -20,6 +20,8 @@ RECONNECT_SECONDS = 1.5
 RESTART_SECONDS = 10.0
 """How long a restarted coordinator waits for the nodes that it had."""
 _STALL_SECONDS = 1.0
+_GATHER_SECONDS = 1.0
+"""Servers that arrive within this of each other cost a run one move."""
 
 
 class Cluster:
@@ -27,7 +29,7 @@ class Cluster:
         self.runs = {run.id: Lifecycle(run) for run in runs}
         """Oldest first. Those that are not active stay until they have been stored."""
         self.nodes: dict[str, Node] = {}
-        self._checked_at = now
+        self._checked_at = self._server_came_at = now
         for life in self.runs.values():
             held = [(seat.node, seat.name, True) for seat in life.run.seats.values()]
             held += [(shard.node, shard.name, False) for shard in life.run.shards]
@@ -38,6 +40,14 @@ class Cluster:
     @property
     def active(self) -> list[Lifecycle]:
         return [life for life in self.runs.values() if life.run.state in ACTIVE]
+
+    @property
+    def servers(self) -> list[Node]:
+        """Those that can take a shard."""
+        return [n for n in self.nodes.values() if not n.is_worker and n.connected and n.takes_work]
+
+    def workers_of(self, run: Run) -> list[Node]:
+        return [self.nodes[seat.node] for seat in run.seats.values()]
 
     def find_node(self, reference: str) -> Node:
         """By name, or by id or the start of one."""
@@ -64,6 +74,8 @@ class Cluster:
                 self._lose(old)  # its successor is here, so there is no point in waiting
         node.deadline = now + SILENCE_SECONDS
         self.nodes[node.id] = node
+        if not node.is_worker:
+            self._server_came_at = now
 
     def is_attached(self, node: Node) -> bool:
         """False once it has been taken for dead, or has opened a newer stream."""
@@ -102,6 +114,10 @@ class Cluster:
         if run.shards:
             if not run.intent and not all(self.nodes[s.node].takes_work for s in run.shards):
                 life.halt(Intent.MOVE)
+            elif self._could_spread(life, now):
+                life.spread_out()
+                self._place(life, now)
+                return
             if run.intent or not run.reason:  # a lack of workers is better explained from here
                 run.reason = self._shard_reason(life)
         elif run.origin is None:
@@ -110,10 +126,7 @@ class Cluster:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
         elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
-            servers = [
-                n for n in self.nodes.values() if not n.is_worker and n.connected and n.takes_work
-            ]
-            choice = choose_servers(run.spec, run.origin, servers, self._load())
+            choice = self._choose_servers(run)
             if not isinstance(choice, Refusal):
                 life.place(choice)
             elif choice.too_large and not run.generation:
@@ -122,6 +135,24 @@ class Cluster:
                 run.reason = choice.reason
         else:
             run.reason = run.reason or "waiting for its workers to reconnect"
+
+    def _choose_servers(self, run: Run) -> list[ShardPlace] | Refusal:
+        assert run.origin is not None
+        hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
+        return choose_servers(run.spec, run.origin, self.servers, self._load(), hosts)
+
+    def _could_spread(self, life: Lifecycle, now: float) -> bool:
+        """Onto more servers, which costs only the step in hand where the workers keep the state."""
+        run = life.run
+        if run.intent or not run.spec.mode.workers_step or run.begun != run.generation:
+            return False
+        # One that is leaving may be handing the state in.
+        steady = [worker.connected and worker.takes_work for worker in self.workers_of(run)]
+        if not (steady and all(steady) and len(run.staying) == len(run.seats)):
+            return False
+        choice = self._choose_servers(run)
+        is_wider = not isinstance(choice, Refusal) and len(choice) > len(run.shards)
+        return is_wider and now > self._server_came_at + _GATHER_SECONDS
 
     def _shard_reason(self, life: Lifecycle) -> str:
         for shard in life.run.shards:

@@ -122,7 +122,10 @@ class Lifecycle:
 
     def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
         run = self.run
-        run.origin, run.spec_json = origin, spec_json
+        if spec_json != run.spec_json:
+            run.spec_json = spec_json
+            vars(run).pop("spec", None)
+        run.origin = origin
         run.progress = Progress(total_steps=total_steps)
         run.restore = run.saved = self.origin_checkpoint()
         self.dirty = True
@@ -141,13 +144,41 @@ class Lifecycle:
     def restore_from(self, checkpoint: Checkpoint) -> None:
         run = self.run
         run.restore = run.saved = checkpoint
-        run.progress = checkpoint.progress
-        self.tell("notice", f"continuing from the checkpoint at step {run.progress.steps:,}")
+        self.dirty = True
+        if not run.spec.mode.workers_step:  # or else shard 0 will say, once it has asked them
+            run.progress = checkpoint.progress
+            self.tell("notice", f"continuing from the checkpoint at step {run.progress.steps:,}")
 
-    def place(self, servers: list[Node]) -> None:
+    def began(self, step: int, worker: str) -> None:
+        """From the state that this worker held, or with none from the checkpoint."""
+        run = self.run
+        run.begun, self.dirty = run.generation, True
+        if run.generation > 1:
+            source = f"{worker}'s state" if worker else "the checkpoint"
+            self.tell("notice", f"continuing from {source} at step {step:,}", step=step)
+
+    def ended(self, complete: bool, stopped: bool, lost: bool) -> None:
+        """The shards have no more to do, and the newest checkpoint is all that there is."""
+        run = self.run
+        assert run.saved is not None
+        run.progress = run.saved.progress
+        if stopped:
+            self.halt(Intent.STOP)
+        if complete:
+            self._enter(State.COMPLETED)
+            return
+        if lost:
+            self.tell("notice", "no worker is left with the latest steps; rolling back")
+        self._halted()
+
+    def spread_out(self) -> None:
+        self.tell("notice", "more servers are up; spreading out over them")
+        self._halted()
+
+    def place(self, servers: list[ShardPlace]) -> None:
         run = self.run
         run.generation += 1
-        run.shards = [ShardPlace(node=s.id, name=s.name, address=s.address) for s in servers]
+        run.shards = servers
         run.saved_commit, self.dirty = 0, True
         self.shard_reason = "loading the weights onto the servers"
         if len(servers) < (run.spec.shards or 0):
@@ -205,17 +236,26 @@ class Lifecycle:
         if self.run.state not in states:
             raise StateError(f"cannot {verb} {self.run.name}: it is {self.run.state}")
 
+    @property
+    def _workers_go_on(self) -> bool:
+        run = self.run
+        return run.spec.mode.workers_step and run.intent not in (Intent.PAUSE, Intent.STOP)
+
     def _roll_back(self, cause: str) -> None:
-        self.tell("notice", f"{cause}; rolling back to the last checkpoint")
+        outcome = "rolling back to the last checkpoint"
+        if self._workers_go_on:
+            outcome = "the workers hold the model, and will go on with the servers that are up"
+        self.tell("notice", f"{cause}; {outcome}")
         self._halted()
 
     def _halted(self) -> None:
-        """The generation is over, and only what was saved counts."""
+        """The generation is over. Unless the workers go on, only what was saved counts."""
         run = self.run
+        if run.saved is not None and not self._workers_go_on:
+            run.progress = run.saved.progress
+        run.last_old_seat = run.last_seat
         intent, run.intent = run.intent, None
         run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
-        if run.saved is not None:
-            run.progress = run.saved.progress
         if intent in (Intent.PAUSE, Intent.STOP):
             self._enter(State.PAUSED if intent == Intent.PAUSE else State.STOPPED)
 

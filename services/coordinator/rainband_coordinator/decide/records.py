@@ -66,6 +66,8 @@ class ShardPlace(Record):
     node: str
     name: str
     address: str
+    share: int = 1
+    """Of the model, in proportion to the other shards'."""
 
 
 class Origin(Record):
@@ -119,7 +121,11 @@ class Run(Specified):
     origin: Origin | None = None
     seats: dict[int, Seat] = {}
     last_seat: int = 0
+    last_old_seat: int = 0
+    """The last that was there when a generation ended, and so may hold its state."""
     generation: int = 0
+    begun: int = 0
+    """The latest generation whose shard 0 has said what it started from."""
     shards: list[ShardPlace] = []
     """Empty between placements."""
     restore: Checkpoint | None = None
@@ -171,6 +177,7 @@ class Node:
     cpus: int = 1
     cpu_pool: str = ""
     memory: int = 0
+    host: str = ""
     connected: bool = True
     leaving: bool = False
     drained: bool = False

@@ -3,16 +3,19 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
-from rainband.spec import RunSpec
+from rainband.spec import RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
-from rainband_coordinator.decide.records import Node, Origin, Run
+from rainband.spec.modes import Side
+from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""
+_BYTES_PER_LINK = 256 << 10
+"""The same, where shards only sum and are reached over a network."""
 _COPIES = 5
 """Of its slice that a server holds at the least, besides a push for each worker: the weights,
 their mean, optimizer state, and a checkpoint of weights and state on its way out."""
@@ -61,20 +64,76 @@ class Refusal:
     too_large: bool = False
 
 
+def choose_side(
+    spec: RunSpec,
+    needs_workers: str,
+    has_tables: bool,
+    workers: Sequence[Node],
+    servers: Sequence[Node],
+) -> tuple[Side, str]:
+    """Where the optimizer of a fully synchronous run goes, and why."""
+    assert isinstance(spec.mode, Synchronous)
+    if spec.mode.optimizer_on != "auto":
+        return spec.mode.optimizer_on, "mode.optimizer_on says so"
+    if needs_workers:
+        return "workers", f"the model file {needs_workers}"
+    if has_tables:
+        return "servers", "the model has sparse tables"
+    if spec.mode.deterministic:  # its bits must not depend on the cluster that it happens to get
+        return "servers", "the run is deterministic, and its model file needs nothing else"
+    if spec.gpus_per_worker != 0 and any(worker.has_gpu for worker in workers):
+        return "workers", "they have GPUs"
+    if len({node.host for node in (*workers, *servers)}) > 1:
+        return "workers", "they reach the servers over a network"
+    return "servers", "they share a host with workers that have no GPU"
+
+
 def choose_servers(
-    spec: RunSpec, origin: Origin, servers: Sequence[Node], load: Mapping[str, int]
-) -> list[Node] | Refusal:
-    """The least loaded ones: as many as the run wants and there are, or more if it needs them."""
+    spec: RunSpec, origin: Origin, servers: Sequence[Node], load: Mapping[str, int], hosts: Set[str]
+) -> list[ShardPlace] | Refusal:
+    """`hosts` are those of the run's workers."""
+    wanted = math.ceil(origin.model_bytes / BYTES_PER_SHARD)
+    if not spec.mode.workers_step:
+        return _least_loaded(spec, origin, servers, load, wanted)
+    # A server on a host of its own has a link to itself. One beside a worker shares that worker's,
+    # so it helps only while there are fewer of the others than hosts with workers.
+    beside = [server for server in servers if server.host in hosts]
+    apart = [server for server in servers if server.host not in hosts]
+    if len(hosts) > 1 or not beside:
+        wanted = min(math.ceil(origin.model_bytes / _BYTES_PER_LINK), 2 * len(hosts))
+    enough = (
+        beside if len(hosts) == 1 and beside else apart if len(apart) >= len(hosts) else servers
+    )
+    places = _least_loaded(spec, origin, enough, load, wanted, hosts)
+    if isinstance(places, Refusal):
+        return _least_loaded(spec, origin, servers, load, wanted)
+    # BytePS's proportions, with which every link is busy for equally long (Jiang et al., 2020).
+    own = {server.id for server in apart} & {place.node for place in places}
+    for place in places if 0 < len(own) < len(places) else ():
+        place.share = 2 * (len(hosts) - 1) if place.node in own else len(hosts) - len(own)
+    return places
+
+
+def _least_loaded(
+    spec: RunSpec,
+    origin: Origin,
+    servers: Sequence[Node],
+    load: Mapping[str, int],
+    wanted: int,
+    last_choice: Set[str] = frozenset(),
+) -> list[ShardPlace] | Refusal:
+    """As many as the run wants and there are, or more if it needs their memory."""
     if not servers:
         return Refusal("waiting for a parameter server")
-    wanted = spec.shards or math.ceil(origin.model_bytes / BYTES_PER_SHARD)
-    most = min(spec.shards or MAX_SHARDS, len(servers))
-    by_load = sorted(servers, key=lambda server: (load.get(server.id, 0), server.name))
+    wanted, most = spec.shards or wanted, min(spec.shards or MAX_SHARDS, len(servers))
+    by_load = sorted(servers, key=lambda s: (s.host in last_choice, load.get(s.id, 0), s.name))
     total = origin.model_bytes * (_COPIES + spec.workers) + origin.table_bytes * _TABLE_COPIES
     for count in range(max(min(wanted, most), 1), most + 1):
         large_enough = [server for server in by_load if server.memory * count >= total]
         if len(large_enough) >= count:
-            return large_enough[:count]
+            return [
+                ShardPlace(node=s.id, name=s.name, address=s.address) for s in large_enough[:count]
+            ]
     smallest = sorted(server.memory for server in servers)[-most]
     return Refusal(
         f"the model does not fit: cut into {most}, a shard needs {total / most / 1e9:,.1f} GB "

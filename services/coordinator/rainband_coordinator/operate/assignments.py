@@ -22,7 +22,8 @@ def assignments(
     for run in (run for run in runs if run.seats or run.shards):
         blueprint = blueprint_of(run)
         addresses = [shard.address for shard in run.shards]
-        placement = pb.Placement(generation=run.generation, addresses=addresses)
+        shares = [shard.share for shard in run.shards]
+        placement = pb.Placement(generation=run.generation, addresses=addresses, shares=shares)
         founder = None if blueprint else min(run.seats, default=None)
         for number, seat in run.seats.items():
             node = nodes[seat.node]
@@ -55,6 +56,8 @@ def assignments(
                 assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
                 assignment.halt = _HALTS[run.intent] if run.intent else pb.HALT_UNSPECIFIED
                 assignment.save_step = cluster.runs[run.id].save_step
+                assignment.saved_file = run.saved.files[0] if run.saved else ""
+                assignment.last_old_seat = run.last_old_seat
     return responses
 
 

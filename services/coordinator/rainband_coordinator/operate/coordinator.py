@@ -94,10 +94,21 @@ class Coordinator:
                 self._blueprints[run.id] = blueprint
         return blueprint
 
-    def record(self, run: Run, points: Iterable[Point] = (), events: Iterable[Event] = ()) -> None:
-        """Stores measurements and output. They are dropped if the disk will not take them."""
+    def record(
+        self,
+        run: Run,
+        points: Iterable[Point] = (),
+        events: Iterable[Event] = (),
+        after: int | None = None,
+    ) -> None:
+        """Stores measurements and output. They are dropped if the disk will not take them.
+
+        With `after`, the run has gone back to that step, and the points since then are void.
+        """
         try:
             with self.database.transaction():
+                if after is not None:
+                    self.database.history.drop_points_after(run.id, after)
                 fresh = [p for p in points if self.database.history.add_point(run.id, p)]
                 evaluations = (
                     Event(run.id, "eval", step=p.step, values=p.values)
@@ -133,7 +144,7 @@ class Coordinator:
                 self.database.runs.save(run)
                 self.database.sweeps.note(run)
                 self.database.history.add_events(life.events)
-                if not run.shards and run.state in ACTIVE:
+                if not (run.shards or run.spec.mode.workers_step) and run.state in ACTIVE:
                     self.database.history.drop_points_after(run.id, run.progress.steps)
         except sqlite3.OperationalError as error:
             self._cannot_store(error)  # it stays dirty, and is tried again

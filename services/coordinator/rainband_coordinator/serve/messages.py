@@ -10,7 +10,7 @@ from rainband_coordinator.store.database.history import Stored
 
 def decode_node(node: control_pb2.Node) -> Node:
     is_worker = node.role == control_pb2.ROLE_WORKER
-    place = node.address, node.device, max(node.cpus, 1), node.cpu_pool, node.memory
+    place = node.address, node.device, max(node.cpus, 1), node.cpu_pool, node.memory, node.host
     return Node(node.id, node.name, is_worker, *place)
 
 

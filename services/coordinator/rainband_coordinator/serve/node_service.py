@@ -123,7 +123,13 @@ class NodeService(NodeServiceServicer):
             life.shard_reason = report.reason
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
-            self._coordinator.record(life.run, map(decode.point, report.points))
+            after = None
+            if report.HasField("beginning") and life.run.begun != report.generation:
+                life.began(after := report.beginning.step, report.beginning.worker)
+            self._coordinator.record(life.run, map(decode.point, report.points), after=after)
         if report.HasField("failure"):
             life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
+        elif report.HasField("ending"):
+            life.ended(report.ending.complete, report.ending.stopped, report.ending.lost)
+        if life.dirty:
             self._coordinator.settle()

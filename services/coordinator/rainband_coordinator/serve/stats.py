@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from rainband.v1 import run_pb2
 from rainband_coordinator.decide.records import Run, ShardTotals
 
+_TOTALS = ("applying_seconds", "bytes_in", "bytes_out", "receiving_seconds")
+
 
 def note_stats(run: Run, shard: int, stats: run_pb2.ShardStats) -> None:
     """Reports are totals, so each replaces the one before."""
@@ -14,7 +16,7 @@ def note_stats(run: Run, shard: int, stats: run_pb2.ShardStats) -> None:
     ]
     run.stats[f"{run.generation}/{shard}"] = ShardTotals(
         server=run.shards[shard].name,
-        totals={key: getattr(stats, key) for key in ("applying_seconds", "bytes_in", "bytes_out")},
+        totals={key: getattr(stats, key) for key in _TOTALS},
         staleness=dict(stats.staleness),
         workers=workers,
     )

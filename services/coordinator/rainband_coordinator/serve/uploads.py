@@ -1,6 +1,7 @@
 """Receives a founder's model, and the shards' checkpoint files."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 
 from rainband.errors import SpecError, StateError
@@ -10,6 +11,7 @@ from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, Origin
+from rainband_coordinator.decide.scheduler import choose_side
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import storage_error
@@ -76,8 +78,17 @@ async def _found(
 
     await folder.in_order(keep)
     _check_wanted(life, header)  # a later founder's files will have replaced these
+    summary = plan.describe()
+    if plan.mode.type == "synchronous":
+        nodes = coordinator.cluster.workers_of(run), coordinator.cluster.servers
+        side, why = choose_side(spec, header.founding.needs_workers, bool(blueprint.tables), *nodes)
+        predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
+        if predates_the_key and not header.founding.needs_workers:
+            side, why = "servers", "an earlier release stored the run"
+        spec = spec.replace({"mode.optimizer_on": side})
+        summary += f", with the optimizer on the {side} because {why}"
     life.found(origin, plan.total_steps, spec.to_json())
-    life.tell("notice", plan.describe())
+    life.tell("notice", summary)
 
 
 async def _add_part(
@@ -97,7 +108,12 @@ async def _add_part(
         receipt.progress = messages.decode_progress(part.progress)
         coordinator.record(run, map(decode.point, part.points))
     checkpoints = coordinator.folder.checkpoints(run.id)
-    place = part.generation, part.commit, part.shard, len(run.shards)
+    place = (
+        part.generation,
+        part.commit,
+        part.shard,
+        1 if run.spec.mode.workers_step else len(run.shards),
+    )
     whole = await coordinator.folder.in_order(checkpoints.add_part, *place, draft, receipt)
     if whole and life.is_current(part.generation):
         checkpoint, first = whole

@@ -68,8 +68,25 @@ class Revert:
     pass
 
 
+@dataclass(frozen=True, slots=True)
+class Seal:
+    next_step: int
+    oldest_step: int
+
+
 Commit = (
-    Open | Close | Accept | Measure | Update | Discard | Snapshot | Forget | Save | Keep | Revert
+    Open
+    | Close
+    | Accept
+    | Measure
+    | Update
+    | Discard
+    | Snapshot
+    | Forget
+    | Save
+    | Keep
+    | Revert
+    | Seal
 )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median_low
@@ -18,6 +19,10 @@ TAKEOVER_MARGIN = 1.5
 JITTER_SECONDS = 0.05
 """Being this late is the operating system's doing, and says nothing about the worker."""
 _TAKEOVER_CANDIDATES = 8
+_ALIKE = 1.5
+"""Workers whose costs differ by less than this factor count as equal."""
+_SECOND_CHANCE = 0.98
+"""The cost of a worker that is too slow for a share falls by this each round, until it gets one."""
 
 
 @dataclass
@@ -26,6 +31,12 @@ class _Worker:
     pace: float | None = None
     """Seconds a batch, transfers included."""
     round_taken: range | None = None
+    costs: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    """Seconds a batch, transfers left out."""
+
+    @property
+    def cost(self) -> float:
+        return median_low(self.costs) if self.costs else 0.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,8 @@ class Dispatcher:
         self._workers: dict[int, _Worker] = {}
         self.grants: dict[int, Grant] = {}
         """By session, oldest first."""
+        self._opened = range(0), 0.0
+        """The latest round that was asked for, and since when."""
 
     def add(self, session: int) -> None:
         self._workers[session] = _Worker()
@@ -54,13 +67,17 @@ class Dispatcher:
         self._ledger.forget(session)
         del self._workers[session]
 
-    def clock(self, session: int, now: float) -> None:
+    def clock(self, session: int, now: float, compute_seconds: float = 0.0) -> None:
         """Notes that the session has got through its training lease."""
         grant = self.grants.get(session)
         if grant and grant.ledger is self._ledger:
             worker = self._workers[session]
             worker.samples.append(max(now - grant.since, 1e-6) / grant.count)
             worker.pace = median_low(worker.samples)
+            if compute_seconds > 0:
+                if len(worker.costs) == 1:  # a first batch, or a guess
+                    worker.costs[0] = compute_seconds / grant.count
+                worker.costs.append(compute_seconds / grant.count)
 
     def release(self, session: int) -> bool:
         """Ends the session's leases. True if that left work for someone else."""
@@ -71,11 +88,24 @@ class Dispatcher:
         """How long an idle session should wait before it looks for a straggler again."""
         return max((self._workers[session].pace or 0) / 2, JITTER_SECONDS)
 
-    def lease(self, session: int, window: range, now: float, *, again: bool = False) -> Work | None:
-        """Training batches from the open round. `again` adds to what the session holds."""
+    def lease(
+        self,
+        session: int,
+        window: range,
+        now: float,
+        *,
+        again: bool = False,
+        ready: Iterable[int] = (),
+    ) -> Work | None:
+        """Training batches from the open round. `again` adds to what the session holds.
+
+        With `in_one_push`, the round is shared with the sessions that are `ready`.
+        """
         more = False
         if self._pacing.lease is not None:
             batches = self._ledger.available(session, window, self._pacing.lease)
+        elif self._pacing.in_one_push:
+            batches = self._whole_share(session, window, ready, now)
         else:
             batches, more = self._share(session, window, again)
         if not batches and not again:
@@ -119,6 +149,26 @@ class Dispatcher:
         rest, needed = left[len(own) :], count - len(own)
         spread = [rest[index * len(rest) // needed] for index in range(needed)]
         return own + spread, again or share > MAX_LEASE
+
+    def _whole_share(
+        self, session: int, window: range, ready: Iterable[int], now: float
+    ) -> list[int]:
+        """What would fall to the session, if each batch went to whoever could end it first."""
+        if self._opened[0] != window:
+            self._opened = window, now
+        worker, left = self._workers[session], self._ledger.available(session, window, len(window))
+        idle = (self._workers[s] for s in ready if s != session and s not in self.grants)
+        speeds = [worker.cost / rival.cost if worker.cost and rival.cost else 1 for rival in idle]
+        speeds = [1 if 1 / _ALIKE < speed < _ALIKE else speed for speed in speeds]
+        count = 0
+        while count + sum(math.ceil((count + 1) * speed) - 1 for speed in speeds) < len(left):
+            count += 1
+        if not count and worker.costs and worker.round_taken != window:
+            worker.costs = deque([worker.cost * _SECOND_CHANCE], maxlen=3)
+        worker.round_taken = window
+        if now - self._opened[1] > worker.cost + JITTER_SECONDS:  # the faster ones have not come
+            count = max(count, 1)
+        return left[:count]
 
     def _take_over(self, session: int, ledger: Ledger, now: float, limit: int | None) -> list[int]:
         """A straggler's batches, if this session can expect to finish them well before it."""

@@ -11,13 +11,13 @@ from itertools import chain
 
 from rainband.errors import StateError
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband.records import Point
 from rainband_ps.decide.commits import Commit
 from rainband_ps.decide.pacing import ExchangeSlots, Pacing
-from rainband_ps.decide.saver import SavePoint
+from rainband_ps.decide.saver import SavePoint, Saver
 from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.tally import RunPosition
-from rainband_ps.decide.turns import Answer, Turn, Verdict, Want
+from rainband_ps.decide.turns import Answer, Turn, Verdict, Want, Work
 
 _POINTS_IN_DOUBT = 2_000
 """The newest points that were reported; they are sent again if the report may have been lost."""
@@ -33,9 +33,13 @@ class Instructions:
     save_step: int
     pause: bool
     stop: bool
+    saved_file: str = ""
+    last_old_seat: int = 0
 
 
 class Leader:
+    _saver_kind = Saver
+
     def __init__(
         self,
         plan: Plan,
@@ -45,7 +49,7 @@ class Leader:
         winds_up: bool,
         now: float,
     ) -> None:
-        self.sequencer = Sequencer(plan, pacing, position, now, winds_up)
+        self.sequencer = Sequencer(plan, pacing, position, now, winds_up, self._saver_kind)
         self._slots = ExchangeSlots(pacing.max_exchanges)
         self._shards = shards
         self._norms: dict[int, Iterable[float]] = {}
@@ -65,6 +69,10 @@ class Leader:
         elif instructions.stop:
             sequencer.stop(now)
         sequencer.save(instructions.save_step, now)
+
+    def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
+        """Gives the new session. Only a worker that keeps the run's state has a `position`."""
+        return self.sequencer.open(seat, name, now)
 
     def name_of(self, session: int) -> str:
         """Its worker's. Raises StateError once the session is closed."""
@@ -91,7 +99,7 @@ class Leader:
         """The second half. After None, ask again on `news`, or after the sequencer's `patience`."""
         self.name_of(session)
         sequencer, members, work = self.sequencer, self.sequencer.roster.members, None
-        if turn.want is Want.WORK and not (work := sequencer.work(session, now)):
+        if turn.want is Want.WORK and not (work := self._work(session, now)):
             return None
         needs_slot = turn.want is Want.EXCHANGE and sequencer.is_training
         if needs_slot and not self._slots.take(session, members.keys()):
@@ -114,10 +122,7 @@ class Leader:
         return self.sequencer.log.drain()
 
     def take_save_point(self, commit: int) -> tuple[SavePoint, list[Point]]:
-        """A checkpoint brings the points since the last, as no rollback will compute them again."""
-        points = [*self._reported, *self.sequencer.tally.points]
-        self._reported.clear()
-        return self.sequencer.saver.pending.pop(commit), points
+        return self.sequencer.saver.pending.pop(commit), self._points_to_save()
 
     def take_points(self, again: bool) -> list[Point]:
         """For a report. `again` says that the reports before it may have been lost."""
@@ -125,4 +130,20 @@ class Leader:
         self.sequencer.tally.points.clear()
         points = [*self._reported, *fresh] if again else fresh
         self._reported.extend(fresh)
+        return points
+
+    def reason(self, now: float) -> str:
+        """What the run is waiting for, if anything."""
+        return self.sequencer.reason(now)
+
+    def _work(self, session: int, now: float) -> Work | None:
+        sequencer = self.sequencer
+        if work := sequencer.other_work(session, now):
+            return work
+        return None if sequencer.roster.shortfall(now) else sequencer.lease(session, now)
+
+    def _points_to_save(self) -> list[Point]:
+        """A checkpoint brings the points since the last, as no rollback will compute them again."""
+        points = [*self._reported, *self.sequencer.tally.points]
+        self._reported.clear()
         return points

@@ -73,6 +73,8 @@ class Pacing:
     rounds: Barrier | FreeRunning
     lease: int | None
     """The batches in a lease. With None, a round is shared out by the workers' speeds."""
+    in_one_push: bool = False
+    """With no `lease`: a worker gets all of its share of a round at once, or none of it."""
     all_or_nothing: bool = False
     """A push that is not finite skips its whole round."""
     measures_norm: bool = False

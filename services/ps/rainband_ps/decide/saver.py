@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rainband.job.position import RunPosition
 from rainband.spec import Checkpoint
 from rainband_ps.decide import commits
 from rainband_ps.decide.evaluation import crosses
-from rainband_ps.decide.tally import RunPosition
 
 CHECKPOINT_SECONDS = 60.0
 

@@ -6,11 +6,12 @@ commits come out of `log`, for every shard to apply.
 
 import enum
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from rainband.errors import StateError
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband_ps.decide import commits
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
@@ -18,7 +19,7 @@ from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.roster import Member, Roster
 from rainband_ps.decide.saver import Saver
-from rainband_ps.decide.tally import RunPosition, Tally
+from rainband_ps.decide.tally import Tally
 from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 MAX_SKIPS_IN_A_ROW = 10
@@ -47,7 +48,13 @@ class Sequencer:
     """With `winds_up`, the run ends only once the workers that were told so have left."""
 
     def __init__(
-        self, plan: Plan, pacing: Pacing, position: RunPosition, now: float, winds_up: bool = False
+        self,
+        plan: Plan,
+        pacing: Pacing,
+        position: RunPosition,
+        now: float,
+        winds_up: bool,
+        saver: type[Saver],
     ) -> None:
         self._plan = plan
         self._pacing = pacing
@@ -56,7 +63,7 @@ class Sequencer:
         self.log = commits.Log()
         self.roster = Roster(plan.spec.min_workers, gather=position.frontier == 0)
         self.tally = Tally(plan, position)
-        self.saver = Saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
+        self.saver = saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
         self._evaluations = Evaluations(plan, self.tally, self.log)
         self.version = 0
         self._phase = Phase.TRAINING
@@ -71,7 +78,7 @@ class Sequencer:
         self._skips_in_a_row = 0
         self._winds_up = winds_up
         self._told_done: set[int] = set()
-        if self._is_complete:
+        if self._is_trained:
             self._end_training()
         else:  # an evaluation may have been under way when the checkpoint was taken
             self._evaluations.start_if_due()
@@ -136,7 +143,7 @@ class Sequencer:
             self._ledger.release(session, batches)
             self.news += 1
         else:
-            self._dispatcher.clock(session, now)
+            self._dispatcher.clock(session, now, push.compute_seconds)
             self.release(session)
         return verdict
 
@@ -155,8 +162,8 @@ class Sequencer:
         if self._dispatcher.release(session):
             self.news += 1
 
-    def work(self, session: int, now: float) -> Work | None:
-        """For a session that holds nothing. After None, ask again on news or after `patience`."""
+    def other_work(self, session: int, now: float) -> Work | None:
+        """For a session that holds nothing: part of an evaluation, or word that all is done."""
         has_ended = self._phase is Phase.ENDED
         if has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):
             self._told_done.add(session)
@@ -164,10 +171,14 @@ class Sequencer:
         for snapshot, evaluation in self._evaluations.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot=snapshot)
-        if not self.is_training or self.roster.shortfall(now):
+        return None
+
+    def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
+        """Training batches, for a session that holds nothing."""
+        if not self.is_training:
             return None
         self.tally.start(now)
-        return self._dispatcher.lease(session, self._round, now)
+        return self._dispatcher.lease(session, self._round, now, ready=ready)
 
     def more(self, session: int, now: float) -> Work:
         """A further lease, for a replica whose batches so far can still count."""
@@ -196,6 +207,15 @@ class Sequencer:
     def is_training(self) -> bool:
         return self._phase in _TRAINING
 
+    @property
+    def is_evaluating(self) -> bool:
+        return bool(self._evaluations.open)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing is left to train or to evaluate."""
+        return self._is_trained and not self._evaluations.open
+
     def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
         frontier, settled = self._pacing.rounds.applied(self._ledger, self._round)
@@ -221,7 +241,7 @@ class Sequencer:
         return "waiting for the training loops to return"
 
     @property
-    def _is_complete(self) -> bool:
+    def _is_trained(self) -> bool:
         return self.tally.steps == self._plan.total_steps or self._evaluations.is_out_of_patience
 
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
@@ -277,7 +297,7 @@ class Sequencer:
         self.news += 1
         if self._ledger.is_done and not self.tally.position.samples:
             self._diverge(f"every result, up to step {self.tally.steps - 1},")
-        if self._is_complete:
+        if self._is_trained:
             self._end_training()
         elif self.is_training:
             self._evaluations.start_if_due()
@@ -293,7 +313,7 @@ class Sequencer:
         self.news += 1
         present = self.roster.members.keys()
         # A run that is being stopped does not wait for a worker to turn up.
-        evaluated = not self._evaluations.open or not (self._is_complete or present)
+        evaluated = not self._evaluations.open or not (self._is_trained or present)
         wound_up = not (self._winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
@@ -302,7 +322,7 @@ class Sequencer:
             self._end()
 
     def _end(self) -> None:
-        complete = self._is_complete and not self._evaluations.open
+        complete = self.is_complete
         self.saver.end(complete, stopped=self._phase is Phase.STOPPING and not complete)
         self._phase = Phase.ENDED
         self.news += 1

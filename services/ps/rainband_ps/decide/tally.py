@@ -3,35 +3,15 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband.records import Point
 from rainband_ps.decide.turns import BatchResult
 
 _MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
 _OPEN_NOTES = 4_096  # in steps; a replica hands in its notes a lease at a time
-
-
-@dataclass
-class RunPosition:
-    """What a checkpoint holds besides tensors."""
-
-    frontier: int = 0
-    settled: list[int] = field(default_factory=list)
-    """The settled batches above the frontier."""
-    samples: int = 0
-    skipped: int = 0
-    seconds: float = 0.0
-    loss: float | None = None
-    eval: dict[str, float] = field(default_factory=dict)
-    eval_step: int = 0
-    best: float | None = None
-    """With early stopping: the metric's best value, at `best_step`."""
-    best_step: int | None = None
-    since_best: int = 0
-    reverted: bool = False
-    """The weights are those of `best_step`."""
 
 
 class Tally:
@@ -44,6 +24,8 @@ class Tally:
         self._count = position.frontier + len(position.settled)
         self.steps = plan.step_of(self._count)
         self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)
+        self.latest: Point | None = None
+        """Of the last step that had any weight."""
         self.evaluations: list[Point] = []
         self._notes: dict[int, defaultdict[str, list[float]]] = {}
         self._origin: float | None = None
@@ -76,6 +58,7 @@ class Tally:
     def evaluated(self, step: int, values: dict[str, float]) -> None:
         self.points.append(point := Point("eval", step, values))
         self.evaluations.append(point)
+        self.position.evaluations += 1
         if step >= self.position.eval_step:
             self.position.eval, self.position.eval_step = values, step
 
@@ -94,7 +77,8 @@ class Tally:
             values.update(samples=position.samples, seconds=position.seconds)
             if norms := [r.push_norm for r in results if r.push_norm is not None]:
                 values["push_norm"] = max(norms)
-            self.points.append(Point("train", self.steps, values))
+            self.latest = Point("train", self.steps, values)
+            self.points.append(self.latest)
 
 
 def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:

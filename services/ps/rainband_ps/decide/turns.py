@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rainband.job.position import RunPosition
 from rainband.records import Point
 
 
@@ -27,6 +28,7 @@ class Push:
     mask: bytes = b""
     groups_json: str = ""
     keep_leases: bool = False
+    compute_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,14 @@ class Verdict(enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class SaveOrder:
+    number: int
+    position: RunPosition
+    weights_only: bool
+    points: Sequence[Point]
+
+
+@dataclass(frozen=True, slots=True)
 class Work:
     batches: Sequence[int] = ()
     snapshot: int | None = None
@@ -52,6 +62,8 @@ class Work:
     more: bool = False
     done: bool = False
     too_late: bool = False
+    save: SaveOrder | None = None
+    load: str = ""
 
 
 class Want(enum.Enum):
@@ -69,6 +81,18 @@ class Turn:
     notes: Sequence[Point] = ()
     lease_ahead: bool = False
     stop: bool = False
+    position: RunPosition | None = None
+    in_step: bool = False
+    leaving: bool = False
+    fingerprint: Sequence[float] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    position: RunPosition
+    has_gradient: bool
+    mask: bytes
+    point: Point | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,3 +101,5 @@ class Answer:
     commit: int
     live_workers: int
     evaluations: Sequence[Point]
+    steps: Sequence[Step] = ()
+    position: RunPosition | None = None

@@ -9,11 +9,14 @@ from rainband.spec import RunSpec
 from rainband_ps.modes.averaging import AveragingRule
 from rainband_ps.modes.downpour import DownpourRule
 from rainband_ps.modes.elastic import ElasticRule
+from rainband_ps.modes.summing import SummingRule
 from rainband_ps.modes.synchronous import SynchronousRule
 from rainband_ps.state.centre import Centre
 from rainband_ps.state.rule import Rule
 
-RULES: dict[str, Callable[[Any, RunSpec, Blueprint, Centre], Rule]] = {
+_Maker = Callable[[Any, RunSpec, Blueprint, Centre], Rule]
+
+RULES: dict[str, _Maker] = {
     "synchronous": SynchronousRule,
     "downpour": DownpourRule,
     "elastic": ElasticRule,
@@ -22,4 +25,5 @@ RULES: dict[str, Callable[[Any, RunSpec, Blueprint, Centre], Rule]] = {
 
 
 def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:
-    return RULES[plan.mode.type](plan.mode, plan.spec, blueprint, centre)
+    kind: _Maker = SummingRule if plan.mode.workers_step else RULES[plan.mode.type]
+    return kind(plan.mode, plan.spec, blueprint, centre)

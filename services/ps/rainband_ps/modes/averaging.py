@@ -25,7 +25,7 @@ class AveragingRule(Rule):
     def __init__(
         self, mode: Averaging, spec: RunSpec, blueprint: Blueprint, centre: Centre
     ) -> None:
-        super().__init__(centre)
+        super().__init__(blueprint, centre)
         self.pacing = Pacing(Barrier(mode.sync_freq), lease=None)
         self.part = wire.WEIGHTS if spec.compression == "none" else wire.CHANGE
         self._mode = mode

@@ -17,7 +17,7 @@ class ElasticRule(Rule):
     part = wire.CHANGE
 
     def __init__(self, mode: Elastic, spec: RunSpec, blueprint: Blueprint, centre: Centre) -> None:
-        super().__init__(centre)
+        super().__init__(blueprint, centre)
         # Exchanges that overlap all start from the same centre. While their alphas add up to
         # 1 at most, it cannot overshoot the replicas. An automatic alpha always satisfies that.
         at_once = int(1 / mode.alpha) if mode.alpha else None

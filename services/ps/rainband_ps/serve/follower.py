@@ -6,12 +6,12 @@ from queue import SimpleQueue
 
 import grpc
 
+from rainband.job.position import RunPosition
 from rainband.rpc.channels import error_of, open_channel
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.shard_pb2_grpc import ShardServiceStub
 from rainband_ps.decide import commits
-from rainband_ps.decide.tally import RunPosition
 from rainband_ps.serve import messages
 from rainband_ps.serve.host import Caller, ServerContext, ShardHost
 

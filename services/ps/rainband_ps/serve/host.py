@@ -14,6 +14,7 @@ import torch
 
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband.node.attachment import RunFiles
 from rainband.rpc import decode
 from rainband.rpc.address import Address
@@ -23,7 +24,6 @@ from rainband.tensors.flat import Flat, stream_file
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
-from rainband_ps.decide.tally import RunPosition
 from rainband_ps.modes import make_rule
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.state.inbox import Inbox
@@ -111,6 +111,7 @@ class ShardHost(ABC):
             if hello.layout_checksum != self.shard.layout.checksum:
                 raise SpecError("the worker's parameters have other names, dtypes or shapes")
             reply = self._open(caller, hello)
+            reply.gives_receipts = True
             return reply, self.shard.inbox(caller.session)
 
     def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
@@ -140,7 +141,7 @@ class ShardHost(ABC):
 
     def leave(self, caller: Caller) -> None:
         """The caller's stream has ended."""
-        return
+        self.meter.receiving(caller.session, False)
 
     def wait(self, caller: Caller, condition: Callable[[], bool]) -> None:
         self.check(caller)
@@ -152,11 +153,15 @@ class ShardHost(ABC):
         if not (self.is_serving and caller.is_active()):
             raise StateError(f"generation {self.generation} of this shard has ended")
 
-    def apply(self, commit: commits.Commit) -> None:
-        worth_waking = max(self.shard.centre.weights.span.size // _BYTES_PER_THREAD, 1)
+    def set_threads(self) -> None:
+        """For a thread that is about to compute. Each has a count of its own."""
+        worth_waking = max(self.shard.centre.span.size // _BYTES_PER_THREAD, 1)
         threads = min(self.assignment.threads, worth_waking)
-        if torch.get_num_threads() != threads:  # each of our threads has its own count
+        if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
+
+    def apply(self, commit: commits.Commit) -> None:
+        self.set_threads()
         started = time.perf_counter()
         self.shard.apply(commit)
         self.meter.add("applying_seconds", time.perf_counter() - started)
@@ -208,11 +213,12 @@ class ShardHost(ABC):
     def _restore(self) -> None:
         assignment = self.assignment
         with self.failing("restoring a checkpoint"):
-            index, count = assignment.shard, len(assignment.placement.addresses)
-            shard = Shard(self.plan, self.blueprint, index, count, make_rule)
+            index = assignment.shard
+            shard = Shard(self.plan, self.blueprint, index, assignment.placement, make_rule)
             span = shard.centre.weights.span
             pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
-            tensors, position = read_checkpoint(self._files, assignment.restore, pieces, index == 0)
+            has_uncut = index == 0 and not self.plan.mode.workers_step
+            tensors, position = read_checkpoint(self._files, assignment.restore, pieces, has_uncut)
             shard.load(tensors)
             with self.lock:
                 self.shard = shard

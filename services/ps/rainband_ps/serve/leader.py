@@ -1,23 +1,20 @@
 """Shard 0: holds each turn until `Leader` answers it, and sends the commits to the others."""
 
-import dataclasses
-import json
 import time
 from collections.abc import Iterable, Iterator
 from queue import SimpleQueue
 
 from rainband.errors import SpecError
+from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.rpc.decode import encode_point
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Leader
-from rainband_ps.decide.tally import RunPosition
 from rainband_ps.decide.turns import Answer, Turn, Verdict
 from rainband_ps.serve import messages
 from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
 from rainband_ps.state.publisher import Outgoing
-from rainband_ps.state.restore import POSITION_KEY
 
 
 class LeaderHost(ShardHost):
@@ -46,12 +43,13 @@ class LeaderHost(ShardHost):
             if message.HasField("stats"):
                 self.meter.hear(session, name, message.stats)
             self._flush()
-            reply = messages.encode_answer(self._await_answer(caller, turn), verdict)
+            reply = messages.encode_answer(self.plan, self._await_answer(caller, turn), verdict)
             outgoing = self.let_go(caller, message.fetch if message.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
 
     def leave(self, caller: Caller) -> None:
+        super().leave(caller)
         if caller.session:
             with self.lock:
                 self._leader.sequencer.close(caller.session)
@@ -91,19 +89,22 @@ class LeaderHost(ShardHost):
         # Reports are heartbeats too, so they do not wait for a long update to finish.
         elif self.lock.acquire(timeout=POLL_SECONDS):
             try:
-                sequencer = self._leader.sequencer
-                report.progress.CopyFrom(messages.encode_progress(self.plan, sequencer.position()))
-                report.points.extend(map(encode_point, self._leader.take_points(again=first)))
-                report.reason = sequencer.reason(time.monotonic())
+                self._describe(report, first)
             finally:
                 self.lock.release()
         return report
 
+    def _describe(self, report: node_pb2.ShardReport, first: bool) -> None:
+        position = self._leader.sequencer.position()
+        report.progress.CopyFrom(messages.encode_progress(self.plan, position))
+        report.points.extend(map(encode_point, self._leader.take_points(again=first)))
+        report.reason = self._leader.reason(time.monotonic())
+
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
-        sequencer = self._leader.sequencer
-        caller.session = sequencer.open(hello.seat, hello.worker, time.monotonic())
+        position = messages.decode_position(hello.position_json)
+        caller.session = self._leader.open(hello.seat, hello.worker, position, time.monotonic())
         self._flush()
-        return pb.Reply(session=caller.session, commit=sequencer.log.length)
+        return pb.Reply(session=caller.session, commit=self._leader.sequencer.log.length)
 
     def _begin(self, position: RunPosition) -> None:
         pacing, shards, winds_up = (
@@ -157,4 +158,4 @@ class LeaderHost(ShardHost):
                 stopped=saved.stopped,
                 points=map(encode_point, points),
             )
-            self.save(commit, part, {POSITION_KEY: json.dumps(dataclasses.asdict(saved.position))})
+            self.save(commit, part, {POSITION_KEY: saved.position.to_json()})

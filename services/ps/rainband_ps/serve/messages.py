@@ -3,16 +3,30 @@
 import dataclasses
 from typing import get_args
 
+from pydantic import TypeAdapter
+
+from rainband.errors import SpecError
 from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
 from rainband.rpc import decode
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Commit
 from rainband_ps.decide.leader import Instructions
-from rainband_ps.decide.tally import RunPosition
-from rainband_ps.decide.turns import Answer, BatchResult, Push, Score, Turn, Verdict, Want, Work
+from rainband_ps.decide.turns import (
+    Answer,
+    BatchResult,
+    Push,
+    Score,
+    Step,
+    Turn,
+    Verdict,
+    Want,
+    Work,
+)
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
+_POSITION = TypeAdapter(RunPosition)
 _WANTS = {pb.WANT_WORK: Want.WORK, pb.WANT_MORE: Want.MORE, pb.WANT_EXCHANGE: Want.EXCHANGE}
 
 
@@ -36,6 +50,8 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
         assignment.save_step,
         pause=assignment.halt == node_pb2.HALT_PAUSE,
         stop=assignment.halt == node_pb2.HALT_STOP,
+        saved_file=assignment.saved_file,
+        last_old_seat=assignment.last_old_seat,
     )
 
 
@@ -47,7 +63,18 @@ def decode_turn(turn: pb.Turn) -> Turn:
         [decode.point(note) for note in turn.notes],
         turn.lease_ahead,
         turn.stop,
+        decode_position(turn.position_json),
+        turn.in_step,
+        turn.leaving,
+        list(turn.fingerprint),
     )
+
+
+def decode_position(text: str) -> RunPosition | None:
+    try:
+        return _POSITION.validate_json(text) if text else None
+    except ValueError:
+        raise SpecError("position_json is not a position that shard 0 gave") from None
 
 
 def _decode_push(push: pb.Push) -> Push:
@@ -65,6 +92,7 @@ def _decode_push(push: pb.Push) -> Push:
         push.mask,
         push.groups_json,
         push.keep_leases,
+        push.compute_seconds,
     )
 
 
@@ -73,17 +101,36 @@ def _decode_score(score: pb.Score) -> Score:
     return Score(score.snapshot, score.batch, values)
 
 
-def encode_answer(answer: Answer, verdict: Verdict | None) -> pb.Reply:
+def encode_answer(plan: Plan, answer: Answer, verdict: Verdict | None) -> pb.Reply:
     return pb.Reply(
         commit=answer.commit,
         verdict=pb.Verdict.Value(f"VERDICT_{verdict.name}") if verdict else pb.VERDICT_UNSPECIFIED,
         live_workers=answer.live_workers,
-        work=_encode_work(answer.work) if answer.work else None,
+        work=_encode_work(plan, answer.work) if answer.work else None,
         evaluations=[decode.encode_point(point) for point in answer.evaluations],
+        steps=map(_encode_step, answer.steps),
+        position_json=answer.position.to_json() if answer.position else "",
     )
 
 
-def _encode_work(work: Work) -> pb.Work:
+def _encode_step(step: Step) -> pb.Step:
+    return pb.Step(
+        position_json=step.position.to_json(),
+        has_gradient=step.has_gradient,
+        mask=step.mask,
+        point=decode.encode_point(step.point) if step.point else None,
+    )
+
+
+def _encode_work(plan: Plan, work: Work) -> pb.Work:
+    save = None
+    if order := work.save:
+        save = node_pb2.CheckpointPart(
+            commit=order.number,
+            progress=encode_progress(plan, order.position),
+            complete=order.weights_only,
+            points=map(decode.encode_point, order.points),
+        )
     return pb.Work(
         batches=work.batches,
         snapshot=work.snapshot,
@@ -91,6 +138,8 @@ def _encode_work(work: Work) -> pb.Work:
         more=work.more,
         done=work.done,
         too_late=work.too_late,
+        save=save,
+        load=work.load,
     )
 
 

@@ -1,6 +1,7 @@
 """What a shard's time and traffic go to, for `rainband stats` and for Prometheus."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
@@ -29,10 +30,21 @@ class Meter:
         self.totals = dict.fromkeys(_TOTALS, 0.0)
         self._staleness: Counter[int] = Counter()
         self._workers: dict[int, run_pb2.WorkerStats] = {}
+        self._senders: set[int] = set()
+        self._receiving_seconds = self._since = 0.0
 
     def add(self, total: Total, amount: float) -> None:
         with self._lock:
             self.totals[total] += amount
+
+    def receiving(self, session: int, is_sending: bool) -> None:
+        """The link counts as busy while any session is part of the way through a push."""
+        if is_sending != (session in self._senders):
+            with self._lock:
+                now = time.monotonic()
+                self._receiving_seconds += now - self._since if self._senders else 0.0
+                self._since = now
+                (self._senders.add if is_sending else self._senders.discard)(session)
 
     def count_push(self, staleness: int) -> None:
         """One that was accepted, and was that many updates old."""
@@ -51,6 +63,7 @@ class Meter:
                 applying_seconds=self.totals["applying_seconds"],
                 bytes_in=int(self.totals["bytes_in"]),
                 bytes_out=int(self.totals["bytes_out"]),
+                receiving_seconds=self._receiving_seconds,
                 staleness=self._staleness,
                 workers=self._workers.values(),
             )

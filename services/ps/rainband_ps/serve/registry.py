@@ -4,12 +4,14 @@ import gc
 import threading
 
 from rainband.errors import NotFoundError, StateError
+from rainband.spec import RunSpec
 from rainband.v1 import node_pb2
 from rainband.v1.shard_pb2 import Hello
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import ServerContext, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.metrics import Meter
+from rainband_ps.serve.summing_leader import SummingLeaderHost
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""
@@ -30,7 +32,7 @@ class Registry:
             if host and host.generation == assignment.placement.generation:
                 host.reassign(assignment)
             else:
-                host = (FollowerHost if assignment.shard else LeaderHost)(assignment, self._context)
+                host = _kind_of_host(assignment)(assignment, self._context)
                 host.start()
             hosts[assignment.run_id] = host
         with self._changed:
@@ -66,3 +68,10 @@ class Registry:
         if host.generation != hello.generation:
             raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
         return host
+
+
+def _kind_of_host(assignment: node_pb2.ShardAssignment) -> type[ShardHost]:
+    if assignment.shard:
+        return FollowerHost
+    workers_step = RunSpec.from_json(assignment.spec_json).mode.workers_step
+    return SummingLeaderHost if workers_step else LeaderHost

@@ -12,11 +12,13 @@ from rainband.errors import RainbandError, SpecError
 from rainband.rpc.channels import REFUSAL, is_admitted, status_of
 from rainband.security import Security
 from rainband.tensors import wire
+from rainband.tensors.chunks import covered
 from rainband.tensors.shared_memory import Doorbell, dial
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
+from rainband_ps.serve.metrics import Meter
 from rainband_ps.serve.registry import Registry
 from rainband_ps.state.inbox import Inbox
 from rainband_ps.state.publisher import Outgoing
@@ -96,13 +98,30 @@ def _converse(
     host: ShardHost, caller: Caller, inbox: Inbox, frames: Iterator[bytes]
 ) -> Generator[bytes, None, Doorbell | None]:
     """Answers requests until they end, or until they move to the doorbell that is returned."""
+    session, means, meter = caller.session, host.shard.rule.means, host.meter
+    host.set_threads()
     for request, data in map(partial(wire.decode, pb.TrainRequest), frames):
-        match request.WhichOneof("kind"):
+        kind = request.WhichOneof("kind")
+        if kind in ("chunk", "stage", "turn"):
+            meter.receiving(session, kind == "chunk")
+        match kind:
             case "chunk":
-                host.meter.add("bytes_in", len(data))
-                inbox.write(request.chunk, data)
+                chunk = request.chunk
+                if chunk.wants_receipt:
+                    yield wire.RECEIPT
+                meter.add("bytes_in", len(data))
+                inbox.write(chunk, data)
+                if means and chunk.part == wire.GRADIENT:
+                    means.arrived(session, chunk.offset, covered(chunk, data))
+            case "offer":
+                values = inbox.gradient(request.offer.segment)
+                host.shard.means.offer(session, request.offer, values)
             case "withdraw":
+                if means:
+                    means.release(session)
                 inbox.withdraw()
+            case "mean":
+                yield from _counted(meter, _mean(host, caller, inbox, request.mean))
             case "share":
                 yield from _frames(pb.Reply(shared=inbox.share(request.share)), None)
             case "doorbell":
@@ -111,10 +130,22 @@ def _converse(
                 if doorbell:
                     return doorbell
             case _:
-                for frame in _frames(*_answer(host, caller, request)):
-                    host.meter.add("bytes_out", len(frame))
-                    yield frame
+                yield from _counted(meter, _frames(*_answer(host, caller, request)))
     return None
+
+
+def _counted(meter: Meter, frames: Iterator[bytes]) -> Iterator[bytes]:
+    for frame in frames:
+        meter.add("bytes_out", len(frame))
+        yield frame
+
+
+def _mean(
+    host: ShardHost, caller: Caller, inbox: Inbox, request: pb.MeanRequest
+) -> Iterator[bytes]:
+    target = inbox.segment(wire.GRADIENT, request.segment) if request.segment else None
+    reply = yield from host.shard.means.send(request.step, target, partial(host.check, caller))
+    yield from _frames(reply, None)
 
 
 def _answer(

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from rainband.tensors import wire
-from rainband.tensors.flat import Flat, Vector
+from rainband.tensors.flat import Flat, Vector, blend
 from rainband.tensors.layout import Span
 from rainband_ps.decide.commits import Accept
 from rainband_ps.state.inbox import Staged
@@ -16,15 +15,18 @@ Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""
 
 _BEST = "best."
-_WITHOUT_ARITHMETIC = {torch.uint16, torch.uint32, torch.uint64}
-_WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
+_NOTHING = Span(0, 0, (), ())
 
 
 class Centre:
-    def __init__(self, span: Span, buffer_span: Span, tables: Sequence[Table] = ()) -> None:
-        self.tables = tables
-        self.weights = Flat(span)
-        self.buffers = Flat(buffer_span)
+    """Where the workers keep the model, it `is_empty` and knows only its spans."""
+
+    def __init__(
+        self, span: Span, buffer_span: Span, tables: Sequence[Table] = (), is_empty: bool = False
+    ) -> None:
+        self.span, self.buffer_span, self.tables = span, buffer_span, tables
+        self.weights = Flat(_NOTHING if is_empty else span)
+        self.buffers = Flat(_NOTHING if is_empty else buffer_span)
         self.master: Vector = self.weights
         """What updates change: the weights, or a float32 copy where they have half precision."""
         if not self.weights.is_wide:
@@ -85,18 +87,6 @@ class BufferMean:
 
     def clear(self) -> None:
         self._terms.clear()
-
-
-def blend(own: Tensor, theirs: Tensor, fraction: float) -> None:
-    """Moves floats part of the way, so a variance stays positive; integers take the maximum."""
-    if own.dtype in _WITHOUT_ARITHMETIC:
-        own.copy_(theirs)
-    elif own.is_floating_point() or own.is_complex():
-        # Between two equal infinities, as in an attention mask, lerp gives NaN.
-        keep = (own == theirs) | ~own.isfinite()
-        own.copy_(torch.where(keep, theirs, own.lerp(theirs, fraction)))
-    else:
-        torch.maximum(own, theirs, out=own)
 
 
 def named(plane: str, vector: Vector) -> Tensors:

@@ -53,6 +53,12 @@ class Inbox:
             raise SpecError(f"{part[:80]} cannot be in the segment {name[:80]!r}")
         return self._segments[name]
 
+    def gradient(self, segment: str) -> Flat:
+        """Where the next push's gradient will lie: in that segment, or else where its chunks go."""
+        if self.staged is not None:
+            raise SpecError("an offer came while the last push was still staged")
+        return self.segment(wire.GRADIENT, segment) if segment else self._flat(wire.GRADIENT)
+
     def write(self, chunk: pb.Chunk, data: memoryview) -> None:
         if self.staged is not None:
             raise SpecError("a chunk came while the last push was still staged")

@@ -1,6 +1,5 @@
 """Reads one shard's share of a checkpoint, however many shards wrote it."""
 
-import json
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -8,15 +7,12 @@ from typing import Protocol
 
 import torch
 
+from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.layout import Piece
 from rainband.tensors.tensorfile import WIDTHS, read_index
-from rainband_ps.decide.tally import RunPosition
 from rainband_ps.state.centre import Tensors
-
-POSITION_KEY = "standing"
-"""In the metadata of shard 0's file."""
 
 
 class Source(Protocol):
@@ -26,7 +22,7 @@ class Source(Protocol):
 
 
 def read_checkpoint(
-    source: Source, files: Sequence[str], wanted: Sequence[Piece], is_first: bool
+    source: Source, files: Sequence[str], wanted: Sequence[Piece], has_uncut: bool
 ) -> tuple[Tensors, RunPosition]:
     """Each file holds consecutive pieces of `plane/name`; together they make up the tensor.
 
@@ -42,7 +38,7 @@ def read_checkpoint(
         for key, entry in index.entries.items():
             plane, _, name = key.partition("/")
             uncut = plane.endswith(wire.UNCUT)
-            if not (is_first if uncut else name in pieces):
+            if not (has_uncut if uncut else name in pieces):
                 continue
             dtype, width = DTYPES[entry.dtype], WIDTHS[entry.dtype]
             if uncut or not entry.shape:
@@ -58,4 +54,4 @@ def read_checkpoint(
                 target = tensors[key][start - piece.first : stop - piece.first]
                 targets.append((entry.offset + (start - first) * width, bytes_of(target)))
         source.read_into(file, targets)
-    return tensors, RunPosition(**json.loads(indexes[0].metadata.get(POSITION_KEY, "{}")))
+    return tensors, RunPosition.from_json(indexes[0].metadata.get(POSITION_KEY, "{}"))

@@ -13,6 +13,7 @@ from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.turns import Push
 from rainband_ps.state.centre import Centre, Tensors
 from rainband_ps.state.inbox import Staged
+from rainband_ps.state.means import Means
 from rainband_ps.state.optimizer import ShardOptimizer
 from rainband_ps.state.table import RowGradients
 
@@ -23,8 +24,11 @@ class Rule(ABC):
     pacing: Pacing
     part: str
     """The part that every push has."""
+    means: Means | None = None
+    """Of a rule that hands its means back, and changes no weights."""
 
-    def __init__(self, centre: Centre) -> None:
+    def __init__(self, blueprint: Blueprint, centre: Centre) -> None:
+        self._parameters = len(blueprint.parameters)
         self.centre = centre
 
     @abstractmethod
@@ -55,6 +59,8 @@ class Rule(ABC):
         """Raises SpecError for a push whose commit could not be applied."""
         if not all(0 <= result.weight < float("inf") for result in push.results):
             raise SpecError("a batch's weight must be finite, and 0 or more")
+        if len(push.mask) not in (0, self._parameters):
+            raise SpecError(f"the mask has {len(push.mask)} bytes, not {self._parameters}")
 
     def squared_norm(self) -> list[float]:
         """Of the round's gradient, in blocks. Needed only with `pacing.measures_norm`."""
@@ -75,10 +81,9 @@ class GradientRule(Rule):
     """A rule that runs the optimizer on the servers."""
 
     def __init__(self, blueprint: Blueprint, centre: Centre) -> None:
-        super().__init__(centre)
+        super().__init__(blueprint, centre)
         self.optimizer = ShardOptimizer(centre.master, centre.tables, blueprint.optimizers)
         self.rows = RowGradients(centre.tables)
-        self._parameters = len(blueprint.parameters)
 
     def check(self, staged: Staged) -> None:
         super().check(staged)
@@ -86,8 +91,6 @@ class GradientRule(Rule):
 
     def check_push(self, push: Push) -> None:
         super().check_push(push)
-        if len(push.mask) not in (0, self._parameters):
-            raise SpecError(f"the mask has {len(push.mask)} bytes, not {self._parameters}")
         self.optimizer.parse(push.groups_json)
 
     def state(self) -> Tensors:

@@ -9,10 +9,12 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.layout import Layout, Span
+from rainband.v1.node_pb2 import Placement
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.decide import commits
 from rainband_ps.state.centre import Best, Centre, Tensors
 from rainband_ps.state.inbox import Inbox, Staged
+from rainband_ps.state.means import Means
 from rainband_ps.state.publisher import Publisher
 from rainband_ps.state.rule import Rule
 from rainband_ps.state.table import Table
@@ -26,20 +28,27 @@ class Shard:
         plan: Plan,
         blueprint: Blueprint,
         index: int,
-        count: int,
+        placement: Placement,
         make_rule: Callable[[Plan, Blueprint, Centre], Rule],
     ) -> None:
         self.layout = Layout(blueprint.parameters)
-        self._is_first = index == 0
+        self._is_first, count = index == 0, len(placement.addresses)
         buffers = Layout(blueprint.buffers if self._is_first else [])
         numbered = enumerate(blueprint.tables, start=len(blueprint.parameters))
         tables = [Table(spec, number, index, count) for number, spec in numbered]
-        self.centre = Centre(self.layout.shard(index, count), buffers.whole, tables)
+        span = self.layout.shard(index, count, placement.shares)
+        self.centre = Centre(span, buffers.whole, tables, is_empty=plan.mode.workers_step)
         self._best = Best(self.centre)
         self.rule = make_rule(plan, blueprint, self.centre)
         self.commit = 0
         self._inboxes: dict[int, Inbox] = {}
         self.publisher = Publisher(plan.spec, self.centre, self.rule)
+
+    @property
+    def means(self) -> Means:
+        if self.rule.means is None:
+            raise SpecError("this run's optimizer is not on the workers")
+        return self.rule.means
 
     def inbox(self, session: int) -> Inbox:
         if session not in self._inboxes:
@@ -63,8 +72,7 @@ class Shard:
         self.commit += 1
         match commit:
             case commits.Open():
-                span = self.centre.weights.span
-                self._inboxes[self.commit] = Inbox(span, self._span_of, *self._blob())
+                self._inboxes[self.commit] = Inbox(self.centre.span, self._span_of, *self._blob())
             case commits.Close(session):
                 self.unstage(session)
                 del self._inboxes[session]
@@ -78,6 +86,8 @@ class Shard:
                 self.centre.publish()
             case commits.Discard():
                 self.rule.discard()
+            case commits.Seal():
+                self.means.seal(commit.next_step, commit.oldest_step)
             case commits.Snapshot():
                 self.publisher.snapshot(self.commit)
             case commits.Forget(snapshot):
@@ -109,8 +119,8 @@ class Shard:
 
     def _span_of(self, part: str) -> Span | None:
         if part == wire.BUFFERS:
-            return self.centre.buffers.span
-        return self.centre.weights.span if self.rule.takes(part) else None
+            return self.centre.buffer_span
+        return self.centre.span if self.rule.takes(part) else None
 
     def _staged(self, accept: commits.Accept) -> Staged:
         staged = self.inbox(accept.session).staged

@@ -19,6 +19,9 @@ Arrival = Callable[[], memoryview]
 class Device:
     """The CPU, where nothing needs to move."""
 
+    bucket_bytes = 0
+    """The least that is worth encoding at once. On a CPU, what stays in the cache is best."""
+
     def __init__(self, name: str = "cpu", staged: bool = False) -> None:
         self.torch = torch.device(name)
         self.kernels = kernels_for(self.torch)
@@ -54,6 +57,8 @@ class Device:
 
 class Gpu(Device):
     """Transfers go through pinned memory on a stream of their own, so they overlap compute."""
+
+    bucket_bytes = 64 << 20  # a kernel on less ends sooner than the next can be launched
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():

@@ -51,9 +51,9 @@ class Destination:
                 response, data = stream.read()
                 missing -= chunks.covered(response.chunk, data)
                 with stopwatch.timing("encoding" if response.chunk.codec else "network"):
-                    self._take(stream, response.chunk, data)
+                    self.take(stream, response.chunk, data)
 
-    def _take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
+    def take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
         if self.extras is not None and chunk.part == wire.EXTRAS:
             self.extras += data
             return

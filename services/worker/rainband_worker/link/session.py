@@ -21,6 +21,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.run_pb2 import Point
 from rainband_worker.link.downlink import Destination
+from rainband_worker.link.means import MeanLink
 from rainband_worker.link.results import Number
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
@@ -53,10 +54,15 @@ class Session:
         self.shards = count = len(placement.addresses)
         self._layout = layout
         self._collects_stats = spec.collect_stats
-        self._streams = [
-            ShardStream(address, layout.shard(shard, count), security)
-            for shard, address in enumerate(placement.addresses)
-        ]
+
+        def connect() -> list[ShardStream]:
+            return [
+                ShardStream(address, layout.shard(shard, count, placement.shares), security)
+                for shard, address in enumerate(placement.addresses)
+            ]
+
+        self._streams = connect()
+        self.means = MeanLink(connect() if spec.mode.workers_step else [])
         self.stopwatch = Stopwatch()
         self.uplink = Uplink(self._streams, push_codec(spec), self.stopwatch)
         self._readers = ThreadPoolExecutor(count)
@@ -77,25 +83,24 @@ class Session:
     def shares_memory(self) -> bool:
         return all(stream.shares_memory for stream in self._streams if stream.span.size)
 
-    def open(self, run_id: str, seat: int, worker: str) -> None:
-        hello = pb.Hello(
-            run_id=run_id,
-            generation=self.generation,
-            seat=seat,
-            worker=worker,
-            layout_checksum=self._layout.checksum,
-        )
-        for shard, stream in enumerate(self._streams):
+    def open(self, hello: pb.Hello) -> None:
+        hello.generation, hello.layout_checksum = self.generation, self._layout.checksum
+        self._streams[0].send(pb.TrainRequest(hello=hello))
+        replies = [self._streams[0].read_reply()]
+        hello.session = replies[0].session
+        del hello.points[:]
+        others = [*list(enumerate(self._streams))[1:], *enumerate(self.means.streams)]
+        for shard, stream in others:
             hello.shard = shard
             stream.send(pb.TrainRequest(hello=hello))
-            if shard == 0:
-                hello.session = stream.read_reply().session
-        for stream in self._streams[1:]:
-            stream.read_reply()
+        replies += [stream.read_reply() for _, stream in others]
+        for stream, reply in zip(self._streams, replies, strict=False):
+            if reply.gives_receipts:
+                stream.pace(self.stopwatch)
 
     def close(self) -> None:
         self.is_closed = True
-        for stream in self._streams:
+        for stream in (*self._streams, *self.means.streams):
             stream.close()
 
     def idle_seconds(self) -> float:

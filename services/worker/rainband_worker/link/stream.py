@@ -1,21 +1,27 @@
 """One worker's long-lived stream to one shard."""
 
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain
 from queue import SimpleQueue
 
 import grpc
 
 from rainband.errors import RainbandError, UnreachableError
-from rainband.rpc.channels import error_of, open_channel
+from rainband.rpc.address import Address
+from rainband.rpc.channels import CHUNK_BYTES, error_of, open_channel
 from rainband.security import Security
 from rainband.tensors import wire
+from rainband.tensors.chunks import Bucket
 from rainband.tensors.layout import Span
 from rainband.tensors.shared_memory import Doorbell, Listener
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.device import Arrival
 from rainband_worker.device.flat import DeviceFlat
+from rainband_worker.link.stopwatch import Stopwatch
+from rainband_worker.link.window import Window
 
 
 class SessionLost(Exception):
@@ -39,6 +45,9 @@ class ShardStream:
         self._call = train(self._frames())
         self._incoming: Iterator[bytes] = self._call
         self._doorbell: Doorbell | None = None
+        self._is_local = Address.parse(address).is_loopback
+        self._window: Window | None = None
+        self._room = threading.Condition()
 
     @property
     def shares_memory(self) -> bool:
@@ -68,6 +77,19 @@ class ShardStream:
             self._doorbell.send(frame)
         self.last_traffic = time.monotonic()
 
+    def pace(self, stopwatch: Stopwatch) -> None:
+        """From here on, chunks follow the link's rate. Only for a server that gives receipts."""
+        if not self._is_local:
+            self._window, self._stopwatch = Window(), stopwatch
+            frames: SimpleQueue[bytes | None] = SimpleQueue()
+            # At its end, the call says why it ended.
+            self._incoming = chain(iter(frames.get, None), self._call)
+            threading.Thread(target=self._take_receipts, args=(frames,), daemon=True).start()
+
+    def send_bucket(self, part: str, bucket: Bucket, arrival: Arrival) -> None:
+        """The stream's own thread waits for the bytes, cuts them and copies them."""
+        self.send_frames(self._chunks(part, bucket, arrival))
+
     def read_reply(self) -> pb.Reply:
         return self.read()[0].reply
 
@@ -95,10 +117,39 @@ class ShardStream:
             if server := self.read_reply().server_pid:
                 self._doorbell = doorbell = listener.accept(server)
                 # The stream's status then says why the doorbell hung up.
-                self._incoming = chain(doorbell.frames(), self._call)
+                self._incoming = chain(doorbell.frames(), self._incoming)
                 self._call.add_callback(doorbell.hang_up)
                 if not self._call.is_active():
                     doorbell.hang_up()
+
+    def _chunks(self, part: str, bucket: Bucket, arrival: Arrival) -> Iterator[bytes]:
+        window = None if self._doorbell else self._window
+        for chunk, data in bucket.chunks(
+            part, arrival(), window.chunk_size if window else CHUNK_BYTES
+        ):
+            if window:
+                with self._room:
+                    self._room.wait_for(lambda: window.has_room or not self._window)
+                    window.sent(len(data), time.monotonic())
+                self._stopwatch.on_the_link(len(data))
+                chunk.wants_receipt = True
+            yield wire.encode_chunk(chunk, data)
+
+    def _take_receipts(self, others: SimpleQueue[bytes | None]) -> None:
+        with suppress(grpc.RpcError):
+            for frame in self._call:
+                if frame != wire.RECEIPT or not self._window:
+                    others.put(frame)
+                    continue
+                with self._room:
+                    self.last_traffic = time.monotonic()
+                    size = self._window.answered(self.last_traffic)
+                    self._room.notify()
+                self._stopwatch.on_the_link(-size)
+        others.put(None)
+        with self._room:
+            self._window = None
+            self._room.notify()
 
     def _frames(self) -> Iterator[bytes]:
         for frames in iter(self._outbox.get, None):

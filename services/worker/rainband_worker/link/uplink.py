@@ -1,6 +1,6 @@
 """Sends the parts of a push to all shards, each bucket as soon as it is complete."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
@@ -51,11 +51,15 @@ class _Route:
         self.segments = [stream.segment_for(flat) for stream in streams]
         # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
         by_shard = [
-            [_Slot(stream, bucket, bool(segment)) for bucket in buckets(stream.span, codec)]
+            [
+                _Slot(stream, bucket, bool(segment))
+                for bucket in reversed(buckets(stream.span, codec, flat.device.bucket_bytes))
+            ]
             for stream, segment in zip(streams, self.segments, strict=True)
             if computed or flat.device.staged or not segment
         ]
-        # In turn, so that every server's link is busy from the start.
+        # In turn, so that every server's link is busy from the start; and last first, which is the
+        # order in which a backward pass finishes them.
         self.slots = [slot for slot in chain(*zip_longest(*by_shard)) if slot]
         self.slots_of: list[list[int]] = [[] for _ in flat.span.pieces]
         first_byte = flat.raw.data_ptr()
@@ -88,6 +92,17 @@ class Uplink:
     def unsent(self, part: str) -> Flat | None:
         """What compression has held back so far."""
         return self._routes[part].residual if part in self._routes else None
+
+    def announce(self, offer: pb.Offer, gradient: DeviceFlat, is_whole: bool) -> None:
+        """To the servers that get chunks, before those; to the others once it `is_whole`."""
+        route = self._begin(wire.GRADIENT, gradient, computed=False)
+        if is_whole:
+            self._await_copies()
+        if not all(route.segments):  # or else there is no transfer for the mean to overlap
+            for stream, segment in zip(self._streams, route.segments, strict=True):
+                if bool(segment) == is_whole:
+                    offer.segment = segment
+                    stream.send(pb.TrainRequest(offer=offer))
 
     def offer(self, part: str, flat: DeviceFlat, parameter: int) -> None:
         """One parameter's bytes are final, while the backward pass goes on with the others."""
@@ -128,11 +143,14 @@ class Uplink:
 
     def seal(self) -> list[list[pb.Part]]:
         """Ends the push, and gives its parts by shard."""
-        while self._copying:
-            self._copying.pop()()
+        self._await_copies()
         parts, self._parts = self._parts, [[] for _ in self._streams]
         self._begun.clear()
         return parts
+
+    def _await_copies(self) -> None:
+        while self._copying:
+            self._copying.pop()()
 
     def _begin(self, part: str, flat: DeviceFlat, computed: bool) -> _Route:
         if part not in self._routes:
@@ -166,9 +184,4 @@ class Uplink:
         if slot.shared:
             self._copying.append(arrival)
         else:
-            slot.stream.send_frames(_frame(bucket.describe(part), arrival))
-
-
-def _frame(chunk: pb.Chunk, arrival: Arrival) -> Iterator[bytes]:
-    """Lazily, so that the stream's own thread does the waiting and the copy."""
-    yield wire.encode_chunk(chunk, arrival())
+            slot.stream.send_bucket(part, bucket, arrival)

@@ -37,7 +37,7 @@ class Solver:
         check_tables(self.optimizers, self.tables)
         self._initial = [deepcopy(_without_params(group)) for group in self.groups]
         self.base_values = self._read()
-        self._schedulers: list[Any] = []
+        self.schedulers: list[Any] = []
         self._history: OrderedDict[int, list[GroupValues]] = OrderedDict()
         if self.own_scheduler:
             self._restart()
@@ -46,14 +46,19 @@ class Solver:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
+    @property
+    def follows_evaluations(self) -> bool:
+        return any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.schedulers)
+
+    def factor(self, step: int) -> float:
+        """By which the spec's warm-up and rate policy multiply each group's rate."""
+        policy = 1 if self.own_scheduler else self._spec.rate_factor(step, self._plan.total_steps)
+        return self._spec.warmup_factor(step) * policy
+
     def values(self, step: int) -> list[GroupValues]:
         """A function of the step alone, in whatever order the steps are asked for."""
-        factor = self._spec.warmup_factor(step)
-        if self.own_scheduler:
-            groups = self._replay(step)
-        else:
-            groups = self.base_values
-            factor *= self._spec.rate_factor(step, self._plan.total_steps)
+        factor = self.factor(step)
+        groups = self._replay(step) if self.own_scheduler else self.base_values
         return [{**g, "lr": g["lr"] * factor} if "lr" in g else dict(g) for g in groups]
 
     def step(self, values: list[GroupValues]) -> None:
@@ -67,7 +72,7 @@ class Solver:
         return self._spec.clip_norm is not None or self._spec.clip_value is not None
 
     def clip(self, parameters: list[nn.Parameter]) -> None:
-        """For one batch's gradient. A fully synchronous run clips on the servers instead."""
+        """For a whole gradient. Where the servers run the optimizer, they clip a step's."""
         if not self.clips:
             return
         grads = []
@@ -114,14 +119,8 @@ class Solver:
             for key in _without_params(group):
                 del group[key]
             group.update(deepcopy(initial))
-        self._schedulers = [self._build_scheduler(optimizer) for optimizer in self.optimizers]
-        for scheduler in self._schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau):
-                raise ModelError(
-                    f"{self._file.name}: ReduceLROnPlateau cannot be used, because every worker "
-                    "must be able to work out the rate from the step alone; "
-                    "use MultiStepLR or CosineAnnealingLR"
-                )
+        self.schedulers = [self._build_scheduler(optimizer) for optimizer in self.optimizers]
+        for scheduler in self.schedulers:
             if not callable(getattr(scheduler, "step", None)):
                 raise self._file.wrong("build_scheduler", scheduler, "a scheduler")
         self._history = OrderedDict({0: self._read()})
@@ -135,7 +134,7 @@ class Solver:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
                 for passed in range(reached + 1, step + 1):
-                    for scheduler in self._schedulers:
+                    for scheduler in self.schedulers:
                         scheduler.step()
                     self._history[passed] = self._read()
                     if len(self._history) > _REMEMBERED_STEPS:

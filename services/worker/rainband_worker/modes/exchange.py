@@ -6,11 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
-from rainband.errors import ModelError
 from rainband.tensors import wire
-from rainband.tensors.optimizers import ELEMENT_WISE, GroupValues
+from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
@@ -23,14 +20,40 @@ from rainband_worker.modes.optimizer_state import OptimizerState
 from rainband_worker.modes.replica import Replica
 
 
-class Exchange(ABC):
+class Pusher:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.results: list[Result] = []
+        """The batches since the last push."""
+
+    def send(
+        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
+    ) -> pb.Push:
+        """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
+        uplink, kernels = session.uplink, self.replica.device.kernels
+        uplink.send(part, flat, source)
+        checked = source.replica if source else flat
+        results, self.results = self.results, []
+        squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
+        batches, square = read_results(results, list(squares))
+        push = pb.Push(batches=batches, version=session.version, diverged=math.isnan(square))
+        if push.diverged:
+            uplink.withdraw()
+        elif buffers := self.replica.changed_buffers():
+            uplink.send(wire.BUFFERS, buffers)
+        if part == wire.GRADIENT:
+            push.batches[-1].push_norm = math.sqrt(square)
+        return push
+
+
+class Exchange(Pusher, ABC):
     """For each batch the driver calls `begin` and `absorb`; then `hand_in` if it was the last.
 
     `hand_in` and `ask` send a turn, which the driver passes to `finish` once it has used the wait.
     """
 
     def __init__(self, replica: Replica, solver: Solver, centre: DeviceFlat | None = None) -> None:
-        self.replica = replica
+        super().__init__(replica)
         self.solver = solver
         self.centre = centre or replica.weights
         """Where pulled weights go."""
@@ -38,8 +61,6 @@ class Exchange(ABC):
             {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_flat
         )
         self.values: list[GroupValues] = []
-        self.results: list[Result] = []
-        """The batches since the last push."""
 
     def start_afresh(self) -> None:
         """For a new session, as a worker that has just arrived."""
@@ -80,39 +101,12 @@ class Exchange(ABC):
         self.replica.weights.assign(self.centre)
         self.replica.load_buffers(self.replica.served_buffers)
 
-    def send(
-        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
-    ) -> pb.Push:
-        """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
-        uplink, kernels = session.uplink, self.replica.device.kernels
-        uplink.send(part, flat, source)
-        checked = source.replica if source else flat
-        results, self.results = self.results, []
-        squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
-        batches, square = read_results(results, list(squares))
-        push = pb.Push(batches=batches, version=session.version, diverged=math.isnan(square))
-        if push.diverged:
-            uplink.withdraw()
-        elif buffers := self.replica.changed_buffers():
-            uplink.send(wire.BUFFERS, buffers)
-        if part == wire.GRADIENT:
-            push.batches[-1].push_norm = math.sqrt(square)
-        return push
-
 
 class GradientExchange(Exchange):
     """Pushes gradients, for the optimizer on the servers."""
 
     def __init__(self, replica: Replica, solver: Solver) -> None:
         super().__init__(replica, solver, replica.new_flat() if replica.pulls_changes else None)
-        for optimizer in solver.optimizers:
-            name = type(optimizer).__name__
-            if name not in ELEMENT_WISE or type(optimizer) is not getattr(torch.optim, name):
-                raise ModelError(
-                    f"the optimizer {name} cannot run on parameter servers, which hold slices of "
-                    "each parameter and run none of your code; use mode elastic or averaging, "
-                    f"or one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
-                )
         self.gradient = Gradient(replica)
 
     def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:

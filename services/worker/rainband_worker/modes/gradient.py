@@ -17,6 +17,8 @@ class Gradient:
         self._kernels = replica.device.kernels
         self.momentum: Callable[[int], Momentum | None] = lambda index: None
         """By parameter: what to apply to its whole gradient before it is pushed."""
+        self.share: float | None = None
+        """If batches are averaged and not summed: the latest one's share of the weight so far."""
         self._views = replica.views(self.flat)
         self._present = bytearray(len(self._views))
         """For each parameter, whether its view holds a gradient."""
@@ -45,6 +47,8 @@ class Gradient:
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is not None:
                 self._take(index, parameter.grad, None)
+            elif self.share and self._present[index]:
+                self._views[index].mul_(1 - self.share)
 
     @torch.no_grad()
     def finish(self) -> bytes:
@@ -56,13 +60,15 @@ class Gradient:
         for index, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
             if index in self._finished:
                 if parameter.grad is not None:
-                    view.add_(parameter.grad)
+                    view.add_(parameter.grad, alpha=self.share or 1)
                     self.reopened, self._settles_at_once[index] = True, False
             elif parameter.grad is not None:
                 self._take(index, parameter.grad, self.momentum(index))
             elif self._present[index]:
                 if momentum := self.momentum(index):
                     self._kernels.accumulate(view.view(-1), view.view(-1), False, momentum)
+                elif self.share:
+                    view.mul_(1 - self.share)
             else:
                 view.zero_()
         return b"" if all(self._present) else bytes(self._present)
@@ -82,6 +88,12 @@ class Gradient:
         grad = grad.to_dense() if grad.is_sparse else grad
         if momentum:
             self._kernels.accumulate(grad.contiguous().view(-1), view.view(-1), add, momentum)
-        else:
+        elif self.share is None:
             (view.add_ if add else view.copy_)(grad)
+        elif add:
+            view.lerp_(grad, self.share)
+        elif self.share < 1:
+            torch.mul(grad, self.share, out=view)
+        else:
+            view.copy_(grad)
         self._present[index] = 1

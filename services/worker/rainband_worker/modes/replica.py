@@ -39,7 +39,9 @@ class Replica:
         self.trained = [*self.parameters, *self.tables.parameters]
         self._dormant = inventory.dormant
         self.layout = Layout(blueprint.parameters)
-        self.weights = self.new_flat()
+        # Where the workers step, no server has any business with their weights.
+        is_private = spec.mode.workers_step
+        self.weights = DeviceFlat(self.layout.whole, device) if is_private else self.new_flat()
         """The parameters are views of it, so a pull lands in the model without a copy."""
         self._live_on(self.weights)
         for layer in module.modules():
@@ -53,9 +55,17 @@ class Replica:
         """The servers' buffers, as of the last pull."""
         self._own_buffers = DeviceFlat(self.buffer_span, device)
 
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [getattr(module, name) for module, name in self._buffer_slots]
+
     def new_flat(self) -> DeviceFlat:
         self._flats.append(DeviceFlat(self.layout.whole, self.device, self._shared))
         return self._flats[-1]
+
+    def disown(self, flat: DeviceFlat) -> None:
+        """It keeps its values, when the others lose theirs to `shut_out_servers`."""
+        self._flats.remove(flat)
 
     def shut_out_servers(self) -> None:
         for flat in self._flats:
@@ -81,22 +91,23 @@ class Replica:
         """The module's buffers, unless they are the servers' own."""
         if not self._buffer_slots:
             return None
-        own = self._gather_buffers()
+        own = self.gather_buffers()
         return None if torch.equal(own.raw, self.served_buffers.raw) else own
 
     @torch.no_grad()
     def load_buffers(self, flat: Flat) -> None:
-        for (module, name), view in zip(self._buffer_slots, flat.pieces, strict=True):
-            buffer = getattr(module, name)
-            buffer.copy_(view.view(buffer.shape))
+        if buffers := self.buffers:
+            pairs = zip(buffers, flat.pieces, strict=True)
+            torch._foreach_copy_(buffers, [view.view(buffer.shape) for buffer, view in pairs])
 
     @contextmanager
-    def evaluating(self, weights: Flat, buffers: Flat) -> Iterator[nn.Module]:
-        """The module in eval mode on other weights. Afterwards all is as it was."""
+    def evaluating(self, other: tuple[Flat, Flat] | None) -> Iterator[nn.Module]:
+        """The module in eval mode, perhaps on other weights and buffers, and then as it was."""
         modes = [(module, module.training) for module in self.module.modules()]
-        own_buffers = self._gather_buffers()
-        self._live_on(weights)
-        self.load_buffers(buffers)
+        own_buffers = self.gather_buffers()
+        if other:
+            self._live_on(other[0])
+            self.load_buffers(other[1])
         self.module.eval()
         try:
             with torch.no_grad():
@@ -104,7 +115,8 @@ class Replica:
         finally:
             for module, training in modes:
                 module.training = training
-            self._live_on(self.weights)
+            if other:
+                self._live_on(self.weights)
             self.load_buffers(own_buffers)
 
     def _live_on(self, flat: Flat) -> None:
@@ -112,13 +124,14 @@ class Replica:
             parameter.data = view
 
     @torch.no_grad()
-    def _gather_buffers(self) -> DeviceFlat:
-        for (module, name), view in zip(self._buffer_slots, self._own_buffers.pieces, strict=True):
-            buffer = getattr(module, name)
+    def gather_buffers(self) -> DeviceFlat:
+        buffers, views = self.buffers, self._own_buffers.pieces
+        for (module, name), buffer, view in zip(self._buffer_slots, buffers, views, strict=True):
             if buffer.numel() != view.numel():
                 raise ModelError(
                     f"the buffer {name} of {type(module).__name__} changed its size; "
                     "register it with persistent=False to keep it out of the exchange"
                 )
-            view.copy_(buffer.reshape(-1))
+        if buffers:
+            torch._foreach_copy_(views, [buffer.reshape(-1) for buffer in buffers])
         return self._own_buffers

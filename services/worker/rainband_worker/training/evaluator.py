@@ -1,9 +1,10 @@
-"""Scores evaluation batches on a snapshot of the servers' weights."""
+"""Scores evaluation batches on one fixed version of the weights."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
 from rainband.tensors import wire
+from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
@@ -25,16 +26,24 @@ class Evaluator:
         """For a new session, which may be of another generation."""
         self._held = None
 
-    def score(self, session: Session, snapshot: int, batches: Iterable[int]) -> list[pb.Score]:
-        scores = []
+    def pull_and_score(
+        self, session: Session, snapshot: int, batches: Iterable[int]
+    ) -> list[pb.Score]:
+        """On the servers' snapshot."""
         weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
         if self._held != snapshot:
             self._held = None
             if not session.pull_snapshot(snapshot, self._snapshot):
                 return []
             self._held = snapshot
-        replica = self._replica
-        with replica.evaluating(weights, buffers) as model, replica.tables.at(snapshot):
+        return self.score(snapshot, batches, (weights, buffers))
+
+    def score(
+        self, snapshot: int, batches: Iterable[int], other: tuple[Flat, Flat] | None = None
+    ) -> list[pb.Score]:
+        """On the model as it is, or on other weights and buffers."""
+        replica, scores = self._replica, []
+        with replica.evaluating(other) as model, replica.tables.at(snapshot):
             for batch in batches:
                 scored = [
                     self._objective.score(model, replica.device.place(micro_batch), samples)

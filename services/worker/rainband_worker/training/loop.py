@@ -1,5 +1,6 @@
 """The `run` object that a training loop is written on, and the built-in loop."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
@@ -12,13 +13,17 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.plan import Plan
 from rainband_worker.link.results import Number
+from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective import Objective, is_zero, weight_of
+from rainband_worker.model.solver import Solver
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.micro_batches import MicroBatchSum
+from rainband_worker.training.step_driver import StepDriver
 
 _ONCE = "run.step(loss) must be called once for each batch of run.batches()"
+_ONCE_IN_A_STEP = "step.backward(loss) must be called once for each batch of a step"
 
 
 class _NoResult(BaseException):
@@ -29,14 +34,21 @@ class TrainingRun:
     """`rainband.hooks.TrainingRun` documents what a model file may use of it."""
 
     def __init__(
-        self, driver: Driver, replica: Replica, plan: Plan, hooks: Sequence[Hook], own_loop: bool
+        self,
+        driver: Driver,
+        replica: Replica,
+        solver: Solver,
+        plan: Plan,
+        hooks: Sequence[Hook],
+        own_loop: bool,
     ) -> None:
         self._driver, self._hooks, self._own_loop = driver, hooks, own_loop
-        self._replica, self._plan = replica, plan
+        self._replica, self._solver, self._plan = replica, solver, plan
         self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
         self._whole = self._last = True
+        self._once = _ONCE
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
         for hook in hooks:
             hook.run = self
@@ -55,36 +67,58 @@ class TrainingRun:
 
     @property
     def step_index(self) -> int:
-        return self._plan.step_of(self._driver.batch)
+        return self._driver.step
 
     @property
     def epoch(self) -> int:
-        return self._plan.epoch_of(self._driver.batch)
+        return self._driver.step // self._plan.steps_per_epoch
 
     @property
     def total_steps(self) -> int:
         return self._plan.total_steps
 
+    @property
+    def optimizer(self) -> Any:
+        self._stepping("run.optimizer")
+        return _one_or_all(self._solver.optimizers)
+
+    @property
+    def scheduler(self) -> Any:
+        self._stepping("run.scheduler")
+        return _one_or_all(self._solver.schedulers)
+
+    def keep(self, **objects: Any) -> None:
+        driver, trained = self._stepping("run.keep"), set(map(id, self._replica.trained))
+        for name, kept in objects.items():
+            groups = kept.param_groups if isinstance(kept, torch.optim.Optimizer) else ()
+            if any(p.requires_grad and id(p) not in trained for g in groups for p in g["params"]):
+                raise ModelError(
+                    f"{name} has a parameter that the run does not train, whose gradient would not "
+                    "be averaged; make it part of the model, with requires_grad from the start"
+                )
+            driver.kept.add(name, kept)
+
+    def steps(self) -> Iterator["Step"]:
+        driver = self._stepping("run.steps()")
+        driver.loop_steps, self._once = True, _ONCE_IN_A_STEP
+        while driver.begin_step():
+            step = Step(self, driver, self._serve(driver.batch_of_step))
+            yield step
+            if not step.is_over:
+                raise ModelError(
+                    f"the loop went on before the batches of step {step.index} had ended; "
+                    "every worker must go through `for batch in step` to its end"
+                )
+            driver.end_step()
+        self._conclude()
+
     def batches(self) -> Iterator[Any]:
-        if self._open or not self._last:
-            raise ModelError(_ONCE)
-        while micro_batches := self._driver.next_batch():
-            for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
-                self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
-                batch = self._replica.device.place(micro_batch)
-                for hook in self._hooks:
-                    replacement = hook.before_batch(batch, self.model)
-                    batch = batch if replacement is None else replacement
-                self._open = batch, samples
-                yield batch
-                if self._open:
-                    raise ModelError(f"{_ONCE}; to leave one out, call run.step(0, weight=0)")
-        if self._own_loop and not self._driver.take_result():
-            raise _NoResult
+        yield from self._serve(self._driver.next_batch)
+        self._conclude()
 
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
         if self._open is None:
-            raise ModelError(_ONCE)
+            raise ModelError(self._once)
         (batch, samples), self._open = self._open, None
         for hook in self._hooks:
             hook.after_batch(batch, self.model)
@@ -105,11 +139,13 @@ class TrainingRun:
     def log(self, **values: SupportsFloat) -> None:
         self._driver.note({name: _number(name, value) for name, value in values.items()})
 
-    def backward(self, loss: Tensor) -> None:
-        """As `loss.backward()` right before `step`, which lets the push start meanwhile."""
-        if self._whole and not self._reads_gradients:
-            self._driver.expect_backward()
-        loss.backward()
+    def learn(self, loss: Tensor, weight: SupportsFloat | None) -> None:
+        """As `loss.backward()` and then `step`, but the push can start during the former."""
+        if self._open and not is_zero(total := weight_of(weight, self._open[1])):
+            if self._whole and not self._reads_gradients:
+                self._driver.expect_backward(total)
+            loss.backward()
+        self.step(loss, weight)
 
     def drive(self, loop: Callable[["TrainingRun"], object]) -> None:
         """Runs the loop until this generation is over."""
@@ -120,13 +156,51 @@ class TrainingRun:
             self._sum.finish()
             self._driver.stop_run()
 
+    def _serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
+        if self._open or not self._last:
+            raise ModelError(self._once)
+        while micro_batches := next_batch():
+            for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
+                self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
+                batch = self._replica.device.place(micro_batch)
+                for hook in self._hooks:
+                    replacement = hook.before_batch(batch, self.model)
+                    batch = batch if replacement is None else replacement
+                self._open = batch, samples
+                yield batch
+                if self._open:
+                    call = self._once.partition("(")[0]
+                    raise ModelError(f"{self._once}; to leave one out, call {call}(0, weight=0)")
+
+    def _conclude(self) -> None:
+        if self._own_loop and not self._driver.take_result():
+            raise _NoResult
+
+    def _stepping(self, member: str) -> StepDriver:
+        if not isinstance(self._driver, StepDriver):
+            raise ModelError(f"{member} needs mode synchronous with optimizer_on: workers")
+        return self._driver
+
+
+class Step:
+    """`rainband.hooks.Step` documents it."""
+
+    def __init__(self, run: TrainingRun, driver: StepDriver, batches: Iterator[Any]) -> None:
+        self._driver, self._batches = driver, batches
+        self.index, self.epoch, self.backward = run.step_index, run.epoch, run.learn
+        self.loss = math.nan
+        self.is_over = False
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches:  # noqa: UP028 (`yield from` would close them at a `break`)
+            yield batch
+        if not self.is_over:
+            self.loss, self.is_over = self._driver.loss, True
+
 
 def built_in_loop(objective: Objective, run: TrainingRun) -> None:
     for batch in run.batches():
-        loss, weight = objective.loss(run.model, batch)
-        if not is_zero(weight_of(weight, 1)):
-            run.backward(loss)
-        run.step(loss, weight)
+        run.learn(*objective.loss(run.model, batch))
 
 
 def build_hooks(file: ModelFile) -> list[Hook]:
@@ -135,6 +209,10 @@ def build_hooks(file: ModelFile) -> list[Hook]:
     if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
         raise file.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
     return list(hooks)
+
+
+def _one_or_all(items: Sequence[Any]) -> Any:
+    return list(items) if len(items) > 1 else next(iter(items), None)
 
 
 def _number(name: str, value: SupportsFloat) -> Number:

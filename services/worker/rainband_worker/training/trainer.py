@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 
 from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
 from rainband.job.blueprint import Blueprint
+from rainband.job.plan import Plan
 from rainband.node.attachment import RunFiles
 from rainband.rpc import decode
-from rainband.spec import RunSpec
+from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.flat import bytes_of, stream_file
 from rainband.tensors.tensorfile import read_index
@@ -29,13 +31,17 @@ from rainband_worker.model.objective import Objective
 from rainband_worker.model.seeds import seed_all
 from rainband_worker.model.solver import Solver
 from rainband_worker.model.starting_weights import load_starting_weights
+from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.lease_driver import LeaseDriver
 from rainband_worker.training.loop import TrainingRun, build_hooks, built_in_loop
+from rainband_worker.training.needs import check_trainable, what_needs_workers
+from rainband_worker.training.step_driver import StepDriver
 
 
 def run_trainer(control: Connection) -> None:
@@ -76,9 +82,6 @@ class Trainer:
         self._objective = Objective(self._file, self._device.torch, spec.precision)
         self._model = self._build_model()
         self._solver = Solver(self._file, self._batches.plan, self._model)
-        self._inventory = Inventory(
-            self._model, self._solver, by_rows=self._batches.plan.mode.sends_gradients
-        )
         self._own_loop = self._file.optional("train_loop", "run")
         self._hooks = build_hooks(self._file)
         self._files = RunFiles(
@@ -86,12 +89,19 @@ class Trainer:
         )
 
     def train(self) -> NoReturn:
-        exchange = self._prepare()
-        self._files.close()
-        replica, batches, hooks = exchange.replica, self._batches, self._hooks
+        inventory, replica, exchange = self._prepare()
+        settings, feed, batches, hooks = self._settings, self._feed, self._batches, self._hooks
         evaluator = Evaluator(replica, batches, self._objective)
-        driver = Driver(self._settings, self._feed, exchange, batches, evaluator, hooks)
-        run = TrainingRun(driver, replica, batches.plan, hooks, self._own_loop is not None)
+        driver: Driver
+        if exchange:
+            self._files.close()
+            driver = LeaseDriver(settings, feed, exchange, batches, evaluator, hooks)
+        else:
+            stepper = Stepper(self._solver, replica.parameters)
+            driver = StepDriver(
+                settings, feed, replica, batches, evaluator, hooks, inventory, stepper, self._files
+            )
+        run = TrainingRun(driver, replica, self._solver, batches.plan, hooks, bool(self._own_loop))
         try:
             while True:
                 run.drive(self._own_loop or partial(built_in_loop, self._objective))
@@ -122,44 +132,65 @@ class Trainer:
             model.compile()  # in place, so that the state dict keeps its names
         return model
 
-    def _prepare(self) -> Exchange:
-        """One worker founds the run with the model as it built it; the others adopt that."""
-        feed = self._feed
+    def _prepare(self) -> tuple[Inventory, Replica, Exchange | None]:
+        """One worker founds the run with the model as it built it; the others adopt that.
+
+        There is no exchange with the optimizer on the workers.
+        """
+        feed, batches = self._feed, self._batches
         feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
-        founding = not feed.current.HasField("blueprint")
-        if founding and self._spec.weights:
-            name = PurePath(self._spec.weights).name
-            load_starting_weights(self._model, self._files.read("weights"), name)
-        winds_up = bool(self._own_loop or self._hooks)
-        own = self._inventory.blueprint(self._batches.plan, self._solver, winds_up)
-        origin = self._inventory.origin()  # first, since a replica starts from zeros
-        # Before founding, so that what the mode cannot train is refused here and not by a server.
-        replica = Replica(self._model, self._inventory, own, self._spec, self._device)
-        exchange = make_exchange(self._batches.plan, replica, self._solver)
-        if founding:
-            self._found(own, origin)
+        if not feed.current.HasField("blueprint"):
+            self._found()
+        spec = RunSpec.from_json(feed.current.spec_json)  # which now says where the optimizer is
+        plan = batches.plan = Plan(spec, batches.plan.train_samples, batches.plan.eval_samples)
+        inventory, own = self._take_stock(plan.mode.workers_step)
         blueprint = decode.blueprint(feed.current.blueprint)
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
+        replica = Replica(self._model, inventory, own, spec, self._device)
         if own.frozen_checksum != blueprint.frozen_checksum:
-            self._adopt_frozen()
-        return exchange
+            self._adopt(wire.FROZEN, inventory.frozen)
+        if not plan.mode.workers_step:
+            return inventory, replica, make_exchange(plan, replica, self._solver)
+        self._adopt(wire.WEIGHTS, inventory.parameters)
+        self._adopt(wire.BUFFERS, inventory.buffers)
+        return inventory, replica, None
 
-    def _found(self, own: Blueprint, origin: dict[str, Tensor]) -> None:
-        blueprint = run_pb2.Blueprint(**asdict(own))
-        header = node_pb2.Founding(seat=self._feed.current.seat, blueprint=blueprint)
-        chunks = partial(stream_file, origin, {})
+    def _take_stock(self, workers_step: bool) -> tuple[Inventory, Blueprint]:
+        plan, winds_up = self._batches.plan, bool(self._own_loop or self._hooks)
+        by_rows = plan.mode.sends_gradients and not workers_step
+        inventory = Inventory(self._model, self._solver, by_rows)
+        return inventory, inventory.blueprint(plan, self._solver, winds_up)
+
+    def _found(self) -> None:
+        if self._spec.weights:
+            name = PurePath(self._spec.weights).name
+            load_starting_weights(self._model, self._files.read("weights"), name)
+        mode, folder = self._batches.plan.mode, self._settings.folder
+        needs = what_needs_workers(self._solver, self._hooks, folder, bool(self._own_loop))
+        is_open = isinstance(mode, Synchronous) and mode.optimizer_on == "auto"
+        workers_step = mode.workers_step or bool(is_open and needs)
+        if not workers_step:  # now, so that a server is not the one to refuse it
+            check_trainable(mode, self._solver, self._hooks)
+        inventory, own = self._take_stock(workers_step)
+        header = node_pb2.Founding(
+            seat=self._feed.current.seat,
+            blueprint=run_pb2.Blueprint(**asdict(own)),
+            needs_workers=needs,
+        )
+        chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
             self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
         self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
 
     @torch.no_grad()
-    def _adopt_frozen(self) -> None:
-        entries = read_index(partial(self._files.read, "origin")).entries
-        for name, tensor in self._inventory.frozen.items():
-            entry = entries.get(f"{wire.FROZEN}/{name}")
+    def _adopt(self, plane: str, tensors: Mapping[str, Tensor]) -> None:
+        """Gives them the founder's values."""
+        entries = read_index(partial(self._files.read, "origin")).entries if tensors else {}
+        for name, tensor in tensors.items():
+            entry = entries.get(f"{plane}/{name}")
             if entry is None or entry.size != tensor.nbytes:
                 raise RainbandError(f"build_model gave another {name} than when the run began")
             copy = torch.empty(tensor.shape, dtype=tensor.dtype)
-            self._files.read_into("origin", [(entry.offset, bytes_of(copy))])
+            self._files.read_into("origin", [(entry.offset, bytes_of(copy))] if entry.size else [])
             tensor.copy_(copy)

@@ -1,0 +1,222 @@
+"""Shard 0's side of the protocol, with the optimizer on the workers.
+
+Every answer brings the steps that the worker has yet to apply, and work for when it has. Training
+waits for each evaluation, which is of the workers' own weights.
+"""
+
+from dataclasses import dataclass, replace
+
+from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
+from rainband_ps.decide import commits
+from rainband_ps.decide.leader import Instructions, Leader
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.summing.holders import Holder, Holders
+from rainband_ps.decide.summing.muster import Muster
+from rainband_ps.decide.summing.saver import WorkerSaver
+from rainband_ps.decide.summing.step_log import StepLog
+from rainband_ps.decide.turns import Answer, SaveOrder, Step, Turn, Verdict, Want, Work
+
+HAND_IN_SECONDS = 60.0
+"""A run that is over or being paused waits this long for a worker that can save its state."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    complete: bool = False
+    stopped: bool = False
+    lost: bool = False
+
+
+class SummingLeader(Leader):
+    _saver_kind = WorkerSaver
+
+    def __init__(
+        self,
+        plan: Plan,
+        pacing: Pacing,
+        muster: Muster,
+        generation: int,
+        kept_steps: int,
+        winds_up: bool,
+        now: float,
+    ) -> None:
+        super().__init__(plan, pacing, muster.position, 1, winds_up, now)
+        sequencer = self.sequencer
+        assert isinstance(sequencer.saver, WorkerSaver)
+        self._saver, self._saved_file = sequencer.saver, ""
+        self._saver.begin(muster.checkpoint)
+        self._generation = generation
+        self._log = StepLog(plan, generation, muster.position, kept_steps)
+        self._holders = Holders(self._log)
+        self._masks: set[bytes] = set()
+        self._is_pausing = False
+        self._unsaved_since: float | None = None
+        self.beginning = self._log.next, muster.best.name
+        sequencer.log.emit(commits.Seal(self._log.next, self._log.next))
+        sequencer.tally.points.extend(muster.best.points)
+        if muster.position.reverted:  # the last weights are gone, so there is no training on
+            sequencer.stop(now)
+        for seat, arrival in muster.arrivals.items():
+            self._hear(seat, arrival.position, now)
+
+    def obey(self, instructions: Instructions, now: float) -> None:
+        self._is_pausing, self._saved_file = instructions.pause, instructions.saved_file
+        self._holders.reseat(instructions.seats, instructions.last_seat)
+        super().obey(replace(instructions, pause=False), now)
+
+    def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
+        session = super().open(seat, name, position, now)
+        self._hear(seat, position, now)
+        return session
+
+    def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
+        holder = self._hear(self.sequencer.roster.members[session].seat, turn.position, now)
+        holder.in_step, holder.leaving = turn.in_step, turn.leaving
+        if turn.fingerprint:
+            self._holders.compare(holder, turn.fingerprint)
+        verdict = super().hand_in(session, turn, now)
+        if verdict is Verdict.SKIPPED:
+            self._masks.clear()
+        elif verdict is Verdict.ACCEPTED and turn.push and any(r.weight for r in turn.push.results):
+            self._masks.add(turn.push.mask)
+        if self.sequencer.tally.steps > self._log.next:
+            self._seal()
+        return verdict
+
+    def answer(self, session: int, turn: Turn, now: float) -> Answer | None:
+        answer = super().answer(session, turn, now)
+        if answer is None or turn.want is not Want.WORK:
+            return answer
+        step = self._holder(session).step
+        if step is None or not self._log.reaches(step):
+            return answer
+        return replace(answer, steps=self._log.since(step), position=self.sequencer.position())
+
+    def ending(self, now: float) -> Ending | None:
+        """To be asked a few times a second. Not None once the generation has no more to give."""
+        saver, sequencer = self._saver, self.sequencer
+        saver.give_up_unless_in(sequencer.roster.members)
+        is_saved, nobody = saver.newest == sequencer.position(), not self._holders.current()
+        if self._is_pausing and (is_saved or nobody):
+            sequencer.pause()
+        complete, stopped = saver.ending or (False, False)
+        if saver.ending and is_saved:
+            return Ending(complete, stopped)
+        if saver.under_way or not (saver.ending or self._is_pausing):
+            self._unsaved_since = None
+        else:
+            self._unsaved_since = self._unsaved_since or now
+        is_overdue = now - (self._unsaved_since or now) > HAND_IN_SECONDS
+        # A new worker builds the origin itself, but one that has trained cannot go back to it.
+        can_join = self._can_load() or (self._log.oldest == 0 and not self._holders.by_seat)
+        if is_overdue or (nobody and not saver.under_way and (saver.ending or not can_join)):
+            return Ending(
+                stopped=stopped, lost=saver.newest.frontier < sequencer.position().frontier
+            )
+        return None
+
+    def reason(self, now: float) -> str:
+        if self._is_pausing:
+            return "waiting for a worker to save the checkpoint"
+        if self._holders.by_seat and not self._holders.current():
+            return "loading the checkpoint onto the workers"
+        return super().reason(now)
+
+    def _work(self, session: int, now: float) -> Work | None:
+        holder = self._holder(session)
+        if holder.step is None or not self._log.reaches(holder.step):
+            return self._way_back(holder, now)
+        behind = self._log.next - holder.step
+        # One that is far behind has nothing but steps to apply, so that nobody waits for it.
+        is_free = behind <= 1 or len(self._holders.current()) == 1 or self._is_pausing
+        work = self._task(session, holder, holder.in_step and not behind, now) if is_free else None
+        return work or (Work() if behind else None)
+
+    def _task(self, session: int, holder: Holder, in_step: bool, now: float) -> Work | None:
+        """A loop that is `in_step` must finish the step before its state can be saved."""
+        sequencer, saver = self.sequencer, self._saver
+        saver.give_up_unless_in(sequencer.roster.members)
+        if holder.leaving and any(not each.leaving for each in self._holders.current()):
+            return Work(done=True, too_late=True)
+        is_over = not (sequencer.is_training or sequencer.is_evaluating) or bool(saver.ending)
+        if in_step and sequencer.is_training and not sequencer.is_evaluating:
+            return sequencer.lease(session, now, self._ready())
+        # A stopped run needs only its weights, which the middle of a step leaves as they are.
+        may_save = not in_step or (is_over and not self._is_pausing)
+        if self._is_pausing and may_save:
+            sequencer.pause()
+        if is_over or holder.leaving or saver.ending:
+            if saver.newest != sequencer.position():
+                order = self._order_save(session, now) if may_save else None
+                return Work(save=order) if order else None
+            if holder.leaving:
+                return Work(done=True, too_late=True)
+            return None if saver.ending else sequencer.other_work(session, now)
+        if sequencer.is_evaluating:
+            work = sequencer.other_work(session, now)
+        elif sequencer.roster.shortfall(now) or self._waits_for_joiner(now):
+            work = None
+        else:
+            work = sequencer.lease(session, now, self._ready())
+        if saver.is_wanted and may_save and (order := self._order_save(session, now)):
+            return replace(work or Work(), save=order)
+        return work
+
+    def _way_back(self, holder: Holder, now: float) -> Work | None:
+        """For a worker without the run's state: a checkpoint that the kept steps lead on from."""
+        if holder.leaving:
+            return Work(done=True, too_late=True)
+        if not self._holders.may_join(holder, now):
+            return None
+        if self._can_load():
+            holder.has_drifted, holder.loading = False, self._log.step_of(self._saver.newest)
+            self._holders.count_attempt(holder, now)
+            return Work(load=self._saved_file)
+        if not (self._saver.under_way or self._saver.is_wanted):
+            self._saver.is_wanted = True
+            self.sequencer.news += 1
+        return None
+
+    def _order_save(self, session: int, now: float) -> SaveOrder | None:
+        if self._saver.under_way:
+            return None
+        position = self.sequencer.position()
+        number = self._saver.order(session, position, self._log.next, now)
+        return SaveOrder(number, position, self.sequencer.is_complete, self._points_to_save())
+
+    def _seal(self) -> None:
+        sequencer, masks, self._masks = self.sequencer, self._masks, set()
+        sequencer.tally.position.generation = self._generation
+        mask = b"" if b"" in masks else bytes(map(max, zip(*masks, strict=True)))
+        point = sequencer.tally.latest if masks else None
+        step = Step(sequencer.position(), bool(masks), mask, point)
+        self._log.add(step, self._holders.needed_from(self._checkpoint_step()))
+        sequencer.log.emit(commits.Seal(self._log.next, self._log.oldest))
+
+    def _hear(self, seat: int, position: RunPosition | None, now: float) -> Holder:
+        is_astray = position and position.reverted and not self.sequencer.tally.position.reverted
+        return self._holders.hear(seat, None if is_astray else self._log.step_of(position), now)
+
+    def _holder(self, session: int) -> Holder:
+        return self._holders.by_seat[self.sequencer.roster.members[session].seat]
+
+    def _ready(self) -> list[int]:
+        """The sessions that are about to ask for a share of the open step."""
+        holders = ((session, self._holder(session)) for session in self.sequencer.roster.members)
+        recent = (self._log.next - 1, self._log.next)
+        return [session for session, each in holders if each.step in recent and not each.leaving]
+
+    def _can_load(self) -> bool:
+        step = self._log.step_of(self._saver.newest)
+        return self._saved_file != "origin" and self._log.reaches(step)
+
+    def _checkpoint_step(self) -> int | None:
+        """Of the checkpoint that a newcomer will start from, if the kept steps lead on from it."""
+        steps = map(self._log.step_of, (self._saver.newest, self._saver.under_way))
+        return next(filter(self._log.reaches, steps), None)
+
+    def _waits_for_joiner(self, now: float) -> bool:
+        tally = self.sequencer.tally
+        step_seconds = tally.position.seconds / max(tally.steps, 1)
+        return self._holders.hold_up(self._checkpoint_step(), step_seconds, now)

@@ -1,0 +1,43 @@
+"""Finds the state that a generation starts from: the most advanced that anyone still holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rainband.job.position import RunPosition
+from rainband.records import Point
+from rainband_ps.decide.leader import Instructions
+
+LATECOMER_SECONDS = 10.0
+"""How long the others are waited for, once a worker with more than the checkpoint is here."""
+SEARCH_SECONDS = 120.0
+"""The same until then. A worker hears of a new generation only when its batch is done."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    name: str
+    """Of the worker; empty for the checkpoint."""
+    position: RunPosition | None
+    points: Sequence[Point] = ()
+
+
+class Muster:
+    def __init__(self, checkpoint: RunPosition, now: float) -> None:
+        self.checkpoint = self.position = checkpoint
+        self.best = Arrival("", checkpoint)
+        self.arrivals: dict[int, Arrival] = {}
+        """By seat."""
+        self._deadline = now + SEARCH_SECONDS
+
+    def add(self, seat: int, arrival: Arrival, now: float) -> None:
+        self.arrivals[seat] = arrival
+        if arrival.position and arrival.position.rank > self.position.rank:
+            self.best, self.position = arrival, arrival.position
+            self._deadline = min(self._deadline, now + LATECOMER_SECONDS)
+
+    def awaited(self, instructions: Instructions, now: float) -> list[int]:
+        """The seats that may yet bring something better. With none, `position` is final."""
+        if now >= self._deadline:
+            return []
+        old = (seat for seat in instructions.seats if seat <= instructions.last_old_seat)
+        return [seat for seat in old if seat not in self.arrivals]

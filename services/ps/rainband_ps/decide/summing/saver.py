@@ -1,0 +1,47 @@
+"""Checkpoints that a worker takes, when shard 0 asks it to."""
+
+from collections.abc import Container
+
+from rainband.job.position import RunPosition
+from rainband_ps.decide.saver import Saver
+
+
+class WorkerSaver(Saver):
+    """Where `Saver` would take a checkpoint, this one notes that one is wanted."""
+
+    is_wanted = False
+    ending: tuple[bool, bool] | None = None
+    """Whether the run is complete, and whether it was stopped, once the generation is over."""
+    _taker = 0
+
+    def begin(self, newest: RunPosition) -> None:
+        self.newest = newest
+        """Of the newest checkpoint that the coordinator has."""
+        self._ordered: dict[int, RunPosition] = {}
+        self._count = 0
+
+    @property
+    def under_way(self) -> RunPosition | None:
+        return self._ordered[self._unconfirmed] if self._unconfirmed else None
+
+    def order(self, session: int, position: RunPosition, step: int, now: float) -> int:
+        """Gives the checkpoint's number, which stands for a commit."""
+        self._unconfirmed = self._count = self._count + 1
+        self._ordered[self._count], self._taker = position, session
+        self._step, self._time, self.is_wanted = step, now, False
+        return self._count
+
+    def confirm(self, commit: int) -> None:
+        super().confirm(commit)
+        self.newest = self._ordered.get(commit, self.newest)
+        self._ordered = {number: each for number, each in self._ordered.items() if number > commit}
+
+    def give_up_unless_in(self, sessions: Container[int]) -> None:
+        if self._unconfirmed and self._taker not in sessions:
+            self._unconfirmed, self.is_wanted = None, True
+
+    def end(self, complete: bool, stopped: bool) -> None:
+        self.ending = complete, stopped
+
+    def _save(self, step: int, now: float) -> None:
+        self.is_wanted = True

@@ -1,0 +1,43 @@
+"""Synchronous SGD with the optimizer on the workers: the servers only take the weighted mean.
+
+Jiang et al., "A Unified Architecture for Accelerating Distributed DNN Training in Heterogeneous
+GPU/CPU Clusters" (BytePS), 2020.
+"""
+
+from rainband.job.blueprint import Blueprint
+from rainband.job.plan import Plan
+from rainband.spec import RunSpec, Synchronous
+from rainband.tensors import wire
+from rainband.tensors.codecs import mean_codec
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import Barrier, Pacing
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.means import Means
+from rainband_ps.state.rule import Rule
+
+
+class SummingRule(Rule):
+    part = wire.GRADIENT
+    means: Means
+
+    def __init__(
+        self, mode: Synchronous, spec: RunSpec, blueprint: Blueprint, centre: Centre
+    ) -> None:
+        super().__init__(blueprint, centre)
+        # How a worker's own sum rounds would depend on which batches it happened to get.
+        lease = 1 if mode.deterministic else None
+        self.pacing = Pacing(Barrier(steps=1), lease, in_one_push=not lease, all_or_nothing=True)
+        self.means = Means(Plan(spec, blueprint.train_samples), centre.span, mean_codec(spec))
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        self.means.accept(accept, staged)
+
+    def update(self, update: Update) -> None:
+        self.means.update()
+
+    def release(self, session: int) -> None:
+        self.means.release(session)
+
+    def discard(self) -> None:
+        self.means.discard()

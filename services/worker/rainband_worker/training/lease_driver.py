@@ -1,0 +1,137 @@
+"""The driver of the modes in which the servers hold the model: a worker needs only its lease."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rainband.hooks import Hook
+from rainband.job.blueprint import TensorSpec
+from rainband.v1 import shard_pb2 as pb
+from rainband_worker.link.results import Number, Result
+from rainband_worker.link.session import SentTurn, Session
+from rainband_worker.link.stream import SessionLost
+from rainband_worker.model.batches import Batches, MicroBatches
+from rainband_worker.modes.exchange import Exchange, ReplicaExchange
+from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
+from rainband_worker.training.driver import Driver
+from rainband_worker.training.evaluator import Evaluator
+
+
+class LeaseDriver(Driver):
+    def __init__(
+        self,
+        settings: Settings,
+        feed: AssignmentFeed,
+        exchange: Exchange,
+        batches: Batches,
+        evaluator: Evaluator,
+        hooks: Sequence[Hook],
+    ) -> None:
+        super().__init__(settings, feed, exchange.replica, batches, evaluator, hooks)
+        self._exchange = exchange
+        self._rate = 0.0
+        self._replica.tables.look_up = self._look_up
+
+    def next_batch(self) -> MicroBatches | None:
+        if (session := self._await_batch()) is None:
+            return None
+        self._begin_batch(session)
+        values = self._exchange.solver.values(self.step)
+        self._rate = values[0].get("lr", 0.0)
+        self._exchange.begin(session, self._batch, values, len(self._lease.batches))
+        return self._load_batch(session)
+
+    def expect_backward(self, weight: Number) -> None:
+        if self._session and not self._lease.batches:
+            self._exchange.expect_backward(self._session)
+
+    def finish_batch(self, loss: Number, weight: Number) -> bool:
+        exchange, session = self._exchange, self._session
+        assert session is not None
+        with self._surviving():
+            result = Result(self._batch, loss, weight, self._rate)
+            exchange.absorb(session, result, is_last=not self._lease.batches)
+            for hook in self._hooks if isinstance(exchange, ReplicaExchange) else ():
+                hook.after_step(self._replica.module)
+            if self._feed.leaving:
+                self._finish(session, exchange.hand_in(session, pb.WANT_UNSPECIFIED))
+                raise Dismissed
+            if not self._lease.batches and self._lease.more:
+                self._lease = session.turn(pb.Turn(want=pb.WANT_MORE)).work
+            if not self._lease.batches:
+                self._finish(session, exchange.hand_in(session, pb.WANT_WORK))
+        self._replica.clear_gradients()
+        return self._session is not None and not exchange.results
+
+    def stop_run(self) -> None:
+        self._replica.clear_gradients()
+        self._stopping = True
+        if (session := self._session) and not self._lease.done:
+            with self._surviving():
+                if self._exchange.results:
+                    self._finish(session, self._exchange.hand_in(session, pb.WANT_UNSPECIFIED))
+                self._ask(session)
+        self._await_batch()
+
+    def take_result(self) -> bool:
+        session, tables = self._session, self._replica.tables
+        if session and not self._lease.too_late:
+            with self._surviving():
+                session.pulls_exactly = True
+                session.forget_weights()
+                self._exchange.pull(session)
+                return all(map(tables.pull_whole, range(len(tables.parameters))))
+        return False
+
+    def _await_batch(self) -> Session | None:
+        while not self.is_done:
+            if self._feed.leaving and not self._exchange.results:
+                if self._session:
+                    self._session.settle()
+                raise Dismissed
+            self._adopt_threads()
+            with self._surviving():
+                session = self._session or self._join()
+                for point in session.new_evaluations():
+                    for hook in self._hooks:
+                        hook.after_eval(dict(point.values), point.step)
+                if self._lease.HasField("snapshot"):
+                    scores = self._evaluator.pull_and_score(
+                        session, self._lease.snapshot, self._lease.batches
+                    )
+                    self._finish(session, self._exchange.ask(session, scores))
+                elif self._lease.done:
+                    self.is_done = True
+                else:
+                    return session
+        return None
+
+    def _finish(self, session: Session, outcome: SentTurn | pb.Work) -> None:
+        """Takes the lease that a turn leads to, and loads ahead while it waits for that."""
+        if isinstance(outcome, SentTurn):
+            if outcome.turn.want == pb.WANT_WORK:
+                self._prefetch(session)
+            outcome = self._exchange.finish(session, outcome).work
+        self._lease = outcome
+
+    def _ask(self, session: Session) -> None:
+        if self._stopping:
+            session.turn(pb.Turn(stop=True))
+        self._finish(session, self._exchange.ask(session))
+
+    def _join(self) -> Session:
+        session = self._connect(pb.Hello())
+        self._exchange.start_afresh()
+        self._ask(session)
+        return session
+
+    def _look_up(
+        self, number: int, table: TensorSpec, ids: Tensor, snapshot: int | None
+    ) -> bytearray | None:
+        # A closed session may still hold another shard's answer to the lookup that failed.
+        if (session := self._session) and not session.is_closed:
+            try:
+                return session.look_up(number, table, ids, snapshot)
+            except SessionLost:  # not through the user's code; the next turn finds it closed
+                session.close()
+        return None

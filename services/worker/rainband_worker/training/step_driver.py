@@ -1,0 +1,280 @@
+"""The driver with the optimizer on the workers, each of which goes through every step.
+
+A step is `begin_step`, any number of batches, the landing of its mean, and `end_step`. The built-in
+loop and `run.batches()` leave the optimizer to the driver; `run.steps()` steps it before the end.
+"""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from rainband.errors import NotFoundError, UnreachableError
+from rainband.hooks import Hook
+from rainband.job.position import RunPosition
+from rainband.node.attachment import RunFiles
+from rainband.rpc import decode
+from rainband.tensors.flat import stream_file
+from rainband.v1 import shard_pb2 as pb
+from rainband.v1.node_pb2 import UploadHeader
+from rainband_worker.link.results import Number, Result
+from rainband_worker.link.session import Session
+from rainband_worker.model.batches import Batches, MicroBatches
+from rainband_worker.model.inventory import Inventory
+from rainband_worker.model.seeds import derive, seed_all
+from rainband_worker.model.stepper import Stepper
+from rainband_worker.modes.replica import Replica
+from rainband_worker.modes.summing import StepMean, StepPush
+from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
+from rainband_worker.training.driver import IDLE_SECONDS, Driver
+from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.state import RunState
+
+FINGERPRINT_STEPS = 50
+_HAND_IN_SECONDS = 20.0
+"""For which a trainer that is leaving waits to hear that the run can do without it."""
+_HAND_IN_TRIES = 3
+
+
+class StepDriver(Driver):
+    def __init__(
+        self,
+        settings: Settings,
+        feed: AssignmentFeed,
+        replica: Replica,
+        batches: Batches,
+        evaluator: Evaluator,
+        hooks: Sequence[Hook],
+        inventory: Inventory,
+        stepper: Stepper,
+        files: RunFiles,
+    ) -> None:
+        super().__init__(settings, feed, replica, batches, evaluator, hooks)
+        self._stepper, self._files, self._uploads = stepper, files, ThreadPoolExecutor(1)
+        self._push, self._mean = StepPush(self._plan, replica), StepMean(replica)
+        self._state = RunState(self._plan, replica, inventory, self._evaluated)
+        self.kept = self._state.kept
+        for name, kept in stepper.kept.items():
+            self.kept.add(name, kept)
+        self.loop_steps = False
+        """The user's loop steps the optimizer."""
+        self._in_step = self._said_leaving = False
+        self._landed: pb.Step | None = None
+        self._steps: deque[pb.Step] = deque()
+        """Those that are committed, and yet to be applied here. The lease is for after them."""
+        self._told: RunPosition | None = None
+        """The run's position after those. None unless shard 0 has accepted our state."""
+        self._fingerprint: list[float] = []
+        self._hand_in_tries = _HAND_IN_TRIES
+
+    @property
+    def loss(self) -> float:
+        """The step's mean, once that has landed."""
+        return self._landed.point.values.get("loss", math.nan) if self._landed else math.nan
+
+    def begin_step(self) -> bool:
+        """False when the generation has no more."""
+        while not self.is_done:
+            with self._surviving():
+                if self._has_step(self._session or self._join()):
+                    self._in_step, self.step = True, self._state.step
+                    self._stepper.begin(self.step)
+                    self._seed("before")
+                    return True
+        return False
+
+    def batch_of_step(self) -> MicroBatches | None:
+        """None once the step's mean is on the parameters, or the step has been given up."""
+        while not (self._lease.load or self.is_done):
+            with self._surviving():
+                session = self._session or self._join()
+                if self._lease.load or not self._has_step(session):
+                    continue
+                if not self._steps:
+                    self._begin_batch(session)
+                    self._push.begin()
+                    return self._load_batch(session)
+                if self._land(session):
+                    break
+        return None
+
+    def end_step(self) -> None:
+        landed, self._landed, self._in_step = self._landed, None, False
+        if landed is None:
+            self._state.is_sound = not self.loop_steps
+            return
+        for hook in self._hooks:
+            hook.after_step(self._replica.module)
+        self._replica.check_frozen()
+        self._mean.take_back()
+        point = decode.point(landed.point) if landed.HasField("point") else None
+        self._state.advance(RunPosition.from_json(landed.position_json), point)
+        is_due = self._state.step % FINGERPRINT_STEPS == 0
+        self._fingerprint = self._state.fingerprint() if is_due else []
+        with self._surviving():
+            self._ask_for_mean()
+
+    def next_batch(self) -> MicroBatches | None:
+        while self._in_step or self.begin_step():
+            if batch := self.batch_of_step():
+                return batch
+            self._apply()
+        return None
+
+    def expect_backward(self, weight: Number) -> None:
+        if self._session and not self._lease.batches:
+            self._push.expect_backward(self._session, self._batch, weight)
+
+    def finish_batch(self, loss: Number, weight: Number) -> bool:
+        session = self._session
+        assert session is not None
+        is_last = not self._lease.batches or self._must_say_leaving
+        self._push.absorb(Result(self._batch, loss, weight, self._stepper.rate), is_last)
+        with self._surviving():
+            if is_last:
+                self._turn(session, pb.Turn(push=self._push.finish(session)))
+        self._replica.clear_gradients()
+        # So that the code after `run.step` sees the new weights, as it does in the other modes.
+        with self._surviving():
+            if self._session and self._steps and not self.loop_steps and self._land(session):
+                self._apply()
+        return is_last and self._session is not None
+
+    def stop_run(self) -> None:
+        if self._landed:  # the loop was left after its optimizer's step
+            self.end_step()
+        self._replica.clear_gradients()
+        self._in_step, self._stopping = False, True
+        self._push.close()
+        self._lease.ClearField("batches")
+        with self._surviving():
+            if self._session and not self._steps:
+                self._turn(self._session, pb.Turn())
+        while self.begin_step():
+            if self.loop_steps:  # there is no loop left to take it; a new trainer will have one
+                raise Dismissed
+            self.batch_of_step()
+            self._apply()
+
+    def take_result(self) -> bool:
+        return not self._lease.too_late
+
+    def await_rollback(self) -> None:
+        """The loop has returned, and took what it kept with it. So a new trainer must go on."""
+        super().await_rollback()
+        raise Dismissed
+
+    def leave(self) -> None:
+        super().leave()
+        self._push.close()
+        self._lease, self._told = pb.Work(), None
+        self._steps.clear()
+
+    @property
+    def _must_say_leaving(self) -> bool:
+        return self._feed.leaving and not self._said_leaving
+
+    def _has_step(self, session: Session) -> bool:
+        """Whether there is a step to apply or a batch to compute. If not, it does what there is."""
+        self._adopt_threads()
+        if self._steps:
+            self._state.observe(RunPosition.from_json(self._steps[0].position_json))
+            return True
+        lease = self._lease
+        if self._told:
+            self._state.observe(self._told)
+        if lease.HasField("save"):
+            self._save(session, lease)
+        if lease.load:
+            self._load(session, lease.load)
+        elif lease.done and lease.too_late:
+            raise Dismissed
+        elif lease.done:
+            self.is_done = True
+        elif not lease.batches or (self._must_say_leaving and not self._push.results):
+            self._turn(session, pb.Turn())
+        elif lease.HasField("snapshot"):
+            self._turn(
+                session, pb.Turn(scores=self._evaluator.score(lease.snapshot, lease.batches))
+            )
+        else:
+            return True
+        return False
+
+    def _turn(self, session: Session, turn: pb.Turn) -> None:
+        turn.want, turn.stop = pb.WANT_WORK, self._stopping
+        turn.position_json, turn.in_step = self._position_json(), self._in_step and self.loop_steps
+        turn.leaving = self._said_leaving = self._feed.leaving
+        turn.fingerprint.extend(self._fingerprint)
+        self._fingerprint = []
+        self._idle_seconds = _HAND_IN_SECONDS if turn.leaving else IDLE_SECONDS
+        sent = session.send_turn(turn)
+        self._prefetch(session)
+        reply = session.finish_turn(sent)
+        self._lease, self._steps = reply.work, deque(reply.steps)
+        self._told = RunPosition.from_json(reply.position_json) if reply.position_json else None
+        self._ask_for_mean()
+
+    def _ask_for_mean(self) -> None:
+        if self._session and self._told and not self._session.means.is_waiting:
+            self._session.means.request(self._state.step, self._mean.destination)
+
+    def _land(self, session: Session) -> bool:
+        with session.stopwatch.timing("network"):
+            buffers_share = session.means.finish()
+        if buffers_share is None:  # we have fallen too far behind, as the next turn will show
+            self._steps.clear()
+            self._lease, self._told = pb.Work(), None
+            return False
+        self._landed = self._steps.popleft()
+        self._mean.hand_out(self._landed, buffers_share)
+        self._stepper.prepare()
+        self._seed("after")
+        return True
+
+    def _apply(self) -> None:
+        if self._landed:
+            self._stepper.step(self._landed.has_gradient)
+        self.end_step()
+
+    def _seed(self, when: str) -> None:
+        """Code that every worker runs must draw the same numbers on each."""
+        seed_all(derive(self._plan.spec.seed, when, self.step))
+
+    def _evaluated(self, metrics: Mapping[str, float], step: int) -> None:
+        if not self.loop_steps:
+            self._stepper.evaluated(metrics)
+        for hook in self._hooks:
+            hook.after_eval(metrics, step)
+
+    def _position_json(self) -> str:
+        return self._state.position.to_json() if self._state.is_sound else ""
+
+    def _join(self) -> Session:
+        points = map(decode.encode_point, self._state.points)
+        hello = pb.Hello(position_json=self._position_json(), points=points)
+        assignment = self._feed.current
+        if self._feed.leaving and assignment.HasField("placement") and self._hand_in_tries:
+            self._hand_in_tries -= 1  # ours may be the last copy of the state
+            return self._open(assignment, hello)
+        return self._connect(hello)
+
+    def _save(self, session: Session, lease: pb.Work) -> None:
+        """Copies the state now, and uploads it while training goes on."""
+        header = UploadHeader(part=lease.save)
+        header.part.generation = session.generation
+        lease.ClearField("save")
+        chunks = partial(stream_file, *self._state.copy(weights_only=header.part.complete))
+        upload = self._uploads.submit(self._files.upload, header, chunks)
+        # Shard 0 waits for the checkpoint for as long as the session lasts.
+        upload.add_done_callback(lambda done: session.close() if done.exception() else None)
+
+    def _load(self, session: Session, file: str) -> None:
+        self._lease, self._fingerprint = pb.Work(), []
+        # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
+        with suppress(NotFoundError, UnreachableError):
+            self._state.load(self._files.read(file))
+        if session.means.is_waiting:  # for the mean of a step that we have now passed
+            self.leave()

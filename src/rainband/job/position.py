@@ -1,0 +1,43 @@
+"""How far a run has come: what a checkpoint holds besides tensors."""
+
+import json
+from dataclasses import dataclass, field
+
+POSITION_KEY = "standing"
+"""In the metadata of a checkpoint's first file."""
+
+
+@dataclass
+class RunPosition:
+    frontier: int = 0
+    settled: list[int] = field(default_factory=list)
+    """The settled batches above the frontier."""
+    samples: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    loss: float | None = None
+    eval: dict[str, float] = field(default_factory=dict)
+    eval_step: int = 0
+    evaluations: int = 0
+    """How many have been finished."""
+    best: float | None = None
+    """With early stopping: the metric's best value, at `best_step`."""
+    best_step: int | None = None
+    since_best: int = 0
+    reverted: bool = False
+    """The weights are those of `best_step`."""
+    generation: int = 0
+    """With the optimizer on the workers: the one that committed the latest step. Two that commit
+    the same step may round it differently, so equal frontiers alone do not mean equal states."""
+
+    @property
+    def rank(self) -> tuple[int, int, int, bool]:
+        """Of two positions, the one to go on from has the greater."""
+        return self.generation, self.frontier, self.evaluations, self.reverted
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "RunPosition":
+        return cls(**json.loads(text))
