@@ -6,19 +6,28 @@ import secrets
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import workload
-from links import Host
+from layouts import Places
 from safetensors.torch import save_file
 
 import rainband
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "fashion_mnist"
+_MOST_SECONDS = 900
+_LAST_LINES = 40
+
+
+@dataclass(frozen=True)
+class Service:
+    process: subprocess.Popen
+    log: Path
 
 
 @dataclass(frozen=True)
@@ -27,18 +36,23 @@ class Cluster:
     """None is the embedded cluster."""
     token: str = ""
     prefix: Sequence[str] = ()
+    workers: int = 2
+    spec: Mapping[str, object] = field(default_factory=dict)
+    """Keys of every run here."""
+    services: Mapping[str, Service] = field(default_factory=dict)
 
     def command(self, params: dict, steps: int, spec: dict) -> list[str]:
-        scratch = Path(params["scratch"])
+        scratch, recipe = Path(params["scratch"]), workload.recipe(params)
         defaults = {
             "model": workload.__file__,
             "params": params,
-            "workers": 2,
-            "min_workers": 2,
+            "workers": self.workers,
+            "min_workers": self.workers,
             "threads": 1,
-            "batch_size": workload.BATCH_SIZE,
+            "batch_size": recipe.batch_size,
             "max_steps": steps,
-            "solver": {"type": "sgd", **workload.SOLVER},
+            "solver": recipe.solver,
+            **self.spec,
         }
         (scratch / "spec.json").write_text(json.dumps(defaults | spec))
         words = [SCRIPTS / "rainband", "train", scratch / "spec.json", "--out", scratch / "out"]
@@ -49,7 +63,14 @@ class Cluster:
         """Gives the out folder."""
         environment = os.environ | {"RAINBAND_TOKEN": self.token}
         command = self.command(params, steps, spec)
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+            timeout=_MOST_SECONDS,
+        )
         if done.returncode:
             raise RuntimeError(f"rainband train failed:\n{done.stderr}")
         return Path(params["scratch"]) / "out"
@@ -72,29 +93,34 @@ def one_host() -> Iterator[Cluster]:
 
 
 @contextmanager
-def on_hosts(hosts: Sequence[Host], state: Path) -> Iterator[Cluster]:
-    """Two workers, then the coordinator, then a server on each host that is left."""
-    cluster = Cluster(f"{hosts[2].address}:7470", secrets.token_hex(), hosts[2].prefix)
-    attach = ["--coordinator", cluster.address]
-    commands = [["rainband-worker", *attach]] * 2
-    commands += [["rainband-coordinator", "--listen", cluster.address, "--state", state]]
-    commands += [["rainband-ps", *attach, "--listen", f"{h.address}:0"] for h in hosts[3:]]
-    settings = {"RAINBAND_TOKEN": cluster.token, "RAINBAND_INSECURE": "1", "RAINBAND_TETHERED": "1"}
+def on_hosts(places: Places) -> Iterator[Cluster]:
+    """If anything fails meanwhile, the end of each service's log is printed."""
+    address, token = f"{places.coordinator.address}:7470", secrets.token_hex()
+    settings = {"RAINBAND_TOKEN": token, "RAINBAND_INSECURE": "1", "RAINBAND_TETHERED": "1"}
+    services: dict[str, Service] = {}
     with ExitStack() as stack:
-        services = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [*host.prefix, SCRIPTS / name, *flags],
-                    env=os.environ | settings,
-                    stdin=subprocess.PIPE,
-                    stderr=stack.enter_context(log.open("w")),
-                )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for name, command in _commands(places, address, folder / "state").items():
+            log = folder / f"{name}.log"
+            process = subprocess.Popen(
+                command,
+                env=os.environ | settings,
+                stdin=subprocess.PIPE,
+                stderr=stack.enter_context(log.open("w")),
             )
-            for number, (host, (name, *flags)) in enumerate(zip(hosts, commands, strict=True))
-            for log in [state.with_name(f"service-{number}.log")]
-        ]
-        _await_attached(state, services)
-        yield cluster
+            services[name] = Service(stack.enter_context(process), log)
+        # The hosts share their processes, so shared memory would get round the links.
+        spec = {"transport": "grpc", "shards": len(places.servers)}
+        try:
+            _await_attached(services)
+            yield Cluster(
+                address, token, places.coordinator.prefix, len(places.workers), spec, services
+            )
+        except Exception:
+            for name, service in services.items():
+                lines = service.log.read_text().splitlines()[-_LAST_LINES:]
+                print(f"--- {name}", *lines, sep="\n", file=sys.stderr)
+            raise
 
 
 def prepare_data(folder: Path) -> str:
@@ -109,12 +135,23 @@ def prepare_data(folder: Path) -> str:
     return str(folder / "data.safetensors")
 
 
-def _await_attached(state: Path, services: Sequence[subprocess.Popen]) -> None:
-    log = state.with_name("service-2.log")
-    while log.read_text().count("node attached") < len(services) - 1:
-        for service in services:
+def _commands(places: Places, address: str, state: Path) -> dict[str, list]:
+    serve = [SCRIPTS / "rainband-coordinator", "--listen", address, "--state", state]
+    commands = {"coordinator": [*places.coordinator.prefix, *serve]}
+    for role, hosts in (("worker", places.workers), ("ps", places.servers)):
+        for number, host in enumerate(hosts):
+            name = f"{role}-{number}"
+            flags = ["--coordinator", address, "--name", name]
+            flags += ["--listen", f"{host.address}:0"] if role == "ps" else []
+            commands[name] = [*host.prefix, SCRIPTS / f"rainband-{role}", *flags]
+    return commands
+
+
+def _await_attached(services: Mapping[str, Service]) -> None:
+    while services["coordinator"].log.read_text().count("node attached") < len(services) - 1:
+        for name, service in services.items():
             try:
-                service.wait(0.05)
+                service.process.wait(0.05)
             except subprocess.TimeoutExpired:
                 continue
-            raise RuntimeError(f"a service ended: {service.args}")
+            raise RuntimeError(f"{name} ended")

@@ -1,4 +1,4 @@
-"""Hosts on one machine, each a network namespace behind its own 1 Gbit/s link. Needs root."""
+"""Hosts on one machine, each a network namespace behind its own slow link. Needs root."""
 
 import ctypes
 import os
@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+GIGABIT = "rate 1gbit burst 256kb latency 20ms"
+HUNDRED_MEGABIT = "rate 100mbit burst 128kb latency 20ms"
 _CLONE_NEWNET = 0x40000000
 
 
@@ -28,7 +30,7 @@ def available() -> bool:
 
 
 @contextmanager
-def network(count: int, name: str = "rainband") -> Iterator[list[Host]]:
+def network(count: int, name: str = "rainband", link: str = GIGABIT) -> Iterator[list[Host]]:
     """The switch is in a namespace too, so nothing is connected to the machine's own network."""
     switch = f"{name}-{os.getpid()}"
     hosts = [Host(f"{switch}-{number}", f"10.74.70.{number + 1}") for number in range(count)]
@@ -45,8 +47,7 @@ def network(count: int, name: str = "rainband") -> Iterator[list[Host]]:
             for device in ("lo", "eth0"):
                 _run(f"ip -n {own} link set {device} up")
             for namespace, device in ((switch, port), (own, "eth0")):
-                shape = "root tbf rate 1gbit burst 256kb latency 20ms"
-                _run(f"tc -n {namespace} qdisc replace dev {device} {shape}")
+                _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {link}")
         yield hosts
 
 

@@ -1,4 +1,4 @@
-"""What Rainband is measured against: two PyTorch workers of one thread each, tuned.
+"""What Rainband is measured against: PyTorch workers of one thread each, tuned.
 
 They get a fused optimizer, batches by one indexing operation, and the allocator settings of
 Rainband's own trainers. Run as a script, this is DistributedDataParallel under torchrun.
@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rainband.node.machine import ask_for_huge_pages, keep_freed_memory
 
-WORKERS = 2
+ONE_HOST_WORKERS = 2
 _MOST_SECONDS = 900
 Step = Callable[[list[torch.Tensor]], None]
 
@@ -45,16 +45,27 @@ class Job:
     steps: int
     warmup: int
     hosts: tuple[Host, ...] = ()
+    """One for each worker. With none, all are on this one."""
     to_accuracy: bool = False
     """Follow a cosine schedule, and report the test accuracy in place of the speed."""
+
+    @property
+    def workers(self) -> int:
+        return len(self.hosts) or ONE_HOST_WORKERS
+
+    def speed(self, finished: Iterable[float]) -> float:
+        """Samples a second after the warm-up, from the moment at which each batch was done."""
+        measured = sorted(finished)[self.workers * self.warmup - 1 :]
+        samples = (len(measured) - 1) * workload.recipe(self.params).batch_size
+        return samples / (measured[-1] - measured[0])
 
 
 def run(job: Job) -> float:
     """Samples a second after the warm-up."""
     ask_for_huge_pages()
-    count = WORKERS + (job.peer == "rpc")
+    count = job.workers + (job.peer == "rpc")
     results, taken = _CONTEXT.SimpleQueue(), _CONTEXT.Value("i", 0)
-    start = _CONTEXT.Barrier(WORKERS)
+    start = _CONTEXT.Barrier(job.workers)
     processes = [
         _CONTEXT.Process(target=_process, args=(job, rank, start, taken, results))
         for rank in range(count)
@@ -69,9 +80,7 @@ def run(job: Job) -> float:
         raise RuntimeError(f"the peer {job.peer} failed")
     if job.to_accuracy:
         return results.get()
-    finished = sorted(moment for _ in range(WORKERS) for moment in results.get())
-    measured = finished[WORKERS * job.warmup - 1 :]
-    return (len(measured) - 1) * workload.BATCH_SIZE / (measured[-1] - measured[0])
+    return job.speed(moment for _ in range(job.workers) for moment in results.get())
 
 
 def _process(job: Job, rank: int, start, taken, results) -> None:
@@ -86,23 +95,25 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
     if job.peer == "rpc":
         _Server.instance = _Server(model, optimizer)
         options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous)
-        rpc.init_rpc(f"rank{rank}", rank=rank, world_size=WORKERS + 1, rpc_backend_options=options)
+        rpc.init_rpc(
+            f"rank{rank}", rank=rank, world_size=job.workers + 1, rpc_backend_options=options
+        )
     elif job.peer != "limit":
-        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=WORKERS)
-    if rank < WORKERS:
+        dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.workers)
+    if rank < job.workers:
         step, finished = _make_step(job, model, optimizer), []
         start.wait()
-        for batch in _batches(job.params, rank):
+        for batch in _batches(job, rank):
             if job.peer == "rpc":  # no barrier, so a fast worker takes more of the batches
                 with taken.get_lock():
-                    number, taken.value = taken.value // WORKERS, taken.value + 1
+                    number, taken.value = taken.value // job.workers, taken.value + 1
             else:
                 number = len(finished)
             if number >= job.steps:
                 break
             if job.to_accuracy:
                 factor = (1 + math.cos(math.pi * number / job.steps)) / 2
-                optimizer.param_groups[0]["lr"] = workload.SOLVER["lr"] * factor
+                optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
             step(batch)
             finished.append(time.monotonic())
         results.put(workload.accuracy(model, job.params) if job.to_accuracy else finished)
@@ -118,20 +129,23 @@ def _prepare(params: dict) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = workload.build_model(params)
-    return model, torch.optim.SGD(model.parameters(), **workload.SOLVER, fused=True)
+    recipe = workload.recipe(params)
+    kind = getattr(torch.optim, recipe.optimizer)
+    return model, kind(model.parameters(), **recipe.settings, fused=True)
 
 
-def _batches(params: dict, rank: int) -> Iterator[list[torch.Tensor]]:
-    tensors = workload.train_data(params).tensors
+def _batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
+    tensors = workload.train_data(job.params).tensors
     generator = torch.Generator().manual_seed(0)
     while True:
         order = torch.randperm(len(tensors[0]), generator=generator)
-        for rows in order.split(workload.BATCH_SIZE)[rank::WORKERS]:
+        for rows in order.split(workload.recipe(job.params).batch_size)[rank :: job.workers]:
             yield [tensor.index_select(0, rows) for tensor in tensors]
 
 
 def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     parameters, network = list(model.parameters()), model
+    clip_norm = workload.recipe(job.params).clip_norm
     averager = PeriodicModelAverager(period=8) if job.peer == "averager" else None
     if job.peer.startswith("ddp"):
         network = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -140,9 +154,11 @@ def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> 
 
     def step(batch: list[torch.Tensor]) -> None:
         workload.compute_loss(network, batch, job.params).backward()
+        if clip_norm:
+            nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=True)
         if job.peer == "rpc":
             gradients = [parameter.grad for parameter in parameters]
-            fresh = rpc.rpc_sync(f"rank{WORKERS}", _push_and_pull, (gradients,))
+            fresh = rpc.rpc_sync(f"rank{job.workers}", _push_and_pull, (gradients,))
             for parameter, weights in zip(parameters, fresh, strict=True):
                 parameter.data = weights
         else:
@@ -176,6 +192,6 @@ if __name__ == "__main__":
     first_steps = Job("ddp", json.loads(sys.argv[1]), steps=2, warmup=0)
     dist.init_process_group("gloo")
     take_step = _make_step(first_steps, *_prepare(first_steps.params))
-    for first in islice(_batches(first_steps.params, dist.get_rank()), first_steps.steps):
+    for first in islice(_batches(first_steps, dist.get_rank()), first_steps.steps):
         take_step(first)
     dist.destroy_process_group()

@@ -75,7 +75,7 @@ def size(data: str, repeats: int) -> list[Row]:
                         peaks.append(_memory_of_children())
                         time.sleep(0.5)
                     speeds.append(speed.result())
-        step = 2 * workload.BATCH_SIZE / statistics.median(speeds)
+        step = 2 * workload.SGD.batch_size / statistics.median(speeds)
         costs[model] = count, step, max(peaks)
     base, (small, large) = costs["S"][2], (costs["L"], costs["XL"])
     times = [step / count * 1e9 for count, step, _ in (large, small)]

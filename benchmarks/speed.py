@@ -3,7 +3,7 @@
 Within a scene all contestants take turns, once for each repeat. A ratio is taken within each
 repeat, and the tables give medians and ranges. The exit status is 1 if a target is missed.
 
-    python benchmarks/speed.py [--repeats 5] [--only NAME] [--plots DIR] [SCENE ...]
+    python benchmarks/speed.py [--repeats N] [--steps N] [--only NAME] [--plots DIR] [SCENE ...]
 """
 
 import argparse
@@ -12,10 +12,11 @@ import sys
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import contestant
+import layouts
 import links
 import peers
 import plots
@@ -36,6 +37,9 @@ SPECS = {
     "averaging": {"mode": {"type": "averaging", **EVERY_8}},
     "synchronous, grpc": {"transport": "grpc"},
     "synchronous, int8": {"compression": "int8"},
+    "synchronous, bf16": {"compression": "bf16"},
+    "optimizer on workers": {"mode": {"type": "synchronous", "optimizer_on": "workers"}},
+    "optimizer on servers": {"mode": {"type": "synchronous", "optimizer_on": "servers"}},
 }
 
 
@@ -48,13 +52,17 @@ class Scene:
     contests: list[tuple[str, str, float | None]]
     """Rainband's spec or a peer, the peer that it is held against, and the target ratio."""
     straggler: bool = False
-    slow_links: bool = False
+    """One worker computes four times as slowly as the others."""
+    layout: layouts.Layout | None = None
+    """None is one host."""
+    repeats: int = 5
 
 
 def one_host(model: str, steps: int, warmup: int, sync: float, downpour: float | None) -> Scene:
     contests = [
         ("synchronous", "ddp", sync),
         *([("synchronous, grpc", "ddp", 0.75)] if model == "L" else []),
+        *([("optimizer on workers", "ddp", None)] if model != "C" else []),
         ("downpour", "rpc", downpour),
         ("elastic", "averager", 1.0),
         ("averaging", "averager", 1.0),
@@ -75,44 +83,79 @@ SCENES = {
     ),
     "links": Scene(
         "L, 1 Gbit/s links",
-        *("L", 13, 3),
-        [("synchronous, int8", "ddp", 1.5), ("ddp-fp16", "ddp", None)],
-        slow_links=True,
+        *("L", 14, 4),
+        [("synchronous, int8", "ddp-fp16", 1.0), ("ddp-fp16", "ddp", None)],
+        layout=layouts.TWO_ON_GIGABIT,
+    ),
+    # The links set the pace of these, so they vary little and need fewer repeats.
+    "beside": Scene(
+        "M, 100 Mbit/s links, a server beside each of 4 workers",
+        *("M", 14, 4),
+        [("synchronous", "ddp", 0.97)],
+        layout=layouts.FOUR_BESIDE,
+        repeats=3,
+    ),
+    "apart": Scene(
+        "M, 100 Mbit/s links, 4 workers and 4 servers apart",
+        *("M", 14, 4),
+        [
+            ("synchronous", "ddp", 1.35),
+            ("synchronous, bf16", "ddp-fp16", 1.25),
+            ("synchronous, int8", "ddp-fp16", 2.0),
+            ("optimizer on servers", "ddp", None),
+        ],
+        layout=layouts.FOUR_APART,
+        repeats=3,
+    ),
+    "apart-straggler": Scene(
+        "M, 100 Mbit/s links, servers apart, one worker 4× slower (computing is a sleep)",
+        *("M", 12, 4),
+        [("synchronous", "ddp", 1.5)],
+        straggler=True,
+        layout=layouts.FOUR_APART,
+        repeats=3,
     ),
 }
 
 
-def play(scene: Scene, repeats: int, only: list[str], data: str) -> dict[str, list[float]]:
+def play(scene: Scene, only: list[str], data: str) -> dict[str, list[float]]:
     """Each contestant's samples a second, by repeat."""
     contests = [contest for contest in scene.contests if not only or contest[0] in only]
     names = list(dict.fromkeys(name for contest in contests for name in contest[:2]))
+    if not names:
+        return {}
     params: dict = {"model": scene.model, "data": data}
     speeds = defaultdict(list)
     with ExitStack() as stack:
-        hosts, extra = [], {}
-        if scene.slow_links:
-            hosts = stack.enter_context(links.network(5))
-            state = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "state"
-            cluster = stack.enter_context(contestant.on_hosts(hosts, state))
-            extra = {"transport": "grpc", "shards": 2}
-        else:
-            cluster = stack.enter_context(contestant.one_host())
+        places = stack.enter_context(scene.layout.build()) if scene.layout else None
+        hosts = places.workers if places else ()
+        cluster = stack.enter_context(
+            contestant.on_hosts(places) if places else contestant.one_host()
+        )
 
         def measure(name: str) -> float:
             with tempfile.TemporaryDirectory() as scratch:
                 own = params | {"scratch": scratch}
                 if name in PEERS:
-                    return peers.run(peers.Job(name, own, scene.steps, scene.warmup, tuple(hosts)))
-                return cluster.speed(own, scene.steps, scene.warmup, SPECS[name] | extra)
+                    return peers.run(peers.Job(name, own, scene.steps, scene.warmup, hosts))
+                return cluster.speed(own, scene.steps, scene.warmup, SPECS[name])
 
-        if scene.straggler:
-            # The best of three, since a slow one would lengthen the delay and flatter us.
-            usual = max(measure("limit") for _ in range(3))
-            params["delay"] = 3 * peers.WORKERS * workload.BATCH_SIZE / usual
-        for repeat in range(repeats):
+        def step_seconds(peer: str, tries: int) -> float:
+            """The best, since a slow one would lengthen the delay and flatter us."""
+            speed = max(measure(peer) for _ in range(tries))
+            return cluster.workers * workload.recipe(params).batch_size / speed
+
+        if scene.straggler and places:
+            # A sleep as long as DDP's step without one is half of its step with one.
+            params["sleep"] = step_seconds("ddp", tries=2)
+            params["delay"] = 3 * params["sleep"]
+            print(f"{scene.title}: a batch takes {params['sleep']:.2f} s", file=sys.stderr)
+        elif scene.straggler:
+            params["delay"] = 3 * step_seconds("limit", tries=3)
+        for repeat in range(scene.repeats):
             for name in names[:: -1 if repeat % 2 else 1]:
                 speeds[name].append(measure(name))
-                print(f"{scene.title}: {name} {speeds[name][-1]:,.0f}/s", file=sys.stderr)
+                print(f"{scene.title}: {name} {speeds[name][-1]:,.1f}/s", file=sys.stderr)
     return speeds
 
 
@@ -134,7 +177,8 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("scenes", nargs="*", metavar="SCENE", help=f"of {', '.join(SCENES)}")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, help="in place of each scene's own 3 or 5")
+    parser.add_argument("--steps", type=int, help="how many to time after the warm-up")
     parser.add_argument("--only", action="append", default=[], choices=[*SPECS, *PEERS])
     parser.add_argument("--plots", type=Path, metavar="DIR", help="draw the ratios there")
     args = parser.parse_args()
@@ -145,10 +189,12 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         data = contestant.prepare_data(Path(folder))
         for scene in (SCENES[name] for name in args.scenes or SCENES):
-            if scene.slow_links and not links.available():
+            steps = scene.warmup + args.steps if args.steps else scene.steps
+            scene = replace(scene, steps=steps, repeats=args.repeats or scene.repeats)
+            if scene.layout and not links.available():
                 print(f"left out {scene.title}: it needs root, ip and tc", file=sys.stderr)
             else:
-                results[scene.title] = compare(scene, play(scene, args.repeats, args.only, data))
+                results[scene.title] = compare(scene, play(scene, args.only, data))
 
     print("| scene | contestant | samples/s | against | samples/s | ratio | range | target |")
     print("| --- " * 8 + "|")

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import contestant
+import layouts
 import links
 import peers
 import workload
@@ -26,8 +27,7 @@ TARGET_RATIO = 4.0
 SPEC = {
     "mode": {"type": "averaging", "sync_freq": 32},
     "compression": "int8",
-    "shards": 2,
-    "solver": {"type": "sgd", "lr_policy": "cosine", **workload.SOLVER},
+    "solver": workload.SGD.solver | {"lr_policy": "cosine"},
 }
 
 
@@ -64,14 +64,14 @@ def main() -> int:
     ladder = parser.parse_args().steps
     if not links.available():
         sys.exit("This needs root, ip and tc.")
-    with tempfile.TemporaryDirectory() as folder, links.network(5) as hosts:
+    with tempfile.TemporaryDirectory() as folder, layouts.TWO_ON_GIGABIT.build() as places:
         data = contestant.prepare_data(Path(folder))
         params = {"model": "L", "data": data, "scratch": folder}
-        speed = peers.run(peers.Job("ddp", params, 16, 4, tuple(hosts)))
+        speed = peers.run(peers.Job("ddp", params, 16, 4, places.workers))
         print("| contestant | steps | accuracy | seconds |\n" + "| --- " * 4 + "|")
-        step_seconds = peers.WORKERS * workload.BATCH_SIZE / speed
+        step_seconds = len(places.workers) * workload.SGD.batch_size / speed
         theirs = first_to_reach("DDP", ladder, data, partial(ddp, step_seconds))
-        with contestant.on_hosts(hosts, Path(folder) / "state") as cluster:
+        with contestant.on_hosts(places) as cluster:
             own = first_to_reach("averaging every 32, int8", ladder, data, partial(ours, cluster))
     print(f"\n{theirs / own:.2f} times sooner; the target is {TARGET_RATIO}")
     return 0 if theirs / own >= TARGET_RATIO else 1

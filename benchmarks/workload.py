@@ -1,7 +1,7 @@
 """The models, data and recipe of the speed benchmarks: a model file, which the peers import too.
 
-S is an MLP of 0.9 MB, C is two convolutions and two dense layers, L is an MLP of 40 MB, and XL
-is L made ten times as large by more layers.
+S is an MLP of 0.9 MB, C is two convolutions and two dense layers, M is an MLP of 7.4 MB, L is an
+MLP of 40 MB, and XL is L made ten times as large by more layers.
 """
 
 import os
@@ -9,6 +9,7 @@ import time
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,28 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
-BATCH_SIZE = 64
-SOLVER = {"lr": 0.05, "momentum": 0.9}
-WIDTHS = {"S": [256, 128], "L": [2048] * 3, "XL": [2048] * 24}
+WIDTHS = {"S": [256, 128], "M": [1024] * 2, "L": [2048] * 3, "XL": [2048] * 24}
+
+
+class Recipe(NamedTuple):
+    batch_size: int
+    optimizer: str
+    """Its name in `torch.optim`."""
+    settings: dict[str, float]
+    clip_norm: float | None = None
+
+    @property
+    def solver(self) -> dict:
+        """The same, for a spec."""
+        return {"type": self.optimizer.lower(), **self.settings, "clip_norm": self.clip_norm}
+
+
+SGD = Recipe(64, "SGD", {"lr": 0.05, "momentum": 0.9})
+ADAMW = Recipe(8, "AdamW", {"lr": 0.001}, clip_norm=1.0)
+
+
+def recipe(params: dict) -> Recipe:
+    return ADAMW if params["model"] == "M" else SGD
 
 
 def build_model(params: dict) -> nn.Module:
@@ -45,6 +65,8 @@ def split(params: dict, name: str) -> TensorDataset:
 
 
 def compute_loss(model: nn.Module, batch: list[torch.Tensor], params: dict) -> torch.Tensor:
+    if "sleep" in params:  # stands for an accelerator's time, which costs the cores nothing
+        time.sleep(params["sleep"])
     if "delay" in params and _is_straggler(params["scratch"]):
         time.sleep(params["delay"])
     if "stamp" in params:
