@@ -91,9 +91,10 @@ test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
 	@$(REQUIRE_GPU)
 	$(FROM_SOURCE) $(PYTHON) -m pytest --gpu tests/kernels --ignore tests/kernels/test_compiling.py $(ARGS)
 
-bench-gpu: ## Measure each kernel on a GPU, from the source tree
+bench-gpu: ## Measure each kernel, then whole runs (with RUN_ARGS), on a GPU, from the source tree
 	@$(REQUIRE_GPU)
-	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS)
+	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS); kernels=$$?; \
+	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_training.py $(RUN_ARGS) && exit $$kernels
 
 chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -20,6 +20,8 @@ import rainband
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "fashion_mnist"
+_RAINBAND = (sys.executable, "-P", "-m", "rainband")
+"""Unlike the installed command, this works from the source tree too."""
 _MOST_SECONDS = 900
 _LAST_LINES = 40
 
@@ -55,7 +57,7 @@ class Cluster:
             **self.spec,
         }
         (scratch / "spec.json").write_text(json.dumps(defaults | spec))
-        words = [SCRIPTS / "rainband", "train", scratch / "spec.json", "--out", scratch / "out"]
+        words = [*_RAINBAND, "train", scratch / "spec.json", "--out", scratch / "out"]
         address = ["--address", self.address] if self.address else []
         return [*self.prefix, *map(str, words), *address]
 
@@ -86,10 +88,10 @@ class Cluster:
 
 
 @contextmanager
-def one_host() -> Iterator[Cluster]:
-    """The cluster that `rainband train --workers 2` would start for itself."""
-    with rainband.LocalCluster(workers=2, servers=1) as cluster:
-        yield Cluster(cluster.address, cluster.token)
+def one_host(workers: int = 2, gpus_per_worker: int | None = None) -> Iterator[Cluster]:
+    """The cluster that `rainband train --workers N` would start for itself."""
+    with rainband.LocalCluster(workers, servers=1, gpus_per_worker=gpus_per_worker) as cluster:
+        yield Cluster(cluster.address, cluster.token, workers=workers)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from functools import partial
 import torch
 
 from rainband.tensors.codecs import Bf16, Int8
+from rainband_worker.device.device import Gpu
 from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
@@ -39,7 +40,8 @@ def cases(count: int, device: str) -> list[Case]:
     bf16, int8 = Bf16(), Int8()
     halves, levels, level = bf16.encode(x), int8.encode(x), 1 + 4 / 256
     elastic, momentum = Change(centre, 0.25, moves=True), Momentum(velocity, centre, 0.9, 0.0)
-    buckets = list(zip(x.split(1 << 19), residual.split(1 << 19), strict=True))
+    size = Gpu.bucket_bytes // x.element_size()
+    buckets = list(zip(x.split(size), residual.split(size), strict=True))
 
     def in_buckets(kernels: Kernels) -> object:
         return [kernels.encode(int8, *bucket) for bucket in buckets]
@@ -54,11 +56,11 @@ def cases(count: int, device: str) -> list[Case]:
         Case("bf16 with feedback", 14, lambda k: k.encode(bf16, x, residual)),
         Case("int8 with feedback", 12 + level, lambda k: k.encode(int8, x, residual), 2),
         Case(
-            "int8 with feedback, a launch for each 2 MiB as in a push",
+            f"int8 with feedback, a launch for each {Gpu.bucket_bytes >> 20} MiB as in a push",
             12 + level,
             in_buckets,
-            of_copy=0,
-            compiles=False,  # unrolled over 191 buckets, that takes minutes
+            of_copy=0.5,
+            compiles=False,  # it would fuse the buckets, which a push cannot
         ),
         Case("decoding bf16", 10, lambda k: k.decoders[bf16.id].decode(halves, out, True)),
         Case("decoding int8", 8 + level, lambda k: k.decoders[int8.id].decode(levels, out, True)),

@@ -13,7 +13,9 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -29,7 +31,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rainband.node.machine import ask_for_huge_pages, keep_freed_memory
 
-ONE_HOST_WORKERS = 2
 _MOST_SECONDS = 900
 Step = Callable[[list[torch.Tensor]], None]
 
@@ -40,18 +41,19 @@ _CONTEXT.set_forkserver_preload(["peers", "torch._dynamo"])
 @dataclass(frozen=True)
 class Job:
     peer: str
-    """`limit`, `ddp`, `ddp-fp16`, `averager` or `rpc`."""
+    """`limit`, `ddp`, `ddp-fp16`, `averager` or `rpc`; `torchft_peer` runs `torchft`."""
     params: dict
     steps: int
     warmup: int
     hosts: tuple[Host, ...] = ()
-    """One for each worker. With none, all are on this one."""
+    """One for each worker. With none, there are `local_workers` on this one."""
+    local_workers: int = 2
     to_accuracy: bool = False
     """Follow a cosine schedule, and report the test accuracy in place of the speed."""
 
     @property
     def workers(self) -> int:
-        return len(self.hosts) or ONE_HOST_WORKERS
+        return len(self.hosts) or self.local_workers
 
     def speed(self, finished: Iterable[float]) -> float:
         """Samples a second after the warm-up, from the moment at which each batch was done."""
@@ -90,7 +92,9 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = (
         "eth0" if job.hosts else "lo"
     )
-    model, optimizer = _prepare(job.params)
+    if on_gpu := job.params.get("gpu"):
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    model, optimizer = prepare(job.params)
     rendezvous = f"file://{Path(job.params['scratch']) / 'rendezvous'}"
     if job.peer == "rpc":
         _Server.instance = _Server(model, optimizer)
@@ -103,7 +107,7 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
     if rank < job.workers:
         step, finished = _make_step(job, model, optimizer), []
         start.wait()
-        for batch in _batches(job, rank):
+        for batch in batches(job, rank):
             if job.peer == "rpc":  # no barrier, so a fast worker takes more of the batches
                 with taken.get_lock():
                     number, taken.value = taken.value // job.workers, taken.value + 1
@@ -115,6 +119,8 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
                 factor = (1 + math.cos(math.pi * number / job.steps)) / 2
                 optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
             step(batch)
+            if on_gpu and number + 1 in (job.warmup, job.steps):  # in between, it may run ahead
+                torch.cuda.synchronize()
             finished.append(time.monotonic())
         results.put(workload.accuracy(model, job.params) if job.to_accuracy else finished)
     if job.peer == "rpc":
@@ -124,17 +130,17 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
         os._exit(0)  # gloo's own shutdown sometimes hangs
 
 
-def _prepare(params: dict) -> tuple[nn.Module, torch.optim.Optimizer]:
+def prepare(params: dict) -> tuple[nn.Module, torch.optim.Optimizer]:
     keep_freed_memory()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    model = workload.build_model(params)
+    model = workload.build_model(params).to("cuda" if params.get("gpu") else "cpu")
     recipe = workload.recipe(params)
     kind = getattr(torch.optim, recipe.optimizer)
     return model, kind(model.parameters(), **recipe.settings, fused=True)
 
 
-def _batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
+def batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
     tensors = workload.train_data(job.params).tensors
     generator = torch.Generator().manual_seed(0)
     while True:
@@ -146,6 +152,8 @@ def _batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
 def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     parameters, network = list(model.parameters()), model
     clip_norm = workload.recipe(job.params).clip_norm
+    bf16 = partial(torch.autocast, "cuda", torch.bfloat16)
+    precision = bf16 if job.params.get("gpu") else nullcontext
     averager = PeriodicModelAverager(period=8) if job.peer == "averager" else None
     if job.peer.startswith("ddp"):
         network = DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -153,7 +161,11 @@ def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> 
             network.register_comm_hook(None, fp16_compress_hook)
 
     def step(batch: list[torch.Tensor]) -> None:
-        workload.compute_loss(network, batch, job.params).backward()
+        if job.params.get("gpu"):
+            batch = [tensor.pin_memory().cuda(non_blocking=True) for tensor in batch]
+        with precision():
+            loss = workload.compute_loss(network, batch, job.params)
+        loss.backward()
         if clip_norm:
             nn.utils.clip_grad_norm_(parameters, clip_norm, foreach=True)
         if job.peer == "rpc":
@@ -191,7 +203,7 @@ def _push_and_pull(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
 if __name__ == "__main__":
     first_steps = Job("ddp", json.loads(sys.argv[1]), steps=2, warmup=0)
     dist.init_process_group("gloo")
-    take_step = _make_step(first_steps, *_prepare(first_steps.params))
-    for first in islice(_batches(first_steps, dist.get_rank()), first_steps.steps):
+    take_step = _make_step(first_steps, *prepare(first_steps.params))
+    for first in islice(batches(first_steps, dist.get_rank()), first_steps.steps):
         take_step(first)
     dist.destroy_process_group()

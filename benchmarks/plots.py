@@ -1,8 +1,14 @@
-"""Draws the speed benchmark's ratios."""
+"""The speed benchmarks' ratios, as rows of a table and as a picture."""
 
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+
+HEADER = (
+    "| scene | contestant | samples/s | against | samples/s | ratio | range | target |\n"
+    + "| --- " * 8
+    + "|"
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,21 @@ class Bar:
     target: float | None
     is_peer: bool
 
+    @classmethod
+    def compare(
+        cls,
+        label: str,
+        peer: str,
+        ours: list[float],
+        theirs: list[float],
+        target: float | None,
+        is_peer: bool = False,
+    ) -> "Bar":
+        """From each side's speed in each repeat."""
+        ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
+        rates = statistics.median(ours), statistics.median(theirs)
+        return cls(label, peer, ratios, rates, target, is_peer)
+
     @property
     def median(self) -> float:
         return statistics.median(self.ratios)
@@ -21,6 +42,13 @@ class Bar:
     @property
     def is_met(self) -> bool:
         return self.median >= (self.target or 0)
+
+    def row(self, scene: str) -> str:
+        target = f"{self.target}{'' if self.is_met else ', **missed**'}" if self.target else ""
+        return (
+            f"| {scene} | {self.label} | {self.rates[0]:,.0f} | {self.peer} | {self.rates[1]:,.0f} "
+            f"| {self.median:.2f} | {min(self.ratios):.2f}–{max(self.ratios):.2f} | {target} |"
+        )
 
 
 def draw(scenes: dict[str, list[Bar]], path: Path) -> None:

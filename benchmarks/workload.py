@@ -1,7 +1,7 @@
 """The models, data and recipe of the speed benchmarks: a model file, which the peers import too.
 
 S is an MLP of 0.9 MB, C is two convolutions and two dense layers, M is an MLP of 7.4 MB, L is an
-MLP of 40 MB, and XL is L made ten times as large by more layers.
+MLP of 40 MB, and XL is L made ten times as large by more layers. `shapes.py` has those for a GPU.
 """
 
 import os
@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from shapes import SHAPES
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -35,13 +36,21 @@ class Recipe(NamedTuple):
 
 SGD = Recipe(64, "SGD", {"lr": 0.05, "momentum": 0.9})
 ADAMW = Recipe(8, "AdamW", {"lr": 0.001}, clip_norm=1.0)
+RECIPES = {
+    "M": ADAMW,
+    "ResNet-50": SGD._replace(batch_size=256),
+    "GPT-2": ADAMW._replace(batch_size=16),
+}
 
 
 def recipe(params: dict) -> Recipe:
-    return ADAMW if params["model"] == "M" else SGD
+    own = RECIPES.get(params["model"], SGD)
+    return own._replace(batch_size=4) if params.get("small") else own
 
 
 def build_model(params: dict) -> nn.Module:
+    if shape := SHAPES.get(params["model"]):
+        return shape(params["small"])
     if params["model"] == "C":
         return nn.Sequential(
             *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
@@ -56,6 +65,8 @@ def build_model(params: dict) -> nn.Module:
 
 
 def train_data(params: dict) -> TensorDataset:
+    if shape := SHAPES.get(params["model"]):
+        return shape.data(params["small"])
     return split(params, "train")
 
 
@@ -72,7 +83,7 @@ def compute_loss(model: nn.Module, batch: list[torch.Tensor], params: dict) -> t
     if "stamp" in params:
         with Path(params["stamp"]).open("a") as file:
             print(time.time(), file=file)
-    return F.cross_entropy(model(batch[0]), batch[1])
+    return F.cross_entropy(model(batch[0]), batch[1].flatten())
 
 
 def accuracy(model: nn.Module, params: dict) -> float:
