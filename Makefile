@@ -10,6 +10,10 @@ PROTOC_PACKAGES := grpcio-tools==1.71.0 mypy-protobuf==5.1.0 protobuf==7.37.1
 PROTOS          := $(wildcard protos/rainband/v1/*.proto)
 STUBS           := src/rainband/v1
 
+# A peer in the benchmarks, which leave it out if this is missing.
+export TORCHFT_VENV ?= .venv-torchft
+SITE_PACKAGES       := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
 # A machine with a GPU usually has its own PyTorch, which these targets leave as it is.
 FROM_SOURCE = PYTHONPATH="$$(printf '%s:' "$$PWD"/src "$$PWD"/services/*)$$PYTHONPATH"
 REQUIRE_GPU = $(PYTHON) -c 'import torch, sys; sys.exit(not torch.cuda.is_available())' 2>/dev/null \
@@ -44,7 +48,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .PHONY: help install demo test test-long test-slow test-grpc test-kernels test-gpu test-protocol \
 	test-deploy test-console screenshots chaos soak lint format protos check-protos bench \
 	bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
-	bench-listings bench-sweep bench-gpu
+	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -128,6 +132,11 @@ check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
 bench: $(DEV_INSTALLED) ## Measure throughput beside DDP and other peers, and draw docs/speed.svg
 	$(BIN)/python benchmarks/speed.py $(or $(ARGS),--plots docs)
 
+bench-recovery: $(INSTALLED) ## Time the pause after a worker or a server is killed, beside torchft; needs root
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
+
+bench-torchft-env: $(TORCHFT_VENV)/.installed ## Install torchft, as a peer for bench and bench-recovery
+
 bench-scaling: $(INSTALLED) ## Measure start-up, a model ten times as large, and 256 workers
 	$(BIN)/python benchmarks/scaling.py $(ARGS)
 
@@ -163,6 +172,13 @@ $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
 $(DEV_INSTALLED): $(INSTALLED)
 	$(PIP_INSTALL) -e '.[dev]'
 	@$(COMPILE)
+	@touch $@
+
+# It borrows the main environment's packages, so that every contestant has the same torch.
+$(TORCHFT_VENV)/.installed: constraints-torchft.txt | $(INSTALLED)
+	$(BIN)/python -m venv --clear $(TORCHFT_VENV)
+	$(TORCHFT_VENV)/bin/python -m pip install --disable-pip-version-check -q --no-deps -r $<
+	$(BIN)/python $(SITE_PACKAGES) > "$$($(TORCHFT_VENV)/bin/python $(SITE_PACKAGES))/main.pth"
 	@touch $@
 
 # --no-deps: mypy-protobuf needs a newer protobuf than grpcio-tools allows, and the compiler in

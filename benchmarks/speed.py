@@ -7,7 +7,6 @@ repeat, and the tables give medians and ranges. The exit status is 1 if a target
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
@@ -20,12 +19,14 @@ import layouts
 import links
 import peers
 import plots
+import torchft_peer
 import workload
 
 PEERS = {
     "limit": "no communication",
     "ddp": "DDP",
     "ddp-fp16": "DDP, fp16 hook",
+    "torchft": "torchft",
     "rpc": "torch RPC server",
     "averager": "PeriodicModelAverager",
 }
@@ -103,6 +104,7 @@ SCENES = {
             ("synchronous, bf16", "ddp-fp16", 1.25),
             ("synchronous, int8", "ddp-fp16", 2.0),
             ("optimizer on servers", "ddp", None),
+            ("torchft", "ddp", None),
         ],
         layout=layouts.FOUR_APART,
         repeats=3,
@@ -122,6 +124,9 @@ def play(scene: Scene, only: list[str], data: str) -> dict[str, list[float]]:
     """Each contestant's samples a second, by repeat."""
     contests = [contest for contest in scene.contests if not only or contest[0] in only]
     names = list(dict.fromkeys(name for contest in contests for name in contest[:2]))
+    if "torchft" in names and not torchft_peer.available():
+        print(torchft_peer.MISSING, file=sys.stderr)
+        names.remove("torchft")
     if not names:
         return {}
     params: dict = {"model": scene.model, "data": data}
@@ -136,9 +141,10 @@ def play(scene: Scene, only: list[str], data: str) -> dict[str, list[float]]:
         def measure(name: str) -> float:
             with tempfile.TemporaryDirectory() as scratch:
                 own = params | {"scratch": scratch}
-                if name in PEERS:
-                    return peers.run(peers.Job(name, own, scene.steps, scene.warmup, hosts))
-                return cluster.speed(own, scene.steps, scene.warmup, SPECS[name])
+                if name in SPECS:
+                    return cluster.speed(own, scene.steps, scene.warmup, SPECS[name])
+                job = peers.Job(name, own, scene.steps, scene.warmup, hosts)
+                return torchft_peer.run(job, places) if name == "torchft" else peers.run(job)
 
         def step_seconds(peer: str, tries: int) -> float:
             """The best, since a slow one would lengthen the delay and flatter us."""
@@ -163,12 +169,8 @@ def compare(scene: Scene, speeds: dict[str, list[float]]) -> list[plots.Bar]:
     bars = []
     for name, peer, target in scene.contests:
         if name in speeds and peer in speeds:
-            ratios = [
-                ours / theirs for ours, theirs in zip(speeds[name], speeds[peer], strict=True)
-            ]
-            rates = statistics.median(speeds[name]), statistics.median(speeds[peer])
-            label = PEERS.get(name, name)
-            bars.append(plots.Bar(label, PEERS[peer], ratios, rates, target, name in PEERS))
+            sides = PEERS.get(name, name), PEERS[peer], speeds[name], speeds[peer]
+            bars.append(plots.Bar.compare(*sides, target, is_peer=name in PEERS))
     return bars
 
 
@@ -196,15 +198,10 @@ def main() -> int:
             else:
                 results[scene.title] = compare(scene, play(scene, args.only, data))
 
-    print("| scene | contestant | samples/s | against | samples/s | ratio | range | target |")
-    print("| --- " * 8 + "|")
+    print(plots.HEADER)
     for title, bars in results.items():
         for bar in bars:
-            target = f"{bar.target}{'' if bar.is_met else ', **missed**'}" if bar.target else ""
-            print(
-                f"| {title} | {bar.label} | {bar.rates[0]:,.0f} | {bar.peer} | {bar.rates[1]:,.0f} "
-                f"| {bar.median:.2f} | {min(bar.ratios):.2f}–{max(bar.ratios):.2f} | {target} |"
-            )
+            print(bar.row(title))
     if args.plots:
         plots.draw(results, args.plots / "speed.svg")
     return 0 if all(bar.is_met for bars in results.values() for bar in bars) else 1
