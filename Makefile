@@ -28,7 +28,7 @@ DEPLOY_PROGRAMS := ip tc nft nsenter curl dockerd docker docker-compose debootst
 	etcd kube-apiserver kube-controller-manager kubectl helm munged slurmctld slurmd sbatch
 
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
-	synchronous downpour elastic averaging evaluation schedules sparse)
+	synchronous downpour elastic averaging evaluation schedules sparse steps)
 
 # The demo and the tests need only the first.
 INSTALLED        := $(VENV)/.installed

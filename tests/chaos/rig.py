@@ -17,7 +17,13 @@ EXTRA_SPEC = {"transport": TRANSPORT}
 """Keys for every run of the fault tests, the chaos script and the soak script."""
 
 MODELS = Path(__file__).parents[1] / "support" / "models"
-MODES = ("synchronous", "downpour", "elastic", "averaging")
+MODES = {
+    "synchronous": {"type": "synchronous", "optimizer_on": "servers"},
+    "summing": {"type": "synchronous", "optimizer_on": "workers"},
+    "downpour": {"type": "downpour", "damping": "none"},
+    "elastic": {"type": "elastic"},
+    "averaging": {"type": "averaging"},
+}
 WORKERS = ("worker-0", "worker-1", "worker-2")
 SERVERS = ("server-0", "server-1", "server-2")
 SHARDS = len(SERVERS) - 1
@@ -197,10 +203,9 @@ class CountingTrial(Trial):
     """In the gradient modes the rate undoes the mean, so each weight ends as its sample's count."""
 
     def __init__(self, rig, folder, mode, batches, *, batch_size=4, **spec):
-        self.mode = mode
-        rate = batch_size * (len(WORKERS) if mode == "synchronous" else 1)
+        self.mode, spec["mode"] = MODES[mode]["type"], MODES[mode]
+        rate = batch_size * (len(WORKERS) if self.mode == "synchronous" else 1)
         spec["solver"] = {"type": "sgd", "lr": rate}
-        spec["mode"] = {"type": mode} | ({"damping": "none"} if mode == "downpour" else {})
         super().__init__(rig, folder, "counting.py", batches, batch_size=batch_size, **spec)
 
     def miscounted(self):

@@ -22,7 +22,7 @@ def spec(mode, steps):
     return rainband.RunSpec(
         model=MODELS / "evaluated.py",
         params={"samples": 1200, "eval_samples": 40},
-        mode=mode,
+        mode=MODES[mode],
         workers=len(WORKERS),
         shards=SHARDS,
         batch_size=4,

@@ -7,13 +7,14 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import rainband
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.operate.assignments import assignments
 from tests.support.by_hand import Services, succeeds
-from tests.support.commands import run_train, write_model
+from tests.support.commands import run_train, train_command, write_model
 
 
 def incidents(run):
@@ -142,6 +143,32 @@ def test_a_server_on_a_wildcard_advertises_its_address_towards_the_coordinator(t
         assert address.startswith("198.51.100.1:")
         answer = subprocess.check_output([*inside, sys.executable, "-c", CHECK_HEALTH, address])
         assert b"SERVING" in answer
+
+
+@pytest.mark.long
+def test_paced_streams_carry_the_same_numbers_as_loopback(train, tmp_path):
+    """Only a stream that leaves loopback is cut into small chunks that wait for receipts."""
+    if not succeeds(*ISOLATED, "true"):
+        pytest.skip("a network namespace needs root, unshare and ip")
+    changes = "def build_model(): return nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600))"
+    model_file = write_model(tmp_path, changes)
+    with Services(tmp_path) as services:
+        coordinator = services.coordinator("--insecure", listen="198.51.100.1:0", under=ISOLATED)
+        flags = "--coordinator", coordinator.address
+        inside = "nsenter", f"--net=/proc/{coordinator.process.pid}/ns/net"
+        for _ in range(2):
+            services.start("ps", *flags, "--listen", "198.51.100.1:0", "--insecure", under=inside)
+            services.start("worker", *flags, under=inside)
+        for side in ("servers", "workers"):
+            keys = {"workers": 2, "shards": 2, "batch_size": 8, "transport": "grpc"}
+            keys |= {"solver": {"type": "sgd", "lr": 0.1}}
+            keys |= {"mode": {"type": "synchronous", "optimizer_on": side}}
+            spec, out = tmp_path / f"{side}.yaml", tmp_path / side
+            spec.write_text(rainband.RunSpec(model=model_file, **keys).to_yaml())
+            command = train_command(spec, "--address", coordinator.address, "--out", out)
+            subprocess.run([*inside, *command], check=True, timeout=110)
+            expected = train(model_file, **keys).state_dict()
+            torch.testing.assert_close(load_file(out / "model.safetensors"), expected)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ import rainband
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
-MODES = ["synchronous", "downpour", "elastic", "averaging"]
+SIDES = [{"type": "synchronous", "optimizer_on": side} for side in ("servers", "workers")]
+MODES = [*SIDES, "downpour", "elastic", "averaging"]
 MODEL = """
 import sys
 
@@ -54,7 +55,7 @@ def train_on(tmp_path):
     return train_on
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize(
     "way",
     [{}, {"transport": "grpc"}, {"compression": "bf16"}, {"compression": "int8"}],

@@ -122,6 +122,22 @@ def test_a_chain_of_int8_pulls_follows_the_weights_without_drifting():
     assert torch.equal(latecomer.raw, follower.raw)
 
 
+@pytest.mark.parametrize("codec", [None, *CODECS], ids=lambda codec: type(codec).__name__)
+@pytest.mark.parametrize("most", [1024, 32 << 10])
+def test_a_bucket_that_is_cut_into_chunks_arrives_as_the_whole_one_does(codec, most):
+    span = Layout([TensorSpec(name="weight", dtype="F32", shape=[70_001])]).whole
+    sent, whole, cut = Flat(span), Flat(span), Flat(span)
+    sent.pieces[0].normal_()
+    [bucket] = chunks.buckets(span, codec)
+    data = bytes_of(codec.encode(bucket.values(sent.raw))) if codec else sent.memory
+    chunks.unpack(bucket.describe("gradient"), data, whole)
+    for chunk, piece in bucket.chunks("gradient", data, most):
+        assert len(piece) <= 1.02 * most or isinstance(codec, TopK)
+        chunks.unpack(chunk, piece, cut)
+    assert whole.pieces[0].any()
+    assert torch.equal(cut.raw, whole.raw)
+
+
 @pytest.mark.parametrize(
     ("chunk", "data", "complaint"),
     [

@@ -4,6 +4,7 @@
 - `gate` holds a number. A trainer waits before any batch from that one on, and shows it with a
   file `PID.held-NUMBER`. `PID.pass` lets that one trainer through.
 - `params.pace` is the seconds that a batch takes, until there is a file `hurry`.
+- While there is a file `hold-saves`, a trainer that saves `Saves` waits, shown by `PID.saving`.
 - Batch `params.crash_at` raises: only the first time, unless `params.crash_always`.
 """
 
@@ -11,6 +12,22 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+
+
+class Saves:
+    def __init__(self, params):
+        self.folder = Path(params["folder"])
+        self.has_begun = False
+
+    def state_dict(self):
+        while (self.folder / "hold-saves").exists() and self.has_begun:
+            (self.folder / f"{os.getpid()}.saving").touch()
+            time.sleep(0.01)
+        self.has_begun = True  # `run.keep` tries it once
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 def visit(samples, params):

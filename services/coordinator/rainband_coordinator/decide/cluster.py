@@ -17,6 +17,8 @@ SILENCE_SECONDS = 6.0
 """A node that is frozen or cut off is taken for dead after this."""
 RECONNECT_SECONDS = 1.5
 """A stream that breaks most likely means a death, so the wait is shorter."""
+_SUMMING_RECONNECT_SECONDS = 0.25
+"""For a server that only sums. Giving up on it too soon costs no more than the step in hand."""
 RESTART_SECONDS = 10.0
 """How long a restarted coordinator waits for the nodes that it had."""
 _STALL_SECONDS = 1.0
@@ -86,7 +88,11 @@ class Cluster:
 
     def detach(self, node: Node, now: float) -> None:
         node.connected = False
-        node.deadline = min(node.deadline, now + (0 if node.leaving else RECONNECT_SECONDS))
+        only_sums = [run.spec.mode.workers_step for run in self.work()[node.id]]
+        grace = RECONNECT_SECONDS
+        if not node.is_worker and only_sums and all(only_sums):
+            grace = _SUMMING_RECONNECT_SECONDS
+        node.deadline = min(node.deadline, now + (0 if node.leaving else grace))
 
     def expire(self, now: float) -> bool:
         """To be called a few times a second. True if a node was lost."""

@@ -139,7 +139,7 @@ class TrainingRun:
     def log(self, **values: SupportsFloat) -> None:
         self._driver.note({name: _number(name, value) for name, value in values.items()})
 
-    def learn(self, loss: Tensor, weight: SupportsFloat | None) -> None:
+    def learn(self, loss: Tensor, weight: SupportsFloat | None = None) -> None:
         """As `loss.backward()` and then `step`, but the push can start during the former."""
         if self._open and not is_zero(total := weight_of(weight, self._open[1])):
             if self._whole and not self._reads_gradients:
