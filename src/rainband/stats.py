@@ -29,6 +29,16 @@ class WorkerStats:
     def total_seconds(self) -> float:
         return sum(map(self.seconds, ACTIVITIES))
 
+    @property
+    def link_rate(self) -> float | None:
+        """Bits a second while a push was on its way; None if none crossed a network."""
+        return 8 * self.sent_bytes / self.sending_seconds if self.sending_seconds else None
+
+    @property
+    def link_busy(self) -> float:
+        """The share of its time in which a push was on its way, whatever else it was doing."""
+        return self.sending_seconds / (max(self.total_seconds, self.sending_seconds) or 1)
+
 
 @dataclass(frozen=True)
 class ServerStats:

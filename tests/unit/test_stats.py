@@ -1,6 +1,11 @@
+import json
+import re
+
 import pytest
 
 from rainband import RunSpec
+from rainband.cli import flags
+from rainband.cli.stats import stats as show_stats
 from rainband.stats import RunStats, ServerStats, WorkerStats, bottleneck
 
 
@@ -23,3 +28,30 @@ def test_the_bottleneck_names_the_setting_that_relieves_it(seconds, server, spec
     )
     stats = RunStats((worker, worker), (ServerStats("s", **server),))
     assert expected in bottleneck(stats, RunSpec(model="model.py", **spec).to_dict())
+
+
+def test_the_command_shows_each_links_rate_and_how_busy_it_was(tmp_path, capsys):
+    workers = [
+        {"name": "far", "compute_seconds": 8, "sent_bytes": 25_000_000, "sending_seconds": 2},
+        {"name": "stored before links were timed", "compute_seconds": 8},
+    ]
+    servers = [{"name": "server", "bytes_in": 25_000_000, "receiving_seconds": 1.5}]
+    stats = {"workers": workers, "servers": servers, "mean_staleness": 0, "max_staleness": 0}
+    summary = {"stats": stats, "spec": RunSpec(model="model.py").to_dict()}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+
+    show_stats(str(tmp_path), cluster=flags.Cluster())
+
+    rows = [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+    assert [row[-2:] for row in rows[:3]] == [
+        ["link rate", "link busy"],
+        ["100.0 Mbit/s", "25%"],
+        ["-", "-"],
+    ]
+    server = dict(zip(rows[4], rows[5], strict=True))
+    assert (server["receiving"], server["received"]) == ("1.5 s", "25.0 MB")
+
+
+@pytest.mark.parametrize(("total", "sending", "busy"), [(0, 0, 0), (4, 1, 0.25), (1, 2, 1)])
+def test_a_link_is_busy_for_at_most_all_of_the_time(total, sending, busy):
+    assert WorkerStats("w", compute_seconds=total, sending_seconds=sending).link_busy == busy

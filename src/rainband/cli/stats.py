@@ -12,7 +12,7 @@ import typer
 from rainband.calls.out_folder import SUMMARY
 from rainband.cli import flags, output
 from rainband.errors import StateError
-from rainband.stats import ACTIVITIES, RunStats, bottleneck
+from rainband.stats import ACTIVITIES, RunStats, WorkerStats, bottleneck
 from rainband.text import printable, table
 
 
@@ -41,20 +41,27 @@ def stats(
             f"{w.seconds(a):.1f} s ({w.seconds(a) / (w.total_seconds or 1):.0%})"
             for a in ACTIVITIES
         ]
+        + _link(w)
         for w in found.workers
     ]
     servers = [
         [
             s.name,
-            f"{s.applying_seconds:.1f} s",
+            *(f"{seconds:.1f} s" for seconds in (s.applying_seconds, s.receiving_seconds)),
             *(f"{b / 1e6:,.1f} MB" for b in (s.bytes_in, s.bytes_out)),
         ]
         for s in found.servers
     ]
-    print(table(["worker", "batches", *ACTIVITIES], workers), end="\n\n")
-    print(table(["server", "applying", "received", "sent"], servers), end="\n\n")
+    print(table(["worker", "batches", *ACTIVITIES, "link rate", "link busy"], workers), end="\n\n")
+    print(table(["server", "applying", "receiving", "received", "sent"], servers), end="\n\n")
     print(f"staleness in updates: mean {found.mean_staleness:.2f}, most {found.max_staleness}")
     print(printable(advice))
+
+
+def _link(worker: WorkerStats) -> list[str]:
+    if worker.link_rate is None:
+        return ["-", "-"]
+    return [f"{worker.link_rate / 1e6:,.1f} Mbit/s", f"{worker.link_busy:.0%}"]
 
 
 def _find(run: str, cluster: flags.Cluster) -> tuple[RunStats | None, Mapping[str, Any]]:
