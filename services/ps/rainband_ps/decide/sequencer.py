@@ -148,6 +148,8 @@ class Sequencer:
         return verdict
 
     def score(self, session: int, scores: Sequence[Score]) -> None:
+        if self._phase is Phase.ENDED:  # a worker may yet be saving the position as it was then
+            return
         for score in scores:
             self._evaluations.score(session, score)
         if scores:
