@@ -126,6 +126,8 @@ class Cluster:
                 return
             if run.intent or not run.reason:  # a lack of workers is better explained from here
                 run.reason = self._shard_reason(life)
+        elif run.intent and not (life.workers_hold_state and self._may_find_servers(run)):
+            life.halt_unsaved()
         elif run.origin is None:
             run.reason = run.reason or "waiting for a worker to build the model and open the data"
         elif run.restore is None or now < life.shard_strikes.not_before:
@@ -146,6 +148,10 @@ class Cluster:
         assert run.origin is not None
         hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
         return choose_servers(run.spec, run.origin, self.servers, self._load(), hosts)
+
+    def _may_find_servers(self, run: Run) -> bool:
+        is_any_away = any(not (node.is_worker or node.connected) for node in self.nodes.values())
+        return is_any_away or not isinstance(self._choose_servers(run), Refusal)
 
     def _could_spread(self, life: Lifecycle, now: float) -> bool:
         """Onto more servers, which costs only the step in hand where the workers keep the state."""

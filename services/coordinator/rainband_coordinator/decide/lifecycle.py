@@ -192,8 +192,18 @@ class Lifecycle:
         run = self.run
         if run.intent != Intent.STOP:
             run.intent, self.dirty = intent, True
-        if not run.shards:
+        if not (run.shards or self.workers_hold_state):
             self._halted()
+
+    @property
+    def workers_hold_state(self) -> bool:
+        """Between generations: a pause or a stop then takes one more, for them to save it."""
+        run = self.run
+        return run.spec.mode.workers_step and any(seat <= run.last_old_seat for seat in run.seats)
+
+    def halt_unsaved(self) -> None:
+        """There is no server or worker for that generation, and a pause or stop does not wait."""
+        self._halted()
 
     def is_current(self, generation: int) -> bool:
         return bool(self.run.shards) and generation == self.run.generation
@@ -243,19 +253,25 @@ class Lifecycle:
 
     def _roll_back(self, cause: str) -> None:
         outcome = "rolling back to the last checkpoint"
-        if self._workers_go_on:
+        if self.run.spec.mode.workers_step:
             outcome = "the workers hold the model, and will go on with the servers that are up"
         self.tell("notice", f"{cause}; {outcome}")
-        self._halted()
+        self._unplace()
+        if self._workers_go_on or not self.workers_hold_state:
+            self._halted()
+
+    def _unplace(self) -> None:
+        run = self.run
+        run.last_old_seat = run.last_seat
+        run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
 
     def _halted(self) -> None:
         """The generation is over. Unless the workers go on, only what was saved counts."""
         run = self.run
         if run.saved is not None and not self._workers_go_on:
             run.progress = run.saved.progress
-        run.last_old_seat = run.last_seat
+        self._unplace()
         intent, run.intent = run.intent, None
-        run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
         if intent in (Intent.PAUSE, Intent.STOP):
             self._enter(State.PAUSED if intent == Intent.PAUSE else State.STOPPED)
 
