@@ -50,7 +50,8 @@ def make_spec(mode, workers, shards, stops_early):
 
 def real_pacing(plan):
     nothing = Layout([]).whole
-    return make_rule(plan, Blueprint(), Centre(nothing, nothing)).pacing
+    blueprint = Blueprint(train_samples=plan.train_samples)
+    return make_rule(plan, blueprint, Centre(nothing, nothing)).pacing
 
 
 class Hang(Exception):
@@ -60,12 +61,15 @@ class Hang(Exception):
 class World:
     """`ending` is None for a run that goes to its last step, or "stop" or "early_stopping"."""
 
+    worker_kind, server_kind = Worker, Server
+    faults, fault_ticks, stop_ticks = FAULTS, 120, (5, 50)
+
     def __init__(self, seed, mode, ending=None):
         self.random = random.Random(seed)
         self.now = 0.0
         self.ending = ending
         size = self.random.randint(1, 4), self.random.randint(1, 3)
-        self.spec, spec_json = make_spec(mode, *size, ending == "early_stopping")
+        self.spec, spec_json = self._make_spec(mode, *size)
         self.plan = Plan(self.spec, self.random.randint(9, 25), 2 * EVAL_BATCHES)
         self.pacing = real_pacing(self.plan)
         self.poisoned = {self.random.randrange(6 * self.plan.total_batches)}
@@ -82,24 +86,24 @@ class World:
         """For each, the history in the newest checkpoint and the one restored."""
         self.silent_waits = self.most_exchanges = 0
         self._start_coordinator()
-        for kind in [Worker] * self.spec.workers + [Server] * self.spec.shards:
+        for kind in self._first_nodes():
             self._add(kind)
 
     def play(self, faults):
         """Returns the final checkpoint's history and position."""
-        fault_ticks = Counter(self.random.randrange(120) for _ in range(faults))
-        stop_from = self.random.randrange(5, 50) if self.ending == "stop" else None
+        fault_ticks = Counter(self.random.randrange(self.fault_ticks) for _ in range(faults))
+        stop_from = self.random.randrange(*self.stop_ticks) if self.ending == "stop" else None
         for tick in range(3_000):
             self.now += TICK_SECONDS
             for _ in range(fault_ticks[tick]):
-                self._inject(self.random.choice(FAULTS))
+                self._inject(self.random.choice(self.faults))
             if stop_from and tick >= stop_from and self._stop():
                 stop_from = None
             awake = [node for node in self.nodes.values() if node.frozen_until <= self.now]
             if self.coordinator_is_up:
                 self._coordinate(awake)
             if self.run.state in (State.COMPLETED, State.STOPPED):
-                history, _, position = self.checkpoints[self.run.saved.files[0]]
+                history, *_, position = self.checkpoints[self.run.saved.files[0]]
                 return history, position
             assert self.run.state != State.FAILED, self.run.failure
             for node in self.random.choices(awake, k=2 * len(awake)) if awake else ():
@@ -123,6 +127,13 @@ class World:
         fires = self.random.random() < chance
         self.fired[fault] += fires
         return fires
+
+    def remove(self, node):
+        del self.nodes[node.name]
+        if node.is_worker:
+            node.hang_up()
+        if self.cluster and node.name in self.attached:
+            self.cluster.detach(self.attached[node.name], self.now)
 
     def shard_at(self, placement, index):
         server = self.nodes.get(placement.addresses[index])
@@ -155,6 +166,12 @@ class World:
                 saved = Checkpoint(name=name, files=[name], progress=Progress(steps=steps))
                 self.life.checkpointed(saved, commit, point.last, point.complete, point.stopped)
         return True
+
+    def _make_spec(self, mode, workers, shards):
+        return make_spec(mode, workers, shards, self.ending == "early_stopping")
+
+    def _first_nodes(self):
+        return [self.worker_kind] * self.spec.workers + [self.server_kind] * self.spec.shards
 
     def _stop(self):
         """By a person, or by a training loop that leaves early. False if it is too soon."""
@@ -209,22 +226,18 @@ class World:
             if self.random.random() < 0.7:  # so nodes hear of a change at different times
                 node.obey(self.assignments[node.name])
 
-    def _inject(self, fault):
-        node = self.random.choice(list(self.nodes.values()))
+    def _inject(self, fault, node=None):
+        node = node or self.random.choice(list(self.nodes.values()))
         if fault == "kill":
-            fault = f"kill_{type(node).__name__.lower()}"
-            del self.nodes[node.name]
-            if node.is_worker:
-                node.hang_up()
-            if self.cluster and node.name in self.attached:
-                self.cluster.detach(self.attached[node.name], self.now)
+            fault = "kill_worker" if node.is_worker else "kill_server"
+            self.remove(node)
             self._add(type(node))
         elif fault == "freeze":
             node.frozen_until = self.now + self.random.uniform(1, 15)
         elif fault == "hang_up" and node.is_worker:
             node.hang_up()
         elif fault == "join":
-            self._add(self.random.choice([Worker, Server]))
+            self._add(self.random.choice([self.worker_kind, self.server_kind]))
         elif fault == "coordinator":
             self.cluster, self.coordinator_down_until = None, self.now + self.random.uniform(0, 12)
         elif fault == "pause" and self.cluster and self.run.state == State.RUNNING:

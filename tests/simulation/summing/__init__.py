@@ -1,0 +1,1 @@
+"""The simulation with the optimizer on the workers."""

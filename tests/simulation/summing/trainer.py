@@ -1,0 +1,262 @@
+"""`StepDriver` and the loops over it, method for method, without tensors."""
+
+from collections import deque
+from contextlib import contextmanager
+from copy import copy
+
+from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Want, Work
+from rainband_worker.training import step_driver
+from rainband_worker.training.assignment import Dismissed
+from rainband_worker.training.driver import IDLE_SECONDS
+from tests.simulation.nodes import SessionLost
+from tests.simulation.summing.session import Session
+from tests.simulation.summing.state import Gradient, State
+
+FINGERPRINT_STEPS = 3
+
+
+class Trainer:
+    def __init__(self, world, worker, assignment):
+        self.world, self.worker, self.name = world, worker, worker.name
+        self.is_withdrawn = self.leaves_its_loop = False
+        self.reassign(assignment)
+        self.state, self.session = State(), None
+        self.uploads = deque()
+        self.came_at_step = len(world.audit.furthest)
+        self.is_done = self.in_step = self._stopping = self._said_leaving = False
+        self._landed, self._fingerprint = None, ()
+        self._hand_in_tries = step_driver._HAND_IN_TRIES
+        self.leave()
+
+    def reassign(self, assignment):
+        if assignment and not self.is_withdrawn:
+            self.assignment, self.generation = assignment, assignment.placement.generation
+        else:
+            self.is_withdrawn, self.generation = True, 0
+
+    @property
+    def is_leaving(self):
+        return self.is_withdrawn or self.worker.is_leaving or self.assignment.leave
+
+    def train(self):
+        """Ends only by raising `Dismissed`."""
+        while not self.assignment.HasField("blueprint"):
+            if self.assignment.founder:
+                self.world.found()
+            yield from self._wait()
+        yield from self._steps_loop() if self.world.loop_steps else self._built_in_loop()
+        if not self.is_done:
+            yield from self._stop_run()
+        generation = self.generation
+        self.leave()
+        while self.generation == generation:
+            yield from self._wait()
+        raise Dismissed
+
+    def leave(self):
+        if self.session:
+            self.session.close()
+        self.session = self._told = None
+        self._steps, self._results = deque(), []
+        self._take(Work())
+
+    def _built_in_loop(self):
+        while self.in_step or (yield from self._begin_step()):
+            if (batch := (yield from self._batch_of_step())) is None:
+                self._end_step()
+            elif self.leaves_its_loop:
+                return
+            else:
+                yield from self._compute(batch)
+
+    def _steps_loop(self):
+        while (yield from self._begin_step()):
+            while (batch := (yield from self._batch_of_step())) is not None:
+                yield from self._compute(batch)
+            if self.leaves_its_loop:
+                return
+            self._end_step()
+
+    def _begin_step(self):
+        while not self.is_done:
+            with self._surviving():
+                yield from self._join()
+                if (yield from self._has_step()):
+                    self.in_step = True
+                    return True
+        return False
+
+    def _batch_of_step(self):
+        while not (self._lease.load or self.is_done):
+            with self._surviving():
+                yield from self._join()
+                if not (yield from self._has_step()):
+                    continue
+                if not self._steps:
+                    return self._batches.pop(0)
+                if (yield from self._land()):
+                    break
+        return None
+
+    def _end_step(self):
+        landed, self._landed, self.in_step = self._landed, None, False
+        if landed is None:
+            if self.world.loop_steps:
+                self.world.fired["spoiled"] += 1
+                self.state.spoil()
+            return
+        self.state.advance(*landed)
+        self.world.audit.applied(self.state)
+        is_due = self.state.step % FINGERPRINT_STEPS == 0
+        self._fingerprint = (1 + self.state.drift,) if is_due else ()
+        self._ask_for_mean()
+
+    def _compute(self, batch):
+        world, results = self.world, self._results
+        assert self.state.is_resumable, "a batch was computed on half a checkpoint"
+        if not results:
+            self._began = world.now
+        yield from self._sleep(self.worker.batch_seconds)
+        results.append(batch)
+        with self._surviving():
+            if not self._batches or self._must_say_leaving:
+                self._results = []
+                push = Push(
+                    0,
+                    [BatchResult(batch) for batch in results],
+                    diverged=not world.poisoned.isdisjoint(results),
+                    compute_seconds=max(world.now - self._began, 0.1 * len(results)),
+                )
+                yield from self._turn(push, Gradient(tuple(results), self.state.weights, self.name))
+            if self._steps and not world.loop_steps and (yield from self._land()):
+                self._end_step()
+
+    def _stop_run(self):
+        if self._landed:
+            self._end_step()
+        self.in_step, self._stopping = False, True
+        self._results, self._batches = [], []
+        with self._surviving():
+            if self.session and not (self._steps or self._order):
+                yield from self._turn()
+        while (yield from self._begin_step()):
+            if self.world.loop_steps:
+                raise Dismissed
+            yield from self._batch_of_step()
+            self._end_step()
+
+    @property
+    def _must_say_leaving(self):
+        return self.is_leaving and not self._said_leaving
+
+    def _has_step(self):
+        if self._steps:
+            self.state.observe(self._steps[0].position)
+            return True
+        lease = self._lease
+        if self._told:
+            self.state.observe(self._told)
+        if self._order:
+            self._save()
+        if lease.load:
+            yield from self._load(lease.load)
+        elif lease.done and lease.too_late:
+            raise Dismissed
+        elif lease.done:
+            self.is_done = True
+        elif not self._batches or (self._must_say_leaving and not self._results):
+            yield from self._turn()
+        elif lease.snapshot is not None:
+            weights, score = self.state.weights, self.world.score
+            scores = [Score(lease.snapshot, b, score(weights, b)) for b in self._batches]
+            yield from self._turn(scores=scores)
+        else:
+            return True
+        return False
+
+    def _turn(self, push=None, gradient=None, scores=()):
+        self._said_leaving = leaving = self.is_leaving
+        turn = Turn(
+            Want.WORK,
+            push,
+            scores,
+            stop=self._stopping,
+            position=self._position(),
+            in_step=self.in_step and self.world.loop_steps,
+            leaving=leaving,
+            fingerprint=self._fingerprint,
+        )
+        self._fingerprint = ()
+        idle_seconds = step_driver._HAND_IN_SECONDS if leaving else IDLE_SECONDS
+        answer = yield from self.session.turn(turn, gradient, idle_seconds)
+        self._take(answer.work)
+        self._steps, self._told = deque(answer.steps), answer.position
+        self._ask_for_mean()
+
+    def _take(self, work):
+        self._lease, self._batches, self._order = work, list(work.batches), work.save
+
+    def _ask_for_mean(self):
+        if self.session and self._told and self.session.mean_asked is None:
+            self.session.mean_asked = self.state.step
+
+    def _land(self):
+        assert self.session.mean_asked == self.state.step, "another step's mean was asked for"
+        if (mean := (yield from self.session.finish_mean())) is None:
+            self.world.fired["mean_gone"] += 1
+            if self._order:  # shard 0 waits for the checkpoint for as long as the session lasts
+                self.leave()
+            self._steps, self._told = deque(), None
+            self._take(Work())
+            return False
+        self._landed = mean, self._steps.popleft().position
+        return True
+
+    def _position(self):
+        return copy(self.state.position) if self.state.is_sound else None
+
+    def _join(self):
+        if self.session:
+            return
+        if self.is_leaving and self.generation and self._hand_in_tries:
+            self._hand_in_tries -= 1
+        else:
+            yield from self._wait()
+            while not self.generation:
+                yield from self._wait()
+        self.session = Session(self.world, self)
+        yield from self.session.open(self._position(), self.state.steps)
+
+    def _save(self):
+        order, self._order = self._order, None
+        saved = self.state.copy(order.weights_only, self.in_step and self.world.loop_steps)
+        assert saved.position == order.position, "a checkpoint is not of the position ordered"
+        self.uploads.append((self.world.now + self.world.transfer(), self.session, order, saved))
+
+    def _load(self, file):
+        self._take(Work())
+        self._fingerprint = ()
+        yield from self._sleep(self.world.transfer())
+        while not (self.world.coordinator_is_up or self.is_leaving):
+            yield
+        if saved := self.world.download(file):
+            self.state.load(saved)
+        if self.session.mean_asked is not None:
+            self.leave()
+
+    def _wait(self):
+        yield
+        if self.is_leaving:
+            raise Dismissed
+
+    def _sleep(self, seconds):
+        until = self.world.now + seconds
+        while self.world.now < until:
+            yield
+
+    @contextmanager
+    def _surviving(self):
+        try:
+            yield
+        except SessionLost:
+            self.leave()

@@ -1,0 +1,53 @@
+"""A worker's agent, which starts a trainer for each seat, and that trainer's background uploads."""
+
+from rainband_worker.training.assignment import Dismissed
+from tests.simulation.summing.trainer import Trainer
+
+
+class Worker:
+    is_worker = True
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.frozen_until = 0.0
+        self.batch_seconds = world.batch_seconds()
+        self.is_leaving = False
+        self.assignment = self.trainer = None
+        self.ended_seat = 0
+        self.life = self._live()
+
+    def obey(self, response):
+        self.assignment = work = response.work if response.HasField("work") else None
+        if trainer := self.trainer:
+            trainer.reassign(work if work and work.seat == trainer.assignment.seat else None)
+
+    def hang_up(self):
+        if self.trainer and self.trainer.session:
+            self.trainer.session.close()
+
+    def _live(self):
+        while True:
+            yield
+            self.world.report_exit(self.ended_seat)
+            if self.is_leaving:
+                self.world.see_off(self)
+            elif self.assignment and self.assignment.seat != self.ended_seat:
+                yield from self._supervise(Trainer(self.world, self, self.assignment))
+
+    def _supervise(self, trainer):
+        self.trainer = trainer
+        try:
+            for _ in trainer.train():
+                yield
+                if trainer.uploads:
+                    self._upload(*trainer.uploads[0])
+        except Dismissed:
+            trainer.leave()
+        self.trainer, self.ended_seat = None, trainer.assignment.seat
+
+    def _upload(self, due, session, order, saved):
+        world, trainer = self.world, self.trainer
+        if due <= world.now and (world.coordinator_is_up or trainer.is_leaving):
+            trainer.uploads.popleft()
+            if not world.store(session, order, saved):
+                session.close()
