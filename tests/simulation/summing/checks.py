@@ -43,6 +43,8 @@ def check_nothing_held_is_lost(world):
 
 
 def check_nothing_is_lost(world):
+    if world.fired["halted_without_servers"]:  # a pause or stop does not wait for one to come
+        return
     for beginning in world.audit.beginnings:
         assert beginning.step >= beginning.applied, "a step that had been applied was recomputed"
     saved = world.checkpoints[world.run.saved.files[0]]

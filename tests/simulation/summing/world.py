@@ -120,13 +120,12 @@ class SummingWorld(World):
         for node in awake:
             if node.is_leaving and node.name in self.attached:
                 self.attached[node.name].leaving = True
-        generation, was_placed = self.run.generation, bool(self.run.shards)
-        if self.run.state == State.PAUSED:
-            self.fired["paused"] += 1
+        self.fired["paused"] += self.run.state == State.PAUSED
         shards = len(self.run.shards)
         super()._coordinate([node for node in awake if node.name in self.nodes])
-        self.fired["spread"] += was_placed and not self.run.shards and shards < self.spec.shards
-        self.fired["generation"] += self.run.generation - generation
+        self.fired["spread"] += 0 < shards < self.spec.shards and not self.run.shards
+        is_halted = self.run.state in (State.PAUSED, State.STOPPED)
+        self.fired["halted_without_servers"] += is_halted and not self.cluster.servers
 
     def _after(self, seconds, call):
         at = self.now + seconds
