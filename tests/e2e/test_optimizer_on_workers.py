@@ -127,9 +127,7 @@ def compute_loss(model, batch):
 @pytest.mark.parametrize(
     ("compression", "most_bytes"), [("bf16", 0.55), ("int8", 0.3), ("topk", 0.4)]
 )
-def test_a_codec_shrinks_both_directions_and_loses_nothing_for_good(
-    finish, compression, most_bytes
-):
+def test_a_codec_shrinks_both_directions_and_loses_nothing(finish, compression, most_bytes):
     """The gradient is constant, so what error feedback holds back is a few steps' worth at most."""
     code = """
 def build_model():

@@ -1,4 +1,4 @@
-"""`run.steps()` and `run.keep`: a loop that keeps its optimizer equals the same loop run plainly."""
+"""`run.steps()` and `run.keep`: a loop with its own optimizer equals the same loop run plainly."""
 
 import pytest
 import torch

@@ -503,9 +503,12 @@ class Founding(_message.Message):
     SEAT_FIELD_NUMBER: _builtins.int
     BLUEPRINT_FIELD_NUMBER: _builtins.int
     NEEDS_WORKERS_FIELD_NUMBER: _builtins.int
+    CAN_STEP_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     needs_workers: _builtins.str
     """For `optimizer_on: auto`: what in the model file needs the optimizer on the workers."""
+    can_step: _builtins.bool
+    """Without it, `auto` leaves the optimizer on the servers."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint: ...
     def __init__(
@@ -514,10 +517,11 @@ class Founding(_message.Message):
         seat: _builtins.int = ...,
         blueprint: _run_pb2.Blueprint | None = ...,
         needs_workers: _builtins.str = ...,
+        can_step: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "needs_workers", b"needs_workers", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "needs_workers", b"needs_workers", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from rainband.errors import SpecError, StateError
 from rainband.job.plan import Plan
 from rainband.rpc import decode
+from rainband.spec import Synchronous
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -79,12 +80,14 @@ async def _found(
     await folder.in_order(keep)
     _check_wanted(life, header)  # a later founder's files will have replaced these
     summary = plan.describe()
-    if plan.mode.type == "synchronous":
+    if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = coordinator.cluster.workers_of(run), coordinator.cluster.servers
         side, why = choose_side(spec, header.founding.needs_workers, bool(blueprint.tables), *nodes)
         predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
         if predates_the_key and not header.founding.needs_workers:
             side, why = "servers", "an earlier release stored the run"
+        elif spec.mode.optimizer_on == "auto" and not header.founding.can_step:
+            side, why = "servers", "its first worker cannot run one"
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
     life.found(origin, plan.total_steps, spec.to_json())

@@ -150,7 +150,7 @@ class StepDriver(Driver):
         self._push.close()
         self._lease.ClearField("batches")
         with self._surviving():
-            if self._session and not self._steps:
+            if self._session and not (self._steps or self._lease.HasField("save")):
                 self._turn(self._session, pb.Turn())
         while self.begin_step():
             if self.loop_steps:  # there is no loop left to take it; a new trainer will have one
@@ -225,6 +225,8 @@ class StepDriver(Driver):
         with session.stopwatch.timing("network"):
             buffers_share = session.means.finish()
         if buffers_share is None:  # we have fallen too far behind, as the next turn will show
+            if self._lease.HasField("save"):  # shard 0 would wait for it while the session lasts
+                self.leave()
             self._steps.clear()
             self._lease, self._told = pb.Work(), None
             return False

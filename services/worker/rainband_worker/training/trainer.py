@@ -177,6 +177,7 @@ class Trainer:
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=needs,
+            can_step=True,
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
