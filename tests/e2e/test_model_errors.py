@@ -119,13 +119,6 @@ def test_an_exception_too_long_for_grpc_metadata_still_arrives(fail):
         ),
         ("def compute_metrics(model, batch): return 0.5", "returned float; it must return a dict"),
         ("def build_optimizer(model): return 'sgd'", "returned str; it must return an optimizer"),
-        (
-            """
-            def build_scheduler(optimizer):
-                return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
-            """,
-            "ReduceLROnPlateau cannot be used",
-        ),
     ],
 )
 def test_a_broken_contract_is_one_line_that_names_the_file(fail, changes, message):
@@ -135,7 +128,21 @@ def test_a_broken_contract_is_one_line_that_names_the_file(fail, changes, messag
     assert not traceback
 
 
-@pytest.mark.parametrize("mode", ["synchronous", "downpour"])
+ON_SERVERS = {"type": "synchronous", "optimizer_on": "servers"}
+
+
+@pytest.mark.parametrize("mode", [ON_SERVERS, "averaging"], ids=str)
+def test_a_plateau_scheduler_is_refused_unless_every_worker_steps(fail, mode):
+    changes = """
+        def build_scheduler(optimizer):
+            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    """
+    cause, traceback = fail(changes, mode=mode)
+    assert "ReduceLROnPlateau cannot be used" in cause
+    assert not traceback
+
+
+@pytest.mark.parametrize("mode", [ON_SERVERS, "downpour"], ids=str)
 @pytest.mark.parametrize(
     ("name", "changes"), [("SGD", OWN_CLASS), ("Adafactor", NOT_ELEMENT_WISE)], ids=["own", "whole"]
 )

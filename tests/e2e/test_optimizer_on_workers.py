@@ -79,11 +79,11 @@ def build_scheduler(optimizer, total_steps):
     ),
     "a sparse table": (
         """
-class Net(nn.Embedding):
+class Ids(nn.Module):
     def forward(self, inputs):
-        return super().forward((inputs[:, 0] * 3).abs().long())
+        return (inputs[:, 0] * 3).abs().long()
 def build_model():
-    return Net(20, 2, sparse=True)
+    return nn.Sequential(Ids(), nn.Embedding(20, 2, sparse=True))
 """,
         {"solver": {"type": "adam", "lr": 0.05, "eps": 1e-4}},
     ),
@@ -202,6 +202,19 @@ def test_auto_takes_the_workers_for_what_only_they_can_train(finish, tmp_path, r
     torch.testing.assert_close(run.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
 
 
+def test_a_table_that_works_out_its_own_ids_is_refused_where_rows_travel(finish):
+    code = """
+        class Buckets(nn.Embedding):
+            def forward(self, inputs):
+                return super().forward((inputs[:, 0] * 3).abs().long())
+        def build_model():
+            return Buckets(20, 2, sparse=True)
+    """
+    failure = finish(code, "servers", state="failed").info().failure
+    assert "rows of weight other than those that its module was called with" in failure.message
+    finish(code, "workers")
+
+
 def test_auto_takes_the_servers_on_one_host_without_a_gpu(finish):
     run = finish("", max_steps=1)
     assert run.info().spec["mode"]["optimizer_on"] == "servers"
@@ -215,7 +228,10 @@ def test_after_step_is_refused_where_the_servers_step(finish):
 
 def test_after_step_follows_each_batch_of_a_replica(finish):
     keys = {"mode": "averaging", "epochs": 9}
-    weights = finish(NEEDS["has a hook with after_step"], **keys).state_dict()["weight"]
+    code = NEEDS["has a hook with after_step"].replace(
+        "data = model.weight.data.clamp", "data.clamp_"
+    )
+    weights = finish(code, **keys).state_dict()["weight"]
     assert weights.abs().max() == pytest.approx(0.4)
 
 

@@ -19,6 +19,8 @@ def test_it_equals_the_plain_loop(train, recipe):
     expected = train_plainly("recipes.py", params)
     torch.testing.assert_close(run.state_dict(), expected, rtol=0, atol=TOLERANCE)
     assert (run.info().steps, run.info().spec["mode"]["optimizer_on"]) == (20, "workers")
+    rates = {point.values["lr"] for point in run.metrics()}
+    assert recipe != "average" or sorted(rates) == pytest.approx([0.001, 0.01, 0.1])
     assert "because the model file uses run." in next(run.logs()).text
 
 
@@ -84,6 +86,11 @@ def test_leaving_the_loop_stops_the_run_after_that_step(finish, workers):
             "run.keep(extra=torch.optim.SGD([nn.Parameter(torch.ones(1))]))",
             {},
             "extra has a parameter that the run does not train",
+        ),
+        (
+            "run.keep(own=torch.optim.SGD(run.model.parameters()))",
+            {"solver": {"lr": 0.5}},
+            "solver.lr would have no effect, because the loop keeps its own optimizer as own",
         ),
         ("list(run.steps())", {"mode": "downpour"}, "run.steps() needs mode synchronous with"),
     ],

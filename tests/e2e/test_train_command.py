@@ -127,7 +127,9 @@ def test_the_out_folder_and_the_two_streams(remote, tmp_path):
     )
     assert re.search(r"(?m)^\[worker-\d\] imported$", done.stderr)
     assert re.search(r"(?m)^step 20/20, loss ", done.stderr)
-    assert "20 steps of 2 × 8 samples; synchronous\n" in done.stderr
+    assert (
+        "20 steps of 2 × 8 samples; synchronous, with the optimizer on the servers" in done.stderr
+    )
     assert "\x1b" not in done.stderr
 
     out = Path("runs/first")

@@ -198,6 +198,12 @@ class Solver(Section):
         if problems:
             raise messages.refuse(problems)
 
+    def chosen_keys(self) -> list[str]:
+        """Those that shape the spec's own optimizer and its rate, and differ from the defaults."""
+        own, usual = self.with_defaults(), Solver().with_defaults()
+        keys = "type", *_OPTIMIZER_KEYS, "lr_policy", *_POLICY_KEYS, "warmup_steps"
+        return [key for key in keys if getattr(own, key) not in (None, getattr(usual, key))]
+
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "Solver":
         """A copy with the defaults written out, except where the model file decides instead."""
         defaults: dict[str, object] = {}

@@ -50,6 +50,10 @@ class Solver:
     def follows_evaluations(self) -> bool:
         return any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.schedulers)
 
+    @property
+    def chosen_keys(self) -> list[str]:
+        return [] if self.own_optimizer else self._spec.chosen_keys()
+
     def factor(self, step: int) -> float:
         """By which the spec's warm-up and rate policy multiply each group's rate."""
         policy = 1 if self.own_scheduler else self._spec.rate_factor(step, self._plan.total_steps)

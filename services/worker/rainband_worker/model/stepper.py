@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from rainband.errors import ModelError
 from rainband_worker.model.solver import Solver
 
 
@@ -21,6 +22,7 @@ class Stepper:
     def __init__(self, solver: Solver, parameters: Sequence[nn.Parameter]) -> None:
         self._solver, self._parameters = solver, list(parameters)
         self._factor = 1.0
+        self._loops_own: Optimizer | None = None
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
         self.masters: dict[int, Tensor] = {}
         """By parameter: the float32 values behind those that have half precision."""
@@ -39,7 +41,19 @@ class Stepper:
 
     @property
     def rate(self) -> float:
+        if self._loops_own:
+            return float(self._loops_own.param_groups[0].get("lr") or 0)
         return float(self._solver.groups[0].get("lr") or 0) * self._factor
+
+    def give_way(self, name: str, optimizer: Optimizer) -> None:
+        """To one that the loop has made. The spec's has every parameter, so it will lie idle."""
+        if keys := self._solver.chosen_keys:
+            raise ModelError(
+                f"solver.{keys[0]} would have no effect, because the loop keeps its own optimizer "
+                f"as {name}; remove it, or step run.optimizer instead"
+            )
+        if not self._solver.own_optimizer:
+            self._loops_own = self._loops_own or optimizer
 
     def begin(self, step: int) -> None:
         self._factor = self._solver.factor(step)

@@ -3,6 +3,7 @@
 The worker's own table is a cache. Just before a module looks rows up, they are pulled into it.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -34,6 +35,7 @@ class Tables:
         self.look_up: LookUp = lambda *_: None
         self._snapshot: int | None = None
         self._gradients: dict[int, Tensor] = {}
+        self._looked_up: defaultdict[int, list[Tensor]] = defaultdict(list)
         numbers = {id(table): number for number, table in enumerate(tables)}
         for module in model.modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in numbers:
@@ -47,6 +49,7 @@ class Tables:
 
     def collect(self) -> None:
         """Adds a batch's gradients to those of the push."""
+        looked_up, self._looked_up = self._looked_up, defaultdict(list)
         for number, table in enumerate(self.parameters):
             if (grad := table.grad) is not None:
                 if not grad.is_sparse:
@@ -54,6 +57,8 @@ class Tables:
                         f"{self._specs[number].name} has sparse=True, but is also used as a whole, "
                         "which gives it a dense gradient; set sparse=False"
                     )
+                grad = grad.coalesce()
+                self._check_pulled(number, grad.indices()[0].cpu(), looked_up[number])
                 earlier, table.grad = self._gradients.get(number), None
                 self._gradients[number] = (grad if earlier is None else earlier + grad).coalesce()
 
@@ -87,11 +92,21 @@ class Tables:
         ids = torch.arange(self._specs[number].shape[0])
         return all(self._pull(number, some) for some in ids.split(_ROWS_AT_ONCE))
 
+    def _check_pulled(self, number: int, used: Tensor, looked_up: list[Tensor]) -> None:
+        if not torch.isin(used, torch.cat([used[:0], *looked_up])).all():
+            raise ModelError(
+                f"a batch used rows of {self._specs[number].name} other than those that its module "
+                "was called with, so they were out of date; call the module with the ids "
+                "themselves, or set mode.optimizer_on to workers"
+            )
+
     def _before_forward(
         self, number: int, _: nn.Module, args: Any, kwargs: Mapping[str, Any]
     ) -> None:
         ids = args[0] if args else kwargs["input"]
         ids = (ids.values() if ids.is_nested else ids).unique().long().cpu()
+        if self._snapshot is None:
+            self._looked_up[number].append(ids)
         # The module itself reports an id that is out of range.
         self._pull(number, ids[(ids >= 0) & (ids < self._specs[number].shape[0])])
 

@@ -96,6 +96,8 @@ class TrainingRun:
                     f"{name} has a parameter that the run does not train, whose gradient would not "
                     "be averaged; make it part of the model, with requires_grad from the start"
                 )
+            if groups and kept not in self._solver.optimizers:
+                driver.stepper.give_way(name, kept)
             driver.kept.add(name, kept)
 
     def steps(self) -> Iterator["Step"]:

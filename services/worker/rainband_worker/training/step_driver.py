@@ -52,7 +52,7 @@ class StepDriver(Driver):
         files: RunFiles,
     ) -> None:
         super().__init__(settings, feed, replica, batches, evaluator, hooks)
-        self._stepper, self._files, self._uploads = stepper, files, ThreadPoolExecutor(1)
+        self.stepper, self._files, self._uploads = stepper, files, ThreadPoolExecutor(1)
         self._push, self._mean = StepPush(self._plan, replica), StepMean(replica)
         self._state = RunState(self._plan, replica, inventory, self._evaluated)
         self.kept = self._state.kept
@@ -80,7 +80,7 @@ class StepDriver(Driver):
             with self._surviving():
                 if self._has_step(self._session or self._join()):
                     self._in_step, self.step = True, self._state.step
-                    self._stepper.begin(self.step)
+                    self.stepper.begin(self.step)
                     self._seed("before")
                     return True
         return False
@@ -131,7 +131,7 @@ class StepDriver(Driver):
         session = self._session
         assert session is not None
         is_last = not self._lease.batches or self._must_say_leaving
-        self._push.absorb(Result(self._batch, loss, weight, self._stepper.rate), is_last)
+        self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate), is_last)
         with self._surviving():
             if is_last:
                 self._turn(session, pb.Turn(push=self._push.finish(session)))
@@ -232,13 +232,13 @@ class StepDriver(Driver):
             return False
         self._landed = self._steps.popleft()
         self._mean.hand_out(self._landed, buffers_share)
-        self._stepper.prepare()
+        self.stepper.prepare()
         self._seed("after")
         return True
 
     def _apply(self) -> None:
         if self._landed:
-            self._stepper.step(self._landed.has_gradient)
+            self.stepper.step(self._landed.has_gradient)
         self.end_step()
 
     def _seed(self, when: str) -> None:
@@ -247,7 +247,7 @@ class StepDriver(Driver):
 
     def _evaluated(self, metrics: Mapping[str, float], step: int) -> None:
         if not self.loop_steps:
-            self._stepper.evaluated(metrics)
+            self.stepper.evaluated(metrics)
         for hook in self._hooks:
             hook.after_eval(metrics, step)
 
