@@ -30,6 +30,9 @@ DEPLOY_PROGRAMS := ip tc nft nsenter curl dockerd docker docker-compose debootst
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse steps)
 
+# Tests of real processes mostly wait. tests/conftest.py says which of them stay together.
+IN_TWO := -n 2 --dist loadgroup
+
 # The demo and the tests need only the first.
 INSTALLED        := $(VENV)/.installed
 DEV_INSTALLED    := $(VENV)/.installed-dev
@@ -61,10 +64,10 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 		--out "$$(mktemp -d "$(RUNS)/digits-$$(date +%Y%m%d-%H%M%S)-XXX")"
 
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest $(IN_TWO) $(ARGS)
 
 test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest $(IN_TWO) -m long $(ARGS)
 
 test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; downloads distilgpt2
 	$(PIP_INSTALL) -q -e '.[transformers]'
@@ -72,7 +75,7 @@ test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; down
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
-	TEST_TRANSPORT=grpc $(BIN)/pytest -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
+	TEST_TRANSPORT=grpc $(BIN)/pytest $(IN_TWO) -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
 
 test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
