@@ -33,6 +33,12 @@ def test_it_fills_the_link_without_filling_its_queue(megabits, delay):
     assert min(rate / 250, CHUNK_BYTES) <= window.chunk_size <= rate / 100
 
 
+def test_a_stream_that_the_cpu_holds_to_a_third_of_a_gigabit_gets_the_largest_chunks():
+    window = Window()
+    send(window, 45e6, 0.001, seconds=2)
+    assert window.chunk_size == CHUNK_BYTES
+
+
 def test_chunks_shrink_when_the_link_slows_down():
     window = Window()
     send(window, 125e6, 0.001, seconds=2)

@@ -2,7 +2,7 @@
 
 A server can average a range only once every worker's chunk of it is there. Senders that each fill
 the link's queue get ahead of each other by turns, and a large chunk holds back its own answer. So
-each stream sends a hundredth of a second at a time, and only as far ahead as keeps the link full.
+a stream sends about a hundredth of a second at a time, and only as far ahead as fills the link.
 """
 
 import math
@@ -13,6 +13,9 @@ from rainband.rpc.channels import CHUNK_BYTES
 SMALLEST_CHUNK = 32 << 10
 """Below this, the cost of each message outweighs what it gains."""
 _CHUNK_SECONDS = 0.01
+_FAST_RATE = 16e6
+"""Above this, chunks last longer in proportion. What holds such a stream back may be the CPU, and
+then small chunks would lower the rate, and so make themselves smaller still."""
 _SAMPLE_SECONDS = 0.2
 
 
@@ -51,7 +54,8 @@ class Window:
         return size
 
     def _resize(self, rate: float) -> None:
-        wanted = 2 ** int(math.log2(max(rate * _CHUNK_SECONDS, SMALLEST_CHUNK)))
+        seconds = _CHUNK_SECONDS * max(rate / _FAST_RATE, 1)
+        wanted = 2 ** int(math.log2(max(rate * seconds, SMALLEST_CHUNK)))
         self.chunk_size = min(wanted, CHUNK_BYTES)
         # While the limit is what holds the rate down, this doubles it.
         self._limit = max(2 * self.chunk_size, int(2 * rate * self._round_trip))
