@@ -41,6 +41,11 @@ class Address:
             return self.host == "localhost"
 
     @property
+    def is_this_host(self) -> bool:
+        own = (each.address for addresses in psutil.net_if_addrs().values() for each in addresses)
+        return self.is_loopback or self.host in own
+
+    @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 

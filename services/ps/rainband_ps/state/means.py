@@ -147,6 +147,7 @@ class Means:
     ) -> Generator[bytes, None, pb.Reply]:
         """The mean as frames, or written to `target`. `check` raises if the wait is pointless."""
         mean, sent, is_sealed = None, 0, False
+        target = None if self._codec else target
         while not is_sealed:
             with self._changed:
                 if (latest := self._means.get(step)) is None:
@@ -193,15 +194,17 @@ class Means:
             ready &= term.arrived
         if not (ready and mean.terms):
             return
-        mean.values = mean.values or (self._spare.pop() if self._spare else Flat(self._span))
         longest = min((term.chunk_size for term in mean.terms if term.chunk_size), default=0)
         for bucket in self._buckets(ready, max(longest or CHUNK_BYTES, _CELL) // _CELL * _CELL):
-            out = bucket.values(mean.values.raw)
-            _average([(bucket.values(term.values.raw), term.weight) for term in mean.terms], out)
-            data = mean.values.memory[bucket.offset : bucket.offset + bucket.size]
-            if bucket.codec:
+            terms = [(bucket.values(term.values.raw), term.weight) for term in mean.terms]
+            if bucket.codec:  # the mean itself is not kept: encoding makes it the new residual
                 before, after = (bucket.values(each.raw) for each in self._residuals)
-                data = bytes_of(bucket.codec.encode(out, after.copy_(before)))
+                _average(terms, after)
+                data = bytes_of(bucket.codec.encode(before, after))
+            else:
+                mean.values = mean.values or (self._spare or [Flat(self._span)]).pop()
+                _average(terms, bucket.values(mean.values.raw))
+                data = mean.values.memory[bucket.offset : bucket.offset + bucket.size]
             mean.chunks.append((bucket.describe(wire.GRADIENT), data))
         mean.done |= ready
         self._changed.notify_all()

@@ -26,6 +26,7 @@ from rainband_worker.link.results import Number
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
 from rainband_worker.link.uplink import Uplink
+from rainband_worker.link.window import Window
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ class Session:
 
         self._streams = connect()
         self.means = MeanLink(connect() if spec.mode.workers_step else [])
-        self.stopwatch = Stopwatch()
+        self.stopwatch, self._window = Stopwatch(), Window()
         self.uplink = Uplink(self._streams, push_codec(spec), self.stopwatch)
         self._readers = ThreadPoolExecutor(count)
         self._have: list[int | None] = [None] * count
@@ -94,9 +95,10 @@ class Session:
             hello.shard = shard
             stream.send(pb.TrainRequest(hello=hello))
         replies += [stream.read_reply() for _, stream in others]
+        lock = threading.Lock()
         for stream, reply in zip(self._streams, replies, strict=False):
             if reply.gives_receipts:
-                stream.pace(self.stopwatch)
+                stream.pace(self._window, lock)
 
     def close(self) -> None:
         self.is_closed = True
@@ -150,6 +152,8 @@ class Session:
                 turn.fetch.CopyFrom(first)
             if self._collects_stats:
                 turn.stats.CopyFrom(self.stopwatch.read())
+                turn.stats.sent_bytes = self._window.delivered
+                turn.stats.sending_seconds = self._window.busy_seconds
             for step, values in [self._notes.popleft() for _ in range(len(self._notes))]:
                 turn.notes.add(step=step, values={k: float(v) for k, v in values.items()})
             self._streams[0].send(pb.TrainRequest(turn=turn))

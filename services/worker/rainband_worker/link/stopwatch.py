@@ -20,9 +20,6 @@ class Stopwatch:
         self._since = time.perf_counter()
         self._thread = threading.get_ident()
         self.batches = 0
-        self._link = threading.Lock()
-        self._sent = self._on_their_way = 0
-        self._sending_seconds = self._sending_since = 0.0
 
     @contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
@@ -40,22 +37,12 @@ class Stopwatch:
             self._seconds["network"] = self._seconds.get("network", 0.0) - seconds
             self._seconds["waiting"] = self._seconds.get("waiting", 0.0) + seconds
 
-    def on_the_link(self, change: int) -> None:
-        """So many bytes have set out or, if negative, arrived. Any thread may call it."""
-        with self._link:
-            now = time.perf_counter()
-            self._sending_seconds += now - self._sending_since if self._on_their_way else 0.0
-            self._sending_since = now
-            self._on_their_way += change
-            self._sent += max(-change, 0)
-
     def reset(self) -> None:
         self._seconds, self._since, self.batches = {}, time.perf_counter(), 0
 
     def read(self) -> WorkerStats:
         seconds = {f"{activity}_seconds": value for activity, value in self._seconds.copy().items()}
-        seconds["sending_seconds"] = self._sending_seconds
-        return WorkerStats(batches=self.batches, sent_bytes=self._sent, **seconds)  # type: ignore[arg-type]
+        return WorkerStats(batches=self.batches, **seconds)  # type: ignore[arg-type]
 
     def _switch(self, activity: Activity) -> Activity:
         previous = self._activity

@@ -20,7 +20,6 @@ from rainband.tensors.shared_memory import Doorbell, Listener
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.device import Arrival
 from rainband_worker.device.flat import DeviceFlat
-from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.window import Window
 
 
@@ -45,9 +44,8 @@ class ShardStream:
         self._call = train(self._frames())
         self._incoming: Iterator[bytes] = self._call
         self._doorbell: Doorbell | None = None
-        self._is_local = Address.parse(address).is_loopback
+        self._is_local = Address.parse(address).is_this_host
         self._window: Window | None = None
-        self._room = threading.Condition()
 
     @property
     def shares_memory(self) -> bool:
@@ -77,10 +75,10 @@ class ShardStream:
             self._doorbell.send(frame)
         self.last_traffic = time.monotonic()
 
-    def pace(self, stopwatch: Stopwatch) -> None:
+    def pace(self, window: Window, lock: threading.Lock) -> None:
         """From here on, chunks follow the link's rate. Only for a server that gives receipts."""
         if not self._is_local:
-            self._window, self._stopwatch = Window(), stopwatch
+            self._window, self._room = window, threading.Condition(lock)
             frames: SimpleQueue[bytes | None] = SimpleQueue()
             # At its end, the call says why it ended.
             self._incoming = chain(iter(frames.get, None), self._call)
@@ -129,9 +127,8 @@ class ShardStream:
         ):
             if window:
                 with self._room:
-                    self._room.wait_for(lambda: window.has_room or not self._window)
-                    window.sent(len(data), time.monotonic())
-                self._stopwatch.on_the_link(len(data))
+                    self._room.wait_for(lambda: window.has_room(self) or not self._window)
+                    window.sent(self, len(data), time.monotonic())
                 chunk.wants_receipt = True
             yield wire.encode_chunk(chunk, data)
 
@@ -143,9 +140,8 @@ class ShardStream:
                     continue
                 with self._room:
                     self.last_traffic = time.monotonic()
-                    size = self._window.answered(self.last_traffic)
+                    self._window.answered(self, self.last_traffic)
                     self._room.notify()
-                self._stopwatch.on_the_link(-size)
         others.put(None)
         with self._room:
             self._window = None
