@@ -504,6 +504,7 @@ class Founding(_message.Message):
     BLUEPRINT_FIELD_NUMBER: _builtins.int
     NEEDS_WORKERS_FIELD_NUMBER: _builtins.int
     CAN_STEP_FIELD_NUMBER: _builtins.int
+    REMARKS_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     needs_workers: _builtins.str
     """For `optimizer_on: auto`: what in the model file needs the optimizer on the workers."""
@@ -511,6 +512,10 @@ class Founding(_message.Message):
     """Without it, `auto` leaves the optimizer on the servers."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint: ...
+    @_builtins.property
+    def remarks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For the run's first lines: what it trains with, and what its user may not expect."""
+
     def __init__(
         self,
         *,
@@ -518,10 +523,11 @@ class Founding(_message.Message):
         blueprint: _run_pb2.Blueprint | None = ...,
         needs_workers: _builtins.str = ...,
         can_step: _builtins.bool = ...,
+        remarks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "needs_workers", b"needs_workers", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "needs_workers", b"needs_workers", "remarks", b"remarks", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

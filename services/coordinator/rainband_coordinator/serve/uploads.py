@@ -91,7 +91,8 @@ async def _found(
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
     life.found(origin, plan.total_steps, spec.to_json())
-    life.tell("notice", summary)
+    for line in (summary, *header.founding.remarks):
+        life.tell("notice", line)
 
 
 async def _add_part(

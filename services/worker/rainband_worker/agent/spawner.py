@@ -28,7 +28,7 @@ def main(agent: socket.socket) -> None:
     keep_freed_memory()
     ask_for_huge_pages()
     # A trainer would otherwise import the last two, at its first optimizer and its first channel.
-    import_for_good("rainband_worker.training.trainer", "torch._dynamo", "grpc._channel")
+    import_for_good("rainband_worker.training.main", "torch._dynamo", "grpc._channel")
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
             if (pid := os.fork()) == 0:
@@ -65,7 +65,7 @@ def _become_trainer(control: int, output: int) -> NoReturn:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
-        from rainband_worker.training.trainer import run_trainer
+        from rainband_worker.training.main import run_trainer
 
         run_trainer(Connection(control))
     except BaseException:

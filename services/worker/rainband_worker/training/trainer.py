@@ -1,19 +1,16 @@
-"""The trainer: the process that runs the user's code, for one seat in one run."""
+"""The trainer, which builds and runs the user's code for one seat in one run."""
 
-import re
-import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import PurePath
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from rainband.errors import LimitError, ModelError, RainbandError, SpecError, StateError
+from rainband.errors import ModelError, RainbandError, StateError
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.node.attachment import RunFiles
@@ -26,8 +23,9 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.device.device import open_device
 from rainband_worker.model.batches import Batches
 from rainband_worker.model.inventory import Inventory, difference
-from rainband_worker.model.model_file import ModelFile, headline, users_traceback
+from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.objective import Objective
+from rainband_worker.model.recipe import check_recipe, describe_recipe
 from rainband_worker.model.seeds import seed_all
 from rainband_worker.model.solver import Solver
 from rainband_worker.model.starting_weights import load_starting_weights
@@ -35,39 +33,13 @@ from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
+from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
 from rainband_worker.training.lease_driver import LeaseDriver
 from rainband_worker.training.loop import TrainingRun, build_hooks, built_in_loop
 from rainband_worker.training.needs import check_trainable, what_needs_workers
 from rainband_worker.training.step_driver import StepDriver
-
-
-def run_trainer(control: Connection) -> None:
-    """Trains until dismissed, and tells the agent how it ended."""
-    settings = SETTINGS.validate_json(control.recv_bytes())
-    feed = AssignmentFeed(control)
-    signal.signal(signal.SIGTERM, feed.leave)
-    feed.start()
-    outcome = node_pb2.TrainerExit()
-    try:
-        Trainer(settings, feed).train()
-    except Dismissed:
-        pass
-    except RainbandError as error:
-        outcome.failure.message = str(error)
-        outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
-    except torch.OutOfMemoryError as error:
-        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
-        outcome.failure.message = (
-            f"{settings.device} ran out of memory{f' asking for {asked[1]}' if asked else ''}; "
-            "lower batch_size, set precision to bf16, or give each worker a GPU of its own"
-        )
-    except BaseException as error:
-        outcome.failure.message = headline(error)
-        outcome.failure.traceback = users_traceback(error, settings.folder)
-    control.send_bytes(outcome.SerializeToString())
 
 
 class Trainer:
@@ -128,6 +100,7 @@ class Trainer:
                 "call it on a sample batch in build_model"
             )
         model.to(self._device.torch).train()
+        check_recipe(self._file, model)
         if self._spec.compile:
             model.compile()  # in place, so that the state dict keeps its names
         return model
@@ -178,6 +151,7 @@ class Trainer:
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=needs,
             can_step=True,
+            remarks=describe_recipe(self._file, self._model, self._solver, self._spec),
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
