@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rainband.errors import StateError
+from rainband.job.blueprint import Blueprint
 from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Leader
 from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Verdict, Want
@@ -35,7 +36,7 @@ class Shard:
         self.leader = None
         if assignment.shard == 0:
             shards = len(assignment.placement.addresses)
-            self.leader = Leader(world.plan, world.pacing, position, shards, False, world.now)
+            self.leader = Leader(world.plan, world.pacing, position, shards, Blueprint(), world.now)
             self.obey(assignment)
 
     def obey(self, assignment):

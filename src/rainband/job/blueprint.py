@@ -36,3 +36,5 @@ class Blueprint:
     own_optimizer: bool = False
     own_scheduler: bool = False
     winds_up: bool = False
+    has_last_word: bool = False
+    frozen_bytes: int = 0

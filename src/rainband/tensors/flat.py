@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors.layout import Span
-from rainband.tensors.tensorfile import encode_header
+from rainband.tensors.tensorfile import encode_header, read_index
 
 DTYPES = {
     "F64": torch.float64,
@@ -101,6 +101,17 @@ def tensor_of(data: bytes | bytearray | memoryview, dtype: torch.dtype = torch.u
     tensor = torch.empty(len(data) // dtype.itemsize, dtype=dtype)
     bytes_of(tensor)[:] = data
     return tensor
+
+
+def read_file(file: bytes | bytearray) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of what `stream_file` gave."""
+    data = memoryview(file)
+    index = read_index(lambda at, size: bytes(data[at : at + size]))
+    tensors = {
+        name: tensor_of(data[e.offset : e.offset + e.size], DTYPES[e.dtype]).view(e.shape)
+        for name, e in index.entries.items()
+    }
+    return tensors, index.metadata
 
 
 def stream_file(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[bytes]:

@@ -18,7 +18,7 @@ WEIGHTS = "weights"
 CHANGE = "change"
 """What an elastic exchange adds to the centre; or a replica less the centre, if compressed."""
 BUFFERS = "buffers"
-"""All of them, to and from shard 0."""
+"""Those that are averaged, to and from shard 0."""
 STATE = "state:"
 """With a key such as `exp_avg`: a replica's optimizer state, laid out as the weights are."""
 EXTRAS = "extras"
@@ -26,7 +26,9 @@ EXTRAS = "extras"
 
 ROWS = "rows"
 """Rows of sparse tables; each shard has its own. `rows.py` defines a push's."""
-UNCUT = (BUFFERS, EXTRAS)
+AMENDMENTS = "amendments"
+"""`amendments.py` defines it. Shard 0 keeps its whole tensors, and every shard takes its edits."""
+UNCUT = (BUFFERS, EXTRAS, AMENDMENTS)
 
 FROZEN = "frozen"
 """Never on the stream: in the founder's file, the tensors that are not trained."""

@@ -527,22 +527,28 @@ class Blueprint(_message.Message):
     OWN_SCHEDULER_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
     WINDS_UP_FIELD_NUMBER: _builtins.int
+    HAS_LAST_WORD_FIELD_NUMBER: _builtins.int
+    FROZEN_BYTES_FIELD_NUMBER: _builtins.int
     train_samples: _builtins.int
     eval_samples: _builtins.int
     frozen_checksum: _builtins.int
-    """A checksum of the parameters that are not trained."""
+    """A checksum of the rest of the state dict."""
     own_optimizer: _builtins.bool
     """Whether the model file defines `build_optimizer` and `build_scheduler`."""
     own_scheduler: _builtins.bool
     winds_up: _builtins.bool
     """The model file has code that runs after the last batch, which completion waits for."""
+    has_last_word: _builtins.bool
+    """Its workers answer `Work.last_word`."""
+    frozen_bytes: _builtins.int
+    """Of the tensors that are neither trained nor in `buffers`."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """The parameters that are trained. Their order numbers them everywhere else."""
 
     @_builtins.property
     def buffers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
-        """The buffers in the state dict, such as BatchNorm's statistics."""
+        """The buffers that are averaged, such as BatchNorm's statistics."""
 
     @_builtins.property
     def optimizers(self) -> _containers.RepeatedCompositeFieldContainer[Global___OptimizerSpec]:
@@ -570,10 +576,12 @@ class Blueprint(_message.Message):
         own_scheduler: _builtins.bool = ...,
         tables: _abc.Iterable[Global___TensorSpec] | None = ...,
         winds_up: _builtins.bool = ...,
+        has_last_word: _builtins.bool = ...,
+        frozen_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "eval_samples", b"eval_samples", "frozen_checksum", b"frozen_checksum", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "eval_samples", b"eval_samples", "frozen_bytes", b"frozen_bytes", "frozen_checksum", b"frozen_checksum", "has_last_word", b"has_last_word", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -401,7 +401,7 @@ Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
 class MeanRequest(_message.Message):
-    """Answered with chunks of `gradient` and `buffers`, and a reply after them. The chunks are
+    """Answered with chunks of `gradient`, `buffers` and `amendments`, and then a reply. The chunks are
     provisional, and later ones may replace them; the reply comes once the step is sealed.
     """
 
@@ -532,8 +532,11 @@ class Stage(_message.Message):
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    LAST_WORD_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts the session's pushes."""
+    last_word: _builtins.bool
+    """As in `Turn`."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     def __init__(
@@ -541,10 +544,11 @@ class Stage(_message.Message):
         *,
         sequence: _builtins.int = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
+        last_word: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_word", b"last_word", "parts", b"parts", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -568,6 +572,8 @@ class Turn(_message.Message):
     IN_STEP_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    LAST_WORD_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
@@ -581,6 +587,10 @@ class Turn(_message.Message):
     """Its loop is in the middle of a step, so its state cannot be saved before that is over."""
     leaving: _builtins.bool
     """It wants no more batches, and `done` as soon as the run can do without its state."""
+    last_word: _builtins.bool
+    """Answers `Work.last_word`. A push then has no batches, and only the part `amendments`."""
+    digest: _builtins.int
+    """With that, and the optimizer on the workers: a checksum of its whole model."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -616,10 +626,12 @@ class Turn(_message.Message):
         in_step: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
         fingerprint: _abc.Iterable[_builtins.float] | None = ...,
+        last_word: _builtins.bool = ...,
+        digest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1001,6 +1013,8 @@ class Work(_message.Message):
     TOO_LATE_FIELD_NUMBER: _builtins.int
     SAVE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    LAST_WORD_FIELD_NUMBER: _builtins.int
+    IS_FINAL_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """If set, `batches` are evaluation batches, to be scored on this snapshot."""
     more: _builtins.bool
@@ -1011,6 +1025,10 @@ class Work(_message.Message):
     """With `done`: the run is paused or already saving, and will not wait for this worker."""
     load: _builtins.str
     """Or take on the state in this file of the coordinator's, and ask again."""
+    last_word: _builtins.bool
+    """Training is over: hand in what the user's code has changed since the last push."""
+    is_final: _builtins.bool
+    """With `snapshot`: these weights are the run's result, to be loaded into a new model."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Leased to this worker, to be done in this order."""
@@ -1034,10 +1052,12 @@ class Work(_message.Message):
         too_late: _builtins.bool = ...,
         save: _node_pb2.CheckpointPart | None = ...,
         load: _builtins.str = ...,
+        last_word: _builtins.bool = ...,
+        is_final: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "load", b"load", "more", b"more", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "is_final", b"is_final", "last_word", b"last_word", "load", b"load", "more", b"more", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
@@ -1211,6 +1231,28 @@ class FollowResponse(_message.Message):
         def WhichOneof(self, oneof_group: _WhichOneofArgType__norm) -> _WhichOneofReturnType__norm | None: ...
 
     @_typing.final
+    class Amend(_message.Message):
+        """Change the model by a staged last word."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SESSION_FIELD_NUMBER: _builtins.int
+        SEQUENCE_FIELD_NUMBER: _builtins.int
+        session: _builtins.int
+        sequence: _builtins.int
+        def __init__(
+            self,
+            *,
+            session: _builtins.int = ...,
+            sequence: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "session", b"session"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class Discard(_message.Message):
         """Throw away what has been accepted."""
 
@@ -1347,6 +1389,7 @@ class FollowResponse(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     REVERT_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
+    AMEND_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def open(self) -> Global___FollowResponse.Open: ...
     @_builtins.property
@@ -1371,6 +1414,8 @@ class FollowResponse(_message.Message):
     def revert(self) -> Global___FollowResponse.Revert: ...
     @_builtins.property
     def seal(self) -> Global___FollowResponse.Seal: ...
+    @_builtins.property
+    def amend(self) -> Global___FollowResponse.Amend: ...
     def __init__(
         self,
         *,
@@ -1386,12 +1431,13 @@ class FollowResponse(_message.Message):
         keep: Global___FollowResponse.Keep | None = ...,
         revert: Global___FollowResponse.Revert | None = ...,
         seal: Global___FollowResponse.Seal | None = ...,
+        amend: Global___FollowResponse.Amend | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "amend", b"amend", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "amend", b"amend", "close", b"close", "discard", b"discard", "forget", b"forget", "keep", b"keep", "kind", b"kind", "measure", b"measure", "open", b"open", "revert", b"revert", "save", b"save", "seal", b"seal", "snapshot", b"snapshot", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save", "keep", "revert", "seal"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["open", "close", "accept", "measure", "update", "discard", "snapshot", "forget", "save", "keep", "revert", "seal", "amend"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -63,7 +63,7 @@ class First(Follower):
         world, muster = self.world, self.muster
         if not (self.leader or muster.awaited(self.instructions, world.now)):
             self.steps = next(steps for at, steps in self.brought if at is muster.position)
-            settings = self.generation, world.kept_steps, world.winds_up, world.now
+            settings = self.generation, world.kept_steps, world.blueprint, world.now
             self.leader = SummingLeader(world.plan, world.pacing, muster, *settings)
             self.leader.obey(self.instructions, world.now)
             self.flush()

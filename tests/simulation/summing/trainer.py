@@ -164,6 +164,8 @@ class Trainer:
             raise Dismissed
         elif lease.done:
             self.is_done = True
+        elif lease.last_word:
+            yield from self._turn(last_word=True)
         elif not self._batches or (self._must_say_leaving and not self._results):
             yield from self._turn()
         elif lease.snapshot is not None:
@@ -174,7 +176,7 @@ class Trainer:
             return True
         return False
 
-    def _turn(self, push=None, gradient=None, scores=()):
+    def _turn(self, push=None, gradient=None, scores=(), last_word=False):
         self._said_leaving = leaving = self.is_leaving
         turn = Turn(
             Want.WORK,
@@ -185,6 +187,8 @@ class Trainer:
             in_step=self.in_step and self.world.loop_steps,
             leaving=leaving,
             fingerprint=self._fingerprint,
+            last_word=last_word,
+            digest=hash(self.state.drift),
         )
         self._fingerprint = ()
         idle_seconds = step_driver._HAND_IN_SECONDS if leaving else IDLE_SECONDS

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+from rainband.job.blueprint import Blueprint
 from rainband.spec import RunSpec
 from rainband_coordinator.decide.records import Checkpoint, Progress, State
 from tests.simulation.summing.audit import Audit
@@ -37,7 +38,8 @@ class SummingWorld(World):
         super().__init__(seed, "synchronous", ending)
         self.checkpoints = {"origin": ORIGIN}
         self.loop_steps = self.random.random() < 0.5
-        self.winds_up = self.loop_steps or self.random.random() < 0.5
+        winds_up = self.loop_steps or self.random.random() < 0.5
+        self.blueprint = Blueprint(winds_up=winds_up, has_last_word=True)
         self.kept_steps, self.most_kept = self.random.randint(2, 4), 0
         self.audit = Audit(self)
         self._due = []

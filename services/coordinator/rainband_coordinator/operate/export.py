@@ -76,11 +76,11 @@ def _join(blueprint: Blueprint, origin: int, shards: Sequence[int]) -> Iterator[
                 for fd, entries in sources.items()
                 if (entry := entries.get(f"{plane}/{spec.name}"))
             ]
-    # A worker's checkpoint has those frozen tensors that have changed, such as an average.
+    # A checkpoint has those frozen tensors that have changed, such as an average.
     for fd, entries in (*sources.items(), (origin, _entries(origin))):
         for key, entry in entries.items():
             plane, _, name = key.partition("/")
-            if plane == wire.FROZEN and name not in ranges:
+            if plane in (wire.FROZEN, wire.AMENDMENTS) and name not in ranges:
                 tensors.append((name, entry.dtype, entry.shape))
                 ranges[name] = [(fd, entry.offset, entry.size)]
     # safetensors notes tied tensors the same way: each alias with the name that is stored.

@@ -39,6 +39,12 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
+class Amend:
+    session: int
+    sequence: int
+
+
+@dataclass(frozen=True, slots=True)
 class Discard:
     pass
 
@@ -80,6 +86,7 @@ Commit = (
     | Accept
     | Measure
     | Update
+    | Amend
     | Discard
     | Snapshot
     | Forget

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from rainband.errors import StateError
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
@@ -46,10 +47,10 @@ class Leader:
         pacing: Pacing,
         position: RunPosition,
         shards: int,
-        winds_up: bool,
+        blueprint: Blueprint,
         now: float,
     ) -> None:
-        self.sequencer = Sequencer(plan, pacing, position, now, winds_up, self._saver_kind)
+        self.sequencer = Sequencer(plan, pacing, position, now, blueprint, self._saver_kind)
         self._slots = ExchangeSlots(pacing.max_exchanges)
         self._shards = shards
         self._norms: dict[int, Iterable[float]] = {}
@@ -83,7 +84,11 @@ class Leader:
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
         """The first half of a turn. Its push must have been staged on every shard."""
         sequencer = self.sequencer
-        verdict = sequencer.push(session, turn.push, now) if turn.push else None
+        verdict = None
+        if turn.last_word:
+            sequencer.last_word(session, None if turn.push and turn.push.diverged else turn.push)
+        elif turn.push:
+            verdict = sequencer.push(session, turn.push, now)
         if turn.push or turn.want is Want.WORK:
             self._slots.give_back(session)
         sequencer.score(session, turn.scores)

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from rainband.errors import StateError
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband_ps.decide import commits
@@ -24,6 +25,7 @@ from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
 MAX_SKIPS_IN_A_ROW = 10
 _SLOW_SECONDS = 10.0
+_LAST_WORD_SECONDS = 30.0
 
 
 class Phase(enum.Enum):
@@ -45,7 +47,11 @@ _LIVE = (*_TRAINING, *_CONCLUDING)
 
 
 class Sequencer:
-    """With `winds_up`, the run ends only once the workers that were told so have left."""
+    """If the blueprint `winds_up`, the run ends only once the workers that were told so have left.
+
+    The code after a loop's last step may still change the model, as a clamp does. So the worker
+    that made the last push has the last word, before the final evaluation.
+    """
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class Sequencer:
         pacing: Pacing,
         position: RunPosition,
         now: float,
-        winds_up: bool,
+        blueprint: Blueprint,
         saver: type[Saver],
     ) -> None:
         self._plan = plan
@@ -76,7 +82,10 @@ class Sequencer:
         self._spoiled = 0
         self._groups_json = ""
         self._skips_in_a_row = 0
-        self._winds_up = winds_up
+        self._blueprint = blueprint
+        self.speaker: int | None = None
+        """The session that is to have the last word."""
+        self._asked_at: float | None = None
         self._told_done: set[int] = set()
         if self._is_trained:
             self._end_training()
@@ -106,8 +115,7 @@ class Sequencer:
             self._phase = Phase.STOPPING
             if self._accepted and not self._pacing.all_or_nothing:
                 self._close_round(now)  # on the replicas that are in
-            self._evaluations.conclude()
-            self._end_if_finished()
+            self._conclude()
 
     # What workers say.
 
@@ -127,7 +135,17 @@ class Sequencer:
             self._dispatcher.remove(session)
             self.log.emit(commits.Close(session))
             self.news += 1
+            self.last_word(session, None)
             self._end_if_finished()
+
+    def last_word(self, session: int, push: Push | None) -> None:
+        if session == self.speaker:
+            self.speaker = None
+            if self._phase in _CONCLUDING:
+                if push:
+                    self.log.emit(commits.Amend(session, push.sequence))
+                    self.version += 1
+                self._conclude()
 
     def push(self, session: int, push: Push, now: float) -> Verdict:
         batches = [result.batch for result in push.results]
@@ -166,13 +184,19 @@ class Sequencer:
 
     def other_work(self, session: int, now: float) -> Work | None:
         """For a session that holds nothing: part of an evaluation, or word that all is done."""
+        if self._phase in _CONCLUDING and self.speaker is not None:
+            self._asked_at = self._asked_at or now
+            if session == self.speaker or now < self._asked_at + _LAST_WORD_SECONDS:
+                return Work(last_word=True) if session == self.speaker else None
+            self.last_word(self.speaker, None)
         has_ended = self._phase is Phase.ENDED
         if has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):
             self._told_done.add(session)
             return Work(done=True, too_late=has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
-                return Work(batches, snapshot=snapshot)
+                is_final = self._phase in _CONCLUDING and snapshot == max(self._evaluations.open)
+                return Work(batches, snapshot=snapshot, is_final=is_final)
         return None
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
@@ -211,12 +235,12 @@ class Sequencer:
 
     @property
     def is_evaluating(self) -> bool:
-        return bool(self._evaluations.open)
+        return bool(self._evaluations.open) or (self._phase in _CONCLUDING and bool(self.speaker))
 
     @property
     def is_complete(self) -> bool:
         """Nothing is left to train or to evaluate."""
-        return self._is_trained and not self._evaluations.open
+        return self._is_trained and not self._evaluations.open and self.speaker is None
 
     def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
@@ -238,7 +262,7 @@ class Sequencer:
                 return f"{name} has been busy with {kind} {held[0]} for {now - grant.since:.0f} s"
         if self.is_training:
             return ""
-        if self._evaluations.open:
+        if self.is_evaluating:
             return "evaluating"
         return "waiting for the training loops to return"
 
@@ -253,7 +277,9 @@ class Sequencer:
             samples = sum(len(self._plan.positions(batch)) for batch in batches)
             first = min(batches)
             self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
+            self._compare_rates(push.results[0])
             self._accepted += push.results
+            self.speaker = session if self._blueprint.has_last_word else None
             self._groups_json = push.groups_json
         elif self._pacing.all_or_nothing:
             self._spoil_round()
@@ -266,6 +292,15 @@ class Sequencer:
                 self.log.emit(commits.Measure())
             else:
                 self._close_round(now)
+
+    def _compare_rates(self, result: BatchResult) -> None:
+        rates = [result.rate, *(earlier.rate for earlier in self._accepted[:1])]
+        if self._pacing.all_or_nothing and not math.isclose(rates[0], rates[-1], rel_tol=1e-6):
+            self._fail(
+                f"two workers set different rates for step {self._plan.step_of(result.batch)}, "
+                f"{rates[0]:g} and {rates[-1]:g}; work the rate out from run.step_index alone, or "
+                "set mode.optimizer_on to workers and change it in a hook's after_step"
+            )
 
     def _spoil_round(self) -> None:
         self._ledger.settle([b for b in self._round if not self._ledger.is_settled(b)])
@@ -308,15 +343,19 @@ class Sequencer:
     def _end_training(self) -> None:
         if self.is_training:
             self._phase = Phase.FINISHING
+            self._conclude()
+
+    def _conclude(self) -> None:
+        if self.speaker is None:
             self._evaluations.conclude()
-            self._end_if_finished()
+        self._end_if_finished()
 
     def _end_if_finished(self) -> None:
         self.news += 1
         present = self.roster.members.keys()
         # A run that is being stopped does not wait for a worker to turn up.
-        evaluated = not self._evaluations.open or not (self._is_trained or present)
-        wound_up = not (self._winds_up and present) or (
+        evaluated = not self.is_evaluating or not (self._is_trained or present)
+        wound_up = not (self._blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
         if evaluated and wound_up and self._phase in _CONCLUDING:

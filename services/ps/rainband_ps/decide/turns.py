@@ -64,6 +64,8 @@ class Work:
     too_late: bool = False
     save: SaveOrder | None = None
     load: str = ""
+    last_word: bool = False
+    is_final: bool = False
 
 
 class Want(enum.Enum):
@@ -85,6 +87,8 @@ class Turn:
     in_step: bool = False
     leaving: bool = False
     fingerprint: Sequence[float] = ()
+    last_word: bool = False
+    digest: int = 0
 
 
 @dataclass(frozen=True, slots=True)

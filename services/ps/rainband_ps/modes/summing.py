@@ -8,6 +8,7 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.codecs import mean_codec
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
@@ -32,6 +33,9 @@ class SummingRule(Rule):
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         self.means.accept(accept, staged)
+
+    def amend(self, amendments: Amendments) -> None:
+        self.means.amend(amendments.encode())
 
     def update(self, update: Update) -> None:
         self.means.update()

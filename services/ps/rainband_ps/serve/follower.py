@@ -27,7 +27,7 @@ class FollowerHost(ShardHost):
     def stage(self, caller: Caller, stage: pb.Stage) -> None:
         with self.lock:
             self.check(caller)
-            self.shard.stage(caller.session, stage.sequence, stage.parts)
+            self.shard.stage(caller.session, stage.sequence, stage.parts, stage.last_word)
 
     def close(self) -> None:
         super().close()

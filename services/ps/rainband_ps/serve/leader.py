@@ -35,8 +35,9 @@ class LeaderHost(ShardHost):
             self.check(caller)
             name, version = self._leader.name_of(session), self._leader.sequencer.version
             if turn.push and not turn.push.diverged:
-                self.shard.rule.check_push(turn.push)
-                self.shard.stage(session, turn.push.sequence, message.push.parts)
+                if not turn.last_word:
+                    self.shard.rule.check_push(turn.push)
+                self.shard.stage(session, turn.push.sequence, message.push.parts, turn.last_word)
             verdict = self._leader.hand_in(session, turn, time.monotonic())
             if turn.push and verdict is Verdict.ACCEPTED:
                 self.meter.count_push(staleness=max(version - turn.push.version, 0))
@@ -107,12 +108,8 @@ class LeaderHost(ShardHost):
         return pb.Reply(session=caller.session, commit=self._leader.sequencer.log.length)
 
     def _begin(self, position: RunPosition) -> None:
-        pacing, shards, winds_up = (
-            self.shard.rule.pacing,
-            1 + len(self._logs),
-            self.blueprint.winds_up,
-        )
-        self._leader = Leader(self.plan, pacing, position, shards, winds_up, time.monotonic())
+        pacing, shards, now = self.shard.rule.pacing, 1 + len(self._logs), time.monotonic()
+        self._leader = Leader(self.plan, pacing, position, shards, self.blueprint, now)
         self._obey()
 
     def _obey(self) -> None:

@@ -67,6 +67,8 @@ def decode_turn(turn: pb.Turn) -> Turn:
         turn.in_step,
         turn.leaving,
         list(turn.fingerprint),
+        turn.last_word,
+        turn.digest,
     )
 
 
@@ -140,6 +142,8 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
         too_late=work.too_late,
         save=save,
         load=work.load,
+        last_word=work.last_word,
+        is_final=work.is_final,
     )
 
 

@@ -28,9 +28,9 @@ class SummingLeaderHost(LeaderHost):
         instructions, now = messages.decode_instructions(self.assignment), time.monotonic()
         if (muster := self._muster) and not muster.awaited(instructions, now):
             shard, self._muster = self.shard, None
-            kept, winds_up = steps_to_keep(shard.layout.size), self.blueprint.winds_up
+            kept = steps_to_keep(shard.layout.size)
             self._leader = SummingLeader(
-                self.plan, shard.rule.pacing, muster, self.generation, kept, winds_up, now
+                self.plan, shard.rule.pacing, muster, self.generation, kept, self.blueprint, now
             )
             self._obey()
             self.context.report_now()

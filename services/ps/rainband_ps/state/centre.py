@@ -1,10 +1,12 @@
-"""A shard's part of the model: its slice of the weights and, on shard 0, the buffers."""
+"""A shard's part of the model: its slice of the weights and, on shard 0, all other tensors."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat, Vector, blend
 from rainband.tensors.layout import Span
 from rainband_ps.decide.commits import Accept
@@ -15,7 +17,14 @@ Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""
 
 _BEST = "best."
+_AMENDED = f"{wire.AMENDMENTS}/"
 _NOTHING = Span(0, 0, (), ())
+
+
+class Snapshot(NamedTuple):
+    weights: Flat
+    buffers: Flat
+    untrained: Tensors
 
 
 class Centre:
@@ -32,8 +41,9 @@ class Centre:
         if not self.weights.is_wide:
             wide = [r if r.element_size() >= 4 else r.float() for r in self.weights.regions]
             self.master = Vector(span, wide)
-        self.version = 0
-        self.buffers_version = 0
+        self.untrained: Tensors = {}
+        """Those that the model's code has changed since the origin."""
+        self.version = self.buffers_version = self.untrained_version = 0
 
     def publish(self) -> None:
         """Ends an update."""
@@ -41,6 +51,15 @@ class Centre:
             if own is not master:
                 own.copy_(master)
         self.version += 1
+
+    def amend(self, amendments: Amendments) -> None:
+        for piece, values in zip(self.master.span.pieces, self.master.pieces, strict=True):
+            if edit := amendments.edits.get(piece.name):
+                edit.apply(values, piece.first)
+        if amendments.untrained:
+            merged = self.untrained | amendments.untrained
+            self.untrained = {name: tensor for name, tensor in merged.items() if tensor is not None}
+            self.untrained_version = self.version + 1
 
     def blend_buffers(self, pushed: Flat | None, fraction: float) -> None:
         """None stands for buffers that the worker did not change."""
@@ -52,6 +71,7 @@ class Centre:
     def state(self, weights_only: bool) -> Tensors:
         tensors = named(wire.WEIGHTS, self.weights) | named(wire.BUFFERS, self.buffers)
         tensors |= {f"{wire.WEIGHTS}/{t.name}": t.weights.view(-1) for t in self.tables}
+        tensors |= {_AMENDED + name: tensor for name, tensor in self.untrained.items()}
         if self.master is not self.weights and not weights_only:
             tensors |= named("master", self.master)
         return tensors
@@ -61,6 +81,7 @@ class Centre:
         fill(wire.BUFFERS, self.buffers, tensors)
         for table in self.tables:
             table.weights.view(-1).copy_(tensors[f"{wire.WEIGHTS}/{table.name}"])
+        self.untrained = _within(_AMENDED, tensors)
         self.master.assign(self.weights)
         fill("master", self.master, tensors)
 
@@ -107,19 +128,22 @@ class Best:
         self._centre = centre
         self._tensors: Tensors = {}
 
-    def keep(self, snapshot: int, flats: Mapping[str, Flat]) -> None:
-        self._tensors = {k: v for part, flat in flats.items() for k, v in named(part, flat).items()}
+    def keep(self, snapshot: int, kept: Snapshot) -> None:
+        self._tensors = named(wire.WEIGHTS, kept.weights) | named(wire.BUFFERS, kept.buffers)
+        self._tensors |= {_AMENDED + name: tensor for name, tensor in kept.untrained.items()}
         for table in self._centre.tables:
             self._tensors[f"{wire.WEIGHTS}/{table.name}"] = table.copy_at(snapshot).view(-1)
 
     def revert(self) -> None:
         self._centre.load(self._tensors)
-        self._centre.buffers_version = self._centre.version + 1
+        self._centre.buffers_version = self._centre.untrained_version = self._centre.version + 1
 
     def state(self) -> Tensors:
         return {_BEST + name: tensor for name, tensor in self._tensors.items()}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = {
-            k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)
-        }
+        self._tensors = _within(_BEST, tensors)
+
+
+def _within(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

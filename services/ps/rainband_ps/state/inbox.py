@@ -1,5 +1,6 @@
 """Where one session's push is staged. A session has room for one, which bounds memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import torch
 
 from rainband.errors import SpecError
 from rainband.tensors import chunks, wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Span
 from rainband.tensors.shared_memory import open_segment
@@ -22,19 +24,23 @@ class Staged:
     sequence: int
     flats: Mapping[str, Flat] = field(default_factory=dict)
     blob: bytes = b""
+    amendments: Amendments = field(default_factory=Amendments)
 
 
 class Inbox:
-    """`span_of` gives the span of each part that a push may have, and None for other names."""
+    """`span_of` gives the span of each part that a push may have, and None for other names.
+
+    `limits` are for the parts that have no fixed size: the amendments, and one other.
+    """
 
     def __init__(
-        self, span: Span, span_of: Callable[[str], Span | None], blob_part: str, max_blob: int
+        self, span: Span, span_of: Callable[[str], Span | None], limits: Mapping[str, int]
     ) -> None:
         self._span, self._span_of = span, span_of
-        self._blob_part, self._max_blob = blob_part, max_blob
+        self._limits = limits
         self._flats: dict[str, Flat] = {}
         self._segments: dict[str, Flat] = {}
-        self._blob = bytearray()
+        self._blobs: defaultdict[str, bytearray] = defaultdict(bytearray)
         self._written: dict[str, list[tuple[int, int]]] = {}
         self.staged: Staged | None = None
         """Set from the moment a push is whole until the shard is through with it."""
@@ -65,39 +71,42 @@ class Inbox:
         part, end = chunk.part, chunk.offset + chunks.covered(chunk, data)
         if chunk.add:
             raise SpecError("a push's chunks cannot add to earlier ones")
-        if part != self._blob_part:
+        if part not in self._limits:
             chunks.unpack(chunk, data, self._flat(part))
-        elif chunk.offset == len(self._blob) and end <= self._max_blob and not chunk.codec:
-            self._blob += data
+        elif (
+            chunk.offset == len(self._blobs[part]) and end <= self._limits[part] and not chunk.codec
+        ):
+            self._blobs[part] += data
         else:
-            raise SpecError(f"{part} must come in order, and within {self._max_blob} bytes")
+            raise SpecError(f"{part} must come in order, and within {self._limits[part]} bytes")
         written = self._written.setdefault(part, [])
         if len(written) >= _MAX_CHUNKS:
             raise SpecError(f"{part} came in too many chunks")
         written.append((chunk.offset, end))
 
     def withdraw(self) -> None:
-        self._written, self._blob = {}, bytearray()
+        self._written, self._blobs = {}, defaultdict(bytearray)
 
     def seal(self, sequence: int, parts: Iterable[pb.Part]) -> Staged:
         """Checks that the chunks since the last push make up exactly these parts."""
-        written, blob, flats = self._written, bytes(self._blob), {}
+        written, blobs, flats = self._written, self._blobs, {}
         self.withdraw()
         for part in parts:
             name, size = part.name, part.size
             if part.segment and self._span_of(name):
                 flats[name] = self.segment(name, part.segment)
                 written.setdefault(name, []).append((0, size))
-            elif name != self._blob_part:
+            elif name not in self._limits:
                 flats[name] = self._flat(name)
-            expected = len(blob) if name == self._blob_part else flats[name].span.size
+            expected = len(blobs[name]) if name in self._limits else flats[name].span.size
             if size != expected:
                 raise SpecError(f"{name} has {expected} bytes on this shard, not {size}")
             if not _tile(written.pop(name, []), size):
                 raise SpecError(f"the chunks of {name} do not cover its {size} bytes exactly once")
         if written:
             raise SpecError(f"the push does not declare its part {next(iter(written))}")
-        return Staged(sequence, flats, blob)
+        amendments = Amendments.decode(blobs.pop(wire.AMENDMENTS, b""))
+        return Staged(sequence, flats, b"".join(blobs.values()), amendments)
 
     def _flat(self, part: str) -> Flat:
         if part not in self._flats:

@@ -53,6 +53,7 @@ class _Mean:
     is_sealed: bool = False
     buffers: Flat | None = None
     buffers_share: float = 0.0
+    amendments: bytes = b""
 
 
 class Means:
@@ -66,6 +67,7 @@ class Means:
         """By session, oldest first. Their values lie in their sessions' inboxes."""
         self._accepted: list[_Term] = []
         self._final: list[_Term] | None = None
+        self._amendments = b""
         self._step = -1
         self._means: dict[int, _Mean] = {}
         self._spare: list[Flat] = []
@@ -117,6 +119,9 @@ class Means:
             self._accepted.append(term)
             self._guess()
 
+    def amend(self, amendments: bytes) -> None:
+        self._amendments = amendments
+
     def update(self) -> None:
         with self._changed:
             self._final = self._accepted
@@ -131,6 +136,7 @@ class Means:
                 final = sorted(self._final or [], key=lambda term: term.first_batch)
                 mean = self._mean_of(final)
                 mean.buffers, mean.buffers_share = _mean_buffers(final)
+                mean.amendments, self._amendments = self._amendments, b""
                 if mean.terms:
                     self._residuals.reverse()
                 mean.terms, mean.is_sealed = [], True
@@ -166,6 +172,7 @@ class Means:
             reply.parts.add(name=wire.GRADIENT, size=self._span.size, shared=True)
         if mean.buffers:
             yield from wire.encode_part(wire.BUFFERS, mean.buffers.memory)
+        yield from wire.encode_part(wire.AMENDMENTS, mean.amendments)
         # If it was dropped meanwhile, its memory may have gone to a later step's.
         reply.gone = step not in self._means
         return reply

@@ -12,11 +12,12 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.spec import RunSpec
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.chunks import encode_flat
 from rainband.tensors.codecs import Bf16, pull_codec
 from rainband.tensors.flat import Flat, bytes_of, tensor_of
 from rainband.v1.shard_pb2 import Part
-from rainband_ps.state.centre import Centre
+from rainband_ps.state.centre import Centre, Snapshot, Tensors
 from rainband_ps.state.mirror import Mirror
 from rainband_ps.state.rule import Rule
 
@@ -74,7 +75,7 @@ class Publisher:
         # Adam divides by its state, which would not survive being rounded to zero.
         self._state_codec = None if spec.compression == "none" else Bf16()
         self._mirrors: dict[int | None, Mirror] = {}
-        self.snapshots: dict[int, dict[str, Flat]] = {}
+        self.snapshots: dict[int, Snapshot] = {}
         self._outgoing: WeakSet[Outgoing] = WeakSet()
 
     def fetch(
@@ -94,6 +95,8 @@ class Publisher:
             outgoing.add(Part(name=wire.WEIGHTS, size=centre.weights.span.size), frames)
         if have is None or have < centre.buffers_version:
             _add(outgoing, wire.BUFFERS, centre.buffers, into)
+        if centre.untrained_version > (have or 0) or (have is None and centre.untrained):
+            _add_untrained(outgoing, centre.untrained)
         for name, value in self._rule.published().items():
             if isinstance(value, bytes):
                 outgoing.add(Part(name=name, size=len(value)), wire.encode_part(name, value))
@@ -105,8 +108,11 @@ class Publisher:
     def fetch_snapshot(self, snapshot: int, into: Mapping[str, Flat]) -> Outgoing:
         """Never encoded, so that an evaluation is of the real weights. Empty once it is over."""
         outgoing = Outgoing(self._centre.version)
-        for name, flat in self.snapshots.get(snapshot, {}).items():
-            _add(outgoing, name, flat, into)
+        if kept := self.snapshots.get(snapshot):
+            _add(outgoing, wire.WEIGHTS, kept.weights, into)
+            _add(outgoing, wire.BUFFERS, kept.buffers, into)
+            if kept.untrained:
+                _add_untrained(outgoing, kept.untrained)
         return outgoing
 
     def look_up(self, number: int, ids: bytes, snapshot: int | None) -> Outgoing:
@@ -121,7 +127,7 @@ class Publisher:
 
     def snapshot(self, commit: int) -> None:
         weights, buffers = self._centre.weights.clone(), self._centre.buffers.clone()
-        self.snapshots[commit] = {wire.WEIGHTS: weights, wire.BUFFERS: buffers}
+        self.snapshots[commit] = Snapshot(weights, buffers, self._centre.untrained)
         for table in self._centre.tables:
             table.snapshot(commit)
 
@@ -139,6 +145,13 @@ class Publisher:
         self._outgoing.clear()
         for mirror in self._mirrors.values():
             mirror.finish()
+
+
+def _add_untrained(outgoing: Outgoing, tensors: Tensors) -> None:
+    data = Amendments(untrained={**tensors}).encode()
+    outgoing.add(
+        Part(name=wire.AMENDMENTS, size=len(data)), wire.encode_part(wire.AMENDMENTS, data)
+    )
 
 
 def _add(

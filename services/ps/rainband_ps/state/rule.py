@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.job.blueprint import Blueprint
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Pacing
@@ -42,6 +43,10 @@ class Rule(ABC):
     @abstractmethod
     def discard(self) -> None:
         """Forgets the round's pushes."""
+
+    def amend(self, amendments: Amendments) -> None:
+        """The round's, before its `update`."""
+        self.centre.amend(amendments)
 
     def release(self, session: int) -> None:
         return

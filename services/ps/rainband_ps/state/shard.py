@@ -8,6 +8,7 @@ from rainband.errors import RainbandError, SpecError, StateError
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments, merge
 from rainband.tensors.layout import Layout, Span
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.shard_pb2 import Part
@@ -18,6 +19,8 @@ from rainband_ps.state.means import Means
 from rainband_ps.state.publisher import Publisher
 from rainband_ps.state.rule import Rule
 from rainband_ps.state.table import Table
+
+_NEW_BUFFER_BYTES = 1 << 30
 
 
 class Shard:
@@ -41,6 +44,9 @@ class Shard:
         self._best = Best(self.centre)
         self.rule = make_rule(plan, blueprint, self.centre)
         self.commit = 0
+        self._frozen_bytes = blueprint.frozen_bytes
+        self._amendments: dict[int, tuple[Amendments, int]] = {}
+        """Of the open round, by first batch."""
         self._inboxes: dict[int, Inbox] = {}
         self.publisher = Publisher(plan.spec, self.centre, self.rule)
 
@@ -55,12 +61,15 @@ class Shard:
             raise StateError(f"session {session} is closed")
         return self._inboxes[session]
 
-    def stage(self, session: int, sequence: int, parts: Iterable[Part]) -> None:
+    def stage(self, session: int, sequence: int, parts: Iterable[Part], last_word: bool) -> None:
         inbox = self.inbox(session)
         if inbox.staged is not None:
             raise SpecError("a push came while the last one was still staged")
         staged = inbox.seal(sequence, parts)
-        self.rule.check(staged)
+        if not last_word:
+            self.rule.check(staged)
+        if staged.amendments.untrained and not self._is_first:
+            raise SpecError("only shard 0 takes amendments to whole tensors")
         inbox.staged = staged
 
     def unstage(self, session: int) -> None:
@@ -72,19 +81,29 @@ class Shard:
         self.commit += 1
         match commit:
             case commits.Open():
-                self._inboxes[self.commit] = Inbox(self.centre.span, self._span_of, *self._blob())
+                self._inboxes[self.commit] = Inbox(self.centre.span, self._span_of, self._limits())
             case commits.Close(session):
                 self.unstage(session)
                 del self._inboxes[session]
                 self.publisher.close(session)
             case commits.Accept():
-                self.rule.accept(commit, self._staged(commit))
+                staged = self._staged(commit)
+                self.rule.accept(commit, staged)
+                if staged.amendments:
+                    self._amendments[commit.first_batch] = staged.amendments, commit.samples
             case commits.Update():
                 self.publisher.before_update()
+                if terms := [self._amendments.pop(batch) for batch in sorted(self._amendments)]:
+                    self.rule.amend(merge(terms))
                 self.rule.update(commit)
                 self.rule.discard()
                 self.centre.publish()
+            case commits.Amend():
+                self.publisher.before_update()
+                self.centre.amend(self._staged(commit).amendments)
+                self.centre.publish()
             case commits.Discard():
+                self._amendments.clear()
                 self.rule.discard()
             case commits.Seal():
                 self.means.seal(commit.next_step, commit.oldest_step)
@@ -110,19 +129,22 @@ class Shard:
         self.rule.load(tensors)
         self._best.load(tensors)
 
-    def _blob(self) -> tuple[str, int]:
-        """The part of a push that has no fixed size, and the most that it can come to."""
+    def _limits(self) -> dict[str, int]:
+        """The parts of a push that have no fixed size, and the most that each can come to."""
+        # Edits, and optimizer state that is not element-wise, are at most a few times the model.
+        several = 8 * self.layout.size + (1 << 20)
+        limits = {wire.AMENDMENTS: several + 2 * self._frozen_bytes + _NEW_BUFFER_BYTES}
         if tables := self.centre.tables:
-            return wire.ROWS, sum(t.weights.nbytes + 8 * len(t.weights) + 32 for t in tables)
-        # Optimizer state that is not element-wise is at most a few times the model.
-        return wire.EXTRAS, 8 * self.layout.size + (1 << 20) if self._is_first else 0
+            rows = sum(t.weights.nbytes + 8 * len(t.weights) + 32 for t in tables)
+            return limits | {wire.ROWS: rows}
+        return limits | {wire.EXTRAS: several if self._is_first else 0}
 
     def _span_of(self, part: str) -> Span | None:
         if part == wire.BUFFERS:
             return self.centre.buffer_span
         return self.centre.span if self.rule.takes(part) else None
 
-    def _staged(self, accept: commits.Accept) -> Staged:
+    def _staged(self, accept: commits.Accept | commits.Amend) -> Staged:
         staged = self.inbox(accept.session).staged
         if staged is None or staged.sequence != accept.sequence:
             raise RainbandError(f"push {accept.sequence} was committed but never staged here")

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from rainband.tensors import chunks, wire
+from rainband.tensors.amendments import Amendments
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.stopwatch import Stopwatch
@@ -17,8 +18,8 @@ class Destination:
         self, flats: Mapping[str, DeviceFlat], make: Callable[[], DeviceFlat] | None = None
     ) -> None:
         self.flats = dict(flats)
-        self.extras: bytearray | None = None
-        """Set by a pull that brought some."""
+        self.blobs: dict[str, bytearray] = {}
+        """The latest of each part that has no fixed size, until it is taken out."""
         self._make = make
         self._lock = threading.Lock()
 
@@ -27,6 +28,10 @@ class Destination:
             if part not in self.flats and self._make:
                 self.flats[part] = self._make()
             return self.flats[part]
+
+    def take_amendments(self) -> Amendments | None:
+        blob = self.blobs.pop(wire.AMENDMENTS, None)
+        return None if blob is None else Amendments.decode(blob)
 
     def segments(self, stream: ShardStream) -> dict[str, str]:
         """By part, the memory that this server can write to itself."""
@@ -45,8 +50,6 @@ class Destination:
                     self.flat(part.name).upload(stream.span.start, part.size)
                 else:
                     missing += part.size
-                if part.name == wire.EXTRAS:
-                    self.extras = bytearray()
             while missing:
                 response, data = stream.read()
                 missing -= chunks.covered(response.chunk, data)
@@ -54,8 +57,10 @@ class Destination:
                     self.take(stream, response.chunk, data)
 
     def take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
-        if self.extras is not None and chunk.part == wire.EXTRAS:
-            self.extras += data
+        if chunk.part in (wire.EXTRAS, wire.AMENDMENTS):
+            if not chunk.offset:
+                self.blobs[chunk.part] = bytearray()
+            self.blobs[chunk.part] += data
             return
         flat, start = (
             self.flat(chunk.part),

@@ -24,6 +24,7 @@ class MeanLink:
     def request(self, step: int, into: Destination) -> None:
         """From now until `finish`, the destination is the servers' to write to."""
         self._reading = []
+        into.blobs.clear()
         for stream in self.streams:
             segment = stream.segment_for(into.flat(wire.GRADIENT))
             stream.send(pb.TrainRequest(mean=pb.MeanRequest(step=step, segment=segment)))

@@ -147,7 +147,7 @@ class Session:
         with self.stopwatch.timing("network"):
             first, *others = self._fetches(into) if into else [None] * self.shards
             if staging:
-                self._stage(turn.push)
+                self._stage(turn.push, turn.last_word)
             if first:
                 turn.fetch.CopyFrom(first)
             if self._collects_stats:
@@ -210,13 +210,14 @@ class Session:
             for stream, have in pairs
         ]
 
-    def _stage(self, push: pb.Push) -> None:
+    def _stage(self, push: pb.Push, last_word: bool) -> None:
         self._sequence += 1
         own, *others = self.uplink.seal()
         push.sequence = self._sequence
         push.parts.extend(own)
         for stream, theirs in zip(self._streams[1:], others, strict=True):
-            stream.send(pb.TrainRequest(stage=pb.Stage(sequence=self._sequence, parts=theirs)))
+            stage = pb.Stage(sequence=self._sequence, parts=theirs, last_word=last_word)
+            stream.send(pb.TrainRequest(stage=stage))
         # Shard 0 commits on our word that the others have their shares.
         for stream in self._streams[1:]:
             stream.read_reply()

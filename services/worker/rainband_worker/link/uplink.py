@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.chunks import Bucket, buckets
 from rainband.tensors.codecs import Bf16, Codec
 from rainband.tensors.flat import Flat
@@ -131,6 +132,14 @@ class Uplink:
         """A part that is one shard's alone."""
         self._streams[shard].send_frames(wire.encode_part(part, data))
         self._parts[shard].append(pb.Part(name=part, size=len(data)))
+
+    def amend(self, amendments: Amendments, everywhere: bool = True) -> None:
+        if amendments:
+            self.send_blob(wire.AMENDMENTS, 0, amendments.encode())
+        if amendments.edits and everywhere and len(self._streams) > 1:
+            edits = Amendments(amendments.edits).encode()
+            for shard in range(1, len(self._streams)):
+                self.send_blob(wire.AMENDMENTS, shard, edits)
 
     def withdraw(self) -> None:
         """Takes back what was sent. It may have been NaN, so its residual goes too."""

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections import OrderedDict
+from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
@@ -39,7 +41,16 @@ class Solver:
         self.base_values = self._read()
         self.schedulers: list[Any] = []
         self._history: OrderedDict[int, list[GroupValues]] = OrderedDict()
+        self._scheduled: dict[tuple[int, str], Any] = {}
+        """By group and key, the values that the schedulers move, as `begin` left them."""
+        self.group_state: set[tuple[int, str]] = set()
+        self._factor = 1.0
+        self._parameter_count = sum(len(group["params"]) for group in self.groups)
+        steps = (vars(optimizer).get("step") for optimizer in self.optimizers)
+        self._is_patched = any(step and not hasattr(step, "_wrapped_by_lr_sched") for step in steps)
         if self.own_scheduler:
+            # For good, since each change of the filters makes every other warning appear again.
+            warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
             self._restart()
 
     @property
@@ -51,6 +62,14 @@ class Solver:
         return any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.schedulers)
 
     @property
+    def has_step_hooks(self) -> bool:
+        """Of the user's, as long as there is no `Stepper`."""
+        hooks = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+        for each in self.optimizers if self.own_optimizer else ():
+            hooks += [each._optimizer_step_pre_hooks, each._optimizer_step_post_hooks]
+        return self._is_patched or any(hooks)
+
+    @property
     def chosen_keys(self) -> list[str]:
         return [] if self.own_optimizer else self._spec.chosen_keys()
 
@@ -59,17 +78,59 @@ class Solver:
         policy = 1 if self.own_scheduler else self._spec.rate_factor(step, self._plan.total_steps)
         return self._spec.warmup_factor(step) * policy
 
-    def values(self, step: int) -> list[GroupValues]:
-        """A function of the step alone, in whatever order the steps are asked for."""
-        factor = self.factor(step)
-        groups = self._replay(step) if self.own_scheduler else self.base_values
-        return [{**g, "lr": g["lr"] * factor} if "lr" in g else dict(g) for g in groups]
+    def begin(self, step: int) -> None:
+        """Puts what the scheduler sets into the groups, in whatever order the steps come."""
+        self._factor = self.factor(step)
+        if self.own_scheduler:
+            self._check_schedule()
+            values = self._replay(step)
+            self._scheduled = {(n, key): values[n][key] for n, key in self._scheduled}
+            for (number, key), value in self._scheduled.items():
+                self.groups[number][key] = value
 
-    def step(self, values: list[GroupValues]) -> None:
+    @property
+    def rate(self) -> float:
+        return float(self.groups[0].get("lr") or 0) * self._factor
+
+    def values(self) -> list[GroupValues]:
+        """For the servers' optimizer: the groups as they are now."""
+        self._check_schedule()
+        return [g | {"lr": g["lr"] * self._factor} for g in self._read()]
+
+    def step(self) -> None:
         """A step of the local optimizers, for a replica."""
-        self._write(values)
-        for optimizer in self.optimizers:
-            optimizer.step()
+        self._check_schedule()
+        groups = self.groups
+        for parameter in (p for group in groups for p in group["params"]):
+            grad = parameter.grad
+            # Fused optimizers take a gradient's strides to be its parameter's.
+            if grad is not None and not grad.is_sparse and grad.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(grad)
+        before = [dict(group) for group in groups]
+        with ExitStack() as stack:
+            for group in groups if self._factor != 1 else ():
+                if (own := group.get("lr")) is not None:
+                    group["lr"] = own * self._factor
+                    stack.callback(unscale, group, own, group["lr"])
+            for optimizer in self.optimizers:
+                optimizer.step()
+        for number, (group, earlier) in enumerate(zip(groups, before, strict=True)):
+            for key in [key for key, value in group.items() if value is not earlier.get(key)]:
+                self.set_state(number, key, group[key])
+
+    def set_state(self, number: int, key: str, value: Any) -> None:
+        """Something that the optimizer itself keeps in a group."""
+        self.groups[number][key] = value
+        self.group_state.add((number, key))
+        if (number, key) in self._scheduled:
+            self._scheduled[number, key] = value
+
+    def check_groups(self) -> None:
+        if sum(len(group["params"]) for group in self.groups) != self._parameter_count:
+            raise ModelError(
+                "an optimizer's parameters were changed during training, as add_param_group does; "
+                "give it them all in build_optimizer, and freeze some for a while in a hook"
+            )
 
     @property
     def clips(self) -> bool:
@@ -127,23 +188,43 @@ class Solver:
         for scheduler in self.schedulers:
             if not callable(getattr(scheduler, "step", None)):
                 raise self._file.wrong("build_scheduler", scheduler, "a scheduler")
-        self._history = OrderedDict({0: self._read()})
+        self._history.clear()
+        self._note(0, self.base_values)
 
     def _replay(self, step: int) -> list[GroupValues]:
-        if step < next(iter(self._history)):
-            self._restart()
-        reached = next(reversed(self._history))
-        if step > reached:
+        """The schedulers see none of what the optimizer or the user has put into the groups."""
+        if step not in self._history:
+            live = [dict(group) for group in self.groups]
+            if step < next(iter(self._history)):
+                self._restart()
+            reached = next(reversed(self._history))
             self._write(self._history[reached])  # many schedulers go on from the group's rate
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r".*`optimizer\.step\(\)`")
-                for passed in range(reached + 1, step + 1):
-                    for scheduler in self.schedulers:
-                        scheduler.step()
-                    self._history[passed] = self._read()
-                    if len(self._history) > _REMEMBERED_STEPS:
-                        self._history.popitem(last=False)
+            for passed in range(reached + 1, step + 1):
+                for scheduler in self.schedulers:
+                    scheduler.step()
+                self._note(passed, self._history[passed - 1])
+            for group, own in zip(self.groups, live, strict=True):
+                group.update(own)
         return self._history[step]
+
+    def _note(self, step: int, earlier: list[GroupValues]) -> None:
+        self._history[step] = self._read()
+        for number, values in enumerate(self._history[step]):
+            for key, value in values.items():
+                if value != earlier[number].get(key, value) or key == "lr":
+                    self._scheduled.setdefault((number, key), value)
+        if len(self._history) > _REMEMBERED_STEPS:
+            self._history.popitem(last=False)
+
+    def _check_schedule(self) -> None:
+        groups = self.groups
+        for (number, key), value in self._scheduled.items():
+            if groups[number][key] != value and _plain(key, groups[number][key]) != [value]:
+                raise ModelError(
+                    f"the optimizer's {key} was set by hand, but build_scheduler sets it too, from "
+                    "the step alone; put the change into the scheduler, as with LambdaLR, or use "
+                    "mode synchronous with optimizer_on workers"
+                )
 
     def _read(self) -> list[GroupValues]:
         return [
@@ -154,6 +235,11 @@ class Solver:
     def _write(self, values: list[GroupValues]) -> None:
         for group, own in zip(self.groups, values, strict=True):
             group.update(own)
+
+
+def unscale(group: dict[str, Any], own: Any, scaled: Any) -> None:
+    if group["lr"] is scaled:  # or else the optimizer has chosen a rate of its own
+        group["lr"] = own
 
 
 def _without_params(group: dict[str, Any]) -> dict[str, Any]:

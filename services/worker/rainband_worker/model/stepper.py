@@ -4,7 +4,6 @@ Whatever they, their hooks or the user keep in `param_groups` stays there. The s
 rate policy multiply the rate only for the moment of a step.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
-from rainband_worker.model.solver import Solver
+from rainband_worker.model.solver import Solver, unscale
 
 
 class Stepper:
@@ -73,11 +72,8 @@ class Stepper:
                 for optimizer in self._solver.optimizers:
                     optimizer.step()
         for scheduler in self._solver.schedulers:
-            if has_gradient and not isinstance(scheduler, ReduceLROnPlateau):
+            if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
-            elif not isinstance(scheduler, ReduceLROnPlateau):
-                with warnings.catch_warnings(action="ignore"):  # of a step without the optimizer's
-                    scheduler.step()
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         for scheduler in self._solver.schedulers:
@@ -110,9 +106,7 @@ class Stepper:
 
     def _unscale(self, *_: object) -> None:
         while self._scaled:
-            group, own, scaled = self._scaled.pop()
-            if group["lr"] is scaled:  # or else the optimizer has chosen a rate of its own
-                group["lr"] = own
+            unscale(*self._scaled.pop())
 
 
 def _narrow(parameter: nn.Parameter, own: Tensor) -> None:

@@ -24,22 +24,22 @@ class DownpourExchange(GradientExchange):
             self._damping = Damping(plan, replica, solver)
             self.gradient.momentum = self._damping.momentum
         self._since_fetch = 0
-        self._oldest_version = 0
+        self._oldest_version = self._batch = 0
 
     def start_afresh(self) -> None:
         super().start_afresh()
         if self._damping:
             self._damping.reset()
 
-    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
+    def begin(self, session: Session, batch: int, left: int) -> None:
         if not self.results:
             self._oldest_version = session.version
-        if self._damping:
-            values = self._damping.adapt(values, batch, session.live_workers)
-        super().begin(session, batch, values, left)
+        self._batch = batch
+        super().begin(session, batch, left)
 
     def expect_backward(self, session: Session) -> None:
         if not self.solver.clips:
+            self._values(session)
             super().expect_backward(session)
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
@@ -52,12 +52,13 @@ class DownpourExchange(GradientExchange):
             self.replica.clear_gradients()
             if self._since_fetch >= self._n_fetch:
                 # The module keeps its buffers, which have yet to be pushed.
-                session.turn(pb.Turn(), self.destination)
-                self.replica.weights.assign(self.centre)
+                with self.replica.changes.set_aside(audit=False):
+                    session.turn(pb.Turn(), self.destination)
+                    self.replica.weights.assign(self.centre)
                 self._since_fetch = 0
 
     def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
-        push = self.send_gradient(session)
+        push = self.send_gradient(session, self._values(session))
         push.version = self._oldest_version
         if self._damping and push.diverged:
             self._damping.reset()
@@ -71,3 +72,10 @@ class DownpourExchange(GradientExchange):
             if not sent.into:
                 self.pull(session)
         return reply
+
+    def _values(self, session: Session) -> list[GroupValues]:
+        """For the servers. This also settles what the damping does to the gradient."""
+        values = self.solver.values()
+        if self._damping:
+            return self._damping.adapt(values, self._batch, session.live_workers)
+        return values

@@ -19,7 +19,6 @@ from rainband.spec import Elastic
 from rainband.spec.modes import AUTO_ELASTIC_BETA
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
-from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.link.results import Result
 from rainband_worker.link.session import SentTurn, Session
@@ -50,8 +49,12 @@ class ElasticExchange(ReplicaExchange):
         into = None if self._has_trained else self.destination
         return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), into)
 
-    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
-        super().begin(session, batch, values, left)
+    def last_word(self, session: Session) -> SentTurn:
+        self.replica.changes.weights.is_watching = False  # the replica's are not the centre's
+        return super().last_word(session)
+
+    def begin(self, session: Session, batch: int, left: int) -> None:
+        super().begin(session, batch, left)
         self._begun_at = time.perf_counter()
         is_time = (left + 1) * self._batch_seconds < self._pull_seconds
         if not self._pulling and is_time and self._overlaps(session):

@@ -3,10 +3,12 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
@@ -60,19 +62,48 @@ class Exchange(Pusher, ABC):
         self.destination = Destination(
             {wire.WEIGHTS: self.centre, wire.BUFFERS: replica.served_buffers}, replica.new_flat
         )
-        self.values: list[GroupValues] = []
+        self._served = Amendments()
+        """How the centre's untrained tensors differ from the origin's, as of the last pull."""
 
     def start_afresh(self) -> None:
         """For a new session, as a worker that has just arrived."""
-        self.results = []
+        self.results, self._served = [], Amendments()
+        self.destination.blobs.clear()
+
+    def send(
+        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
+    ) -> pb.Push:
+        amendments = self.replica.changes.take()
+        push = super().send(session, part, flat, source)
+        if not push.diverged:
+            session.uplink.amend(amendments)
+        self.replica.changes.keep()
+        return push
+
+    @contextmanager
+    def between_batches(self, session: Session | None) -> Iterator[None]:
+        """For turns with no push. Changes since the last outlive them, unless others got ahead."""
+        version = session and session.version
+        with self.replica.changes.set_aside() as held:
+            yield
+            if session is None or session.version != version:
+                held.edits.clear()
+                for name in self._served.untrained:
+                    held.untrained.pop(name, None)
+
+    def last_word(self, session: Session) -> SentTurn:
+        amendments = self.replica.changes.take_back(audit=True)
+        session.uplink.amend(amendments)
+        push = pb.Push() if amendments else None
+        return session.send_turn(pb.Turn(push=push, last_word=True, want=pb.WANT_WORK))
 
     def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
         """Asks for work, when there is nothing to push."""
         return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), self.destination)
 
-    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
-        """`values` are those of the batch's step, and the lease has `left` batches after it."""
-        self.values = values
+    def begin(self, session: Session, batch: int, left: int) -> None:
+        """The lease has `left` batches after it."""
+        return
 
     def expect_backward(self, session: Session) -> None:
         """The next backward pass is the lease's last, and nothing will touch its gradients."""
@@ -100,6 +131,9 @@ class Exchange(Pusher, ABC):
     def _become_centre(self) -> None:
         self.replica.weights.assign(self.centre)
         self.replica.load_buffers(self.replica.served_buffers)
+        if (served := self.destination.take_amendments()) is not None:
+            self._served = served
+        self.replica.changes.untrained.adopt(self._served.untrained)
 
 
 class GradientExchange(Exchange):
@@ -109,8 +143,7 @@ class GradientExchange(Exchange):
         super().__init__(replica, solver, replica.new_flat() if replica.pulls_changes else None)
         self.gradient = Gradient(replica)
 
-    def begin(self, session: Session, batch: int, values: list[GroupValues], left: int) -> None:
-        super().begin(session, batch, values, left)
+    def begin(self, session: Session, batch: int, left: int) -> None:
         if not self.results:
             self.gradient.clear()
             self.replica.tables.clear()
@@ -120,7 +153,7 @@ class GradientExchange(Exchange):
             offer = partial(session.uplink.offer, wire.GRADIENT, self.gradient.flat)
             self.gradient.finish_early(offer)
 
-    def send_gradient(self, session: Session) -> pb.Push:
+    def send_gradient(self, session: Session, values: list[GroupValues]) -> pb.Push:
         with session.stopwatch.timing("encoding"):
             mask, tables = self.gradient.finish(), self.replica.tables
             tables.collect()
@@ -130,7 +163,7 @@ class GradientExchange(Exchange):
             if tables.parameters and not push.diverged:
                 for shard, rows in enumerate(tables.encode(session.shards)):
                     session.uplink.send_blob(wire.ROWS, shard, rows)
-        push.mask, push.groups_json = mask, json.dumps(self.values)
+        push.mask, push.groups_json = mask, json.dumps(values)
         return push
 
 
@@ -141,7 +174,10 @@ class ReplicaExchange(Exchange):
         super().__init__(replica, solver, centre)
         self.optimizer_state = OptimizerState(replica, solver, self.destination)
 
+    def begin(self, session: Session, batch: int, left: int) -> None:
+        self.replica.changes.weights.is_watching = False  # whatever changes them, they are pushed
+
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
         super().absorb(session, result, is_last)
         self.solver.clip(self.replica.trained)
-        self.solver.step(self.values)
+        self.solver.step()

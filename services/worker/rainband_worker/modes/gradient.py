@@ -39,7 +39,9 @@ class Gradient:
 
     def finish_early(self, then: Callable[[int], None]) -> None:
         """During the next backward pass, finishes each gradient as soon as it is there."""
-        self._early = then
+        # Not if the user has such hooks too, since theirs may read or change any gradient.
+        if all(len(p._post_accumulate_grad_hooks or ()) == 1 for p in self._parameters):
+            self._early = then
 
     @torch.no_grad()
     def add(self) -> None:

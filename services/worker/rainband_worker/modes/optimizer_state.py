@@ -2,7 +2,8 @@
 
 State with a value for each weight goes in planes that are laid out as the weights are; once it
 has been there, the optimizer works on the plane itself. The rest goes in the extras, as tensors
-named `parameter/kind/key`. An extra named `has/key` says which parameters use a plane.
+named `parameter/kind/key`. An extra named `has/key` says which parameters use a plane, and
+`group number/kind/key` is a number that the optimizer keeps in a group.
 """
 
 from copy import deepcopy
@@ -18,12 +19,13 @@ from rainband_worker.link.downlink import Destination
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.replica import Replica
 
+_GROUP = "group "
 _NUMBERS = {"bool": (bool, torch.bool), "int": (int, torch.int64), "float": (float, torch.float64)}
 
 
 class OptimizerState:
     def __init__(self, replica: Replica, solver: Solver, pulled: Destination) -> None:
-        self._replica, self._pulled = replica, pulled
+        self._replica, self._solver, self._pulled = replica, solver, pulled
         owners = {
             id(parameter): (optimizer, bool(group.get("fused") or group.get("capturable")))
             for optimizer in solver.optimizers
@@ -58,6 +60,10 @@ class OptimizerState:
                     users.setdefault(key, [0] * len(states))[index] = 1
                 else:
                     extras[f"{index}/tensor/{key}"] = value.detach().cpu().clone().contiguous()
+        for index, key in self._solver.group_state:
+            value = self._solver.groups[index].get(key)
+            if number := _NUMBERS.get(kind := type(value).__name__):
+                extras[f"{_GROUP}{index}/{kind}/{key}"] = torch.tensor(value, dtype=number[1])
         parts: dict[str, DeviceFlat | bytes] = {}
         for key, used in users.items():
             flat, views = self._plane(key)
@@ -69,8 +75,7 @@ class OptimizerState:
 
     def adopt(self) -> None:
         """Takes on the state that the last pull brought, or a fresh one if it brought none."""
-        pulled, self._pulled.extras = self._pulled.extras, None
-        if pulled is None:
+        if (pulled := self._pulled.blobs.pop(wire.EXTRAS, None)) is None:
             self.reset()
             return
         states = self._states()
@@ -84,7 +89,11 @@ class OptimizerState:
                     states[index][key] = self._plane(key)[1][index]
                 continue
             number, kind, key = name.split("/", 2)
-            if kind in _NUMBERS:
+            if number.startswith(_GROUP):
+                self._solver.set_state(
+                    int(number.removeprefix(_GROUP)), key, _NUMBERS[kind][0](tensor.item())
+                )
+            elif kind in _NUMBERS:
                 states[int(number)][key] = _NUMBERS[kind][0](tensor.item())
             else:
                 index = int(number)

@@ -1,6 +1,6 @@
 """A worker's copy of the model, with its trained parameters moved into one flat buffer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -12,6 +12,8 @@ from rainband.spec import RunSpec
 from rainband.tensors.codecs import pull_codec
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
+from rainband_worker.changes import Changes
+from rainband_worker.changes.signs import data_of, set_data
 from rainband_worker.device.device import Device
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.model.inventory import Inventory
@@ -26,6 +28,7 @@ class Replica:
         blueprint: Blueprint,
         spec: RunSpec,
         device: Device,
+        read_origin: Callable[[str], Tensor],
     ) -> None:
         self.device = device
         # A codec changes the arithmetic, which should not depend on where the servers are.
@@ -37,27 +40,34 @@ class Replica:
         self.parameters = list(inventory.parameters.values())
         self.tables = Tables(module, list(inventory.tables.values()), blueprint.tables)
         self.trained = [*self.parameters, *self.tables.parameters]
-        self._dormant = inventory.dormant
+        self.inventory = inventory
         self.layout = Layout(blueprint.parameters)
         # Where the workers step, no server has any business with their weights.
-        is_private = spec.mode.workers_step
-        self.weights = DeviceFlat(self.layout.whole, device) if is_private else self.new_flat()
+        self._is_private = spec.mode.workers_step
+        self.weights = (
+            DeviceFlat(self.layout.whole, device) if self._is_private else self.new_flat()
+        )
         """The parameters are views of it, so a pull lands in the model without a copy."""
+        self._homes = self.views(self.weights)
+        with torch.no_grad():
+            for home, parameter in zip(self._homes, self.parameters, strict=True):
+                home.copy_(parameter)
         self._live_on(self.weights)
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase):  # on a GPU this would move its parameters out again
                 layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        # Modules may replace a buffer instead of changing it, so buffers are found by name.
-        paths = (name.rpartition(".") for name in inventory.buffers)
-        self._buffer_slots = [(module.get_submodule(path), name) for path, _, name in paths]
         self.buffer_span = Layout(blueprint.buffers).whole
         self.served_buffers = DeviceFlat(self.buffer_span, device)
         """The servers' buffers, as of the last pull."""
         self._own_buffers = DeviceFlat(self.buffer_span, device)
+        self.changes = Changes(
+            module, inventory, read_origin, self._mend, spec.mode.sends_gradients
+        )
+        self.tables.before_pull = self.changes.weights.check_tables
 
     @property
     def buffers(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._buffer_slots]
+        return [getattr(module, name) for module, name in self.inventory.buffer_slots.values()]
 
     def new_flat(self) -> DeviceFlat:
         self._flats.append(DeviceFlat(self.layout.whole, self.device, self._shared))
@@ -80,7 +90,7 @@ class Replica:
             parameter.grad = None
 
     def check_frozen(self) -> None:
-        for name, parameter in self._dormant.items():
+        for name, parameter in self.inventory.dormant.items():
             if parameter.grad is not None:
                 raise ModelError(
                     f"{name} was frozen when the run began, and has a gradient now; let it start "
@@ -89,7 +99,7 @@ class Replica:
 
     def changed_buffers(self) -> DeviceFlat | None:
         """The module's buffers, unless they are the servers' own."""
-        if not self._buffer_slots:
+        if not self.inventory.buffers:
             return None
         own = self.gather_buffers()
         return None if torch.equal(own.raw, self.served_buffers.raw) else own
@@ -101,36 +111,50 @@ class Replica:
             torch._foreach_copy_(buffers, [view.view(buffer.shape) for buffer, view in pairs])
 
     @contextmanager
-    def evaluating(self, other: tuple[Flat, Flat] | None) -> Iterator[nn.Module]:
-        """The module in eval mode, perhaps on other weights and buffers, and then as it was."""
-        modes = [(module, module.training) for module in self.module.modules()]
+    def holding(self, other: tuple[Flat, Flat] | None) -> Iterator[None]:
+        """The module has these weights and buffers, if any, and afterwards its own again."""
         own_buffers = self.gather_buffers()
         if other:
             self._live_on(other[0])
             self.load_buffers(other[1])
-        self.module.eval()
         try:
-            with torch.no_grad():
-                yield self.module
+            yield
         finally:
-            for module, training in modes:
-                module.training = training
             if other:
                 self._live_on(self.weights)
             self.load_buffers(own_buffers)
 
     def _live_on(self, flat: Flat) -> None:
         for parameter, view in zip(self.parameters, self.views(flat), strict=True):
-            parameter.data = view
+            set_data(parameter, view)
+
+    def _mend(self) -> None:
+        """`p.data = ...` takes a parameter out of the flat buffer, which pushes and pulls use."""
+        strays = []
+        for (name, parameter), home in zip(
+            self.inventory.parameters.items(), self._homes, strict=True
+        ):
+            if not parameter.is_set_to(home):
+                if (parameter.shape, parameter.dtype) != (home.shape, home.dtype):
+                    raise ModelError(
+                        f"{name} has become {parameter.dtype} of shape {tuple(parameter.shape)}, "
+                        "but a run's parameters keep the shape and dtype that build_model gave them"
+                    )
+                if self._is_private:
+                    set_data(parameter, data_of(parameter).contiguous())
+                else:
+                    strays.append((parameter, home, data_of(parameter).clone()))
+        for parameter, home, values in strays:
+            set_data(parameter, home.copy_(values))
 
     @torch.no_grad()
     def gather_buffers(self) -> DeviceFlat:
         buffers, views = self.buffers, self._own_buffers.pieces
-        for (module, name), buffer, view in zip(self._buffer_slots, buffers, views, strict=True):
-            if buffer.numel() != view.numel():
+        for name, buffer, view in zip(self.inventory.buffers, buffers, views, strict=True):
+            if buffer is None or buffer.numel() != view.numel():
                 raise ModelError(
-                    f"the buffer {name} of {type(module).__name__} changed its size; "
-                    "register it with persistent=False to keep it out of the exchange"
+                    f"the buffer {name} changed its size, so it cannot be averaged; "
+                    "define averaged_buffers(model), and leave it out"
                 )
         if buffers:
             torch._foreach_copy_(views, [buffer.reshape(-1) for buffer in buffers])

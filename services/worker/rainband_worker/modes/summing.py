@@ -7,6 +7,7 @@ import torch
 
 from rainband.job.plan import Plan
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments, merge
 from rainband.tensors.flat import Flat, blend
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
@@ -31,10 +32,12 @@ class StepPush(Pusher):
         self._weight = self._began = 0.0
         self._samples = 0
         self._is_open = False
+        self._amendments: list[tuple[Amendments, int]] = []
 
     def begin(self) -> None:
         if not self.results:
             self._gradient.clear()
+            self._amendments = []
             self._offer, self._weight, self._samples = None, 0.0, 0
             self._began, self._is_open = time.perf_counter(), True
             self.replica.served_buffers.assign(self.replica.gather_buffers())
@@ -75,6 +78,15 @@ class StepPush(Pusher):
         push.mask, push.compute_seconds = mask, time.perf_counter() - self._began
         return push
 
+    def take_changes(self, batch: int) -> None:
+        """Once the user's code is through with it. Each batch begins with the run's own model."""
+        if amendments := self.replica.changes.take_back():
+            self._amendments.append((amendments, len(self._plan.positions(batch))))
+
+    def send_changes(self, session: Session, push: pb.Push) -> None:
+        if self._amendments and not push.diverged:
+            session.uplink.amend(merge(self._amendments), everywhere=False)
+
     def close(self) -> None:
         """Forgets the batches, and leaves the module's buffers as the step found them."""
         if self._is_open:
@@ -104,6 +116,8 @@ class StepMean:
 
     def hand_out(self, step: pb.Step, buffers_share: float) -> None:
         replica = self._replica
+        if amendments := self.destination.take_amendments():
+            replica.changes.apply(amendments)
         if step.has_gradient:
             for index, (parameter, view) in enumerate(
                 zip(replica.parameters, self._views, strict=True)

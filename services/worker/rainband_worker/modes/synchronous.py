@@ -14,5 +14,6 @@ class SynchronousExchange(GradientExchange):
         super().__init__(replica, solver)
 
     def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
-        turn = pb.Turn(push=self.send_gradient(session), want=want)
+        turn = pb.Turn(push=self.send_gradient(session, self.solver.values()), want=want)
+        self.replica.changes.weights.undo()  # the next batch may be of the same step
         return session.send_turn(turn, self.destination)

@@ -19,6 +19,7 @@ from rainband.errors import ModelError
 from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import tensor_of
 from rainband.tensors.rows import encode_rows, split_ids
+from rainband_worker.changes.signs import data_of
 
 _ROWS_AT_ONCE = 1 << 20
 _BY_ROW_OR_SHAPE = {F.embedding, F.embedding_bag, Tensor.size, Tensor.dim, Tensor.__len__}
@@ -33,6 +34,7 @@ class Tables:
     ) -> None:
         self.parameters, self._specs = list(tables), specs
         self.look_up: LookUp = lambda *_: None
+        self.before_pull: Callable[[], None] = lambda: None
         self._snapshot: int | None = None
         self._gradients: dict[int, Tensor] = {}
         self._looked_up: defaultdict[int, list[Tensor]] = defaultdict(list)
@@ -88,6 +90,13 @@ class Tables:
         finally:
             self._snapshot = None
 
+    def pull_snapshot(self, snapshot: int) -> bool:
+        self._snapshot = snapshot
+        try:
+            return all(map(self.pull_whole, range(len(self.parameters))))
+        finally:
+            self._snapshot = None
+
     def pull_whole(self, number: int) -> bool:
         ids = torch.arange(self._specs[number].shape[0])
         return all(self._pull(number, some) for some in ids.split(_ROWS_AT_ONCE))
@@ -114,7 +123,8 @@ class Tables:
         if (data := self.look_up(number, self._specs[number], ids, self._snapshot)) is None:
             return False
         with torch._C.DisableTorchFunction():
-            table = self.parameters[number].data
+            self.before_pull()
+            table = data_of(self.parameters[number])
             rows = tensor_of(data, table.dtype).view(-1, table.shape[1])
             if len(rows) == len(ids):  # or else others have finished the evaluation
                 table.index_copy_(0, ids.to(table.device), rows.to(table.device))

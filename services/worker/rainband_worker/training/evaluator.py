@@ -1,21 +1,41 @@
 """Scores evaluation batches on one fixed version of the weights."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+from torch import nn
 
 from rainband.tensors import wire
+from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.changes.signs import data_of, set_data
+from rainband_worker.changes.untrained import install
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import Batches
+from rainband_worker.model.model_file import headline
 from rainband_worker.model.objective import Objective
+from rainband_worker.model.train_mode import in_eval_mode
 from rainband_worker.modes.replica import Replica
 
 
 class Evaluator:
-    def __init__(self, replica: Replica, batches: Batches, objective: Objective) -> None:
+    """Its caller sets the model's changes aside. What an evaluation itself changes is undone."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        batches: Batches,
+        objective: Objective,
+        build: Callable[[], nn.Module],
+    ) -> None:
+        self._build: Callable[[], nn.Module] | None = build
+        self._new_model: nn.Module | None = None
+        self._untrained = Amendments()
         self._replica, self._batches, self._objective = replica, batches, objective
         self._snapshot = Destination(
             {wire.BUFFERS: DeviceFlat(replica.buffer_span, replica.device)}, replica.new_flat
@@ -26,31 +46,84 @@ class Evaluator:
         """For a new session, which may be of another generation."""
         self._held = None
 
-    def pull_and_score(
-        self, session: Session, snapshot: int, batches: Iterable[int]
-    ) -> list[pb.Score]:
+    def pull_and_score(self, session: Session, lease: pb.Work) -> list[pb.Score]:
         """On the servers' snapshot."""
         weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
-        if self._held != snapshot:
+        if self._held != lease.snapshot:
             self._held = None
-            if not session.pull_snapshot(snapshot, self._snapshot):
+            self._snapshot.blobs.clear()
+            if not session.pull_snapshot(lease.snapshot, self._snapshot):
                 return []
-            self._held = snapshot
-        return self.score(snapshot, batches, (weights, buffers))
+            self._held = lease.snapshot
+            self._untrained = self._snapshot.take_amendments() or Amendments()
+        untrained = self._replica.changes.untrained
+        own = dict(untrained.moved)
+        untrained.adopt(self._untrained.untrained)
+        try:
+            return self.score(lease, (weights, buffers))
+        finally:
+            untrained.adopt(own)
 
-    def score(
-        self, snapshot: int, batches: Iterable[int], other: tuple[Flat, Flat] | None = None
-    ) -> list[pb.Score]:
+    def score(self, lease: pb.Work, other: tuple[Flat, Flat] | None = None) -> list[pb.Score]:
         """On the model as it is, or on other weights and buffers."""
-        replica, scores = self._replica, []
-        with replica.evaluating(other) as model, replica.tables.at(snapshot):
-            for batch in batches:
-                scored = [
-                    self._objective.score(model, replica.device.place(micro_batch), samples)
-                    for micro_batch, samples in self._batches.take_eval(batch)
-                ]
-                scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(scored)))
+        replica = self._replica
+        if lease.is_final and self._build:
+            try:
+                with self._putting_back(audit=True), replica.holding(other):
+                    return self._score_new_model(self._build, lease)
+            except Exception as error:  # failing the run now would only withhold the model
+                self._build = self._new_model = None
+                print(
+                    "the result could not be evaluated in a newly built model, so the trained one "
+                    f"was used: {headline(error)}",
+                    flush=True,
+                )
+        if not other:
+            replica.changes.resume()
+        with (
+            self._putting_back(),
+            replica.holding(other),
+            in_eval_mode(replica.module),
+            replica.tables.at(lease.snapshot),
+        ):
+            return self._score(replica.module, lease.snapshot, lease.batches)
+
+    def _score_new_model(self, build: Callable[[], nn.Module], lease: pb.Work) -> list[pb.Score]:
+        """It gets the state dict and nothing else, as a model does that loads the exported file."""
+        replica, model = self._replica, self._new_model or build()
+        self._new_model, inventory = model, replica.inventory
+        if not replica.tables.pull_snapshot(lease.snapshot):
+            return []
+        state = replica.module.state_dict()
+        own = set(map(id, chain(replica.module.parameters(), replica.module.buffers())))
+        for name, parameter in model.named_parameters():
+            # The frozen ones are shared, as there may be no room for two of them.
+            if name in state and id(parameter) not in own:
+                is_trained = name in inventory.parameters
+                set_data(parameter, data_of(state[name]).clone() if is_trained else state[name])
+        model.to(replica.device.torch)
+        buffers = replica.changes.untrained.moved.keys() - dict(model.named_parameters())
+        install(model, ((name, state[name]) for name in buffers), inventory)
+        model.load_state_dict(state)
+        with in_eval_mode(model):
+            return self._score(model, lease.snapshot, lease.batches)
+
+    def _score(self, model: nn.Module, snapshot: int, batches: Sequence[int]) -> list[pb.Score]:
+        scores, place = [], self._replica.device.place
+        for batch in batches:
+            scored = [
+                self._objective.score(model, place(micro_batch), samples)
+                for micro_batch, samples in self._batches.take_eval(batch)
+            ]
+            scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(scored)))
         return scores
+
+    @contextmanager
+    def _putting_back(self, audit: bool = False) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._replica.changes.take_back(audit)
 
 
 def _combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:

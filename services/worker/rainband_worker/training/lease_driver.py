@@ -15,6 +15,7 @@ from rainband_worker.modes.exchange import Exchange, ReplicaExchange
 from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.driver import Driver
 from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.needs import check_no_step_hooks
 
 
 class LeaseDriver(Driver):
@@ -28,17 +29,16 @@ class LeaseDriver(Driver):
         hooks: Sequence[Hook],
     ) -> None:
         super().__init__(settings, feed, exchange.replica, batches, evaluator, hooks)
-        self._exchange = exchange
-        self._rate = 0.0
+        self._exchange, self._has_begun = exchange, False
         self._replica.tables.look_up = self._look_up
 
     def next_batch(self) -> MicroBatches | None:
         if (session := self._await_batch()) is None:
             return None
         self._begin_batch(session)
-        values = self._exchange.solver.values(self.step)
-        self._rate = values[0].get("lr", 0.0)
-        self._exchange.begin(session, self._batch, values, len(self._lease.batches))
+        self._has_begun = True
+        self._exchange.solver.begin(self.step)
+        self._exchange.begin(session, self._batch, len(self._lease.batches))
         return self._load_batch(session)
 
     def expect_backward(self, weight: Number) -> None:
@@ -48,8 +48,10 @@ class LeaseDriver(Driver):
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         exchange, session = self._exchange, self._session
         assert session is not None
+        if not isinstance(exchange, ReplicaExchange):
+            check_no_step_hooks(exchange.solver)
         with self._surviving():
-            result = Result(self._batch, loss, weight, self._rate)
+            result = Result(self._batch, loss, weight, exchange.solver.rate)
             exchange.absorb(session, result, is_last=not self._lease.batches)
             for hook in self._hooks if isinstance(exchange, ReplicaExchange) else ():
                 hook.after_step(self._replica.module)
@@ -70,16 +72,19 @@ class LeaseDriver(Driver):
             with self._surviving():
                 if self._exchange.results:
                     self._finish(session, self._exchange.hand_in(session, pb.WANT_UNSPECIFIED))
-                self._ask(session)
+                with self._exchange.between_batches(session):
+                    self._ask(session)
         self._await_batch()
 
     def take_result(self) -> bool:
         session, tables = self._session, self._replica.tables
         if session and not self._lease.too_late:
             with self._surviving():
+                self._replica.changes.take_back()
                 session.pulls_exactly = True
                 session.forget_weights()
                 self._exchange.pull(session)
+                self._replica.changes.resume()
                 return all(map(tables.pull_whole, range(len(tables.parameters))))
         return False
 
@@ -96,10 +101,11 @@ class LeaseDriver(Driver):
                     for hook in self._hooks:
                         hook.after_eval(dict(point.values), point.step)
                 if self._lease.HasField("snapshot"):
-                    scores = self._evaluator.pull_and_score(
-                        session, self._lease.snapshot, self._lease.batches
-                    )
-                    self._finish(session, self._exchange.ask(session, scores))
+                    with self._exchange.between_batches(session):
+                        scores = self._evaluator.pull_and_score(session, self._lease)
+                        self._finish(session, self._exchange.ask(session, scores))
+                elif self._lease.last_word:
+                    self._finish(session, self._exchange.last_word(session))
                 elif self._lease.done:
                     self.is_done = True
                 else:
@@ -113,6 +119,7 @@ class LeaseDriver(Driver):
                 self._prefetch(session)
             outcome = self._exchange.finish(session, outcome).work
         self._lease = outcome
+        self._replica.changes.resume()
 
     def _ask(self, session: Session) -> None:
         if self._stopping:
@@ -120,9 +127,12 @@ class LeaseDriver(Driver):
         self._finish(session, self._exchange.ask(session))
 
     def _join(self) -> Session:
-        session = self._connect(pb.Hello())
-        self._exchange.start_afresh()
-        self._ask(session)
+        if self._has_begun:  # they belong to batches that did not count
+            self._replica.changes.take_back()
+        with self._exchange.between_batches(None):
+            session = self._connect(pb.Hello())
+            self._exchange.start_afresh()
+            self._ask(session)
         return session
 
     def _look_up(

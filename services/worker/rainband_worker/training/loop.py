@@ -48,6 +48,7 @@ class TrainingRun:
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
         self._whole = self._last = True
+        self._has_begun = False
         self._once = _ONCE
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
         for hook in hooks:
@@ -98,6 +99,11 @@ class TrainingRun:
                 )
             if groups and kept not in self._solver.optimizers:
                 driver.stepper.give_way(name, kept)
+            listed, inventory = (
+                {id(p) for g in groups for p in g["params"]},
+                self._replica.inventory,
+            )
+            inventory.dormant |= {k: v for k, v in inventory.frozen.items() if id(v) in listed}
             driver.kept.add(name, kept)
 
     def steps(self) -> Iterator["Step"]:
@@ -115,6 +121,14 @@ class TrainingRun:
         self._conclude()
 
     def batches(self) -> Iterator[Any]:
+        if self._own_loop and not self._has_begun:
+            self._has_begun = True
+            with self._replica.changes.set_aside() as held:
+                for name in held.edits:
+                    raise ModelError(
+                        f"train_loop changed {name} before its first batch, which a worker that "
+                        "joins later would do again; make the change in build_model"
+                    )
         yield from self._serve(self._driver.next_batch)
         self._conclude()
 
@@ -124,8 +138,8 @@ class TrainingRun:
         (batch, samples), self._open = self._open, None
         for hook in self._hooks:
             hook.after_batch(batch, self.model)
-        if self._own_loop or self._hooks:
-            self._replica.check_frozen()
+        self._replica.check_frozen()
+        self._solver.check_groups()
         mean, total = _number("loss", loss), weight_of(weight, samples)
         if not self._whole:
             self._sum.add(mean, total)
@@ -153,6 +167,8 @@ class TrainingRun:
         """Runs the loop until this generation is over."""
         with suppress(_NoResult):
             loop(self)
+            if self._own_loop and self._driver.is_done:
+                self._mention_late_changes()
         if not self._driver.is_done:
             self._open, self._last = None, True
             self._sum.finish()
@@ -177,6 +193,17 @@ class TrainingRun:
     def _conclude(self) -> None:
         if self._own_loop and not self._driver.take_result():
             raise _NoResult
+
+    def _mention_late_changes(self) -> None:
+        try:
+            late = self._replica.changes.take_back(audit=True)
+            names = [*late.edits, *late.untrained]
+        except ModelError:
+            names = ["the model"]
+        if names:
+            print(
+                f"{names[0]} was changed after the loop, and the result is without that", flush=True
+            )
 
     def _stepping(self, member: str) -> StepDriver:
         if not isinstance(self._driver, StepDriver):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch.optim import Optimizer
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
@@ -16,21 +15,24 @@ from rainband_worker.model.solver import Solver
 # The choice is made before any loop has run, so it must go by the text. A false match costs only
 # the choice, and a call that is missed is refused when it is made.
 _CALLS = re.compile(rb"\.steps\(\s*\)|\brun\.(?:keep|optimizer|scheduler)\b")
+_RATES = re.compile(rb"""\[["']lr["']\]\s*[-+*/]?=(?!=)|\bReduceLROnPlateau\(""")
 
 
 def what_needs_workers(solver: Solver, hooks: Sequence[Hook], folder: Path, has_loop: bool) -> str:
     """To follow "the model file"; empty if nothing does."""
     if name := _foreign_optimizer(solver):
         return f"has the optimizer {name}"
-    if solver.own_optimizer and any(map(_has_step_hooks, solver.optimizers)):
+    if solver.has_step_hooks:
         return "has hooks on its optimizer"
     if solver.follows_evaluations:
         return "has a scheduler that follows the evaluations"
     if _has_after_step(hooks):
         return "has a hook with after_step"
     for path in sorted(folder.rglob("*.py")) if has_loop or hooks else ():
-        if call := _CALLS.search(path.read_bytes()):
+        if call := _CALLS.search(text := path.read_bytes()):
             return f"uses run.{call[0].decode().partition('.')[2]}"
+        if solver.own_optimizer and not solver.tables and _RATES.search(text):
+            return "sets the rate itself"
     return ""
 
 
@@ -48,10 +50,20 @@ def check_trainable(mode: Mode, solver: Solver, hooks: Sequence[Hook]) -> None:
             f"parameter and run none of your code; {way_out}, use mode elastic or averaging, or "
             f"one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
         )
+    if mode.sends_gradients:
+        check_no_step_hooks(solver)
     if mode.sends_gradients and _has_after_step(hooks):
         raise ModelError(
             f"a hook has after_step, but the servers take this run's steps; {way_out}, "
             "or mode elastic or averaging"
+        )
+
+
+def check_no_step_hooks(solver: Solver) -> None:
+    if solver.has_step_hooks:
+        raise ModelError(
+            "the optimizer has step hooks, which the servers cannot call; use mode synchronous "
+            "with optimizer_on workers, or mode elastic or averaging"
         )
 
 
@@ -60,10 +72,6 @@ def _foreign_optimizer(solver: Solver) -> str | None:
         if kind.__name__ not in ELEMENT_WISE or kind is not getattr(torch.optim, kind.__name__):
             return kind.__name__
     return None
-
-
-def _has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def _has_after_step(hooks: Sequence[Hook]) -> bool:

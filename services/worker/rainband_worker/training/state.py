@@ -1,6 +1,7 @@
 """A worker's copy of the run's whole state, where the workers step: what a checkpoint holds."""
 
 import json
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -11,14 +12,14 @@ from rainband.job.plan import Plan
 from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.records import Point
 from rainband.tensors import wire
-from rainband.tensors.flat import DTYPES, tensor_of
-from rainband.tensors.tensorfile import read_index
-from rainband_worker.model.inventory import Inventory
+from rainband.tensors.flat import read_file
+from rainband_worker.changes.signs import digest
 from rainband_worker.model.kept import Kept
 from rainband_worker.modes.replica import Replica
 
 _KEPT_KEY = "kept"
 _BEST = "best."
+_FROZEN = f"{wire.FROZEN}/"
 _RECENT_POINTS = 1_000
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 16
 
@@ -34,15 +35,12 @@ class RunState:
         self,
         plan: Plan,
         replica: Replica,
-        inventory: Inventory,
         on_evaluation: Callable[[Mapping[str, float], int], None],
     ) -> None:
         """The model is to be the run's origin."""
-        self._plan, self._replica, self._inventory = plan, replica, inventory
+        self._plan, self._replica, self._changes = plan, replica, replica.changes
         self._on_evaluation = on_evaluation
         self.kept = Kept(replica.device.torch)
-        self._frozen_sums = {name: _sums(tensor) for name, tensor in inventory.frozen.items()}
-        """Of the frozen tensors that are still as the origin has them."""
         self._best: dict[str, Tensor] = {}
         self.points: deque[Point] = deque(maxlen=_RECENT_POINTS)
         self._start_from(RunPosition())
@@ -50,7 +48,8 @@ class RunState:
     def observe(self, told: RunPosition) -> None:
         """Does what has been decided about this step's weights. `told` may be a step ahead."""
         if told.best_step == self.step != self._best_step:
-            self._best_step, self._best = self.step, _copied(self._model())
+            with self._changes.set_aside():
+                self._best_step, self._best = self.step, _copied(self._model())
         if told.evaluations > self._evaluations and told.eval_step == self.step:
             self._evaluations = told.evaluations
             self.points.append(Point("eval", self.step, told.eval))
@@ -75,23 +74,27 @@ class RunState:
 
     def copy(self, weights_only: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and the metadata of a checkpoint's file."""
-        tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
-        if weights_only:
-            return _copied(tensors), metadata
-        metadata[_KEPT_KEY] = json.dumps(self.kept.pack(tensors))
-        return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
+        with self._changes.set_aside():
+            tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
+            if weights_only:
+                return _copied(tensors), metadata
+            metadata[_KEPT_KEY] = json.dumps(self.kept.pack(tensors))
+            return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
+
+    def last_word(self) -> int:
+        """Keeps what has changed since the last step, and gives the model's digest."""
+        self._changes.take(audit=True)
+        self._changes.keep()
+        self._changes.resume()
+        return zlib.crc32(repr(sorted((k, digest(v)) for k, v in self._model().items())).encode())
 
     def load(self, file: bytes) -> None:
-        index, data = read_index(lambda at, size: file[at : at + size]), memoryview(file)
-        tensors = {
-            name: tensor_of(data[e.offset : e.offset + e.size], DTYPES[e.dtype]).view(e.shape)
-            for name, e in index.entries.items()
-        }
+        tensors, metadata = read_file(file)
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
-        self.kept.load(json.loads(index.metadata.get(_KEPT_KEY, "{}")), tensors)
+        self.kept.load(json.loads(metadata.get(_KEPT_KEY, "{}")), tensors)
         self.points.clear()
-        self._start_from(RunPosition.from_json(index.metadata[POSITION_KEY]))
+        self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
 
     def _start_from(self, position: RunPosition) -> None:
         self.position, self.step = position, self._plan.step_of(position.frontier)
@@ -100,34 +103,29 @@ class RunState:
         """False once the loop has gone through a step that the run never took."""
 
     def _tensors(self) -> dict[str, Tensor]:
-        inventory = self._inventory
+        inventory = self._replica.inventory
         planes: dict[str, Mapping[str, Tensor]] = {
             wire.WEIGHTS: inventory.parameters,
             wire.BUFFERS: dict(zip(inventory.buffers, self._replica.buffers, strict=True)),
-            wire.FROZEN: inventory.frozen,
         }
         return {f"{plane}/{k}": v for plane, own in planes.items() for k, v in own.items()}
 
     def _model(self) -> dict[str, Tensor]:
         """Its tensors, less the frozen ones that the origin still has."""
-        frozen = self._inventory.frozen
-        self._frozen_sums = {k: v for k, v in self._frozen_sums.items() if _sums(frozen[k]) == v}
-        unchanged = {f"{wire.FROZEN}/{name}" for name in self._frozen_sums}
-        return {name: tensor for name, tensor in self._tensors().items() if name not in unchanged}
+        untrained = self._changes.untrained
+        current = untrained.current()
+        return self._tensors() | {_FROZEN + name: current[name] for name in untrained.moved}
 
     @torch.no_grad()
     def _set_model(self, tensors: Mapping[str, Tensor]) -> None:
+        self._changes.take_back()
         for name, tensor in self._tensors().items():
             if name in tensors:
                 tensor.copy_(tensors[name])
+        frozen = {k.removeprefix(_FROZEN): v for k, v in tensors.items() if k.startswith(_FROZEN)}
+        self._changes.untrained.adopt(frozen)
+        self._changes.resume()
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-
-
-def _sums(tensor: Tensor) -> list[int]:
-    """They show a change, without moving the tensor off its device as a checksum would."""
-    raw = tensor.detach().reshape(-1).view(torch.uint8)
-    words = raw[: len(raw) // 4 * 4].view(torch.int32) if raw.storage_offset() % 4 == 0 else raw
-    return [int(some.sum()) for some in (*words.split(1 << 22), raw[words.nbytes :])]

@@ -22,7 +22,6 @@ from rainband.v1.node_pb2 import UploadHeader
 from rainband_worker.link.results import Number, Result
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import Batches, MicroBatches
-from rainband_worker.model.inventory import Inventory
 from rainband_worker.model.seeds import derive, seed_all
 from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes.replica import Replica
@@ -47,20 +46,20 @@ class StepDriver(Driver):
         batches: Batches,
         evaluator: Evaluator,
         hooks: Sequence[Hook],
-        inventory: Inventory,
         stepper: Stepper,
         files: RunFiles,
     ) -> None:
         super().__init__(settings, feed, replica, batches, evaluator, hooks)
         self.stepper, self._files, self._uploads = stepper, files, ThreadPoolExecutor(1)
         self._push, self._mean = StepPush(self._plan, replica), StepMean(replica)
-        self._state = RunState(self._plan, replica, inventory, self._evaluated)
+        self._state = RunState(self._plan, replica, self._evaluated)
         self.kept = self._state.kept
         for name, kept in stepper.kept.items():
             self.kept.add(name, kept)
         self.loop_steps = False
         """The user's loop steps the optimizer."""
-        self._in_step = self._said_leaving = False
+        self._in_step = self._said_leaving = self._is_settled = self._has_batch = False
+        self._unsent: pb.Push | None = None
         self._landed: pb.Step | None = None
         self._steps: deque[pb.Step] = deque()
         """Those that are committed, and yet to be applied here. The lease is for after them."""
@@ -80,6 +79,7 @@ class StepDriver(Driver):
             with self._surviving():
                 if self._has_step(self._session or self._join()):
                     self._in_step, self.step = True, self._state.step
+                    self._is_settled = not self.loop_steps
                     self.stepper.begin(self.step)
                     self._seed("before")
                     return True
@@ -87,6 +87,11 @@ class StepDriver(Driver):
 
     def batch_of_step(self) -> MicroBatches | None:
         """None once the step's mean is on the parameters, or the step has been given up."""
+        if not self._is_settled:  # every worker has run the loop's code up to here
+            self._is_settled = True
+            self._replica.changes.settle()
+        self._hand_in()
+        self._replica.changes.resume()
         while not (self._lease.load or self.is_done):
             with self._surviving():
                 session = self._session or self._join()
@@ -109,6 +114,7 @@ class StepDriver(Driver):
             hook.after_step(self._replica.module)
         self._replica.check_frozen()
         self._mean.take_back()
+        self._replica.changes.settle()
         point = decode.point(landed.point) if landed.HasField("point") else None
         self._state.advance(RunPosition.from_json(landed.position_json), point)
         is_due = self._state.step % FINGERPRINT_STEPS == 0
@@ -133,19 +139,24 @@ class StepDriver(Driver):
         is_last = not self._lease.batches or self._must_say_leaving
         self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate), is_last)
         with self._surviving():
-            if is_last:
-                self._turn(session, pb.Turn(push=self._push.finish(session)))
+            self._unsent = self._push.finish(session) if is_last else None
         self._replica.clear_gradients()
-        # So that the code after `run.step` sees the new weights, as it does in the other modes.
-        with self._surviving():
-            if self._session and self._steps and not self.loop_steps and self._land(session):
-                self._apply()
+        self._has_batch = True
+        if not self.loop_steps:  # or else the code after `step.backward` belongs to the batch
+            self._hand_in()
+            # So that the code after `run.step` sees the new weights, as it does in the other modes.
+            with self._surviving():
+                if self._session and self._steps and self._land(session):
+                    self._apply()
+            self._replica.changes.resume()
         return is_last and self._session is not None
 
     def stop_run(self) -> None:
         if self._landed:  # the loop was left after its optimizer's step
             self.end_step()
         self._replica.clear_gradients()
+        self._hand_in()
+        self._replica.changes.resume()
         self._in_step, self._stopping = False, True
         self._push.close()
         self._lease.ClearField("batches")
@@ -169,7 +180,7 @@ class StepDriver(Driver):
     def leave(self) -> None:
         super().leave()
         self._push.close()
-        self._lease, self._told = pb.Work(), None
+        self._lease, self._told, self._unsent = pb.Work(), None, None
         self._steps.clear()
 
     @property
@@ -193,15 +204,27 @@ class StepDriver(Driver):
             raise Dismissed
         elif lease.done:
             self.is_done = True
+        elif lease.last_word:
+            self._turn(session, pb.Turn(last_word=True, digest=self._state.last_word()))
         elif not lease.batches or (self._must_say_leaving and not self._push.results):
             self._turn(session, pb.Turn())
         elif lease.HasField("snapshot"):
-            self._turn(
-                session, pb.Turn(scores=self._evaluator.score(lease.snapshot, lease.batches))
-            )
+            with self._replica.changes.set_aside():
+                scores = self._evaluator.score(lease)
+            self._turn(session, pb.Turn(scores=scores))
         else:
             return True
         return False
+
+    def _hand_in(self) -> None:
+        """Ends the batch that has been finished, if there is one."""
+        if self._has_batch:
+            self._has_batch, push, self._unsent = False, self._unsent, None
+            self._push.take_changes(self._batch)
+            with self._surviving():
+                if push and self._session:
+                    self._push.send_changes(self._session, push)
+                    self._turn(self._session, pb.Turn(push=push))
 
     def _turn(self, session: Session, turn: pb.Turn) -> None:
         turn.want, turn.stop = pb.WANT_WORK, self._stopping
@@ -231,6 +254,8 @@ class StepDriver(Driver):
             self._lease, self._told = pb.Work(), None
             return False
         self._landed = self._steps.popleft()
+        if self._replica.changes.weights.is_watching:  # what counts of them is in the step
+            self._replica.changes.take_back()
         self._mean.hand_out(self._landed, buffers_share)
         self.stepper.prepare()
         self._seed("after")

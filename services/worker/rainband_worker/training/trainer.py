@@ -1,9 +1,8 @@
 """The trainer, which builds and runs the user's code for one seat in one run."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import NoReturn
 
@@ -17,12 +16,13 @@ from rainband.node.attachment import RunFiles
 from rainband.rpc import decode
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
-from rainband.tensors.flat import bytes_of, stream_file
-from rainband.tensors.tensorfile import read_index
+from rainband.tensors.flat import DTYPES, bytes_of, stream_file
+from rainband.tensors.tensorfile import Entry, read_index
 from rainband.v1 import node_pb2, run_pb2
+from rainband_worker.changes.untrained import install
 from rainband_worker.device.device import open_device
 from rainband_worker.model.batches import Batches
-from rainband_worker.model.inventory import Inventory, difference
+from rainband_worker.model.inventory import Inventory, averaged_buffers, check_storable, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.objective import Objective
 from rainband_worker.model.recipe import check_recipe, describe_recipe
@@ -30,6 +30,7 @@ from rainband_worker.model.seeds import seed_all
 from rainband_worker.model.solver import Solver
 from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.model.stepper import Stepper
+from rainband_worker.model.train_mode import start_training
 from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
@@ -52,7 +53,11 @@ class Trainer:
         self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
         self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
         self._objective = Objective(self._file, self._device.torch, spec.precision)
-        self._model = self._build_model()
+        self._model, self._remarks = self._build_model()
+        check_recipe(self._file, self._model)
+        self._model.to(self._device.torch)
+        if spec.compile:
+            self._model.compile()  # in place, so that the state dict keeps its names
         self._solver = Solver(self._file, self._batches.plan, self._model)
         self._own_loop = self._file.optional("train_loop", "run")
         self._hooks = build_hooks(self._file)
@@ -61,17 +66,16 @@ class Trainer:
         )
 
     def train(self) -> NoReturn:
-        inventory, replica, exchange = self._prepare()
+        replica, exchange = self._prepare()
         settings, feed, batches, hooks = self._settings, self._feed, self._batches, self._hooks
-        evaluator = Evaluator(replica, batches, self._objective)
+        evaluator = Evaluator(replica, batches, self._objective, lambda: self._build_model()[0])
         driver: Driver
         if exchange:
-            self._files.close()
             driver = LeaseDriver(settings, feed, exchange, batches, evaluator, hooks)
         else:
             stepper = Stepper(self._solver, replica.parameters)
             driver = StepDriver(
-                settings, feed, replica, batches, evaluator, hooks, inventory, stepper, self._files
+                settings, feed, replica, batches, evaluator, hooks, stepper, self._files
             )
         run = TrainingRun(driver, replica, self._solver, batches.plan, hooks, bool(self._own_loop))
         try:
@@ -88,7 +92,7 @@ class Trainer:
         finally:
             driver.leave()
 
-    def _build_model(self) -> nn.Module:
+    def _build_model(self) -> tuple[nn.Module, list[str]]:
         torch.manual_seed(self._spec.seed)
         seed_all(self._spec.seed)
         model = self._file.required("build_model")()
@@ -99,13 +103,9 @@ class Trainer:
                 f"{self._file.name}: the model has lazy modules whose shapes are still unknown; "
                 "call it on a sample batch in build_model"
             )
-        model.to(self._device.torch).train()
-        check_recipe(self._file, model)
-        if self._spec.compile:
-            model.compile()  # in place, so that the state dict keeps its names
-        return model
+        return model, start_training(model)
 
-    def _prepare(self) -> tuple[Inventory, Replica, Exchange | None]:
+    def _prepare(self) -> tuple[Replica, Exchange | None]:
         """One worker founds the run with the model as it built it; the others adopt that.
 
         There is no exchange with the optimizer on the workers.
@@ -116,23 +116,34 @@ class Trainer:
             self._found()
         spec = RunSpec.from_json(feed.current.spec_json)  # which now says where the optimizer is
         plan = batches.plan = Plan(spec, batches.plan.train_samples, batches.plan.eval_samples)
-        inventory, own = self._take_stock(plan.mode.workers_step)
         blueprint = decode.blueprint(feed.current.blueprint)
+        averaged = {buffer.name for buffer in blueprint.buffers}
+        inventory, own = self._take_stock(plan.mode.workers_step, averaged)
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
-        replica = Replica(self._model, inventory, own, spec, self._device)
         if own.frozen_checksum != blueprint.frozen_checksum:
-            self._adopt(wire.FROZEN, inventory.frozen)
-        if not plan.mode.workers_step:
-            return inventory, replica, make_exchange(plan, replica, self._solver)
-        self._adopt(wire.WEIGHTS, inventory.parameters)
-        self._adopt(wire.BUFFERS, inventory.buffers)
-        return inventory, replica, None
+            values = (
+                (k, self._read_origin(wire.FROZEN, k, v)) for k, v in inventory.frozen.items()
+            )
+            install(self._model, values, inventory)
+            inventory, own = self._take_stock(plan.mode.workers_step, averaged)
+        if plan.mode.workers_step:
+            for plane, tensors in (
+                (wire.WEIGHTS, inventory.parameters),
+                (wire.BUFFERS, inventory.buffers),
+            ):
+                for name, tensor in tensors.items():
+                    tensor.data.copy_(self._read_origin(plane, name, tensor).view(tensor.shape))
+        read_origin = partial(self._read_origin, wire.FROZEN)
+        replica = Replica(self._model, inventory, own, spec, self._device, read_origin)
+        return replica, None if plan.mode.workers_step else make_exchange(
+            plan, replica, self._solver
+        )
 
-    def _take_stock(self, workers_step: bool) -> tuple[Inventory, Blueprint]:
+    def _take_stock(self, workers_step: bool, averaged: set[str]) -> tuple[Inventory, Blueprint]:
         plan, winds_up = self._batches.plan, bool(self._own_loop or self._hooks)
         by_rows = plan.mode.sends_gradients and not workers_step
-        inventory = Inventory(self._model, self._solver, by_rows)
+        inventory = Inventory(self._model, self._solver, by_rows, averaged)
         return inventory, inventory.blueprint(plan, self._solver, winds_up)
 
     def _found(self) -> None:
@@ -145,27 +156,33 @@ class Trainer:
         workers_step = mode.workers_step or bool(is_open and needs)
         if not workers_step:  # now, so that a server is not the one to refuse it
             check_trainable(mode, self._solver, self._hooks)
-        inventory, own = self._take_stock(workers_step)
+        for name, value in self._model.state_dict().items():
+            check_storable(name, value)
+        inventory, own = self._take_stock(workers_step, averaged_buffers(self._file, self._model))
         header = node_pb2.Founding(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=needs,
             can_step=True,
-            remarks=describe_recipe(self._file, self._model, self._solver, self._spec),
+            remarks=[
+                *describe_recipe(self._file, self._model, self._solver, self._spec),
+                *self._remarks,
+            ],
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
             self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
         self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
 
-    @torch.no_grad()
-    def _adopt(self, plane: str, tensors: Mapping[str, Tensor]) -> None:
-        """Gives them the founder's values."""
-        entries = read_index(partial(self._files.read, "origin")).entries if tensors else {}
-        for name, tensor in tensors.items():
-            entry = entries.get(f"{plane}/{name}")
-            if entry is None or entry.size != tensor.nbytes:
-                raise RainbandError(f"build_model gave another {name} than when the run began")
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype)
-            self._files.read_into("origin", [(entry.offset, bytes_of(copy))] if entry.size else [])
-            tensor.copy_(copy)
+    @cached_property
+    def _origin(self) -> dict[str, Entry]:
+        return read_index(partial(self._files.read, "origin")).entries
+
+    def _read_origin(self, plane: str, name: str, like: Tensor | None = None) -> Tensor:
+        """The founder's value."""
+        entry = self._origin.get(f"{plane}/{name}")
+        if entry is None or (like is not None and entry.size != like.nbytes):
+            raise RainbandError(f"build_model gave another {name} than when the run began")
+        value = torch.empty(entry.shape, dtype=DTYPES[entry.dtype])
+        self._files.read_into("origin", [(entry.offset, bytes_of(value))] if entry.size else [])
+        return value

@@ -24,6 +24,8 @@ class Holder:
     in_step: bool = False
     leaving: bool = False
     has_drifted: bool = False
+    digest: int | None = None
+    """Of its model, once training is over."""
     is_joining: bool = False
     """From its asking for the whole state until it has caught up."""
     loading: int | None = None

@@ -6,6 +6,7 @@ waits for each evaluation, which is of the workers' own weights.
 
 from dataclasses import dataclass, replace
 
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband_ps.decide import commits
@@ -38,10 +39,10 @@ class SummingLeader(Leader):
         muster: Muster,
         generation: int,
         kept_steps: int,
-        winds_up: bool,
+        blueprint: Blueprint,
         now: float,
     ) -> None:
-        super().__init__(plan, pacing, muster.position, 1, winds_up, now)
+        super().__init__(plan, pacing, muster.position, 1, blueprint, now)
         sequencer = self.sequencer
         assert isinstance(sequencer.saver, WorkerSaver)
         self._saver, self._saved_file = sequencer.saver, ""
@@ -50,7 +51,9 @@ class SummingLeader(Leader):
         self._log = StepLog(plan, generation, muster.position, kept_steps)
         self._holders = Holders(self._log)
         self._masks: set[bytes] = set()
-        self._is_pausing = False
+        self._is_pausing, self._has_last_word = False, blueprint.has_last_word
+        self._result: int | None = None
+        """The digest of the model that is to be evaluated and saved."""
         self._unsaved_since: float | None = None
         self.beginning = self._log.next, muster.best.name
         sequencer.log.emit(commits.Seal(self._log.next, self._log.next))
@@ -75,6 +78,9 @@ class SummingLeader(Leader):
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
         if turn.fingerprint:
             self._holders.compare(holder, turn.fingerprint)
+        if turn.last_word:
+            holder.digest = turn.digest
+            self._result = turn.digest if session == self.sequencer.speaker else self._result
         verdict = super().hand_in(session, turn, now)
         if verdict is Verdict.SKIPPED:
             self._masks.clear()
@@ -139,6 +145,13 @@ class SummingLeader(Leader):
         saver.give_up_unless_in(sequencer.roster.members)
         if holder.leaving and any(not each.leaving for each in self._holders.current()):
             return Work(done=True, too_late=True)
+        is_paused = self._is_pausing and not sequencer.is_complete
+        if self._has_last_word and not (sequencer.is_training or is_paused):
+            if holder.digest is None:
+                return Work(last_word=True)
+            is_saved = saver.newest == sequencer.position()
+            if (sequencer.is_evaluating or not is_saved) and not self._holds_result(holder):
+                return None
         is_over = not (sequencer.is_training or sequencer.is_evaluating) or bool(saver.ending)
         if in_step and sequencer.is_training and not sequencer.is_evaluating:
             return sequencer.lease(session, now, self._ready())
@@ -163,6 +176,14 @@ class SummingLeader(Leader):
             return replace(work or Work(), save=order)
         return work
 
+    def _holds_result(self, holder: Holder) -> bool:
+        """What is evaluated must be what is saved, to the bit."""
+        present = map(self._holder, self.sequencer.roster.members)
+        digests = {each.digest for each in present if self._log.reaches(each.step)} - {None}
+        if self.sequencer.speaker is None and self._result not in digests:
+            self._result = holder.digest
+        return self._result in (None, holder.digest)
+
     def _way_back(self, holder: Holder, now: float) -> Work | None:
         """For a worker without the run's state: a checkpoint that the kept steps lead on from."""
         if holder.leaving:
@@ -171,6 +192,7 @@ class SummingLeader(Leader):
             return None
         if self._can_load():
             holder.has_drifted, holder.loading = False, self._log.step_of(self._saver.newest)
+            holder.digest = None
             self._holders.count_attempt(holder, now)
             return Work(load=self._saved_file)
         if not (self._saver.under_way or self._saver.is_wanted):
