@@ -169,8 +169,14 @@ def train_loop(run):
         model[2].weight.data.add_(noise)
         loss_of(model, batch).backward()
         model[2].weight.data.sub_(noise)
-        second.zero_grad()
         run.step(0.0)
+""",
+    "quantization-aware training": """
+from torch.ao import quantization
+def build_model():
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(4, 2), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+    return quantization.prepare_qat(model)
 """,
     "gradients with other strides": """
 def train_loop(run):

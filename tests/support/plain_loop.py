@@ -49,7 +49,7 @@ class PlainRun:
 
     def step(self, _):
         self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         if self.scheduler:
             self.scheduler.step()
         for hook in self._hooks:

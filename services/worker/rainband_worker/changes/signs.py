@@ -49,7 +49,8 @@ def digest(tensor: Tensor) -> int:
         blocks = (block.long() for block in words.view(-1, _ROW).split(_ROWS_AT_ONCE))
         sums = [block.sum(axis).view(torch.uint8) for block in blocks for axis in (0, 1)]
         raw = torch.cat([*sums, raw[whole:]])
-    return zlib.crc32(bytes_of(raw), zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode()))
+    # Of a copy, since memory that NumPy has seen can never be resized.
+    return zlib.crc32(bytes_of(raw.clone()), zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode()))
 
 
 def _tell(tensor: Tensor) -> Tensor:

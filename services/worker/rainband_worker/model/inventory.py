@@ -63,6 +63,8 @@ class Inventory:
             or (isinstance(tensor, nn.Parameter) and not solver.own_optimizer)
         }
         """Frozen, though an optimizer has them, or would have in a plain loop."""
+        self.unoptimized = [tensor for tensor in self.frozen.values() if tensor.requires_grad]
+        """They get gradients, which only another optimizer can use."""
         if len(self.parameters) + len(self.tables) != len(optimized) or not optimized:
             raise ModelError("the optimizer must train the model's own parameters, and only those")
         self._check_parameters()
@@ -128,13 +130,13 @@ class Inventory:
                 for k, v in (self.parameters | self.tables).items()
             },
             **{f"{wire.BUFFERS}/{k}": v.detach().reshape(-1) for k, v in self.buffers.items()},
-            **{f"{wire.FROZEN}/{k}": v.detach() for k, v in self.frozen.items()},
+            **{f"{wire.FROZEN}/{k}": _readable(v) for k, v in self.frozen.items()},
         }
 
     def _frozen_checksum(self) -> int:
         checksum = 0
         for tensor in self.frozen.values():
-            checksum = zlib.crc32(bytes_of(tensor), checksum)
+            checksum = zlib.crc32(bytes_of(_readable(tensor)), checksum)
         return checksum
 
     def _check_parameters(self) -> None:
@@ -181,6 +183,11 @@ def _reshaped(fault: str) -> ModelError:
         f"{fault} during training, but a run's parameters are fixed when it begins; give the "
         "model its last form in build_model (to prune, call prune.identity there)"
     )
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Memory that NumPy has seen can never be resized, as a quantizer's buffers are."""
+    return tensor.detach() if isinstance(tensor, nn.Parameter) else tensor.detach().clone()
 
 
 def _slot(model: nn.Module, name: str) -> tuple[nn.Module, str]:

@@ -32,7 +32,7 @@ def start_training(model: nn.Module) -> list[str]:
             f"{_listed(switched)} came from build_model in eval mode, and will train in train mode"
         )
     if kept:
-        remarks.append(f"{_listed([*kept])} will stay in eval mode, as build_model left it")
+        remarks.append(f"{_listed([*kept])} came from build_model in eval mode, and will stay so")
     return remarks
 
 
@@ -60,4 +60,5 @@ def _is_within(name: str, top: str) -> bool:
 
 def _listed(names: list[str]) -> str:
     rest = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(name or "the model" for name in names[:_LISTED]) + rest
+    layers = "the layer" if len(names) == 1 else "the layers"
+    return f"{layers} {', '.join(names[:_LISTED])}{rest}" if names[0] else "the model"

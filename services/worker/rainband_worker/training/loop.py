@@ -129,7 +129,10 @@ class TrainingRun:
                         f"train_loop changed {name} before its first batch, which a worker that "
                         "joins later would do again; make the change in build_model"
                     )
-        yield from self._serve(self._driver.next_batch)
+        for batch in self._serve(self._driver.next_batch):
+            yield batch
+            for parameter in self._replica.inventory.unoptimized:
+                parameter.grad = None  # only now, as that optimizer may step after `run.step`
         self._conclude()
 
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
