@@ -49,8 +49,8 @@ _LIVE = (*_TRAINING, *_CONCLUDING)
 class Sequencer:
     """If the blueprint `winds_up`, the run ends only once the workers that were told so have left.
 
-    The code after a loop's last step may still change the model, as a clamp does. So the worker
-    that made the last push has the last word, before the final evaluation.
+    The code after such a loop's last step may still change the model, as a clamp does. So the
+    worker that made the last push has the last word, before the final evaluation.
     """
 
     def __init__(
@@ -279,7 +279,8 @@ class Sequencer:
             self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
             self._compare_rates(push.results[0])
             self._accepted += push.results
-            self.speaker = session if self._blueprint.has_last_word else None
+            if self._blueprint.winds_up and self._blueprint.has_last_word:
+                self.speaker = session
             self._groups_json = push.groups_json
         elif self._pacing.all_or_nothing:
             self._spoil_round()

@@ -74,6 +74,9 @@ class Untrained:
         self._taken = {name: _copy(tensors[name]) if name in tensors else None for name in changed}
         return dict(self._taken)
 
+    def audit_soon(self) -> None:
+        self._next_audit = 0.0
+
     def undo(self) -> None:
         taken, self._taken = self._taken, {}
         self._by_batch.update(taken)

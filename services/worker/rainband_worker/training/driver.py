@@ -101,6 +101,8 @@ class Driver(ABC):
         self._batch = self._lease.batches[0]
         self.step = self._plan.step_of(self._batch)
         del self._lease.batches[0]
+        if self.step == self._plan.total_steps - 1:
+            self._replica.changes.untrained.audit_soon()
         if not session.stopwatch.batches:
             session.stopwatch.reset()
         session.stopwatch.batches += 1

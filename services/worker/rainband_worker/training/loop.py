@@ -109,6 +109,7 @@ class TrainingRun:
     def steps(self) -> Iterator["Step"]:
         driver = self._stepping("run.steps()")
         driver.loop_steps, self._once = True, _ONCE_IN_A_STEP
+        self._replica.changes.settle()
         while driver.begin_step():
             step = Step(self, driver, self._serve(driver.batch_of_step))
             yield step

@@ -274,7 +274,9 @@ class StepDriver(Driver):
         if not self.loop_steps:
             self.stepper.evaluated(metrics)
         for hook in self._hooks:
-            hook.after_eval(metrics, step)
+            with self._replica.changes.set_aside(audit=False):
+                hook.after_eval(metrics, step)
+                self._replica.changes.settle()
 
     def _position_json(self) -> str:
         return self._state.position.to_json() if self._state.is_sound else ""
