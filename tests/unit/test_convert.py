@@ -53,7 +53,7 @@ def left_out(remarks):
 @pytest.mark.parametrize(("name", "encoding"), [("s.prototxt", "utf-8"), ("s.txt", "utf-16")])
 def test_a_caffe_solver_becomes_a_spec_and_all_else_is_named(convert, name, encoding):
     keys, remarks = convert(name, CAFFE.replace("\n", "\r\n"), "--model", "m.py", encoding=encoding)
-    solver = {"type": "sgd", "lr": 0.02, "momentum": 0.8, "weight_decay": 0.001, "clip_norm": 4}
+    solver = {"type": "sgd", "lr": 0.02, "momentum": 0.8, "weight_decay": 0.001, "clip_norm": 2}
     assert keys == {
         "model": "m.py",
         "solver": solver | {"lr_policy": "multistep", "gamma": 0.5, "step_values": [300, 600]},
@@ -100,7 +100,7 @@ def test_each_caffe_solver_gets_caffes_defaults(convert, text, solver):
     [
         ({"type": "ELASTIC", "alpha": 0.3, "syncFreq": 10}, ("elastic", 0.3, 10), set()),
         ({"Mode": {"TYPE": "elastic", "syncfreq": "4", "damping": 1}}, ("elastic", 4), {"damping"}),
-        ({"optimizer": {"mode": "DOWNPOUR", "maxEpochs": 5}}, ("downpour",), {"maxEpochs"}),
+        ({"optimizer": {"mode": "DOWNPOUR", "logLevel": 2}}, ("downpour",), {"logLevel"}),
         ("type: DOWNPOUR\nsyncFreq: 3\ndamping: 0.1", ("downpour",), {"syncFreq", "damping"}),
         ({"syncFreq": 2, "alpha": 0}, ("synchronous", 2), {"alpha"}),
     ],
@@ -144,6 +144,9 @@ def test_a_deeplearning4j_master_keeps_its_own_defaults(convert):
         ("s.prototxt", 'base_lr: 1 lr_policy: "step" gamma: 0.1', "solver.step_size is missing"),
         ("m.json", '{"type": "ELASTIC", "alpha": 3}', "mode.alpha is 3"),
         ("m.json", '{"syncFreq": 1, "syncfreq": 2}', "given twice"),
+        ("s.prototxt", "base_lr: 1 iter_size: 0", "iter_size is 0"),
+        ("m.json", '{"algorithm": {"method": "newton"}}', 'method is "newton"'),
+        ("m.json", '{"maxEpochs": 1, "regl2": "0,1"}', "not a decimal comma"),
         ("m.json", '{"colour": "red"}', "this is not a SAS mode"),
         ("m.json", "", "this is not a SAS mode"),
     ],
@@ -158,3 +161,55 @@ def test_a_mistake_is_named_with_its_file(convert, name, text, message):
 @pytest.mark.parametrize("name", ["solver.prototxt", "mode.json"])
 def test_an_empty_file_is_called_empty(convert, name):
     assert f"{name}: the file is empty" in convert(name, "\n")[1]
+
+
+@pytest.mark.parametrize(("passes", "norm", "dropped"), [(1, 10, set()), (4, 2.5, {"iter_size"})])
+def test_caffe_clips_the_sum_of_its_passes(convert, passes, norm, dropped):
+    keys, remarks = convert("s.prototxt", f"base_lr: 1 clip_gradients: 10 iter_size: {passes}")
+    assert (keys["solver"]["clip_norm"], left_out(remarks)) == (norm, dropped)
+
+
+def test_a_shared_training_master_is_not_averaging(convert):
+    given = {"numWorkers": 6, "batchSizePerWorker": 8, "workerPrefetchBatches": 3}
+    keys, remarks = convert("m.json", given | {"threshold": 1e-3, "voidConfiguration": {}})
+    assert keys == {"mode": {"type": "downpour"}, "workers": 6, "batch_size": 8, "prefetch": 3}
+    assert left_out(remarks) == {"threshold", "voidConfiguration"}
+    assert "approximated SharedTrainingMaster" in remarks
+
+
+@pytest.mark.parametrize("wrap", [dict, lambda block: {"Optimizer": block}], ids=["bare", "inside"])
+def test_a_sas_optimizer_needs_no_mode(convert, wrap):
+    algorithm = {"method": "MOMENTUM", "learningrate": 0.2, "momentum": 0.7, "gamma": 0.1}
+    block = {"mini_batch_size": 24, "maxEpochs": 7, "seed": 5.0, "regL2": 1e-4, "regL1": 1e-6}
+    keys, remarks = convert("o.json", wrap(block | {"algorithm": algorithm, "dropout": 0}))
+    solver = {"type": "sgd", "lr": 0.2, "momentum": 0.7, "weight_decay": 1e-4, "lr_policy": "fixed"}
+    sizes = {"batch_size": 24, "epochs": 7, "seed": 5}
+    assert keys == {"mode": {"type": "synchronous"}, "solver": solver, **sizes}
+    assert left_out(remarks) == {"gamma", "regL1", "dropout"}
+    assert re.findall(r"approximated (\w+)", remarks) == ["regL2", "miniBatchSize"]
+    assert "regL1: add the penalty" in remarks
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "solver", "remark"),
+    [
+        ("ADAM", {"type": "adam", "betas": [0.9, 0.999], "lr_policy": "fixed"}, ""),
+        ({"clipGradMax": 5, "clipGradMin": -5}, {"clip_value": 5, "lr_policy": "fixed"}, ""),
+        ({"clipGradMax": 5}, {"lr_policy": "fixed"}, "left out clipGradMax"),
+        ({"learningRatePolicy": "POLY"}, {"lr_policy": "poly", "power": 0.75}, "approximated"),
+        ({"learningRatePolicy": "step", "stepSize": 3}, {}, "gamma: 0.1, step_size: 3 × N"),
+        ({"learningRatePolicy": "multistep", "steps": [2, 4]}, {}, "step_values: [2, 4] × N"),
+        ({"learningRatePolicy": "inv", "gamma": 2}, {}, "gamma: 2 ÷ N, power: 0.75"),
+    ],
+)
+def test_a_sas_algorithm_never_takes_epochs_for_steps(convert, algorithm, solver, remark):
+    keys, remarks = convert("o.json", {"algorithm": algorithm})
+    assert keys["solver"] == {"type": "sgd", "lr": 0.001} | solver
+    assert remark in remarks
+
+
+def test_what_sas_leaves_to_the_clock_or_to_lbfgs_is_left_out(convert):
+    block = {"algorithm": {"method": "lbfgs"}, "seed": 0, "totalMiniBatchSize": 96}
+    keys, remarks = convert("o.json", block | {"miniBatchSize": 1, "mode": {"type": "downpour"}})
+    assert keys == {"mode": {"type": "downpour"}, "batch_size": 96}
+    assert left_out(remarks) == {"algorithm", "seed", "miniBatchSize"}

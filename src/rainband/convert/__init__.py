@@ -11,9 +11,7 @@ from rainband.spec.documents import parse_document, read_text
 from rainband.spec.messages import located
 
 _CAFFE = re.compile(r"^[^\S\n]*(base_lr|max_iter|lr_policy)\s*:", re.MULTILINE)
-_UNKNOWN = (
-    "this is not a SAS mode, a Deeplearning4j ParameterAveragingTrainingMaster or a Caffe solver"
-)
+_UNKNOWN = "this is not a SAS mode or optimizer, a Deeplearning4j training master or a Caffe solver"
 
 
 def convert(path: str | os.PathLike[str]) -> Conversion:

@@ -21,8 +21,15 @@ def convert(text: str) -> Conversion:
         raise SpecError("base_lr is missing; convert reads a Caffe solver, not a network")
     result = Conversion()
     solver = _optimizer(given, result) | _schedule(given)
+    if (passes := given.pop("iter_size", 1)) < 1:
+        raise SpecError(f"iter_size is {passes}; it must be at least 1")
+    if passes > 1:
+        advice = (
+            f"set micro_batch_size to the network's batch size, and batch_size to {passes} times it"
+        )
+        result.leave_out(["iter_size"], advice)
     if (clip := given.pop("clip_gradients", -1)) > 0:
-        solver["clip_norm"] = clip
+        solver["clip_norm"] = clip / passes  # Caffe clips the sum of the passes, and we their mean
     result.keys["solver"] = solver
     if solver["type"] in ("sgd", "nesterov") and solver["momentum"] and "lr_policy" in solver:
         result.remarks.append(
@@ -32,9 +39,6 @@ def convert(text: str) -> Conversion:
     solver.setdefault("lr_policy", "fixed")
     _intervals(given, result)
     result.leave_out(given, "Caffe does not use it with this solver and policy either")
-    if "iter_size" in others:
-        others.remove("iter_size")
-        result.leave_out(["iter_size"], "multiply batch_size by it, and set micro_batch_size")
     result.leave_out(
         others, "nothing here corresponds; the network and its data are the model file"
     )

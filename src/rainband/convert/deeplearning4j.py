@@ -1,4 +1,4 @@
-"""A Deeplearning4j `ParameterAveragingTrainingMaster`, as `toJson` or `toYaml` writes it."""
+"""A Deeplearning4j training master, as `toJson` or `toYaml` writes it. Neither names its class."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +10,16 @@ _PLAIN = {
     "numWorkers": "workers",
     "batchSizePerWorker": "batch_size",
     "prefetchNumBatches": "prefetch",
+    "workerPrefetchBatches": "prefetch",
     "collectTrainingStats": "collect_stats",
 }
-_KEYS = ("averagingFrequency", "saveUpdater", *_PLAIN)
+_AVERAGING = ("averagingFrequency", "saveUpdater")
 _DEFAULTS = {"averagingFrequency": 5, "saveUpdater": False, "batchSizePerWorker": 16}
-"""Theirs, which are written out because they are part of the recipe."""
+"""`ParameterAveragingTrainingMaster`'s, which are written out as they are part of the recipe."""
+_ENCODING = ("thresholdAlgorithm", "residualPostProcessor", "minThreshold", "thresholdStep")
+_SHARED = ("voidConfiguration", "numWorkersPerNode", "workerPrefetchBatches", *_ENCODING)
+"""Only a `SharedTrainingMaster` has these."""
+_KEYS = (*_AVERAGING, *_PLAIN, *_SHARED)
 
 
 def recognizes(data: Mapping[Any, object]) -> bool:
@@ -22,14 +27,24 @@ def recognizes(data: Mapping[Any, object]) -> bool:
 
 
 def convert(data: Mapping[Any, object]) -> Conversion:
-    given = respell(data, _KEYS, "")
-    values = _DEFAULTS | {key: given[key] for key in _KEYS if given.get(key) is not None}
-    mode = {"sync_freq": values["averagingFrequency"], "save_updater": values["saveUpdater"]}
-    result = Conversion({"mode": {"type": "averaging", **mode}})
+    given, result = respell(data, _KEYS, ""), Conversion()
+    values = {key: value for key, value in given.items() if value is not None}
+    if given.keys().isdisjoint(_SHARED) or "averagingFrequency" in values:
+        values, used = _DEFAULTS | values, list(_AVERAGING)
+        mode = {"sync_freq": values["averagingFrequency"], "save_updater": values["saveUpdater"]}
+        result.keys["mode"] = {"type": "averaging", **mode}
+    else:
+        used = [key for key in (*_ENCODING, "threshold") if key in given]
+        result.keys["mode"] = {"type": "downpour"}
+        result.remarks.append(
+            "approximated SharedTrainingMaster: its workers also never wait, but each has its own "
+            "optimizer and sends updates to the others; in downpour they send gradients to servers"
+        )
+        result.leave_out(used, "the nearest is compression: topk, which sends a fixed share")
     result.keys |= {ours: values[theirs] for theirs, ours in _PLAIN.items() if theirs in values}
     if "numWorkers" not in values:
         result.leave_out(["numWorkers"], "there it is the cluster's size; set workers to that")
-    others = [key for key in given if key not in _KEYS]
+    others = [key for key in given if key not in (*used, *_PLAIN)]
     result.leave_out(
         others, "nothing here corresponds; leases take the place of Spark's partitions"
     )

@@ -10,7 +10,7 @@ from rainband.spec.scalars import comma_advice
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _REAL = "base_lr momentum momentum2 rms_decay delta weight_decay gamma power clip_gradients"
-_WHOLE = "max_iter stepsize stepvalue test_interval test_iter snapshot random_seed"
+_WHOLE = "max_iter stepsize stepvalue test_interval test_iter snapshot random_seed iter_size"
 _FIELDS = {
     **dict.fromkeys(_REAL.split(), _Field.TYPE_DOUBLE),
     **dict.fromkeys(_WHOLE.split(), _Field.TYPE_INT64),
