@@ -25,7 +25,8 @@ _MAX_TRACEBACK = 20_000
 
 class ModelFile:
     def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
-        self.name = path.name
+        self.path, self.name = path, path.name
+        self._remarks: set[str] = set()
         self._params = deepcopy(dict(params))
         sys.path.insert(0, str(path.parent))
         sys.argv = [path.name]
@@ -64,6 +65,17 @@ class ModelFile:
         if function is None:
             raise ModelError(f"{self.name} must define {name}()")
         return function
+
+    @property
+    def names(self) -> dict[str, object]:
+        """All that it has at its top level."""
+        return {name: value for name, value in vars(self._module).items() if value is not None}
+
+    def remark(self, text: str) -> None:
+        """Tells the user once, among what the file itself prints."""
+        if text not in self._remarks:
+            self._remarks.add(text)
+            print(text, flush=True)
 
     def wrong(self, function: str, value: object, wanted: str) -> ModelError:
         shape = getattr(value, "shape", None)

@@ -1,104 +1,98 @@
-"""A batch's loss and metrics: the model file's, or else those of a classifier."""
+"""A batch's loss and metrics, with their weights: the model file's, or else the default ones."""
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband_worker.model.default_loss import DefaultLoss
 from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.scoring import Scorer
+from rainband_worker.model.sums import SUM, is_sum, may_be_sum
 
-_IGNORED = -100
+_Function = Callable[[nn.Module, Any], Any]
 
 
 class Objective:
     def __init__(self, file: ModelFile, device: torch.device, precision: str) -> None:
-        self._file = file
-        self._precision: Callable[[], AbstractContextManager[object]] = nullcontext
-        if precision == "bf16":
-            self._precision = partial(torch.autocast, device.type, torch.bfloat16)
-        self._loss = file.optional("compute_loss", "model", "batch")
-        self._metrics = file.optional("compute_metrics", "model", "batch")
+        def precise(function: _Function) -> _Function:
+            if precision != "bf16":
+                return function
+            return cast(_Function, torch.autocast(device.type, torch.bfloat16)(function))
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
-        """The mean loss and its weight; None stands for the batch's sample count."""
-        with self._precision():
-            if self._loss is None:
-                return self._default(model, batch)[:2]
-            result = self._loss(model, batch)
-        loss, weight = _split(result)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise self._file.wrong("compute_loss", loss, "the mean loss, or (loss, weight)")
-        if torch.is_grad_enabled() and not loss.requires_grad:
+        self._file, default = file, DefaultLoss(file)
+        loss = file.optional("compute_loss", "model", "batch")
+        metrics = file.optional("compute_metrics", "model", "batch")
+        self._is_own = self._may_remark = loss is not None
+        self._loss = precise(loss or default.loss)
+        self._score_loss = Scorer(precise(loss or default.scores), device)
+        self._score_metrics = Scorer(precise(metrics), device) if metrics else None
+
+    def loss(
+        self, model: nn.Module, batch: Any, share: Callable[[], float] = lambda: 1.0
+    ) -> tuple[Tensor, Any]:
+        """The mean loss and its weight; None stands for the batch's sample count.
+
+        `share` gives this batch's part of the samples that make one update. A sum is divided by
+        it, so that the update's mean by samples is the sum of its batches' sums.
+        """
+        loss, weight = self._checked(self._loss(model, batch))
+        if not loss.requires_grad:
+            if _says_empty(weight):
+                return loss, 0
             raise ModelError(
-                f"{self._file.name}: compute_loss returned a loss that has no gradient; "
-                "do not detach it or rebuild it from .item()"
+                f"{self._file.name}: {'compute_loss' if self._is_own else 'the model'} returned a "
+                "loss that has no gradient; do not detach it or rebuild it from .item(), and "
+                "return (0, 0) from compute_loss for a batch with nothing in it"
             )
+        if _says_sum(weight) or (weight is None and is_sum(loss)):
+            return loss / share(), None
+        if self._may_remark:
+            self._may_remark = False
+            if (may_be_sum if weight is None else is_sum)(loss) and share() < 1:
+                self._file.remark(
+                    f"{self._file.name}: compute_loss ends in a sum, which is taken for a mean; "
+                    f'if it is a sum over the batch, return (loss, "{SUM}")'
+                )
         return loss, weight
 
     def score(self, model: nn.Module, batch: Any, samples: int) -> dict[str, tuple[float, float]]:
         """The loss and each metric, as (mean, weight)."""
-        values: dict[str, Any] = {}
-        if self._loss is None and self._metrics is None:
-            with self._precision():
-                loss, weight, logits, labels = self._default(model, batch)
-            values["loss"] = loss, weight
-            if logits is not None and (logits.dim() == 2 or not isinstance(batch, Mapping)):
-                values |= _accuracy(logits, labels)
-        else:
-            values["loss"] = self.loss(model, batch)
-            with self._precision():
-                metrics = self._metrics(model, batch) if self._metrics else {}
+        values = self._score_loss(model, batch)
+        if self._is_own:
+            values = {"loss": self._checked(values)}
+        if self._score_metrics:
+            metrics = self._score_metrics(model, batch)
             if not isinstance(metrics, Mapping):
                 raise self._file.wrong("compute_metrics", metrics, "a dict of names and means")
+            values.pop("accuracy", None)
             values.update(metrics)
         scores = {}
         for name, value in values.items():
             mean, weight = _split(value)
+            if name == "loss" and _says_sum(weight):
+                weight = None
             try:
-                scores[str(name)] = float(mean), float(weight_of(weight, samples))
+                number = float(mean.detach() if isinstance(mean, Tensor) else mean)
+                scores[str(name)] = number, float(weight_of(weight, samples))
             except (TypeError, ValueError, RuntimeError):
                 wanted = f"a number or (mean, weight) for {name!r}"
                 raise self._file.wrong("compute_metrics", mean, wanted) from None
         return scores
 
-    def _default(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any, Tensor | None, Tensor]:
-        """The loss and its weight, and the logits and labels."""
-        advice = "define compute_loss(model, batch) for anything else"
-        if isinstance(batch, Mapping) and "labels" in batch:  # as transformers has it
-            output, labels = model(**batch), batch["labels"]
-            if not isinstance(loss := getattr(output, "loss", None), Tensor):
-                raise self._file.wrong("the model", output, f"an output with a loss; {advice}")
-            return loss, _labelled(model, labels), getattr(output, "logits", None), labels
-        if not (isinstance(batch, list | tuple) and len(batch) == 2):
-            forms = '(inputs, labels), or a dict of arguments with "labels"'
-            raise ModelError(f"{self._file.name}: a batch must be {forms}; {advice}")
-        output = model(batch[0])
-        if not isinstance(logits := getattr(output, "logits", output), Tensor):
-            raise self._file.wrong("the model", logits, f"a tensor of logits; {advice}")
-        return F.cross_entropy(logits, batch[1]), None, logits, batch[1]
-
-
-def _labelled(model: nn.Module, labels: Tensor) -> Tensor | None:
-    """The tokens that a transformer's loss is the mean over; None if it is over samples."""
-    if labels.dim() < 2 or labels.is_floating_point():
-        return None
-    # A model that generates without an encoder predicts each token from those before it.
-    generates = getattr(model, "can_generate", bool)()
-    shifts = generates and not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    return (labels[:, int(shifts) :] != _IGNORED).sum()
-
-
-def _accuracy(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    if labels.is_floating_point() and (labels.shape != logits.shape or logits.shape[1] == 1):
-        return {}  # a regression
-    classes = labels.argmax(1) if labels.is_floating_point() else labels
-    return {"accuracy": (logits.argmax(1) == classes).double().mean()}
+    def _checked(self, result: Any) -> tuple[Tensor, Any]:
+        loss, weight = _split(result)
+        wanted = f'the mean loss, or (loss, weight), or (loss, "{SUM}"), or (0, 0) for no samples'
+        if isinstance(weight, str | Mapping | list | tuple) and not _says_sum(weight):
+            raise self._file.wrong("compute_loss, as a weight,", weight, wanted)
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            return loss, weight
+        if _says_empty(weight):
+            return torch.zeros(()), 0
+        raise self._file.wrong("compute_loss" if self._is_own else "the model", loss, wanted)
 
 
 def weight_of(weight: Any, samples: int) -> Tensor | float:
@@ -127,3 +121,12 @@ def _split(result: Any) -> tuple[Any, Any]:
     if isinstance(result, tuple | list) and len(result) == 2:
         return result[0], result[1]
     return result, None
+
+
+def _says_sum(weight: Any) -> bool:
+    return isinstance(weight, str) and weight == SUM
+
+
+def _says_empty(weight: Any) -> bool:
+    """It waits for a GPU, so it is asked only about a loss that could not be trained on."""
+    return weight is not None and not _says_sum(weight) and not weight_of(weight, 0)
