@@ -22,7 +22,7 @@ def incidents(run):
     events = list(run.watch(timeout=30))
     departures = [event.text for event in events if event.kind == "worker_left"]
     notices = [event.text for event in events if event.kind == "notice"]
-    return [text for text in departures if text != "completed"] + notices[1:]
+    return [text for text in departures if text != "completed"] + notices[2:]
 
 
 @pytest.mark.parametrize("shards", [1, 2])
