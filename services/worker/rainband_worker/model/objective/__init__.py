@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
-from rainband_worker.model.default_loss import DefaultLoss
 from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.scoring import Scorer
-from rainband_worker.model.sums import SUM, is_sum, may_be_sum
+from rainband_worker.model.objective.default_loss import DefaultLoss
+from rainband_worker.model.objective.scoring import Scorer
+from rainband_worker.model.objective.sums import SUM, is_sum, may_be_sum
 
 _Function = Callable[[nn.Module, Any], Any]
 

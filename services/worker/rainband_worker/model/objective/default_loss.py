@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.sums import SUM
+from rainband_worker.model.objective.sums import SUM
 
 _IGNORED = -100
 _ADVICE = "define compute_loss(model, batch) for anything else"

@@ -10,7 +10,7 @@ from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.spec.messages import listing
 from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.near_misses import NearMiss, near_misses
+from rainband_worker.model.recipe.near_misses import NearMiss, near_misses
 from rainband_worker.model.solver import Solver
 
 _LIGHTNING = ("lightning", "pytorch_lightning")
