@@ -74,6 +74,18 @@ def test_a_gradient_penalty_is_evaluated_with_gradients(fit, losses):
     assert run.info().eval == pytest.approx({"loss": expected}, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("case", "spec"), [("summed", {}), ("said_to_be_summed", {"micro_batch_size": 3})]
+)
+def test_a_sum_is_the_sum_over_the_whole_update(fit, losses, case, spec):
+    def loss(model, batch):
+        result = losses[case](model, batch)
+        return result[0] if isinstance(result, tuple) else result
+
+    model = plainly(loss, *losses["samples"](), skips=False)
+    assert_close(trained_weights(fit("losses.py", case, **spec)), weights_of(model))
+
+
 def test_a_loop_with_its_own_regression_completes_without_a_made_up_score(train, tmp_path):
     changes = """
         def build_model(): return nn.Linear(4, 1)

@@ -26,6 +26,10 @@ def objective(tmp_path):
     return objective
 
 
+def whole():
+    return 1.0
+
+
 class Transformer(nn.Module):
     """Gives its inputs as logits, beside a loss of 3."""
 
@@ -56,13 +60,13 @@ def test_a_pair_counts_by_its_labels(objective, logits, labels, weight, accuracy
 
 def test_a_weight_on_another_device_is_never_read(objective):
     batch = LOGITS.to("meta").requires_grad_(), CLASSES.to("meta")
-    assert weight_of(objective().loss(nn.Identity(), batch)[1], 4).is_meta
+    assert weight_of(objective().loss(nn.Identity(), batch, whole)[1], 4).is_meta
 
 
 @pytest.mark.parametrize("labels", [SEVERAL, -CHANCES], ids=["several", "regression"])
 def test_labels_that_are_not_probabilities_end_the_accuracy(objective, capsys, labels):
     own = objective()
-    loss, _ = own.loss(nn.Identity(), (LOGITS.clone().requires_grad_(), labels))
+    loss, _ = own.loss(nn.Identity(), (LOGITS.clone().requires_grad_(), labels), whole)
     assert loss == F.cross_entropy(LOGITS, labels)
     assert list(own.score(nn.Identity(), (LOGITS, CHANCES), 4)) == ["loss"]
     assert capsys.readouterr().out.count("there is no accuracy") == 1
@@ -82,7 +86,7 @@ def test_labels_that_are_not_probabilities_end_the_accuracy(objective, capsys, l
 )
 def test_what_cross_entropy_does_not_suit_is_refused(objective, logits, labels, advice):
     with pytest.raises(ModelError, match=advice) as caught:
-        objective().loss(nn.Identity(), (logits, labels))
+        objective().loss(nn.Identity(), (logits, labels), whole)
     assert "compute_loss" in str(caught.value)
 
 
@@ -137,14 +141,14 @@ def test_a_sum_is_scaled_if_that_is_certain(objective, capsys, result, loss, is_
 @pytest.mark.parametrize("result", ["0, 0", "torch.tensor(0.0), 0", "None, torch.tensor(0)"])
 def test_an_empty_batch_needs_no_gradient(objective, result):
     own = objective(f"def compute_loss(model, batch): return {result}")
-    assert own.loss(None, None) == (0, 0)
+    assert own.loss(None, None, whole) == (0, 0)
     assert own.score(nn.Identity(), None, 4) == {"loss": (0, 0)}
 
 
 @pytest.mark.parametrize("result", ["None", "0", "0, 1", "torch.tensor(0.0)", "batch, {'a': 1}"])
 def test_any_other_loss_without_a_gradient_is_told_how_to_skip(objective, result):
     with pytest.raises(ModelError, match=r"\(0, 0\)"):
-        objective(f"def compute_loss(model, batch): return {result}").loss(None, tensor(1.0))
+        objective(f"def compute_loss(model, batch): return {result}").loss(None, tensor(1.0), whole)
 
 
 def test_scoring_again_with_gradients_leaves_no_trace(objective):
@@ -170,6 +174,6 @@ def test_scoring_again_with_gradients_leaves_no_trace(objective):
 def test_bf16_covers_training_and_scoring(objective):
     own = objective("def compute_metrics(m, b): return {'size': m(b[0]).element_size()}", "bf16")
     model, batch = nn.Linear(3, 3), (LOGITS, CLASSES)
-    assert own.loss(model, batch)[0] != F.cross_entropy(model(LOGITS), CLASSES)
+    assert own.loss(model, batch, whole)[0] != F.cross_entropy(model(LOGITS), CLASSES)
     assert own.score(model, batch, 4).keys() == {"loss", "size"}
     assert own.score(model, batch, 4)["size"] == (2, 4)

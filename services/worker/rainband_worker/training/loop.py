@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.plan import Plan
+from rainband.spec import Synchronous
 from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import ModelFile
@@ -47,6 +48,7 @@ class TrainingRun:
         self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
+        self._micro_batches: MicroBatches = []
         self._whole = self._last = True
         self._has_begun = False
         self._once = _ONCE
@@ -167,6 +169,14 @@ class TrainingRun:
             loss.backward()
         self.step(loss, weight)
 
+    def share(self) -> float:
+        """The open micro-batch's part of the samples that make one update."""
+        assert self._open is not None
+        if isinstance(self._plan.mode, Synchronous):
+            batches = self._plan.batches_of(self._driver.step)
+            return self._open[1] / sum(len(self._plan.positions(batch)) for batch in batches)
+        return self._open[1] / sum(samples for _, samples in self._micro_batches)
+
     def drive(self, loop: Callable[["TrainingRun"], object]) -> None:
         """Runs the loop until this generation is over."""
         with suppress(_NoResult):
@@ -182,6 +192,7 @@ class TrainingRun:
         if self._open or not self._last:
             raise ModelError(self._once)
         while micro_batches := next_batch():
+            self._micro_batches = micro_batches
             for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
                 self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
                 batch = self._replica.device.place(micro_batch)
@@ -233,7 +244,7 @@ class Step:
 
 def built_in_loop(objective: Objective, run: TrainingRun) -> None:
     for batch in run.batches():
-        run.learn(*objective.loss(run.model, batch))
+        run.learn(*objective.loss(run.model, batch, run.share))
 
 
 def build_hooks(file: ModelFile) -> list[Hook]:

@@ -31,9 +31,7 @@ class Objective:
         self._score_loss = Scorer(precise(loss or default.scores), device)
         self._score_metrics = Scorer(precise(metrics), device) if metrics else None
 
-    def loss(
-        self, model: nn.Module, batch: Any, share: Callable[[], float] = lambda: 1.0
-    ) -> tuple[Tensor, Any]:
+    def loss(self, model: nn.Module, batch: Any, share: Callable[[], float]) -> tuple[Tensor, Any]:
         """The mean loss and its weight; None stands for the batch's sample count.
 
         `share` gives this batch's part of the samples that make one update. A sum is divided by
