@@ -30,6 +30,8 @@ class Shard:
         self.history, self.best, position = world.checkpoints[assignment.restore[0]]
         self.commit = 0
         self.staged, self.snapshots = {}, {}
+        self.evaluated = []
+        """The weights of every evaluation that was begun."""
         self.accepted = ()
         self.uploads = deque()
         self.log = []
@@ -37,6 +39,7 @@ class Shard:
         if assignment.shard == 0:
             shards = len(assignment.placement.addresses)
             self.leader = Leader(world.plan, world.pacing, position, shards, Blueprint(), world.now)
+            world.leaders.append(self)
             self.obey(assignment)
 
     def obey(self, assignment):
@@ -69,6 +72,7 @@ class Shard:
                 self.accepted = ()
             case commits.Snapshot():
                 self.snapshots[self.commit] = self.history
+                self.evaluated.append(self.history)
             case commits.Forget(snapshot):
                 del self.snapshots[snapshot]
             case commits.Keep(snapshot):
@@ -170,6 +174,9 @@ class Worker:
 
     def _evaluate(self, work):
         scores = []
+        if self.world.ending == "early_stopping" and self.world.happens("slow_evaluation", 0.3):
+            for _ in range(self.world.random.randrange(60)):
+                yield from self._reach(0)
         if (weights := self.first.snapshots.get(work.snapshot)) is not None:
             scores = [Score(work.snapshot, b, self.world.score(weights, b)) for b in work.batches]
         return (yield from self._ask(Turn(Want.WORK, scores=scores)))

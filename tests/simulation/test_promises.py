@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from rainband_coordinator.decide.records import State
+from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Barrier, ExchangeSlots
 from tests.simulation.world import EVAL_BATCHES, MODES, World
@@ -142,11 +143,47 @@ def test_early_stopping_ends_on_the_best_weights_and_reports_those(mode):
         applied_batches(world)
         assert world.run.state == State.COMPLETED
         assert position.reverted
+        assert not world.leaders[-1].snapshots
+        check_step_order(world)
         assert position.best == loss
         middle = (EVAL_BATCHES - 1) / 2
         assert position.eval == {"id": middle, "updates": len(world.history), "loss": loss}
     assert sum(world.run.progress.steps < world.plan.total_steps for world in worlds) >= 15
     assert sum(bool(world.rollbacks) for world in worlds) >= 10
+    assert sum(len(world.leaders) == 1 for world in worlds) >= 10
+
+
+def judged_plainly(world):
+    """As a loop would that finished each evaluation of the first generation before going on."""
+    best, since_best = None, 0
+    for weights in world.leaders[0].evaluated:
+        if best is None or world.score(weights, 0)["loss"] < world.score(best, 0)["loss"]:
+            best, since_best = weights, 0
+        elif (since_best := since_best + 1) == world.spec.early_stopping.patience:
+            break
+    return best
+
+
+def check_step_order(world):
+    if len(world.leaders) == 1:
+        assert world.history == judged_plainly(world)
+    for shard in world.leaders:
+        steps = [point.step for point in shard.leader.sequencer.tally.evaluations]
+        assert steps == sorted(steps)
+
+
+def test_the_simulation_notices_when_evaluations_are_judged_as_they_finish(monkeypatch):
+    in_order = Evaluations.score
+
+    def as_they_finish(self, session, score):
+        in_order(self, session, score)
+        if score.snapshot in self.open and self.open[score.snapshot].ledger.is_done:
+            self._judge(score.snapshot)
+            self._start_final()
+
+    monkeypatch.setattr(Evaluations, "score", as_they_finish)
+    faultless = (play(12 * seed, "synchronous", "early_stopping") for seed in SEEDS)
+    assert any(world.history != judged_plainly(world) for world in faultless)
 
 
 class HonestLedger(Ledger):

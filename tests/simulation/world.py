@@ -82,6 +82,8 @@ class World:
         self.run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
         self.coordinator_down_until = 0.0
         self.nodes, self.attached = {}, {}
+        self.leaders = []
+        """Shard 0 of each generation."""
         self.rollbacks = []
         """For each, the history in the newest checkpoint and the one restored."""
         self.silent_waits = self.most_exchanges = 0

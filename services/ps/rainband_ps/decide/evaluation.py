@@ -34,7 +34,7 @@ class Evaluations:
         self._plan, self._tally, self._log = plan, tally, log
         self._stopping = plan.spec.early_stopping
         self.open: dict[int, Evaluation] = {}
-        """By snapshot."""
+        """By snapshot, in step order. One that is done stays until those before it are."""
         self.failure: str | None = None
         self._last_step = tally.position.eval_step
         self._concluding = self._is_final = False
@@ -43,6 +43,13 @@ class Evaluations:
     def is_out_of_patience(self) -> bool:
         stopping = self._stopping
         return stopping is not None and self._tally.position.since_best >= stopping.patience
+
+    @property
+    def holds_training(self) -> bool:
+        """Or else timing would decide the step at which a run stops, and a rollback to a
+        checkpoint that had overtaken an evaluation would lose the weights that it is of."""
+        is_deterministic = getattr(self._plan.mode, "deterministic", False)
+        return bool(self.open and self._stopping and is_deterministic)
 
     def start_if_due(self) -> None:
         if crosses(self._plan.spec.eval.interval, self._last_step, self._tally.steps):
@@ -60,14 +67,9 @@ class Evaluations:
         if (evaluation := self.open.get(score.snapshot)) is None:
             return
         evaluation.add(session, score)
-        if evaluation.ledger.is_done:
-            del self.open[score.snapshot]
-            values = evaluation.result()
-            self._tally.evaluated(evaluation.step, values)
-            if not self._is_final and self._is_best(evaluation.step, values):
-                self._log.emit(commits.Keep(score.snapshot))
-            self._log.emit(commits.Forget(score.snapshot))
-            self._start_final()
+        while self.open and self.open[oldest := min(self.open)].ledger.is_done:
+            self._judge(oldest)
+        self._start_final()
 
     def revert(self) -> None:
         """Makes the best weights the run's own, if there are any and they are not yet."""
@@ -88,9 +90,19 @@ class Evaluations:
             self.revert()
             self._start(self._plan.eval_batches)
 
+    def _judge(self, snapshot: int) -> None:
+        step, values = self.open[snapshot].step, self.open[snapshot].result()
+        self._tally.evaluated(step, values)
+        if not self._is_final and self._is_best(step, values):
+            self._log.emit(commits.Keep(snapshot))
+        # A plain loop would never have reached the steps after the one that used up the patience.
+        for over in list(self.open) if self.is_out_of_patience else [snapshot]:
+            del self.open[over]
+            self._log.emit(commits.Forget(over))
+
     def _is_best(self, step: int, values: dict[str, float]) -> bool:
         stopping, position = self._stopping, self._tally.position
-        if stopping is None or self.is_out_of_patience:
+        if stopping is None:
             return False
         if stopping.metric not in values:
             known = ", ".join(sorted(values))

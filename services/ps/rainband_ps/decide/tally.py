@@ -59,8 +59,7 @@ class Tally:
         self.points.append(point := Point("eval", step, values))
         self.evaluations.append(point)
         self.position.evaluations += 1
-        if step >= self.position.eval_step:
-            self.position.eval, self.position.eval_step = values, step
+        self.position.eval, self.position.eval_step = values, step
 
     def _advance(self, now: float) -> None:
         self._count += 1
