@@ -15,7 +15,7 @@ from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband_worker.model.loaders import Loaders
 from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.seeds import derive, seed_all
+from rainband_worker.model.seeds import derive, own_generators, seed_all
 
 MicroBatches = list[tuple[Any, int]]
 """A batch's micro-batches, each with its count of samples. Usually there is just one."""
@@ -39,6 +39,8 @@ class Batches:
         self.plan = Plan(spec, len(self._train), len(self._eval))
         self._order = lru_cache(maxsize=2)(self._permutation)
         self._depth = spec.prefetch
+        self._unread = {"load": self._train, "eval": self._eval}
+        own_generators.find(self._train, self._eval, self._collate)
         self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
         self._ahead: dict[int, Any] = {}
 
@@ -63,7 +65,8 @@ class Batches:
     def take_eval(self, batch: int) -> MicroBatches:
         seed_all(derive(self._seed, "eval", batch))
         positions = self.plan.eval_positions(batch)
-        return self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
+        loaded = self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
+        return self.take_eval(batch) if self._made_generators("eval") else loaded
 
     def _open(self, file: ModelFile, name: str, function: Callable[[], Any]) -> Any:
         seed_all(self._seed)  # a random split must fall alike for both sets and all workers
@@ -96,7 +99,13 @@ class Batches:
             indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
         else:
             indices = np.arange(positions.start, positions.stop)
-        return self._fetch(self._train, indices, derive(self._seed, "load", batch))
+        loaded = self._fetch(self._train, indices, derive(self._seed, "load", batch))
+        return self._load(batch) if self._made_generators("load") else loaded
+
+    def _made_generators(self, purpose: str) -> bool:
+        """A dataset may make its generator at its first sample, too late to be seeded for that."""
+        dataset = self._unread.pop(purpose, None)
+        return dataset is not None and own_generators.find_used(purpose, dataset, self._collate)
 
     def _fetch(self, dataset: Any, indices: NDArray[np.int64], seed: int | None) -> MicroBatches:
         slices = [

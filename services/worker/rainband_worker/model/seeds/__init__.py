@@ -1,0 +1,82 @@
+"""Random state as a function of the run's seed and the batch, whoever computes it."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rainband_worker.model.seeds import generators
+from rainband_worker.model.seeds.search import Search
+
+MAX_GENERATORS = 1_000
+"""Seeding one takes some microseconds, and each is seeded several times for a batch."""
+
+
+def derive(seed: int, *purpose: object) -> int:
+    digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class OwnGenerators:
+    """The generators that the user's code has made for itself.
+
+    Each is known by the state that it was found in. So two that the user seeded alike, as for an
+    image and its mask, go on drawing alike, and any others draw differently.
+    """
+
+    def __init__(self) -> None:
+        self._search: Search | None = None
+        """None while no more are looked for."""
+        self.follow = False
+        """Whether `seed_all` seeds them. Until all is built, they draw as in a plain script."""
+        self._found: dict[int, tuple[generators.Generator, int]] = {}
+
+    def begin(self, folder: Path) -> None:
+        """Before the model file is imported from there."""
+        self._search = Search(folder)
+
+    def find(self, *holders: object) -> None:
+        for generator in self._new(holders):
+            self._found[id(generator)] = generator, derive(0, generators.state_of(generator))
+
+    def find_used(self, place: str, *holders: object) -> bool:
+        """Those that were made for a first batch, whose state depends on which batch that was."""
+        numbers: dict[object, int] = {}
+        for generator in self._new(holders):
+            number = numbers.setdefault(generators.state_of(generator), len(numbers))
+            self._found[id(generator)] = generator, derive(0, "used", place, number)
+        return bool(numbers)
+
+    def seed(self, seed: int) -> None:
+        for generator, key in self._found.values() if self.follow else ():
+            generators.reseed(generator, seed ^ key)
+
+    def _new(self, holders: tuple[object, ...]) -> Iterator[generators.Generator]:
+        for generator in self._search.find(generators.KINDS, holders) if self._search else ():
+            if id(generator) in self._found or not generators.is_own(generator):
+                continue
+            if len(self._found) == MAX_GENERATORS:
+                self._search = None
+                print(
+                    f"the model file holds over {MAX_GENERATORS:,} random generators; the rest are "
+                    "not seeded for each batch, so they draw the same numbers on every worker. "
+                    "Share one generator, or use the global ones"
+                )
+                return
+            yield generator
+
+
+own_generators = OwnGenerators()
+
+
+def seed_all(seed: int) -> None:
+    """As `torch.manual_seed`, which takes a hundred times as long, and all other generators."""
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    own_generators.seed(seed)
