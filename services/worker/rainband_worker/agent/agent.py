@@ -161,7 +161,7 @@ class Agent:
             if order is not None:
                 wanted_at = time.monotonic()
             elif time.monotonic() - wanted_at > _EXIT_SECONDS:
-                trainer.kill()
+                trainer.interrupt()
         return outcome
 
     def _on_output(self, run_id: str, data: bytes) -> None:

@@ -18,9 +18,12 @@ from rainband.node.gpus import only_this_gpu
 from rainband.v1.node_pb2 import TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent.spawner import NUMBER, kill_group
+from rainband_worker.process import ending
 
 _SPAWNER = "rainband_worker.agent.spawner"
 _FROZEN_SECONDS = 5.0
+_INTERRUPT_SECONDS = 1.0
+_ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SECONDS + 1
 
 
 class Spawner:
@@ -30,6 +33,8 @@ class Spawner:
         environment = {key: value for key, value in os.environ.items() if key != "RAINBAND_TOKEN"}
         # gRPC's fork handlers can hang a process that forks loaders, which never use gRPC.
         environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+        # Or else a set of strings, such as of class names, would have its own order on each worker.
+        environment["PYTHONHASHSEED"] = "0"
         environment |= only_this_gpu(device)
         with theirs:
             self._process = subprocess.Popen(
@@ -66,10 +71,19 @@ class TrainerProcess:
         """None while the spawner is still importing torch."""
         self._report: TrainerExit | None = None
         self._running_at = time.monotonic()
+        self._deadline: float | None = None
+        """By which it must have ended, once it has been interrupted or has made its report."""
 
     def send(self, message: bytes) -> None:
         with suppress(ConnectionError):
             self._control.send_bytes(message)
+
+    def interrupt(self) -> None:
+        """Makes it drop its work in hand and end. It is killed if it does not respond."""
+        if self.pid is not None and self._deadline is None:
+            self._deadline = time.monotonic() + _INTERRUPT_SECONDS
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGHUP)
 
     def kill(self) -> None:
         if self.pid is not None:
@@ -94,6 +108,8 @@ class TrainerProcess:
         if self._is_frozen():
             self._report = _failed(f"the trainer was stopped for over {_FROZEN_SECONDS:.0f} s")
             self.kill()
+        if self._deadline is not None and time.monotonic() > self._deadline:
+            self.kill()
         return None
 
     def close(self) -> None:
@@ -111,6 +127,7 @@ class TrainerProcess:
     def _read_report(self) -> None:
         with suppress(EOFError, OSError):
             self._report = TrainerExit.FromString(self._control.recv_bytes())
+            self._deadline = time.monotonic() + _ENDING_SECONDS
         self._selector.unregister(self._control)
 
     def _outcome(self, code: int) -> TrainerExit:

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from rainband.node.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
+from rainband_worker.process.ending import disown_finalizers, wind_down
 
 NUMBER = struct.Struct("i")
 
@@ -29,6 +30,7 @@ def main(agent: socket.socket) -> None:
     ask_for_huge_pages()
     # A trainer would otherwise import the last two, at its first optimizer and its first channel.
     import_for_good("rainband_worker.training.main", "torch._dynamo", "grpc._channel")
+    disown_finalizers()
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
             if (pid := os.fork()) == 0:
@@ -68,6 +70,7 @@ def _become_trainer(control: int, output: int) -> NoReturn:
         from rainband_worker.training.main import run_trainer
 
         run_trainer(Connection(control))
+        wind_down()
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -1,5 +1,7 @@
 """Processes that load batches beside the trainer, for `loader_workers`."""
 
+import copy
+import io
 import multiprocessing
 import pickle
 import signal
@@ -8,6 +10,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
 import torch
+
+from rainband_worker.model.seeds import own_generators
+from rainband_worker.process.signals import handle
 
 _load: Callable[[int], Any]
 
@@ -31,10 +36,28 @@ class Loaders:
 def _prepare(load: Callable[[int], Any]) -> None:
     global _load
     _load = load
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the trainer finishes its work in hand first
+    own_generators.follow = True
+    for number in (signal.SIGINT, signal.SIGTERM):  # the trainer finishes its work in hand first
+        handle(number, lambda: None)
     torch.set_num_threads(1)
 
 
 def _load_as_bytes(batch: int) -> bytes:
     # Left to the pool, tensors would go through /dev/shm, which containers keep small.
-    return pickle.dumps(_load(batch), protocol=5)
+    return as_bytes(_load(batch))
+
+
+def as_bytes(value: object) -> bytes:
+    _Pickler(file := io.BytesIO(), protocol=5).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A view goes without the rest of its storage, which may be the whole dataset."""
+        is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        if not is_dense or value.is_nested or value.untyped_storage().nbytes() <= value.nbytes:
+            return NotImplemented
+        compact = copy.copy(value)  # with its class and attributes
+        compact.data = value.detach().clone()
+        return compact.__reduce_ex__(5)

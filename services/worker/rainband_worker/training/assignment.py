@@ -48,7 +48,7 @@ class AssignmentFeed:
     def leaving(self) -> bool:
         return self._told_to_leave or self.current.leave
 
-    def leave(self, *_: object) -> None:
+    def leave(self) -> None:
         """Safe in a signal handler."""
         self._told_to_leave = True
 

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 from multiprocessing.connection import Connection
 
 import torch
@@ -9,7 +10,9 @@ import torch
 from rainband.errors import LimitError, ModelError, RainbandError, SpecError
 from rainband.v1 import node_pb2
 from rainband_worker.model.model_file import headline, users_traceback
-from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed
+from rainband_worker.model.seeds import own_generators
+from rainband_worker.process.signals import handle
+from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.trainer import Trainer
 
 
@@ -17,11 +20,12 @@ def run_trainer(control: Connection) -> None:
     """Trains until dismissed, and tells the agent how it ended."""
     settings = SETTINGS.validate_json(control.recv_bytes())
     feed = AssignmentFeed(control)
-    signal.signal(signal.SIGTERM, feed.leave)
+    handle(signal.SIGTERM, feed.leave)
+    handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
     feed.start()
     outcome = node_pb2.TrainerExit()
     try:
-        Trainer(settings, feed).train()
+        _train(settings, feed)
     except Dismissed:
         pass
     except RainbandError as error:
@@ -37,3 +41,22 @@ def run_trainer(control: Connection) -> None:
         outcome.failure.message = headline(error)
         outcome.failure.traceback = users_traceback(error, settings.folder)
     control.send_bytes(outcome.SerializeToString())
+
+
+def _train(settings: Settings, feed: AssignmentFeed) -> None:
+    try:
+        handle(signal.SIGHUP, _drop_work)
+        own_generators.begin(settings.folder)
+        trainer = Trainer(settings, feed)
+        own_generators.find(trainer)  # those of the model, the optimizer and the hooks
+        own_generators.follow = True
+        trainer.train()
+    finally:
+        handle(signal.SIGHUP, lambda: None)
+        feed.leave()  # so that no thread of ours goes on waiting for the coordinator
+
+
+def _drop_work() -> None:
+    """Nobody is left to take it. The user's `with` and `finally` blocks run, and only once."""
+    if not isinstance(sys.exception(), Dismissed):
+        raise Dismissed
