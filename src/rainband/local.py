@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
 import socket
 import sys
 import tempfile
@@ -13,6 +14,8 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
+
+import psutil
 
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
@@ -25,6 +28,8 @@ _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.03
 _STEADY_SECONDS = 10.0
 """A child that lived this long is restarted at once; others wait longer each time, up to this."""
+_ENDING_SECONDS = 22.0
+"""A little more than a trainer may take over its threads, `atexit` functions and open files."""
 
 
 class LocalCluster:
@@ -113,7 +118,10 @@ class LocalCluster:
         return f"http://{_HOST}:{self._http_port}/?key={key}"
 
     def close(self) -> None:
-        """Kills the services. Pause a run first to keep what it did since its last checkpoint."""
+        """Kills the services, once the trainers have closed their files.
+
+        Pause a run first to keep what it did since its last checkpoint.
+        """
         self._closing.set()
         self._cleanup.close()
 
@@ -153,6 +161,7 @@ class LocalCluster:
         self._scratch.mkdir(exist_ok=True)
         self._cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)
         self._cleanup.callback(self._kill_all)
+        self._cleanup.callback(self._end_trainers)
         for name in self._commands:
             self._spawn(name)
         self._wait_until_ready(timeout)
@@ -164,6 +173,25 @@ class LocalCluster:
         module, flags = self._commands[name]
         log = self.logs / f"{name}.log"
         self._children[name] = Child(module, flags, self._environment, self._cwd, log)
+
+    def _end_trainers(self) -> None:
+        """Lets the model file's code end as a script would, even in the middle of a run."""
+        trainers: list[psutil.Process] = []
+        for name, child in self._children.items():
+            with contextlib.suppress(psutil.Error):
+                if name.startswith("worker") and not child.has_exited():
+                    for spawner in psutil.Process(child.pid).children():
+                        trainers += spawner.children()
+        if trainers:
+            self._children["coordinator"].kill()  # or it would have others take their place
+        for trainer in trainers:
+            with contextlib.suppress(psutil.Error):
+                trainer.send_signal(signal.SIGHUP)
+        deadline = time.monotonic() + _ENDING_SECONDS
+        for trainer in trainers:
+            with contextlib.suppress(psutil.Error):
+                while trainer.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                    time.sleep(0.005)
 
     def _kill_all(self) -> None:
         # All die before any is waited for, the coordinator first, so that it sees no node fail.
