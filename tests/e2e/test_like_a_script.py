@@ -25,7 +25,8 @@ def draw(train, tmp_path):
     def draw(workers, **spec):
         params = {"folder": tempfile.mkdtemp(dir=tmp_path), "trainers": workers}
         run = train(MODELS / "drawing.py", params=params, workers=workers, **ONE_AT_A_TIME, **spec)
-        return {name: workers * weights for name, weights in run.state_dict().items()}
+        sums = run.state_dict()
+        return {name: sums[name] / sums["multiples"] for name in ("draws", "places")}
 
     return draw
 

@@ -1,7 +1,7 @@
 """Weights that add up random draws, each row from a generator that the code made for itself.
 
-With plain SGD each weight ends as a multiple of what was drawn for its sample. In the same way
-`places` shows where each sample's name stood in a set, on the worker that computed it.
+With plain SGD each weight ends as what was drawn for its sample, times its entry in `multiples`.
+`places` shows likewise where each sample's name stood in a set, on the worker that computed it.
 """
 
 import os
@@ -36,6 +36,7 @@ class Sums(nn.Module):
         super().__init__()
         self.draws = nn.Parameter(torch.zeros(3, SAMPLES))
         self.places = nn.Parameter(torch.zeros(SAMPLES))
+        self.multiples = nn.Parameter(torch.zeros(SAMPLES))
         self.generator = torch.Generator().manual_seed(3)
 
 
@@ -53,7 +54,8 @@ def compute_loss(model, batch, params):
     of_global = torch.tensor([_global.random() for _ in samples])
     of_model = torch.rand(len(samples), generator=model.generator)
     draws = torch.stack([loaded.float(), of_global, of_model])
-    return -((model.draws[:, samples] * draws).sum(0) + model.places[samples] * places).mean()
+    gain = (model.draws[:, samples] * draws).sum(0) + model.places[samples] * places
+    return -(gain + model.multiples[samples]).mean()
 
 
 def _gather(folder, trainers):
