@@ -1,6 +1,7 @@
 """Thousands of seeded schedules of faults against the deciding code, with a test per promise."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -170,6 +171,15 @@ def check_step_order(world):
     for shard in world.leaders:
         steps = [point.step for point in shard.leader.sequencer.tally.evaluations]
         assert steps == sorted(steps)
+
+
+def test_a_deterministic_run_stops_early_at_the_same_step_whatever_dies():
+    for seed in FEWER_SEEDS[::2]:
+        world = play(seed, "deterministic", "early_stopping")
+        calm = World(seed, "deterministic", "early_stopping")
+        history, position = calm.play(faults=0)
+        assert len(world.history) == len(history)
+        assert replace(world.position, seconds=0) == replace(position, seconds=0)
 
 
 def test_the_simulation_notices_when_evaluations_are_judged_as_they_finish(monkeypatch):

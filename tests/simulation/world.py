@@ -44,7 +44,8 @@ def make_spec(mode, workers, shards, stops_early):
     keys = {"batch_size": 2, "epochs": 2, "checkpoint": {"interval": 2}, "eval": {"interval": 3}}
     if stops_early:
         keys |= {"epochs": 5, "eval": {"interval": 2}, "early_stopping": {"patience": 2}}
-    spec = RunSpec(model="model.py", workers=workers, shards=shards, **keys, **MODES[mode])
+    keys |= {"mode": {"deterministic": True}} if mode == "deterministic" else MODES[mode]
+    spec = RunSpec(model="model.py", workers=workers, shards=shards, **keys)
     return spec, spec.to_json()
 
 

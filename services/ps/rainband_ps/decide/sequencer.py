@@ -201,7 +201,7 @@ class Sequencer:
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
         """Training batches, for a session that holds nothing."""
-        if not self.is_training:
+        if not self.is_training or self._evaluations.holds_training:
             return None
         self.tally.start(now)
         return self._dispatcher.lease(session, self._round, now, ready=ready)
