@@ -145,12 +145,15 @@ def test_early_stopping_goes_back_on_every_tensor(train, tmp_path, mode):
 @by_side
 def test_the_final_evaluation_knows_only_the_state_dict(train, tmp_path, mode):
     source = """
+own = torch.Generator().manual_seed(3)
 class Net(nn.Linear):
-    unsaved = 1
     def forward(self, x):
         self.unsaved += self.training
         return super().forward(x) * self.unsaved
-build_model = lambda: Net(4, 2)
+def build_model():
+    model = Net(4, 2)
+    model.unsaved = float(torch.rand((), generator=own))
+    return model
 """
     path = write_model(tmp_path, MLP + source)
     assert_is_plain(train(path, **spec_for(source, mode)), path)

@@ -14,6 +14,7 @@ class PlainRun:
 
     def __init__(self, path, batch_size, epochs):
         self.file = file = runpy.run_path(str(path))
+        self._path = path
         torch.manual_seed(0)
         self.model = file["build_model"]()
         self._loader = DataLoader(file["train_data"](), batch_size)
@@ -62,7 +63,7 @@ class PlainRun:
     def loss_of(self, state):
         """On the held-out set, for a new model that has loaded this state dict."""
         torch.manual_seed(0)
-        model = self.file["build_model"]()
+        model = runpy.run_path(str(self._path))["build_model"]()
         for name in state.keys() - model.state_dict().keys():
             path, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(path), leaf, state[name])

@@ -51,6 +51,9 @@ class Evaluations:
         is_deterministic = getattr(self._plan.mode, "deterministic", False)
         return bool(self.open and self._stopping and is_deterministic)
 
+    def is_final(self, snapshot: int) -> bool:
+        return self._is_final and snapshot == max(self.open)
+
     def start_if_due(self) -> None:
         if crosses(self._plan.spec.eval.interval, self._last_step, self._tally.steps):
             self._start(self._plan.spec.eval.batches)

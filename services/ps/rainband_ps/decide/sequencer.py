@@ -195,8 +195,7 @@ class Sequencer:
             return Work(done=True, too_late=has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
-                is_final = self._phase in _CONCLUDING and snapshot == max(self._evaluations.open)
-                return Work(batches, snapshot=snapshot, is_final=is_final)
+                return Work(batches, snapshot, is_final=self._evaluations.is_final(snapshot))
         return None
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:

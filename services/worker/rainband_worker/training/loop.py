@@ -49,6 +49,8 @@ class TrainingRun:
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
         self._micro_batches: MicroBatches = []
+        self.on_host: Any = None
+        """The open micro-batch as it was loaded, unless a hook may have changed it."""
         self._whole = self._last = True
         self._has_begun = False
         self._once = _ONCE
@@ -199,7 +201,7 @@ class TrainingRun:
                 for hook in self._hooks:
                     replacement = hook.before_batch(batch, self.model)
                     batch = batch if replacement is None else replacement
-                self._open = batch, samples
+                self._open, self.on_host = (batch, samples), None if self._hooks else micro_batch
                 yield batch
                 if self._open:
                     call = self._once.partition("(")[0]
@@ -244,7 +246,7 @@ class Step:
 
 def built_in_loop(objective: Objective, run: TrainingRun) -> None:
     for batch in run.batches():
-        run.learn(*objective.loss(run.model, batch, run.share))
+        run.learn(*objective.loss(run.model, batch, run.share, run.on_host))
 
 
 def build_hooks(file: ModelFile) -> list[Hook]:

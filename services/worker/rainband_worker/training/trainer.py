@@ -26,7 +26,7 @@ from rainband_worker.model.inventory import Inventory, averaged_buffers, check_s
 from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.objective import Objective
 from rainband_worker.model.recipe import check_recipe, describe_recipe
-from rainband_worker.model.seeds import seed_all
+from rainband_worker.model.seeds import own_generators, seed_all
 from rainband_worker.model.solver import Solver
 from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.model.stepper import Stepper
@@ -53,6 +53,7 @@ class Trainer:
         self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
         self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
         self._objective = Objective(self._file, self._device.torch, spec.precision)
+        own_generators.remember()
         self._model, self._remarks = self._build_model()
         check_recipe(self._file, self._model)
         self._model.to(self._device.torch)
@@ -68,7 +69,7 @@ class Trainer:
     def train(self) -> NoReturn:
         replica, exchange = self._prepare()
         settings, feed, batches, hooks = self._settings, self._feed, self._batches, self._hooks
-        evaluator = Evaluator(replica, batches, self._objective, lambda: self._build_model()[0])
+        evaluator = Evaluator(replica, batches, self._objective, self._build_another)
         driver: Driver
         if exchange:
             driver = LeaseDriver(settings, feed, exchange, batches, evaluator, hooks)
@@ -104,6 +105,17 @@ class Trainer:
                 "call it on a sample batch in build_model"
             )
         return model, start_training(model)
+
+    def _build_another(self) -> nn.Module:
+        """As in a new process, where the model file's own generators would not have moved on."""
+        own_generators.follow = False
+        try:
+            own_generators.rewind()
+            model = self._build_model()[0]
+            own_generators.find(model)
+        finally:
+            own_generators.follow = True
+        return model
 
     def _prepare(self) -> tuple[Replica, Exchange | None]:
         """One worker founds the run with the model as it built it; the others adopt that.

@@ -31,11 +31,14 @@ class Objective:
         self._score_loss = Scorer(precise(loss or default.scores), device)
         self._score_metrics = Scorer(precise(metrics), device) if metrics else None
 
-    def loss(self, model: nn.Module, batch: Any, share: Callable[[], float]) -> tuple[Tensor, Any]:
+    def loss(
+        self, model: nn.Module, batch: Any, share: Callable[[], float], on_host: Any = None
+    ) -> tuple[Tensor, Any]:
         """The mean loss and its weight; None stands for the batch's sample count.
 
         `share` gives this batch's part of the samples that make one update. A sum is divided by
-        it, so that the update's mean by samples is the sum of its batches' sums.
+        it, so that the update's mean by samples is the sum of its batches' sums. The batch
+        `on_host` spares the wait for a GPU to count its labels.
         """
         loss, weight = self._checked(self._loss(model, batch))
         if not loss.requires_grad:
@@ -48,6 +51,9 @@ class Objective:
             )
         if _says_sum(weight) or (weight is None and is_sum(loss)):
             return loss / share(), None
+        if not self._is_own and isinstance(weight, Tensor) and not weight.is_cpu:
+            count = DefaultLoss.count(on_host)
+            return loss, weight if count is None else count
         if self._may_remark:
             self._may_remark = False
             if (may_be_sum if weight is None else is_sum)(loss) and share() < 1:

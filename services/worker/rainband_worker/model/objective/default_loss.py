@@ -43,6 +43,14 @@ class DefaultLoss:
             self._check_probabilities(result.classified[1])
         return result.loss, result.weight
 
+    @staticmethod
+    def count(batch: Any) -> Tensor | None:
+        """The weight of a pair with class numbers, from a copy that is still on the host."""
+        match batch:
+            case [_, Tensor() as labels] if labels.is_cpu and not labels.is_floating_point():
+                return (labels != _IGNORED).sum()
+        return None
+
     def scores(self, model: nn.Module, batch: Any) -> dict[str, tuple[Tensor, Any]]:
         try:
             result = self._forward(model, batch)

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,7 @@ class OwnGenerators:
         self.follow = False
         """Whether `seed_all` seeds them. Until all is built, they draw as in a plain script."""
         self._found: dict[int, tuple[generators.Generator, int]] = {}
+        self._remembered: list[Callable[[], object]] = []
 
     def begin(self, folder: Path) -> None:
         """Before the model file is imported from there."""
@@ -49,6 +50,14 @@ class OwnGenerators:
             number = numbers.setdefault(generators.state_of(generator), len(numbers))
             self._found[id(generator)] = generator, derive(0, "used", place, number)
         return bool(numbers)
+
+    def remember(self) -> None:
+        """The states of those found so far, for `rewind`."""
+        self._remembered = [generators.bookmark(each) for each, _ in self._found.values()]
+
+    def rewind(self) -> None:
+        for go_back in self._remembered:
+            go_back()
 
     def seed(self, seed: int) -> None:
         for generator, key in self._found.values() if self.follow else ():

@@ -1,7 +1,9 @@
 """Reads and seeds Python's, NumPy's and PyTorch's random generators, in place."""
 
 import random
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,6 +34,17 @@ def state_of(generator: Generator) -> object:
     if isinstance(generator, np.random.RandomState):
         generator = generator._bit_generator
     return tuple(deepcopy(generator).random_raw(4).tolist())
+
+
+def bookmark(generator: Generator) -> Callable[[], object]:
+    """Gives a function that puts it back in its present state."""
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    return partial(setattr, generator, "state", generator.state)
 
 
 def reseed(generator: Generator, seed: int) -> None:
