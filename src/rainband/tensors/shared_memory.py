@@ -27,6 +27,10 @@ from pathlib import Path
 from rainband.rpc.channels import MAX_MESSAGE_BYTES
 from rainband.v1 import shard_pb2 as pb
 
+# Linux's own numbers. A Python that was built against an old C library, as conda's is, has no
+# names for them, and no `os.memfd_create`, whatever the system that it runs on has.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 _MAP_FIXED = 0x10
 _LENGTH = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")
@@ -36,6 +40,18 @@ _NAME = re.compile(r"rainband-[0-9a-f]{32}")
 
 def _new_name() -> str:
     return f"rainband-{secrets.token_hex(16)}"
+
+
+def _anonymous_file(name: str) -> int:
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, flags)
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise OSError("shared memory needs glibc 2.27 or newer")
+    if (descriptor := int(create(name.encode(), flags))) < 0:
+        raise OSError(ctypes.get_errno(), "cannot create shared memory")
+    return descriptor
 
 
 class Segment:
@@ -63,11 +79,11 @@ class Segment:
         if sys.platform != "linux":
             raise OSError("shared memory needs Linux")
         name = _new_name()
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = _anonymous_file(name)
         self._close = weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, self._size)  # too little memory shows now, not as SIGBUS
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
         self.offer = pb.Segment(name=name, pid=os.getpid(), descriptor=descriptor)
         return descriptor
 
@@ -83,7 +99,7 @@ def open_segment(offer: pb.Segment, size: int) -> mmap.mmap | None:
         if str(path.readlink()).startswith(expected):
             with path.open("r+b") as file:
                 ours = str(Path(f"/proc/self/fd/{file.fileno()}").readlink()).startswith(expected)
-                if ours and fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                if ours and fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
                     return mmap.mmap(file.fileno(), size)
     return None
 
