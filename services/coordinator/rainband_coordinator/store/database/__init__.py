@@ -1,7 +1,8 @@
 """What the coordinator keeps in SQLite: a class for each kind of thing, on one connection."""
 
 import sqlite3
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rainband.errors import RainbandError
@@ -15,6 +16,11 @@ from rainband_coordinator.store.database.sweeps import Sweeps
 
 class Database:
     def __init__(self, path: Path) -> None:
+        if sqlite3.sqlite_version_info < (3, 24):  # the first with ON CONFLICT DO UPDATE
+            raise RainbandError(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and the coordinator needs 3.24 "
+                "or newer; use a Python that brings its own, such as conda-forge's"
+            )
         try:
             self._db = sqlite3.connect(path)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -26,7 +32,7 @@ class Database:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-                with self.transaction():  # a script that fails is rolled back
+                with self._db:  # a script that fails is rolled back
                     self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}")
         except sqlite3.Error as error:
             raise RainbandError(f"cannot open {path}: {error}") from None
@@ -39,6 +45,8 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
-    def transaction(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
         """Every write belongs in one."""
-        return self._db
+        with self.history.telling_of_losses(), self._db:
+            yield

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from rainband.records import Point
@@ -38,17 +39,41 @@ class History:
         """Lines since the last trimming, by run."""
         self.on_change: Callable[[str, int], None] = lambda run, step: None
         """Told from which step on a run's points may be different."""
+        self._at_stake: set[str] = set()
+        """The runs with points or output in the open transaction. No one sends those again."""
+        self._losses: dict[str, str] = {}
+        """By run, the error that it has yet to be told of."""
+        self._told: set[str] = set()
+
+    @contextmanager
+    def telling_of_losses(self) -> Iterator[None]:
+        """Around a transaction. A run gets one notice of a loss, as soon as that can be stored."""
+        self._at_stake.clear()
+        try:
+            yield
+        except sqlite3.Error as error:
+            self._losses |= dict.fromkeys(self._at_stake - self._told, str(error))
+            raise
+        finally:
+            for run, why in list(self._losses.items()):
+                text = f"some metrics or output are lost: the coordinator cannot store them ({why})"
+                with suppress(sqlite3.Error):
+                    with self._db:
+                        self.add_events([Event(run, "notice", text, step=self.last_step(run))])
+                    self._told.add(run)
+                    del self._losses[run]
 
     def add_events(self, events: Iterable[Event]) -> None:
         now = time.time()
         for e in events:
+            if e.kind == "output":
+                self._at_stake.add(e.run)
+                self._printed[e.run] += 1
             self._db.execute(
                 "INSERT INTO events (run, time, kind, text, node, step, measured)"
                 " VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (e.run, now, e.kind, e.text, e.node, e.step, json.dumps(e.values)),
             )
-            if e.kind == "output":
-                self._printed[e.run] += 1
         if self._printed.total() >= _PAGE:
             for run in self._printed:
                 self._db.execute(
@@ -80,8 +105,10 @@ class History:
 
     def add_point(self, run: str, point: Point) -> bool:
         """False if the same point was there already."""
+        self._at_stake.add(run)
         cursor = self._db.execute(
-            "INSERT INTO points VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
+            # SQLite before 3.35 needs the conflict's columns named.
+            "INSERT INTO points VALUES (?, ?, ?, ?) ON CONFLICT (run, step, kind) DO UPDATE"
             " SET measured = excluded.measured WHERE measured != excluded.measured",
             (run, point.step, point.kind, json.dumps(point.values, sort_keys=True)),
         )
@@ -118,6 +145,7 @@ class History:
     def remove(self, run: str) -> None:
         for table in ("events", "points"):
             self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
+        self._losses.pop(run, None)
         self.on_change(run, 0)
 
 
