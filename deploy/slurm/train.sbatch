@@ -21,6 +21,9 @@ name=job
 workers=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
 servers=${SERVERS:-$((SLURM_JOB_NUM_NODES < 2 ? 1 : 2))}
 
+# In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
+[[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
 # Slurm's name for a node need not resolve.
 address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'; }
 

@@ -15,6 +15,9 @@ set -euo pipefail
 
 : "${RAINBAND_COORDINATOR:?set it to the HOST:PORT of the coordinator}"
 
+# In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
+[[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+
 # Tasks that see several GPUs take one each.
 start_worker() {
     IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
