@@ -21,6 +21,7 @@ from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
 from rainband.node.child import Child
 from rainband.node.gpus import spread_over_gpus
+from rainband.node.machine import require_linux
 from rainband.rpc import passes
 from rainband.security import Security
 
@@ -59,6 +60,7 @@ class LocalCluster:
         start_timeout: float = 120.0,
         on_notice: Callable[[str], None] | None = None,
     ) -> None:
+        require_linux("a cluster on this machine")
         if min(workers, servers) < 0:
             raise SpecError(f"a cluster cannot have {workers} workers and {servers} servers")
         self.token = token or secrets.token_urlsafe(32)

@@ -1,7 +1,6 @@
 """The folder that a run leaves behind: its model, summary and metrics, and a way to resume."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -55,9 +54,7 @@ class OutFolder:
         made = not os.path.lexists(self.path)
         with _writing(self.path, SpecError):
             self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            _lock(descriptor, self.path)
+        with _locked(self.path):
             if not os.access(self.path, os.W_OK):
                 raise SpecError(f"cannot write {self.path}: Permission denied")
             try:
@@ -66,8 +63,6 @@ class OutFolder:
                 if made:
                     with contextlib.suppress(OSError):
                         self.path.rmdir()
-        finally:
-            os.close(descriptor)
 
     def check_free(self) -> None:
         if self.holds_run():
@@ -159,13 +154,23 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _lock(descriptor: int, path: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SpecError(f"{path} is in use by a run that is still going") from None
-    except OSError:
-        pass  # NFS cannot lock a folder; the coordinator still locks its own state
+def _locked(path: Path) -> contextlib.ExitStack:
+    """Windows and NFS cannot lock a folder; the coordinator still locks its own state."""
+    with contextlib.ExitStack() as stack:
+        try:
+            import fcntl
+        except ImportError:
+            return stack
+        with _writing(path, SpecError):
+            descriptor = os.open(path, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SpecError(f"{path} is in use by a run that is still going") from None
+        except OSError:
+            pass
+        return stack.pop_all()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The `rainband` command. Each subcommand imports the SDK when it runs, so help is quick."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -72,6 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 if the run or call failed, 2 for bad usage, 130 if interrupted."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs every failed handshake
+    # On Windows a pipe has the system's code page, and a run may print any character.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="rainband", obj=arguments)
     except RainbandError as error:

@@ -2,6 +2,8 @@
 
 import contextlib
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -64,4 +66,5 @@ def train(
 def resume_command(arguments: list[str], chosen_out: Path | None) -> str:
     kept = [word for word in arguments if word not in ("--resume", "--overwrite", "--")]
     out = ["--out", str(chosen_out)] if chosen_out else []
-    return shlex.join(["rainband", *kept, *out, "--resume"])
+    join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
+    return join(["rainband", *kept, *out, "--resume"])

@@ -41,8 +41,10 @@ def up(
 
     Ctrl-C saves the runs that are training, and the next `up` continues them.
     """
+    from rainband.node.machine import require_linux
     from rainband.security import Security
 
+    require_linux("a cluster on this machine")  # before a token is made for it
     token = Security.from_environment().with_token().token
     if http_port is None:
         http_port = CONSOLE_PORT if port == COORDINATOR_PORT else 0

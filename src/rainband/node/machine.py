@@ -76,13 +76,13 @@ def _network() -> str:
 
 
 def _affinity() -> list[int]:
-    if sys.platform == "linux":
+    if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def _cpu_quota(cgroups: Path) -> tuple[float, str] | None:
-    """The tightest limit above this process, in CPUs, and the cgroup that sets it."""
+    """The tightest limit above this process, in CPUs, and the cgroup or Slurm job that sets it."""
     found = [(_text(f / "cpu.max").split(), f) for f in _own_cgroups(cgroups, "")]
     found += [
         ([_text(f / "cpu.cfs_quota_us"), _text(f / "cpu.cfs_period_us")], f)
@@ -93,6 +93,10 @@ def _cpu_quota(cgroups: Path) -> tuple[float, str] | None:
         for fields, folder in found
         if len(fields) == 2 and all(field.isdigit() for field in fields)
     ]
+    # Not every Slurm confines a job. This count is for all of its tasks on the node together.
+    allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if allotted.isdecimal() and int(allotted) < len(_affinity()):
+        quotas.append((int(allotted), f"job {os.environ.get('SLURM_JOB_ID')}"))
     return min(quotas, default=None)
 
 
@@ -122,6 +126,14 @@ def import_for_good(*modules: str) -> None:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+
+
+def require_linux(what: str) -> None:
+    if not hasattr(os, "waitid"):  # other systems that have it are free to try
+        raise SpecError(
+            f"{what} needs Linux, as in WSL or a container; "
+            "this system can only be a cluster's client, with --address"
+        )
 
 
 def require_extra(package: str, feature: str) -> None:

@@ -13,6 +13,7 @@ import typer
 
 from rainband.errors import RainbandError, SpecError
 from rainband.node.flags import flag, with_groups
+from rainband.node.machine import require_linux
 
 CoordinatorFlag = Annotated[str, flag("coordinator", "The coordinator to attach to.", "HOST:PORT")]
 ListenFlag = Annotated[
@@ -76,6 +77,7 @@ def run_service(name: str, command: Callable[..., None]) -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(with_groups(command))
     try:
+        require_linux("this service")
         app()
     except RainbandError as error:
         print(f"{name}: {error}", file=sys.stderr)

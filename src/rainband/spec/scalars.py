@@ -128,7 +128,7 @@ def file_path(value: object) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise ValueError("it must be the path of a file")
-    return str(text)
+    return text.replace(os.sep, "/")  # a cluster takes a file's name from a path from Windows too
 
 
 def choose(value: object, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:

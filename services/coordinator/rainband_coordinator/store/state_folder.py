@@ -12,7 +12,6 @@ sweeps/ID/             the same for a sweep
 """
 
 import asyncio
-import fcntl
 import re
 import shutil
 from collections.abc import Callable
@@ -33,6 +32,8 @@ _CHECKPOINT_FILE = re.compile(r"checkpoints/\d+-\d+/shard-\d+\.safetensors")
 
 class StateFolder:
     def __init__(self, root: Path) -> None:
+        import fcntl  # here, so that on Windows the command gets as far as saying what it needs
+
         self.root = root
         self.database = root / "rainband.db"
         self._incoming = root / "incoming"
