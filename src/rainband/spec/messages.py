@@ -98,7 +98,8 @@ def show(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     try:
-        return shorten(reprlib.repr(value))
+        # reprlib raises in some Pythons, and in others describes the object.
+        return shorten(repr(value) if isinstance(value, int) else reprlib.repr(value))
     except ValueError:  # Python will not print an integer of thousands of digits.
         return "too long to show"
 
