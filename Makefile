@@ -10,6 +10,9 @@ PROTOC_PACKAGES := grpcio-tools==1.71.0 mypy-protobuf==5.1.0 protobuf==7.37.1
 PROTOS          := $(wildcard protos/rainband/v1/*.proto)
 STUBS           := src/rainband/v1
 
+# Where test-environments keeps its Pythons and their packages between runs.
+ENVIRONMENTS ?= build/environments
+
 # A peer in the benchmarks, which leave it out if this is missing.
 export TORCHFT_VENV ?= .venv-torchft
 SITE_PACKAGES       := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
@@ -49,8 +52,8 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-long test-slow test-grpc test-kernels test-gpu test-protocol \
-	test-deploy test-console screenshots chaos soak lint format protos check-protos bench \
-	bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
+	test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
+	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env
 
 help: ## List these targets
@@ -73,6 +76,10 @@ test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; down
 	$(PIP_INSTALL) -q -e '.[transformers]'
 	@$(COMPILE)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-environments: $(INSTALLED) ## Train on conda-forge's Python, and on the oldest and newest dependencies; needs micromamba
+	@$(call require,micromamba)
+	TEST_ENVIRONMENTS="$(abspath $(ENVIRONMENTS))" $(BIN)/pytest tests/environments $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
 	TEST_TRANSPORT=grpc $(BIN)/pytest $(IN_TWO) -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
