@@ -187,9 +187,11 @@ def install(
         tensor = state.get(name)
         if tensor is None or value is None:
             _replace_buffer(model, name, value, name in inventory.empty_buffers)
-        elif id(tensor) not in own:  # such as extra state
+            continue
+        is_original = tensor is inventory.frozen.get(name)
+        if id(tensor) not in own:  # such as extra state
             computed[name] = value.to(tensor.device, copy=True)
-        elif not (isinstance(tensor, nn.Parameter) or tensor is inventory.frozen.get(name)):
+        elif not (is_original or isinstance(tensor, nn.Parameter)):
             _replace_buffer(model, name, value)  # the model's replacement may be a view of anything
         elif (tensor.shape, tensor.dtype) == (
             value.shape,
