@@ -9,6 +9,8 @@ from tests.chaos.rig import Rig
 from tests.support.transport import TRANSPORT
 from tests.support.waiting import pause_all
 
+USERS_CODE = {"test_awkward_models", "test_idioms", "test_like_a_script", "test_losses"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run tests/kernels on a GPU")
@@ -33,9 +35,11 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The tests of the shared cluster mostly wait, so `make test` runs the rest beside them."""
+    """The tests of a shared cluster mostly wait, so `make test` runs two, and the rest beside."""
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        group = "shared-cluster" if "standing_rig" in item.fixturenames else item.path.stem
+        group = item.path.stem
+        if "standing_rig" in item.fixturenames:
+            group = "users-code" if group in USERS_CODE else "shared-cluster"
         item.add_marker(pytest.mark.xdist_group(group))
 
 

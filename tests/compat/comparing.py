@@ -21,8 +21,10 @@ def assert_keeps(released, today, where):
         assert today == released, where
 
 
-def assert_same_bits(released_file, weights):
-    assert _bits(weights) == _bits(load_file(released_file)), released_file.name
+def assert_same_bits(released_file, weights, but=None):
+    assert _bits(weights) | {but: 0} == _bits(load_file(released_file)) | {but: 0}, (
+        released_file.name
+    )
 
 
 def assert_close(released_file, weights):

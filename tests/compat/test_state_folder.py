@@ -11,6 +11,9 @@ from tests.support.web import request
 
 STEPS, SAMPLES = 16, 128
 
+COPIED = "total"
+"""A buffer that the first release averaged, and of which a new run takes one worker's copy."""
+
 
 @pytest.fixture(scope="module")
 def folder(release, tmp_path_factory):
@@ -104,13 +107,15 @@ def test_a_sweep_finishes_its_trials_and_can_run_an_old_one_again(cluster, folde
     assert len({trial.run_id for trial in (*info.trials, *again.trials)}) == 5
     for trial in again.trials:
         weights = cluster.client.run(trial.run_id).state_dict()
-        assert_same_bits(folder / f"finished/search-{trial.number}/model.safetensors", weights)
+        assert_same_bits(
+            folder / f"finished/search-{trial.number}/model.safetensors", weights, but=COPIED
+        )
 
 
 def test_a_registered_model_trains_from_its_stored_code_spec_and_weights(cluster, folder):
     cluster.client.submit("exact", name="again")
     weights = cluster.finish("again").state_dict()
-    assert_same_bits(folder / "reported/runs/completed/model.safetensors", weights)
+    assert_same_bits(folder / "reported/runs/completed/model.safetensors", weights, but=COPIED)
 
 
 def test_the_shortcuts_of_the_sdk_still_reach_their_keys(cluster):

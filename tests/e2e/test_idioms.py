@@ -53,6 +53,7 @@ def refusal(client, tmp_path):
 
 
 @by_side
+@pytest.mark.filterwarnings("ignore:torch.ao.quantization", "ignore:Please use quant_min")
 @pytest.mark.parametrize("idiom", EXACT)
 def test_it_equals_the_plain_loop(train, tmp_path, idiom, mode):
     workers = 2 if idiom in idioms.ANY_WORKERS and mode != "averaging" else 1
@@ -77,6 +78,7 @@ def test_a_queue_is_one_workers_whole_copy(train, tmp_path, mode):
     assert filled.all() or filled.sum() == state["at"]
     assert ((state["shift"] > 2) & (state["shift"] < 7)).all()  # neither lost nor doubled
     assert_reports_what_it_saved(run, path)
+    assert any("keys changes in training, and gets one worker's" in e.text for e in run.watch())
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -110,12 +110,12 @@ def test_child_processes_end_when_they_are_told_to(train, tmp_path):
 DIARY = """
 import atexit, gzip, os, pathlib, threading, time
 
-def build_model(params):
+def build_hooks(params):
     global diary
     diary = gzip.open(f"{params['folder']}/{os.getpid()}.gz", "wt")
     atexit.register(diary.write, "atexit")
     threading.Thread(target=linger, args=[params.get("linger", 0)]).start()
-    return nn.Linear(4, 2)
+    return []
 
 def linger(seconds):
     threading.main_thread().join()
@@ -149,9 +149,9 @@ def test_a_trainer_ends_as_a_script_does(train, tmp_path, mode):
 
 
 def test_a_trainer_that_fails_has_ended_so_before_anyone_hears_of_it(client, tmp_path):
-    model = write_model(tmp_path, DIARY + "def build_optimizer(model): 1 / 0")
+    model = write_model(tmp_path, DIARY + "def build_hooks(params, b=build_hooks): b(params) / 0")
     run = client.submit(rainband.RunSpec(model=model, params={"folder": str(tmp_path)}))
-    assert run.wait(timeout=60).failure.message.startswith("ZeroDivisionError")
+    assert run.wait(timeout=60).failure.message.startswith("TypeError")
     assert diaries(tmp_path) == [b"thread atexit"]
 
 

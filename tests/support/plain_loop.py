@@ -70,7 +70,8 @@ class PlainRun:
         for name, buffer in model.named_buffers():
             buffer.resize_(state.get(name, buffer).shape)
         model.load_state_dict(state)
-        return float(self.loss(model.eval(), self.file["eval_data"]().tensors))
+        loader = DataLoader(self.file["eval_data"](), self._loader.batch_size)
+        return sum(float(self.loss(model.eval(), batch)) for batch in loader) / len(loader)
 
 
 class _Step(list):

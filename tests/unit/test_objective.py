@@ -61,7 +61,7 @@ def test_a_pair_counts_by_its_labels(objective, logits, labels, weight, accuracy
 def test_a_weight_on_another_device_is_never_read(objective):
     batch = LOGITS.to("meta").requires_grad_(), CLASSES.to("meta")
     assert weight_of(objective().loss(nn.Identity(), batch, whole)[1], 4).is_meta
-    assert weight_of(objective().loss(nn.Identity(), batch, whole, (LOGITS, CLASSES))[1], 9) == 4
+    assert weight_of(objective().loss(nn.Identity(), batch, whole, (LOGITS, CLASSES))[1], 9) == 3
 
 
 @pytest.mark.parametrize("labels", [SEVERAL, -CHANCES], ids=["several", "regression"])

@@ -42,6 +42,8 @@ class Untrained:
         self.moved: dict[str, Tensor | None] = {}
         """Those in which the baseline differs from the run's origin, with their values if known."""
         self.with_gradients: set[str] = set()
+        self.copied_buffer = ""
+        """One that has changed, and whose values could have been averaged."""
         self._marks: dict[str, _Mark] = {}
         self._touched: set[str] = set()
         self._by_batch: set[str] = set()
@@ -69,6 +71,9 @@ class Untrained:
             if t.requires_grad and t.is_leaf and t.grad is not None
         )
         changed = self._scan(tensors, audit)
+        for name in () if self.copied_buffer else filter(tensors.__contains__, changed):
+            if tensors[name].is_floating_point() and not isinstance(tensors[name], nn.Parameter):
+                self.copied_buffer = name
         modules = {name.rpartition(".")[0] for name in changed}
         changed += [name for name in self.moved if name.rpartition(".")[0] in modules]
         self._taken = {name: _copy(tensors[name]) if name in tensors else None for name in changed}

@@ -27,6 +27,7 @@ class Stepper:
         """By parameter: the float32 values behind those that have half precision."""
         self._narrow = {i: p for i, p in enumerate(parameters) if p.element_size() < 4}
         self._tables = [p for p in parameters if id(p) in solver.tables]
+        self.runs_users_code = solver.own_optimizer or solver.own_scheduler or solver.has_step_hooks
         for optimizer in solver.optimizers:
             optimizer.register_step_pre_hook(self._scale)
             optimizer.register_step_post_hook(self._unscale)

@@ -111,13 +111,14 @@ class StepMean:
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._lends = True
+        self._lends, self.has_amended = True, False
         self._allocate()
 
     def hand_out(self, step: pb.Step, buffers_share: float) -> None:
         replica = self._replica
         if amendments := self.destination.take_amendments():
             replica.changes.apply(amendments)
+            self.has_amended = True
         if step.has_gradient:
             for index, (parameter, view) in enumerate(
                 zip(replica.parameters, self._views, strict=True)

@@ -39,12 +39,20 @@ class Tables:
         self._gradients: dict[int, Tensor] = {}
         self._looked_up: defaultdict[int, list[Tensor]] = defaultdict(list)
         numbers = {id(table): number for number, table in enumerate(tables)}
-        for module in model.modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in numbers:
-                hook = torch.compiler.disable(
-                    partial(self._before_forward, numbers[id(module.weight)])
-                )
-                module.register_forward_pre_hook(hook, with_kwargs=True)
+        self._users = {
+            path: numbers[id(module.weight)]
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and id(module.weight) in numbers
+        }
+        self.share_with(model)
+
+    def share_with(self, model: nn.Module) -> None:
+        """Its modules get these tables, and pull the rows that they look up."""
+        for path, number in self._users.items():
+            module = model.get_submodule(path)
+            module.weight = self.parameters[number]
+            hook = torch.compiler.disable(partial(self._before_forward, number))
+            module.register_forward_pre_hook(hook, with_kwargs=True)
 
     def clear(self) -> None:
         self._gradients = {}
@@ -87,13 +95,6 @@ class Tables:
         try:
             with watch:
                 yield
-        finally:
-            self._snapshot = None
-
-    def pull_snapshot(self, snapshot: int) -> bool:
-        self._snapshot = snapshot
-        try:
-            return all(map(self.pull_whole, range(len(self.parameters))))
         finally:
             self._snapshot = None
 

@@ -7,6 +7,7 @@ from itertools import chain
 
 from torch import nn
 
+from rainband.errors import ModelError
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
@@ -91,10 +92,12 @@ class Evaluator:
     def _score_new_model(self, build: Callable[[], nn.Module], lease: pb.Work) -> list[pb.Score]:
         """It gets the state dict and nothing else, as a model does that loads the exported file."""
         replica, model = self._replica, self._new_model or build()
-        self._new_model, inventory = model, replica.inventory
-        if not replica.tables.pull_snapshot(lease.snapshot):
-            return []
+        inventory = replica.inventory
+        if model is not self._new_model:
+            self._new_model = model
+            replica.tables.share_with(model)
         state = replica.module.state_dict()
+        tables = {name for name in state if inventory.aliases.get(name, name) in inventory.tables}
         own = set(map(id, chain(replica.module.parameters(), replica.module.buffers())))
         for name, parameter in model.named_parameters():
             # The frozen ones are shared, as there may be no room for two of them.
@@ -104,8 +107,12 @@ class Evaluator:
         model.to(replica.device.torch)
         buffers = replica.changes.untrained.moved.keys() - dict(model.named_parameters())
         install(model, ((name, state[name]) for name in buffers), inventory)
-        model.load_state_dict(state)
-        with in_eval_mode(model):
+        for name in tables:  # their rows are pulled as they are used
+            del state[name]
+        loaded = model.load_state_dict(state, strict=False)
+        if odd := {*loaded.missing_keys, *loaded.unexpected_keys} - tables:
+            raise ModelError(f"only one of the two has {min(odd)}")
+        with in_eval_mode(model), replica.tables.at(lease.snapshot):
             return self._score(model, lease.snapshot, lease.batches)
 
     def _score(self, model: nn.Module, snapshot: int, batches: Sequence[int]) -> list[pb.Score]:

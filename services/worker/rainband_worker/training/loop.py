@@ -52,7 +52,7 @@ class TrainingRun:
         self.on_host: Any = None
         """The open micro-batch as it was loaded, unless a hook may have changed it."""
         self._whole = self._last = True
-        self._has_begun = False
+        self._has_begun, self._may_remark = False, plan.spec.workers > 1
         self._once = _ONCE
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
         for hook in hooks:
@@ -159,6 +159,13 @@ class TrainingRun:
         if self._driver.finish_batch(mean, total):
             for hook in self._hooks:
                 hook.after_exchange(self.model)
+        if self._may_remark and (name := self._replica.changes.untrained.copied_buffer):
+            self._may_remark = False
+            print(
+                f"the buffer {name} changes in training, and gets one worker's copy; if it is a "
+                "statistic of the batches, name it in averaged_buffers(model)",
+                flush=True,
+            )
 
     def log(self, **values: SupportsFloat) -> None:
         self._driver.note({name: _number(name, value) for name, value in values.items()})

@@ -114,7 +114,9 @@ class StepDriver(Driver):
             hook.after_step(self._replica.module)
         self._replica.check_frozen()
         self._mean.take_back()
-        self._replica.changes.settle()
+        if self._hooks or self.loop_steps or self.stepper.runs_users_code or self._mean.has_amended:
+            self._replica.changes.settle()
+        self._replica.changes.resume()
         point = decode.point(landed.point) if landed.HasField("point") else None
         self._state.advance(RunPosition.from_json(landed.position_json), point)
         is_due = self._state.step % FINGERPRINT_STEPS == 0
