@@ -10,6 +10,7 @@ from itertools import chain
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband_worker.changes.outline import Outline
 from rainband_worker.changes.signs import (
     SMALL_BYTES,
     data_of,
@@ -57,10 +58,14 @@ class Untrained:
         self._origin = {name: _copy(inventory.frozen[name]) for name in self._unsigned}
         self._scans, self._next_audit = 0, 0.0
         self._mark(inventory.frozen)
+        self._outline, self._current = Outline(model), inventory.frozen
 
     def current(self) -> dict[str, Tensor]:
         """The model's own tensors."""
-        return self._inventory.untrained_of(self._model)
+        if not self._outline.is_current():
+            self._current = self._inventory.untrained_of(self._model)
+            self._outline = Outline(self._model) if self._outline.is_plain else self._outline
+        return self._current
 
     def take(self, audit: bool) -> dict[str, Tensor | None]:
         """Copies of those that differ from the baseline, and of what goes with them."""
