@@ -23,6 +23,10 @@ class ModelError(RainbandError):
     """The model file breaks the contract: a function is missing or returns the wrong thing."""
 
 
+class DataError(ModelError):
+    """The data is missing, empty or unreadable on this machine. Another may have it."""
+
+
 class UnreachableError(RainbandError):
     """A service did not answer in time."""
 

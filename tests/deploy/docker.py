@@ -56,7 +56,7 @@ class Docker(Shell):
         wanted = ["hatchling", f"{ROOT}[bayesian,tensorboard]"]
         Shell()(*download, "-c", ROOT / "constraints.txt", *wanted)
         for target in ("coordinator", "ps", "worker", "client"):
-            tags = ["-t", f"rainband-{target}", "-t", f"rainband-{target}:0.1.0"]
+            tags = ["-t", f"rainband-{target}", "-t", f"rainband-{target}:0.2.0"]
             arguments = ["--build-arg", "BASE=rainband-base", "--build-arg", "OFFLINE=1"]
             file = ROOT / "deploy" / "Dockerfile"
             self("docker", "build", "-f", file, "--target", target, *tags, *arguments, ROOT)

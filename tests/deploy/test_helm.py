@@ -52,7 +52,7 @@ def test_gpu_and_tls_values_are_accepted_and_an_upgrade_keeps_the_token(kubernet
     assert "fsGroup" not in worker["spec"]["securityContext"]  # it would rewrite the data's owners
     assert container["resources"]["limits"] == {"cpu": "2", "nvidia.com/gpu": "1"}
     assert (container["image"], container["args"]) == (
-        "rainband-worker:0.1.0-cuda",
+        "rainband-worker:0.2.0-cuda",
         ["--device", "cuda"],
     )
     token = read_secret(kubernetes, "gpu", "rainband-token")

@@ -10,6 +10,7 @@ import typer
 
 from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
 from rainband.errors import RainbandError, SpecError
+from rainband.job.release import VERSION
 from rainband.node.flags import with_groups
 from rainband.text import printable
 
@@ -51,9 +52,7 @@ _add_group(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"rainband {version('rainband')}")
+        print(f"rainband {VERSION}")
         raise typer.Exit
 
 

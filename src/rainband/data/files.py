@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from rainband.data import formats
 from rainband.data.formats import Column, Key
-from rainband.errors import ModelError
+from rainband.errors import DataError, ModelError
 
 PathLike = str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ class Files(Dataset[Any]):
         )
         self._as_dict = keys is None and all(isinstance(key, str) for key in self._keys)
         if not self._keys:
-            raise ModelError(f"{self.paths[0]} holds no arrays of numbers")
+            raise DataError(f"{self.paths[0]} holds no arrays of numbers")
         counts = [self._count(path, formats.describe(path), first) for path in self.paths]
         self._starts = np.cumsum([0, *counts])
         self._open: OrderedDict[int, list[Tensor]] = OrderedDict()
@@ -82,7 +82,7 @@ class Files(Dataset[Any]):
                 self._open.popitem(last=False)
             columns = formats.load(self.paths[number], self._keys)
             if any(len(c) != self._starts[number + 1] - self._starts[number] for c in columns):
-                raise ModelError(f"{self.paths[number]} has changed since the run began")
+                raise DataError(f"{self.paths[number]} has changed since the run began")
             self._open[number] = columns
         self._open.move_to_end(number)
         return self._open[number]
@@ -91,15 +91,15 @@ class Files(Dataset[Any]):
         for key in self._keys:
             if key not in columns or not columns[key].shape:
                 has = ", ".join(repr(name) for name, column in columns.items() if column.shape)
-                raise ModelError(f"{path} has no array {key!r}; it has {has or 'none'}")
+                raise DataError(f"{path} has no array {key!r}; it has {has or 'none'}")
             own, usual = (f"{c.dtype} {list(c.shape[1:])}" for c in (columns[key], first[key]))
             if own != usual:
-                raise ModelError(
+                raise DataError(
                     f"in {path} a sample of {key!r} is {own}, but in {self.paths[0]} it is {usual}"
                 )
         lengths = {key: columns[key].shape[0] for key in self._keys}
         if len(set(lengths.values())) > 1:
-            raise ModelError(f"the arrays of {path} have different numbers of rows: {lengths}")
+            raise DataError(f"the arrays of {path} have different numbers of rows: {lengths}")
         return lengths[self._keys[0]]
 
 
@@ -134,7 +134,7 @@ def _find(source: PathLike | Iterable[PathLike]) -> list[Path]:
         names = [str(pattern)] if pattern.is_file() else glob.glob(str(pattern), recursive=True)  # noqa: PTH207
         paths = sorted(map(Path, names))
         if not paths:
-            raise ModelError(f"no file matches {source} on this worker, in {Path.cwd()}")
+            raise DataError(f"no file matches {source} on this worker, in {Path.cwd()}")
     elif not (paths := [Path(path).expanduser() for path in source]):
         raise ModelError("Files was given an empty list")
     for path in paths:

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rainband.errors import ModelError
+from rainband.errors import DataError
 from rainband.tensors.flat import DTYPES
 
 SUFFIXES = (".npz", ".safetensors", ".pt", ".pth")
@@ -56,13 +56,13 @@ def load(path: Path, keys: list[Key]) -> list[Tensor]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ModelError, MemoryError):
+    except (DataError, MemoryError):
         raise
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror or error}") from None
+        raise DataError(f"cannot read {path}: {error.strerror or error}") from None
     except Exception as error:  # each reader has many kinds of its own
         reason = str(error).partition("\n")[0][:200]
-        raise ModelError(f"{path} is not a whole {path.suffix} file of arrays: {reason}") from None
+        raise DataError(f"{path} is not a whole {path.suffix} file of arrays: {reason}") from None
 
 
 def _npz_columns(path: Path) -> Iterator[tuple[Key, Column]]:
@@ -85,6 +85,6 @@ def _load_pt(path: Path, mmap: bool) -> dict[Key, Tensor]:
     if isinstance(content, Tensor):
         content = [content]
     if not isinstance(content, Mapping | list | tuple):
-        raise ModelError(f"{path} holds a {type(content).__name__}, not a dict or tuple of tensors")
+        raise DataError(f"{path} holds a {type(content).__name__}, not a dict or tuple of tensors")
     items = content.items() if isinstance(content, Mapping) else enumerate(content)
     return {key: value for key, value in items if isinstance(value, Tensor)}

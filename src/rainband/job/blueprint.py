@@ -38,3 +38,4 @@ class Blueprint:
     winds_up: bool = False
     has_last_word: bool = False
     frozen_bytes: int = 0
+    computes_order: bool = False

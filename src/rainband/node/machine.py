@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from rainband.errors import SpecError
+from rainband.job.release import LEVEL, VERSION
 from rainband.v1.control_pb2 import Node, Role
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -35,6 +36,8 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
         # A container with a network of its own is another host.
         host=f"{zlib.crc32(repr((machine, _network())).encode()):08x}",
         memory=available_memory(),
+        version=VERSION,
+        level=LEVEL,
     )
 
 

@@ -789,9 +789,12 @@ class Node(_message.Message):
     CPU_POOL_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    LEVEL_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     RUN_NAMES_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
+    BENCHED_FOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lasts as long as the node's process."""
     name: _builtins.str
@@ -808,6 +811,10 @@ class Node(_message.Message):
     """The memory it may use, in bytes."""
     host: _builtins.str
     """Nodes with the same value reach each other without a network."""
+    version: _builtins.str
+    """Its release of Rainband. The first release does not say."""
+    level: _builtins.int
+    """Rises with each release whose nodes need more of each other. The first release has 0."""
     drained: _builtins.bool
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -817,6 +824,10 @@ class Node(_message.Message):
 
     @_builtins.property
     def run_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def benched_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the runs that it is benched for."""
+
     def __init__(
         self,
         *,
@@ -829,13 +840,16 @@ class Node(_message.Message):
         cpu_pool: _builtins.str = ...,
         memory: _builtins.int = ...,
         host: _builtins.str = ...,
+        version: _builtins.str = ...,
+        level: _builtins.int = ...,
         runs: _abc.Iterable[_builtins.str] | None = ...,
         run_names: _abc.Iterable[_builtins.str] | None = ...,
         drained: _builtins.bool = ...,
+        benched_for: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "memory", b"memory", "name", b"name", "role", b"role", "run_names", b"run_names", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "memory", b"memory", "name", b"name", "role", b"role", "run_names", b"run_names", "runs", b"runs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

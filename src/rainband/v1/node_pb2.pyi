@@ -51,6 +51,7 @@ class AttachRequest(_message.Message):
     EXIT_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """The node has been told to shut down and takes no new work."""
     @_builtins.property
@@ -69,6 +70,10 @@ class AttachRequest(_message.Message):
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardReport]:
         """From a server: one for each shard that it holds."""
 
+    @_builtins.property
+    def data(self) -> Global___DataReport:
+        """From a worker, once its trainer has built the model and opened the data."""
+
     def __init__(
         self,
         *,
@@ -77,14 +82,72 @@ class AttachRequest(_message.Message):
         exit: Global___TrainerExit | None = ...,
         output: Global___Output | None = ...,
         shards: _abc.Iterable[Global___ShardReport] | None = ...,
+        data: Global___DataReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "node", b"node", "output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "node", b"node", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "leaving", b"leaving", "node", b"node", "output", b"output", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "leaving", b"leaving", "node", b"node", "output", b"output", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class DataReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
+    TRAIN_FIELD_NUMBER: _builtins.int
+    EVAL_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    seat: _builtins.int
+    @_builtins.property
+    def train(self) -> Global___DataView: ...
+    @_builtins.property
+    def eval(self) -> Global___DataView: ...
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        seat: _builtins.int = ...,
+        train: Global___DataView | None = ...,
+        eval: Global___DataView | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["eval", b"eval", "train", b"train"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eval", b"eval", "run_id", b"run_id", "seat", b"seat", "train", b"train"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataReport: _TypeAlias = DataReport  # noqa: Y015
+
+@_typing.final
+class DataView(_message.Message):
+    """One dataset, as one trainer sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    samples: _builtins.int
+    @_builtins.property
+    def fingerprint(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Statistics of a few seeded samples, each of about the size of 1. None if they cannot be read."""
+
+    def __init__(
+        self,
+        *,
+        samples: _builtins.int = ...,
+        fingerprint: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DataView: _TypeAlias = DataView  # noqa: Y015
 
 @_typing.final
 class TrainerExit(_message.Message):
@@ -150,6 +213,7 @@ class ShardReport(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     BEGINNING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    CONCERNS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     reason: _builtins.str
@@ -176,6 +240,8 @@ class ShardReport(_message.Message):
     def ending(self) -> Global___Ending:
         """The same. Workers upload the checkpoints then, so none of those ends the generation."""
 
+    @_builtins.property
+    def concerns(self) -> Global___Concerns: ...
     def __init__(
         self,
         *,
@@ -188,14 +254,77 @@ class ShardReport(_message.Message):
         reason: _builtins.str = ...,
         beginning: Global___Beginning | None = ...,
         ending: Global___Ending | None = ...,
+        concerns: Global___Concerns | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardReport: _TypeAlias = ShardReport  # noqa: Y015
+
+@_typing.final
+class Concerns(_message.Message):
+    """What shard 0 wants the coordinator to act on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UnsoundEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OVERDUE_FIELD_NUMBER: _builtins.int
+    STAND_INS_FIELD_NUMBER: _builtins.int
+    IS_STRANDED_FIELD_NUMBER: _builtins.int
+    UNSOUND_FIELD_NUMBER: _builtins.int
+    DEAD_END_FIELD_NUMBER: _builtins.int
+    stand_ins: _builtins.int
+    """How many workers could be used beyond the run's own: to stand in, or for a second opinion."""
+    is_stranded: _builtins.bool
+    """Only those seats hold the run's state, and another worker is waiting for it."""
+    dead_end: _builtins.str
+    """Why the run cannot go on. The shards can still save it."""
+    @_builtins.property
+    def overdue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The seats that have been away for far longer than their work should take."""
+
+    @_builtins.property
+    def unsound(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """By seat: how its results differ from what others get from the same batches."""
+
+    def __init__(
+        self,
+        *,
+        overdue: _abc.Iterable[_builtins.int] | None = ...,
+        stand_ins: _builtins.int = ...,
+        is_stranded: _builtins.bool = ...,
+        unsound: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        dead_end: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Concerns: _TypeAlias = Concerns  # noqa: Y015
 
 @_typing.final
 class Beginning(_message.Message):
@@ -257,6 +386,9 @@ class AttachResponse(_message.Message):
 
     WORK_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """The coordinator's release."""
     @_builtins.property
     def work(self) -> Global___WorkerAssignment:
         """For a worker; absent when it should be idle."""
@@ -270,10 +402,11 @@ class AttachResponse(_message.Message):
         *,
         work: Global___WorkerAssignment | None = ...,
         shards: _abc.Iterable[Global___ShardAssignment] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,6 +424,7 @@ class WorkerAssignment(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -300,6 +434,8 @@ class WorkerAssignment(_message.Message):
     threads: _builtins.int
     leave: _builtins.bool
     """Finish the work in hand and exit."""
+    held: _builtins.bool
+    """Do not train yet: this trainer's data has not been accepted."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the founder has done so."""
@@ -319,10 +455,11 @@ class WorkerAssignment(_message.Message):
         placement: Global___Placement | None = ...,
         threads: _builtins.int = ...,
         leave: _builtins.bool = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "founder", b"founder", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -382,6 +519,8 @@ class ShardAssignment(_message.Message):
     SAVE_STEP_FIELD_NUMBER: _builtins.int
     SAVED_FILE_FIELD_NUMBER: _builtins.int
     LAST_OLD_SEAT_FIELD_NUMBER: _builtins.int
+    HAS_SPARE_FIELD_NUMBER: _builtins.int
+    FRAGILE_STEP_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -396,6 +535,12 @@ class ShardAssignment(_message.Message):
     """With the optimizer on the workers: the file of the checkpoint at `saved_commit`."""
     last_old_seat: _builtins.int
     """Seats up to this one may hold state from an earlier generation."""
+    has_spare: _builtins.bool
+    """An idle worker could be seated, if shard 0 asks for a stand-in."""
+    fragile_step: _builtins.int
+    """With the optimizer on the workers: the step at which all of them were lost with their state.
+    That may happen again, so training waits for a checkpoint there, and one step earlier.
+    """
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -427,10 +572,12 @@ class ShardAssignment(_message.Message):
         save_step: _builtins.int = ...,
         saved_file: _builtins.str = ...,
         last_old_seat: _builtins.int = ...,
+        has_spare: _builtins.bool = ...,
+        fragile_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "halt", b"halt", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,6 +89,7 @@ class Run(_message.Message):
     MODEL_NAME_FIELD_NUMBER: _builtins.int
     WORKER_LIMIT_FIELD_NUMBER: _builtins.int
     SWEEP_ID_FIELD_NUMBER: _builtins.int
+    BENCHED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -120,6 +121,10 @@ class Run(_message.Message):
     def stats(self) -> Global___RunStats:
         """With `collect_stats`, once training has begun."""
 
+    @_builtins.property
+    def benched(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
+        """The workers that keep failing in it, each with its latest failure."""
+
     def __init__(
         self,
         *,
@@ -137,10 +142,11 @@ class Run(_message.Message):
         model_name: _builtins.str = ...,
         worker_limit: _builtins.int = ...,
         sweep_id: _builtins.str = ...,
+        benched: _abc.Iterable[Global___Failure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "model_name", b"model_name", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "model_name", b"model_name", "name", b"name", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,6 +188,7 @@ class Progress(_message.Message):
     EVAL_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     BEST_STEP_FIELD_NUMBER: _builtins.int
+    EVAL_STEP_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     total_steps: _builtins.int
     samples: _builtins.int
@@ -198,6 +205,8 @@ class Progress(_message.Message):
     """The epoch of the next step, from 0."""
     best_step: _builtins.int
     """With early stopping: once the run has gone back to its best weights, their step."""
+    eval_step: _builtins.int
+    """While `eval` is only a periodic evaluation: the step that it was taken at."""
     @_builtins.property
     def eval(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """The latest evaluation: `loss` and each metric. Of the whole set once the run has ended."""
@@ -215,17 +224,22 @@ class Progress(_message.Message):
         eval: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         epoch: _builtins.int = ...,
         best_step: _builtins.int | None = ...,
+        eval_step: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_loss", b"_loss", "best_step", b"best_step", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_eval_step", b"_eval_step", "_loss", b"_loss", "best_step", b"best_step", "eval_step", b"eval_step", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_loss", b"_loss", "best_step", b"best_step", "epoch", b"epoch", "eval", b"eval", "frontier", b"frontier", "loss", b"loss", "samples", b"samples", "seconds", b"seconds", "skipped", b"skipped", "steps", b"steps", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_best_step", b"_best_step", "_eval_step", b"_eval_step", "_loss", b"_loss", "best_step", b"best_step", "epoch", b"epoch", "eval", b"eval", "eval_step", b"eval_step", "frontier", b"frontier", "loss", b"loss", "samples", b"samples", "seconds", b"seconds", "skipped", b"skipped", "steps", b"steps", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__best_step: _TypeAlias = _typing.Literal["best_step"]  # noqa: Y015
     _WhichOneofArgType__best_step: _TypeAlias = _typing.Literal["_best_step", b"_best_step"]  # noqa: Y015
+    _WhichOneofReturnType__eval_step: _TypeAlias = _typing.Literal["eval_step"]  # noqa: Y015
+    _WhichOneofArgType__eval_step: _TypeAlias = _typing.Literal["_eval_step", b"_eval_step"]  # noqa: Y015
     _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
     _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__best_step) -> _WhichOneofReturnType__best_step | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_step) -> _WhichOneofReturnType__eval_step | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
@@ -466,6 +480,8 @@ class Failure(_message.Message):
     TRACEBACK_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     FATAL_FIELD_NUMBER: _builtins.int
+    BEFORE_TRAINING_FIELD_NUMBER: _builtins.int
+    SERVER_LEVEL_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     """One line that names the cause."""
     traceback: _builtins.str
@@ -474,6 +490,10 @@ class Failure(_message.Message):
     """The node on which it happened."""
     fatal: _builtins.bool
     """Trying again cannot help."""
+    before_training: _builtins.bool
+    """From a trainer: it had yet to ask for its first batch."""
+    server_level: _builtins.int
+    """From a trainer: the run has turned out to need servers of this `Node.level`."""
     def __init__(
         self,
         *,
@@ -481,10 +501,12 @@ class Failure(_message.Message):
         traceback: _builtins.str = ...,
         node: _builtins.str = ...,
         fatal: _builtins.bool = ...,
+        before_training: _builtins.bool = ...,
+        server_level: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fatal", b"fatal", "message", b"message", "node", b"node", "traceback", b"traceback"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_training", b"before_training", "fatal", b"fatal", "message", b"message", "node", b"node", "server_level", b"server_level", "traceback", b"traceback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -529,6 +551,7 @@ class Blueprint(_message.Message):
     WINDS_UP_FIELD_NUMBER: _builtins.int
     HAS_LAST_WORD_FIELD_NUMBER: _builtins.int
     FROZEN_BYTES_FIELD_NUMBER: _builtins.int
+    COMPUTES_ORDER_FIELD_NUMBER: _builtins.int
     train_samples: _builtins.int
     eval_samples: _builtins.int
     frozen_checksum: _builtins.int
@@ -542,6 +565,8 @@ class Blueprint(_message.Message):
     """Its workers answer `Work.last_word`."""
     frozen_bytes: _builtins.int
     """Of the tensors that are neither trained nor in `buffers`."""
+    computes_order: _builtins.bool
+    """Each epoch's order is computed a batch at a time, and not stored."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """The parameters that are trained. Their order numbers them everywhere else."""
@@ -578,10 +603,11 @@ class Blueprint(_message.Message):
         winds_up: _builtins.bool = ...,
         has_last_word: _builtins.bool = ...,
         frozen_bytes: _builtins.int = ...,
+        computes_order: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "eval_samples", b"eval_samples", "frozen_bytes", b"frozen_bytes", "frozen_checksum", b"frozen_checksum", "has_last_word", b"has_last_word", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "computes_order", b"computes_order", "eval_samples", b"eval_samples", "frozen_bytes", b"frozen_bytes", "frozen_checksum", b"frozen_checksum", "has_last_word", b"has_last_word", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

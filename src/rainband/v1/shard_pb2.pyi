@@ -93,9 +93,9 @@ class _VerdictEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Verdict.Value
     VERDICT_LATE: _Verdict.ValueType  # 2
     """One of its batches was settled already."""
     VERDICT_STALE: _Verdict.ValueType  # 3
-    """Above `max_staleness`. Its batches are to be computed again."""
+    """Above `max_staleness`, or in doubt. Its batches are to be computed again."""
     VERDICT_SKIPPED: _Verdict.ValueType  # 4
-    """It was not finite; its batches are settled without it."""
+    """It was not finite, nor was any second opinion; its batches are settled without it."""
 
 class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
 
@@ -105,9 +105,9 @@ VERDICT_ACCEPTED: Verdict.ValueType  # 1
 VERDICT_LATE: Verdict.ValueType  # 2
 """One of its batches was settled already."""
 VERDICT_STALE: Verdict.ValueType  # 3
-"""Above `max_staleness`. Its batches are to be computed again."""
+"""Above `max_staleness`, or in doubt. Its batches are to be computed again."""
 VERDICT_SKIPPED: Verdict.ValueType  # 4
-"""It was not finite; its batches are settled without it."""
+"""It was not finite, nor was any second opinion; its batches are settled without it."""
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final
@@ -704,6 +704,7 @@ class Push(_message.Message):
     GROUPS_JSON_FIELD_NUMBER: _builtins.int
     KEEP_LEASES_FIELD_NUMBER: _builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
+    NORM_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     version: _builtins.int
     """The oldest version of the weights that went into it."""
@@ -717,6 +718,8 @@ class Push(_message.Message):
     """The worker is already busy with its next lease. Otherwise a push ends all its leases."""
     compute_seconds: _builtins.float
     """What its batches took to load and compute, without any transfer or wait."""
+    norm: _builtins.float
+    """Of the gradient, or of the replica. Shard 0 doubts one that is far above everyone else's."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -733,10 +736,11 @@ class Push(_message.Message):
         groups_json: _builtins.str = ...,
         keep_leases: _builtins.bool = ...,
         compute_seconds: _builtins.float = ...,
+        norm: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

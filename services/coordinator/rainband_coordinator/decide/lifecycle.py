@@ -120,6 +120,11 @@ class Lifecycle:
             text = f"{held.name} is starting a new trainer after: {failure.message}"
             self.tell("notice", text, held.name)
 
+    @property
+    def founder(self) -> int | None:
+        """The seat that is to upload the model, until that is done."""
+        return None if self.run.origin else min(self.run.seats, default=None)
+
     def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
         run = self.run
         if spec_json != run.spec_json:

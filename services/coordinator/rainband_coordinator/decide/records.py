@@ -8,6 +8,7 @@ from functools import cached_property
 
 from pydantic import BaseModel, ConfigDict
 
+from rainband.job.release import LEVEL, VERSION
 from rainband.spec import RunSpec
 from rainband.text import node_state
 
@@ -47,6 +48,7 @@ class Progress(Record):
     eval: dict[str, float] = {}
     epoch: int = 0
     best_step: int | None = None
+    eval_step: int | None = None
 
 
 class Failure(Record):
@@ -54,6 +56,8 @@ class Failure(Record):
     traceback: str = ""
     node: str = ""
     fatal: bool = False
+    before_training: bool = False
+    server_level: int = 0
 
 
 class Seat(Record):
@@ -178,6 +182,8 @@ class Node:
     cpu_pool: str = ""
     memory: int = 0
     host: str = ""
+    version: str = VERSION
+    level: int = LEVEL
     connected: bool = True
     leaving: bool = False
     drained: bool = False

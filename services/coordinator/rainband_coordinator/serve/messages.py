@@ -1,6 +1,7 @@
 """Between protobuf messages and the coordinator's records."""
 
 from rainband.errors import SpecError
+from rainband.job.release import RELEASES
 from rainband.rpc.decode import copied, enum_number, enum_word
 from rainband.v1 import control_pb2, run_pb2
 from rainband_coordinator.decide.records import Failure, Node, Progress, Run, State
@@ -11,13 +12,13 @@ from rainband_coordinator.store.database.history import Stored
 def decode_node(node: control_pb2.Node) -> Node:
     is_worker = node.role == control_pb2.ROLE_WORKER
     place = node.address, node.device, max(node.cpus, 1), node.cpu_pool, node.memory, node.host
-    return Node(node.id, node.name, is_worker, *place)
+    return Node(node.id, node.name, is_worker, *place, node.version or RELEASES[0], node.level)
 
 
 def encode_node(node: Node, runs: list[Run]) -> control_pb2.Node:
     role = control_pb2.ROLE_WORKER if node.is_worker else control_pb2.ROLE_SERVER
     ids, names = [run.id for run in runs], [run.name for run in runs]
-    return copied(control_pb2.Node, node, role=role, runs=ids, run_names=names)
+    return copied(control_pb2.Node, node, role=role, runs=ids, run_names=names, benched_for=[])
 
 
 def decode_progress(progress: run_pb2.Progress) -> Progress:
@@ -63,4 +64,5 @@ def encode_run(run: Run) -> run_pb2.Run:
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
+        benched=[],
     )

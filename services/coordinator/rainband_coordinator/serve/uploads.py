@@ -1,19 +1,15 @@
 """Receives a founder's model, and the shards' checkpoint files."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 
 from rainband.errors import SpecError, StateError
-from rainband.job.plan import Plan
 from rainband.rpc import decode
-from rainband.spec import Synchronous
-from rainband.tensors.layout import Layout, byte_size
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, Origin
-from rainband_coordinator.decide.scheduler import choose_side
+from rainband_coordinator.decide.records import ACTIVE, Failure
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.founding import found
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import storage_error
 from rainband_coordinator.serve.stats import note_stats
@@ -54,7 +50,7 @@ async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadReq
 def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
     run, part = life.run, header.part
     if header.HasField("founding"):
-        if run.origin is not None or header.founding.seat not in run.seats:
+        if header.founding.seat != life.founder:
             raise StateError(f"seat {header.founding.seat} is not the founder of {run.name}")
     elif not life.is_current(part.generation) or part.shard >= len(run.shards):
         raise StateError(f"generation {part.generation} of {run.name} has ended")
@@ -64,14 +60,6 @@ async def _found(
     coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
 ) -> None:
     run, folder, message = life.run, coordinator.folder, header.founding.blueprint
-    blueprint = decode.blueprint(message)
-    plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
-    spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
-    origin = Origin(
-        model_bytes=Layout(blueprint.parameters).size,
-        sha256=draft.sha256,
-        table_bytes=sum(map(byte_size, blueprint.tables)),
-    )
 
     def keep() -> None:
         write_small(folder.blueprint(run.id), message.SerializeToString())
@@ -79,20 +67,7 @@ async def _found(
 
     await folder.in_order(keep)
     _check_wanted(life, header)  # a later founder's files will have replaced these
-    summary = plan.describe()
-    if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
-        nodes = coordinator.cluster.workers_of(run), coordinator.cluster.servers
-        side, why = choose_side(spec, header.founding.needs_workers, bool(blueprint.tables), *nodes)
-        predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
-        if predates_the_key and not header.founding.needs_workers:
-            side, why = "servers", "an earlier release stored the run"
-        elif spec.mode.optimizer_on == "auto" and not header.founding.can_step:
-            side, why = "servers", "its first worker cannot run one"
-        spec = spec.replace({"mode.optimizer_on": side})
-        summary += f", with the optimizer on the {side} because {why}"
-    life.found(origin, plan.total_steps, spec.to_json())
-    for line in (summary, *header.founding.remarks):
-        life.tell("notice", line)
+    found(coordinator.cluster, life, header.founding, draft.sha256)
 
 
 async def _add_part(

@@ -54,6 +54,7 @@ class Agent:
         self._changed = threading.Condition()
         self._assignment: pb.WorkerAssignment | None = None
         self._last_exit: pb.TrainerExit | None = None
+        self._data: pb.DataReport | None = None
         self._leaving = False
         self._output = OutputBuffer()
         self._outcomes = {"left": 0, "failed": 0}
@@ -89,8 +90,9 @@ class Agent:
         self._attachment.report_now()
 
     def _report(self, first: bool) -> pb.AttachRequest:
-        output = self._output.take()
-        return pb.AttachRequest(leaving=self._leaving, exit=self._last_exit, output=output)
+        return pb.AttachRequest(
+            leaving=self._leaving, exit=self._last_exit, output=self._output.take(), data=self._data
+        )
 
     def _obey(self, response: pb.AttachResponse) -> None:
         with self._changed:
@@ -104,14 +106,15 @@ class Agent:
                 try:
                     outcome = self._train(seat)
                 except (RainbandError, OSError) as error:
-                    outcome = pb.TrainerExit(failure=Failure(message=str(error)))
+                    failure = Failure(message=str(error), before_training=True)
+                    outcome = pb.TrainerExit(failure=failure)
                 failed = outcome.HasField("failure") and self._order_for(seat)
                 self._outcomes["failed" if failed else "left"] += 1
                 if failed:
                     log.warning("trainer failed", run=seat.run_id, reason=outcome.failure.message)
                 outcome.run_id, outcome.seat = seat.run_id, seat.seat
                 self._output.end_line()
-                self._last_exit = outcome
+                self._last_exit, self._data = outcome, None
                 self._attachment.report_now()
         finally:
             self._spawner.close()
@@ -154,6 +157,9 @@ class Agent:
         passed_on: tuple[pb.WorkerAssignment | None, bool] | None = None
         wanted_at = time.monotonic()
         while (outcome := trainer.poll(_POLL_SECONDS)) is None:
+            if trainer.data is not self._data:
+                self._data = trainer.data
+                self._attachment.report_now()
             order = self._order_for(seat)
             if trainer.pid is not None and (order, self._leaving) != passed_on:
                 passed_on = order, self._leaving

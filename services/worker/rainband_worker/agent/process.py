@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 from rainband.node.gpus import only_this_gpu
-from rainband.v1.node_pb2 import TrainerExit
+from rainband.v1.node_pb2 import AttachRequest, DataReport, TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent.spawner import NUMBER, kill_group
 from rainband_worker.process import ending
@@ -69,6 +69,7 @@ class TrainerProcess:
             self._selector.register(source, selectors.EVENT_READ)
         self.pid: int | None = None
         """None while the spawner is still importing torch."""
+        self.data: DataReport | None = None
         self._report: TrainerExit | None = None
         self._running_at = time.monotonic()
         self._deadline: float | None = None
@@ -126,11 +127,21 @@ class TrainerProcess:
 
     def _read_report(self) -> None:
         with suppress(EOFError, OSError):
-            self._report = TrainerExit.FromString(self._control.recv_bytes())
+            said = AttachRequest.FromString(self._control.recv_bytes())
+            if said.HasField("data"):
+                self.data = said.data
+                return
+            self._report = said.exit
             self._deadline = time.monotonic() + _ENDING_SECONDS
         self._selector.unregister(self._control)
 
     def _outcome(self, code: int) -> TrainerExit:
+        if (
+            self._report is None
+            and self._control in self._selector.get_map()
+            and self._control.poll()
+        ):
+            self._read_report()
         if self._report is not None:
             return self._report
         if code >= 0:

@@ -95,6 +95,7 @@ class Session:
             hello.shard = shard
             stream.send(pb.TrainRequest(hello=hello))
         replies += [stream.read_reply() for _, stream in others]
+        self.uplink.takes_amendments = replies[0].gives_receipts  # one release brought both
         lock = threading.Lock()
         for stream, reply in zip(self._streams, replies, strict=False):
             if reply.gives_receipts:

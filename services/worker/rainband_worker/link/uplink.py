@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 import torch
 from torch import Tensor
 
+from rainband.errors import RainbandError
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.chunks import Bucket, buckets
@@ -18,6 +19,10 @@ from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.device.kernels import Change
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
+
+
+class OutdatedServer(RainbandError):
+    """The run must move to a server of this release."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ class Uplink:
     def __init__(
         self, streams: Sequence[ShardStream], codec: Codec | None, stopwatch: Stopwatch
     ) -> None:
+        self.takes_amendments = True
         self._streams, self._codec, self._stopwatch = streams, codec, stopwatch
         self._routes: dict[str, _Route] = {}
         self._begun: set[str] = set()
@@ -134,6 +140,8 @@ class Uplink:
         self._parts[shard].append(pb.Part(name=part, size=len(data)))
 
     def amend(self, amendments: Amendments, everywhere: bool = True) -> None:
+        if amendments and not self.takes_amendments:
+            raise OutdatedServer("the code changes the model in a way that needs a newer server")
         if amendments:
             self.send_blob(wire.AMENDMENTS, 0, amendments.encode())
         if amendments.edits and everywhere and len(self._streams) > 1:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from rainband.data.files import Files, Order
-from rainband.errors import ModelError
+from rainband.errors import DataError, ModelError
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband_worker.model.loaders import Loaders
@@ -30,7 +30,7 @@ class Batches:
         eval_data = file.optional("eval_data")
         self._eval = self._open(file, "eval_data", eval_data) if eval_data else ()
         if spec.drop_last and len(self._train) < spec.batch_size:
-            raise ModelError(
+            raise DataError(
                 f"{file.name}: train_data has {len(self._train)} samples, so drop_last leaves "
                 f"no batch of {spec.batch_size}"
             )
@@ -68,6 +68,11 @@ class Batches:
         loaded = self._fetch(self._eval, np.arange(positions.start, positions.stop), None)
         return self.take_eval(batch) if self._made_generators("eval") else loaded
 
+    def sample(self, held_out: bool, indices: list[int]) -> MicroBatches:
+        """The same on any worker with the same data, if its randomness follows the seeds."""
+        dataset = self._eval if held_out else self._train
+        return self._fetch(dataset, np.array(indices), derive(self._seed, "sample"))
+
     def _open(self, file: ModelFile, name: str, function: Callable[[], Any]) -> Any:
         seed_all(self._seed)  # a random split must fall alike for both sets and all workers
         dataset = function()
@@ -83,7 +88,7 @@ class Batches:
         if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
             raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
         if len(dataset) == 0:
-            raise ModelError(f"{file.name}: {name} returned an empty dataset")
+            raise DataError(f"{file.name}: {name} returned an empty dataset")
         return dataset
 
     def _permutation(self, epoch: int) -> NDArray[np.int64] | Order:

@@ -39,12 +39,13 @@ class Pusher:
         squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
         batches, square = read_results(results, list(squares))
         push = pb.Push(batches=batches, version=session.version, diverged=math.isnan(square))
+        push.norm = math.sqrt(square)
         if push.diverged:
             uplink.withdraw()
         elif buffers := self.replica.changed_buffers():
             uplink.send(wire.BUFFERS, buffers)
         if part == wire.GRADIENT:
-            push.batches[-1].push_norm = math.sqrt(square)
+            push.batches[-1].push_norm = push.norm
         return push
 
 

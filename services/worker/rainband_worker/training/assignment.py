@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from rainband.rpc.address import Address
 from rainband.security import Security
-from rainband.v1.node_pb2 import WorkerAssignment
+from rainband.v1.node_pb2 import AttachRequest, DataView, WorkerAssignment
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ class AssignmentFeed:
     def leave(self) -> None:
         """Safe in a signal handler."""
         self._told_to_leave = True
+
+    def await_approval(self, train: DataView, evaluation: DataView) -> None:
+        """Of this trainer's data, which the coordinator compares with that of the others."""
+        said = AttachRequest()
+        said.data.run_id, said.data.seat = self.current.run_id, self.current.seat
+        said.data.train.CopyFrom(train)
+        said.data.eval.CopyFrom(evaluation)
+        self._control.send_bytes(said.SerializeToString())
+        self.wait(lambda assignment: not assignment.held)
 
     def wait(
         self, ready: Callable[[WorkerAssignment], object], timeout: float | None = None

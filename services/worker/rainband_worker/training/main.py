@@ -3,12 +3,16 @@
 import re
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import torch
 
-from rainband.errors import LimitError, ModelError, RainbandError, SpecError
+from rainband.errors import DataError, LimitError, ModelError, RainbandError, SpecError
+from rainband.job.release import LEVEL
 from rainband.v1 import node_pb2
+from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.model_file import headline, users_traceback
 from rainband_worker.model.seeds import own_generators
 from rainband_worker.process.signals import handle
@@ -23,14 +27,20 @@ def run_trainer(control: Connection) -> None:
     handle(signal.SIGTERM, feed.leave)
     handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
     feed.start()
-    outcome = node_pb2.TrainerExit()
+    outcome, has_begun = node_pb2.TrainerExit(), threading.Event()
     try:
-        _train(settings, feed)
+        _train(settings, feed, has_begun.set)
     except Dismissed:
         pass
     except RainbandError as error:
         outcome.failure.message = str(error)
-        outcome.failure.fatal = isinstance(error, ModelError | SpecError | LimitError)
+        # What the founder could do and this worker cannot is this worker's fault.
+        is_local = isinstance(error, DataError) or (
+            feed.current.HasField("blueprint") and not has_begun.is_set()
+        )
+        is_refusal = isinstance(error, ModelError | SpecError | LimitError)
+        outcome.failure.fatal = is_refusal and not is_local
+        outcome.failure.server_level = LEVEL if isinstance(error, OutdatedServer) else 0
     except torch.OutOfMemoryError as error:
         asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
         outcome.failure.message = (
@@ -40,17 +50,19 @@ def run_trainer(control: Connection) -> None:
     except BaseException as error:
         outcome.failure.message = headline(error)
         outcome.failure.traceback = users_traceback(error, settings.folder)
-    control.send_bytes(outcome.SerializeToString())
+    if outcome.HasField("failure"):
+        outcome.failure.before_training = not has_begun.is_set()
+    control.send_bytes(node_pb2.AttachRequest(exit=outcome).SerializeToString())
 
 
-def _train(settings: Settings, feed: AssignmentFeed) -> None:
+def _train(settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None]) -> None:
     try:
         handle(signal.SIGHUP, _drop_work)
         own_generators.begin(settings.folder)
         trainer = Trainer(settings, feed)
         own_generators.find(trainer)  # those of the model, the optimizer and the hooks
         own_generators.follow = True
-        trainer.train()
+        trainer.train(on_begin)
     finally:
         handle(signal.SIGHUP, lambda: None)
         feed.leave()  # so that no thread of ours goes on waiting for the coordinator

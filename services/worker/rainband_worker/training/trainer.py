@@ -1,5 +1,6 @@
 """The trainer, which builds and runs the user's code for one seat in one run."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -22,6 +23,7 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.changes.untrained import install
 from rainband_worker.device.device import open_device
 from rainband_worker.model.batches import Batches
+from rainband_worker.model.fingerprint import Sampling
 from rainband_worker.model.inventory import Inventory, averaged_buffers, check_storable, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.objective import Objective
@@ -51,6 +53,7 @@ class Trainer:
         seed_all(spec.seed)
         self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
         self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
+        self._sampling = Sampling(self._batches)  # the same
         self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
         self._objective = Objective(self._file, self._device.torch, spec.precision)
         own_generators.remember()
@@ -66,7 +69,7 @@ class Trainer:
             settings.coordinator, settings.security, feed.current.run_id, lambda: feed.leaving
         )
 
-    def train(self) -> NoReturn:
+    def train(self, on_begin: Callable[[], None]) -> NoReturn:
         replica, exchange = self._prepare()
         settings, feed, batches, hooks = self._settings, self._feed, self._batches, self._hooks
         evaluator = Evaluator(replica, batches, self._objective, self._build_another)
@@ -79,6 +82,7 @@ class Trainer:
                 settings, feed, replica, batches, evaluator, hooks, stepper, self._files
             )
         run = TrainingRun(driver, replica, self._solver, batches.plan, hooks, bool(self._own_loop))
+        on_begin()
         try:
             while True:
                 run.drive(self._own_loop or partial(built_in_loop, self._objective))
@@ -123,6 +127,7 @@ class Trainer:
         There is no exchange with the optimizer on the workers.
         """
         feed, batches = self._feed, self._batches
+        feed.await_approval(*self._sampling.views())
         feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
         if not feed.current.HasField("blueprint"):
             self._found()
