@@ -1,6 +1,10 @@
 """Which release this is, and which nodes can work on which runs while a cluster is upgraded."""
 
 import json
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rainband.spec import RunSpec
 
 VERSION = "0.2.0"
 LEVEL = 1
@@ -9,9 +13,15 @@ RELEASES = ("0.1.0", VERSION)
 """By level, the first release that has it."""
 
 
-def spec_for(level: int, spec_json: str) -> str | None:
-    """Without the keys that a node of that level would refuse. None if it cannot do without."""
+def level_needed(spec: "RunSpec") -> int:
+    """Of every node that takes part."""
+    return 1 if spec.mode.workers_step else 0
+
+
+def spec_for(level: int, spec_json: str) -> str:
+    """Without the keys that a node of that level would refuse."""
     if level >= LEVEL:
         return spec_json
     spec = json.loads(spec_json)
-    return None if spec["mode"].pop("optimizer_on", None) == "workers" else json.dumps(spec)
+    spec["mode"].pop("optimizer_on", None)
+    return json.dumps(spec)

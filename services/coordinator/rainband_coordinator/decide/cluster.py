@@ -6,11 +6,14 @@ seats and shards in line with them.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rainband.errors import NotFoundError
+from rainband.job.release import LEVEL, RELEASES
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
-from rainband_coordinator.decide.scheduler import Refusal, choose_servers
+from rainband_coordinator.decide.scheduler import Refusal, choose_servers, memory_needed
+from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 
 SILENCE_SECONDS = 6.0
@@ -70,10 +73,14 @@ class Cluster:
                 runs[node].append(run)
         return runs
 
+    def benchings(self, node: Node) -> list[Run]:
+        """The runs that it is benched for."""
+        return [life.run for life in self.active if node.id in life.run.benched]
+
     def attach(self, node: Node, now: float) -> None:
         for old in list(self.nodes.values()):
             if old.name == node.name and old.id != node.id and not old.connected:
-                self._lose(old)  # its successor is here, so there is no point in waiting
+                self._lose(old, now)  # its successor is here, so there is no point in waiting
         node.deadline = now + SILENCE_SECONDS
         self.nodes[node.id] = node
         if not node.is_worker:
@@ -102,18 +109,28 @@ class Cluster:
                 node.deadline += stall
         dead = [node for node in self.nodes.values() if node.deadline <= now]
         for node in dead:
-            self._lose(node)
+            self._lose(node, now)
         return bool(dead)
 
     def reconcile(self, now: float) -> None:
+        for life in self.active:
+            with life.guarded():
+                screen(life, self.nodes, now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            self._place(life, now)
+            with life.guarded():
+                choose_founder(life, self.nodes)
+                if not life.run.is_ending:
+                    life.run.reason = life.run.reason or waiting_reason(life, now)
+                self._place(life, now)
 
-    def _lose(self, node: Node) -> None:
+    def _lose(self, node: Node, now: float) -> None:
+        guests = [] if node.is_worker or node.leaving else self.work()[node.id]
+        heaviest = max(guests, key=_shard_memory, default=None)
         del self.nodes[node.id]
         for life in self.active:
-            life.lose_node(node)
+            with life.guarded():
+                life.lose_node(node, life.run is heaviest, now)
 
     def _place(self, life: Lifecycle, now: float) -> None:
         run = life.run
@@ -129,25 +146,39 @@ class Cluster:
         elif run.intent and not (life.workers_hold_state and self._may_find_servers(run)):
             life.halt_unsaved()
         elif run.origin is None:
-            run.reason = run.reason or "waiting for a worker to build the model and open the data"
+            run.reason = run.reason or "waiting for its workers to reconnect"
         elif run.restore is None or now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
         elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
             choice = self._choose_servers(run)
             if not isinstance(choice, Refusal):
-                life.place(choice)
+                life.place(choice, min(self.nodes[choice[0].node].level, LEVEL))
             elif choice.too_large and not run.generation:
                 life.fail(Failure(message=choice.reason))
             else:
                 run.reason = choice.reason
+                for other in self.active if choice.is_crowded else ():
+                    if other.run.shards and not other.run.seats:  # it may be waiting for ours
+                        other.halt(Intent.MOVE)
         else:
             run.reason = run.reason or "waiting for its workers to reconnect"
 
     def _choose_servers(self, run: Run) -> list[ShardPlace] | Refusal:
+        """All of one release: the newest that has room."""
         assert run.origin is not None
         hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
-        return choose_servers(run.spec, run.origin, self.servers, self._load(), hosts)
+        load, choice = self._load(besides=run), Refusal("waiting for a parameter server")
+        if self.servers:
+            choice = Refusal(f"{choice.reason} of release {RELEASES[run.server_level]} or later")
+        for level in range(LEVEL, run.server_level - 1, -1):
+            if servers := [s for s in self.servers if min(s.level, LEVEL) == level]:
+                places = choose_servers(run.spec, run.origin, servers, load, hosts)
+                if not isinstance(places, Refusal):
+                    return places
+                is_last_word = places.too_large and len(servers) == len(self.servers)
+                choice = replace(places, too_large=is_last_word)
+        return choice
 
     def _may_find_servers(self, run: Run) -> bool:
         is_any_away = any(not (node.is_worker or node.connected) for node in self.nodes.values())
@@ -172,10 +203,13 @@ class Cluster:
                 return f"waiting for {shard.name} to reconnect"
         return life.shard_reason
 
-    def _load(self) -> Counter[str]:
+    def _load(self, besides: Run) -> Counter[str]:
         load: Counter[str] = Counter()
-        for run in (life.run for life in self.active):
-            size = run.origin.model_bytes + run.origin.table_bytes if run.origin else 0
+        for run in (life.run for life in self.active if life.run is not besides):
             for shard in run.shards:
-                load[shard.node] += size // len(run.shards)
+                load[shard.node] += _shard_memory(run)
         return load
+
+
+def _shard_memory(run: Run) -> int:
+    return memory_needed(run.spec, run.origin) // len(run.shards) if run.origin else 0

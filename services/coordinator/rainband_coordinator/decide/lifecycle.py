@@ -1,12 +1,18 @@
 """The life of one run: every change of its state, and what people are told about it."""
 
-from collections import defaultdict
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rainband.errors import SpecError, StateError
+from rainband.job.release import LEVEL
 from rainband.text import counted
+from rainband_coordinator.decide.bench import Bench
+from rainband_coordinator.decide.census import Census
 from rainband_coordinator.decide.records import (
     ACTIVE,
     Checkpoint,
+    Concerns,
     Event,
     Failure,
     Intent,
@@ -18,10 +24,13 @@ from rainband_coordinator.decide.records import (
     ShardPlace,
     State,
 )
+from rainband_coordinator.decide.stalls import Stalls
 from rainband_coordinator.decide.strikes import Strikes
 
-MAX_TRAINER_FAILURES = 3
 MAX_SHARD_FAILURES = 5
+MAX_SERVER_LOSSES = 8
+_URGENCY = (Intent.MOVE, Intent.PAUSE, Intent.STOP, Intent.FAIL)
+_GOALS = {Intent.PAUSE: State.PAUSED, Intent.STOP: State.STOPPED, Intent.FAIL: State.FAILED}
 
 
 class Lifecycle:
@@ -33,10 +42,17 @@ class Lifecycle:
         self.dirty = True
         self.shard_reason = ""
         """What shard 0 last said it was waiting for."""
-        self.trainer_strikes: defaultdict[str, Strikes] = defaultdict(Strikes)
-        self.shard_strikes = Strikes()
+        self.concerns = Concerns()
+        self.bench, self.census, self.stalls = Bench(), Census(run), Stalls()
+        self.failed_at = 0.0
+        """When a trainer last did."""
+        self.stand_ins = 0
+        """How many workers it could use beyond its own."""
+        self.has_spare = False
+        self.shard_strikes, self._server_losses = Strikes(), Strikes()
         self.dismissed_at: dict[int, float] = {}
         """By seat."""
+        self._has_salvaged = False
         self.save_step = 0
         """Someone is waiting for a checkpoint of this step, or of a later one."""
 
@@ -58,7 +74,10 @@ class Lifecycle:
             run.intent, self.dirty = Intent.MOVE, True
         else:
             self._require("resume", State.PAUSED, State.FAILED)
-            run.failure = None
+            if run.sound:
+                run.saved, run.progress, run.sound = run.sound, run.sound.progress, None
+            run.failure, run.benched, run.camps = None, {}, run.camps[:1]
+            self.bench = Bench()
             self._enter(State.QUEUED)
 
     def scale(self, workers: int) -> None:
@@ -83,8 +102,19 @@ class Lifecycle:
     def seat(self, node: Node) -> None:
         run = self.run
         run.last_seat += 1
-        run.seats[run.last_seat] = Seat(node=node.id, name=node.name)
+        # The first release's workers do not describe their data, so its runs have no camps.
+        held = node.level > 0 and bool(run.camps or not run.origin)
+        is_early = not run.progress.frontier
+        run.seats[run.last_seat] = Seat(node=node.id, name=node.name, held=held, is_early=is_early)
         self.tell("worker_joined", node=node.name)
+
+    def approve(self, seat: int) -> None:
+        self.run.seats[seat].held, self.dirty = False, True
+        self.census.views.pop(seat, None)
+
+    def note_spare(self, has_spare: bool) -> None:
+        self.dirty |= has_spare != self.has_spare and bool(self.run.shards)
+        self.has_spare = has_spare
 
     def dismiss(self, seat: int, now: float) -> None:
         self.run.seats[seat].leaving = self.dirty = True
@@ -92,15 +122,26 @@ class Lifecycle:
 
     def unseat(self, seat: int, why: str) -> None:
         self.dismissed_at.pop(seat, None)
+        self.census.views.pop(seat, None)
         self.tell("worker_left", why, self.run.seats.pop(seat).name)
 
-    def lose_node(self, node: Node) -> None:
+    def lose_node(self, node: Node, is_heaviest: bool, now: float) -> None:
+        """The run that `is_heaviest` on a server is the one that may have exhausted its memory."""
         run = self.run
+        self.bench.forget(node.id)
         for number in [number for number, seat in run.seats.items() if seat.node == node.id]:
             self.unseat(number, "lost")
             self.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
         if any(shard.node == node.id for shard in run.shards):
+            if is_heaviest:
+                self._server_losses.add(run.progress.frontier, now)
             self._roll_back(f"{node.name} was lost")
+            if self._server_losses.in_a_row >= MAX_SERVER_LOSSES and run.state in ACTIVE:
+                message = (
+                    f"{MAX_SERVER_LOSSES} servers in a row died while they held it, perhaps for "
+                    "lack of memory; add servers and raise shards, or resume it"
+                )
+                self.give_up(Failure(message=message, node=node.name))
 
     def trainer_ended(self, seat: int, failure: Failure | None, now: float) -> None:
         run = self.run
@@ -110,30 +151,61 @@ class Lifecycle:
         if failure is None:
             return
         failure.node = held.name
-        strikes = self.trainer_strikes[held.node]
-        strikes.add(run.progress.frontier, now)
-        # Before the first step nothing is lost by giving up, and the error is seen sooner.
-        hopeless = failure.fatal or (run.origin is None and bool(failure.traceback))
-        if hopeless or strikes.in_a_row >= MAX_TRAINER_FAILURES:
-            self.fail(failure)
-        elif strikes.in_a_row == 1:
-            text = f"{held.name} is starting a new trainer after: {failure.message}"
-            self.tell("notice", text, held.name)
+        self.failed_at = now
+        if failure.server_level > run.server_level:
+            run.server_level = failure.server_level
+            self.tell("notice", f"{failure.message}, so the run is moving to one")
+            self.halt(Intent.MOVE)
+        elif failure.fatal or run.failing:
+            self.give_up(failure)
+        else:
+            # One that cannot even start is of no use, and others would wait for it each time.
+            failure.before_training |= run.origin is None and bool(failure.traceback)
+            at_once = failure.before_training and bool(run.seats or not run.origin)
+            is_news = not self.bench.has_record(held.node)
+            self.bench.strike(held.node, failure, run.progress, now, at_once)
+            if is_news and not self.bench.is_benched(held.node):
+                verb = "stopped" if run.is_ending else "is starting a new trainer"
+                self.tell("notice", f"{held.name} {verb} after: {failure.message}", held.name)
+
+    def reject(self, seat: int, why: str, now: float) -> None:
+        """Benches a worker whose trainer is alive, and wrong."""
+        held = self.run.seats[seat]
+        self.unseat(seat, "benched")
+        failure = Failure(message=why, node=held.name, before_training=True)
+        self.bench.strike(held.node, failure, self.run.progress, now, at_once=True)
 
     @property
     def founder(self) -> int | None:
         """The seat that is to upload the model, until that is done."""
-        return None if self.run.origin else min(self.run.seats, default=None)
+        run = self.run
+        return run.founder if run.founder in run.seats and not run.origin else None
 
-    def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
+    def found(self, origin: Origin, total_steps: int, spec_json: str, level: int = LEVEL) -> None:
+        """`level` is the founder's."""
         run = self.run
         if spec_json != run.spec_json:
             run.spec_json = spec_json
             vars(run).pop("spec", None)
-        run.origin = origin
+        run.origin, run.worker_level = origin, level
         run.progress = Progress(total_steps=total_steps)
         run.restore = run.saved = self.origin_checkpoint()
         self.dirty = True
+        if not (level and run.camps):
+            run.camps = []
+            for seat in run.seats:
+                self.approve(seat)
+
+    def begin_again(self) -> None:
+        """From nothing, with another founder. It must have no checkpoint."""
+        run = self.run
+        if run.origin:
+            self.tell("notice", "beginning again, with the data that most workers see")
+        self._unplace()
+        run.origin = run.saved = None
+        run.progress, run.stats, run.fragile_step, run.last_old_seat = Progress(), {}, 0, 0
+        if run.intent:
+            self._halted()
 
     # Servers.
 
@@ -166,23 +238,29 @@ class Lifecycle:
         """The shards have no more to do, and the newest checkpoint is all that there is."""
         run = self.run
         assert run.saved is not None
-        run.progress = run.saved.progress
+        reached, run.progress = run.progress.steps, run.saved.progress
         if stopped:
             self.halt(Intent.STOP)
         if complete:
-            self._enter(State.COMPLETED)
+            self._complete()
             return
         if lost:
             self.tell("notice", "no worker is left with the latest steps; rolling back")
+            if run.intent == Intent.FAIL and not self._has_salvaged and reached > run.fragile_step:
+                self.tell("notice", "computing those steps again, to save them before it fails")
+                run.intent, self.bench, self._has_salvaged = None, Bench(), True
+            run.fragile_step = reached
         self._halted()
 
     def spread_out(self) -> None:
         self.tell("notice", "more servers are up; spreading out over them")
         self._halted()
 
-    def place(self, servers: list[ShardPlace]) -> None:
+    def place(self, servers: list[ShardPlace], level: int) -> None:
+        """Older servers than these could not read the checkpoints that they will write."""
         run = self.run
         run.generation += 1
+        run.server_level = level
         run.shards = servers
         run.saved_commit, self.dirty = 0, True
         self.shard_reason = "loading the weights onto the servers"
@@ -195,7 +273,9 @@ class Lifecycle:
     def halt(self, intent: Intent) -> None:
         """Tells the shards to save and end their generation."""
         run = self.run
-        if run.intent != Intent.STOP:
+        if run.failing and intent != Intent.MOVE:
+            intent = Intent.FAIL
+        if not run.intent or _URGENCY.index(intent) > _URGENCY.index(run.intent):
             run.intent, self.dirty = intent, True
         if not (run.shards or self.workers_hold_state):
             self._halted()
@@ -234,13 +314,33 @@ class Lifecycle:
         if last:
             run.progress = checkpoint.progress
             if complete:
-                self._enter(State.COMPLETED)
+                self._complete()
             else:
                 self._halted()
+        elif run.failing and checkpoint.progress.steps >= run.fragile_step:
+            self.halt(Intent.FAIL)
+
+    def give_up(self, failure: Failure) -> None:
+        """Fails the run, once what it has trained has been saved."""
+        run = self.run
+        if run.state in ACTIVE:
+            if run.failing is None:
+                run.failing, run.sound = failure, run.saved if failure.fatal else None
+            self.halt(Intent.FAIL)
 
     def fail(self, failure: Failure) -> None:
-        self.run.failure = failure
+        """At once, for a run that cannot be saved."""
+        self.run.failing = self.run.failing or failure
         self._enter(State.FAILED)
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever goes wrong in the block fails this run, and no other."""
+        try:
+            yield
+        except Exception as error:
+            message = f"the coordinator cannot handle it: {type(error).__name__}: {error}"
+            self.fail(Failure(message=message, traceback=traceback.format_exc()))
 
     def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
         at = self.run.progress.steps if step is None else step
@@ -254,7 +354,7 @@ class Lifecycle:
     @property
     def _workers_go_on(self) -> bool:
         run = self.run
-        return run.spec.mode.workers_step and run.intent not in (Intent.PAUSE, Intent.STOP)
+        return run.spec.mode.workers_step and not run.is_ending
 
     def _roll_back(self, cause: str) -> None:
         outcome = "rolling back to the last checkpoint"
@@ -269,6 +369,10 @@ class Lifecycle:
         run = self.run
         run.last_old_seat = run.last_seat
         run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
+        self.concerns = Concerns()
+
+    def _complete(self) -> None:
+        self._enter(State.FAILED if self.run.failing else State.COMPLETED)
 
     def _halted(self) -> None:
         """The generation is over. Unless the workers go on, only what was saved counts."""
@@ -277,8 +381,8 @@ class Lifecycle:
             run.progress = run.saved.progress
         self._unplace()
         intent, run.intent = run.intent, None
-        if intent in (Intent.PAUSE, Intent.STOP):
-            self._enter(State.PAUSED if intent == Intent.PAUSE else State.STOPPED)
+        if intent in _GOALS:
+            self._enter(_GOALS[intent])
 
     def _enter(self, state: State) -> None:
         run = self.run
@@ -287,4 +391,7 @@ class Lifecycle:
             for seat in list(run.seats):
                 self.unseat(seat, str(state))
             run.shards, run.restore, run.intent, run.reason = [], None, None, ""
+        if state == State.FAILED:
+            run.failure, run.failing, run.benched = run.failing, None, {}
+            run.progress = run.saved.progress if run.saved else run.progress
         self.tell("state", str(state))

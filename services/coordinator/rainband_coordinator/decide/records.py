@@ -31,6 +31,7 @@ class Intent(enum.StrEnum):
     PAUSE = "pause"
     STOP = "stop"
     MOVE = "move"
+    FAIL = "fail"
 
 
 class Record(BaseModel):
@@ -64,6 +65,27 @@ class Seat(Record):
     node: str
     name: str
     leaving: bool = False
+    held: bool = False
+    """Its trainer may not train until its data has been accepted."""
+    is_early: bool = False
+    """It was given out before the first step."""
+
+
+class View(Record):
+    """The training data and the held-out data, as a trainer sees them."""
+
+    samples: tuple[int, int]
+    prints: tuple[list[float], list[float]] = ([], [])
+
+
+class Camp(Record):
+    """The workers that see the same data."""
+
+    view: View
+    names: list[str] = []
+    reports: int = 0
+    is_early: bool = False
+    """One of them was seated before the first step."""
 
 
 class ShardPlace(Record):
@@ -144,6 +166,26 @@ class Run(Specified):
     model_name: str = ""
     worker_limit: int | None = None
     pool: Pool | None = None
+    founder: int = 0
+    """The seat that is to upload the model, while there is no `origin`."""
+    camps: list[Camp] = []
+    """The run's own comes first."""
+    has_random_data: bool = False
+    benched: dict[str, Failure] = {}
+    """By worker's id."""
+    worker_level: int = 0
+    server_level: int = 0
+    """The least `Node.level` that can take part."""
+    failing: Failure | None = None
+    """What it will fail with, once it has been saved."""
+    sound: Checkpoint | None = None
+    """The last from before a refusal or a divergence, which `resume` must not get past."""
+    fragile_step: int = 0
+    """Where the workers' state was last lost with all of them."""
+
+    @property
+    def is_ending(self) -> bool:
+        return self.intent not in (None, Intent.MOVE)
 
     @property
     def sweep_id(self) -> str:
@@ -200,6 +242,16 @@ class Node:
 
     def state(self, work: Sequence[Run]) -> str:
         return node_state(bool(work), self.takes_work)
+
+
+@dataclass(frozen=True)
+class Concerns:
+    """Shard 0's. `node.proto` documents them."""
+
+    overdue: Sequence[int] = ()
+    stand_ins: int = 0
+    is_stranded: bool = False
+    unsound: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

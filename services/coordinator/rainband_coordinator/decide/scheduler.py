@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
-from rainband.spec import RunSpec, Synchronous
+from rainband.job.release import level_needed
+from rainband.spec import Averaging, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
@@ -20,10 +21,26 @@ _COPIES = 5
 """Of its slice that a server holds at the least, besides a push for each worker: the weights,
 their mean, optimizer state, and a checkpoint of weights and state on its way out."""
 _TABLE_COPIES = 2
+_UPDATER_PLANES = 2
+"""Adam's. With `save_updater`, each is pushed, averaged and published as the weights are."""
 
 
-def suits(worker: Node, spec: RunSpec) -> bool:
+def has_device(worker: Node, spec: RunSpec) -> bool:
     return worker.has_gpu or not spec.gpus_per_worker
+
+
+def suits(worker: Node, run: Run) -> bool:
+    is_new_enough = worker.level >= max(run.worker_level, level_needed(run.spec))
+    return is_new_enough and has_device(worker, run.spec)
+
+
+def memory_needed(spec: RunSpec, origin: Origin) -> int:
+    """On all of its servers together, in bytes."""
+    copies = _COPIES + spec.workers
+    if isinstance(mode := spec.mode, Averaging):
+        copies += bool(mode.outer_momentum)
+        copies += _UPDATER_PLANES * (spec.workers + 2) if mode.save_updater else 0
+    return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 
 def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int]:
@@ -62,6 +79,8 @@ def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int
 class Refusal:
     reason: str
     too_large: bool = False
+    is_crowded: bool = False
+    """It would fit, but for other runs."""
 
 
 def choose_side(
@@ -81,6 +100,8 @@ def choose_side(
         return "servers", "the model has sparse tables"
     if spec.mode.deterministic:  # its bits must not depend on the cluster that it happens to get
         return "servers", "the run is deterministic, and its model file needs nothing else"
+    if min((max(n.level for n in nodes) for nodes in (workers, servers) if nodes), default=1) < 1:
+        return "servers", "the cluster is being upgraded"
     if spec.gpus_per_worker != 0 and any(worker.has_gpu for worker in workers):
         return "workers", "they have GPUs"
     if len({node.host for node in (*workers, *servers)}) > 1:
@@ -91,7 +112,7 @@ def choose_side(
 def choose_servers(
     spec: RunSpec, origin: Origin, servers: Sequence[Node], load: Mapping[str, int], hosts: Set[str]
 ) -> list[ShardPlace] | Refusal:
-    """`hosts` are those of the run's workers."""
+    """`load` is the memory that other runs take, by server. `hosts` are those of its workers."""
     wanted = math.ceil(origin.model_bytes / BYTES_PER_SHARD)
     if not spec.mode.workers_step:
         return _least_loaded(spec, origin, servers, load, wanted)
@@ -127,14 +148,18 @@ def _least_loaded(
         return Refusal("waiting for a parameter server")
     wanted, most = spec.shards or wanted, min(spec.shards or MAX_SHARDS, len(servers))
     by_load = sorted(servers, key=lambda s: (s.host in last_choice, load.get(s.id, 0), s.name))
-    total = origin.model_bytes * (_COPIES + spec.workers) + origin.table_bytes * _TABLE_COPIES
+    total = memory_needed(spec, origin)
     for count in range(max(min(wanted, most), 1), most + 1):
-        large_enough = [server for server in by_load if server.memory * count >= total]
+        large_enough = [s for s in by_load if (s.memory - load.get(s.id, 0)) * count >= total]
         if len(large_enough) >= count:
             return [
                 ShardPlace(node=s.id, name=s.name, address=s.address) for s in large_enough[:count]
             ]
-    smallest = sorted(server.memory for server in servers)[-most]
+    sizes = sorted((server.memory for server in servers), reverse=True)[:most]
+    if any(size * count >= total for count, size in enumerate(sizes, 1) if count >= min(wanted, most)):
+        reason = f"waiting for {total / 1e9:,.1f} GB on the servers, which other runs are using"
+        return Refusal(reason, is_crowded=True)
+    smallest = sizes[-1]
     return Refusal(
         f"the model does not fit: cut into {most}, a shard needs {total / most / 1e9:,.1f} GB "
         f"with {spec.workers} workers, and a server has {smallest / 1e9:,.1f} GB; "

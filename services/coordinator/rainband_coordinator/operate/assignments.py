@@ -3,62 +3,93 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from rainband.job.release import VERSION, spec_for
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
+from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Intent, Node, Run
 
-_HALTS = {Intent.PAUSE: pb.HALT_PAUSE, Intent.MOVE: pb.HALT_PAUSE, Intent.STOP: pb.HALT_STOP}
+
+def nothing_to_do() -> pb.AttachResponse:
+    return pb.AttachResponse(version=VERSION)
 
 
 def assignments(
     cluster: Cluster, blueprint_of: Callable[[Run], Blueprint | None]
 ) -> defaultdict[str, pb.AttachResponse]:
-    """By node id."""
+    """By node id. A run that cannot be described fails, and is left out."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
     trainers = Counter(nodes[seat.node].cpu_pool for run in runs for seat in run.seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
-    responses: defaultdict[str, pb.AttachResponse] = defaultdict(pb.AttachResponse)
-    for run in (run for run in runs if run.seats or run.shards):
-        blueprint = blueprint_of(run)
-        addresses = [shard.address for shard in run.shards]
-        shares = [shard.share for shard in run.shards]
-        placement = pb.Placement(generation=run.generation, addresses=addresses, shares=shares)
-        founder = None if blueprint else min(run.seats, default=None)
-        for number, seat in run.seats.items():
-            node = nodes[seat.node]
-            work = pb.WorkerAssignment(
-                run_id=run.id,
-                seat=number,
-                spec_json=run.spec_json,
-                founder=number == founder,
-                blueprint=blueprint,
-                placement=placement if addresses else None,
-                threads=run.spec.threads or _threads(run, node, trainers[node.cpu_pool]),
-                leave=seat.leaving,
-            )
-            responses[node.id].work.CopyFrom(work)
-        for index, shard in enumerate(run.shards):
-            node = nodes[shard.node]
-            # While workers wait at a barrier, their CPUs are the servers' to use.
-            computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
-            assignment = responses[node.id].shards.add(
-                run_id=run.id,
-                shard=index,
-                placement=placement,
-                spec_json=run.spec_json,
-                blueprint=blueprint,
-                restore=run.restore.files if run.restore else (),
-                threads=_threads(run, node, shards[node.cpu_pool] + computing),
-            )
-            if index == 0:
-                assignment.seats.extend(run.seats)
-                assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
-                assignment.halt = _HALTS[run.intent] if run.intent else pb.HALT_UNSPECIFIED
-                assignment.save_step = cluster.runs[run.id].save_step
-                assignment.saved_file = run.saved.files[0] if run.saved else ""
-                assignment.last_old_seat = run.last_old_seat
+    responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
+    for life in (life for life in cluster.active if life.run.seats or life.run.shards):
+        with life.guarded():
+            run, own = life.run, []
+            blueprint = blueprint_of(run)
+            for number, seat in run.seats.items():
+                node = nodes[seat.node]
+                threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
+                work = _work(life, number, node, blueprint, threads)
+                own.append((node, pb.AttachResponse(work=work)))
+            for index, shard in enumerate(run.shards):
+                node = nodes[shard.node]
+                # While workers wait at a barrier, their CPUs are the servers' to use.
+                computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
+                threads = _threads(run, node, shards[node.cpu_pool] + computing)
+                held = _shard(life, index, node, blueprint, threads)
+                own.append((node, pb.AttachResponse(shards=[held])))
+            for node, response in own:
+                responses[node.id].MergeFrom(response)
     return responses
+
+
+def _work(
+    life: Lifecycle, number: int, node: Node, blueprint: Blueprint | None, threads: int
+) -> pb.WorkerAssignment:
+    run, seat = life.run, life.run.seats[number]
+    return pb.WorkerAssignment(
+        run_id=run.id,
+        seat=number,
+        spec_json=spec_for(node.level, run.spec_json),
+        founder=number == life.founder,
+        blueprint=blueprint,
+        placement=_placement(run) if run.shards else None,
+        threads=threads,
+        leave=seat.leaving,
+        held=seat.held,
+    )
+
+
+def _shard(
+    life: Lifecycle, index: int, node: Node, blueprint: Blueprint | None, threads: int
+) -> pb.ShardAssignment:
+    run = life.run
+    assignment = pb.ShardAssignment(
+        run_id=run.id,
+        shard=index,
+        placement=_placement(run),
+        spec_json=spec_for(node.level, run.spec_json),
+        blueprint=blueprint,
+        restore=run.restore.files if run.restore else (),
+        threads=threads,
+    )
+    if index == 0:
+        assignment.seats.extend(run.seats)
+        assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
+        if run.intent:
+            assignment.halt = pb.HALT_STOP if run.intent == Intent.STOP else pb.HALT_PAUSE
+        assignment.save_step = life.save_step
+        assignment.saved_file = run.saved.files[0] if run.saved else ""
+        assignment.last_old_seat = run.last_old_seat
+        assignment.has_spare, assignment.fragile_step = life.has_spare, run.fragile_step
+    return assignment
+
+
+def _placement(run: Run) -> pb.Placement:
+    addresses = [shard.address for shard in run.shards]
+    shares = [shard.share for shard in run.shards]
+    return pb.Placement(generation=run.generation, addresses=addresses, shares=shares)
 
 
 def _threads(run: Run, node: Node, rivals: int) -> int:

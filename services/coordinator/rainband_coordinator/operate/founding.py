@@ -3,6 +3,7 @@
 import json
 
 from rainband.job.plan import Plan
+from rainband.job.release import LEVEL, level_needed
 from rainband.rpc import decode
 from rainband.spec import Synchronous
 from rainband.tensors.layout import Layout, byte_size
@@ -34,6 +35,8 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
         sha256=sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
-    life.found(origin, plan.total_steps, spec.to_json())
+    level = min(cluster.nodes[run.seats[founding.seat].node].level, LEVEL)
+    life.found(origin, plan.total_steps, spec.to_json(), level)
+    run.server_level = max(run.server_level, level_needed(spec), LEVEL * blueprint.has_last_word)
     for line in (summary, *founding.remarks):
         life.tell("notice", line)

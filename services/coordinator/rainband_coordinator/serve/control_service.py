@@ -126,7 +126,8 @@ class ControlService(ControlServiceServicer):
     ) -> pb.ListNodesResponse:
         cluster = self._coordinator.cluster
         nodes, work = [n for n in cluster.nodes.values() if n.connected], cluster.work()
-        return pb.ListNodesResponse(nodes=[messages.encode_node(n, work[n.id]) for n in nodes])
+        described = (messages.encode_node(n, work[n.id], cluster.benchings(n)) for n in nodes)
+        return pb.ListNodesResponse(nodes=described)
 
     async def DrainNode(
         self, request: pb.DrainNodeRequest, context: Context
@@ -134,7 +135,7 @@ class ControlService(ControlServiceServicer):
         async with answering(context):
             node = operations.drain(self._coordinator, request.node, request.undo)
         work = self._coordinator.cluster.work()
-        return pb.DrainNodeResponse(node=messages.encode_node(node, work[node.id]))
+        return pb.DrainNodeResponse(node=messages.encode_node(node, work[node.id], []))
 
     # Registered models.
 

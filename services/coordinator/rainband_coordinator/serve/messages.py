@@ -3,8 +3,16 @@
 from rainband.errors import SpecError
 from rainband.job.release import RELEASES
 from rainband.rpc.decode import copied, enum_number, enum_word
-from rainband.v1 import control_pb2, run_pb2
-from rainband_coordinator.decide.records import Failure, Node, Progress, Run, State
+from rainband.v1 import control_pb2, node_pb2, run_pb2
+from rainband_coordinator.decide.records import (
+    Concerns,
+    Failure,
+    Node,
+    Progress,
+    Run,
+    State,
+    View,
+)
 from rainband_coordinator.serve.stats import add_up
 from rainband_coordinator.store.database.history import Stored
 
@@ -15,10 +23,20 @@ def decode_node(node: control_pb2.Node) -> Node:
     return Node(node.id, node.name, is_worker, *place, node.version or RELEASES[0], node.level)
 
 
-def encode_node(node: Node, runs: list[Run]) -> control_pb2.Node:
+def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb2.Node:
     role = control_pb2.ROLE_WORKER if node.is_worker else control_pb2.ROLE_SERVER
     ids, names = [run.id for run in runs], [run.name for run in runs]
-    return copied(control_pb2.Node, node, role=role, runs=ids, run_names=names, benched_for=[])
+    benched = [run.name for run in benchings]
+    return copied(control_pb2.Node, node, role=role, runs=ids, run_names=names, benched_for=benched)
+
+
+def decode_view(report: node_pb2.DataReport) -> View:
+    prints = list(report.train.fingerprint), list(report.eval.fingerprint)
+    return View(samples=(report.train.samples, report.eval.samples), prints=prints)
+
+
+def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
+    return copied(Concerns, concerns, overdue=list(concerns.overdue), unsound=dict(concerns.unsound))
 
 
 def decode_progress(progress: run_pb2.Progress) -> Progress:
@@ -31,9 +49,8 @@ def encode_progress(progress: Progress) -> run_pb2.Progress:
 
 
 def decode_failure(failure: run_pb2.Failure, node: str = "") -> Failure:
-    return Failure(
-        message=failure.message, traceback=failure.traceback, node=node, fatal=failure.fatal
-    )
+    fields = {field.name: value for field, value in failure.ListFields()}
+    return Failure.model_validate({"message": "", **fields, "node": node})
 
 
 def decode_kind(kind: control_pb2.EventKind.ValueType) -> str:
@@ -64,5 +81,5 @@ def encode_run(run: Run) -> run_pb2.Run:
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
-        benched=[],
+        benched=[copied(run_pb2.Failure, failure) for failure in run.benched.values()],
     )

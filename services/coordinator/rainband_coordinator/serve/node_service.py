@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 import structlog
 
@@ -11,7 +12,8 @@ from rainband.errors import NotFoundError, SpecError
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
-from rainband_coordinator.decide.records import Event, Node
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Event, Failure, Node
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
@@ -19,6 +21,7 @@ from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.serve.stats import note_stats
 
 log = structlog.get_logger()
+News = TypeVar("News", pb.TrainerExit, pb.DataReport, pb.ShardReport)
 
 
 class NodeService(NodeServiceServicer):
@@ -37,7 +40,7 @@ class NodeService(NodeServiceServicer):
             node.drained = node.id in coordinator.database.drains
         self._cluster.attach(node, time.monotonic())
         coordinator.nodes_changed()
-        log.info("node attached", node=node.name)
+        log.info("node attached", node=node.name, version=node.version)
         listening = asyncio.create_task(self._listen(node, requests))
         try:
             sent = None
@@ -86,9 +89,11 @@ class NodeService(NodeServiceServicer):
                 if request.HasField("output"):
                     self._take_output(node, request.output)
                 if request.HasField("exit"):
-                    self._take_exit(request.exit)
+                    self._take(self._take_exit, node, request.exit)
+                if request.HasField("data"):
+                    self._take(self._take_data, node, request.data)
                 for report in request.shards:
-                    self._take_report(node, report)
+                    self._take(self._take_report, node, report)
         finally:
             self._detach(node)
 
@@ -105,16 +110,22 @@ class NodeService(NodeServiceServicer):
         events = [Event(run.id, "output", line, node.name, step) for line in output.lines]
         self._coordinator.record(run, events=events)
 
-    def _take_exit(self, ended: pb.TrainerExit) -> None:
-        life = self._cluster.runs.get(ended.run_id)
-        if life and ended.seat in life.run.seats:
-            failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
-            life.trainer_ended(ended.seat, failure, time.monotonic())
-            self._coordinator.settle()
+    def _take(self, act: Callable[[Lifecycle, Node, News], None], node: Node, news: News) -> None:
+        if life := self._cluster.runs.get(news.run_id):
+            with life.guarded():
+                act(life, node, news)
+            if life.dirty:
+                self._coordinator.settle()
 
-    def _take_report(self, node: Node, report: pb.ShardReport) -> None:
-        life = self._cluster.runs.get(report.run_id)
-        if life is None or not life.is_current(report.generation):
+    def _take_exit(self, life: Lifecycle, node: Node, ended: pb.TrainerExit) -> None:
+        failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
+        life.trainer_ended(ended.seat, failure, time.monotonic())
+
+    def _take_data(self, life: Lifecycle, node: Node, report: pb.DataReport) -> None:
+        life.dirty |= life.census.hear(report.seat, messages.decode_view(report))
+
+    def _take_report(self, life: Lifecycle, node: Node, report: pb.ShardReport) -> None:
+        if not life.is_current(report.generation):
             return
         holders = [shard.node for shard in life.run.shards]
         if report.HasField("stats") and node.id in holders:
@@ -123,13 +134,16 @@ class NodeService(NodeServiceServicer):
             life.shard_reason = report.reason
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
+                concerns = messages.decode_concerns(report.concerns)
+                life.dirty |= concerns != life.concerns
+                life.concerns = concerns
             after = None
             if report.HasField("beginning") and life.run.begun != report.generation:
                 life.began(after := report.beginning.step, report.beginning.worker)
             self._coordinator.record(life.run, map(decode.point, report.points), after=after)
+        if why := report.concerns.dead_end:
+            life.give_up(Failure(message=why, node=node.name, fatal=True))
         if report.HasField("failure"):
             life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
         elif report.HasField("ending"):
             life.ended(report.ending.complete, report.ending.stopped, report.ending.lost)
-        if life.dirty:
-            self._coordinator.settle()

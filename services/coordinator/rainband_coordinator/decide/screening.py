@@ -1,0 +1,153 @@
+"""Acts on what is known of one run's workers: their data, their delays and their failures."""
+
+from collections.abc import Mapping
+
+from rainband.job.release import LEVEL
+from rainband.text import duration, listed
+from rainband_coordinator.decide.bench import sign
+from rainband_coordinator.decide.census import Outcome, difference
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Camp, Failure, Node
+from rainband_coordinator.decide.scheduler import suits
+from rainband_coordinator.decide.stalls import HUNG_SECONDS, LOADING_SECONDS
+
+_UNTOLD_SECONDS = 3.0
+"""A mistake in the code benches every worker within this, and is then told once, as the failure."""
+
+
+def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
+    run = life.run
+    for number, how in life.concerns.unsound.items():
+        if number in run.seats:
+            life.reject(number, how, now)
+    _watch_stalls(life, now)
+    is_tied = _count_votes(life, nodes, now)
+    if life.bench.awaits_verdict:
+        suited = {
+            node.id: node
+            for node in nodes.values()
+            if node.is_worker and node.takes_work and (suits(node, run) or not node.connected)
+        }
+        if failure := life.bench.verdict(run, suited):
+            life.give_up(failure)
+    if run.state in ACTIVE:
+        life.stand_ins = life.stalls.stand_ins(now) + life.concerns.stand_ins + is_tied
+        _show_bench(life, now)
+
+
+def choose_founder(life: Lifecycle, nodes: Mapping[str, Node]) -> None:
+    """Only workers of its release or a later one can join, so there must be enough of those."""
+    run = life.run
+    if run.origin or run.founder in run.seats:
+        return
+    new = [number for number, seat in run.seats.items() if nodes[seat.node].level >= LEVEL]
+    old = [number for number in run.seats if number not in new]
+    for number in new if len(new) >= run.spec.min_workers or not old else old:
+        if not run.seats[number].held:
+            run.founder, life.dirty = number, True
+            return
+
+
+def waiting_reason(life: Lifecycle, now: float) -> str:
+    """Names the workers that are still loading, if the run cannot go on without them."""
+    run = life.run
+    awaited = [number for number, seat in run.seats.items() if seat.held]
+    if not run.origin and run.founder in run.seats:
+        awaited = [run.founder]
+    elif not awaited or (run.origin and len(run.seats) - len(awaited) >= run.spec.min_workers):
+        return ""
+    loading = [number for number in awaited if number not in life.census.views]
+    if not loading:
+        return "comparing the data that the workers see"
+    names = listed([run.seats[number].name for number in loading])
+    reason = f"waiting for {names} to build the model and open the data"
+    if (age := life.stalls.age(loading[0], now)) > LOADING_SECONDS:
+        reason += f", for {age:.0f} s now"
+    if failure := life.bench.latest_failure(run.seats[loading[0]].node):
+        reason += f", after: {failure.message}"
+    return reason
+
+
+def _loading(life: Lifecycle) -> list[int]:
+    seats = life.run.seats.items()
+    return [number for number, seat in seats if seat.held and number not in life.census.views]
+
+
+def _watch_stalls(life: Lifecycle, now: float) -> None:
+    run, stalls = life.run, life.stalls
+    overdue = [n for n in life.concerns.overdue if n in run.seats and not run.seats[n].held]
+    stalls.note(run.seats, _loading(life), overdue, run.progress.steps, now)
+    for number in stalls.hung(run.progress.steps, now):
+        life.reject(number, f"its trainer has hung for over {duration(HUNG_SECONDS)}", now)
+    if stalls.outstayed(run.is_ending, life.concerns.is_stranded, now):
+        for number in (number for number in stalls.late if number in run.seats):
+            name = run.seats[number].name
+            life.tell("notice", f"{name}'s trainer does not answer, so it is being killed", name)
+            life.trainer_ended(number, Failure(message="its trainer hung"), now)
+
+
+def _count_votes(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> bool:
+    """True if one more worker is needed, to break a tie."""
+    run, census, is_tied = life.run, life.census, False
+    undecided = sum(number not in life.stalls.late for number in _loading(life))
+    for number in list(census.views):
+        if number not in census.views:  # an earlier seat's outcome has settled this one too
+            continue
+        own, camp = run.camps[0], census.camp_of(number)
+        match census.outcome(number, undecided):
+            case Outcome.AGREES:
+                life.approve(number)
+            case Outcome.UNCONFIRMED:
+                census.ask_again(number)
+                worker = nodes[run.seats[number].node]
+                life.unseat(number, "opening its data again")
+                life.seat(worker)
+                undecided += 1
+            case Outcome.LOST:
+                life.reject(number, f"its data differs: {difference(camp, own)}", now)
+            case Outcome.TIED if life.has_spare:
+                is_tied = True
+            case Outcome.TIED:
+                _give_up(life, f"the workers disagree on the data: {difference(own, camp)}")
+            case Outcome.WON if run.saved and run.saved.name:
+                _give_up(life, f"it has trained on data that most lack: {difference(own, camp)}")
+            case Outcome.WON:
+                _change_sides(life, camp, nodes, now)
+                return _count_votes(life, nodes, now)
+    return is_tied
+
+
+def _change_sides(life: Lifecycle, winner: Camp, nodes: Mapping[str, Node], now: float) -> None:
+    run, why = life.run, f"its data differs: {difference(life.run.camps[0], winner)}"
+    for number in [number for number, seat in run.seats.items() if not seat.held]:
+        life.reject(number, why, now)
+    for node in (node for node in nodes.values() if node.name in winner.names):
+        life.bench.forget(node.id)
+    life.census.promote(winner)
+    life.begin_again()
+
+
+def _give_up(life: Lifecycle, why: str) -> None:
+    life.give_up(Failure(message=f"{why}; give them the same data, or drain those that are wrong"))
+
+
+def _show_bench(life: Lifecycle, now: float) -> None:
+    """One that is being tried again stays on the list until it has lasted a while."""
+    run = life.run
+    back = {
+        seat.node
+        for number, seat in run.seats.items()
+        if not seat.held and life.stalls.age(number, now) > LOADING_SECONDS
+    }
+    benched = {worker: f for worker, f in life.bench.benched.items() if worker not in back}
+    news = [failure for worker, failure in benched.items() if worker not in run.benched]
+    if news and run.origin is None and now < life.failed_at + _UNTOLD_SECONDS:
+        return
+    told = set(map(sign, run.benched.values()))
+    for failure in news:
+        text = f"{failure.node} is benched, and will be tried again later: {failure.message}"
+        traceback = "" if sign(failure) in told else failure.traceback
+        told.add(sign(failure))
+        life.tell("notice", f"{text}\n{traceback}".rstrip(), failure.node)
+    if benched != run.benched:
+        run.benched, life.dirty = benched, True
