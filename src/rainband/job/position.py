@@ -20,6 +20,8 @@ class RunPosition:
     eval_step: int = 0
     evaluations: int = 0
     """How many have been finished."""
+    is_scored: bool = False
+    """`eval` is the final evaluation."""
     best: float | None = None
     """With early stopping: the metric's best value, at `best_step`."""
     best_step: int | None = None

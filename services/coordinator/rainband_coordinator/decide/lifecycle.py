@@ -340,7 +340,8 @@ class Lifecycle:
             yield
         except Exception as error:
             message = f"the coordinator cannot handle it: {type(error).__name__}: {error}"
-            self.fail(Failure(message=message, traceback=traceback.format_exc()))
+            if self.run.state in ACTIVE:
+                self.fail(Failure(message=message, traceback=traceback.format_exc()))
 
     def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
         at = self.run.progress.steps if step is None else step

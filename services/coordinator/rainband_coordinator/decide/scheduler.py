@@ -156,7 +156,9 @@ def _least_loaded(
                 ShardPlace(node=s.id, name=s.name, address=s.address) for s in large_enough[:count]
             ]
     sizes = sorted((server.memory for server in servers), reverse=True)[:most]
-    if any(size * count >= total for count, size in enumerate(sizes, 1) if count >= min(wanted, most)):
+    if any(
+        size * count >= total for count, size in enumerate(sizes, 1) if count >= min(wanted, most)
+    ):
         reason = f"waiting for {total / 1e9:,.1f} GB on the servers, which other runs are using"
         return Refusal(reason, is_crowded=True)
     smallest = sizes[-1]

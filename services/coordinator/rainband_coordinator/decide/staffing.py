@@ -167,9 +167,13 @@ class Staffing:
             notes.append(f"{_are([node for node, _ in barred])} benched ({cause})")
         others = [other for other in holders if other is not run]
         if others and len(workers) - len(old) - len(barred) >= spec.min_workers:
-            notes.append(f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}")
+            notes.append(
+                f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}"
+            )
         kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
-        reason = f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {len(workers)}"
+        reason = (
+            f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {len(workers)}"
+        )
         return f"{reason}, but {' and '.join(notes)}" if notes else reason
 
 

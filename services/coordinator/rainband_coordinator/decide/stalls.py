@@ -66,11 +66,11 @@ class Stalls:
         self._stranded_since = _since(self._stranded_since, is_stranded, now)
         if not self.late:
             return False
-        if self._stranded_since is not None:
-            if now - self._stranded_since > self._stranded_patience:
-                self._stranded_patience *= _PATIENCE_GROWTH  # the step may really be that long
-                self._stranded_since = None
-                return True
+        stranded = 0 if self._stranded_since is None else now - self._stranded_since
+        if stranded > self._stranded_patience:
+            self._stranded_patience *= _PATIENCE_GROWTH  # the step may really be that long
+            self._stranded_since = None
+            return True
         return self._ending_since is not None and now - self._ending_since > ENDING_SECONDS
 
 

@@ -36,7 +36,9 @@ def decode_view(report: node_pb2.DataReport) -> View:
 
 
 def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
-    return copied(Concerns, concerns, overdue=list(concerns.overdue), unsound=dict(concerns.unsound))
+    return copied(
+        Concerns, concerns, overdue=list(concerns.overdue), unsound=dict(concerns.unsound)
+    )
 
 
 def decode_progress(progress: run_pb2.Progress) -> Progress:

@@ -7,7 +7,7 @@ from rainband.errors import SpecError, StateError
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure
+from rainband_coordinator.decide.records import ACTIVE, Failure, State
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.founding import found
 from rainband_coordinator.serve import messages
@@ -98,6 +98,5 @@ async def _add_part(
         checkpoint, first = whole
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()
-        await asyncio.to_thread(
-            checkpoints.prune, 1 if first.complete else run.spec.checkpoint.keep
-        )
+        keep = run.spec.checkpoint.keep + bool(run.sound)
+        await asyncio.to_thread(checkpoints.prune, 1 if run.state == State.COMPLETED else keep)

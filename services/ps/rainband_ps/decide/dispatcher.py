@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import median_low
@@ -49,7 +49,10 @@ class Grant:
 
 
 class Dispatcher:
-    def __init__(self, plan: Plan, pacing: Pacing, ledger: Ledger) -> None:
+    def __init__(
+        self, plan: Plan, pacing: Pacing, ledger: Ledger, is_overdue: Callable[[int, float], bool]
+    ) -> None:
+        self._is_overdue = is_overdue
         self._plan = plan
         self._pacing = pacing
         self._ledger = ledger
@@ -96,10 +99,12 @@ class Dispatcher:
         *,
         again: bool = False,
         ready: Iterable[int] = (),
+        shun: Collection[int] = (),
     ) -> Work | None:
         """Training batches from the open round. `again` adds to what the session holds.
 
-        With `in_one_push`, the round is shared with the sessions that are `ready`.
+        With `in_one_push`, the round is shared with the sessions that are `ready`. The session
+        takes over none of the batches that it must `shun`.
         """
         more = False
         if self._pacing.lease is not None:
@@ -110,12 +115,17 @@ class Dispatcher:
             batches, more = self._share(session, window, again)
         if not batches and not again:
             batches = self._take_over(session, self._ledger, now, self._pacing.lease)
+            batches = [batch for batch in batches if batch not in shun]
         if not batches:
             return None
         batches.sort()
         self._grant(session, self._ledger, batches, now)
         self._pacing.rounds.earmark(self._plan, self._ledger, session, window)
         return Work(batches, upcoming=list(self._ledger.earmarked(session)), more=more)
+
+    def lease_these(self, session: int, batches: list[int], now: float) -> Work:
+        self._grant(session, self._ledger, batches, now)
+        return Work(batches, upcoming=list(self._ledger.earmarked(session)))
 
     def lease_evaluation(self, session: int, ledger: Ledger, now: float) -> list[int]:
         # Each worker that takes part pulls the snapshot, which a batch or two would not repay.
@@ -174,6 +184,8 @@ class Dispatcher:
         """A straggler's batches, if this session can expect to finish them well before it."""
         for holder, grant in islice(self.grants.items(), _TAKEOVER_CANDIDATES):
             batches = ledger.held(holder)[:limit] if grant.ledger is ledger else []
+            if batches and all(self._is_overdue(h, now) for h in ledger.holders(batches[0])):
+                return batches
             pace = self._workers[session].pace or self._workers[holder].pace
             if batches and pace:
                 left = min(self._time_left(h, pace, now) for h in ledger.holders(batches[0]))

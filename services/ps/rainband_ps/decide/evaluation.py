@@ -2,12 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence, Set
 
 from rainband.job.plan import Plan
 from rainband_ps.decide import commits
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.tally import Tally, weighted_sum
 from rainband_ps.decide.turns import Score
+
+_SECOND_OPINION_SECONDS = 15.0
 
 
 class Evaluation:
@@ -17,9 +20,21 @@ class Evaluation:
         self.step = step
         self.ledger = Ledger(batches)
         self._scores: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._doubted: tuple[int, float] | None = None
+        """The first session whose loss was not finite, and when."""
 
-    def add(self, session: int, score: Score) -> None:
+    def bars(self, session: int, present: Set[int], now: float) -> bool:
+        """Whether the session must leave the batches to the others, for a second opinion."""
+        if self._doubted is None or self._doubted[0] != session:
+            return False
+        return bool(present - {session}) and now < self._doubted[1] + _SECOND_OPINION_SECONDS
+
+    def add(self, session: int, score: Score, present: Set[int], now: float) -> None:
         if self.ledger.may_settle(session, [score.batch]):
+            if not math.isfinite(score.values.get("loss", (0.0, 0.0))[0]):
+                self._doubted = self._doubted or (session, now)
+                if self.bars(session, present, now):
+                    return
             self.ledger.settle([score.batch])
             for name, pair in score.values.items():
                 self._scores[name].append(pair)
@@ -66,10 +81,10 @@ class Evaluations:
             self._start(self._plan.spec.eval.batches)
         self._start_final()
 
-    def score(self, session: int, score: Score) -> None:
-        if (evaluation := self.open.get(score.snapshot)) is None:
-            return
-        evaluation.add(session, score)
+    def score(self, session: int, scores: Sequence[Score], present: Set[int], now: float) -> None:
+        for score in scores:
+            if evaluation := self.open.get(score.snapshot):
+                evaluation.add(session, score, present, now)
         while self.open and self.open[oldest := min(self.open)].ledger.is_done:
             self._judge(oldest)
         self._start_final()
@@ -96,6 +111,7 @@ class Evaluations:
     def _judge(self, snapshot: int) -> None:
         step, values = self.open[snapshot].step, self.open[snapshot].result()
         self._tally.evaluated(step, values)
+        self._tally.position.is_scored = self.is_final(snapshot)
         if not self._is_final and self._is_best(step, values):
             self._log.emit(commits.Keep(snapshot))
         # A plain loop would never have reached the steps after the one that used up the patience.

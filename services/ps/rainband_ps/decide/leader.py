@@ -5,7 +5,7 @@ After each call, the caller takes what `drain` gives, and has every shard apply 
 
 import math
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -36,6 +36,19 @@ class Instructions:
     stop: bool
     saved_file: str = ""
     last_old_seat: int = 0
+    has_spare: bool = False
+    fragile_step: int = 0
+
+
+@dataclass(frozen=True)
+class Concerns:
+    """For the coordinator. `node.proto` documents them."""
+
+    overdue: Sequence[int]
+    stand_ins: int
+    unsound: Mapping[int, str]
+    dead_end: str
+    is_stranded: bool = False
 
 
 class Leader:
@@ -63,17 +76,23 @@ class Leader:
 
     def obey(self, instructions: Instructions, now: float) -> None:
         sequencer = self.sequencer
-        sequencer.reseat(instructions.seats, instructions.last_seat)
+        sequencer.reseat(instructions.seats, instructions.last_seat, now)
+        sequencer.roster.has_spare = instructions.has_spare
         sequencer.saver.confirm(instructions.saved_commit)
         if instructions.pause:
             sequencer.pause()
         elif instructions.stop:
-            sequencer.stop(now)
+            sequencer.stop(now, for_good=True)
         sequencer.save(instructions.save_step, now)
 
     def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
         """Gives the new session. Only a worker that keeps the run's state has a `position`."""
         return self.sequencer.open(seat, name, now)
+
+    def close(self, session: int, now: float) -> None:
+        if member := self.sequencer.roster.members.get(session):
+            self.sequencer.roster.attendance.depart(member.seat, 0, now)
+        self.sequencer.close(session)
 
     def name_of(self, session: int) -> str:
         """Its worker's. Raises StateError once the session is closed."""
@@ -81,17 +100,22 @@ class Leader:
             raise StateError(f"session {session} is closed")
         return self.sequencer.roster.members[session].name
 
+    def may_hand_in(self, session: int, turn: Turn, now: float) -> bool:
+        """After False, ask again as for `answer`."""
+        self.name_of(session)
+        self._attend(session, now)
+        return not turn.push or turn.last_word or self.sequencer.can_judge(session, turn.push, now)
+
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
         """The first half of a turn. Its push must have been staged on every shard."""
-        sequencer = self.sequencer
-        verdict = None
+        sequencer, verdict = self.sequencer, None
+        self._attend(session, now)
+        has_slot = self._slots.give_back(session) if turn.push or turn.want is Want.WORK else True
         if turn.last_word:
             sequencer.last_word(session, None if turn.push and turn.push.diverged else turn.push)
         elif turn.push:
-            verdict = sequencer.push(session, turn.push, now)
-        if turn.push or turn.want is Want.WORK:
-            self._slots.give_back(session)
-        sequencer.score(session, turn.scores)
+            verdict = sequencer.push(session, turn.push, now, is_stale=not has_slot)
+        sequencer.score(session, turn.scores, now)
         for note in turn.notes:
             sequencer.tally.note(note.step, note.values)
         if turn.stop:
@@ -107,12 +131,13 @@ class Leader:
         if turn.want is Want.WORK and not (work := self._work(session, now)):
             return None
         needs_slot = turn.want is Want.EXCHANGE and sequencer.is_training
-        if needs_slot and not self._slots.take(session, members.keys()):
+        if needs_slot and not self._slots.take(session, lambda holder: self._is_live(holder, now)):
             return None
         if turn.want is Want.MORE or turn.lease_ahead:
             work = sequencer.more(session, now)
         unseen = sequencer.tally.evaluations[members[session].evaluations_seen :]
         members[session].evaluations_seen += len(unseen)
+        sequencer.roster.attendance.depart(members[session].seat, sequencer.in_hand(session), now)
         return Answer(work, sequencer.log.length, len(members), unseen)
 
     def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
@@ -140,6 +165,20 @@ class Leader:
     def reason(self, now: float) -> str:
         """What the run is waiting for, if anything."""
         return self.sequencer.reason(now)
+
+    def concerns(self, now: float) -> Concerns:
+        sequencer, referee = self.sequencer, self.sequencer.referee
+        unsound = {s: how for s, how in referee.unsound.items() if sequencer.roster.admits(s)}
+        stand_ins = int(sequencer.is_training and referee.wants_stand_in(now))
+        return Concerns(sequencer.overdue(now), stand_ins, unsound, sequencer.failure or "")
+
+    def _attend(self, session: int, now: float) -> None:
+        roster = self.sequencer.roster
+        roster.attendance.arrive(roster.members[session].seat, now)
+
+    def _is_live(self, session: int, now: float) -> bool:
+        roster = self.sequencer.roster
+        return session in roster.members and not roster.is_overdue(session, now)
 
     def _work(self, session: int, now: float) -> Work | None:
         sequencer = self.sequencer

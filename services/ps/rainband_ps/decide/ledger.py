@@ -22,6 +22,7 @@ class Ledger:
         self._holders: dict[int, list[int]] = {}
         self._earmarks: dict[int, int] = {}
         self._earmarked: dict[int, list[int]] = {}
+        self._withheld: set[int] = set()
         self._cursor = frontier  # no batch below it is free
 
     @property
@@ -48,6 +49,7 @@ class Ledger:
     def settle(self, batches: Iterable[int]) -> None:
         for batch in batches:
             self._unmark(batch)
+            self._withheld.discard(batch)
             self.settled.add(batch)
         while self.frontier in self.settled:
             self.settled.remove(self.frontier)
@@ -58,6 +60,10 @@ class Ledger:
             self._unmark(batch)
             self._held.setdefault(session, []).append(batch)
             self._holders.setdefault(batch, []).append(session)
+
+    def withhold(self, batches: Iterable[int]) -> None:
+        """They are never `free` again: whoever withholds them must see that they are leased."""
+        self._withheld.update(batches)
 
     def earmark(self, session: int, batch: int) -> None:
         self._earmarks[batch] = session
@@ -85,7 +91,7 @@ class Ledger:
             self._cursor = min(self._cursor, batch)
 
     def free(self, within: range) -> Iterator[int]:
-        """The batches that are neither settled, leased nor earmarked, in order."""
+        """The batches that are not settled, leased, earmarked or withheld, in order."""
         while self._cursor < self.total and not self._is_free(self._cursor):
             self._cursor += 1
         return filter(self._is_free, range(max(within.start, self._cursor), within.stop))
@@ -100,7 +106,8 @@ class Ledger:
         return list(islice(chain(own, self.free(within), others), limit))
 
     def _is_free(self, batch: int) -> bool:
-        return not (batch in self._holders or batch in self._earmarks or self.is_settled(batch))
+        is_taken = batch in self._holders or batch in self._earmarks or batch in self._withheld
+        return not (is_taken or self.is_settled(batch))
 
     def _unmark(self, batch: int) -> None:
         if (session := self._earmarks.pop(batch, None)) is not None:

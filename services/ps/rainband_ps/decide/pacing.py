@@ -1,6 +1,6 @@
 """All that shard 0's decisions need to know about a mode."""
 
-from collections.abc import Set
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -32,8 +32,8 @@ class Barrier:
                 for batch in islice(ledger.free(step), 1):
                     ledger.earmark(session, batch)
 
-    def may_extend(self, evaluation_waits: bool) -> bool:
-        """Always, since the barrier will bring the worker to the evaluation."""
+    def may_extend(self, other_work_waits: bool) -> bool:
+        """Always, since the barrier will bring the worker to the other work."""
         return True
 
     def audience(self, session: int) -> int | None:
@@ -59,9 +59,9 @@ class FreeRunning:
         for batch in list(islice(ledger.free(batches), wanted)):
             ledger.earmark(session, batch)
 
-    def may_extend(self, evaluation_waits: bool) -> bool:
-        """A worker that always has its next lease would never come to ask for an evaluation."""
-        return not evaluation_waits
+    def may_extend(self, other_work_waits: bool) -> bool:
+        """A worker that always has its next lease would never come to ask for anything else."""
+        return not other_work_waits
 
     def audience(self, session: int) -> int | None:
         """Each worker holds a version of its own."""
@@ -90,17 +90,27 @@ class ExchangeSlots:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._holders: set[int] = set()
+        self._evicted: set[int] = set()
         self.returned = 0
         """A count, which tells those who wait when to ask again."""
 
-    def take(self, session: int, live: Set[int]) -> bool:
-        """A session that is no longer `live` has lost its slot."""
-        self._holders = {holder for holder in self._holders if holder in live}
-        if self._limit is None or len(self._holders) < self._limit:
+    def take(self, session: int, is_live: Callable[[int], bool]) -> bool:
+        """If none is free, a holder that is no longer live loses its own."""
+        if self._limit is None:
+            return True
+        if len(self._holders) >= self._limit:
+            self._evicted |= {holder for holder in self._holders if not is_live(holder)}
+            self._holders -= self._evicted
+        if len(self._holders) < self._limit:
             self._holders.add(session)
+            self._evicted.discard(session)
         return session in self._holders
 
-    def give_back(self, session: int) -> None:
+    def give_back(self, session: int) -> bool:
+        """False if it has lost its slot, and so the centre has moved further than it allows for."""
         if session in self._holders:
             self._holders.remove(session)
             self.returned += 1
+        was_evicted = session in self._evicted
+        self._evicted.discard(session)
+        return not was_evicted

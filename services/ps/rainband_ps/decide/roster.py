@@ -1,7 +1,9 @@
 """Which workers take part in a run: the seats that exist, and the sessions open on them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from dataclasses import dataclass
+
+from rainband_ps.decide.attendance import Attendance
 
 GATHER_SECONDS = 10.0
 """How long the first step waits for workers that have a seat and are still loading."""
@@ -19,6 +21,9 @@ class Roster:
     def __init__(self, min_workers: int, gather: bool) -> None:
         self.members: dict[int, Member] = {}
         """By session."""
+        self.attendance = Attendance()
+        self.has_spare = False
+        """The coordinator could seat one more worker."""
         self._min_workers = min_workers
         self._seats: Collection[int] = ()
         self._last_seat = 0
@@ -31,15 +36,30 @@ class Roster:
 
     def add(self, session: int, member: Member, now: float) -> None:
         self.members[session] = member
+        self.attendance.arrive(member.seat, now)
+        self.attendance.depart(member.seat, 0, now)
         if self._first_arrival is None:
             self._first_arrival = now
 
     def sessions_of(self, seat: int) -> list[int]:
         return [session for session, member in self.members.items() if member.seat == seat]
 
-    def reseat(self, seats: Collection[int], last_seat: int) -> list[int]:
+    def is_overdue(self, session: int, now: float) -> bool:
+        return self.attendance.is_overdue(self.members[session].seat, now)
+
+    def punctual(self, now: float) -> set[int]:
+        """The sessions that are not overdue."""
+        return {session for session in self.members if not self.is_overdue(session, now)}
+
+    def expects_another(self, besides: Set[int]) -> bool:
+        """Whether a worker that has no session, and none of these seats, may yet turn up."""
+        seated = {member.seat for member in self.members.values()}
+        return self.has_spare or bool(set(self._seats) - seated - besides)
+
+    def reseat(self, seats: Collection[int], last_seat: int, now: float) -> list[int]:
         """Takes the coordinator's list of seats, and returns the sessions that it fences off."""
         self._seats, self._last_seat = set(seats), last_seat
+        self.attendance.reseat(seats, last_seat, now)
         return [session for session, m in self.members.items() if not self.admits(m.seat)]
 
     def shortfall(self, now: float) -> str | None:

@@ -54,6 +54,12 @@ class Saver:
         if self._step < wanted <= step:
             self._save(step, now)
 
+    def save_now(self, step: int, now: float) -> None:
+        """Even if another is on its way to the coordinator."""
+        if self._step < step:
+            self._unconfirmed = None
+            self._save(step, now)
+
     def end(self, complete: bool, stopped: bool) -> None:
         commit = self._log.emit(commits.Save(weights_only=complete))
         self.pending[commit] = SavePoint(self._position(), True, complete, stopped)

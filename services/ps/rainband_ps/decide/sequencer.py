@@ -18,6 +18,7 @@ from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.referee import Referee
 from rainband_ps.decide.roster import Member, Roster
 from rainband_ps.decide.saver import Saver
 from rainband_ps.decide.tally import Tally
@@ -39,6 +40,7 @@ class Phase(enum.Enum):
     ENDED = enum.auto()
     """The generation's last checkpoint has been taken."""
     FAILED = enum.auto()
+    """Nothing counts any more. The coordinator will have it saved as it is."""
 
 
 _TRAINING = (Phase.TRAINING, Phase.MEASURING)
@@ -65,9 +67,10 @@ class Sequencer:
         self._plan = plan
         self._pacing = pacing
         self._ledger = Ledger(plan.total_batches, position.frontier, position.settled)
-        self._dispatcher = Dispatcher(plan, pacing, self._ledger)
         self.log = commits.Log()
         self.roster = Roster(plan.spec.min_workers, gather=position.frontier == 0)
+        self._dispatcher = Dispatcher(plan, pacing, self._ledger, self.roster.is_overdue)
+        self.referee = Referee(self._ledger, self.roster)
         self.tally = Tally(plan, position)
         self.saver = saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
         self._evaluations = Evaluations(plan, self.tally, self.log)
@@ -87,6 +90,8 @@ class Sequencer:
         """The session that is to have the last word."""
         self._asked_at: float | None = None
         self._told_done: set[int] = set()
+        self._is_told_to_stop = False
+        self._check_something_counted()
         if self._is_trained:
             self._end_training()
         else:  # an evaluation may have been under way when the checkpoint was taken
@@ -94,14 +99,14 @@ class Sequencer:
 
     # What the coordinator says.
 
-    def reseat(self, seats: Collection[int], last_seat: int) -> None:
-        for session in self.roster.reseat(seats, last_seat):
+    def reseat(self, seats: Collection[int], last_seat: int, now: float) -> None:
+        for session in self.roster.reseat(seats, last_seat, now):
             self.close(session)
         self.news += 1
 
     def pause(self) -> None:
         """Ends the generation at once, with a checkpoint."""
-        if self._phase in _LIVE:
+        if self._phase is not Phase.ENDED:
             self._end()
 
     def save(self, step: int, now: float) -> None:
@@ -109,12 +114,23 @@ class Sequencer:
         if self._phase in _LIVE:
             self.saver.save_if_older(step, self.tally.steps, now)
 
-    def stop(self, now: float) -> None:
-        """Ends training; the generation ends after the final evaluation."""
-        if self.is_training:
+    def stop(self, now: float, for_good: bool = False) -> None:
+        """Ends training; the generation ends after the final evaluation.
+
+        A stop that is `for_good` is not rolled back, so it saves first, and it awaits no newcomer.
+        """
+        was_training, is_news = self.is_training, for_good and not self._is_told_to_stop
+        self._is_told_to_stop |= for_good
+        if was_training:
             self._phase = Phase.STOPPING
             if self._accepted and not self._pacing.all_or_nothing:
                 self._close_round(now)  # on the replicas that are in
+        if self.failure:
+            if for_good:
+                self.pause()
+        elif self._phase in _CONCLUDING and (was_training or is_news):
+            if is_news and self.roster.members:
+                self.saver.save_now(self.tally.steps, now)
             self._conclude()
 
     # What workers say.
@@ -147,12 +163,20 @@ class Sequencer:
                     self.version += 1
                 self._conclude()
 
-    def push(self, session: int, push: Push, now: float) -> Verdict:
+    def can_judge(self, session: int, push: Push, now: float) -> bool:
+        """If not, the push should wait; ask again on `news`, or after a while."""
+        grants, seat = self._dispatcher.grants, self.roster.members[session].seat
+        if session not in grants or not self.is_training:
+            return True
+        return self.referee.can_judge(seat, push, now - grants[session].since, len(grants) < 2, now)
+
+    def push(self, session: int, push: Push, now: float, is_stale: bool = False) -> Verdict:
         batches = [result.batch for result in push.results]
         limit = self._pacing.max_staleness
+        is_stale |= limit is not None and self.version - push.version > limit
         if not (self.is_training and batches and self._ledger.may_settle(session, batches)):
             verdict = Verdict.LATE
-        elif limit is not None and self.version - push.version > limit:
+        elif is_stale or not self.referee.stands(self.roster.members[session].seat, push, now):
             verdict = Verdict.STALE
         else:
             verdict = Verdict.SKIPPED if push.diverged else Verdict.ACCEPTED
@@ -165,12 +189,10 @@ class Sequencer:
             self.release(session)
         return verdict
 
-    def score(self, session: int, scores: Sequence[Score]) -> None:
-        if self._phase is Phase.ENDED:  # a worker may yet be saving the position as it was then
-            return
-        for score in scores:
-            self._evaluations.score(session, score)
-        if scores:
+    def score(self, session: int, scores: Sequence[Score], now: float) -> None:
+        # Once it has ended, a worker may yet be saving the position as it was then.
+        if scores and self._phase in _LIVE:
+            self._evaluations.score(session, scores, self.roster.punctual(now), now)
             if self._evaluations.failure:
                 self._fail(self._evaluations.failure)
             if self._evaluations.is_out_of_patience:
@@ -184,6 +206,8 @@ class Sequencer:
 
     def other_work(self, session: int, now: float) -> Work | None:
         """For a session that holds nothing: part of an evaluation, or word that all is done."""
+        if self._phase is Phase.FAILED:
+            return None
         if self._phase in _CONCLUDING and self.speaker is not None:
             self._asked_at = self._asked_at or now
             if session == self.speaker or now < self._asked_at + _LAST_WORD_SECONDS:
@@ -194,6 +218,8 @@ class Sequencer:
             self._told_done.add(session)
             return Work(done=True, too_late=has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
+            if evaluation.bars(session, self.roster.members.keys(), now):
+                continue
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot, is_final=self._evaluations.is_final(snapshot))
         return None
@@ -203,17 +229,29 @@ class Sequencer:
         if not self.is_training or self._evaluations.holds_training:
             return None
         self.tally.start(now)
-        return self._dispatcher.lease(session, self._round, now, ready=ready)
+        seat, referee = self.roster.members[session].seat, self.referee
+        if batches := referee.case(seat, now):
+            return self._dispatcher.lease_these(session, batches, now)
+        if referee.is_sidelined(seat):
+            return None
+        doubted = referee.doubted(seat)
+        return self._dispatcher.lease(session, self._round, now, ready=ready, shun=doubted)
 
     def more(self, session: int, now: float) -> Work:
         """A further lease, for a replica whose batches so far can still count."""
         if not (self.is_training and self._ledger.held(session)) or self.roster.shortfall(now):
             return Work()
         ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
-        if not self._pacing.rounds.may_extend(any(ledger.has_free() for ledger in ledgers)):
+        has_case = bool(self.referee.case(self.roster.members[session].seat, now))
+        if not self._pacing.rounds.may_extend(has_case or any(map(Ledger.has_free, ledgers))):
             return Work()
         self._dispatcher.clock(session, now)
         return self._dispatcher.lease(session, self._round, now, again=True) or Work()
+
+    def in_hand(self, session: int) -> int:
+        """How many batches it has been given, and has yet to hand in."""
+        grant = self._dispatcher.grants.get(session)
+        return grant.count if grant else 0
 
     def patience(self, session: int) -> float:
         return self._dispatcher.patience(session)
@@ -239,7 +277,15 @@ class Sequencer:
     @property
     def is_complete(self) -> bool:
         """Nothing is left to train or to evaluate."""
-        return self._is_trained and not self._evaluations.open and self.speaker is None
+        is_open = self._evaluations.open or self.speaker is not None
+        return self._is_trained and not (is_open or self.failure)
+
+    def overdue(self, now: float) -> list[int]:
+        """The seats that are. A loop may take as long as it likes to return, until it is stopped."""
+        members = self.roster.members
+        excused = set() if self._is_told_to_stop else self._told_done & members.keys()
+        seats = {members[session].seat for session in excused}
+        return [seat for seat in self.roster.attendance.overdue(now) if seat not in seats]
 
     def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
@@ -248,7 +294,7 @@ class Sequencer:
 
     def reason(self, now: float) -> str:
         """What the run is waiting for, if anything."""
-        if self._phase is Phase.ENDED:
+        if self._phase not in _LIVE:
             return "saving the checkpoint"
         if self.is_training and (shortfall := self.roster.shortfall(now)):
             return shortfall
@@ -260,7 +306,7 @@ class Sequencer:
                 name = self.roster.members[session].name
                 return f"{name} has been busy with {kind} {held[0]} for {now - grant.since:.0f} s"
         if self.is_training:
-            return ""
+            return self.referee.reason(now)
         if self.is_evaluating:
             return "evaluating"
         return "waiting for the training loops to return"
@@ -278,6 +324,8 @@ class Sequencer:
             self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
             self._compare_rates(push.results[0])
             self._accepted += push.results
+            if not self._pacing.all_or_nothing:
+                self._skips_in_a_row = 0
             if self._blueprint.winds_up and self._blueprint.has_last_word:
                 self.speaker = session
             self._groups_json = push.groups_json
@@ -286,7 +334,7 @@ class Sequencer:
         else:
             self._spoiled += len(batches)
             self._count_skip(self._plan.step_of(min(batches)))
-        if self._pacing.rounds.is_update_due(self._ledger, self._round):
+        if self._pacing.rounds.is_update_due(self._ledger, self._round) and not self.failure:
             if self._accepted and self._pacing.measures_norm:
                 self._phase = Phase.MEASURING
                 self.log.emit(commits.Measure())
@@ -313,6 +361,10 @@ class Sequencer:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             self._diverge(f"{MAX_SKIPS_IN_A_ROW} results in a row, up to step {step},")
 
+    def _check_something_counted(self) -> None:
+        if self._ledger.is_done and not self.tally.position.samples:
+            self._diverge(f"every result, up to step {self.tally.steps - 1},")
+
     def _diverge(self, which: str) -> None:
         self._fail(
             f"training diverged: {which} held NaN or infinity; "
@@ -332,8 +384,7 @@ class Sequencer:
         self._accepted, self._spoiled = [], 0
         self._round = self._pacing.rounds.next_round(self._plan, self._ledger)
         self.news += 1
-        if self._ledger.is_done and not self.tally.position.samples:
-            self._diverge(f"every result, up to step {self.tally.steps - 1},")
+        self._check_something_counted()
         if self._is_trained:
             self._end_training()
         elif self.is_training:
@@ -354,7 +405,8 @@ class Sequencer:
         self.news += 1
         present = self.roster.members.keys()
         # A run that is being stopped does not wait for a worker to turn up.
-        evaluated = not self.is_evaluating or not (self._is_trained or present)
+        may_wait = self._is_trained and not self._is_told_to_stop
+        evaluated = not self.is_evaluating or not (may_wait or present)
         wound_up = not (self._blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )

@@ -20,7 +20,7 @@ class Tally:
 
     def __init__(self, plan: Plan, position: RunPosition) -> None:
         self._plan = plan
-        self.position = replace(position, reverted=False)
+        self.position = replace(position, reverted=False, is_scored=False)
         self._count = position.frontier + len(position.settled)
         self.steps = plan.step_of(self._count)
         self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)

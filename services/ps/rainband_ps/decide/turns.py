@@ -29,6 +29,7 @@ class Push:
     groups_json: str = ""
     keep_leases: bool = False
     compute_seconds: float = 0.0
+    norm: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

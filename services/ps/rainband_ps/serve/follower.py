@@ -6,6 +6,7 @@ from queue import SimpleQueue
 
 import grpc
 
+from rainband.errors import StateError
 from rainband.job.position import RunPosition
 from rainband.rpc.channels import error_of, open_channel
 from rainband.v1 import node_pb2
@@ -50,8 +51,10 @@ class FollowerHost(ShardHost):
                     return  # the generation is over, as the coordinator is about to tell us
                 except grpc.RpcError as failure:
                     # The log is sent once, so a link that breaks later means a rollback.
-                    if self.shard.commit or time.monotonic() > deadline:
-                        raise error_of(failure, f"the server at {self._leader}") from None
+                    error = error_of(failure, f"the server at {self._leader}")
+                    has_broken = self.shard.commit or isinstance(error, StateError)
+                    if has_broken or time.monotonic() > deadline:
+                        raise error from None
                     time.sleep(0.1)
 
     def _read_log(self) -> None:

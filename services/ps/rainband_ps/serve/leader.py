@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from queue import SimpleQueue
 
-from rainband.errors import SpecError
+from rainband.errors import SpecError, StateError
 from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.rpc.decode import encode_point
 from rainband.v1 import node_pb2
@@ -32,7 +33,7 @@ class LeaderHost(ShardHost):
     def turn(self, caller: Caller, message: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
         turn, session, arrived = messages.decode_turn(message), caller.session, time.monotonic()
         with self.lock:
-            self.check(caller)
+            self.wait(caller, lambda: self._leader.may_hand_in(session, turn, time.monotonic()))
             name, version = self._leader.name_of(session), self._leader.sequencer.version
             if turn.push and not turn.push.diverged:
                 if not turn.last_word:
@@ -53,14 +54,16 @@ class LeaderHost(ShardHost):
         super().leave(caller)
         if caller.session:
             with self.lock:
-                self._leader.sequencer.close(caller.session)
+                self._leader.close(caller.session, time.monotonic())
                 self._flush()
 
     def log_for(self, shard: int) -> Iterator[pb.FollowResponse]:
         """Every commit from the first on. It can be read only once."""
         with self.lock:
-            if shard not in self._logs or shard in self._following:
+            if shard not in self._logs:
                 raise SpecError(f"shard {shard} cannot follow this generation")
+            if shard in self._following:
+                raise StateError(f"shard {shard}'s link to this generation has broken")
             self._following.add(shard)
         return iter(self._logs[shard].get, None)
 
@@ -73,7 +76,7 @@ class LeaderHost(ShardHost):
             self._flush()
 
     def reassign(self, assignment: node_pb2.ShardAssignment) -> None:
-        with self.lock:
+        with self.lock, self.failing("taking the coordinator's word"):
             super().reassign(assignment)
             if self.ready.is_set():
                 self._obey()
@@ -90,7 +93,8 @@ class LeaderHost(ShardHost):
         # Reports are heartbeats too, so they do not wait for a long update to finish.
         elif self.lock.acquire(timeout=POLL_SECONDS):
             try:
-                self._describe(report, first)
+                with self.failing("reporting"):
+                    self._describe(report, first)
             finally:
                 self.lock.release()
         return report
@@ -99,7 +103,8 @@ class LeaderHost(ShardHost):
         position = self._leader.sequencer.position()
         report.progress.CopyFrom(messages.encode_progress(self.plan, position))
         report.points.extend(map(encode_point, self._leader.take_points(again=first)))
-        report.reason = self._leader.reason(time.monotonic())
+        report.reason = self._leader.reason(now := time.monotonic())
+        report.concerns.CopyFrom(node_pb2.Concerns(**asdict(self._leader.concerns(now))))
 
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
         position = messages.decode_position(hello.position_json)
@@ -136,8 +141,6 @@ class LeaderHost(ShardHost):
                         log.put(message)
                 for commit in decided:
                     self._carry_out(commit)
-        if leader.sequencer.failure:
-            self.fail(leader.sequencer.failure, fatal=True)
         if leader.news != self._news:
             self._news = leader.news
             self.lock.notify_all()

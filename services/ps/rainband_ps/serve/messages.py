@@ -52,6 +52,8 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
         stop=assignment.halt == node_pb2.HALT_STOP,
         saved_file=assignment.saved_file,
         last_old_seat=assignment.last_old_seat,
+        has_spare=assignment.has_spare,
+        fragile_step=assignment.fragile_step,
     )
 
 
@@ -95,6 +97,7 @@ def _decode_push(push: pb.Push) -> Push:
         push.groups_json,
         push.keep_leases,
         push.compute_seconds,
+        push.norm,
     )
 
 
@@ -158,6 +161,7 @@ def encode_progress(plan: Plan, position: RunPosition) -> run_pb2.Progress:
         seconds=position.seconds,
         loss=position.loss,
         eval=position.eval,
+        eval_step=position.eval_step if position.eval and not position.is_scored else None,
         best_step=position.best_step if position.reverted else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )

@@ -3,15 +3,19 @@
 import gc
 import threading
 
+import structlog
+
 from rainband.errors import NotFoundError, StateError
 from rainband.spec import RunSpec
-from rainband.v1 import node_pb2
+from rainband.v1 import node_pb2, run_pb2
 from rainband.v1.shard_pb2 import Hello
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import ServerContext, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.serve.summing_leader import SummingLeaderHost
+
+log = structlog.get_logger()
 
 _ASSIGNMENT_SECONDS = 2.0
 """A caller may hear of a placement a little before we do."""
@@ -23,21 +27,28 @@ class Registry:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
         self._hosts: dict[str, ShardHost] = {}
+        self._refusals: list[node_pb2.ShardReport] = []
+        """Of the shards that could not even be set up."""
         self._changed = threading.Condition()
 
     def obey(self, response: node_pb2.AttachResponse) -> None:
-        hosts = {}
+        hosts, refusals = {}, []
         for assignment in response.shards:
             host = self._hosts.get(assignment.run_id)
             if host and host.generation == assignment.placement.generation:
                 host.reassign(assignment)
             else:
-                host = _kind_of_host(assignment)(assignment, self._context)
+                try:
+                    host = _kind_of_host(assignment)(assignment, self._context)
+                except Exception as error:  # it must not cost the other runs their shards
+                    log.exception("cannot hold a shard", run=assignment.run_id)
+                    refusals.append(_refusal(assignment, error))
+                    continue
                 host.start()
             hosts[assignment.run_id] = host
         with self._changed:
             dropped = [host for run, host in self._hosts.items() if hosts.get(run) is not host]
-            self._hosts = hosts
+            self._hosts, self._refusals = hosts, refusals
             self._changed.notify_all()
         for host in dropped:
             host.close()
@@ -47,7 +58,8 @@ class Registry:
             sweep.start()
 
     def report(self, first: bool) -> node_pb2.AttachRequest:
-        return node_pb2.AttachRequest(shards=[host.report(first) for host in self._hosts.values()])
+        reports = [host.report(first) for host in self._hosts.values()]
+        return node_pb2.AttachRequest(shards=reports + self._refusals)
 
     def meters(self) -> dict[str, Meter]:
         return {run: host.meter for run, host in self._hosts.items()}
@@ -68,6 +80,14 @@ class Registry:
         if host.generation != hello.generation:
             raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
         return host
+
+
+def _refusal(assignment: node_pb2.ShardAssignment, error: Exception) -> node_pb2.ShardReport:
+    return node_pb2.ShardReport(
+        run_id=assignment.run_id,
+        generation=assignment.placement.generation,
+        failure=run_pb2.Failure(message=f"setting up a shard: {error}"),
+    )
 
 
 def _kind_of_host(assignment: node_pb2.ShardAssignment) -> type[ShardHost]:

@@ -57,6 +57,11 @@ class ShardServicer:
             context.abort(*status_of(SpecError("the message is not a TrainRequest")))
         except RainbandError as error:
             context.abort(*status_of(error))
+        except (MemoryError, RuntimeError, OSError) as error:
+            # The worker would only come back, and send the same again.
+            if host is not None and _is_out_of_memory(error):
+                host.fail("serving a worker: out of memory", fatal=False)
+            raise
         finally:
             if doorbell is not None:
                 doorbell.hang_up()
@@ -132,6 +137,11 @@ def _converse(
             case _:
                 yield from _counted(meter, _frames(*_answer(host, caller, request)))
     return None
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's allocator raises a plain RuntimeError, in the same words as the system."""
+    return isinstance(error, MemoryError) or "allocate memory" in str(error)
 
 
 def _counted(meter: Meter, frames: Iterator[bytes]) -> Iterator[bytes]:

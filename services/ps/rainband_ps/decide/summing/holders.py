@@ -50,6 +50,9 @@ class Holders:
         """Those whose state is the run's, or can be brought up to it."""
         return [holder for holder in self.by_seat.values() if self._log.reaches(holder.step)]
 
+    def current_seats(self) -> list[int]:
+        return [seat for seat, holder in self.by_seat.items() if self._log.reaches(holder.step)]
+
     def hear(self, seat: int, step: int | None, now: float) -> Holder:
         holder = self.by_seat.setdefault(seat, Holder())
         holder.step, holder.loading = None if holder.has_drifted else step, None
@@ -60,12 +63,13 @@ class Holders:
         return holder
 
     def compare(self, holder: Holder, fingerprint: Sequence[float]) -> None:
-        """The first fingerprint of each step sets the standard."""
-        if holder.step is not None:
+        """The first fingerprint of each step that is finite sets the standard."""
+        is_finite = all(map(math.isfinite, fingerprint))
+        if holder.step is not None and (is_finite or holder.step in self._fingerprints):
             first = self._fingerprints.setdefault(holder.step, fingerprint)
             if len(self._fingerprints) > _FINGERPRINTS:
                 del self._fingerprints[min(self._fingerprints)]
-            alike = len(first) == len(fingerprint)
+            alike = is_finite and len(first) == len(fingerprint)
             if not alike or math.dist(first, fingerprint) > DRIFT * math.hypot(*first):
                 holder.step, holder.has_drifted = None, True
 

@@ -10,7 +10,7 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband_ps.decide import commits
-from rainband_ps.decide.leader import Instructions, Leader
+from rainband_ps.decide.leader import Concerns, Instructions, Leader
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.summing.holders import Holder, Holders
 from rainband_ps.decide.summing.muster import Muster
@@ -66,6 +66,8 @@ class SummingLeader(Leader):
     def obey(self, instructions: Instructions, now: float) -> None:
         self._is_pausing, self._saved_file = instructions.pause, instructions.saved_file
         self._holders.reseat(instructions.seats, instructions.last_seat)
+        if fragile := instructions.fragile_step:
+            self._saver.urgent_steps |= {fragile - 1, fragile}
         super().obey(replace(instructions, pause=False), now)
 
     def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
@@ -102,14 +104,16 @@ class SummingLeader(Leader):
     def ending(self, now: float) -> Ending | None:
         """To be asked a few times a second. Not None once the generation has no more to give."""
         saver, sequencer = self._saver, self.sequencer
-        saver.give_up_unless_in(sequencer.roster.members)
+        saver.give_up_unless_in(sequencer.roster.punctual(now))
         is_saved, nobody = saver.newest == sequencer.position(), not self._holders.current()
         if self._is_pausing and (is_saved or nobody):
             sequencer.pause()
         complete, stopped = saver.ending or (False, False)
         if saver.ending and is_saved:
             return Ending(complete, stopped)
-        if saver.under_way or not (saver.ending or self._is_pausing):
+        attendance = sequencer.roster.attendance
+        is_one_busy = any(attendance.is_busy(seat, now) for seat in self._holders.current_seats())
+        if saver.under_way or is_one_busy or not (saver.ending or self._is_pausing):
             self._unsaved_since = None
         else:
             self._unsaved_since = self._unsaved_since or now
@@ -128,6 +132,12 @@ class SummingLeader(Leader):
         if self._holders.by_seat and not self._holders.current():
             return "loading the checkpoint onto the workers"
         return super().reason(now)
+
+    def concerns(self, now: float) -> Concerns:
+        concerns, holders = super().concerns(now), self._holders
+        is_awaited = any(holder.is_joining for holder in holders.by_seat.values())
+        are_all_late = set(holders.current_seats()) <= set(concerns.overdue)
+        return replace(concerns, is_stranded=is_awaited and are_all_late)
 
     def _work(self, session: int, now: float) -> Work | None:
         holder = self._holder(session)
@@ -156,7 +166,7 @@ class SummingLeader(Leader):
         if in_step and sequencer.is_training and not sequencer.is_evaluating:
             return sequencer.lease(session, now, self._ready())
         # A stopped run needs only its weights, which the middle of a step leaves as they are.
-        may_save = not in_step or (is_over and not self._is_pausing)
+        may_save = not in_step or (is_over and not self._is_pausing) or bool(sequencer.failure)
         if self._is_pausing and may_save:
             sequencer.pause()
         if is_over or holder.leaving or saver.ending:
@@ -166,6 +176,9 @@ class SummingLeader(Leader):
             if holder.leaving:
                 return Work(done=True, too_late=True)
             return None if saver.ending else sequencer.other_work(session, now)
+        if may_save and self._must_save_first:
+            order = self._order_save(session, now)
+            return Work(save=order) if order else None
         if sequencer.is_evaluating:
             work = sequencer.other_work(session, now)
         elif sequencer.roster.shortfall(now) or self._waits_for_joiner(now):
@@ -175,6 +188,14 @@ class SummingLeader(Leader):
         if saver.is_wanted and may_save and (order := self._order_save(session, now)):
             return replace(work or Work(), save=order)
         return work
+
+    @property
+    def _must_save_first(self) -> bool:
+        sequencer, saver = self.sequencer, self._saver
+        if self._log.next not in saver.urgent_steps:
+            return False
+        is_whole = sequencer.is_training or sequencer.speaker is None
+        return is_whole and saver.newest.frontier < sequencer.position().frontier
 
     def _holds_result(self, holder: Holder) -> bool:
         """What is evaluated must be what is saved, to the bit."""
@@ -201,11 +222,18 @@ class SummingLeader(Leader):
         return None
 
     def _order_save(self, session: int, now: float) -> SaveOrder | None:
-        if self._saver.under_way:
+        if self._saver.under_way or self._is_suspect(session, now):
             return None
         position = self.sequencer.position()
         number = self._saver.order(session, position, self._log.next, now)
         return SaveOrder(number, position, self.sequencer.is_complete, self._points_to_save())
+
+    def _is_suspect(self, session: int, now: float) -> bool:
+        """Its results have been contradicted, and another could save the same state."""
+        roster, marks = self.sequencer.roster, self.sequencer.referee.marks
+        able = {roster.members[each].seat for each in roster.punctual(now)}
+        best = min(marks[seat] for seat in able.intersection(self._holders.current_seats()))
+        return self.sequencer.is_training and marks[roster.members[session].seat] > best + 0.5
 
     def _seal(self) -> None:
         sequencer, masks, self._masks = self.sequencer, self._masks, set()

@@ -17,6 +17,8 @@ class WorkerSaver(Saver):
     def begin(self, newest: RunPosition) -> None:
         self.newest = newest
         """Of the newest checkpoint that the coordinator has."""
+        self.urgent_steps: set[int] = set()
+        """Nothing goes on from any of these until it has been saved."""
         self._ordered: dict[int, RunPosition] = {}
         self._count = 0
 
@@ -39,6 +41,9 @@ class WorkerSaver(Saver):
     def give_up_unless_in(self, sessions: Container[int]) -> None:
         if self._unconfirmed and self._taker not in sessions:
             self._unconfirmed, self.is_wanted = None, True
+
+    def save_now(self, step: int, now: float) -> None:
+        self.urgent_steps.add(step)
 
     def end(self, complete: bool, stopped: bool) -> None:
         self.ending = complete, stopped

@@ -1,0 +1,55 @@
+"""How long each seat has been away from shard 0, and whether that is longer than its work takes."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+OVERDUE_SECONDS = 15.0
+_OVERDUE_FACTOR = 3
+
+
+@dataclass
+class _Seat:
+    away_since: float | None
+    batches: int = 0
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    """Seconds a batch, in its latest absences."""
+
+
+class Attendance:
+    """A seat is present only while it waits for an answer."""
+
+    def __init__(self) -> None:
+        self._seats: dict[int, _Seat] = {}
+
+    def reseat(self, seats: Collection[int], last_seat: int, now: float) -> None:
+        kept = {number: seat for number, seat in self._seats.items() if number > last_seat}
+        self._seats = kept | {number: self._seats.get(number) or _Seat(now) for number in seats}
+
+    def arrive(self, number: int, now: float) -> None:
+        seat = self._seats.setdefault(number, _Seat(None))
+        if seat.away_since is not None and seat.batches:
+            seat.paces.append((now - seat.away_since) / seat.batches)
+        seat.away_since = None
+
+    def depart(self, number: int, batches: int, now: float) -> None:
+        """Going away again, as when a session ends, does not excuse the time so far."""
+        seat = self._seats.setdefault(number, _Seat(None))
+        if seat.away_since is None:
+            seat.away_since, seat.batches = now, batches
+
+    def is_busy(self, number: int, now: float) -> bool:
+        """Away, and expected back."""
+        seat = self._seats.get(number)
+        return bool(seat and seat.away_since is not None) and not self.is_overdue(number, now)
+
+    def is_overdue(self, number: int, now: float) -> bool:
+        seat = self._seats.get(number)
+        if seat is None or seat.away_since is None or now - seat.away_since <= OVERDUE_SECONDS:
+            return False
+        paces = seat.paces or [pace for each in self._seats.values() for pace in each.paces]
+        expected = max(paces, default=0) * max(seat.batches, 1)
+        return now - seat.away_since > _OVERDUE_FACTOR * expected
+
+    def overdue(self, now: float) -> list[int]:
+        return [number for number in self._seats if self.is_overdue(number, now)]
