@@ -186,8 +186,13 @@ class Trial:
         return wait_for(arrived)
 
     def outcome(self, timeout=60):
+        """A run hangs if it gets no further for `timeout` seconds."""
         self.open_gate()
-        self._watcher.join(timeout)
+        furthest, info = -1, self.run.info()
+        while self._watcher.is_alive() and info.steps > furthest:
+            furthest = info.steps
+            self._watcher.join(timeout)
+            info = self.run.info()
         info = self.run.info()
         assert not info.is_active, f"the run hangs at step {info.steps}: {info.reason}"
         return info
