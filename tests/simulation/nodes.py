@@ -4,6 +4,7 @@ A shard's weights are the list of its updates. A push says which batches went in
 updates the weights behind it had had, which is all that the promises are about.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
@@ -21,6 +22,7 @@ class Contribution:
     batches: tuple[int, ...]
     based_on: tuple[int, ...]
     """For each shard, the length of its history when the worker pulled from it."""
+    norm: float
 
 
 class Shard:
@@ -52,7 +54,6 @@ class Shard:
             self.log += decided
             for commit in decided:
                 self.apply(commit, self)
-        assert not self.leader.sequencer.failure
 
     def apply(self, commit, first):
         """`first` is shard 0."""
@@ -111,6 +112,8 @@ class Server:
                 for commit in first.log[shard.commit : shard.commit + world.random.randint(1, 4)]:
                     shard.apply(commit, first)
                 first.flush()
+            if shard.leader:
+                world.report_concerns(shard)
             if shard.uploads and world.upload(shard, *shard.uploads[0]):
                 shard.uploads.popleft()
 
@@ -130,6 +133,7 @@ class Worker:
         self.frozen_until = 0.0
         self.first = self.session = None
         self.is_exchanging = self.leaves_its_loop = False
+        self.sickness = None
         self.life = self._live()
 
     def obey(self, response):
@@ -138,13 +142,16 @@ class Worker:
     def hang_up(self):
         """What the kernel does for a dead process, and what a broken link does to a live one."""
         if self.session:
-            self.first.leader.sequencer.close(self.session)
+            self.first.leader.close(self.session, self.world.now)
             self.first.flush()
             self.session, self.is_exchanging = None, False
 
     def _live(self):
         while True:
             yield
+            if self.assignment and self.assignment.held:
+                self.world.report_data(self.assignment.seat)
+                continue
             if self.assignment and self.assignment.founder:
                 self.world.found()
             if self.assignment and self.assignment.HasField("placement"):
@@ -156,11 +163,12 @@ class Worker:
     def _take_part(self, seat, placement):
         self.seat, self.placement, self.first = seat, placement, None
         self.first = yield from self._reach(0)
-        self.session = self.first.leader.sequencer.open(seat, self.name, self.world.now)
+        self.session = self.first.leader.open(seat, self.name, None, self.world.now)
         self.first.flush()
         self.sequences = count(1)
         work = yield from self._ask(Turn(Want.WORK))
         while not work.done:
+            yield from self._take_time(work)
             if work.snapshot is not None:
                 work = yield from self._evaluate(work)
             elif self.leaves_its_loop:
@@ -172,13 +180,25 @@ class Worker:
         while True:
             yield from self._reach(0)
 
+    def _take_time(self, work):
+        until = self.world.now + self.world.seconds_a_batch * len(work.batches)
+        while self.world.now < until:
+            yield from self._reach(0)
+
+    def _hang_if_sick(self):
+        while self.sickness == "hangs":
+            yield from self._reach(0)
+
     def _evaluate(self, work):
         scores = []
+        yield from self._hang_if_sick()
         if self.world.ending == "early_stopping" and self.world.happens("slow_evaluation", 0.3):
             for _ in range(self.world.random.randrange(60)):
                 yield from self._reach(0)
         if (weights := self.first.snapshots.get(work.snapshot)) is not None:
             scores = [Score(work.snapshot, b, self.world.score(weights, b)) for b in work.batches]
+            for score in scores if self.sickness == "nan" else ():
+                score.values.update(id=(math.nan, 1), loss=(math.nan, 1))
         return (yield from self._ask(Turn(Want.WORK, scores=scores)))
 
     def _train(self, work):
@@ -193,7 +213,7 @@ class Worker:
         """Reads the centre and then pushes; over a network, with its next lease already begun."""
         overlaps = self.world.random.random() < 0.5
         ahead = yield from self._ask(Turn(Want.EXCHANGE, lease_ahead=overlaps))
-        keeps = bool(ahead and ahead.batches and self.world.poisoned.isdisjoint(work.batches))
+        keeps = bool(ahead and ahead.batches and not self._diverges(work.batches))
         push = yield from self._stage(work.batches, keeps)
         if not keeps:
             return (yield from self._ask(Turn(Want.WORK, push)))
@@ -205,13 +225,18 @@ class Worker:
         return ahead
 
     def _stage(self, batches, keep_leases=False):
-        sequence = next(self.sequences)
+        yield from self._hang_if_sick()
+        sequence, norm = next(self.sequences), 1e6 if self.sickness == "wild" else 1.0
+        contribution = Contribution(tuple(batches), self.based_on, norm)
         for index in reversed(range(len(self.placement.addresses))):
             shard = yield from self._reach(index)
-            shard.staged[self.session] = sequence, Contribution(tuple(batches), self.based_on)
+            shard.staged[self.session] = sequence, contribution
         results = [BatchResult(batch) for batch in batches]
-        diverged = not self.world.poisoned.isdisjoint(batches)
-        return Push(sequence, results, self.version, diverged, keep_leases=keep_leases)
+        diverged = self._diverges(batches)
+        return Push(sequence, results, self.version, diverged, keep_leases=keep_leases, norm=norm)
+
+    def _diverges(self, batches):
+        return self.sickness == "nan" or not self.world.poisoned.isdisjoint(batches)
 
     def _ask(self, turn):
         """A turn with a pull."""
@@ -222,6 +247,8 @@ class Worker:
     def _turn(self, turn):
         world = self.world
         leader = (yield from self._reach(0)).leader
+        while not leader.may_hand_in(self.session, turn, world.now):
+            yield from self._reach(0)
         verdict = leader.hand_in(self.session, turn, world.now)
         self.first.flush()
         if (turn.push or turn.scores) and world.happens("retry", 0.1):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import asdict
 from functools import cache
 
 from rainband.job.blueprint import Blueprint
@@ -9,7 +10,7 @@ from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
-from rainband.v1 import run_pb2
+from rainband.v1 import node_pb2, run_pb2
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import (
     Checkpoint,
@@ -19,8 +20,10 @@ from rainband_coordinator.decide.records import (
     Progress,
     Run,
     State,
+    View,
 )
 from rainband_coordinator.operate.assignments import assignments
+from rainband_coordinator.serve.messages import decode_concerns
 from rainband_ps.modes import make_rule
 from rainband_ps.serve.messages import encode_progress
 from rainband_ps.state.centre import Centre
@@ -64,6 +67,7 @@ class World:
 
     worker_kind, server_kind = Worker, Server
     faults, fault_ticks, stop_ticks = FAULTS, 120, (5, 50)
+    seconds_a_batch, most_ticks = 0.0, 3_000
 
     def __init__(self, seed, mode, ending=None):
         self.random = random.Random(seed)
@@ -79,7 +83,7 @@ class World:
         self.fired = Counter()
         self.checkpoints = {"origin": ((), None, RunPosition())}
         """The weights, the best weights so far, and the position."""
-        self.parts = {}
+        self.parts, self.notices = {}, []
         self.run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
         self.coordinator_down_until = 0.0
         self.nodes, self.attached = {}, {}
@@ -96,7 +100,7 @@ class World:
         """Returns the final checkpoint's history and position."""
         fault_ticks = Counter(self.random.randrange(self.fault_ticks) for _ in range(faults))
         stop_from = self.random.randrange(*self.stop_ticks) if self.ending == "stop" else None
-        for tick in range(3_000):
+        for tick in range(self.most_ticks):
             self.now += TICK_SECONDS
             for _ in range(fault_ticks[tick]):
                 self._inject(self.random.choice(self.faults))
@@ -147,6 +151,19 @@ class World:
     @property
     def coordinator_is_up(self):
         return self.coordinator_down_until <= self.now
+
+    def report_data(self, seat):
+        if self.cluster:
+            self.life.dirty |= self.life.census.hear(seat, View(samples=(1, 1)))
+
+    def report_concerns(self, first):
+        concerns = first.leader.concerns(self.now)
+        assert not concerns.dead_end
+        if self.cluster and self.life.is_current(first.generation):
+            self.life.concerns = decode_concerns(node_pb2.Concerns(**asdict(concerns)))
+            position = first.leader.sequencer.position()
+            steps = first.leader.sequencer.tally.steps
+            self.run.progress = Progress(steps=steps, frontier=position.frontier)
 
     def found(self):
         if self.coordinator_is_up and self.cluster and self.run.origin is None:
@@ -221,6 +238,7 @@ class World:
         cluster.reconcile(self.now)
         self.silent_waits += not self.run.shards and not self.run.reason and not life.dirty
         if life.dirty:
+            self.notices += [event.text for event in life.events if event.kind == "notice"]
             life.dirty, life.events = False, []
             self.assignments = assignments(
                 cluster, lambda run: run.origin and run_pb2.Blueprint(train_samples=1)

@@ -33,7 +33,7 @@ class Run:
     def finish(self, snapshot, loss):
         if evaluation := self.evaluations.open.get(snapshot):
             evaluation.ledger.lease(SESSION, [0])
-        self.evaluations.score(SESSION, Score(snapshot, 0, {"loss": (loss, 1)}))
+        self.evaluations.score(SESSION, [Score(snapshot, 0, {"loss": (loss, 1)})], {SESSION}, 0.0)
 
     def reported(self):
         return [(point.step, point.values["loss"]) for point in self.tally.evaluations]

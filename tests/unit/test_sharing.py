@@ -76,7 +76,7 @@ def test_as_runs_come_and_go_each_gets_its_share_of_workers_that_suit_it(cpus, g
         assert len(seated) == len(set(seated))
         for run in runs:
             assert len(run.seats) >= shares[run.id]
-            assert all(suits(nodes[seat.node], run.spec) for seat in run.seats.values())
+            assert all(suits(nodes[seat.node], run) for seat in run.seats.values())
             assert bool(run.reason) == (len(run.seats) < run.spec.min_workers)
 
 

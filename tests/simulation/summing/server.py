@@ -52,6 +52,7 @@ class First(Follower):
         if self.has_begun():
             ending = self.leader.ending(self.world.now)
             self.flush()
+            self.world.report_concerns(self)
             self.world.report(self, ending)
 
     def arrive(self, seat, name, position, steps):
@@ -76,7 +77,7 @@ class First(Follower):
         return session
 
     def close(self, session):
-        self.leader.sequencer.close(session)
+        self.leader.close(session, self.world.now)
         self.flush()
 
     def hand_in(self, session, turn, gradient):
@@ -97,7 +98,6 @@ class First(Follower):
         for commit in self.leader.drain(self.world.now):
             self.log.append(commit)
             self.apply(commit)
-        assert not self.leader.sequencer.failure
 
     def apply(self, commit):
         super().apply(commit)

@@ -40,8 +40,10 @@ class Trainer:
 
     def train(self):
         """Ends only by raising `Dismissed`."""
-        while not self.assignment.HasField("blueprint"):
-            if self.assignment.founder:
+        while self.assignment.held or not self.assignment.HasField("blueprint"):
+            if self.assignment.held:
+                self.world.report_data(self.assignment.seat)
+            elif self.assignment.founder:
                 self.world.found()
             yield from self._wait()
         yield from self._steps_loop() if self.world.loop_steps else self._built_in_loop()
@@ -117,6 +119,10 @@ class Trainer:
         if not results:
             self._began = world.now
         yield from self._sleep(self.worker.batch_seconds)
+        while self.worker.sickness == "hangs":
+            yield
+            if self.is_withdrawn:  # its agent kills it
+                raise Dismissed
         results.append(batch)
         with self._surviving():
             if not self._batches or self._must_say_leaving:
@@ -124,7 +130,8 @@ class Trainer:
                 push = Push(
                     0,
                     [BatchResult(batch) for batch in results],
-                    diverged=not world.poisoned.isdisjoint(results),
+                    diverged=self.worker.sickness == "nan"
+                    or not world.poisoned.isdisjoint(results),
                     compute_seconds=max(world.now - self._began, 0.1 * len(results)),
                 )
                 yield from self._turn(push, Gradient(tuple(results), self.state.weights, self.name))

@@ -11,7 +11,7 @@ class Worker:
         self.world, self.name = world, name
         self.frozen_until = 0.0
         self.batch_seconds = world.batch_seconds()
-        self.is_leaving = False
+        self.is_leaving, self.sickness = False, None
         self.assignment = self.trainer = None
         self.ended_seat = 0
         self.life = self._live()

@@ -18,9 +18,9 @@ from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
-from rainband_ps.decide.referee import Referee
-from rainband_ps.decide.roster import Member, Roster
 from rainband_ps.decide.saver import Saver
+from rainband_ps.decide.seats.referee import Referee
+from rainband_ps.decide.seats.roster import Member, Roster
 from rainband_ps.decide.tally import Tally
 from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 
@@ -90,7 +90,7 @@ class Sequencer:
         """The session that is to have the last word."""
         self._asked_at: float | None = None
         self._told_done: set[int] = set()
-        self._is_told_to_stop = False
+        self._is_told_to_stop = self._is_push_waiting = False
         self._check_something_counted()
         if self._is_trained:
             self._end_training()
@@ -168,7 +168,11 @@ class Sequencer:
         grants, seat = self._dispatcher.grants, self.roster.members[session].seat
         if session not in grants or not self.is_training:
             return True
-        return self.referee.can_judge(seat, push, now - grants[session].since, len(grants) < 2, now)
+        took, is_alone = now - grants[session].since, len(grants) == 1
+        can = self.referee.can_judge(seat, push, took, is_alone, now)
+        self.news += can and self._is_push_waiting
+        self._is_push_waiting = not can
+        return can
 
     def push(self, session: int, push: Push, now: float, is_stale: bool = False) -> Verdict:
         batches = [result.batch for result in push.results]
@@ -281,7 +285,7 @@ class Sequencer:
         return self._is_trained and not (is_open or self.failure)
 
     def overdue(self, now: float) -> list[int]:
-        """The seats that are. A loop may take as long as it likes to return, until it is stopped."""
+        """By seat. A loop may take as long as it likes to return, until the run is stopped."""
         members = self.roster.members
         excused = set() if self._is_told_to_stop else self._told_done & members.keys()
         seats = {members[session].seat for session in excused}

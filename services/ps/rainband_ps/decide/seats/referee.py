@@ -12,7 +12,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from rainband_ps.decide.ledger import Ledger
-from rainband_ps.decide.roster import Roster
+from rainband_ps.decide.seats.roster import Roster
 from rainband_ps.decide.turns import Push
 
 OUTLIER = 100

@@ -1,0 +1,1 @@
+"""Who takes part in a run, who is late, and whose results can be believed."""
