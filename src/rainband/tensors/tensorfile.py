@@ -70,3 +70,12 @@ def read_index(read: Callable[[int, int], bytes]) -> Index:
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError("not a safetensors file") from error
     return Index(entries, metadata)
+
+
+def shortfall(indexes: Sequence[Index], shapes: Mapping[str, Sequence[int]]) -> str | None:
+    """Says which tensor the files' pieces do not add up to, if there is one."""
+    for name, shape in shapes.items():
+        pieces = [index.entries[name] for index in indexes if name in index.entries]
+        if (held := sum(math.prod(piece.shape) for piece in pieces)) != math.prod(shape):
+            return f"has {held:,} of the {math.prod(shape):,} values of {name}"
+    return None

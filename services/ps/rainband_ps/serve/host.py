@@ -218,7 +218,9 @@ class ShardHost(ABC):
             span = shard.centre.weights.span
             pieces = [*span.pieces, *(table.piece for table in shard.centre.tables)]
             has_uncut = index == 0 and not self.plan.mode.workers_step
-            tensors, position = read_checkpoint(self._files, assignment.restore, pieces, has_uncut)
+            tensors, position = read_checkpoint(
+                self._files, assignment.restore, self.blueprint, pieces, has_uncut
+            )
             shard.load(tensors)
             with self.lock:
                 self.shard = shard

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from rainband.errors import RainbandError
 from rainband.job.plan import Plan
 from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.records import Point
 from rainband.tensors import wire
 from rainband.tensors.flat import read_file
+from rainband.tensors.tensorfile import read_index, shortfall
 from rainband_worker.changes.signs import digest
 from rainband_worker.model.kept import Kept
 from rainband_worker.modes.replica import Replica
@@ -88,7 +90,14 @@ class RunState:
         self._changes.resume()
         return zlib.crc32(repr(sorted((k, digest(v)) for k, v in self._model().items())).encode())
 
-    def load(self, file: bytes) -> None:
+    def load(self, name: str, file: bytes) -> None:
+        """Changes nothing unless the file has all of the model."""
+        index = read_index(lambda offset, size: file[offset : offset + size])
+        shapes = {key: tensor.shape for key, tensor in self._tensors().items()}
+        if any(key.startswith(_BEST) for key in index.entries):
+            shapes |= {_BEST + key: shape for key, shape in shapes.items()}
+        if fault := shortfall([index], shapes):
+            raise RainbandError(f"the checkpoint in {name} {fault}")
         tensors, metadata = read_file(file)
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}

@@ -306,6 +306,6 @@ class StepDriver(Driver):
         self._lease, self._fingerprint = pb.Work(), []
         # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
         with suppress(NotFoundError, UnreachableError):
-            self._state.load(self._files.read(file))
+            self._state.load(file, self._files.read(file))
         if session.means.is_waiting:  # for the mean of a step that we have now passed
             self.leave()
