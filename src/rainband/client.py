@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from rainband.calls.backup import back_up
 from rainband.calls.connection import Connection
 from rainband.calls.submission import Submission
 from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
@@ -214,6 +215,15 @@ class Client:
         """Its runs stay, and can still be resumed."""
         request = pb.RemoveModelRequest(name=name)
         self._connection.call(self._stub.RemoveModel, request, done_if=NotFoundError)
+
+    # The whole state.
+
+    def backup(self, folder: str | os.PathLike[str]) -> list[str]:
+        """Copies the coordinator's state to a new or an empty folder, which can be a `--state`.
+
+        Runs go on meanwhile. Gives a sentence for each file that was damaged already.
+        """
+        return back_up(self._connection, Path(folder))
 
     @property
     def _stub(self) -> ControlServiceStub:

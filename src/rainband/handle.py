@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -145,7 +146,8 @@ class Run:
     def save_model(self, path: str | os.PathLike[str]) -> RunInfo:
         """Writes the weights as one safetensors file, and gives the run as of those weights.
 
-        A run that is training is checkpointed for this, and goes on.
+        A run that is training is checkpointed for this, and goes on. If the newest checkpoint is
+        damaged, an older one is written: a warning says of which step, and so does `reason`.
         """
 
         def download() -> RunInfo:
@@ -155,7 +157,10 @@ class Run:
                 write_atomically(Path(path), (reply.data for reply in replies))
             return info
 
-        return self._connection.retry(download, self._connection.patience)
+        info = self._connection.retry(download, self._connection.patience)
+        if info.reason:
+            warnings.warn(info.reason, RuntimeWarning, stacklevel=2)
+        return info
 
     def state_dict(self) -> "dict[str, torch.Tensor]":
         """The weights as `save_model` would write them, ready for `model.load_state_dict`."""

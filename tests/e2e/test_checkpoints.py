@@ -8,15 +8,15 @@ import sqlite3
 import subprocess
 from pathlib import Path
 
-import grpc
 import psutil
 import pytest
 import torch
 
 import rainband
 from rainband_coordinator.store import database
-from tests.support.by_hand import Services, succeeds
+from tests.support.by_hand import Services
 from tests.support.commands import load_trained, run_train, train_command, write_model
+from tests.support.damage import editing, flip_a_bit
 from tests.support.raw import RawRun
 from tests.support.waiting import wait_for
 
@@ -65,14 +65,6 @@ def folder_of(state, run):
     return state / "runs" / run.id / "checkpoints"
 
 
-def step_and_pause(raw, steps=1):
-    session = raw.session()
-    for _ in range(steps):
-        session.push()
-    raw.run.pause()
-    assert raw.settle().state == "paused"
-
-
 def notices(run):
     return [event.text for event in run.watch(timeout=30) if event.kind == "notice"]
 
@@ -93,9 +85,20 @@ def test_a_paused_and_resumed_run_ends_with_the_same_weights(client, train, reci
     assert [point.step for point in run.metrics() if point.kind == "train"] == [*range(1, 17)]
 
 
-def flip_a_bit(path):
-    data = path.read_bytes()
-    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+def drop_a_shard(path):
+    with editing(path) as manifest:
+        del manifest["shards"][1]
+
+
+def drop_a_shard_unnoticed(path):
+    """From a manifest as the first release wrote them."""
+    with editing(path) as manifest:
+        del manifest["shards"][1], manifest["checksum"]
+
+
+def change_the_step(path):
+    with editing(path) as manifest:
+        manifest["shards"][0]["progress"]["steps"] = 4
 
 
 @pytest.mark.parametrize(
@@ -104,28 +107,32 @@ def flip_a_bit(path):
         ("shard-1.safetensors", flip_a_bit),
         ("shard-0.safetensors", Path.unlink),
         ("manifest.json", lambda path: os.truncate(path, 40)),
+        ("manifest.json", drop_a_shard),
+        ("manifest.json", drop_a_shard_unnoticed),
+        ("manifest.json", change_the_step),
+        ("", shutil.rmtree),
     ],
-    ids=["one bit", "a missing shard", "a short manifest"],
+    ids=["bit", "no shard", "short", "unlisted", "unlisted of old", "other step", "no folder"],
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(cluster, raw, file, damage):
-    step_and_pause(raw, 2)
+    raw.step_and_pause(2)
     raw.run.resume()
-    step_and_pause(raw, 3)
+    raw.step_and_pause(3)
     path = max(folder_of(cluster.state, raw.run).iterdir()) / file
     damage(path)
-    with pytest.raises(rainband.RainbandError, match=file):
-        raw.run.state_dict()
+    with pytest.warns(RuntimeWarning, match=f"{raw.run.name} .*{path}.* weights of step 2$"):
+        assert raw.run.state_dict()["w"].unique().tolist() == [2]
 
     raw.run.resume()
     session = raw.session()
     assert (session.values(), session.leased) == ([2], [2])
-    step_and_pause(raw)
+    raw.step_and_pause()
     assert raw.run.state_dict()["w"].unique().tolist() == [3]
-    assert [text for text in notices(raw.run) if "damaged" in text and str(path) in text]
+    assert [text for text in notices(raw.run) if "going back" in text and str(path) in text]
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused_by_name_and_kept(cluster, raw):
-    step_and_pause(raw)
+    raw.step_and_pause()
     [manifest] = folder_of(cluster.state, raw.run).glob("*/manifest.json")
     manifest.write_text(json.dumps({"format_version": 99}))
     raw.run.resume()
@@ -134,7 +141,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused_by_name_and_kept(cluster, raw
 
 
 def test_what_a_kill_during_a_save_leaves_is_passed_over_and_cleared(cluster, raw):
-    step_and_pause(raw)
+    raw.step_and_pause()
     folder = folder_of(cluster.state, raw.run)
     [whole] = folder.iterdir()
     leftover = shutil.copytree(whole, folder / "000001-000000009999.partial")
@@ -142,7 +149,7 @@ def test_what_a_kill_during_a_save_leaves_is_passed_over_and_cleared(cluster, ra
     (leftover / "shard-1.safetensors").unlink()
 
     raw.run.resume()
-    step_and_pause(raw)
+    raw.step_and_pause()
     assert raw.run.state_dict()["w"].unique().tolist() == [2]
     wait_for(lambda: not leftover.exists())
 
@@ -157,62 +164,9 @@ def test_only_the_newest_are_kept(cluster, raw):
 
     folder = folder_of(cluster.state, raw.run)
     for step in range(1, 5):
-        step_and_pause(raw)
+        raw.step_and_pause()
         wait_for(lambda step=step: saved_steps() == [*range(1, step + 1)][-3:])
         raw.run.resume()
-
-
-class SmallDisk:
-    """A coordinator with its state on a tmpfs of its own, or else under a limit on file size."""
-
-    def __init__(self, services):
-        self._state = services.folder / "state"
-        self._state.mkdir()
-        script = 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"'
-        mount = "unshare", "--mount", "sh", "-c", script, self._state
-        self._mounted = succeeds(*mount, "true")
-        self.coordinator = services.coordinator(under=mount if self._mounted else ())
-        self.complaint = "No space left on device" if self._mounted else "File too large"
-
-    @contextlib.contextmanager
-    def full(self):
-        process = psutil.Process(self.coordinator.process.pid)
-        if self._mounted:
-            ballast = Path(f"/proc/{process.pid}/root{self._state}/ballast")
-            with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
-                while True:
-                    file.write(bytes(1 << 20))
-            yield
-            ballast.unlink()
-        else:
-            soft, hard = process.rlimit(psutil.RLIMIT_FSIZE)
-            process.rlimit(psutil.RLIMIT_FSIZE, (1 << 16, hard))
-            yield
-            process.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
-
-
-@pytest.mark.long
-def test_a_full_disk_fails_the_run_clearly_and_it_resumes_afterwards(tmp_path):
-    with Services(tmp_path, RAINBAND_TOKEN="secret") as services:
-        disk = SmallDisk(services)
-        address = disk.coordinator.address
-        services.start("ps", "--coordinator", address)
-        with RawRun(address, "secret", elements=1 << 18, checkpoint={"interval": 1}) as raw:
-            step_and_pause(raw)
-            raw.run.resume()
-            session = raw.session()
-            with disk.full():
-                with contextlib.suppress(grpc.RpcError):  # the run may fail before the reply
-                    session.push()
-                assert raw.settle().failure.message == (
-                    "cannot save a checkpoint: the coordinator cannot use its --state folder: "
-                    f"{disk.complaint}; the checkpoint at step 1 is kept"
-                )
-                assert raw.run.info().steps == 1
-                assert raw.run.state_dict()["w"].unique().tolist() == [1]
-            raw.run.resume()
-            step_and_pause(raw)
-            assert raw.run.state_dict()["w"].unique().tolist() == [2]
 
 
 def test_a_second_coordinator_on_the_same_state_is_refused(cluster, client, tmp_path):

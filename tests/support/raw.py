@@ -208,6 +208,13 @@ class RawRun(contextlib.ExitStack):
         }
         return pb.Hello(**fields | changes)
 
+    def step_and_pause(self, steps=1):
+        session = self.session()
+        for _ in range(steps):
+            session.push()
+        self.run.pause()
+        assert self.settle().state == "paused"
+
     def settle(self):
         """Waits until the run is at rest and its seats know it. Gives the result."""
         result = self.run.wait(timeout=60)

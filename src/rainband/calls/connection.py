@@ -97,14 +97,14 @@ class Connection:
         self, method: Callable[..., Any], request: object, within: float = math.inf
     ) -> list[Any]:
         """All of a stream, started again if it breaks."""
-        self._make_contact()
+        self.make_contact()
         return self.retry(lambda: list(unless_stalled(method(request))), min(self.patience, within))
 
     def upload(
         self, method: Callable[..., Any], requests: Callable[[str], Iterator[Any]], size: int
     ) -> Any:
         """`requests` gets a key, the same for all attempts, so that a retry makes nothing twice."""
-        self._make_contact()
+        self.make_contact()
         key, seconds = uuid.uuid4().hex, _COPY_SECONDS + size / _SLOWEST_LINK
         return self.retry(lambda: method(requests(key), timeout=seconds), self.patience)
 
@@ -124,7 +124,7 @@ class Connection:
             self.await_reconnection()
             self.check_open()
 
-    def _make_contact(self) -> None:
+    def make_contact(self) -> None:
         """A transfer's deadline is too long a wait to learn of a wrong address."""
         if not self.answered:
             self.call(self.stub.ListNodes, ListNodesRequest())

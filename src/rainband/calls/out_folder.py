@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from rainband.errors import RainbandError, SpecError
+from rainband.job.sealed import seal, unseal
 from rainband.records import Point, RunInfo
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class OutFolder:
 
     def read_bookmark(self) -> Bookmark:
         try:
-            return Bookmark(**json.loads(self._bookmark.read_bytes()))
+            return Bookmark(**unseal(self._bookmark.read_bytes()))
         except FileNotFoundError:
             pass
         except (OSError, ValueError, TypeError) as error:
@@ -89,7 +90,7 @@ class OutFolder:
         raise SpecError(f"there is nothing to resume in {self.path}; leave out --resume to start")
 
     def write_bookmark(self, bookmark: Bookmark) -> None:
-        write_atomically(self._bookmark, [json.dumps(asdict(bookmark)).encode()])
+        write_atomically(self._bookmark, [seal(asdict(bookmark))])
 
     def forget(self) -> None:
         """Removes what resuming needs."""

@@ -3,12 +3,25 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
-from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
+from rainband.cli import (
+    backup,
+    certs,
+    convert,
+    models,
+    nodes,
+    runs,
+    stats,
+    steering,
+    sweeps,
+    train,
+    up,
+)
 from rainband.errors import RainbandError, SpecError
 from rainband.job.release import VERSION
 from rainband.node.flags import with_groups
@@ -36,7 +49,7 @@ def _add_group(name: str, listing: Callable[..., None], *commands: Callable[...,
 _add(app, train.train, up.up, steering.submit)
 _add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
-_add(app, nodes.nodes, nodes.drain, sweeps.sweep, convert.convert, certs.certs)
+_add(app, nodes.nodes, nodes.drain, backup.backup, sweeps.sweep, convert.convert, certs.certs)
 _add_group("models", models.listing, models.add, models.show, models.remove)
 _add_group(
     "sweeps",
@@ -68,6 +81,10 @@ def _root(
     """Parameter-server training for plain PyTorch models."""
 
 
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 when done, 1 if the run or call failed, 2 for bad usage, 130 if interrupted."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -76,7 +93,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="rainband", obj=arguments)
+        with warnings.catch_warnings():
+            warnings.showwarning = _print_warning
+            app(arguments, prog_name="rainband", obj=arguments)
     except RainbandError as error:
         print(f"rainband: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, SpecError) else 1)

@@ -125,12 +125,14 @@ class Launch:
             self._say(f"could not save: {error}; {fallback}")
 
     def _write(self, run: Run) -> None:
-        info = run.last_seen
+        info = saved = run.last_seen
         if info.state == "completed":
-            run.save_model(self.folder.path / MODEL)
+            saved = run.save_model(self.folder.path / MODEL)
         elif info.state != "failed":
             with contextlib.suppress(NotFoundError, StateError):  # it has no weights yet
-                run.save_model(self.folder.path / MODEL)
+                saved = run.save_model(self.folder.path / MODEL)
+        if saved.reason:  # the weights are older, and the summary must be of those
+            info = saved
         self.folder.write_metrics(run.metrics())
         self.folder.write_summary(info)  # last, so that whoever sees it finds the rest
 

@@ -126,6 +126,11 @@ class ControlServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_control__pb2.RemoveModelRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.RemoveModelResponse.FromString,
                 _registered_method=True)
+        self.BackUp = channel.unary_stream(
+                '/rainband.v1.ControlService/BackUp',
+                request_serializer=rainband_dot_v1_dot_control__pb2.BackUpRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.BackUpResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServiceServicer(object):
@@ -257,6 +262,14 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BackUp(self, request, context):
+        """The files of a state folder that a coordinator can start from, all as of one moment.
+        The database comes last.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -349,6 +362,11 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.RemoveModel,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.RemoveModelRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.RemoveModelResponse.SerializeToString,
+            ),
+            'BackUp': grpc.unary_stream_rpc_method_handler(
+                    servicer.BackUp,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.BackUpRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.BackUpResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -839,6 +857,33 @@ class ControlService(object):
             '/rainband.v1.ControlService/RemoveModel',
             rainband_dot_v1_dot_control__pb2.RemoveModelRequest.SerializeToString,
             rainband_dot_v1_dot_control__pb2.RemoveModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BackUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rainband.v1.ControlService/BackUp',
+            rainband_dot_v1_dot_control__pb2.BackUpRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.BackUpResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -70,6 +70,10 @@ class ControlServiceStub:
     """By name."""
     RemoveModel: _grpc.UnaryUnaryMultiCallable[_control_pb2.RemoveModelRequest, _control_pb2.RemoveModelResponse]
     """The model's runs stay, and keep their own copy of its code."""
+    BackUp: _grpc.UnaryStreamMultiCallable[_control_pb2.BackUpRequest, _control_pb2.BackUpResponse]
+    """The files of a state folder that a coordinator can start from, all as of one moment.
+    The database comes last.
+    """
 
 @_typing.type_check_only
 class ControlServiceAsyncStub(ControlServiceStub):
@@ -113,6 +117,10 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """By name."""
     RemoveModel: _aio.UnaryUnaryMultiCallable[_control_pb2.RemoveModelRequest, _control_pb2.RemoveModelResponse]  # type: ignore[assignment]
     """The model's runs stay, and keep their own copy of its code."""
+    BackUp: _aio.UnaryStreamMultiCallable[_control_pb2.BackUpRequest, _control_pb2.BackUpResponse]  # type: ignore[assignment]
+    """The files of a state folder that a coordinator can start from, all as of one moment.
+    The database comes last.
+    """
 
 class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
     """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
@@ -261,5 +269,15 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.RemoveModelResponse, _abc.Awaitable[_control_pb2.RemoveModelResponse]]:
         """The model's runs stay, and keep their own copy of its code."""
+
+    @_abc_1.abstractmethod
+    def BackUp(
+        self,
+        request: _control_pb2.BackUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.BackUpResponse], _abc.AsyncIterator[_control_pb2.BackUpResponse]]:
+        """The files of a state folder that a coordinator can start from, all as of one moment.
+        The database comes last.
+        """
 
 def add_ControlServiceServicer_to_server(servicer: ControlServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

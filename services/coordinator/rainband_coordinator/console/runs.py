@@ -29,6 +29,7 @@ from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
 from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.descriptions import describe
 from rainband_coordinator.store.database.runs import Selection
 
 MOST_COMPARED = 8
@@ -67,7 +68,7 @@ class RunPages:
         wanted = list(dict.fromkeys(request.query.getall("run", [])))
         if not 0 < len(wanted) <= MOST_COMPARED:
             raise SpecError(f"tick from 1 to {MOST_COMPARED} runs to compare them")
-        runs = [_info(self._coordinator.find(reference).run) for reference in wanted]
+        runs = [_info(self._coordinator, self._coordinator.find(each).run) for each in wanted]
         drawn = charts([(run.name, await self._curves.of(run.id)) for run in runs])
         return await page("compare", runs=runs, charts=drawn, differences=_differences(runs))
 
@@ -77,7 +78,7 @@ class RunPages:
         run_id = self._coordinator.find(request.match_info["run"]).run.id
         series = await self._curves.of(run_id)
         run = self._coordinator.find(run_id).run
-        info = _info(run)
+        info = _info(self._coordinator, run)
         moves = (each for own in self._history.events(run.id, 0, timeline.KINDS) for each in own)
         skipped = self._history.start_of_tail(run.id, LOG_KINDS, _LOG_LINES)
         return await page(
@@ -149,12 +150,12 @@ def listing(coordinator: Coordinator, which: Selection, request: web.Request) ->
     """What the table of runs needs."""
     runs, token = operations.list_runs(coordinator, which, request.query.get("page", ""), _PAGE)
     older = request.rel_url.update_query(page=token) if token else None
-    return {"runs": [_info(run) for run in runs], "older": older}
+    return {"runs": [_info(coordinator, run) for run in runs], "older": older}
 
 
-def _info(run: Run) -> RunInfo:
+def _info(coordinator: Coordinator, run: Run) -> RunInfo:
     """As the SDK would give it."""
-    return decode.run_info(messages.encode_run(run))
+    return decode.run_info(describe(coordinator, run))
 
 
 def _differences(runs: list[RunInfo]) -> dict[str, list[object]]:

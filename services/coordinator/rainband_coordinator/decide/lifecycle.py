@@ -220,6 +220,10 @@ class Lifecycle:
         else:
             self._roll_back(f"{failure.node} failed while {failure.message}")
 
+    def lose_checkpoint(self, cause: str) -> None:
+        """A node needs the newest one, and it is damaged. The next generation does without it."""
+        self._roll_back(cause)
+
     def checkpointed(
         self, checkpoint: Checkpoint, commit: int, last: bool, complete: bool, stopped: bool
     ) -> None:

@@ -111,6 +111,8 @@ class Specified(Record):
     id: str
     name: str
     spec_json: str
+    digests: dict[str, str] = {}
+    """The SHA-256 of each of its files. The first release kept none."""
 
     @cached_property
     def spec(self) -> RunSpec:

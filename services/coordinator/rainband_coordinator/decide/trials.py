@@ -21,6 +21,7 @@ class Sweep(Record):
     spec_json: str
     submitted_at: float
     stopped: bool = False
+    digests: dict[str, str] = Field(default_factory=dict)
 
     @cached_property
     def spec(self) -> SweepSpec:

@@ -5,11 +5,14 @@ Everything runs on one event loop, so there are no locks. Whoever changes a run 
 """
 
 import asyncio
+import copy
 import itertools
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import structlog
 
@@ -20,14 +23,14 @@ from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Run
 from rainband_coordinator.operate.assignments import assignments
-from rainband_coordinator.store.checkpoints import DamagedError
-from rainband_coordinator.store.database import Database
-from rainband_coordinator.store.durable import sha256_of
+from rainband_coordinator.store.integrity import DamagedError
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
 
 log = structlog.get_logger()
+T = TypeVar("T")
 
+_MAX_CAUSE = 1_000
 _TICK_SECONDS = 0.1
 _QUIET_TICKS = 4
 """Between reconciliations for what only time changes, such as a failed trainer's rest."""
@@ -47,7 +50,7 @@ class Signal:
 class Coordinator:
     def __init__(self, folder: StateFolder, weights_folder: WeightsFolder) -> None:
         self.folder, self.weights_folder = folder, weights_folder
-        self.database = Database(folder.database)
+        self.database = folder.open_database()
         self.cluster = Cluster(self.database.runs.active(), time.monotonic())
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(
             node_pb2.AttachResponse
@@ -56,10 +59,14 @@ class Coordinator:
         """Gets each measurement once."""
         self.reassigned = Signal()
         self.progressed = Signal()
-        self._blueprints: dict[str, run_pb2.Blueprint] = {}
+        self._blueprints: dict[str, tuple[str | None, run_pb2.Blueprint]] = {}
+        """By run, each with the digest that tells it from a later founder's."""
         self._verifying: dict[str, asyncio.Task[None]] = {}
-        self._storage_fault = ""
+        self.storage_fault = ""
+        """Why the database cannot be written to, if the last attempt failed."""
         self._nodes_changed = False
+        for life in self.cluster.active:
+            self._read_spec(life)
 
     async def keep_time(self) -> None:
         for tick in itertools.count():
@@ -82,16 +89,48 @@ class Coordinator:
     def adopt(self, life: Lifecycle) -> None:
         """A run that is new, or was resumed, goes to the back of the queue."""
         self.cluster.runs.setdefault(life.run.id, life)
+        if life.run.state in ACTIVE:
+            self._read_spec(life)
         self.settle()
+
+    def fail(self, life: Lifecycle, doing: str, error: Exception) -> None:
+        """For an error in handling one run, which must harm no other. The caller settles."""
+        is_foreseen = isinstance(error, RainbandError | OSError)
+        trace = None if is_foreseen else error
+        log.error(f"cannot {doing}", run=life.run.name, why=cause_of(error), exc_info=trace)
+        if life.run.state in ACTIVE:
+            life.fail(Failure(message=f"cannot {doing}: {cause_of(error)}"))
+
+    @contextmanager
+    def failing(self, life: Lifecycle, doing: str) -> Iterator[None]:
+        """Any error in the block fails the run, and goes no further."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(life, doing, error)
+
+    def commit(self, write: Callable[[], T]) -> T:
+        """A transaction that may use the reserve, for decisions and for what makes room."""
+        try:
+            with self.database.transaction():
+                result = write()
+        except sqlite3.OperationalError:
+            with self.folder.reserve.released():
+                self.database.empty_log()
+                with self.database.transaction():
+                    return write()
+        self.folder.reserve.fill()
+        return result
 
     def blueprint(self, run: Run) -> run_pb2.Blueprint | None:
         if run.origin is None:
             return None
-        blueprint = self._blueprints.get(run.id)
-        if blueprint is None:
-            blueprint = run_pb2.Blueprint.FromString(self.folder.blueprint(run.id).read_bytes())
-            if run.id in self.cluster.runs:
-                self._blueprints[run.id] = blueprint
+        digest, cached = run.digests.get("blueprint"), self._blueprints.get(run.id)
+        if cached and cached[0] == digest:
+            return cached[1]
+        blueprint = self.folder.files(run).blueprint()
+        if run.id in self.cluster.runs:
+            self._blueprints[run.id] = digest, blueprint
         return blueprint
 
     def record(
@@ -117,7 +156,7 @@ class Coordinator:
                 )
                 self.database.history.add_events([*evaluations, *events])
             self.on_points(run, fresh)
-        except sqlite3.OperationalError as error:
+        except sqlite3.DatabaseError as error:
             self._cannot_store(error)
         self.progressed.fire()
 
@@ -125,40 +164,74 @@ class Coordinator:
         lives = list(self.cluster.runs.values())
         reasons = [life.run.reason for life in lives]
         self.cluster.reconcile(time.monotonic())
+        is_news = self._nodes_changed or any(life.dirty for life in lives)
+        planned = self._plan() if is_news else self.assignments
         changed = [life for life in lives if life.dirty]
+        is_stored = all(map(self._store, changed))
         for life in changed:
-            self._store(life)
             if life.needs_checkpoint and life.run.id not in self._verifying:
                 self._verifying[life.run.id] = asyncio.create_task(self._find_checkpoint(life))
-        if changed or self._nodes_changed:
-            self._nodes_changed = False
-            self.assignments = assignments(self.cluster, self.blueprint)
+        if not is_stored:  # after a restart, the nodes would be ahead of the database
+            self._nodes_changed = True
+            for life in self.cluster.active if self.storage_fault else ():
+                life.run.reason = self.storage_fault
+        elif is_news:
+            self._nodes_changed, self.assignments = False, planned
             self.reassigned.fire()
         if changed or reasons != [life.run.reason for life in lives]:
             self.progressed.fire()
 
-    def _store(self, life: Lifecycle) -> None:
-        run = life.run
+    def _read_spec(self, life: Lifecycle) -> None:
+        """An earlier release may have stored one that this one refuses."""
+        with self.failing(life, "read the run's spec"):
+            _ = life.run.spec
+
+    def _plan(self) -> defaultdict[str, node_pb2.AttachResponse]:
+        """The assignments. If they cannot be made, each run is tried alone to find the cause."""
         try:
-            with self.database.transaction():
-                self.database.runs.save(run)
-                self.database.sweeps.note(run)
-                self.database.history.add_events(life.events)
-                if not (run.shards or run.spec.mode.workers_step) and run.state in ACTIVE:
-                    self.database.history.drop_points_after(run.id, run.progress.steps)
-        except sqlite3.OperationalError as error:
-            self._cannot_store(error)  # it stays dirty, and is tried again
-            return
+            return assignments(self.cluster, self.blueprint)
+        except Exception:
+            alone = copy.copy(self.cluster)
+            for life in self.cluster.active:
+                alone.runs = {life.run.id: life}
+                with self.failing(life, "assign the run to nodes"):
+                    assignments(alone, self.blueprint)
+        return assignments(self.cluster, self.blueprint)
+
+    def _store(self, life: Lifecycle) -> bool:
+        """False if the run stays dirty, to be tried again."""
+        try:
+            self.commit(lambda: self._write(life))
+        except sqlite3.DatabaseError as error:
+            self._cannot_store(error)
+            return False
+        except Exception as error:  # it holds something that cannot be stored
+            events, life.events = life.events, []
+            if life.run.state in ACTIVE or not events:  # one that has ended first tries without
+                life.run = self.database.runs.find(life.run.id)
+            self.fail(life, "store the run", error)
+            return False
+        run = life.run
         for event in life.events:
             log.info(event.kind, run=run.name, text=event.text, node=event.node, step=event.step)
-        life.events, life.dirty, self._storage_fault = [], False, ""
+        life.events, life.dirty, self.storage_fault = [], False, ""
         if run.state not in ACTIVE:
             del self.cluster.runs[run.id]
             self._blueprints.pop(run.id, None)
+        return True
+
+    def _write(self, life: Lifecycle) -> None:
+        run = life.run
+        self.database.runs.save(run)
+        self.database.sweeps.note(run)
+        self.database.history.add_events(life.events)
+        if run.state in ACTIVE and not (run.shards or run.spec.mode.workers_step):
+            self.database.history.drop_points_after(run.id, run.progress.steps)
 
     def _cannot_store(self, error: Exception) -> None:
-        if str(error) != self._storage_fault:
-            self._storage_fault = str(error)
+        fault = f"the coordinator cannot write to its database: {error}"
+        if fault != self.storage_fault:
+            self.storage_fault = fault
             log.error(
                 "cannot write to the database", path=str(self.folder.database), why=str(error)
             )
@@ -169,9 +242,9 @@ class Coordinator:
             checkpoint = await self._newest_whole(life)
             if life.needs_checkpoint:
                 life.restore_from(checkpoint)
-        except (RainbandError, OSError) as error:
+        except Exception as error:
             if life.needs_checkpoint:
-                life.fail(Failure(message=f"cannot restore the run: {error}"))
+                self.fail(life, "restore the run", error)
         finally:
             del self._verifying[life.run.id]
         if current := self.cluster.runs.get(life.run.id):
@@ -179,18 +252,20 @@ class Coordinator:
         self.settle()
 
     async def _newest_whole(self, life: Lifecycle) -> Checkpoint:
-        run = life.run
-        checkpoints = self.folder.checkpoints(run.id)
-        # A newer one arrived after its generation had ended, and its points have been dropped.
-        for name in (name for name in checkpoints.names() if run.saved and name <= run.saved.name):
+        files = self.folder.files(life.run)
+        self.blueprint(life.run)
+        for name in files.restorable():
             try:
-                with checkpoints.open(name) as opened:
-                    await asyncio.to_thread(opened.verify)
-                return opened.checkpoint
+                async with files.open_checkpoint(name) as opened:
+                    return opened.checkpoint
             except DamagedError as error:
-                life.tell("notice", f"a checkpoint is damaged, so the one before is used: {error}")
-                checkpoints.remove(name)
-        origin = self.folder.file(run.id, "origin")
-        if run.origin is None or await asyncio.to_thread(sha256_of, origin) != run.origin.sha256:
-            raise DamagedError(f"{origin} does not match its checksum")
-        return life.origin_checkpoint()
+                life.tell("notice", f"{error}; going back to the checkpoint before")
+                await self.folder.in_order(files.checkpoints.remove, name)
+        async with files.open("origin"):
+            return life.origin_checkpoint()
+
+
+def cause_of(error: Exception) -> str:
+    """In words that can be stored and sent, whatever the error's own hold."""
+    text = str(error) if isinstance(error, RainbandError) else f"{type(error).__name__}: {error}"
+    return text[:_MAX_CAUSE].encode(errors="backslashreplace").decode()

@@ -3,16 +3,20 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 from rainband.errors import StateError
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
-from rainband.tensors.tensorfile import Entry, encode_header, read_index
-from rainband.v1.run_pb2 import Blueprint
+from rainband.tensors.tensorfile import Index, encode_header, read_index, shortfall
+from rainband.v1.run_pb2 import Blueprint, TensorSpec
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Run
+from rainband_coordinator.decide.records import Event, Run, State
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.store.checkpoints import Opened
+from rainband_coordinator.store.integrity import DamagedError
+from rainband_coordinator.store.run_files import RunFiles
 
 Range = tuple[int, int, int]
 """A file descriptor, an offset and a size."""
@@ -24,20 +28,51 @@ _SAVE_SECONDS = 90.0
 async def exporting(
     coordinator: Coordinator, reference: str
 ) -> AsyncIterator[tuple[Run, AsyncIterator[bytes]]]:
-    """Gives `model.safetensors` in chunks, and the run with the progress that it belongs to."""
+    """Gives `model.safetensors` in chunks, and the run with the progress that it belongs to.
+
+    Its `reason` is empty unless a damaged checkpoint has given way to an older one.
+    """
     life = coordinator.find(reference)
     await _bring_up_to_date(coordinator, life)
-    run, folder = life.run, coordinator.folder
-    saved, blueprint = run.saved, coordinator.blueprint(run)
-    if saved is None or blueprint is None or not saved.name:
+    run, files = life.run, coordinator.folder.files(life.run)
+    if not files.restorable() or (blueprint := coordinator.blueprint(run)) is None:
         raise StateError(f"{run.name} has no trained weights yet")
-    with (
-        folder.checkpoints(run.id).open(saved.name) as opened,
-        folder.file(run.id, "origin").open("rb") as origin,
-    ):
-        await asyncio.to_thread(opened.verify)
-        chunks = _join(blueprint, origin.fileno(), [file.fileno() for file in opened.files])
-        yield run.model_copy(update={"progress": saved.progress}), off_the_loop(chunks)
+    async with AsyncExitStack() as stack:
+        opened, sources, damage = await _newest_whole(stack, files, blueprint)
+        try:
+            origin = (await stack.enter_async_context(files.open("origin"))).fileno()
+            frozen = {origin: _index(origin)}
+        except DamagedError:
+            if blueprint.frozen_checksum or blueprint.frozen_bytes:
+                raise
+            frozen = {}  # it held nothing that the checkpoint does not
+        progress = opened.checkpoint.progress
+        run = run.model_copy(update={"progress": progress, "reason": ""})
+        if damage:
+            run.reason = f"{damage}; these are the older weights of step {progress.steps:,}"
+            run.state = State.STOPPED if run.state == State.COMPLETED else run.state
+            notice = Event(run.id, "notice", f"export: {run.reason}", step=life.run.progress.steps)
+            coordinator.record(life.run, events=[notice])
+        yield run, off_the_loop(_join(blueprint, sources, frozen))
+
+
+async def _newest_whole(
+    stack: AsyncExitStack, files: RunFiles, blueprint: Blueprint
+) -> tuple[Opened, dict[int, Index], DamagedError | None]:
+    """Also gives its files' indexes by descriptor, and what is wrong with the newest, if it is."""
+    damage = []
+    shapes = {f"{plane}/{spec.name}": spec.shape for plane, spec in _trained(blueprint)}
+    for name in files.restorable():
+        try:
+            opened = await stack.enter_async_context(files.open_checkpoint(name))
+            sources = {file.fileno(): _index(file.fileno()) for file in opened.files}
+            if fault := shortfall(list(sources.values()), shapes):
+                raise DamagedError(files.owner, Path(opened.files[0].name).parent, fault)
+        except DamagedError as error:
+            damage.append(error)
+        else:
+            return opened, sources, next(iter(damage), None)
+    raise damage[0]
 
 
 async def _bring_up_to_date(coordinator: Coordinator, life: Lifecycle) -> None:
@@ -60,25 +95,27 @@ async def _bring_up_to_date(coordinator: Coordinator, life: Lifecycle) -> None:
         ) from None
 
 
-def _join(blueprint: Blueprint, origin: int, shards: Sequence[int]) -> Iterator[bytes]:
-    sources = {fd: _entries(fd) for fd in shards}
+def _trained(blueprint: Blueprint) -> list[tuple[str, TensorSpec]]:
+    """What every checkpoint has, each with its plane."""
+    weights = [(wire.WEIGHTS, spec) for spec in (*blueprint.parameters, *blueprint.tables)]
+    return weights + [(wire.BUFFERS, spec) for spec in blueprint.buffers]
+
+
+def _join(
+    blueprint: Blueprint, shards: dict[int, Index], origin: dict[int, Index]
+) -> Iterator[bytes]:
     tensors: list[tuple[str, str, Sequence[int]]] = []
     ranges: dict[str, list[Range]] = {}
-    for plane, specs in (
-        (wire.WEIGHTS, blueprint.parameters),
-        (wire.WEIGHTS, blueprint.tables),
-        (wire.BUFFERS, blueprint.buffers),
-    ):
-        for spec in specs:
-            tensors.append((spec.name, spec.dtype, spec.shape))
-            ranges[spec.name] = [
-                (fd, entry.offset, entry.size)
-                for fd, entries in sources.items()
-                if (entry := entries.get(f"{plane}/{spec.name}"))
-            ]
+    for plane, spec in _trained(blueprint):
+        tensors.append((spec.name, spec.dtype, spec.shape))
+        ranges[spec.name] = [
+            (fd, entry.offset, entry.size)
+            for fd, index in shards.items()
+            if (entry := index.entries.get(f"{plane}/{spec.name}"))
+        ]
     # A checkpoint has those frozen tensors that have changed, such as an average.
-    for fd, entries in (*sources.items(), (origin, _entries(origin))):
-        for key, entry in entries.items():
+    for fd, index in (shards | origin).items():
+        for key, entry in index.entries.items():
             plane, _, name = key.partition("/")
             if plane in (wire.FROZEN, wire.AMENDMENTS) and name not in ranges:
                 tensors.append((name, entry.dtype, entry.shape))
@@ -89,8 +126,8 @@ def _join(blueprint: Blueprint, origin: int, shards: Sequence[int]) -> Iterator[
     yield from read_ranges(each for name in order for each in ranges[name])
 
 
-def _entries(fd: int) -> dict[str, Entry]:
-    return read_index(lambda offset, size: os.pread(fd, size, offset)).entries
+def _index(fd: int) -> Index:
+    return read_index(lambda offset, size: os.pread(fd, size, offset))
 
 
 def read_ranges(ranges: Iterable[Range]) -> Iterator[bytes]:

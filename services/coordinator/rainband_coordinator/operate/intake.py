@@ -1,8 +1,9 @@
 """Receives a spec with its code and weights, and checks them. Runs and models start here."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from rainband_coordinator.decide.records import Model
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
 from rainband_coordinator.store.durable import Draft, link
+from rainband_coordinator.store.run_files import FILES
 
 Chunk = tuple[bytes, bytes]
 """More of the bundle, and more of the weights."""
@@ -38,20 +40,27 @@ class Package:
     """A spec, with the files that a run of it needs."""
 
     spec: RunSpec
-    bundle: Path
-    weights: Path | None
+    files: dict[str, Path]
+    """The bundle, and the weights if there are any."""
+    digests: dict[str, str]
     model_name: str = ""
 
     @classmethod
-    def stored_in(cls, folder: Path, spec: RunSpec) -> "Package":
-        return cls(spec, folder / "bundle.zip", folder / "weights" if spec.weights else None)
+    def stored_in(cls, folder: Path, spec: RunSpec, digests: dict[str, str]) -> "Package":
+        names = ["bundle", "weights"] if spec.weights else ["bundle"]
+        return cls(spec, {name: folder / FILES[name] for name in names}, digests)
 
-    def store_in(self, folder: Path) -> None:
+    @contextmanager
+    def storing_in(self, folder: Path) -> Iterator[None]:
+        """The folder stays only if the block, which is to tell the database of it, succeeds."""
         folder.mkdir(parents=True)
-        target = self.stored_in(folder, self.spec)
-        link(self.bundle, target.bundle)
-        if self.weights and target.weights:
-            link(self.weights, target.weights)
+        try:
+            for name, path in self.files.items():
+                link(path, folder / FILES[name])
+            yield
+        except Exception:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
 
 
 @asynccontextmanager
@@ -78,20 +87,34 @@ async def receive(
         if not as_registered:
             await _copy_from_the_cluster(coordinator, spec.weights or "", weights)
         await weights.sync()
-        bundle_path, weights_path = code.path, weights.path if weights.size else None
+        drafts = {"bundle": code} | ({"weights": weights} if weights.size else {})
+        files = {name: draft.path for name, draft in drafts.items()}
+        digests = {name: draft.sha256 for name, draft in drafts.items()}
         if model is None:
             await asyncio.to_thread(lambda: bundle.check(code.path.read_bytes()))
             await code.sync()
         else:
-            if coordinator.database.models.find(model.name).id != model.id:
-                raise StateError(f"the model {model.name!r} was replaced meanwhile; try again")
-            own = Package.stored_in(coordinator.folder.model(model.id), model.spec)
-            bundle_path = own.bundle
-            if as_registered:
-                weights_path = own.weights
-        if spec.weights and weights_path is None:
+            names = ["bundle", "weights"] if as_registered and spec.weights else ["bundle"]
+            files |= await _verified_files(coordinator, model, names)
+            del digests["bundle"]
+            digests |= {name: model.digests[name] for name in names if name in model.digests}
+        if spec.weights and "weights" not in files:
             raise _bad_weights(spec.weights, "the file is empty, or was not sent")
-        yield Package(spec, bundle_path, weights_path, submission.model_name)
+        yield Package(spec, files, digests, submission.model_name)
+
+
+async def _verified_files(
+    coordinator: Coordinator, model: Model, names: list[str]
+) -> dict[str, Path]:
+    folder = coordinator.folder
+    files = {name: folder.model(model.id) / FILES[name] for name in names}
+    try:
+        for name, path in files.items():
+            await folder.verifier.check(f"model {model.name}", path, model.digests.get(name))
+    finally:  # which would also explain a file that is missing
+        if coordinator.database.models.find(model.name).id != model.id:
+            raise StateError(f"the model {model.name!r} was replaced meanwhile; try again")
+    return files
 
 
 def _read_spec(submission: Submission, model: Model | None) -> RunSpec:
@@ -112,7 +135,9 @@ def _read_spec(submission: Submission, model: Model | None) -> RunSpec:
 async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: Draft) -> None:
     try:
         if weights.startswith(FROM_RUN):
-            async with exporting(coordinator, weights.removeprefix(FROM_RUN)) as (_, chunks):
+            async with exporting(coordinator, weights.removeprefix(FROM_RUN)) as (run, chunks):
+                if run.reason:
+                    raise StateError(f"{run.reason}. To start from those, export them first")
                 async for chunk in chunks:
                     await draft.write(chunk)
         elif weights.startswith(FROM_COORDINATOR):

@@ -1,11 +1,13 @@
 """What people can do to runs, nodes and models. Every face of the coordinator calls these."""
 
 import secrets
+import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import PurePath
 
-from rainband.errors import SpecError, StateError
+from rainband.errors import LimitError, SpecError, StateError
 from rainband.spec.limits import check_model_name
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
@@ -24,16 +26,15 @@ async def submit(
         # Nothing is awaited from here on, so two tries of one submission cannot both pass.
         if earlier := coordinator.database.runs.submitted_with(submission.idempotency_key):
             return coordinator.find(earlier.id).run
-        with coordinator.database.transaction():
-            run = add_run(coordinator, package, submission.idempotency_key)
-    coordinator.adopt(Lifecycle(run))
-    return run
+        with adding_run(coordinator, package, submission.idempotency_key) as run:
+            return run
 
 
-def add_run(
+@contextmanager
+def adding_run(
     coordinator: Coordinator, package: Package, idempotency_key: str = "", pool: Pool | None = None
-) -> Run:
-    """Within a transaction. The caller then has the coordinator adopt the run."""
+) -> Iterator[Run]:
+    """The block is part of the transaction that stores the run. After it, the run is queued."""
     spec, run_id = package.spec, secrets.token_hex(6)
     name = spec.name or f"{package.model_name or PurePath(spec.model).stem}-{run_id[:6]}"
     if coordinator.database.runs.named(name):
@@ -45,10 +46,12 @@ def add_run(
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
+        digests=package.digests,
     )
-    package.store_in(coordinator.folder.run(run_id))
-    coordinator.database.runs.add(run, idempotency_key)
-    return run
+    with package.storing_in(coordinator.folder.run(run_id)), coordinator.database.transaction():
+        coordinator.database.runs.add(run, idempotency_key)
+        yield run
+    coordinator.adopt(Lifecycle(run))
 
 
 def list_runs(
@@ -66,25 +69,40 @@ def steer(coordinator: Coordinator, reference: str, change: Callable[[Lifecycle]
     life = coordinator.find(reference)
     change(life)
     coordinator.adopt(life)
+    if life.dirty and coordinator.storage_fault:
+        raise LimitError(f"{coordinator.storage_fault}; this takes effect once it can")
     return life.run
 
 
 async def delete(coordinator: Coordinator, reference: str) -> None:
-    run, database = coordinator.find(reference).run, coordinator.database
+    run_id, folder = coordinator.find(reference).run.id, coordinator.folder
+    try:
+        _forget(coordinator, run_id)
+    except sqlite3.OperationalError:  # not even the reserve has room, so the files must make some
+        await folder.discard(folder.run(run_id))
+        _forget(coordinator, run_id)
+    else:
+        await folder.discard(folder.run(run_id))
+
+
+def _forget(coordinator: Coordinator, run_id: str) -> None:
+    run, database = coordinator.find(run_id).run, coordinator.database
     if run.state in ACTIVE:
         raise StateError(f"cannot delete {run.name}: it is {run.state}; stop it first")
-    with database.transaction():
+    while coordinator.commit(lambda: database.history.remove_some(run.id)):
+        pass
+
+    def remove() -> None:
         database.sweeps.note(run, deleted=True)
         database.runs.remove(run.id)
-        database.history.remove(run.id)
+
+    coordinator.commit(remove)
     coordinator.cluster.runs.pop(run.id, None)
-    await coordinator.folder.discard(coordinator.folder.run(run.id))
 
 
 def drain(coordinator: Coordinator, reference: str, undo: bool) -> Node:
     node, database = coordinator.cluster.find_node(reference), coordinator.database
-    with database.transaction():
-        (database.drains.remove if undo else database.drains.add)(node.id)
+    coordinator.commit(lambda: (database.drains.remove if undo else database.drains.add)(node.id))
     node.drained = not undo
     coordinator.settle()
     return node
@@ -115,9 +133,9 @@ async def add_model(
             spec_json=package.spec.replace({"name": None}).to_json(),  # each run needs its own
             added_at=time.time(),
             idempotency_key=submission.idempotency_key,
+            digests=package.digests,
         )
-        package.store_in(coordinator.folder.model(model.id))
-        with database.transaction():
+        with package.storing_in(coordinator.folder.model(model.id)), database.transaction():
             database.models.put(model)
     if old:
         await coordinator.folder.discard(coordinator.folder.model(old.id))
@@ -126,6 +144,5 @@ async def add_model(
 
 async def remove_model(coordinator: Coordinator, name: str) -> None:
     model = coordinator.database.models.find(name)
-    with coordinator.database.transaction():
-        coordinator.database.models.remove(name)
+    coordinator.commit(lambda: coordinator.database.models.remove(name))
     await coordinator.folder.discard(coordinator.folder.model(model.id))

@@ -1,6 +1,7 @@
 """The coordinator's gRPC face towards clients."""
 
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from rainband.rpc.decode import copied, encode_point
 from rainband.v1 import control_pb2 as pb
@@ -9,10 +10,12 @@ from rainband.v1.control_pb2_grpc import ControlServiceServicer
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate import operations
+from rainband_coordinator.operate.backup import backing_up
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
 from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.descriptions import describe
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.store.database.runs import Selection
 
@@ -22,6 +25,7 @@ class ControlService(ControlServiceServicer):
         self._coordinator = coordinator
         self._history = coordinator.database.history
         self._models = coordinator.database.models
+        self._describe = partial(describe, coordinator)
 
     # Runs.
 
@@ -33,12 +37,12 @@ class ControlService(ControlServiceServicer):
             submission = copied(Submission, (await anext(requests, pb.SubmitRunRequest())).header)
             chunks = ((each.bundle, each.weights) async for each in requests)
             run = await operations.submit(self._coordinator, submission, chunks)
-        return pb.SubmitRunResponse(run=messages.encode_run(run))
+        return pb.SubmitRunResponse(run=self._describe(run))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:
         async with answering(context):
             run = self._coordinator.find(request.run).run
-        return pb.GetRunResponse(run=messages.encode_run(run))
+        return pb.GetRunResponse(run=self._describe(run))
 
     async def ListRuns(self, request: pb.ListRunsRequest, context: Context) -> pb.ListRunsResponse:
         async with answering(context):
@@ -46,20 +50,20 @@ class ControlService(ControlServiceServicer):
             runs, token = operations.list_runs(
                 self._coordinator, which, request.page_token, request.page_size
             )
-        return pb.ListRunsResponse(runs=map(messages.encode_run, runs), next_page_token=token)
+        return pb.ListRunsResponse(runs=map(self._describe, runs), next_page_token=token)
 
     async def WatchRun(
         self, request: pb.WatchRunRequest, context: Context
     ) -> AsyncIterator[pb.WatchRunResponse]:
         async with answering(context):
             run, after = self._coordinator.find(request.run).run, min(request.after, 2**62)
-            sent = messages.encode_run(run)
+            sent = self._describe(run)
             yield pb.WatchRunResponse(run=sent)
             while True:
                 change = self._coordinator.progressed.next
                 # The state is read before the events, so a final state comes after all of them.
                 run = self._coordinator.find(run.id).run
-                current, over = messages.encode_run(run), run.state not in ACTIVE
+                current, over = self._describe(run), run.state not in ACTIVE
                 for page in self._history.events(run.id, after):
                     for stored in page:
                         yield pb.WatchRunResponse(event=messages.encode_event(stored))
@@ -115,7 +119,7 @@ class ControlService(ControlServiceServicer):
         self, request: pb.ExportModelRequest, context: Context
     ) -> AsyncIterator[pb.ExportModelResponse]:
         async with answering(context), exporting(self._coordinator, request.run) as (run, chunks):
-            yield pb.ExportModelResponse(run=messages.encode_run(run))
+            yield pb.ExportModelResponse(run=self._describe(run))
             async for chunk in chunks:
                 yield pb.ExportModelResponse(data=chunk)
 
@@ -173,9 +177,18 @@ class ControlService(ControlServiceServicer):
             await operations.remove_model(self._coordinator, request.name)
         return pb.RemoveModelResponse()
 
+    # The whole state.
+
+    async def BackUp(
+        self, request: pb.BackUpRequest, context: Context
+    ) -> AsyncIterator[pb.BackUpResponse]:
+        async with answering(context), backing_up(self._coordinator) as pieces:
+            async for piece in pieces:
+                yield copied(pb.BackUpResponse, piece)
+
     async def _steer(
         self, reference: str, change: Callable[[Lifecycle], None], context: Context
     ) -> run_pb2.Run:
         async with answering(context):
             run = operations.steer(self._coordinator, reference, change)
-        return messages.encode_run(run)
+        return self._describe(run)

@@ -13,6 +13,7 @@ from rainband.v1 import node_pb2 as pb
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator.decide.records import Event, Node
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
 from rainband_coordinator.serve.serving import Context, answering
@@ -63,16 +64,12 @@ class NodeService(NodeServiceServicer):
     async def Download(
         self, request: pb.DownloadRequest, context: Context
     ) -> AsyncIterator[pb.DownloadResponse]:
-        async with answering(context):
-            run = self._coordinator.find(request.run_id).run
-            path = self._coordinator.folder.file(run.id, request.file)
-            if not path.exists():
-                raise NotFoundError(f"{run.name} has no file {request.file}")
-            with path.open("rb") as file:
-                fd, size = file.fileno(), os.fstat(file.fileno()).st_size
-                ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
-                async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
-                    yield pb.DownloadResponse(data=chunk)
+        opening = downloading(self._coordinator, request.run_id, request.file)
+        async with answering(context), opening as file:
+            fd, size = file.fileno(), os.fstat(file.fileno()).st_size
+            ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
+            async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
+                yield pb.DownloadResponse(data=chunk)
 
     async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:
         try:

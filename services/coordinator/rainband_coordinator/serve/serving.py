@@ -36,7 +36,7 @@ async def answering(context: Context) -> AsyncIterator[None]:
         yield
     except RainbandError as error:
         await context.abort(*status_of(error))
-    except (OSError, sqlite3.OperationalError) as error:
+    except (OSError, sqlite3.DatabaseError) as error:
         await context.abort(*status_of(storage_error(error)))
 
 

@@ -1,9 +1,9 @@
 """Receives a founder's model, and the shards' checkpoint files."""
 
-import asyncio
+import hashlib
 from collections.abc import AsyncIterator
 
-from rainband.errors import SpecError, StateError
+from rainband.errors import RainbandError, SpecError, StateError
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -43,6 +43,11 @@ async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadReq
             message = f"{storage_error(error)}; the checkpoint at step {kept:,} is kept"
             life.fail(Failure(message=f"cannot save a checkpoint: {message}"))
         raise
+    except RainbandError:
+        raise
+    except Exception as error:
+        coordinator.fail(life, "take in an upload", error)
+        raise StateError(f"{life.run.name} has failed") from None
     finally:
         coordinator.settle()
 
@@ -59,14 +64,16 @@ def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
 async def _found(
     coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
 ) -> None:
-    run, folder, message = life.run, coordinator.folder, header.founding.blueprint
+    files = coordinator.folder.files(life.run)
+    blueprint = header.founding.blueprint.SerializeToString()
 
     def keep() -> None:
-        write_small(folder.blueprint(run.id), message.SerializeToString())
-        draft.keep(folder.file(run.id, "origin"))
+        write_small(files.path("blueprint"), blueprint)
+        draft.keep(files.path("origin"))
 
-    await folder.in_order(keep)
+    await coordinator.folder.in_order(keep)
     _check_wanted(life, header)  # a later founder's files will have replaced these
+    life.run.digests["blueprint"] = hashlib.sha256(blueprint).hexdigest()
     found(coordinator.cluster, life, header.founding, draft.sha256)
 
 
@@ -86,7 +93,7 @@ async def _add_part(
     if part.shard == 0:
         receipt.progress = messages.decode_progress(part.progress)
         coordinator.record(run, map(decode.point, part.points))
-    checkpoints = coordinator.folder.checkpoints(run.id)
+    checkpoints = coordinator.folder.files(run).checkpoints
     place = (
         part.generation,
         part.commit,
@@ -98,6 +105,6 @@ async def _add_part(
         checkpoint, first = whole
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()
-        await asyncio.to_thread(
-            checkpoints.prune, 1 if first.complete else run.spec.checkpoint.keep
-        )
+        if not life.dirty:  # or else the database still points at an older one
+            keep = 1 if first.complete else run.spec.checkpoint.keep
+            await coordinator.folder.in_order(checkpoints.prune, keep)

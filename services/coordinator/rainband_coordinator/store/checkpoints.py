@@ -5,21 +5,25 @@ of the coordinator loses none that it acknowledged. With the last, the folder ge
 its final name.
 """
 
-import hashlib
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
+from typing import TypeVar
 
 from rainband.errors import RainbandError
+from rainband.job.sealed import seal, unseal
 from rainband_coordinator.decide.records import Checkpoint, Progress, Record
 from rainband_coordinator.store.durable import Draft, rename, write_small
+from rainband_coordinator.store.integrity import DamagedError, reading
 
 FORMAT_VERSION = 1
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
+_MANIFEST = "manifest.json"
+
+R = TypeVar("R", bound=Record)
 
 
 class Receipt(Record):
@@ -37,10 +41,6 @@ class Manifest(Record):
     shards: list[Receipt]
 
 
-class DamagedError(RainbandError):
-    """A checkpoint is not what was written."""
-
-
 @dataclass(frozen=True)
 class Opened:
     """A checkpoint whose files stay readable, even if it is pruned meanwhile."""
@@ -49,18 +49,12 @@ class Opened:
     files: list[BufferedReader]
     receipts: list[Receipt]
 
-    def verify(self) -> None:
-        """Reads every byte."""
-        for file, receipt in zip(self.files, self.receipts, strict=True):
-            if hashlib.file_digest(file, "sha256").hexdigest() != receipt.sha256:
-                raise DamagedError(f"{file.name} does not match its checksum")
-
 
 class Checkpoints:
     """`add_part` waits for the disk, and two calls of it must not overlap."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, owner: str) -> None:
+        self._folder, self._owner = folder, owner
 
     def add_part(
         self, generation: int, commit: int, shard: int, shards: int, draft: Draft, receipt: Receipt
@@ -68,19 +62,19 @@ class Checkpoints:
         """Gives the checkpoint and shard 0's receipt once it is whole. A repeat does no harm."""
         name = f"{generation:06}-{commit:012}"
         if not (self._folder / name).exists():
-            partial = self._folder / (name + _PARTIAL)
+            partial = self._folder / (name + PARTIAL)
             partial.mkdir(parents=True, exist_ok=True)
             draft.keep(partial / _file_name(shard))
-            write_small(partial / f"receipt-{shard}.json", receipt.model_dump_json().encode())
+            write_small(partial / f"receipt-{shard}.json", seal(receipt.model_dump()))
             paths = [partial / f"receipt-{index}.json" for index in range(shards)]
             if not all(path.exists() for path in paths):
                 return None
-            manifest = Manifest(shards=[Receipt.model_validate_json(p.read_bytes()) for p in paths])
-            write_small(partial / "manifest.json", manifest.model_dump_json(indent=2).encode())
+            manifest = Manifest(shards=[self._read(path, Receipt) for path in paths])
+            write_small(partial / _MANIFEST, seal(manifest.model_dump()))
             rename(partial, self._folder / name)
             for path in paths:
                 (self._folder / name / path.name).unlink()
-        manifest = self._manifest(name)
+        manifest = self.manifest(name)
         return _describe(name, manifest), manifest.shards[0]
 
     def names(self) -> list[str]:
@@ -88,15 +82,28 @@ class Checkpoints:
         return sorted((path.name for path in self._folder.glob("*-*[0-9]")), reverse=True)
 
     @contextmanager
-    def open(self, name: str) -> Iterator[Opened]:
-        """Raises DamagedError, or RainbandError for a newer format."""
-        manifest = self._manifest(name)
-        paths = [self._folder / name / _file_name(shard) for shard in range(len(manifest.shards))]
-        if missing := [path for path in paths if not path.is_file()]:
-            raise DamagedError(f"{missing[0]} is missing")
+    def open(self, name: str, shards: int | None = None) -> Iterator[Opened]:
+        """Its files are yet to be verified. `shards` is how many it has, if that is known."""
+        manifest, folder = self.manifest(name), self._folder / name
+        listed, present = len(manifest.shards), len(list(folder.glob("shard-*.safetensors")))
+        # The first release's manifests have no checksum to show it.
+        if listed < (written := max(present, shards or 0)):
+            fault = f"lists {listed} of the checkpoint's {written} files"
+            raise DamagedError(self._owner, folder / _MANIFEST, fault)
         with ExitStack() as stack:
-            files = [stack.enter_context(path.open("rb")) for path in paths]
+            files = []
+            for path in (folder / _file_name(shard) for shard in range(listed)):
+                with reading(self._owner, path):
+                    files.append(stack.enter_context(path.open("rb")))
             yield Opened(_describe(name, manifest), files, manifest.shards)
+
+    def manifest(self, name: str) -> Manifest:
+        """Raises DamagedError, or RainbandError for a newer format."""
+        path = self._folder / name / _MANIFEST
+        manifest = self._read(path, Manifest)
+        if not (manifest.shards and manifest.shards[0].progress):
+            raise DamagedError(self._owner, path, "lacks shard 0")
+        return manifest
 
     def remove(self, name: str) -> None:
         shutil.rmtree(self._folder / name, ignore_errors=True)
@@ -104,25 +111,23 @@ class Checkpoints:
     def prune(self, keep: int) -> None:
         """Also removes what is left of older ones that never became whole."""
         names = self.names()
-        leftovers = [path.name for path in self._folder.glob(f"*{_PARTIAL}")]
+        leftovers = [path.name for path in self._folder.glob(f"*{PARTIAL}")]
         for name in names[keep:] + [name for name in leftovers if names and name < names[0]]:
             self.remove(name)
 
-    def _manifest(self, name: str) -> Manifest:
-        path = self._folder / name / "manifest.json"
+    def _read(self, path: Path, kind: type[R]) -> R:
+        with reading(self._owner, path):
+            data = path.read_bytes()
         try:
-            fields = json.loads(path.read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
+            fields = unseal(data)
+            if (version := fields.get("format_version", 0)) > FORMAT_VERSION:
                 raise RainbandError(
-                    f"{path} has format version {fields['format_version']}, and this release of "
+                    f"{path} has format version {version}, and this release of "
                     f"Rainband reads up to {FORMAT_VERSION}; upgrade Rainband"
                 )
-            manifest = Manifest.model_validate(fields)
-            if manifest.shards[0].progress is not None:
-                return manifest
-        except (FileNotFoundError, LookupError, TypeError, ValueError):
-            pass
-        raise DamagedError(f"{path} is missing or unreadable")
+            return kind.model_validate(fields)
+        except (TypeError, ValueError):
+            raise DamagedError(self._owner, path, "is not what was written") from None
 
 
 def _file_name(shard: int) -> str:

@@ -2,6 +2,7 @@
 
 rainband.db            runs, events, measurements, registered models and sweeps
 lock                   held by the coordinator that is using the folder
+reserve                room for the database, for when the disk is full
 incoming/              files that are still arriving, or on their way out
 runs/ID/bundle.zip     the model file and its neighbours
 runs/ID/weights        the starting weights, if any were given
@@ -12,22 +13,26 @@ sweeps/ID/             the same for a sweep
 """
 
 import asyncio
-import re
 import shutil
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from rainband.errors import NotFoundError, RainbandError
-from rainband_coordinator.store.checkpoints import Checkpoints
+from rainband.errors import RainbandError
+from rainband_coordinator.decide.records import Run
+from rainband_coordinator.store.database import Database
 from rainband_coordinator.store.durable import Draft
+from rainband_coordinator.store.integrity import Verifier
+from rainband_coordinator.store.reserve import Reserve
+from rainband_coordinator.store.run_files import FILES, RunFiles
 
 T = TypeVar("T")
 
-_FILES = {"bundle": "bundle.zip", "weights": "weights", "origin": "origin.safetensors"}
-_CHECKPOINT_FILE = re.compile(r"checkpoints/\d+-\d+/shard-\d+\.safetensors")
+DATABASE = "rainband.db"
+FOLDERS = ("runs", "models", "sweeps")
+"""Each holds a folder for each of the database's rows of that kind."""
 
 
 class StateFolder:
@@ -35,7 +40,8 @@ class StateFolder:
         import fcntl  # here, so that on Windows the command gets as far as saying what it needs
 
         self.root = root
-        self.database = root / "rainband.db"
+        self.database = root / DATABASE
+        self.reserve, self.verifier = Reserve(root / "reserve"), Verifier()
         self._incoming = root / "incoming"
         self._writer = ThreadPoolExecutor(1)
         try:
@@ -43,24 +49,47 @@ class StateFolder:
             self._lock = (root / "lock").open("a")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(self._incoming, ignore_errors=True)
-            self._incoming.mkdir()
+            with self.reserve.released():
+                self._incoming.mkdir()
         except BlockingIOError:
             raise RainbandError(f"another coordinator is using the state in {root}") from None
         except OSError as error:
             raise RainbandError(f"cannot use {root} for the state: {error.strerror}") from None
 
+    def open_database(self) -> Database:
+        """Refuses one that has lost what the folders beside it belong to."""
+        # Before SQLite sees it, which would make a new one and drop the old one's log.
+        if not (self.database.exists() and self.database.stat().st_size):
+            self._refuse_if_there_are(*(f"{name}/*/" for name in FOLDERS))
+        with self.reserve.released():
+            database = Database(self.database)
+        if database.is_blank:  # a folder without an origin may be of a submission that broke off
+            self._refuse_if_there_are(f"runs/*/{FILES['origin']}")
+        return database
+
+    def scratch(self) -> Path:
+        """A name for a folder that the next start clears up, if no one else has."""
+        return self._incoming / uuid.uuid4().hex
+
     def draft(self) -> Draft:
         return Draft(self._incoming)
 
     async def in_order(self, task: Callable[..., T], *arguments: object) -> T:
-        """Waits for the disk off the event loop. Tasks never overlap, even if one is cancelled."""
+        """Waits for the disk off the event loop. Tasks never overlap, even if one is cancelled.
+
+        Whatever removes or replaces a stored file is such a task, which a backup relies on.
+        """
         return await asyncio.get_running_loop().run_in_executor(self._writer, task, *arguments)
 
     async def discard(self, folder: Path) -> None:
         """If we die half-way, the next start clears up what is left."""
-        with suppress(FileNotFoundError):
-            doomed = await self.in_order(folder.rename, self._incoming / folder.name)
-            await asyncio.to_thread(shutil.rmtree, doomed)
+        try:
+            folder = await self.in_order(folder.rename, self.scratch())
+        except OSError:  # on a full disk, even a new name may need room
+            await self.in_order(shutil.rmtree, folder, True)
+        else:
+            await asyncio.to_thread(shutil.rmtree, folder)
+        self.reserve.fill()
 
     def model(self, model_id: str) -> Path:
         return self.root / "models" / model_id
@@ -71,14 +100,13 @@ class StateFolder:
     def run(self, run_id: str) -> Path:
         return self.root / "runs" / run_id
 
-    def blueprint(self, run_id: str) -> Path:
-        return self.run(run_id) / "blueprint.pb"
+    def files(self, run: Run) -> RunFiles:
+        return RunFiles(self.run(run.id), run, self.verifier)
 
-    def checkpoints(self, run_id: str) -> Checkpoints:
-        return Checkpoints(self.run(run_id) / "checkpoints")
-
-    def file(self, run_id: str, name: str) -> Path:
-        """By the name that nodes know it under; no other name leads anywhere."""
-        if name not in _FILES and not _CHECKPOINT_FILE.fullmatch(name):
-            raise NotFoundError(f"a run has no file {name[:80]!r}")
-        return self.run(run_id) / _FILES.get(name, name)
+    def _refuse_if_there_are(self, *patterns: str) -> None:
+        if found := next((path for each in patterns for path in self.root.glob(each)), None):
+            raise RainbandError(
+                f"{self.database} is missing or empty, but there is {found}; put the database "
+                "back with its -wal file, give --state a copy that `rainband backup` made, or "
+                "give it a new folder to start an empty cluster"
+            )

@@ -1,15 +1,15 @@
 """Starts each sweep's trials as room appears. All that it knows is in the database."""
 
 import asyncio
+import errno
 import sqlite3
 
 import structlog
 
-from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Pool, Run, State
+from rainband_coordinator.decide.records import Pool, State
 from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.operate import operations
-from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.coordinator import Coordinator, cause_of
 from rainband_coordinator.operate.intake import Package
 from rainband_coordinator.sweeps.choices import choose, has_room
 
@@ -24,8 +24,8 @@ async def conduct(coordinator: Coordinator) -> None:
         try:
             sweeps = coordinator.database.sweeps.with_trials_to_start()
             moved = [await _advance(coordinator, sweep) for sweep in sweeps]
-        except sqlite3.OperationalError as error:  # a full disk, which may pass
-            log.error("cannot start a trial", why=str(error))
+        except Exception as error:  # such as a full disk, which may pass
+            log.error("cannot start a trial", why=cause_of(error))
             await asyncio.sleep(_REST_SECONDS)
         else:
             await (asyncio.sleep(0) if any(moved) else change.wait())
@@ -41,6 +41,8 @@ async def _advance(coordinator: Coordinator, sweep: Sweep) -> bool:
     except sqlite3.OperationalError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         log.exception("cannot start a trial", sweep=sweep.name)
         trial.state, trial.failure = State.FAILED, f"it could not be started: {error}"
         with coordinator.database.transaction():
@@ -49,7 +51,7 @@ async def _advance(coordinator: Coordinator, sweep: Sweep) -> bool:
 
 
 async def _start(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> bool:
-    database, cluster = coordinator.database, coordinator.cluster
+    cluster = coordinator.cluster
     wanted = sweep.spec.candidate(trial.point).spec.workers if trial.point else 1
     runs = [life.run for life in cluster.active if life.run.sweep_id == sweep.id]
     workers = sum(node.is_worker and node.takes_work for node in cluster.nodes.values())
@@ -58,9 +60,7 @@ async def _start(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> bool:
     if trial.point is None:
         await _choose_point(coordinator, sweep, trial)
     else:
-        with database.transaction():
-            run = _add_run(coordinator, sweep, trial)
-        coordinator.adopt(Lifecycle(run))
+        _add_run(coordinator, sweep, trial)
     return True
 
 
@@ -76,16 +76,15 @@ async def _choose_point(coordinator: Coordinator, sweep: Sweep, trial: Trial) ->
                 table.put_trial(sweep.id, trial)
 
 
-def _add_run(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> Run:
+def _add_run(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> None:
     assert trial.point is not None
     name = stem = f"{sweep.name[:180]}-{trial.number}"
     attempt = 1
     while coordinator.database.runs.named(name):
         name = f"{stem}.{(attempt := attempt + 1)}"
     spec = sweep.spec.candidate(trial.point).spec.replace({"name": name})
-    package = Package.stored_in(coordinator.folder.sweep(sweep.id), spec)
+    package = Package.stored_in(coordinator.folder.sweep(sweep.id), spec, sweep.digests)
     pool = Pool(sweep_id=sweep.id, trial=trial.number, size=sweep.spec.settings.pool_size)
-    run = operations.add_run(coordinator, package, pool=pool)
-    trial.follow(run)
-    coordinator.database.sweeps.put_trial(sweep.id, trial)
-    return run
+    with operations.adding_run(coordinator, package, pool=pool) as run:
+        trial.follow(run)
+        coordinator.database.sweeps.put_trial(sweep.id, trial)

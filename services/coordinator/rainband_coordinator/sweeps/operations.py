@@ -39,9 +39,15 @@ async def submit(
         name = first.name or f"{PurePath(first.model).stem}-{sweep_id[:6]}"
         if table.named(name):
             raise StateError(f"there is already a sweep named {name!r}; choose another name")
-        sweep = Sweep(id=sweep_id, name=name, spec_json=spec.to_json(), submitted_at=time.time())
-        package.store_in(coordinator.folder.sweep(sweep_id))
-        with coordinator.database.transaction():
+        sweep = Sweep(
+            id=sweep_id,
+            name=name,
+            spec_json=spec.to_json(),
+            submitted_at=time.time(),
+            digests=package.digests,
+        )
+        folder = coordinator.folder.sweep(sweep_id)
+        with package.storing_in(folder), coordinator.database.transaction():
             table.add(sweep, submission.idempotency_key)
             for trial in trials:
                 table.put_trial(sweep_id, trial)
@@ -66,7 +72,8 @@ def stop(coordinator: Coordinator, reference: str, number: int | None) -> None:
     if not unfinished:
         what = sweep.name if number is None else f"trial {number} of {sweep.name}"
         raise StateError(f"cannot stop {what}: it is over")
-    with coordinator.database.transaction():
+
+    def write() -> None:
         if number is None:
             sweep.stopped = True
             table.save(sweep)
@@ -74,6 +81,8 @@ def stop(coordinator: Coordinator, reference: str, number: int | None) -> None:
             if not trial.run_id:
                 trial.state = State.STOPPED
                 table.put_trial(sweep.id, trial)
+
+    coordinator.commit(write)
     for trial in unfinished:
         if trial.run_id:
             operations.steer(coordinator, trial.run_id, Lifecycle.stop)
@@ -99,8 +108,7 @@ async def delete(coordinator: Coordinator, reference: str) -> None:
         raise StateError(f"cannot delete {sweep.name}: it is running; stop it first")
     for run_id in database.runs.ids_in_sweep(sweep.id):
         await operations.delete(coordinator, run_id)
-    with database.transaction():
-        database.sweeps.remove(sweep.id)
+    coordinator.commit(lambda: database.sweeps.remove(sweep.id))
     await coordinator.folder.discard(coordinator.folder.sweep(sweep.id))
 
 

@@ -2,8 +2,10 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from rainband.errors import RainbandError
 from rainband_coordinator.store.database.drains import Drains
@@ -12,6 +14,16 @@ from rainband_coordinator.store.database.models import Models
 from rainband_coordinator.store.database.runs import Runs
 from rainband_coordinator.store.database.schema import MIGRATIONS
 from rainband_coordinator.store.database.sweeps import Sweeps
+
+_OUTSIDE_CAUSES = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_READONLY,
+)
 
 
 class Database:
@@ -29,18 +41,40 @@ class Database:
                     f"{path} has format version {version}, and this release of Rainband reads "
                     f"up to {len(MIGRATIONS)}; upgrade Rainband"
                 )
+            (verdict,) = self._db.execute("PRAGMA integrity_check(1)").fetchone()
+            if verdict != "ok":
+                raise _damaged(path, verdict.splitlines()[-1])
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
                 with self._db:  # a script that fails is rolled back
                     self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}")
+            self.runs = Runs(self._db)
+            self.history = History(self._db)
+            self.models = Models(self._db)
+            self.sweeps = Sweeps(self._db)
+            self.drains = Drains(self._db)
+            # SQLite checks its pages, and not what they hold. A run's record harms only that run.
+            self.models.all()
+            for sweep in self.sweeps.newest(None):
+                self.sweeps.trials(sweep.id)
         except sqlite3.Error as error:
-            raise RainbandError(f"cannot open {path}: {error}") from None
-        self.runs = Runs(self._db)
-        self.history = History(self._db)
-        self.models = Models(self._db)
-        self.sweeps = Sweeps(self._db)
-        self.drains = Drains(self._db)
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTSIDE_CAUSES:
+                raise RainbandError(f"cannot open {path}: {error}") from None
+            raise _damaged(path, str(error)[:200].splitlines()[0]) from None
+        except (ValidationError, UnicodeError):
+            raise _damaged(path, "it holds a record that cannot be read") from None
+
+    @property
+    def is_blank(self) -> bool:
+        """It has never held a run. SQLite's count of the events outlasts those that are deleted."""
+        rows = self._db.execute("SELECT 1 FROM runs UNION SELECT 1 FROM sqlite_sequence")
+        return not rows.fetchall()
+
+    def empty_log(self) -> None:
+        """Gives the disk back the room that SQLite's write-ahead log takes, if it can."""
+        with suppress(sqlite3.Error):
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def close(self) -> None:
         self._db.close()
@@ -50,3 +84,10 @@ class Database:
         """Every write belongs in one."""
         with self.history.telling_of_losses(), self._db:
             yield
+
+
+def _damaged(path: Path, fault: str) -> RainbandError:
+    return RainbandError(
+        f"{path} is damaged ({fault}); give --state a copy that `rainband backup` made, or "
+        "salvage the database with the sqlite3 command's .recover"
+    )

@@ -14,6 +14,8 @@ from rainband_coordinator.decide.records import Event
 KEPT_LINES = 20_000
 """Of what a run printed, only so many of the newest lines stay."""
 _PAGE = 1_000
+_REMOVED_EVENTS = 200
+"""At a time. Among other runs' events, each may have a page of the database to itself."""
 
 
 class Stored(NamedTuple):
@@ -142,11 +144,21 @@ class History:
         )
         return [Columns(kind, *json.loads(f"[[{own}], [{values}]]")) for kind, own, values in rows]
 
-    def remove(self, run: str) -> None:
-        for table in ("events", "points"):
-            self._db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
+    def remove_some(self, run: str) -> bool:
+        """False once nothing is left. A deletion needs room in the log for all that it deletes."""
+        events = self._db.execute(
+            "DELETE FROM events WHERE sequence IN"
+            " (SELECT sequence FROM events WHERE run = ? LIMIT ?)",
+            (run, _REMOVED_EVENTS),
+        )
         self._losses.pop(run, None)
+        points = self._db.execute(
+            "DELETE FROM points WHERE run = ? AND step IN"
+            " (SELECT step FROM points WHERE run = ? LIMIT ?)",
+            (run, run, _PAGE),
+        )
         self.on_change(run, 0)
+        return events.rowcount + points.rowcount > 0
 
 
 def _of(kinds: Collection[str]) -> str:

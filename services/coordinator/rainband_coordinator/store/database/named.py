@@ -8,6 +8,9 @@ from rainband_coordinator.decide.records import Record
 
 T = TypeVar("T", bound=Record)
 
+ROW = "id, name, CAST(record AS BLOB)"
+"""What `_decode` takes. As text, one record that is not UTF-8 would end the whole query."""
+
 
 class Named(Generic[T]):
     def __init__(self, db: sqlite3.Connection, noun: str, record: type[T]) -> None:
@@ -33,7 +36,10 @@ class Named(Generic[T]):
 
     def _where(self, condition: str, *values: object) -> list[T]:
         try:
-            rows = self._db.execute(f"SELECT record FROM {self._noun}s WHERE {condition}", values)
+            rows = self._db.execute(f"SELECT {ROW} FROM {self._noun}s WHERE {condition}", values)
         except UnicodeEncodeError:  # JSON can carry half a surrogate pair, which no name has
             return []
-        return [self._record.model_validate_json(record) for (record,) in rows]
+        return [self._decode(*row) for row in rows]
+
+    def _decode(self, row_id: str, name: str, record: bytes) -> T:
+        return self._record.model_validate_json(record)

@@ -1,14 +1,17 @@
 """The stored runs."""
 
+import json
 import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from rainband_coordinator.decide.records import ACTIVE, Run, State
-from rainband_coordinator.store.database.named import Named
+from rainband_coordinator.decide.records import ACTIVE, Failure, Run, State
+from rainband_coordinator.store.database.named import ROW, Named
 
 _PAGE_BYTES = 8 << 20
 """A page ends early at this size, so that it fits in a message whatever the specs hold."""
+_LOST_SPEC = '{"model": "unknown", "mode": {"type": "unknown"}, "workers": 1, "min_workers": 1}'
+"""Enough for a listing, and never valid."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,10 @@ class Runs(Named[Run]):
         )
 
     def save(self, run: Run) -> None:
+        """A record that cannot be read stays as it is, for whoever can mend it."""
         self._db.execute(
-            "UPDATE runs SET state = ?, record = ? WHERE id = ?",
-            (run.state, run.model_dump_json(), run.id),
+            "UPDATE runs SET state = ?, record = coalesce(?, record) WHERE id = ?",
+            (run.state, None if run.spec_json == _LOST_SPEC else run.model_dump_json(), run.id),
         )
 
     def remove(self, run_id: str) -> None:
@@ -49,6 +53,9 @@ class Runs(Named[Run]):
 
     def active(self) -> list[Run]:
         return self._where("state IN (?, ?) ORDER BY number", *ACTIVE)
+
+    def all(self) -> list[Run]:
+        return self._where("1 ORDER BY number")
 
     def ids_in_sweep(self, sweep_id: str) -> list[str]:
         return [
@@ -64,16 +71,33 @@ class Runs(Named[Run]):
                 conditions.append(f"{column} IN ({', '.join('?' * len(allowed))})")
                 values += allowed
         rows = self._db.execute(
-            f"SELECT number, record FROM runs WHERE {' AND '.join(conditions)}"
+            f"SELECT number, {ROW} FROM runs WHERE {' AND '.join(conditions)}"
             " ORDER BY number DESC LIMIT ?",
             (*values, size + 1),
         )
         runs: list[Run] = []
         room = _PAGE_BYTES
-        for number, record in rows:
+        for number, run_id, name, record in rows:
             if len(runs) == size or room < 0:
                 rows.close()
                 return runs, number + 1
-            runs.append(Run.model_validate_json(record))
+            runs.append(self._decode(run_id, name, record))
             room -= len(record)
         return runs, None
+
+    def _decode(self, row_id: str, name: str, record: bytes) -> Run:
+        """A failed run stands in for one that cannot be read, to be seen and deleted."""
+        try:
+            run = super()._decode(row_id, name, record)
+            if (run.id, run.name) == (row_id, name) and "model" in json.loads(run.spec_json):
+                return run
+        except (TypeError, ValueError):
+            pass
+        return Run(
+            id=row_id,
+            name=name,
+            spec_json=_LOST_SPEC,
+            submitted_at=0,
+            state=State.FAILED,
+            failure=Failure(message=f"the record of run {name} in rainband.db is damaged"),
+        )

@@ -2,6 +2,8 @@
 
 import sqlite3
 
+from pydantic import ValidationError
+
 from rainband_coordinator.decide.records import Run, State
 from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.store.database.named import Named
@@ -50,7 +52,10 @@ class Sweeps(Named[Sweep]):
 
     def note(self, run: Run, deleted: bool = False) -> None:
         """Keeps a trial in step with its run. To be called when any run is saved or deleted."""
-        trial = run.pool and self.trial(run.pool.sweep_id, run.pool.trial)
+        try:
+            trial = run.pool and self.trial(run.pool.sweep_id, run.pool.trial)
+        except ValidationError:  # which must not keep the run from being stored
+            return
         if trial and trial.run_id == run.id:
             trial.follow(run)
             trial.deleted = deleted

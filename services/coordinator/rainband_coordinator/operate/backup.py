@@ -1,0 +1,117 @@
+"""A copy of the whole state that another coordinator can start from, as a stream of files."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rainband.errors import RainbandError, SpecError
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Model, Run
+from rainband_coordinator.decide.trials import Sweep
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.export import off_the_loop, read_ranges
+from rainband_coordinator.store.checkpoints import PARTIAL
+from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.integrity import Verifier
+from rainband_coordinator.store.run_files import FILES, RunFiles
+from rainband_coordinator.store.snapshot import snapshot
+from rainband_coordinator.store.state_folder import DATABASE, StateFolder
+
+_HEADROOM = 1_000
+"""The nodes may outlive this coordinator, with seats and generations from after the copy."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One of: the start of a file, more of it, or word of a file that is damaged."""
+
+    path: str = ""
+    data: bytes = b""
+    damage: str = ""
+
+
+@asynccontextmanager
+async def backing_up(coordinator: Coordinator) -> AsyncIterator[AsyncIterator[Piece]]:
+    """Damaged files are copied as they are, since one must not cost everything else its copy."""
+    folder = coordinator.folder
+    async with snapshot(folder) as root, aclosing(_pieces(folder, root)) as pieces:
+        yield pieces
+
+
+async def _pieces(folder: StateFolder, root: Path) -> AsyncGenerator[Piece, None]:
+    def as_stored(error: RainbandError) -> str:
+        return str(error).replace(str(root), str(folder.root))
+
+    try:
+        owners = await asyncio.to_thread(_prepare, root / DATABASE)
+    except RainbandError as error:
+        raise RainbandError(as_stored(error)) from None
+    for owner in owners:
+        noun = type(owner).__name__.lower()
+        own = root / f"{noun}s" / owner.id
+        if isinstance(owner, Run):
+            faults = await _faults_of_run(RunFiles(own, owner, folder.verifier))
+        else:
+            faults = await _faults_of(f"{noun} {owner.name}", own, owner.digests, folder.verifier)
+        for fault in faults:
+            yield Piece(damage=as_stored(fault))
+        for path in sorted(own.rglob("*")):
+            if path.is_file() and path.parent.suffix != PARTIAL:
+                async for piece in _file(root, path):
+                    yield piece
+    # Last, so that a copy that was cut short has none, and is refused.
+    async for piece in _file(root, root / DATABASE):
+        yield piece
+
+
+def _prepare(path: Path) -> list[Run | Model | Sweep]:
+    """Takes the copy's runs off their nodes, and gives all that it holds."""
+    with closing(Database(path)) as database, database.transaction():
+        for life in map(Lifecycle, database.runs.active()):
+            run = life.run
+            life.tell("notice", "the cluster was started from a backup")
+            for seat in list(run.seats):
+                life.unseat(seat, "lost")
+            with suppress(SpecError):  # such a run fails at the start
+                life.halt_unsaved()
+            run.last_seat += _HEADROOM
+            run.generation += _HEADROOM if run.origin else 0
+            database.runs.save(run)
+            database.sweeps.note(run)
+            database.history.add_events(life.events)
+        return [*database.runs.all(), *database.models.all(), *database.sweeps.newest(None)]
+
+
+async def _faults_of_run(files: RunFiles) -> list[RainbandError]:
+    faults = []
+    checks = [*map(files.open, files.names()), *map(files.open_checkpoint, files.restorable())]
+    for check in checks:
+        try:
+            async with check:
+                pass
+        except RainbandError as error:
+            faults.append(error)
+    return faults
+
+
+async def _faults_of(
+    owner: str, own: Path, digests: dict[str, str], verifier: Verifier
+) -> list[RainbandError]:
+    faults = []
+    for name in sorted({"bundle", *digests}):
+        try:
+            await verifier.check(owner, own / FILES[name], digests.get(name))
+        except RainbandError as error:
+            faults.append(error)
+    return faults
+
+
+async def _file(root: Path, path: Path) -> AsyncIterator[Piece]:
+    yield Piece(path=path.relative_to(root).as_posix())
+    with path.open("rb") as file:
+        whole = file.fileno(), 0, os.fstat(file.fileno()).st_size
+        async for chunk in off_the_loop(read_ranges([whole])):
+            yield Piece(data=chunk)
