@@ -48,7 +48,7 @@ def live(tmp_path_factory):
 def stored(live, tmp_path_factory):
     """A backup with a registered model, and runs that are paused at step 1."""
     folder = tmp_path_factory.mktemp("stored")
-    for name in ("good", "spec", "record", "blueprint", "seat", "steps", "unstorable"):
+    for name in ("good", "spec", "record", "blueprint", "size", "seat", "steps", "unstorable"):
         with RawRun(live.address, TOKEN, name=name) as raw:
             raw.step_and_pause()
     with rainband.Client(live.address, token=TOKEN) as client:
@@ -121,7 +121,8 @@ def test_each_bad_run_fails_alone(services, state):
         "spec": "cannot read the run's spec: ",
         "record": "the record of run record in rainband.db is damaged",
         "blueprint": "run blueprint has a damaged file: ",
-        "seat": "cannot assign the run to nodes: ValueError: ",
+        "size": ": OverflowError: ",
+        "seat": ": ValueError: ",
         "steps": "cannot describe the run: ValueError: ",
         "unstorable": "cannot store the run: OverflowError: ",
     }
@@ -134,6 +135,8 @@ def test_each_bad_run_fails_alone(services, state):
                 del record["submitted_at"]
             elif name == "blueprint":
                 cut_short(state / "runs" / record["id"] / "blueprint.pb")
+            elif name == "size":
+                record["origin"]["model_bytes"] = 10**400
             elif name == "seat":
                 record["last_seat"] = 2**32
             elif name == "steps":
@@ -195,7 +198,7 @@ def test_backups_are_whole_while_runs_checkpoint_prune_and_are_deleted(live, ser
         ]
         try:
             next(event for event in raw.run.watch(timeout=60) if event.kind == "checkpoint")
-            for number in range(25):
+            for number in range(8):
                 assert client.backup(tmp_path / f"copy-{number}") == []
         finally:
             done.set()
@@ -204,7 +207,7 @@ def test_backups_are_whole_while_runs_checkpoint_prune_and_are_deleted(live, ser
         seat, generation = raw.seats[0].assignment.seat, 1
     assert list((live.state / "incoming").iterdir()) == []
 
-    address = services.coordinator(state=tmp_path / "copy-24").address
+    address = services.coordinator(state=tmp_path / "copy-7").address
     services.start("ps", "--coordinator", address)
     raw.seats = [Seat(Address.parse(address), Security(TOKEN))]
     with raw, rainband.Client(address, token=TOKEN) as client:

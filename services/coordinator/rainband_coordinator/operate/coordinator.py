@@ -163,7 +163,7 @@ class Coordinator:
     def settle(self) -> None:
         lives = list(self.cluster.runs.values())
         reasons = [life.run.reason for life in lives]
-        self.cluster.reconcile(time.monotonic())
+        self._for_all("schedule the run", lambda cluster: cluster.reconcile(time.monotonic()))
         is_news = self._nodes_changed or any(life.dirty for life in lives)
         planned = self._plan() if is_news else self.assignments
         changed = [life for life in lives if life.dirty]
@@ -187,16 +187,19 @@ class Coordinator:
             _ = life.run.spec
 
     def _plan(self) -> defaultdict[str, node_pb2.AttachResponse]:
-        """The assignments. If they cannot be made, each run is tried alone to find the cause."""
+        return self._for_all("assign the run to nodes", lambda c: assignments(c, self.blueprint))
+
+    def _for_all(self, doing: str, act: Callable[[Cluster], T]) -> T:
+        """If it raises, it is tried on a copy of each run alone, and those to blame fail."""
         try:
-            return assignments(self.cluster, self.blueprint)
+            return act(self.cluster)
         except Exception:
             alone = copy.copy(self.cluster)
             for life in self.cluster.active:
-                alone.runs = {life.run.id: life}
-                with self.failing(life, "assign the run to nodes"):
-                    assignments(alone, self.blueprint)
-        return assignments(self.cluster, self.blueprint)
+                with self.failing(life, doing):
+                    alone.runs = {life.run.id: copy.deepcopy(life)}
+                    act(alone)
+        return act(self.cluster)
 
     def _store(self, life: Lifecycle) -> bool:
         """False if the run stays dirty, to be tried again."""

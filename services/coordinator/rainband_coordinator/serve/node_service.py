@@ -95,12 +95,13 @@ class NodeService(NodeServiceServicer):
 
     def _take_output(self, node: Node, output: pb.Output) -> None:
         try:
-            run = self._coordinator.find(output.run_id).run
+            life = self._coordinator.find(output.run_id)
         except NotFoundError:
             return
-        step = run.progress.steps
+        run, step = life.run, life.run.progress.steps
         events = [Event(run.id, "output", line, node.name, step) for line in output.lines]
-        self._coordinator.record(run, events=events)
+        with self._coordinator.failing(life, "store the run's output"):
+            self._coordinator.record(run, events=events)
 
     def _take_exit(self, ended: pb.TrainerExit) -> None:
         life = self._cluster.runs.get(ended.run_id)
