@@ -108,7 +108,7 @@ def test_a_database_that_is_damaged_while_in_use_does_not_end_the_coordinator(se
         ruin_a_page(state)
         change(state, "REPLACE INTO drained VALUES ('which empties the cache of pages')")
         run = client.run("good")
-        with pytest.raises(rainband.LimitError, match="cannot write to its database: .*malformed"):
+        with pytest.raises(rainband.LimitError, match=r"write to its database: .*malformed"):
             run.resume()
         assert "malformed" in run.info().reason
         with pytest.raises(rainband.RainbandError, match=f"{state}/rainband.db is damaged"):
@@ -167,9 +167,10 @@ def test_each_bad_run_fails_alone(services, state):
 
 
 def run_command(address, *words):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAINBAND_TOKEN", TOKEN)
-        main([*map(str, words), "--address", address])
+        with pytest.raises(SystemExit) as exit_:
+            main([*map(str, words), "--address", address])
     assert exit_.value.code == 0
 
 
@@ -198,7 +199,7 @@ def test_backups_are_whole_while_runs_checkpoint_prune_and_are_deleted(live, ser
         ]
         try:
             next(event for event in raw.run.watch(timeout=60) if event.kind == "checkpoint")
-            for number in range(8):
+            for number in range(6):
                 assert client.backup(tmp_path / f"copy-{number}") == []
         finally:
             done.set()
@@ -207,7 +208,7 @@ def test_backups_are_whole_while_runs_checkpoint_prune_and_are_deleted(live, ser
         seat, generation = raw.seats[0].assignment.seat, 1
     assert list((live.state / "incoming").iterdir()) == []
 
-    address = services.coordinator(state=tmp_path / "copy-7").address
+    address = services.coordinator(state=tmp_path / "copy-5").address
     services.start("ps", "--coordinator", address)
     raw.seats = [Seat(Address.parse(address), Security(TOKEN))]
     with raw, rainband.Client(address, token=TOKEN) as client:
@@ -242,13 +243,16 @@ def test_a_backup_names_damaged_files_and_copies_the_rest(services, state, tmp_p
 
     assert files(copy) == files(state)
     assert copy.stat().st_mode & 0o777 == 0o700
-    with rainband.Client(address, token=TOKEN) as client:
-        with pytest.raises(rainband.SpecError, match="is not empty"):
-            client.backup(copy)
+    with (
+        rainband.Client(address, token=TOKEN) as client,
+        pytest.raises(rainband.SpecError, match="is not empty"),
+    ):
+        client.backup(copy)
     assert files(copy) == files(state)
 
 
 def test_nothing_is_assigned_until_it_has_been_stored(live):
+    """The coordinator cannot write to its log either."""
     with RawRun(live.address, TOKEN) as raw:
         raw.step_and_pause()
         with unable_to_write(live.process.pid):

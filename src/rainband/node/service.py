@@ -1,5 +1,7 @@
 """What the three service commands have in common: flags, logging, and how they end."""
 
+import contextlib
+import io
 import logging
 import os
 import signal
@@ -27,6 +29,16 @@ TetheredFlag = Annotated[
 ]
 
 
+class _Stderr(io.StringIO):
+    """A log on a full disk loses lines, and must not stop the service that writes it."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        return len(text)
+
+
 def configure_logging(service: str) -> None:
     """Logs go to stderr: for people on a terminal, and otherwise as JSON lines."""
     renderers: list[structlog.typing.Processor] = (
@@ -42,7 +54,7 @@ def configure_logging(service: str) -> None:
             *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=structlog.WriteLoggerFactory(_Stderr()),
     )
 
 
