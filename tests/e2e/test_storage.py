@@ -19,6 +19,7 @@ from rainband_coordinator.store.database import Database
 from tests.support.by_hand import Services
 from tests.support.commands import write_model
 from tests.support.damage import SmallDisk, cut_short, editing_record, flip_a_bit, unable_to_write
+from tests.support.pages import blocks, run_shell
 from tests.support.raw import RawRun, Seat
 from tests.support.waiting import wait_for
 from tests.support.web import request
@@ -100,6 +101,14 @@ def test_a_database_that_is_damaged_or_lost_is_refused(services, state, damage, 
     assert status == 1
     assert line.startswith(f"rainband-coordinator: {state / 'rainband.db'} {fault}")
     assert "`rainband backup`" in line
+
+
+@pytest.mark.skipif(not shutil.which("sqlite3"), reason="needs the sqlite3 command")
+def test_the_documented_salvage_gives_a_database_that_starts(services, state):
+    ruin_a_page(state)
+    run_shell(blocks("docs/storage.md", "sh")[-1], state)
+    with rainband.Client(services.coordinator(state=state).address, token=TOKEN) as client:
+        assert client.run("good").state_dict()["w"].unique().tolist() == [1]
 
 
 def test_a_database_that_is_damaged_while_in_use_does_not_end_the_coordinator(services, state):

@@ -89,5 +89,5 @@ class Database:
 def _damaged(path: Path, fault: str) -> RainbandError:
     return RainbandError(
         f"{path} is damaged ({fault}); give --state a copy that `rainband backup` made, or "
-        "salvage the database with the sqlite3 command's .recover"
+        "salvage the database as Rainband's docs/storage.md describes"
     )
