@@ -9,19 +9,7 @@ from typing import Annotated
 
 import typer
 
-from rainband.cli import (
-    backup,
-    certs,
-    convert,
-    models,
-    nodes,
-    runs,
-    stats,
-    steering,
-    sweeps,
-    train,
-    up,
-)
+from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
 from rainband.errors import RainbandError, SpecError
 from rainband.job.release import VERSION
 from rainband.node.flags import with_groups
@@ -49,7 +37,7 @@ def _add_group(name: str, listing: Callable[..., None], *commands: Callable[...,
 _add(app, train.train, up.up, steering.submit)
 _add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
-_add(app, nodes.nodes, nodes.drain, backup.backup, sweeps.sweep, convert.convert, certs.certs)
+_add(app, nodes.nodes, nodes.drain, nodes.backup, sweeps.sweep, convert.convert, certs.certs)
 _add_group("models", models.listing, models.add, models.show, models.remove)
 _add_group(
     "sweeps",

@@ -1,6 +1,7 @@
-"""The commands for a cluster's nodes: `nodes` and `drain`."""
+"""The commands that look after a cluster: `nodes`, `drain` and `backup`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,6 +33,19 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     ]
     heads = ["id", "name", "role", "state", "at", "cpus", "memory", "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or an empty folder.")],
+    *,
+    cluster: flags.Cluster,
+) -> None:
+    """Copy the coordinator's state while it runs. --state DIR can start from the copy."""
+    with cluster.client() as client:
+        damage = client.backup(folder)
+    for line in damage:
+        output.remark(f"warning: {line}")
+    output.say(f"backed up to {folder}")
 
 
 def drain(
