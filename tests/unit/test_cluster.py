@@ -4,7 +4,7 @@ import pytest
 
 from rainband.spec import RunSpec
 from rainband_coordinator.decide.cluster import RESTART_SECONDS, SILENCE_SECONDS, Cluster
-from rainband_coordinator.decide.records import Failure, Node, Origin, Run, State
+from rainband_coordinator.decide.records import Failure, Intent, Node, Origin, Run, State
 
 
 def make_run(name="a", **keys):
@@ -82,12 +82,12 @@ def test_after_a_restart_of_everything_a_run_is_placed_once_a_worker_is_back():
     assert [shard.node for shard in run.shards] == ["new-s0", "new-s1"]
 
 
-@pytest.mark.parametrize(("progress", "state"), [(0, State.FAILED), (1, State.RUNNING)])
-def test_failures_end_a_run_only_if_it_gets_no_further_between_them(progress, state):
+@pytest.mark.parametrize(("progress", "intent"), [(0, Intent.FAIL), (1, None)])
+def test_failures_end_a_run_only_if_it_gets_no_further_between_them(progress, intent):
     run = make_run()
     cluster = start(run, workers=1)
     for attempt in range(1, 4):
         run.progress.frontier += progress
         cluster.runs["a"].trainer_ended(attempt, Failure(message="boom"), now=attempt)
         cluster.reconcile(now=attempt + 0.9)
-    assert run.state == state
+    assert run.intent == intent

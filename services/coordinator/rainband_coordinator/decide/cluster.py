@@ -25,6 +25,8 @@ _SUMMING_RECONNECT_SECONDS = 0.25
 RESTART_SECONDS = 10.0
 """How long a restarted coordinator waits for the nodes that it had."""
 _STALL_SECONDS = 1.0
+_HEAVY = 1 / 16
+"""A shard that needs less of a server's memory is never blamed for that server's death."""
 _GATHER_SECONDS = 1.0
 """Servers that arrive within this of each other cost a run one move."""
 
@@ -114,23 +116,21 @@ class Cluster:
 
     def reconcile(self, now: float) -> None:
         for life in self.active:
-            with life.guarded():
-                screen(life, self.nodes, now)
+            screen(life, self.nodes, now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            with life.guarded():
-                choose_founder(life, self.nodes)
-                if not life.run.is_ending:
-                    life.run.reason = life.run.reason or waiting_reason(life, now)
-                self._place(life, now)
+            choose_founder(life, self.nodes)
+            if not life.run.is_ending:
+                life.run.reason = life.run.reason or waiting_reason(life, now)
+            self._place(life, now)
 
     def _lose(self, node: Node, now: float) -> None:
         guests = [] if node.is_worker or node.leaving else self.work()[node.id]
-        heaviest = max(guests, key=_shard_memory, default=None)
-        del self.nodes[node.id]
+        heavy = (run for run in guests if _shard_memory(run) > _HEAVY * node.memory)
+        heaviest = max(heavy, key=_shard_memory, default=None)
         for life in self.active:
-            with life.guarded():
-                life.lose_node(node, life.run is heaviest, now)
+            life.lose_node(node, life.run is heaviest, now)
+        del self.nodes[node.id]
 
     def _place(self, life: Lifecycle, now: float) -> None:
         run = life.run

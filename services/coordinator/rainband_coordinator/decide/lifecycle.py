@@ -1,9 +1,5 @@
 """The life of one run: every change of its state, and what people are told about it."""
 
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from rainband.errors import SpecError, StateError
 from rainband.job.release import LEVEL
 from rainband.text import counted
@@ -300,6 +296,10 @@ class Lifecycle:
         else:
             self._roll_back(f"{failure.node} failed while {failure.message}")
 
+    def lose_checkpoint(self, cause: str) -> None:
+        """A node needs the newest one, and it is damaged. The next generation does without it."""
+        self._roll_back(cause)
+
     def checkpointed(
         self, checkpoint: Checkpoint, commit: int, last: bool, complete: bool, stopped: bool
     ) -> None:
@@ -332,16 +332,6 @@ class Lifecycle:
         """At once, for a run that cannot be saved."""
         self.run.failing = self.run.failing or failure
         self._enter(State.FAILED)
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Whatever goes wrong in the block fails this run, and no other."""
-        try:
-            yield
-        except Exception as error:
-            message = f"the coordinator cannot handle it: {type(error).__name__}: {error}"
-            if self.run.state in ACTIVE:
-                self.fail(Failure(message=message, traceback=traceback.format_exc()))
 
     def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
         at = self.run.progress.steps if step is None else step

@@ -18,29 +18,23 @@ def nothing_to_do() -> pb.AttachResponse:
 def assignments(
     cluster: Cluster, blueprint_of: Callable[[Run], Blueprint | None]
 ) -> defaultdict[str, pb.AttachResponse]:
-    """By node id. A run that cannot be described fails, and is left out."""
+    """By node id."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
     trainers = Counter(nodes[seat.node].cpu_pool for run in runs for seat in run.seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.seats or life.run.shards):
-        with life.guarded():
-            run, own = life.run, []
-            blueprint = blueprint_of(run)
-            for number, seat in run.seats.items():
-                node = nodes[seat.node]
-                threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
-                work = _work(life, number, node, blueprint, threads)
-                own.append((node, pb.AttachResponse(work=work)))
-            for index, shard in enumerate(run.shards):
-                node = nodes[shard.node]
-                # While workers wait at a barrier, their CPUs are the servers' to use.
-                computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
-                threads = _threads(run, node, shards[node.cpu_pool] + computing)
-                held = _shard(life, index, node, blueprint, threads)
-                own.append((node, pb.AttachResponse(shards=[held])))
-            for node, response in own:
-                responses[node.id].MergeFrom(response)
+        run, blueprint = life.run, blueprint_of(life.run)
+        for number, seat in run.seats.items():
+            node = nodes[seat.node]
+            threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
+            responses[node.id].work.CopyFrom(_work(life, number, node, blueprint, threads))
+        for index, shard in enumerate(run.shards):
+            node = nodes[shard.node]
+            # While workers wait at a barrier, their CPUs are the servers' to use.
+            computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
+            threads = _threads(run, node, shards[node.cpu_pool] + computing)
+            responses[node.id].shards.append(_shard(life, index, node, blueprint, threads))
     return responses
 
 

@@ -15,6 +15,7 @@ from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Event, Failure, Node
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
 from rainband_coordinator.serve.serving import Context, answering
@@ -38,8 +39,7 @@ class NodeService(NodeServiceServicer):
             if not node.id:
                 raise SpecError("the stream must open with the node's description")
             node.drained = node.id in coordinator.database.drains
-        self._cluster.attach(node, time.monotonic())
-        coordinator.nodes_changed()
+        coordinator.attach(node)
         log.info("node attached", node=node.name, version=node.version)
         listening = asyncio.create_task(self._listen(node, requests))
         try:
@@ -66,16 +66,12 @@ class NodeService(NodeServiceServicer):
     async def Download(
         self, request: pb.DownloadRequest, context: Context
     ) -> AsyncIterator[pb.DownloadResponse]:
-        async with answering(context):
-            run = self._coordinator.find(request.run_id).run
-            path = self._coordinator.folder.file(run.id, request.file)
-            if not path.exists():
-                raise NotFoundError(f"{run.name} has no file {request.file}")
-            with path.open("rb") as file:
-                fd, size = file.fileno(), os.fstat(file.fileno()).st_size
-                ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
-                async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
-                    yield pb.DownloadResponse(data=chunk)
+        opening = downloading(self._coordinator, request.run_id, request.file)
+        async with answering(context), opening as file:
+            fd, size = file.fileno(), os.fstat(file.fileno()).st_size
+            ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
+            async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
+                yield pb.DownloadResponse(data=chunk)
 
     async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:
         try:
@@ -103,16 +99,17 @@ class NodeService(NodeServiceServicer):
 
     def _take_output(self, node: Node, output: pb.Output) -> None:
         try:
-            run = self._coordinator.find(output.run_id).run
+            life = self._coordinator.find(output.run_id)
         except NotFoundError:
             return
-        step = run.progress.steps
+        run, step = life.run, life.run.progress.steps
         events = [Event(run.id, "output", line, node.name, step) for line in output.lines]
-        self._coordinator.record(run, events=events)
+        with self._coordinator.failing(life, "store the run's output"):
+            self._coordinator.record(run, events=events)
 
     def _take(self, act: Callable[[Lifecycle, Node, News], None], node: Node, news: News) -> None:
         if life := self._cluster.runs.get(news.run_id):
-            with life.guarded():
+            with self._coordinator.failing(life, "take a node's report"):
                 act(life, node, news)
             if life.dirty:
                 self._coordinator.settle()
