@@ -2,18 +2,19 @@
 
 import random
 from collections import Counter
-from dataclasses import asdict
 from functools import cache
 
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
+from rainband.rpc.decode import copied
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
-from rainband.v1 import node_pb2, run_pb2
+from rainband.v1 import run_pb2
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import (
     Checkpoint,
+    Concerns,
     Intent,
     Node,
     Origin,
@@ -23,7 +24,6 @@ from rainband_coordinator.decide.records import (
     View,
 )
 from rainband_coordinator.operate.assignments import assignments
-from rainband_coordinator.serve.messages import decode_concerns
 from rainband_ps.modes import make_rule
 from rainband_ps.serve.messages import encode_progress
 from rainband_ps.state.centre import Centre
@@ -39,7 +39,6 @@ MODES = {
 }
 FAULTS = ["kill", "kill", "freeze", "hang_up", "join", "coordinator", "pause"]
 EVAL_BATCHES = 6
-TICK_SECONDS = 0.45
 
 
 @cache
@@ -67,11 +66,11 @@ class World:
 
     worker_kind, server_kind = Worker, Server
     faults, fault_ticks, stop_ticks = FAULTS, 120, (5, 50)
-    seconds_a_batch, most_ticks = 0.0, 3_000
+    seconds_a_batch, tick_seconds, most_ticks = 0.0, 0.45, 3_000
 
     def __init__(self, seed, mode, ending=None):
         self.random = random.Random(seed)
-        self.now = 0.0
+        self.now = self._reported_at = 0.0
         self.ending = ending
         size = self.random.randint(1, 4), self.random.randint(1, 3)
         self.spec, spec_json = self._make_spec(mode, *size)
@@ -101,7 +100,7 @@ class World:
         fault_ticks = Counter(self.random.randrange(self.fault_ticks) for _ in range(faults))
         stop_from = self.random.randrange(*self.stop_ticks) if self.ending == "stop" else None
         for tick in range(self.most_ticks):
-            self.now += TICK_SECONDS
+            self.now += self.tick_seconds
             for _ in range(fault_ticks[tick]):
                 self._inject(self.random.choice(self.faults))
             if stop_from and tick >= stop_from and self._stop():
@@ -157,13 +156,14 @@ class World:
             self.life.dirty |= self.life.census.hear(seat, View(samples=(1, 1)))
 
     def report_concerns(self, first):
-        concerns = first.leader.concerns(self.now)
-        assert not concerns.dead_end
-        if self.cluster and self.life.is_current(first.generation):
-            self.life.concerns = decode_concerns(node_pb2.Concerns(**asdict(concerns)))
-            position = first.leader.sequencer.position()
-            steps = first.leader.sequencer.tally.steps
-            self.run.progress = Progress(steps=steps, frontier=position.frontier)
+        sequencer = first.leader.sequencer
+        assert not sequencer.failure
+        if self.now > self._reported_at + 1 and self.cluster:
+            self._reported_at, told = self.now, first.leader.concerns(self.now)
+            if self.life.is_current(first.generation):
+                self.life.concerns = copied(Concerns, told)
+                frontier = sequencer.position().frontier
+                self.run.progress = Progress(steps=sequencer.tally.steps, frontier=frontier)
 
     def found(self):
         if self.coordinator_is_up and self.cluster and self.run.origin is None:

@@ -48,6 +48,7 @@ class Size(NamedTuple):
 @dataclass(eq=False)
 class _Case:
     since: float
+    """Its latest opinion."""
     batches: set[int] = field(default_factory=set)
     opinions: dict[int, Size] = field(default_factory=dict)
     """By seat."""
@@ -87,7 +88,8 @@ class Referee:
             return True
         case = cases[0] if cases else _Case(now)
         case.has_good_witness |= self._is_trusted(seat, besides=case)
-        case.opinions[seat] = size
+        if seat not in case.opinions:
+            case.opinions[seat], case.since = size, now
         is_confirmed = len(case.opinions) >= (2 if case.has_good_witness else _ENOUGH_OPINIONS)
         if is_confirmed or not self._has_judge(case, now):
             if not push.diverged:
@@ -136,14 +138,15 @@ class Referee:
         return not all(self._roster.is_overdue(s, now) for s in self._ledger.holders(batch))
 
     def _judges(self, case: _Case, now: float) -> set[int]:
-        seats = {self._roster.members[session].seat for session in self._roster.punctual(now)}
+        members = map(self._roster.members.__getitem__, self._roster.punctual(now))
+        seats = {member.seat for member in members if not member.is_stuck}
         return seats - case.opinions.keys() - self.unsound.keys()
 
     def _has_judge(self, case: _Case, now: float) -> bool:
-        is_one_coming = self._roster.expects_another(besides=case.opinions.keys() | self.unsound)
-        return bool(self._judges(case, now)) or (
-            is_one_coming and now < case.since + STAND_IN_SECONDS
-        )
+        roster, judges = self._roster, self._judges(case, now)
+        if now > case.since + STAND_IN_SECONDS:
+            return any(roster.attendance.is_busy(seat, now) for seat in judges)
+        return bool(judges) or roster.expects_another(besides={*case.opinions, *self.unsound})
 
     def _is_trusted(self, seat: int, besides: _Case) -> bool:
         has_case = any(seat in case.opinions for case in self._cases if case is not besides)

@@ -15,6 +15,8 @@ class Member:
     name: str
     evaluations_seen: int
     """How many of the run's evaluations came before it, or have been passed on to it."""
+    is_stuck: bool = False
+    """It lacks the run's state, and cannot get it before the open step is over."""
 
 
 class Roster:

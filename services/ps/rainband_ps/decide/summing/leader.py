@@ -141,8 +141,12 @@ class SummingLeader(Leader):
 
     def _work(self, session: int, now: float) -> Work | None:
         holder = self._holder(session)
+        member = self.sequencer.roster.members[session]
         if holder.step is None or not self._log.reaches(holder.step):
-            return self._way_back(holder, now)
+            work = self._way_back(holder, now)
+            member.is_stuck = not work and all(each.in_step for each in self._holders.current())
+            return work
+        member.is_stuck = False
         behind = self._log.next - holder.step
         # One that is far behind has nothing but steps to apply, so that nobody waits for it.
         is_free = behind <= 1 or len(self._holders.current()) == 1 or self._is_pausing
