@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from rainband.data.files import Files, Order
+from rainband.data.order import ComputedOrder
 from rainband.errors import DataError, ModelError
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
@@ -19,6 +20,9 @@ from rainband_worker.model.seeds import derive, own_generators, seed_all
 
 MicroBatches = list[tuple[Any, int]]
 """A batch's micro-batches, each with its count of samples. Usually there is just one."""
+
+MAX_STORED_ORDER = 10_000_000
+"""In samples, each of which takes 8 bytes in every process that loads batches."""
 
 
 class Batches:
@@ -37,6 +41,9 @@ class Batches:
         if spec.early_stopping and not eval_data:
             raise ModelError(f"{file.name} must define eval_data() for early_stopping")
         self.plan = Plan(spec, len(self._train), len(self._eval))
+        is_large = len(self._train) > MAX_STORED_ORDER and not isinstance(self._train, Files)
+        self.computes_order = spec.shuffle and is_large
+        """What a new run would do, until it is set from the run's blueprint."""
         self._order = lru_cache(maxsize=2)(self._permutation)
         self._depth = spec.prefetch
         self._unread = {"load": self._train, "eval": self._eval}
@@ -48,10 +55,11 @@ class Batches:
         """A training batch, with the random state set for computing on it."""
         if self._loaders:
             wanted = [batch, *following[: self._depth]]
-            self._ahead = {b: self._ahead.get(b) or self._loaders.start(b) for b in wanted}
+            start = self._loaders.start
+            self._ahead = {b: self._ahead.get(b) or start(b, self.computes_order) for b in wanted}
             loaded: MicroBatches = self._loaders.finish(self._ahead.pop(batch))
         else:
-            loaded = self._ahead.pop(batch) if batch in self._ahead else self._load(batch)
+            loaded = self._ahead.pop(batch, None) or self._load(batch, self.computes_order)
         seed_all(derive(self._seed, "compute", batch))
         return loaded
 
@@ -60,7 +68,7 @@ class Batches:
         if self._depth and not self._loaders:
             self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
             if batches and batches[0] not in self._ahead:
-                self._ahead[batches[0]] = self._load(batches[0])
+                self._ahead[batches[0]] = self._load(batches[0], self.computes_order)
 
     def take_eval(self, batch: int) -> MicroBatches:
         seed_all(derive(self._seed, "eval", batch))
@@ -91,21 +99,25 @@ class Batches:
             raise DataError(f"{file.name}: {name} returned an empty dataset")
         return dataset
 
-    def _permutation(self, epoch: int) -> NDArray[np.int64] | Order:
-        seed = derive(self._seed, "order", epoch) % 2**32
+    def _permutation(self, epoch: int, computed: bool) -> NDArray[np.int64] | Order | ComputedOrder:
+        seed = derive(self._seed, "order", epoch)
+        if computed:
+            return ComputedOrder(len(self._train), seed)
         if isinstance(self._train, Files):
-            return self._train.shuffled(seed)
+            return self._train.shuffled(seed % 2**32)
         # Unlike torch's and NumPy's newer generators, this one is the same in every release.
-        return np.random.RandomState(seed).permutation(len(self._train))
+        return np.random.RandomState(seed % 2**32).permutation(len(self._train))
 
-    def _load(self, batch: int) -> MicroBatches:
+    def _load(self, batch: int, computed: bool) -> MicroBatches:
+        """Loaders are forked before the blueprint is known, so each call names the order."""
         positions = self.plan.positions(batch)
         if self._shuffle:
-            indices = self._order(self.plan.epoch_of(batch))[positions.start : positions.stop]
+            order = self._order(self.plan.epoch_of(batch), computed)
+            indices = order[positions.start : positions.stop]
         else:
             indices = np.arange(positions.start, positions.stop)
         loaded = self._fetch(self._train, indices, derive(self._seed, "load", batch))
-        return self._load(batch) if self._made_generators("load") else loaded
+        return self._load(batch, computed) if self._made_generators("load") else loaded
 
     def _made_generators(self, purpose: str) -> bool:
         """A dataset may make its generator at its first sample, too late to be seeded for that."""

@@ -14,26 +14,26 @@ import torch
 from rainband_worker.model.seeds import own_generators
 from rainband_worker.process.signals import handle
 
-_load: Callable[[int], Any]
+_load: Callable[..., Any]
 
 
 class Loaders:
     """They are forked, so the dataset need not be picklable. Start them before any channel."""
 
-    def __init__(self, load: Callable[[int], Any], count: int) -> None:
+    def __init__(self, load: Callable[..., Any], count: int) -> None:
         context = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, context, _prepare, (load,))
         self._pool.submit(int).result()  # the pool forks at its first task
 
-    def start(self, batch: int) -> Future[bytes]:
-        return self._pool.submit(_load_as_bytes, batch)
+    def start(self, *arguments: object) -> Future[bytes]:
+        return self._pool.submit(_load_as_bytes, *arguments)
 
     @staticmethod
     def finish(started: Future[bytes]) -> Any:
         return pickle.loads(started.result())  # noqa: S301 - from our own child, as in DataLoader
 
 
-def _prepare(load: Callable[[int], Any]) -> None:
+def _prepare(load: Callable[..., Any]) -> None:
     global _load
     _load = load
     own_generators.follow = True
@@ -42,9 +42,9 @@ def _prepare(load: Callable[[int], Any]) -> None:
     torch.set_num_threads(1)
 
 
-def _load_as_bytes(batch: int) -> bytes:
+def _load_as_bytes(*arguments: object) -> bytes:
     # Left to the pool, tensors would go through /dev/shm, which containers keep small.
-    return as_bytes(_load(batch))
+    return as_bytes(_load(*arguments))
 
 
 def as_bytes(value: object) -> bytes:

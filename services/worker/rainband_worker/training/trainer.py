@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import PurePath
 from typing import NoReturn
@@ -134,6 +134,7 @@ class Trainer:
         spec = RunSpec.from_json(feed.current.spec_json)  # which now says where the optimizer is
         plan = batches.plan = Plan(spec, batches.plan.train_samples, batches.plan.eval_samples)
         blueprint = decode.blueprint(feed.current.blueprint)
+        batches.computes_order = blueprint.computes_order
         averaged = {buffer.name for buffer in blueprint.buffers}
         inventory, own = self._take_stock(plan.mode.workers_step, averaged)
         if fault := difference(own, blueprint):
@@ -161,7 +162,8 @@ class Trainer:
         plan, winds_up = self._batches.plan, bool(self._own_loop or self._hooks)
         by_rows = plan.mode.sends_gradients and not workers_step
         inventory = Inventory(self._model, self._solver, by_rows, averaged)
-        return inventory, inventory.blueprint(plan, self._solver, winds_up)
+        blueprint = inventory.blueprint(plan, self._solver, winds_up)
+        return inventory, replace(blueprint, computes_order=self._batches.computes_order)
 
     def _found(self) -> None:
         if self._spec.weights:
@@ -176,15 +178,13 @@ class Trainer:
         for name, value in self._model.state_dict().items():
             check_storable(name, value)
         inventory, own = self._take_stock(workers_step, averaged_buffers(self._file, self._model))
+        recipe = describe_recipe(self._file, self._model, self._solver, self._spec)
         header = node_pb2.Founding(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=needs,
             can_step=True,
-            remarks=[
-                *describe_recipe(self._file, self._model, self._solver, self._spec),
-                *self._remarks,
-            ],
+            remarks=[remark for remark in (*recipe, *self._remarks)],
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
