@@ -45,8 +45,10 @@ def test_a_small_bundle_that_unpacks_to_over_100_mb(cluster, client):
     )
 
 
-@pytest.mark.parametrize(("key", "limit"), [("workers", 1024), ("shards", 64)])
-def test_too_many_workers_or_shards(cluster, client, key, limit):
+@pytest.mark.parametrize(
+    ("key", "limit"), [("workers", 1024), ("shards", 64), ("threads", 65_536), ("epochs", 10**12)]
+)
+def test_a_number_past_its_bound(cluster, client, key, limit):
     code, message = refusal(cluster, client, {key: limit + 1}, BUNDLE)
     assert code == StatusCode.INVALID_ARGUMENT
     assert message.startswith(key)

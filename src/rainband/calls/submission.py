@@ -73,6 +73,7 @@ def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:
     weights = _existing_file("weights", spec.weights_file) if spec.weights_file else None
     spec = spec.replace({"weights": weights or spec.weights})
     limits.check_spec_size(spec.to_json())
+    limits.check_numbers(spec.to_dict())
     return spec, weights
 
 

@@ -4,7 +4,9 @@ Batches are numbered from 0 across the whole run. Everything here is a function 
 the size of the data alone, so every process works it out for itself and gets the same answer.
 """
 
+from rainband.errors import DataError
 from rainband.spec import RunSpec
+from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.text import counted
 
 
@@ -15,10 +17,17 @@ class Plan:
         self.eval_samples = eval_samples
         whole, rest = divmod(train_samples, spec.batch_size)
         self.batches_per_epoch = whole + (rest > 0 and not spec.drop_last)
+        if (most := max(train_samples, eval_samples)) > LARGEST_INTEGER:
+            raise DataError(f"a dataset has {most:,} samples; the limit is {LARGEST_INTEGER:,}")
+        if not self.batches_per_epoch:
+            samples = counted(train_samples, "sample")
+            raise DataError(f"train_data has {samples}, which make no batch of {spec.batch_size}")
         self.steps_per_epoch = -(-self.batches_per_epoch // spec.workers)
         self.eval_batches = -(-eval_samples // spec.batch_size)
         limits = [spec.max_steps, spec.epochs and spec.epochs * self.steps_per_epoch]
-        self.total_steps = min(filter(None, limits), default=self.steps_per_epoch)
+        asked = min(filter(None, limits), default=self.steps_per_epoch)
+        # More stands for "for ever", and could not be numbered in 64 bits.
+        self.total_steps = min(asked, self.step_of(LARGEST_INTEGER))
         self.total_batches = self.first_batch(self.total_steps)
         self.mode = spec.mode.resolved(self.steps_per_epoch)
 

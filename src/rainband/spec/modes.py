@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from pydantic import Field
 
 from rainband.spec import messages
+from rainband.spec.limits import MAX_PERIOD
 from rainband.spec.messages import Problem, fold
 from rainband.spec.scalars import Flag, Number, Whole, choose, one_of
 from rainband.spec.section import Section, respell
@@ -99,7 +100,7 @@ class Synchronous(_ModeSection):
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
         if self.sync_freq > 1:
-            return Averaging(sync_freq=self.sync_freq * steps_per_epoch)
+            return Averaging(sync_freq=min(self.sync_freq * steps_per_epoch, MAX_PERIOD))
         return self if self.sync_freq else Downpour()
 
     def describe(self) -> str:
@@ -134,10 +135,11 @@ class Downpour(_ModeSection):
     fewer_exchanges: ClassVar[str] = "raise mode.n_push and mode.n_fetch"
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
-        return self
+        return self.model_copy(update={"n_push": min(self.n_push, MAX_PERIOD)})
 
     def describe(self) -> str:
-        return f"downpour, damping {self.damping}"
+        period = f", a push every {self.n_push:,} batches" if self.n_push == MAX_PERIOD else ""
+        return f"downpour, damping {self.damping}{period}"
 
 
 class Elastic(_ModeSection):
@@ -159,7 +161,7 @@ class Elastic(_ModeSection):
     )
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
-        period = min(self.sync_freq or AUTO_ELASTIC_PERIOD, steps_per_epoch)
+        period = min(self.sync_freq or AUTO_ELASTIC_PERIOD, steps_per_epoch, MAX_PERIOD)
         return self.model_copy(update={"sync_freq": period})
 
     def describe(self) -> str:
@@ -187,7 +189,8 @@ class Averaging(_ModeSection):
         return True
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
-        return self.model_copy(update={"sync_freq": min(self.sync_freq, steps_per_epoch)})
+        period = min(self.sync_freq, steps_per_epoch, MAX_PERIOD)
+        return self.model_copy(update={"sync_freq": period})
 
     def describe(self) -> str:
         return f"replicas averaged every {counted(self.sync_freq, 'step')}"

@@ -5,11 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from rainband.job.release import LEVEL, VERSION
 from rainband.spec import RunSpec
+from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.text import node_state
 
 
@@ -39,7 +41,8 @@ class Record(BaseModel):
 
 class Progress(Record):
     steps: int = 0
-    total_steps: int = 0
+    total_steps: Annotated[int, AfterValidator(lambda steps: min(steps, LARGEST_INTEGER))] = 0
+    """The first release stored totals that fit in no message."""
     samples: int = 0
     skipped: int = 0
     frontier: int = 0

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from rainband.spec.limits import MAX_STARTED_THREADS
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
@@ -27,6 +28,7 @@ def assignments(
         founder = None if blueprint else min(run.seats, default=None)
         for number, seat in run.seats.items():
             node = nodes[seat.node]
+            threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
             work = pb.WorkerAssignment(
                 run_id=run.id,
                 seat=number,
@@ -34,7 +36,7 @@ def assignments(
                 founder=number == founder,
                 blueprint=blueprint,
                 placement=placement if addresses else None,
-                threads=run.spec.threads or _threads(run, node, trainers[node.cpu_pool]),
+                threads=min(threads, MAX_STARTED_THREADS),
                 leave=seat.leaving,
             )
             responses[node.id].work.CopyFrom(work)

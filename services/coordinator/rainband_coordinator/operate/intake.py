@@ -63,6 +63,7 @@ async def receive(
         coordinator.database.models.find(submission.model_name) if submission.model_name else None
     )
     spec = _read_spec(submission, model)
+    limits.check_numbers(spec.to_dict())
     with coordinator.folder.draft() as code, coordinator.folder.draft() as weights:
         async for more_code, more_weights in chunks:
             await code.write(more_code)

@@ -152,7 +152,8 @@ class Solver:
             torch._foreach_mul_(grads, scale.clamp(max=1))
         if (limit := self._spec.clip_value) is not None:
             for grad in grads:
-                grad.clamp_(-limit, limit)
+                most = min(limit, torch.finfo(grad.dtype).max)
+                grad.clamp_(-most, most)
 
     def _from_spec(self, trainable: list[Tensor]) -> list[Optimizer]:
         name, values = self._spec.optimizer()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,22 +12,24 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import Field, PlainSerializer, PlainValidator
 
-from rainband.errors import SpecError
+from rainband.errors import LimitError, SpecError
 from rainband.spec import messages
 from rainband.spec.documents import read_document
 from rainband.spec.documents.json_text import parse_json
 from rainband.spec.files import SHORTCUTS, find_files
-from rainband.spec.limits import MAX_WORKERS
+from rainband.spec.limits import MAX_WORKERS, check_numbers
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
 from rainband.spec.overrides import Sections, Tree, join
 from rainband.spec.run import SECTIONS, Aim, RunSpec
-from rainband.spec.scalars import Whole, one_of
+from rainband.spec.scalars import LARGEST_INTEGER, Whole, one_of
 from rainband.spec.section import Parent, respell
 from rainband.spec.solver import idle_solver_keys
 from rainband.spec.sweep.space import Point, Range, Space, draws, grid, grid_size, read_space
 
 MAX_TRIALS = 10_000
+MAX_TRIALS_BYTES = 1_000_000_000
+"""Of all their specs, which are in memory together while they are validated."""
 Strategy = Literal["grid", "random", "bayesian"]
 Execution = Literal["simultaneous", "sequential"]
 _DRAWS_PER_TRIAL = 20
@@ -87,7 +90,8 @@ class Settings(Parent):
             advice = "a grid needs a list of values; a range is for random or bayesian"
             yield messages.bad_value(f"sweep.space.{key}", self.space[key].written(), advice)
         if (size := grid_size(self.space)) > MAX_TRIALS:
-            sentence = f"the grid has {size:,} points, and the limit is {MAX_TRIALS:,} trials"
+            points = f"{size:,}" if size <= LARGEST_INTEGER else f"over {LARGEST_INTEGER:,}"
+            sentence = f"the grid has {points} points, and the limit is {MAX_TRIALS:,} trials"
             yield "sweep.space", f"{sentence}; list fewer values, or use strategy random"
 
 
@@ -151,8 +155,17 @@ class SweepSpec:
 
     @cached_property
     def _candidates(self) -> list[Candidate]:
+        if problems := list(_unsearchable(self.settings)):
+            raise messages.refuse(problems)
         found: dict[str, Candidate] = {}
+        room = MAX_TRIALS_BYTES
         for candidate in map(self.candidate, self._points()):
+            check_numbers(data := candidate.spec.to_dict())
+            if (room := room - len(json.dumps(data))) < 0:
+                raise LimitError(
+                    f"the trials' specs come to over {MAX_TRIALS_BYTES:,} bytes; "
+                    "put data in a file that the workers can open, and its path in params"
+                )
             found.setdefault(json.dumps(candidate.values, sort_keys=True), candidate)
             if len(found) == self.settings.trials and self.settings.strategy == "random":
                 break
@@ -194,6 +207,8 @@ class SweepSpec:
         space = self.settings.space
         first = {key: axis.at(axis.corners[0]) for key, axis in space.items()}
         kinds = space.keys() & {"mode", "mode.type", "solver", "solver.type", "solver.lr_policy"}
+        if grid_size({key: space[key] for key in kinds}) > MAX_TRIALS:
+            return  # too many to go through, and a key that applies to none does no harm
         trees = (
             self._tree(first | {key: space[key].at(position) for key, position in point.items()})
             for point in grid({key: space[key] for key in kinds})
@@ -250,6 +265,19 @@ def _split(data: object) -> tuple[Tree, object]:
     if "sweep" not in keys:
         raise SpecError("a sweep is a run spec with one more key, sweep; that key is missing")
     return SECTIONS.expand(_without(keys, "sweep")), keys["sweep"]
+
+
+def _unsearchable(settings: Settings) -> Iterator[Problem]:
+    """The ranges that Optuna would raise on. `Settings` takes them, as a stored sweep may."""
+    for key, axis in settings.space.items() if settings.strategy == "bayesian" else ():
+        if not isinstance(axis, Range):
+            continue
+        if axis.is_whole and max(map(abs, axis.corners)) > LARGEST_INTEGER:
+            advice = "bayesian needs whole numbers of 64 bits; write the ends as in 1e20"
+            yield messages.bad_value(f"sweep.space.{key}", axis.written(), advice)
+        elif axis.log and math.log(axis.low) == math.log(axis.high):
+            advice = "with log, low and high are too close to tell apart"
+            yield messages.bad_value(f"sweep.space.{key}", axis.written(), advice)
 
 
 def _distinct(points: Iterator[Point]) -> Iterator[Point]:

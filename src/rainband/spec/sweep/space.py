@@ -146,12 +146,17 @@ def _axis(key: str, value: object) -> Choice | Range:
         raise ValueError("it must be a list of values, or {low: 0.001, high: 0.1, log: true}")
     low, high = number(given["low"]), number(given["high"])
     written = [read_unquoted(str(given[end]).strip()) for end in ("low", "high")]
-    if key not in _REAL and (low, high) == (int(low), int(high)):
-        whole = not key.startswith("params.") or all(isinstance(end, int) for end in written)
-        low, high = (int(low), int(high)) if whole else (low, high)
     log = flag(given.get("log", False))
-    if not low < high or not math.isfinite(high - low):
+    if not low < high:
         raise ValueError("low must be below high")
+    if math.isinf(high - low):
+        raise ValueError("low and high must be less than 1e308 apart")
     if log and low <= 0:
         raise ValueError("with log, low must be above 0")
+    if key not in _REAL:
+        match written:
+            case [int(first), int(last)]:  # a float would round 2**63 - 1 out of a key's range
+                return Range(first, last, log)
+        if (low, high) == (int(low), int(high)) and not key.startswith("params."):
+            return Range(int(low), int(high), log)
     return Range(low, high, log)
