@@ -8,9 +8,14 @@ _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
+def encodable(text: str) -> str:
+    """Spells out the surrogates that stand for a file name's stray bytes, which UTF-8 refuses."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def printable(text: str) -> str:
     """Drops colours and cursor movements, and spells out any other control character."""
-    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n")
+    text = _ESCAPE_SEQUENCE.sub("", encodable(text)).replace("\r\n", "\n")
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from rainband.errors import LimitError, SpecError
 from rainband.job.sources import find_sources
 from rainband.spec import limits
+from rainband.text import encodable
 
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError)
@@ -24,6 +25,8 @@ def pack(model_path: Path | str) -> bytes:
     buffer = io.BytesIO()
     try:
         files = {path.relative_to(model.parent).as_posix(): path for path in find_sources(model)}
+        for name in (name for name in files if encodable(name) != name):
+            raise SpecError(f"the name of {encodable(str(files[name]))} is not UTF-8; rename it")
         _check_totals(model, {name: path.stat().st_size for name, path in files.items()})
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, path in files.items():

@@ -17,6 +17,7 @@ import psutil
 
 from rainband.errors import SpecError
 from rainband.job.release import LEVEL, VERSION
+from rainband.text import encodable
 from rainband.v1.control_pb2 import Node, Role
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -29,7 +30,7 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
     limited_by = (socket.gethostname(), quota) if quota else None
     return Node(
         id=uuid.uuid4().hex,
-        name=name or f"{socket.gethostname()}-{os.getpid()}",
+        name=encodable(name or f"{socket.gethostname()}-{os.getpid()}"),
         role=role,
         cpus=available_cpus(),
         cpu_pool=f"{zlib.crc32(repr(((machine, _affinity()), limited_by)).encode()):08x}",
@@ -116,7 +117,7 @@ def _own_cgroups(cgroups: Path, controller: str) -> Iterator[Path]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 

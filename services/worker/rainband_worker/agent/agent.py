@@ -3,11 +3,13 @@
 It imports neither torch nor the user's code, so it keeps reporting whatever the trainer does.
 """
 
-import tempfile
+import json
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,17 +17,18 @@ from typing import TYPE_CHECKING
 import structlog
 
 from rainband.errors import RainbandError
-from rainband.job import bundle
 from rainband.node.attachment import Attachment, RunFiles
 from rainband.node.machine import describe_node
 from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.text import encodable
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
 from rainband.v1.run_pb2 import Failure
+from rainband_worker.agent import folders
 from rainband_worker.agent.output import OutputBuffer
 from rainband_worker.agent.process import Spawner, TrainerProcess
-from rainband_worker.training.assignment import SETTINGS, Settings
+from rainband_worker.training.assignment import Settings
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -46,7 +49,8 @@ class Agent:
         device: str,
         work_dir: Path | None,
     ) -> None:
-        self._spawner = Spawner(device)
+        folders.remove_abandoned(work_dir)
+        self._spawner = Spawner(device, work_dir)
         self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
         self._node = describe_node(ROLE_WORKER, name)
         self._node.device = device
@@ -106,7 +110,7 @@ class Agent:
                 try:
                     outcome = self._train(seat)
                 except (RainbandError, OSError) as error:
-                    failure = Failure(message=str(error), before_training=True)
+                    failure = Failure(message=encodable(str(error)), before_training=True)
                     outcome = pb.TrainerExit(failure=failure)
                 failed = outcome.HasField("failure") and self._order_for(seat)
                 self._outcomes["failed" if failed else "left"] += 1
@@ -137,20 +141,19 @@ class Agent:
         def abandoned() -> bool:
             return self._leaving or self._order_for(seat) is None
 
-        with tempfile.TemporaryDirectory(prefix="rainband-", dir=self._work_dir) as name:
-            folder = Path(name).resolve()
-            files = RunFiles(self._coordinator, self._security, seat.run_id, abandoned)
-            with closing(files):
-                bundle.unpack(files.read("bundle"), folder)
+        with closing(RunFiles(self._coordinator, self._security, seat.run_id, abandoned)) as files:
+            code = files.read("bundle")
+        with folders.unpacked(code, self._work_dir) as folder:
             if not self._spawner.is_alive:
                 self._spawner.close()
-                self._spawner = Spawner(self._node.device)
+                self._spawner = Spawner(self._node.device, self._work_dir)
             on_output = partial(self._on_output, seat.run_id)
             with closing(TrainerProcess(self._spawner, on_output)) as trainer:
                 settings = Settings(
                     self._node.name, self._node.device, self._coordinator, self._security, folder
                 )
-                trainer.send(SETTINGS.dump_json(settings))
+                # Unlike pydantic's, this JSON can hold a path that is not UTF-8.
+                trainer.send(json.dumps(asdict(settings), default=os.fspath).encode())
                 return self._supervise(trainer, seat)
 
     def _supervise(self, trainer: TrainerProcess, seat: pb.WorkerAssignment) -> pb.TrainerExit:

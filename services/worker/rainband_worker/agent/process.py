@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 
@@ -27,7 +28,7 @@ _ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SE
 
 
 class Spawner:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, work_dir: Path | None) -> None:
         self.socket, theirs = socket.socketpair()
         # The user's code has no use for the token, and might print its environment.
         environment = {key: value for key, value in os.environ.items() if key != "RAINBAND_TOKEN"}
@@ -36,12 +37,14 @@ class Spawner:
         # Or else a set of strings, such as of class names, would have its own order on each worker.
         environment["PYTHONHASHSEED"] = "0"
         environment |= only_this_gpu(device)
+        arguments = theirs.fileno(), os.getpid(), work_dir or ""
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-PBu", "-m", _SPAWNER, str(theirs.fileno())],
+                [sys.executable, "-PBu", "-m", _SPAWNER, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],
+                process_group=0,  # so that it is there to clear up if the agent's group is killed
             )
 
     @property
@@ -136,11 +139,7 @@ class TrainerProcess:
         self._selector.unregister(self._control)
 
     def _outcome(self, code: int) -> TrainerExit:
-        if (
-            self._report is None
-            and self._control in self._selector.get_map()
-            and self._control.poll()
-        ):
+        while self._control in self._selector.get_map() and self._control.poll():
             self._read_report()
         if self._report is not None:
             return self._report

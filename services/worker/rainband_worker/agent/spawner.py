@@ -2,21 +2,26 @@
 
 It never opens a gRPC channel, starts a thread pool or touches a GPU, which is what makes forking
 it safe, and it runs none of the user's code. Over its socket it takes a trainer's control socket
-and output pipe, and answers with the trainer's process id and later its exit code.
+and output pipe, and answers with the trainer's process id and later its exit code. If the agent
+dies, it kills the trainer and removes the run's code.
 """
 
+import fcntl
 import os
 import select
 import signal
 import socket
 import struct
 import sys
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
 from rainband.node.machine import ask_for_huge_pages, import_for_good, keep_freed_memory
+from rainband_worker.agent.folders import remove_abandoned
 from rainband_worker.process.ending import disown_finalizers, wind_down
 
 NUMBER = struct.Struct("i")
@@ -33,18 +38,20 @@ def main(agent: socket.socket) -> None:
     disown_finalizers()
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
+            tether, held = os.pipe()
             if (pid := os.fork()) == 0:
                 agent.close()
-                _become_trainer(*descriptors)
+                _become_trainer(tether, held, *descriptors)
             with suppress(OSError):
                 os.setpgid(pid, pid)
-            for descriptor in descriptors:
+            for descriptor in (tether, *descriptors):
                 os.close(descriptor)
             try:
                 agent.sendall(NUMBER.pack(pid))
                 _await_either_end(agent, pid)
             finally:
                 kill_group(pid)  # with whatever it started
+                os.close(held)
             agent.sendall(NUMBER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
@@ -60,9 +67,25 @@ def _await_either_end(agent: socket.socket, pid: int) -> None:
             return
 
 
-def _become_trainer(control: int, output: int) -> NoReturn:
+def _die_with_spawner(tether: int, held: int) -> None:
+    """The kernel kills this process group, whatever it is busy with, when the pipe's other end
+    closes. The spawner's death does that, and needs nobody to survive it."""
+    fcntl.fcntl(tether, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(tether, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(tether, fcntl.F_SETFL, os.O_ASYNC)
+    os.close(held)  # only now, in case the spawner is dead already
+
+
+def _clear_up_after(agent_pid: int, work_dir: Path | None) -> None:
+    while os.getppid() == agent_pid:  # its socket may close a moment before its lock
+        time.sleep(0.01)
+    remove_abandoned(work_dir)
+
+
+def _become_trainer(tether: int, held: int, control: int, output: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
+        _die_with_spawner(tether, held)
         os.set_inheritable(control, False)
         os.dup2(output, 1)
         os.dup2(output, 2)
@@ -79,4 +102,5 @@ def _become_trainer(control: int, output: int) -> NoReturn:
 
 if __name__ == "__main__":
     main(socket.socket(fileno=int(sys.argv[1])))
+    _clear_up_after(int(sys.argv[2]), Path(sys.argv[3]) if sys.argv[3] else None)
     os._exit(0)  # tearing torch down takes most of a second

@@ -17,6 +17,7 @@ from torch import nn
 import rainband
 import rainband_worker
 from rainband.errors import ModelError
+from rainband.text import encodable
 
 _OUR_FOLDERS = tuple(f"{own.__path__[0]}{os.sep}" for own in (rainband, rainband_worker))
 _MAX_HEADLINE = 500
@@ -75,7 +76,7 @@ class ModelFile:
         """Tells the user once, among what the file itself prints."""
         if text not in self._remarks:
             self._remarks.add(text)
-            print(text, flush=True)
+            print(encodable(text), flush=True)
 
     def wrong(self, function: str, value: object, wanted: str) -> ModelError:
         shape = getattr(value, "shape", None)
@@ -94,7 +95,7 @@ def users_traceback(error: BaseException, folder: Path) -> str:
             if not frame.filename.startswith((*_OUR_FOLDERS, "<frozen importlib"))
         ]
         link = link.__cause__ or link.__context__
-    text = "".join(report.format()).replace(f"{folder}{os.sep}", "")
+    text = encodable("".join(report.format()).replace(f"{folder}{os.sep}", ""))
     if len(text) <= _MAX_TRACEBACK:
         return text
     half = _MAX_TRACEBACK // 2  # the frames come before a long message, so keep both ends
@@ -105,4 +106,5 @@ def headline(error: BaseException) -> str:
     """The exception's type and the first line of its message."""
     # A syntax error's place comes before that, indented, and any notes come after it.
     parts = traceback.format_exception_only(error)
-    return next(part for part in parts if not part.startswith(" ")).splitlines()[0][:_MAX_HEADLINE]
+    line = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
+    return encodable(line)[:_MAX_HEADLINE]

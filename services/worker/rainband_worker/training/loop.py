@@ -13,6 +13,7 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.plan import Plan
 from rainband.spec import Synchronous
+from rainband.text import encodable
 from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import ModelFile
@@ -168,7 +169,7 @@ class TrainingRun:
             )
 
     def log(self, **values: SupportsFloat) -> None:
-        self._driver.note({name: _number(name, value) for name, value in values.items()})
+        self._driver.note({encodable(name): _number(name, value) for name, value in values.items()})
 
     def learn(self, loss: Tensor, weight: SupportsFloat | None = None) -> None:
         """As `loss.backward()` and then `step`, but the push can start during the former."""

@@ -1,5 +1,6 @@
 """A trainer's process, from its settings to the word of how it ended."""
 
+import json
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ import torch
 
 from rainband.errors import DataError, LimitError, ModelError, RainbandError, SpecError
 from rainband.job.release import LEVEL
+from rainband.text import encodable
 from rainband.v1 import node_pb2
 from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.model_file import headline, users_traceback
@@ -22,7 +24,7 @@ from rainband_worker.training.trainer import Trainer
 
 def run_trainer(control: Connection) -> None:
     """Trains until dismissed, and tells the agent how it ended."""
-    settings = SETTINGS.validate_json(control.recv_bytes())
+    settings = SETTINGS.validate_python(json.loads(control.recv_bytes()))
     feed = AssignmentFeed(control)
     handle(signal.SIGTERM, feed.leave)
     handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
@@ -33,7 +35,7 @@ def run_trainer(control: Connection) -> None:
     except Dismissed:
         pass
     except RainbandError as error:
-        outcome.failure.message = str(error)
+        outcome.failure.message = encodable(str(error))
         # What the founder could do and this worker cannot is this worker's fault.
         is_local = isinstance(error, DataError) or (
             feed.current.HasField("blueprint") and not has_begun.is_set()

@@ -19,6 +19,7 @@ from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of, stream_file
 from rainband.tensors.tensorfile import Entry, read_index
+from rainband.text import encodable
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.changes.untrained import install
 from rainband_worker.device.device import open_device
@@ -182,9 +183,9 @@ class Trainer:
         header = node_pb2.Founding(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
-            needs_workers=needs,
+            needs_workers=encodable(needs),
             can_step=True,
-            remarks=[remark for remark in (*recipe, *self._remarks)],
+            remarks=[encodable(remark) for remark in (*recipe, *self._remarks)],
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband.text import encodable
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective.default_loss import DefaultLoss
 from rainband_worker.model.objective.scoring import Scorer
@@ -81,7 +82,7 @@ class Objective:
                 weight = None
             try:
                 number = float(mean.detach() if isinstance(mean, Tensor) else mean)
-                scores[str(name)] = number, float(weight_of(weight, samples))
+                scores[encodable(str(name))] = number, float(weight_of(weight, samples))
             except (TypeError, ValueError, RuntimeError):
                 wanted = f"a number or (mean, weight) for {name!r}"
                 raise self._file.wrong("compute_metrics", mean, wanted) from None
