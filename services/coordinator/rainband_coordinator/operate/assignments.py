@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from rainband.job.release import VERSION, spec_for
+from rainband.spec.limits import MAX_STARTED_THREADS
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
@@ -49,7 +50,7 @@ def _work(
         founder=number == life.founder,
         blueprint=blueprint,
         placement=_placement(run) if run.shards else None,
-        threads=threads,
+        threads=min(threads, MAX_STARTED_THREADS),
         leave=seat.leaving,
         held=seat.held,
     )
