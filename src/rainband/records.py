@@ -27,7 +27,7 @@ LOG_KINDS = ("output", "notice", "eval", "state")
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a run failed. `traceback` holds the frames of the user's own code, if that raised."""
+    """Why a run or a worker failed. `traceback` has the user's own frames, if their code raised."""
 
     message: str
     traceback: str = ""
@@ -54,7 +54,7 @@ class RunInfo:
     """From the first step to the latest, without start-up."""
     loss: float | None = None
     eval: Mapping[str, float] = field(default_factory=dict)
-    """The latest evaluation: of the whole set once the run has ended."""
+    """The latest evaluation: the final one, of the whole set, unless `eval_step` is set."""
     spec: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """With its defaults filled in once a worker has built the model."""
     failure: Failure | None = None
@@ -71,6 +71,10 @@ class RunInfo:
     """The most workers that it may hold, once it has been scaled."""
     sweep_id: str | None = None
     """The sweep that it is a trial of."""
+    benched: tuple[Failure, ...] = ()
+    """The workers that keep failing in it, each with its latest failure."""
+    eval_step: int | None = None
+    """While `eval` is only a periodic evaluation, and not the final one: its step."""
 
     @property
     def most_workers(self) -> int:
@@ -149,6 +153,10 @@ class Node:
     """The ids of the runs that it serves."""
     run_names: tuple[str, ...] = ()
     drained: bool = False
+    version: str = ""
+    """Its release of Rainband. A coordinator of the first release does not say."""
+    benched_for: tuple[str, ...] = ()
+    """The names of the runs that it is benched for."""
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,10 @@ class OutFolder:
             "eval": run.eval,
             "spec": run.spec,
         }
+        if run.eval_step is not None:
+            summary["eval_step"] = run.eval_step
+        if run.benched:
+            summary["benched"] = [asdict(failure) for failure in run.benched]
         if run.best_step is not None:
             summary["best_step"] = run.best_step
         if run.stats:

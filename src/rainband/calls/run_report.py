@@ -1,7 +1,9 @@
 """What a run's events and its end look like, in a terminal and in the console."""
 
+from collections import defaultdict
+
 from rainband.records import Event, RunInfo
-from rainband.text import counted, duration, measurements, printable
+from rainband.text import abridged, counted, duration, measurements, printable
 
 
 def describe(event: Event) -> str | None:
@@ -34,14 +36,36 @@ def failure_report(run: RunInfo) -> str:
     return printable(report.rstrip())
 
 
+def bench_report(run: RunInfo) -> str:
+    """A paragraph for each fault, since workers often share one."""
+    victims: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for failure in run.benched:
+        victims[failure.message, failure.traceback].append(failure.node)
+    paragraphs = (
+        f"benched {', '.join(names)}: {message}\n{traceback}".rstrip()
+        for (message, traceback), names in victims.items()
+    )
+    return printable("\n\n".join(paragraphs))
+
+
+def scores(run: RunInfo, width: int | None = None) -> str:
+    """With their step, unless they are the final ones. `width` shortens all but that."""
+    text = measurements(run.eval)
+    step = f" (at step {run.eval_step:,})" if text and run.eval_step is not None else ""
+    return (abridged(text, width - len(step)) if width else text) + step
+
+
 def outcome(run: RunInfo) -> str:
     work = f"{counted(run.steps, 'step')}, {counted(run.samples, 'sample')}"
     work += f" in {duration(run.seconds)}"
     lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
     if run.skipped:
         lines.append(f"skipped: {run.skipped:,} batches that were not finite")
+    for failure in run.benched:
+        cause = abridged(" ".join(failure.message.split()), 200)
+        lines.append(f"benched {failure.node}: {cause}")
     if run.best_step is not None:
         lines.append(f"early stopping kept the weights of step {run.best_step:,}")
     if run.eval:
-        lines.append(f"eval: {measurements(run.eval)}")
+        lines.append(f"eval: {scores(run)}")
     return printable("\n".join(lines))

@@ -23,14 +23,15 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
             node.name,
             node.role,
             _state(node),
+            node.version,
             node.device or node.address,
             str(node.cpus),
             f"{node.memory / 1e9:,.1f} GB",
-            ", ".join(node.run_names),
+            _runs(node),
         ]
         for node in found
     ]
-    heads = ["id", "name", "role", "state", "at", "cpus", "memory", "runs"]
+    heads = ["id", "name", "role", "state", "version", "at", "cpus", "memory", "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
 
 
@@ -45,6 +46,12 @@ def drain(
     with cluster.client() as client:
         found = client.undrain(node) if undo else client.drain(node, wait=wait)
     output.say(f"{found.name} is {_state(found)}")
+
+
+def _runs(node: Node) -> str:
+    benchings = ", ".join(node.benched_for)
+    parts = ", ".join(node.run_names), benchings and f"benched for {benchings}"
+    return "; ".join(filter(None, parts))
 
 
 def _state(node: Node) -> str:

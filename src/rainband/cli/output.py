@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rainband.calls.out_folder import strict_json
+from rainband.calls.run_report import scores
 from rainband.records import RunInfo
 from rainband.text import abridged, measurements, printable, table
 
@@ -49,7 +50,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
             f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
             f"{len(run.workers)}/{run.most_workers}" * run.is_active,
             moment(run.submitted_at),
-            abridged(remark_on(run)),
+            remark_on(run),
         ]
         for run in runs
     ]
@@ -58,8 +59,9 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
 
 def remark_on(run: RunInfo) -> str:
     if run.failure:
-        return run.failure.message
-    return run.reason or measurements(run.eval or ({} if run.loss is None else {"loss": run.loss}))
+        return abridged(run.failure.message)
+    loss = measurements({} if run.loss is None else {"loss": run.loss})
+    return abridged(run.reason) or scores(run, width=60) or loss
 
 
 def moment(seconds: float) -> str:

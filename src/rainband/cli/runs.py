@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.run_report import failure_report, log_line, outcome
+from rainband.calls.run_report import bench_report, failure_report, log_line, outcome, scores
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
-from rainband.text import duration, measurements
+from rainband.records import RunInfo
+from rainband.text import duration
 
 
 def runs(
@@ -74,12 +75,22 @@ def show(
                 and f"{info.samples:,} in {duration(info.seconds)}, {speed}",
                 "skipped": info.skipped,
                 "loss": info.loss is not None and f"{info.loss:.4g}",
-                "eval": measurements(info.eval),
+                "eval": scores(info),
                 "best step": info.best_step,
             }
         )
+        if info.benched:
+            output.say(f"\n{bench_report(info)}")
         if info.failure:
-            output.say(f"\n{failure_report(info)}")
+            output.say(f"\n{failure_report(info)}\n\n{_ways_on(info)}")
+
+
+def _ways_on(failed: RunInfo) -> str:
+    resume = f"once the cause is mended, continue with: rainband resume {failed.id}"
+    if not failed.steps:
+        return resume
+    export = f"rainband export {failed.id} --out DIR"
+    return f"get its weights of step {failed.steps:,} with: {export}\n{resume}"
 
 
 def watch(run: flags.Run, *, cluster: flags.Cluster) -> None:

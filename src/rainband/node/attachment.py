@@ -8,6 +8,7 @@ import grpc
 import structlog
 
 from rainband.errors import AuthError, RainbandError, UnreachableError
+from rainband.job.release import LEVEL, RELEASES
 from rainband.rpc.address import Address
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
 from rainband.security import Security
@@ -67,7 +68,7 @@ class Attachment:
                 for count, response in enumerate(stub.Attach(self._requests(ended))):
                     if count == 0:
                         complaint, self.is_attached = None, True
-                        log.info("attached", node=self._node.name)
+                        self._log_arrival(response.version or RELEASES[0])
                     self._obey(response)
             except grpc.RpcError as failure:
                 error = error_of(failure, self._peer)
@@ -81,6 +82,11 @@ class Attachment:
                 ended.set()
             if not self._closed.is_set():
                 await_reconnection(self._channel)
+
+    def _log_arrival(self, version: str) -> None:
+        log.info("attached", node=self._node.name, coordinator_version=version)
+        if version in RELEASES[:LEVEL]:
+            log.warning("the coordinator is of an older release; upgrade it before its nodes")
 
     def _requests(self, ended: threading.Event) -> Iterator[pb.AttachRequest]:
         yield pb.AttachRequest(node=self._node)

@@ -60,6 +60,8 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         model=run.model_name or None,
         sweep_id=run.sweep_id or None,
         worker_limit=run.worker_limit or None,
+        benched=tuple(copied(Failure, failure) for failure in run.benched),
+        eval_step=progress.eval_step if progress.HasField("eval_step") else None,
     )
 
 
@@ -102,8 +104,8 @@ def event(message: control_pb2.Event) -> Event:
 
 def node(message: control_pb2.Node) -> Node:
     role = enum_word(control_pb2.Role, message.role)
-    runs, names = tuple(message.runs), tuple(message.run_names)
-    return copied(Node, message, role=role, runs=runs, run_names=names)
+    runs, names, benched = tuple(message.runs), tuple(message.run_names), tuple(message.benched_for)
+    return copied(Node, message, role=role, runs=runs, run_names=names, benched_for=benched)
 
 
 def blueprint(message: run_pb2.Blueprint) -> Blueprint:

@@ -18,7 +18,8 @@ class NodePages:
         cluster = self._coordinator.cluster
         nodes = [node for node in cluster.nodes.values() if node.connected]
         nodes.sort(key=lambda node: (len(node.name), node.name))  # so 9 comes before 10
-        return await page("nodes", nodes=nodes, work=cluster.work())
+        benchings = {node.id: cluster.benchings(node) for node in nodes}
+        return await page("nodes", nodes=nodes, work=cluster.work(), benchings=benchings)
 
     async def _drain(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)

@@ -13,6 +13,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rainband import text
+from rainband.calls.run_report import scores
 from rainband.errors import NotFoundError, RainbandError, SpecError
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
@@ -123,6 +124,7 @@ _TEMPLATES.filters.update(
     iso=lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds"),
     measurements=text.measurements,
     quote=lambda name: quote(name, safe=""),
+    scores=scores,
     size=_size,
     written=written,
     yaml=_yaml,

@@ -1,0 +1,222 @@
+"""What users are told of benched workers, old scores, failures and releases.
+
+A real coordinator answers, in this process, about a run and nodes that the test has put there.
+"""
+
+import asyncio
+import json
+import re
+import time
+from concurrent.futures import Future
+from contextlib import closing
+from threading import Thread
+
+import grpc
+import pytest
+from structlog.testing import capture_logs
+
+import rainband
+from rainband.calls.out_folder import OutFolder
+from rainband.calls.run_report import outcome
+from rainband.cli import main
+from rainband.job.release import VERSION
+from rainband.node.attachment import Attachment
+from rainband.records import Failure as ShownFailure
+from rainband.rpc.address import Address
+from rainband.security import Security
+from rainband.v1 import control_pb2, node_pb2
+from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
+from rainband.v1.node_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
+from rainband_coordinator.console import serving_console
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import Failure, Intent, Node, Progress, Run, State
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.serve.control_service import ControlService
+from rainband_coordinator.store.state_folder import StateFolder
+from rainband_coordinator.store.weights_folder import WeightsFolder
+from tests.support.web import request
+
+NAME = "<b>[red]digits"
+MESSAGE, TRACEBACK = "ImportError: no <i>peft</i>", '  File "model.py", line 3, in <module>'
+FAULT = Failure(message=f"\x1b[31m{MESSAGE}", traceback=f"{TRACEBACK}\x07", node="worker-1")
+
+
+class ScriptedNodeService(NodeServiceServicer):
+    version = ""
+
+    async def Attach(self, requests, context):
+        yield node_pb2.AttachResponse(version=self.version)
+
+
+class Stage:
+    """Nothing reconciles, so `run` and the nodes stay as the test leaves them."""
+
+    def __init__(self, folder):
+        spec_json = rainband.RunSpec(model="model.py", workers=2).to_json()
+        self.run = Run(id="abc", name=NAME, spec_json=spec_json, submitted_at=time.time())
+        self.run.state = State.RUNNING
+        self.run.progress = Progress(steps=50, total_steps=90, eval={"loss": 0.5})
+        self.node_service, self._ready = ScriptedNodeService(), Future()
+        self._thread = Thread(target=asyncio.run, args=[self._serve(folder)])
+        self._thread.start()
+        self.address, self._link, self._stop = self._ready.result(60)
+
+    async def _serve(self, folder):
+        coordinator = Coordinator(StateFolder(folder), WeightsFolder(None))
+        with coordinator.database.transaction():
+            coordinator.database.runs.add(self.run, "")
+        coordinator.cluster.runs["abc"] = Lifecycle(self.run)
+        coordinator.cluster.attach(Node("w0", "worker-0", True, version="<u>0.1", level=0), 0)
+        coordinator.cluster.attach(Node("w1", "worker-1", True), 0)
+        server, loop, stopped = grpc.aio.server(), asyncio.get_running_loop(), asyncio.Event()
+        add_ControlServiceServicer_to_server(ControlService(coordinator), server)
+        add_NodeServiceServicer_to_server(self.node_service, server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        await server.start()
+        console = serving_console(coordinator, Address("127.0.0.1", 0), Security("token"))
+        with capture_logs() as logs:
+            await console.__aenter__()
+        self._ready.set_result(
+            (address, logs[0]["link"], lambda: loop.call_soon_threadsafe(stopped.set))
+        )
+        await stopped.wait()
+        await console.__aexit__(None, None, None)
+        await server.stop(None)
+        coordinator.database.close()
+
+    def close(self):
+        self._stop()
+        self._thread.join()
+
+    def info(self):
+        with rainband.Client() as client:
+            return client.run("abc").last_seen
+
+    def page(self, path):
+        response = request(self._link, path, Authorization="Bearer token")
+        assert response.status == 200
+        html = " ".join(response.content.decode().split())
+        assert not re.search("<[biu]>|<module>|[\x07\x1b]", html)
+        return html
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    with closing(Stage(tmp_path / "state")) as stage:
+        monkeypatch.setenv("RAINBAND_ADDRESS", stage.address)
+        monkeypatch.setenv("RAINBAND_TOKEN", "token")
+        yield stage
+
+
+@pytest.fixture
+def cli(capsys):
+    def cli(arguments):
+        with pytest.raises(SystemExit) as exit_:
+            main(arguments.split())
+        out, err = capsys.readouterr()
+        assert exit_.value.code == 0, err
+        assert not re.search("[\x07\x1b]", out)
+        return out
+
+    return cli
+
+
+def summary(stage, folder):
+    OutFolder(folder).write_summary(stage.info())
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_a_sound_run_with_its_final_score_gets_no_remark(stage, cli, tmp_path):
+    assert (stage.info().benched, stage.info().eval_step) == ((), None)
+    assert not {"benched", "eval_step"} & summary(stage, tmp_path).keys()
+    texts = [cli("show abc"), cli("runs"), cli("nodes"), outcome(stage.info())]
+    for text in (*texts, *map(stage.page, ("/runs/abc", "/runs", "/nodes"))):
+        assert not re.search("bench|at step|mended", text)
+
+
+@pytest.mark.parametrize("step", [0, 40])
+def test_a_score_that_is_not_final_is_shown_with_its_step(stage, cli, tmp_path, step):
+    stage.run.state, stage.run.progress.eval_step = State.PAUSED, step
+    assert stage.info().eval_step == summary(stage, tmp_path)["eval_step"] == step
+    assert json.loads(cli("show abc --json"))["eval_step"] == step
+    texts = [cli("show abc"), cli("runs"), outcome(stage.info())]
+    for text in (*texts, stage.page("/runs"), stage.page("/compare?run=abc")):
+        assert f"loss 0.5 (at step {step})" in text
+    assert f"0.5 <small>at step {step}</small>" in stage.page("/runs/abc")
+
+
+def test_a_listing_shortens_the_scores_and_keeps_their_step(stage, cli):
+    stage.run.progress = Progress(eval={f"metric-{n}": 1 for n in range(9)}, eval_step=40)
+    assert cli("runs").endswith("... (at step 40)\n")
+
+
+def test_a_run_names_its_benched_workers_and_their_faults(stage, cli, tmp_path):
+    stage.run.benched = {"w1": FAULT}
+    told = {"message": FAULT.message, "traceback": FAULT.traceback, "node": "worker-1"}
+    assert stage.info().benched == (ShownFailure(**told),)
+    assert summary(stage, tmp_path)["benched"] == [told]
+    assert json.loads(cli("show abc --json"))["benched"] == [told]
+    assert cli("show abc").endswith(f"\n\nbenched worker-1: {MESSAGE}\n{TRACEBACK}\\x07\n")
+    assert f"\nbenched worker-1: {MESSAGE}\n" in outcome(stage.info())
+    html = stage.page("/runs/abc")
+    assert "worker-1 is benched, and will be tried again later: ImportError: no &lt;i&gt;" in html
+    assert "line 3, in &lt;module&gt;" in html
+    stage.run.state = State.COMPLETED
+    assert "worker-1 was benched: ImportError" in stage.page("/runs/abc")
+
+
+def test_a_fault_that_workers_share_is_shown_once(stage, cli):
+    stage.run.benched = {"w0": FAULT.model_copy(update={"node": "worker-0"}), "w1": FAULT}
+    shown = cli("show abc")
+    assert "benched worker-0, worker-1: " in shown
+    assert shown.count(TRACEBACK) == 1
+
+
+def test_nodes_show_their_releases_and_the_runs_that_benched_them(stage, cli):
+    stage.run.benched = {"w1": FAULT}
+    expected = [("<u>0.1", ()), (VERSION, (NAME,))]
+    with rainband.Client() as client:
+        assert [(node.version, node.benched_for) for node in client.nodes()] == expected
+    listed = json.loads(cli("nodes --json"))
+    assert [(node["version"], tuple(node["benched_for"])) for node in listed] == expected
+    _, sound, benched = cli("nodes").splitlines()
+    assert (sound.split()[4], "benched" in sound) == ("<u>0.1", False)
+    assert (benched.split()[4], benched.endswith(f"benched for {NAME}")) == (VERSION, True)
+    _, sound, benched = stage.page("/nodes").split('<tr id="node-')
+    assert ("&lt;u&gt;0.1" in sound, "benched" in sound) == (True, False)
+    assert VERSION in benched
+    assert 'benched for <a href="/runs/abc#benched">&lt;b&gt;[red]digits</a>' in benched
+
+
+def test_a_run_that_is_about_to_fail_says_so_and_cannot_be_steered(stage):
+    stage.run.intent = Intent.FAIL
+    html = stage.page("/runs/abc")
+    assert "it is failing; saving what it has trained first" in html
+    assert re.findall(r'<button id="(\w+)"[^>]* disabled', html) == ["pause", "stop"]
+
+
+@pytest.mark.parametrize("steps", [0, 50])
+def test_a_failed_run_offers_to_resume_and_to_export_what_it_has(stage, cli, steps):
+    stage.run.state, stage.run.failure, stage.run.progress.steps = State.FAILED, FAULT, steps
+    shown, html = cli("show abc"), stage.page("/runs/abc")
+    assert shown.endswith("continue with: rainband resume abc\n")
+    assert ("step 50 with: rainband export abc --out DIR" in shown) == bool(steps)
+    assert "it can be resumed" in html
+    assert ("Its weights of step 50 can be downloaded" in html) == bool(steps)
+
+
+@pytest.mark.parametrize(("told", "version"), [("", "0.1.0"), (VERSION,) * 2, ("9.0.0",) * 2])
+def test_a_node_logs_the_coordinators_release_and_warns_of_an_older_one(stage, told, version):
+    stage.node_service.version = told
+    attachment = Attachment(
+        Address.parse(stage.address),
+        Security("token"),
+        control_pb2.Node(role=control_pb2.ROLE_WORKER),
+        lambda _: node_pb2.AttachRequest(),
+        lambda _: attachment.close(),
+    )
+    with capture_logs() as logs:
+        attachment.run()
+    attached, *warnings = logs
+    assert attached["coordinator_version"] == version
+    assert ["upgrade it" in each["event"] for each in warnings] == ([] if told else [True])
