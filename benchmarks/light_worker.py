@@ -25,6 +25,7 @@ from rainband_worker.link.downlink import Destination
 from rainband_worker.link.session import Session
 
 GROUPS = '[{"lr": 0.01}]'
+SAMPLES = 10**12
 
 
 def submit(client: rainband.Client, **spec: object) -> rainband.TrainingRun:
@@ -44,19 +45,21 @@ class LightWorker:
         self._assignment = node_pb2.WorkerAssignment()
         self._changed = threading.Condition()
         node = describe_node(ROLE_WORKER, name)
-        self._attachment = Attachment(
-            self._address, self._security, node, lambda _: node_pb2.AttachRequest(), self._obey
-        )
+        self._attachment = Attachment(self._address, self._security, node, self._report, self._obey)
         threading.Thread(target=self._attachment.run, daemon=True).start()
 
     def join(self) -> None:
         """Waits for a run, and takes the first lease."""
         with self._changed:
-            self._changed.wait_for(lambda: self._assignment.seat)
+            self._changed.wait_for(
+                lambda: self._assignment.founder or self._assignment.HasField("blueprint")
+            )
         if self._assignment.founder:
             self._found()
         with self._changed:
-            self._changed.wait_for(lambda: self._assignment.HasField("placement"))
+            self._changed.wait_for(
+                lambda: self._assignment.HasField("placement") and not self._assignment.held
+            )
         assignment = self._assignment
         layout = Layout(decode.blueprint(assignment.blueprint).parameters)
         self._gradient = DeviceFlat(layout.whole, Device())
@@ -86,17 +89,28 @@ class LightWorker:
         self.session.uplink.send(wire.GRADIENT, self._gradient)
         return self.session.turn(pb.Turn(push=push, want=want), self._into)
 
+    def _report(self, first: bool) -> node_pb2.AttachRequest:
+        """The coordinator holds a worker back until it has said what data it sees."""
+        assignment = self._assignment
+        if not assignment.held:
+            return node_pb2.AttachRequest()
+        train = node_pb2.DataView(samples=SAMPLES)
+        data = node_pb2.DataReport(run_id=assignment.run_id, seat=assignment.seat, train=train)
+        return node_pb2.AttachRequest(data=data)
+
     def _obey(self, response: node_pb2.AttachResponse) -> None:
         with self._changed:
             self._assignment = response.work
             self._changed.notify_all()
+        if response.work.held:
+            self._attachment.report_now()
 
     def _found(self) -> None:
         group = run_pb2.ParameterGroup(parameters=[0], values_json='{"lr": 0.01}')
         blueprint = run_pb2.Blueprint(
             parameters=[run_pb2.TensorSpec(name="w", dtype="F32", shape=[self._elements])],
             optimizers=[run_pb2.OptimizerSpec(name="SGD", groups=[group])],
-            train_samples=10**12,
+            train_samples=SAMPLES,
         )
         founding = node_pb2.Founding(seat=self._assignment.seat, blueprint=blueprint)
         files = RunFiles(self._address, self._security, self._assignment.run_id, lambda: False)
