@@ -33,7 +33,7 @@ class Rig:
     """By default three workers, servers for two shards, and a spare. What dies is started again."""
 
     def __init__(self, state=None, workers=WORKERS, servers=SERVERS, **options):
-        self.notices, self.workers, self.servers = [], workers, servers
+        self.notices, self.state, self.workers, self.servers = [], state, workers, servers
         self.cluster = rainband.LocalCluster(
             len(workers), len(servers), state, on_notice=self.notices.append, **options
         )
@@ -159,6 +159,14 @@ class Trial:
                 self._visits.append(Visit(float(time), int(pid), int(batch)))
         return self._visits
 
+    def sicken(self, worker, ailment):
+        """With one of those in `ailing.py`, or with None to cure it."""
+        (self.folder / "ailment.new").write_text(ailment or "")
+        (self.folder / "ailment.new").replace(self.folder / f"{self.rig.process(worker).pid}.ails")
+
+    def benched(self):
+        return {failure.node: failure for failure in self.run.info().benched}
+
     def move_gate(self, batch):
         self.gate = batch
         (self.folder / "gate.new").write_text(str(batch))
@@ -207,11 +215,11 @@ class Trial:
 class CountingTrial(Trial):
     """In the gradient modes the rate undoes the mean, so each weight ends as its sample's count."""
 
-    def __init__(self, rig, folder, mode, batches, *, batch_size=4, **spec):
+    def __init__(self, rig, folder, mode, batches, *, batch_size=4, model="counting.py", **spec):
         self.mode, spec["mode"] = MODES[mode]["type"], MODES[mode]
-        rate = batch_size * (len(WORKERS) if self.mode == "synchronous" else 1)
-        spec["solver"] = {"type": "sgd", "lr": rate}
-        super().__init__(rig, folder, "counting.py", batches, batch_size=batch_size, **spec)
+        in_a_step = spec.get("workers", len(WORKERS)) if self.mode == "synchronous" else 1
+        spec["solver"] = {"type": "sgd", "lr": batch_size * in_a_step}
+        super().__init__(rig, folder, model, batches, batch_size=batch_size, **spec)
 
     def miscounted(self):
         """By sample. Replicas are blended, so their counts show only that a sample is not lost."""

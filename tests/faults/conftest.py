@@ -20,6 +20,8 @@ def rig(shared_rig):
     shared_rig.notices.clear()
     yield shared_rig
     pause_all(shared_rig.client)
+    for node in (node for node in shared_rig.client.nodes() if node.drained):
+        shared_rig.client.undrain(node.id)
 
 
 @pytest.fixture

@@ -138,6 +138,6 @@ def test_a_run_in_which_all_hang_can_be_stopped(mode, seconds):
         world.stops_after = 1
         play(world)
         assert world.run.state == State.STOPPED
-        longest_lease = seconds * 3 * world.spec.workers
+        longest_lease = seconds * max(3 * world.spec.workers, EVAL_BATCHES)
         assert world.now - world.stopped_at < 15 + 3 * longest_lease + ENDING_SECONDS + 20
         assert mode == "summing" or world.position.samples  # or else the state hangs with them

@@ -9,6 +9,7 @@ from rainband.job.position import RunPosition
 from rainband.spec import RunSpec
 from rainband_ps.decide import commits
 from rainband_ps.decide.evaluation import Evaluations
+from rainband_ps.decide.seats.roster import Roster
 from rainband_ps.decide.tally import Tally
 from rainband_ps.decide.turns import BatchResult, Score
 
@@ -22,7 +23,7 @@ class Run:
         spec = RunSpec(model="model.py", batch_size=1, eval={"interval": 1}, **keys)
         plan, self.log = Plan(spec, 100, 1), commits.Log()
         self.tally = Tally(plan, RunPosition())
-        self.evaluations = Evaluations(plan, self.tally, self.log)
+        self.evaluations = Evaluations(plan, self.tally, self.log, Roster(1, gather=False))
         for batch in range(steps):
             self.tally.apply([BatchResult(batch)], 0)
             self.evaluations.start_if_due()
@@ -33,7 +34,7 @@ class Run:
     def finish(self, snapshot, loss):
         if evaluation := self.evaluations.open.get(snapshot):
             evaluation.ledger.lease(SESSION, [0])
-        self.evaluations.score(SESSION, [Score(snapshot, 0, {"loss": (loss, 1)})], {SESSION}, 0.0)
+        self.evaluations.score(SESSION, [Score(snapshot, 0, {"loss": (loss, 1)})], 0.0)
 
     def reported(self):
         return [(point.step, point.values["loss"]) for point in self.tally.evaluations]

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from rainband.job.plan import Plan
 from rainband_ps.decide import commits
 from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.seats.roster import Roster
 from rainband_ps.decide.tally import Tally, weighted_sum
 from rainband_ps.decide.turns import Score
 
@@ -16,24 +17,27 @@ _SECOND_OPINION_SECONDS = 15.0
 class Evaluation:
     """Of one snapshot of the weights, shared out among the workers."""
 
-    def __init__(self, step: int, batches: int) -> None:
-        self.step = step
+    def __init__(self, step: int, batches: int, roster: Roster) -> None:
+        self.step, self._roster = step, roster
         self.ledger = Ledger(batches)
         self._scores: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         self._doubted: tuple[int, float] | None = None
         """The first session whose loss was not finite, and when."""
 
-    def bars(self, session: int, present: Set[int], now: float) -> bool:
+    def bars(self, session: int, now: float) -> bool:
         """Whether the session must leave the batches to the others, for a second opinion."""
         if self._doubted is None or self._doubted[0] != session:
             return False
-        return bool(present - {session}) and now < self._doubted[1] + _SECOND_OPINION_SECONDS
+        others = self._roster.punctual(now) - {session}
+        if now < self._doubted[1] + _SECOND_OPINION_SECONDS:
+            return bool(others)
+        return any(self._roster.is_busy(other, now) for other in others)
 
-    def add(self, session: int, score: Score, present: Set[int], now: float) -> None:
+    def add(self, session: int, score: Score, now: float) -> None:
         if self.ledger.may_settle(session, [score.batch]):
             if not math.isfinite(score.values.get("loss", (0.0, 0.0))[0]):
                 self._doubted = self._doubted or (session, now)
-                if self.bars(session, present, now):
+                if self.bars(session, now):
                     return
             self.ledger.settle([score.batch])
             for name, pair in score.values.items():
@@ -45,8 +49,8 @@ class Evaluation:
 
 
 class Evaluations:
-    def __init__(self, plan: Plan, tally: Tally, log: commits.Log) -> None:
-        self._plan, self._tally, self._log = plan, tally, log
+    def __init__(self, plan: Plan, tally: Tally, log: commits.Log, roster: Roster) -> None:
+        self._plan, self._tally, self._log, self._roster = plan, tally, log, roster
         self._stopping = plan.spec.early_stopping
         self.open: dict[int, Evaluation] = {}
         """By snapshot, in step order. One that is done stays until those before it are."""
@@ -81,10 +85,10 @@ class Evaluations:
             self._start(self._plan.spec.eval.batches)
         self._start_final()
 
-    def score(self, session: int, scores: Sequence[Score], present: Set[int], now: float) -> None:
+    def score(self, session: int, scores: Sequence[Score], now: float) -> None:
         for score in scores:
             if evaluation := self.open.get(score.snapshot):
-                evaluation.add(session, score, present, now)
+                evaluation.add(session, score, now)
         while self.open and self.open[oldest := min(self.open)].ledger.is_done:
             self._judge(oldest)
         self._start_final()
@@ -99,7 +103,8 @@ class Evaluations:
     def _start(self, batches: int) -> None:
         self._last_step = self._tally.steps
         if batches := min(batches, self._plan.eval_batches):
-            self.open[self._log.emit(commits.Snapshot())] = Evaluation(self._last_step, batches)
+            snapshot = self._log.emit(commits.Snapshot())
+            self.open[snapshot] = Evaluation(self._last_step, batches, self._roster)
 
     def _start_final(self) -> None:
         # With early stopping, the evaluations that are under way may yet change what is final.

@@ -73,7 +73,7 @@ class Sequencer:
         self.referee = Referee(self._ledger, self.roster)
         self.tally = Tally(plan, position)
         self.saver = saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
-        self._evaluations = Evaluations(plan, self.tally, self.log)
+        self._evaluations = Evaluations(plan, self.tally, self.log, self.roster)
         self.version = 0
         self._phase = Phase.TRAINING
         self.failure: str | None = None
@@ -196,7 +196,7 @@ class Sequencer:
     def score(self, session: int, scores: Sequence[Score], now: float) -> None:
         # Once it has ended, a worker may yet be saving the position as it was then.
         if scores and self._phase in _LIVE:
-            self._evaluations.score(session, scores, self.roster.punctual(now), now)
+            self._evaluations.score(session, scores, now)
             if self._evaluations.failure:
                 self._fail(self._evaluations.failure)
             if self._evaluations.is_out_of_patience:
@@ -222,7 +222,7 @@ class Sequencer:
             self._told_done.add(session)
             return Work(done=True, too_late=has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
-            if evaluation.bars(session, self.roster.members.keys(), now):
+            if evaluation.bars(session, now):
                 continue
             if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
                 return Work(batches, snapshot, is_final=self._evaluations.is_final(snapshot))

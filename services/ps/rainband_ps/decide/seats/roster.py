@@ -49,6 +49,9 @@ class Roster:
     def is_overdue(self, session: int, now: float) -> bool:
         return self.attendance.is_overdue(self.members[session].seat, now)
 
+    def is_busy(self, session: int, now: float) -> bool:
+        return self.attendance.is_busy(self.members[session].seat, now)
+
     def punctual(self, now: float) -> set[int]:
         """The sessions that are not overdue."""
         return {session for session in self.members if not self.is_overdue(session, now)}
