@@ -152,7 +152,7 @@ def test_a_trainer_that_fails_has_ended_so_before_anyone_hears_of_it(client, tmp
     model = write_model(tmp_path, DIARY + "def build_hooks(params, b=build_hooks): b(params) / 0")
     run = client.submit(rainband.RunSpec(model=model, params={"folder": str(tmp_path)}))
     assert run.wait(timeout=60).failure.message.startswith("TypeError")
-    assert diaries(tmp_path) == [b"thread atexit"]
+    assert diaries(tmp_path) == [b"thread atexit"] * 3  # each worker has tried
 
 
 def test_a_trainer_whose_run_ends_in_the_middle_of_its_batch_ends_so_too(client, tmp_path):

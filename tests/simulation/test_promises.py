@@ -186,8 +186,8 @@ def test_a_deterministic_run_stops_early_at_the_same_step_whatever_dies():
 def test_the_simulation_notices_when_evaluations_are_judged_as_they_finish(monkeypatch):
     in_order = Evaluations.score
 
-    def as_they_finish(self, session, scores, present, now):
-        in_order(self, session, scores, present, now)
+    def as_they_finish(self, session, scores, now):
+        in_order(self, session, scores, now)
         if (snapshot := scores[0].snapshot) in self.open and self.open[snapshot].ledger.is_done:
             self._judge(snapshot)
             self._start_final()

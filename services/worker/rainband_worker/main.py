@@ -8,7 +8,6 @@ from rainband.node.flags import CallerFlags, flag
 from rainband.node.gpus import choose_device
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
-from rainband_worker.agent.agent import Agent
 
 
 def serve(
@@ -37,6 +36,9 @@ def serve(
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run a worker, which computes on batches for whichever run the coordinator gives it."""
+    # Here, so that on Windows the command gets as far as saying what it needs.
+    from rainband_worker.agent.agent import Agent
+
     security = credentials.security()
     if tethered:
         service.exit_with_launcher()
