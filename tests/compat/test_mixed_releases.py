@@ -32,7 +32,7 @@ WITH_A_HOOK = """
 import rainband
 
 class Marker(rainband.Hook):
-    def after_train(self, model):
+    def after_exchange(self, model):
         model.mark.fill_(4)
 
 def build_hooks():

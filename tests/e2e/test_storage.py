@@ -154,6 +154,7 @@ def test_each_bad_run_fails_alone(services, state):
             elif name == "unstorable":
                 record["progress"]["steps"] = 2**63
     coordinator = services.coordinator("--http", "127.0.0.1:0", state=state)
+    services.start("ps", "--coordinator", coordinator.address)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(rainband.Client(coordinator.address, token=TOKEN))
         seats = [Seat(Address.parse(coordinator.address), Security(TOKEN)) for _ in range(2)]

@@ -27,10 +27,10 @@ class Noisy:
 def train_data(): return Noisy()
 """
 RANDOM_SET = """
-import random
+import numpy as np
 
 def train_data():
-    inputs = torch.full([64, 4], random.SystemRandom().uniform(1, 1e3))
+    inputs = torch.from_numpy(np.random.default_rng().normal(size=(64, 4))).float()
     return TensorDataset(inputs, torch.zeros(64).long())
 """
 
@@ -57,7 +57,7 @@ def test_a_run_that_fails_before_its_first_checkpoint_can_be_exported_and_resume
     assert (info.state, info.failure.message) == ("failed", "OSError: this machine is cursed")
     counts = trial.run.state_dict()["counts"]
     assert counts.sum() == pytest.approx(info.samples)
-    assert info.samples >= (0 if mode == "summing" else 30 * 4)
+    assert info.samples >= 30 * 4
     for worker in WORKERS:
         trial.sicken(worker, None)
     trial.run.resume()
@@ -111,4 +111,4 @@ def test_stopping_a_paused_run_marks_its_score_as_old(ailing):
 def test_data_with_randomness_of_its_own_trains_on_every_worker(rig, tmp_path, changes):
     run = rig.client.submit(write_model(tmp_path, changes), workers=3, min_workers=3, batch_size=4)
     info = run.wait(60)
-    assert (info.state, info.samples, info.benched) == ("completed", 64, ())
+    assert (info.state, info.samples, info.benched) == ("completed", 64, ()), info.failure

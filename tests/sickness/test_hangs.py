@@ -31,7 +31,7 @@ def test_a_run_whose_only_worker_hangs_names_it_and_goes_to_an_idle_one(
         rig.client.drain(name)
     trial.start()
     wait_for(lambda: reason in trial.run.info().reason)
-    [trainer] = hung(trial)
+    [trainer] = wait_for(lambda: hung(trial))
     rig.client.undrain(WELL[0])
     trial.finish()
     assert trial.miscounted() == {}

@@ -28,7 +28,7 @@ def test_a_worker_that_lacks_a_package_fails_none_of_the_queued_runs(ailing):
     [
         ("lacks the path", "FileNotFoundError"),
         ("sees nothing", "train_data returned an empty dataset"),
-        ("lacks memory", "out of memory"),
+        ("lacks memory", "lack of memory"),
         ("sees half", f"{SICK} sees 180 training samples"),
         ("sees other contents", "as many with other contents"),
     ],

@@ -31,7 +31,7 @@ class StepPush(Pusher):
         self._offer: pb.Offer | None = None
         self._weight = self._began = 0.0
         self._samples = 0
-        self._is_open = False
+        self.is_open = False
         self._amendments: list[tuple[Amendments, int]] = []
 
     def begin(self) -> None:
@@ -39,7 +39,7 @@ class StepPush(Pusher):
             self._gradient.clear()
             self._amendments = []
             self._offer, self._weight, self._samples = None, 0.0, 0
-            self._began, self._is_open = time.perf_counter(), True
+            self._began, self.is_open = time.perf_counter(), True
             self.replica.served_buffers.assign(self.replica.gather_buffers())
 
     def expect_backward(self, session: Session, batch: int, weight: Number) -> None:
@@ -89,8 +89,8 @@ class StepPush(Pusher):
 
     def close(self) -> None:
         """Forgets the batches, and leaves the module's buffers as the step found them."""
-        if self._is_open:
-            self.results, self._is_open = [], False
+        if self.is_open:
+            self.results, self.is_open = [], False
             self.replica.load_buffers(self.replica.served_buffers)
 
     def _announce(self, session: Session, weight: float, *more: int) -> None:

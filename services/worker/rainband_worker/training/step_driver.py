@@ -171,6 +171,19 @@ class StepDriver(Driver):
             self.batch_of_step()
             self._apply()
 
+    def hand_over(self) -> None:
+        """After an exception, leaves as if told to, since ours may be the last copy of the state.
+
+        That is whole only during a batch, and only if the batch has not edited a weight.
+        """
+        changes = self._replica.changes
+        if self._push.is_open and not self.loop_steps and not changes.take_back().edits:
+            changes.resume()
+            self._replica.clear_gradients()
+            self._feed.leave()
+            self.leave()
+            self.next_batch()
+
     def take_result(self) -> bool:
         return not self._lease.too_late
 

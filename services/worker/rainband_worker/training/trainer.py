@@ -90,6 +90,9 @@ class Trainer:
                 driver.await_rollback()
         except Exception as error:
             if not driver.is_done:
+                if isinstance(driver, StepDriver) and not isinstance(error, ModelError):
+                    with suppress(Dismissed, Exception):
+                        driver.hand_over()
                 raise
             # The model is trained, and failing the run now would only withhold it.
             report = users_traceback(error, self._settings.folder)
