@@ -80,10 +80,12 @@ def cluster(standing_rig):
 
 
 @pytest.fixture
-def client(cluster):
-    with cluster.client() as client:
+def client(standing_rig):
+    with standing_rig.cluster.client() as client:
         yield client
         pause_all(client)
+    deaths, standing_rig.notices[:] = standing_rig.notices[:], []
+    assert not deaths
 
 
 @pytest.fixture

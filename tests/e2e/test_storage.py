@@ -149,7 +149,7 @@ def test_each_bad_run_fails_alone(services, state):
             elif name == "seat":
                 record["last_seat"] = 2**32
             elif name == "steps":
-                record["progress"]["total_steps"] = record["saved"]["progress"]["epoch"] = 2**64
+                record["progress"]["epoch"] = 2**64
                 record["intent"], record["restore"] = None, record["saved"]
             elif name == "unstorable":
                 record["progress"]["steps"] = 2**63
