@@ -144,7 +144,7 @@ def _sick(trial, fault, name, trainer):
 
 def _checkpoints(trial):
     """Oldest first."""
-    folders = (trial.rig.state / "runs" / trial.run.id / "checkpoints").glob("[0-9]*")
+    folders = (trial.rig.state / "runs" / trial.run.id / "checkpoints").glob("*[0-9]")
     return sorted(folders, key=lambda folder: [int(part) for part in folder.name.split("-")])
 
 

@@ -20,6 +20,22 @@ MODES = {
 GLOBAL_BATCH, EPOCHS = 16, 2
 by_side = pytest.mark.parametrize("mode", ["servers", "workers", "averaging"])
 EXACT = idioms.ANY_WORKERS | idioms.ONE_WORKER
+TAKING_TURNS = """
+import os, pathlib, time
+
+class Absent(rainband.Hook):
+    "The first worker to reach step 1 or 4 stays there until the other is two steps further."
+    def before_batch(self, batch, model):
+        step, folder = self.run.step_index, pathlib.Path(self.run.params["folder"])
+        try:
+            (folder / f"step-{step}").touch(exist_ok=False)
+        except FileExistsError:
+            return
+        while step in (1, 4) and not (folder / f"step-{step + 3}").exists():
+            time.sleep(0.01)
+
+build_hooks = lambda: [ByHand(), Absent()]
+"""
 
 
 def spec_for(source, mode, workers=1):
@@ -59,6 +75,14 @@ def test_it_equals_the_plain_loop(train, tmp_path, idiom, mode):
     workers = 2 if idiom in idioms.ANY_WORKERS and mode != "averaging" else 1
     path = write_model(tmp_path, MLP + EXACT[idiom])
     assert_is_plain(train(path, **spec_for(EXACT[idiom], mode, workers)), path)
+
+
+def test_a_rate_set_by_hand_reaches_a_worker_that_sat_the_step_out(train, tmp_path):
+    source = EXACT["a rate set by hand, and a late gradient hook"]
+    expected = PlainRun(write_model(tmp_path, MLP + source), GLOBAL_BATCH, EPOCHS).train().model
+    path = write_model(tmp_path, MLP + source + TAKING_TURNS)
+    run = train(path, params={"folder": str(tmp_path)}, **spec_for(source, "workers", 2))
+    torch.testing.assert_close(run.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("mode", ["workers", "averaging"])

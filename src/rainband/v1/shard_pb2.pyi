@@ -713,7 +713,9 @@ class Push(_message.Message):
     mask: _builtins.bytes
     """Gradient modes: one byte for each parameter, 1 if it has a gradient. Empty if all do."""
     groups_json: _builtins.str
-    """Gradient modes: the values of every optimizer group for this step, as a JSON list."""
+    """Gradient modes: the values of every optimizer group for this step, as a JSON list. With the
+    optimizer on the workers, only those that have changed since the optimizer was built.
+    """
     keep_leases: _builtins.bool
     """The worker is already busy with its next lease. Otherwise a push ends all its leases."""
     compute_seconds: _builtins.float
@@ -979,12 +981,15 @@ class Step(_message.Message):
     HAS_GRADIENT_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
     POINT_FIELD_NUMBER: _builtins.int
+    GROUPS_JSON_FIELD_NUMBER: _builtins.int
     position_json: _builtins.str
     """The run's position once it was committed."""
     has_gradient: _builtins.bool
     """False if it was not finite, or had no weight."""
     mask: _builtins.bytes
     """As in `Push`, for all of its batches together."""
+    groups_json: _builtins.str
+    """As in its last `Push`, for the workers that ran none of its batches."""
     @_builtins.property
     def point(self) -> _run_pb2.Point:
         """Its loss and rate, if it has a gradient."""
@@ -996,10 +1001,11 @@ class Step(_message.Message):
         has_gradient: _builtins.bool = ...,
         mask: _builtins.bytes = ...,
         point: _run_pb2.Point | None = ...,
+        groups_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["point", b"point"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_gradient", b"has_gradient", "mask", b"mask", "point", b"point", "position_json", b"position_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups_json", b"groups_json", "has_gradient", b"has_gradient", "mask", b"mask", "point", b"point", "position_json", b"position_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

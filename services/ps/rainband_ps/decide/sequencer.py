@@ -83,7 +83,8 @@ class Sequencer:
         self._round = pacing.rounds.next_round(plan, self._ledger)
         self._accepted: list[BatchResult] = []
         self._spoiled = 0
-        self._groups_json = ""
+        self.groups_json = ""
+        """Of the latest push that counted."""
         self._skips_in_a_row = 0
         self._blueprint = blueprint
         self.speaker: int | None = None
@@ -332,7 +333,7 @@ class Sequencer:
                 self._skips_in_a_row = 0
             if self._blueprint.winds_up and self._blueprint.has_last_word:
                 self.speaker = session
-            self._groups_json = push.groups_json
+            self.groups_json = push.groups_json
         elif self._pacing.all_or_nothing:
             self._spoil_round()
         else:
@@ -380,7 +381,7 @@ class Sequencer:
 
     def _close_round(self, now: float, norm: float | None = None) -> None:
         if self._accepted:
-            self.log.emit(commits.Update(self._groups_json, len(self.roster.members), norm))
+            self.log.emit(commits.Update(self.groups_json, len(self.roster.members), norm))
             self.version += 1
             self._skips_in_a_row = 0
         self.tally.apply(sorted(self._accepted, key=lambda result: result.batch), now)

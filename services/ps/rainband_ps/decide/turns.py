@@ -98,6 +98,7 @@ class Step:
     has_gradient: bool
     mask: bytes
     point: Point | None
+    groups_json: str = ""
 
 
 @dataclass(frozen=True, slots=True)

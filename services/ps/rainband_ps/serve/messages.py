@@ -124,6 +124,7 @@ def _encode_step(step: Step) -> pb.Step:
         has_gradient=step.has_gradient,
         mask=step.mask,
         point=decode.encode_point(step.point) if step.point else None,
+        groups_json=step.groups_json,
     )
 
 

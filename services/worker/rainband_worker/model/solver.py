@@ -97,6 +97,27 @@ class Solver:
         self._check_schedule()
         return [g | {"lr": g["lr"] * self._factor} for g in self._read()]
 
+    def changed_values(self) -> str:
+        """As JSON: those that are no longer as the optimizers were built."""
+        pairs = zip(self._read(), self.base_values, strict=True)
+        return json.dumps(
+            [{k: v for k, v in now.items() if base.get(k, ...) != v} for now, base in pairs]
+        )
+
+    def adopt(self, changed_values: str) -> None:
+        """Another worker's. Values that are equal already keep their own types."""
+        if changed_values != self.changed_values():
+            theirs = json.loads(changed_values)
+            for group, base, changed in zip(self.groups, self.base_values, theirs, strict=True):
+                for key, value in (base | changed).items():
+                    value = tuple(value) if isinstance(group.get(key), tuple) else value
+                    if key in group and _plain(key, group[key]) == [value]:
+                        continue
+                    if isinstance(group.get(key), Tensor):
+                        group[key].fill_(value)
+                    else:
+                        group[key] = value
+
     def step(self) -> None:
         """A step of the local optimizers, for a replica."""
         self._check_schedule()

@@ -58,8 +58,13 @@ class Stepper:
     def begin(self, step: int) -> None:
         self._factor = self._solver.factor(step)
 
-    def prepare(self) -> None:
-        """Once the step's mean is on the parameters."""
+    def groups_json(self) -> str:
+        return self._solver.changed_values()
+
+    def prepare(self, groups_json: str) -> None:
+        """Once the step's mean is on the parameters. A batch may have set its rate by hand."""
+        if groups_json:
+            self._solver.adopt(groups_json)
         for table in self._tables:  # their optimizers expect only the rows that were touched
             table.grad = None if table.grad is None else table.grad.to_sparse(1)
         self._solver.clip(self._parameters)

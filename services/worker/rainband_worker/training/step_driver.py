@@ -238,6 +238,7 @@ class StepDriver(Driver):
             self._push.take_changes(self._batch)
             with self._surviving():
                 if push and self._session:
+                    push.groups_json = self.stepper.groups_json()
                     self._push.send_changes(self._session, push)
                     self._turn(self._session, pb.Turn(push=push))
 
@@ -272,7 +273,7 @@ class StepDriver(Driver):
         if self._replica.changes.weights.is_watching:  # what counts of them is in the step
             self._replica.changes.take_back()
         self._mean.hand_out(self._landed, buffers_share)
-        self.stepper.prepare()
+        self.stepper.prepare(self._landed.groups_json if self._landed.has_gradient else "")
         self._seed("after")
         return True
 
