@@ -54,6 +54,15 @@ def test_a_silent_worker_loses_its_seat_to_a_spare():
     assert {number: seat.name for number, seat in run.seats.items()} == {2: "w1"}
 
 
+def test_a_new_generation_awaits_no_trainer_that_has_yet_to_open_its_data():
+    run = make_run(workers=2, mode={"optimizer_on": "workers"})
+    cluster = start(run, workers=2)
+    run.seats[2].held = True
+    cluster.detach(cluster.nodes["s0"], 0)
+    run_clock(cluster, 0, 1)
+    assert (run.shards, run.last_old_seat) == ([], 1)
+
+
 def test_a_coordinator_that_was_frozen_blames_no_node():
     cluster = start(make_run(), workers=1)
     assert not cluster.expire(now=600)

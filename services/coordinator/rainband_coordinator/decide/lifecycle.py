@@ -358,7 +358,7 @@ class Lifecycle:
 
     def _unplace(self) -> None:
         run = self.run
-        run.last_old_seat = run.last_seat
+        run.last_old_seat = max((n for n, seat in run.seats.items() if not seat.held), default=0)
         run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
         self.concerns = Concerns()
 

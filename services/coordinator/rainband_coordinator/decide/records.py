@@ -153,7 +153,7 @@ class Run(Specified):
     seats: dict[int, Seat] = {}
     last_seat: int = 0
     last_old_seat: int = 0
-    """The last that was there when a generation ended, and so may hold its state."""
+    """The last that was training when a generation ended, and so may hold its state."""
     generation: int = 0
     begun: int = 0
     """The latest generation whose shard 0 has said what it started from."""
