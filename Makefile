@@ -32,6 +32,7 @@ DEPLOY_PROGRAMS := ip tc nft nsenter curl dockerd docker docker-compose debootst
 
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\
 	synchronous downpour elastic averaging evaluation schedules sparse steps)
+FAULTS     ?= tests/faults
 
 # Tests of real processes mostly wait. tests/conftest.py says which of them stay together.
 IN_TWO := -n 2 --dist loadgroup
@@ -82,7 +83,7 @@ test-environments: $(INSTALLED) ## Train on conda-forge's Python, and on the old
 	TEST_ENVIRONMENTS="$(abspath $(ENVIRONMENTS))" $(BIN)/pytest tests/environments $(ARGS)
 
 test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
-	TEST_TRANSPORT=grpc $(BIN)/pytest $(IN_TWO) -m "not slow" tests/faults $(ARITHMETIC) $(ARGS)
+	TEST_TRANSPORT=grpc $(BIN)/pytest $(IN_TWO) -m "not slow" $(FAULTS) $(ARITHMETIC) $(ARGS)
 
 test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
