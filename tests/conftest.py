@@ -80,12 +80,14 @@ def cluster(standing_rig):
 
 
 @pytest.fixture
-def client(standing_rig):
-    with standing_rig.cluster.client() as client:
+def client(request, cluster):
+    with cluster.client() as client:
         yield client
         pause_all(client)
-    deaths, standing_rig.notices[:] = standing_rig.notices[:], []
-    assert not deaths
+    if "standing_rig" in request.fixturenames:  # a folder may have a cluster of its own
+        notices = request.getfixturevalue("standing_rig").notices
+        deaths, notices[:] = notices[:], []
+        assert not deaths
 
 
 @pytest.fixture
