@@ -21,7 +21,7 @@ GLOBAL_BATCH, EPOCHS = 16, 2
 by_side = pytest.mark.parametrize("mode", ["servers", "workers", "averaging"])
 EXACT = idioms.ANY_WORKERS | idioms.ONE_WORKER
 TAKING_TURNS = """
-import os, pathlib, time
+import pathlib, time
 
 class Absent(rainband.Hook):
     "The first worker to reach step 1 or 4 stays there until the other is two steps further."

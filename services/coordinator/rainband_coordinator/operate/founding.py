@@ -37,7 +37,6 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
     )
     level = min(cluster.nodes[run.seats[founding.seat].node].level, LEVEL)
     life.found(origin, plan.total_steps, spec.to_json(), level)
-    speaks_last = blueprint.winds_up and blueprint.has_last_word
-    run.server_level = max(run.server_level, level_needed(spec), LEVEL * speaks_last)
+    run.server_level = max(run.server_level, level_needed(spec), LEVEL * blueprint.awaits_last_word)
     for line in (summary, *founding.remarks):
         life.tell("notice", line)

@@ -273,7 +273,7 @@ class StepDriver(Driver):
         if self._replica.changes.weights.is_watching:  # what counts of them is in the step
             self._replica.changes.take_back()
         self._mean.hand_out(self._landed, buffers_share)
-        self.stepper.prepare(self._landed.groups_json if self._landed.has_gradient else "")
+        self.stepper.prepare(self._landed.groups_json)
         self._seed("after")
         return True
 

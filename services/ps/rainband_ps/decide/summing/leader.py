@@ -244,7 +244,8 @@ class SummingLeader(Leader):
         sequencer.tally.position.generation = self._generation
         mask = b"" if b"" in masks else bytes(map(max, zip(*masks, strict=True)))
         point = sequencer.tally.latest if masks else None
-        step = Step(sequencer.position(), bool(masks), mask, point, sequencer.groups_json)
+        groups_json = sequencer.groups_json if masks else ""
+        step = Step(sequencer.position(), bool(masks), mask, point, groups_json)
         self._log.add(step, self._holders.needed_from(self._checkpoint_step()))
         sequencer.log.emit(commits.Seal(self._log.next, self._log.oldest))
 
