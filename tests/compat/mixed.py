@@ -72,6 +72,12 @@ class MixedCluster:
             environment = os.environ | (self.old_variables if old else self.variables)
             log = self._folder / f"{name}.log"
             self._children[name] = Child(_MODULES[kind], flags, environment, self._folder, log)
+        wait_for(self._is_listening, timeout=100)  # a client's first call waits only seconds
+
+    def _is_listening(self):
+        assert not self.dead()
+        with socket.socket() as probe:
+            return probe.connect_ex(self._port.getsockname()) == 0
 
     def replace(self, name):
         """As an operator would: SIGTERM, and today's code once the old has gone."""
