@@ -12,7 +12,7 @@ def open_model(folder, changes=""):
     with mock.patch.multiple(sys, path=list(sys.path), argv=[]):
         before = set(sys.modules)
         try:
-            return ModelFile(write_model(folder, changes), {})
+            return ModelFile.load(write_model(folder, changes), {})
         finally:
             for name in set(sys.modules) - before:
                 if str(getattr(sys.modules[name], "__file__", "")).startswith(str(folder)):

@@ -108,7 +108,7 @@ def trainer(tmp_path, monkeypatch):
         (folder / "noise.py").write_text("import random\nRNG = random.Random(0)")
         own_generators.begin(folder)
         spec = RunSpec(model="drawn.py", batch_size=1, shuffle=False, epochs=2, **keys)
-        batches = Batches(ModelFile(folder / "drawn.py", {}), spec)
+        batches = Batches(ModelFile.load(folder / "drawn.py", {}), spec)
         own_generators.follow = True
         return batches
 

@@ -221,3 +221,17 @@ def test_early_stopping_stays_off_through_every_round_trip():
     copies = spec.replace({"seed": 1}), RunSpec.from_json(spec.to_json()), spec.with_defaults()
     assert [copy.early_stopping for copy in copies] == [None] * 3
     assert spec.replace({"early_stopping.patience": 5}).early_stopping.metric == "loss"
+
+
+def test_the_codes_keys_fill_in_only_what_nobody_set():
+    code = {"batch_size": 8, "epochs": 3, "seed": 5, "mode": {"type": "elastic", "alpha": 0.2}}
+    sent = RunSpec.from_json(RunSpec(script="s.py", batch_size=64).to_submission())
+    merged = sent.replace({"seed": 0}).over(code)
+    assert (merged.batch_size, merged.epochs, merged.seed, merged.mode.alpha) == (64, 3, 0, 0.2)
+    assert sent.replace({"mode": "synchronous"}).over(code).mode.type == "synchronous"
+    assert merged.with_defaults().over({"shuffle": False}).shuffle
+
+
+def test_the_code_cannot_give_a_key_that_is_needed_before_it_runs():
+    with pytest.raises(SpecError, match="project is needed before the code runs"):
+        spec().over({"project": "."})

@@ -6,12 +6,16 @@ from pathlib import Path
 import pytest
 
 from rainband.spec import Checkpoint, EarlyStopping, Eval, RunSpec, Solver, parse_setting
+from rainband.spec.aims import Plateau
+from rainband.spec.code import Project
 from rainband.spec.modes import MODES
 
 PAGE = (Path(__file__).parents[2] / "docs/spec.md").read_text(encoding="utf-8")
 SECTIONS = {
     "Top-level keys": RunSpec,
     "solver": Solver,
+    "plateau": Plateau,
+    "project": Project,
     "eval": Eval,
     "checkpoint": Checkpoint,
     "early_stopping": EarlyStopping,

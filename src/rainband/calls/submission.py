@@ -31,9 +31,11 @@ class Submission:
 
     @classmethod
     def prepare(cls, spec: RunSpec) -> "Submission":
-        model = _existing_file("model", spec.model)
-        spec, weights = _with_weights(spec.replace({"model": model}))
-        _check_model_file(model, spec)
+        key = "script" if spec.script else "model"
+        model = _existing_file(key, spec.code_file)
+        spec, weights = _with_weights(spec.replace({key: model}))
+        if not spec.script:
+            _check_model_file(model, spec)
         return cls(spec, bundle.pack(model), weights)
 
     @classmethod
@@ -52,7 +54,7 @@ class Submission:
 
     def header(self, idempotency_key: str) -> control_pb2.Submission:
         return control_pb2.Submission(
-            spec_json=self.spec.to_json(),
+            spec_json=self.spec.to_submission(),
             idempotency_key=idempotency_key,
             weights_size=self.size - len(self.bundle),
             model_name=self.model_name,

@@ -65,7 +65,7 @@ def show(
                 "state": info.state,
                 "reason": info.reason,
                 "submitted": output.moment(info.submitted_at),
-                "model": info.model or info.spec["model"],
+                "model": info.model or info.spec["model"] or info.spec["script"],
                 "mode": info.spec["mode"]["type"],
                 "priority": info.spec.get("priority"),
                 "workers": f"{', '.join(info.workers) or 'none'} (at most {info.most_workers})",

@@ -39,6 +39,8 @@ class Blueprint:
     has_last_word: bool = False
     frozen_bytes: int = 0
     computes_order: bool = False
+    awaits_lead: bool = False
+    joins_outputs: bool = False
 
     @property
     def awaits_last_word(self) -> bool:

@@ -11,11 +11,16 @@ LEVEL = 1
 """Rises with each release whose nodes ask more of each other. A node serves its own and lower."""
 RELEASES = ("0.1.0", VERSION)
 """By level, the first release that has it."""
+_NEW_KEYS = (
+    *("script", "args", "project", "requires", "defaulted"),
+    *("mode.optimizer_on", "solver.plateau", "checkpoint.resumable"),
+)
 
 
 def level_needed(spec: "RunSpec") -> int:
     """Of every node that takes part."""
-    return 1 if spec.mode.workers_step else 0
+    new_keys = spec.script, spec.project, spec.requires, spec.solver.plateau
+    return 1 if spec.mode.workers_step or any(new_keys) else 0
 
 
 def spec_for(level: int, spec_json: str) -> str:
@@ -23,5 +28,7 @@ def spec_for(level: int, spec_json: str) -> str:
     if level >= LEVEL:
         return spec_json
     spec = json.loads(spec_json)
-    spec["mode"].pop("optimizer_on", None)
+    for key in _NEW_KEYS:
+        section, _, name = key.rpartition(".")
+        (spec[section] if section else spec).pop(name, None)
     return json.dumps(spec)

@@ -95,7 +95,7 @@ class Launch:
         run = client.run(self.bookmark.run_id)
         if self.bookmark.bundle_digest != submission.bundle_digest:
             self._say(
-                f"{Path(submission.spec.model).name} or a neighbour has changed, but a resumed "
+                f"{Path(submission.spec.code_file).name} or a neighbour has changed, but a resumed "
                 "run keeps the code that it started with"
             )
         if address:  # what happened before is in `rainband logs`

@@ -1,5 +1,6 @@
 """The shape of a spec before validation: short forms written out, and overrides laid on top."""
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from rainband.spec.section import Section, given_twice, respell
 
 Tree = dict[Any, Any]
 KeyPath = tuple[str, ...]
+
+DEFAULTED = "defaulted"
+"""In a spec that has every key written out, it lists those that nobody set."""
 
 
 class Sections:
@@ -50,6 +54,8 @@ class Sections:
             return value.model_dump()
         if isinstance(value, str) and "type" in self.sections[name]:
             return {"type": value}
+        if isinstance(value, str | os.PathLike) and "root" in self.sections[name]:
+            return {"root": value}
         return respell(value, self.sections[name], name) if isinstance(value, Mapping) else value
 
     def settings(self, overrides: Mapping[str, object]) -> dict[KeyPath, object]:
@@ -82,6 +88,9 @@ class Sections:
     def lay(self, tree: Tree, settings: Mapping[KeyPath, object]) -> Tree:
         """As `override`, but the keys of the old mode stay."""
         tree = dict(tree)
+        if isinstance(listed := tree.get(DEFAULTED), list):
+            now_set = set(map(join, settings))
+            tree[DEFAULTED] = [key for key in listed if str(key) not in now_set]
         copies: dict[KeyPath, Tree] = {}  # each mapping is copied once, however many keys are set
         # Shorter paths first, so that params.net.depth refines params.net whatever their order.
         for path in sorted(settings, key=len):

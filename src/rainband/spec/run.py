@@ -1,19 +1,21 @@
 """The run spec: the one validated model behind YAML, JSON, flags and the SDK."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
+from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from rainband.spec import messages
+from rainband.spec.aims import EarlyStopping
+from rainband.spec.code import Arguments, Project, Requirements, placeholders
 from rainband.spec.documents.json_text import parse_json
 from rainband.spec.documents.yaml_text import format_yaml, parse_yaml
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
-from rainband.spec.overrides import Sections
+from rainband.spec.overrides import DEFAULTED, Sections, join
 from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Parent, Section
@@ -31,10 +33,12 @@ _SYNONYMS = {
 FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
 """How `weights` starts when it names another run, or a file in the coordinator's --weights-dir."""
 
-_SMALLER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|(?<![a-z])(?:r?mse|mae|mape|nll|ppl|[cw]er)(?![a-z])"
-)
-Direction = Literal["auto", "min", "max"]
+_BEFORE_THE_CODE = {
+    *("name", "model", "script", "args", "params", "project", "requires", "weights"),
+    *("priority", "gpus_per_worker", "threads"),
+}
+"""The keys that are needed before any of the run's code has run."""
+
 Compression = Literal["none", "bf16", "int8", "topk"]
 
 
@@ -60,37 +64,28 @@ class Checkpoint(Section):
         default=None, ge=1, description="Steps between checkpoints. Every 60 seconds by default."
     )
     keep: Whole = Field(default=2, ge=1, description="How many of the newest checkpoints are kept.")
-
-
-class Aim(Section):
-    """A metric, and which way is better."""
-
-    metric: Label = Field(default="loss", description="loss, or a name from compute_metrics.")
-    direction: Annotated[Direction, one_of(get_args(Direction))] = Field(
-        default="auto", description="auto is min for a name such as loss or error, and else max."
+    resumable: Flag = Field(
+        default=True, description="Keep a completed run's optimizer state, for more epochs."
     )
-
-    @property
-    def maximizes(self) -> bool:
-        if self.direction == "auto":
-            return not _SMALLER_IS_BETTER.search(self.metric.lower())
-        return self.direction == "max"
-
-
-class EarlyStopping(Aim):
-    """Ends the run when a metric has stopped improving, and keeps the best weights."""
-
-    prefix: ClassVar[str] = "early_stopping"
-
-    patience: Whole = Field(default=3, ge=1, description="Evaluations in a row that are no better.")
 
 
 class RunSpec(Parent):
-    """Everything that defines a run. Only `model` is required; a mistake raises `SpecError`."""
+    """Everything that defines a run. It needs `model` or `script`; a mistake raises `SpecError`."""
 
     name: Label | None = Field(default=None, description="A name for the run, shown in listings.")
-    model: FilePath = Field(
-        description="The path of the Python file that defines build_model and train_data."
+    model: FilePath | None = Field(
+        default=None,
+        description="The path of the Python file that defines build_model and train_data.",
+    )
+    script: FilePath | None = Field(
+        default=None, description="In place of model: a script that calls rainband.prepare."
+    )
+    args: Arguments | None = Field(default=None, description="The script's arguments.")
+    project: Project | None = Field(
+        default=None, description="A folder that travels whole, and is the working directory."
+    )
+    requires: Requirements | None = Field(
+        default=None, description="Only workers that have these packages are seated."
     )
     params: Annotated[dict[str, Any], BeforeValidator(copy_params)] = Field(
         default_factory=dict, description="Settings of your own, passed to the model file."
@@ -180,9 +175,20 @@ class RunSpec(Parent):
         default=False, description="Record where the time goes, for `rainband stats`."
     )
 
+    _defaulted: list[str] = PrivateAttr(default_factory=list)
+    """The dotted keys that nobody set, of those whose default is not None."""
+
     if TYPE_CHECKING:
         # The constructor takes more than the fields' own types: mode="elastic", model=Path(...).
         def __init__(self, /, **keys: object) -> None: ...
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunSpec) and vars(self) == vars(other)
+
+    @property
+    def code_file(self) -> str:
+        """The model file, or the script."""
+        return self.script or self.model or ""
 
     @property
     def weights_file(self) -> str | None:
@@ -192,7 +198,21 @@ class RunSpec(Parent):
 
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
-        return self.from_dict(SECTIONS.override(self.to_dict(), SECTIONS.settings(overrides)))
+        return self.from_dict(SECTIONS.override(self._tree(), SECTIONS.settings(overrides)))
+
+    def over(self, code_keys: Mapping[str, object]) -> "RunSpec":
+        """With the keys that the run's code gives, in the place of those that nobody has set."""
+        if not (settings := SECTIONS.settings(code_keys)):
+            return self
+        for key in sorted({path[0] for path in settings} & _BEFORE_THE_CODE):
+            advice = "is needed before the code runs, so give it in the spec or with a flag"
+            raise messages.refuse([(key, f"{key} {advice}")])
+        given = {
+            path: value
+            for path, value, _ in self.leaves()
+            if value is not None and join(path) not in self._defaulted
+        }
+        return self.from_dict(SECTIONS.override(SECTIONS.lay({}, settings), given))
 
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "RunSpec":
         """The same run with its defaults written out.
@@ -202,7 +222,7 @@ class RunSpec(Parent):
         """
         epochs = 1 if self.epochs is None and self.max_steps is None else self.epochs
         solver = self.solver.with_defaults(own_optimizer, own_scheduler)
-        return self.replace({"epochs": epochs, "solver": solver})
+        return self.replace({"epochs": epochs, "solver": solver, DEFAULTED: []})
 
     def to_dict(self) -> dict[str, Any]:
         """Every key as plain JSON data, with None for those that are not set."""
@@ -213,6 +233,10 @@ class RunSpec(Parent):
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict())
+
+    def to_submission(self) -> str:
+        """As JSON that also says which keys nobody set, so that the run's code may set them."""
+        return json.dumps(self._tree())
 
     def to_yaml(self) -> str:
         """The text of a spec file, without the keys that are not set."""
@@ -232,6 +256,26 @@ class RunSpec(Parent):
     def from_yaml(cls, text: str) -> "RunSpec":
         return cls.from_dict(parse_yaml(text))
 
+    def _tree(self) -> dict[str, Any]:
+        return self.to_dict() | ({DEFAULTED: self._defaulted} if self._defaulted else {})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_defaults(
+        cls, data: object, handler: ModelWrapValidatorHandler["RunSpec"]
+    ) -> "RunSpec":
+        if not isinstance(data, Mapping):
+            return handler(data)
+        listed = data.get(DEFAULTED)
+        spec = handler({key: value for key, value in data.items() if key != DEFAULTED})
+        spec._defaulted = [
+            join(path)
+            for path, value, is_set in spec.leaves()
+            if not isinstance(value, dict | None)
+            if not is_set or (isinstance(listed, list) and join(path) in listed)
+        ]
+        return spec
+
     @classmethod
     def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
         return SECTIONS.expand(data)
@@ -249,14 +293,24 @@ class RunSpec(Parent):
         return messages.unknown_key("", key, known, cls.model_fields)
 
     def _conflicts(self) -> Iterator[Problem]:
+        if not self.code_file:
+            description = type(self).model_fields["model"].description
+            yield "model", f"model is required. {description}"
+        if self.model and self.script:
+            yield "script", "model and script are both given; keep one"
+        if self.args and not self.script:
+            yield messages.bad_value("args", self.args, "it is for a script; add --script")
+        for name in (name for name in placeholders(self.args or []) if name not in self.params):
+            yield "args", f"args has {{params.{name}}}, but params.{name} is not set"
         if self.min_workers > self.workers:
             advice = f"it must be at most workers, which is {self.workers}"
             yield messages.bad_value("min_workers", self.min_workers, advice)
         if self.compression != "none" and getattr(self.mode, "deterministic", False):
             advice = "what it rounds away stays with each worker, so deterministic needs none"
             yield messages.bad_value("compression", self.compression, advice)
-        if self.early_stopping and not self.eval.interval:
-            advice = "early_stopping needs evaluations during the run"
+        if (self.early_stopping or self.solver.plateau) and not self.eval.interval:
+            key = "early_stopping" if self.early_stopping else "solver.plateau"
+            advice = f"{key} needs evaluations during the run"
             yield messages.bad_value("eval.interval", 0, advice)
         if self.compression != "topk" and self.topk_fraction != 0.01:
             advice = f"it applies to compression topk, not {self.compression}"
@@ -275,6 +329,7 @@ SECTIONS = Sections(
         "eval": Eval.model_fields,
         "checkpoint": Checkpoint.model_fields,
         "early_stopping": EarlyStopping.model_fields,
+        "project": Project.model_fields,
     },
-    optional=["early_stopping"],
+    optional=["early_stopping", "project"],
 )

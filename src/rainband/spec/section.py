@@ -44,6 +44,15 @@ class Section(BaseModel):
     prefix: ClassVar[str] = ""
     """The key under which this section stands in a spec."""
 
+    def leaves(self) -> Iterator[tuple[tuple[str, ...], Any, bool]]:
+        """Each key's path and value, through all inner sections, and whether it was given."""
+        for key, value in self:
+            if isinstance(value, Section):
+                for path, leaf, is_given in value.leaves():
+                    yield (key, *path), leaf, is_given
+            else:
+                yield (key,), value, key in self.model_fields_set
+
     @classmethod
     def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
         """The input with its keys respelled and its short forms written out."""

@@ -7,9 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from rainband.spec import messages
+from rainband.spec.aims import Plateau
 from rainband.spec.messages import Problem
 from rainband.spec.scalars import Number, Whole, number, one_of, whole
-from rainband.spec.section import Section
+from rainband.spec.section import Parent
 
 SolverType = Literal["sgd", "nesterov", "adam", "adamw", "adagrad", "adadelta", "rmsprop"]
 Policy = Literal["fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid", "cosine"]
@@ -88,7 +89,7 @@ def _power(base: float, exponent: float) -> float:
         return _LARGEST_FACTOR
 
 
-class Solver(Section):
+class Solver(Parent):
     """How gradients become updates.
 
     A key that was not given is None. That is how a key which the model file would override is
@@ -133,6 +134,9 @@ class Solver(Section):
     )
     warmup_steps: Whole = Field(
         default=0, ge=0, description="Steps over which the rate rises linearly to its full value."
+    )
+    plateau: Plateau | None = Field(
+        default=None, description="Lower the rate when evaluations stop improving."
     )
     clip_norm: Number | None = Field(
         default=None, gt=0, description="Scale the gradient down to at most this global norm."
@@ -201,7 +205,7 @@ class Solver(Section):
     def chosen_keys(self) -> list[str]:
         """Those that shape the spec's own optimizer and its rate, and differ from the defaults."""
         own, usual = self.with_defaults(), Solver().with_defaults()
-        keys = "type", *_OPTIMIZER_KEYS, "lr_policy", *_POLICY_KEYS, "warmup_steps"
+        keys = "type", *_OPTIMIZER_KEYS, "lr_policy", *_POLICY_KEYS, "warmup_steps", "plateau"
         return [key for key in keys if getattr(own, key) not in (None, getattr(usual, key))]
 
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "Solver":

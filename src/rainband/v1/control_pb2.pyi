@@ -780,6 +780,26 @@ Global___DrainNodeResponse: _TypeAlias = DrainNodeResponse  # noqa: Y015
 class Node(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PackagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
@@ -795,6 +815,9 @@ class Node(_message.Message):
     RUN_NAMES_FIELD_NUMBER: _builtins.int
     DRAINED_FIELD_NUMBER: _builtins.int
     BENCHED_FOR_FIELD_NUMBER: _builtins.int
+    PYTHON_FIELD_NUMBER: _builtins.int
+    TORCH_FIELD_NUMBER: _builtins.int
+    PACKAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lasts as long as the node's process."""
     name: _builtins.str
@@ -816,6 +839,9 @@ class Node(_message.Message):
     level: _builtins.int
     """Rises with each release whose nodes need more of each other. The first release has 0."""
     drained: _builtins.bool
+    python: _builtins.str
+    """The versions of Python and PyTorch that it runs on."""
+    torch: _builtins.str
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The coordinator fills in the rest: the ids and the names of the runs that it serves, and
@@ -827,6 +853,10 @@ class Node(_message.Message):
     @_builtins.property
     def benched_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the runs that it is benched for."""
+
+    @_builtins.property
+    def packages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """From a worker: the version of each installed distribution, by its normalized name."""
 
     def __init__(
         self,
@@ -846,10 +876,13 @@ class Node(_message.Message):
         run_names: _abc.Iterable[_builtins.str] | None = ...,
         drained: _builtins.bool = ...,
         benched_for: _abc.Iterable[_builtins.str] | None = ...,
+        python: _builtins.str = ...,
+        torch: _builtins.str = ...,
+        packages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "memory", b"memory", "name", b"name", "role", b"role", "run_names", b"run_names", "runs", b"runs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -425,6 +425,7 @@ class WorkerAssignment(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    RUN_NAME_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -436,6 +437,7 @@ class WorkerAssignment(_message.Message):
     """Finish the work in hand and exit."""
     held: _builtins.bool
     """Do not train yet: this trainer's data has not been accepted."""
+    run_name: _builtins.str
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the founder has done so."""
@@ -456,10 +458,11 @@ class WorkerAssignment(_message.Message):
         threads: _builtins.int = ...,
         leave: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        run_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -652,11 +655,14 @@ class Founding(_message.Message):
     NEEDS_WORKERS_FIELD_NUMBER: _builtins.int
     CAN_STEP_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
+    KEYS_JSON_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     needs_workers: _builtins.str
     """For `optimizer_on: auto`: what in the model file needs the optimizer on the workers."""
     can_step: _builtins.bool
     """Without it, `auto` leaves the optimizer on the servers."""
+    keys_json: _builtins.str
+    """Spec keys that the code gives, as a JSON object. They stand in for the spec's `defaulted` ones."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint: ...
     @_builtins.property
@@ -671,10 +677,11 @@ class Founding(_message.Message):
         needs_workers: _builtins.str = ...,
         can_step: _builtins.bool = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
+        keys_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "needs_workers", b"needs_workers", "remarks", b"remarks", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "keys_json", b"keys_json", "needs_workers", b"needs_workers", "remarks", b"remarks", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -552,6 +552,8 @@ class Blueprint(_message.Message):
     HAS_LAST_WORD_FIELD_NUMBER: _builtins.int
     FROZEN_BYTES_FIELD_NUMBER: _builtins.int
     COMPUTES_ORDER_FIELD_NUMBER: _builtins.int
+    AWAITS_LEAD_FIELD_NUMBER: _builtins.int
+    JOINS_OUTPUTS_FIELD_NUMBER: _builtins.int
     train_samples: _builtins.int
     eval_samples: _builtins.int
     frozen_checksum: _builtins.int
@@ -567,6 +569,10 @@ class Blueprint(_message.Message):
     """Of the tensors that are neither trained nor in `buffers`."""
     computes_order: _builtins.bool
     """Each epoch's order is computed a batch at a time, and not stored."""
+    awaits_lead: _builtins.bool
+    """The run makes files at its end, so it is not complete until a lead has `wound_up`."""
+    joins_outputs: _builtins.bool
+    """An evaluation's batches give outputs, which one worker then scores together."""
     @_builtins.property
     def parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]:
         """The parameters that are trained. Their order numbers them everywhere else."""
@@ -604,10 +610,12 @@ class Blueprint(_message.Message):
         has_last_word: _builtins.bool = ...,
         frozen_bytes: _builtins.int = ...,
         computes_order: _builtins.bool = ...,
+        awaits_lead: _builtins.bool = ...,
+        joins_outputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "buffers", b"buffers", "computes_order", b"computes_order", "eval_samples", b"eval_samples", "frozen_bytes", b"frozen_bytes", "frozen_checksum", b"frozen_checksum", "has_last_word", b"has_last_word", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "awaits_lead", b"awaits_lead", "buffers", b"buffers", "computes_order", b"computes_order", "eval_samples", b"eval_samples", "frozen_bytes", b"frozen_bytes", "frozen_checksum", b"frozen_checksum", "has_last_word", b"has_last_word", "joins_outputs", b"joins_outputs", "optimizers", b"optimizers", "own_optimizer", b"own_optimizer", "own_scheduler", b"own_scheduler", "parameters", b"parameters", "tables", b"tables", "train_samples", b"train_samples", "winds_up", b"winds_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

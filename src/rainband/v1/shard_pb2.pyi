@@ -68,6 +68,8 @@ class _WantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Want.ValueType],
     """More batches of the open round if there are any, without waiting."""
     WANT_EXCHANGE: _Want.ValueType  # 3
     """Leave to start an elastic exchange, which lasts until the next push."""
+    WANT_LEAD: _Want.ValueType  # 4
+    """After `done`: an answer once this worker is the lead, or the lead has wound up."""
 
 class Want(_Want, metaclass=_WantEnumTypeWrapper): ...
 
@@ -79,6 +81,8 @@ WANT_MORE: Want.ValueType  # 2
 """More batches of the open round if there are any, without waiting."""
 WANT_EXCHANGE: Want.ValueType  # 3
 """Leave to start an elastic exchange, which lasts until the next push."""
+WANT_LEAD: Want.ValueType  # 4
+"""After `done`: an answer once this worker is the lead, or the lead has wound up."""
 Global___Want: _TypeAlias = Want  # noqa: Y015
 
 class _Verdict:
@@ -126,6 +130,7 @@ class TrainRequest(_message.Message):
     LOOKUP_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
     MEAN_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
     @_builtins.property
@@ -158,6 +163,8 @@ class TrainRequest(_message.Message):
 
     @_builtins.property
     def mean(self) -> Global___MeanRequest: ...
+    @_builtins.property
+    def outputs(self) -> Global___Outputs: ...
     def __init__(
         self,
         *,
@@ -173,12 +180,13 @@ class TrainRequest(_message.Message):
         lookup: Global___Lookup | None = ...,
         offer: Global___Offer | None = ...,
         mean: Global___MeanRequest | None = ...,
+        outputs: Global___Outputs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "outputs", b"outputs", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "doorbell", b"doorbell", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "outputs", b"outputs", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell", "lookup", "offer", "mean"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "doorbell", "lookup", "offer", "mean", "outputs"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -427,6 +435,37 @@ class MeanRequest(_message.Message):
 Global___MeanRequest: _TypeAlias = MeanRequest  # noqa: Y015
 
 @_typing.final
+class Outputs(_message.Message):
+    """Carries what `predict` gave, a piece at a time, to or from shard 0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """To add to those that go with the next turn's scores."""
+    snapshot: _builtins.int
+    """Asks for this evaluation's instead, from `offset` on: each batch's, in order, back to back."""
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        snapshot: _builtins.int | None = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "snapshot", b"snapshot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "data", b"data", "offset", b"offset", "snapshot", b"snapshot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
+    _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
+
+Global___Outputs: _TypeAlias = Outputs  # noqa: Y015
+
+@_typing.final
 class Withdraw(_message.Message):
     """Takes back the chunks sent since the last push, and their offer."""
 
@@ -487,6 +526,7 @@ class Hello(_message.Message):
     LAYOUT_CHECKSUM_FIELD_NUMBER: _builtins.int
     POSITION_JSON_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
+    WAS_LEAD_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -499,6 +539,8 @@ class Hello(_message.Message):
     """The layout that the worker will send, as a checksum of names, dtypes and shapes."""
     position_json: _builtins.str
     """With the optimizer on the workers, as in `Turn`. A generation starts from the most advanced."""
+    was_lead: _builtins.bool
+    """It was the lead in its last session."""
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The latest points up to that position, which a lost server may not have reported."""
@@ -515,10 +557,11 @@ class Hello(_message.Message):
         layout_checksum: _builtins.int = ...,
         position_json: _builtins.str = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
+        was_lead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -574,6 +617,7 @@ class Turn(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     LAST_WORD_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    WOUND_UP_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
@@ -591,6 +635,8 @@ class Turn(_message.Message):
     """Answers `Work.last_word`. A push then has no batches, and only the part `amendments`."""
     digest: _builtins.int
     """With that, and the optimizer on the workers: a checksum of its whole model."""
+    wound_up: _builtins.bool
+    """From the lead, after `done`: its code has ended, and the coordinator has its files."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -628,10 +674,11 @@ class Turn(_message.Message):
         fingerprint: _abc.Iterable[_builtins.float] | None = ...,
         last_word: _builtins.bool = ...,
         digest: _builtins.int = ...,
+        wound_up: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "wound_up", b"wound_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -757,6 +804,7 @@ class BatchResult(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     RATE_FIELD_NUMBER: _builtins.int
     PUSH_NORM_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
     batch: _builtins.int
     loss: _builtins.float
     """The batch's mean loss, and what that mean is over."""
@@ -765,6 +813,8 @@ class BatchResult(_message.Message):
     """The first group's learning rate."""
     push_norm: _builtins.float
     """On a push's last batch, in the gradient modes: the norm of what was pushed."""
+    samples: _builtins.int
+    """0 stands for as many as the plan gives it. A sampler may make batches of any size."""
     def __init__(
         self,
         *,
@@ -773,10 +823,11 @@ class BatchResult(_message.Message):
         weight: _builtins.float = ...,
         rate: _builtins.float = ...,
         push_norm: _builtins.float | None = ...,
+        samples: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "push_norm", b"push_norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "batch", b"batch", "loss", b"loss", "push_norm", b"push_norm", "rate", b"rate", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "batch", b"batch", "loss", b"loss", "push_norm", b"push_norm", "rate", b"rate", "samples", b"samples", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__push_norm: _TypeAlias = _typing.Literal["push_norm"]  # noqa: Y015
     _WhichOneofArgType__push_norm: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm"]  # noqa: Y015
@@ -814,9 +865,12 @@ class Score(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
+    OUTPUTS_SIZE_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """Names the evaluation: the commit at which its weights were set aside."""
     batch: _builtins.int
+    outputs_size: _builtins.int
+    """How many bytes of the `Outputs` sent since the last turn are this batch's."""
     @_builtins.property
     def values(self) -> _containers.MessageMap[_builtins.str, Global___WeightedMean]: ...
     def __init__(
@@ -825,10 +879,11 @@ class Score(_message.Message):
         snapshot: _builtins.int = ...,
         batch: _builtins.int = ...,
         values: _abc.Mapping[_builtins.str, Global___WeightedMean] | None = ...,
+        outputs_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "snapshot", b"snapshot", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "outputs_size", b"outputs_size", "snapshot", b"snapshot", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -907,6 +962,8 @@ class Reply(_message.Message):
     POSITION_JSON_FIELD_NUMBER: _builtins.int
     GONE_FIELD_NUMBER: _builtins.int
     BUFFERS_SHARE_FIELD_NUMBER: _builtins.int
+    IS_LEAD_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     session: _builtins.int
@@ -929,6 +986,10 @@ class Reply(_message.Message):
     """To `mean`: it is not kept any more."""
     buffers_share: _builtins.float
     """To `mean`: the share of the step's samples whose batches changed the buffers."""
+    is_lead: _builtins.bool
+    """To `hello` and to a turn, from shard 0: whether this worker is the lead."""
+    outputs: _builtins.bytes
+    """To `outputs`: the next piece. Empty at the end, and `gone` once the evaluation is over."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The chunks of these parts follow. None if the worker's weights are current."""
@@ -964,12 +1025,16 @@ class Reply(_message.Message):
         position_json: _builtins.str = ...,
         gone: _builtins.bool = ...,
         buffers_share: _builtins.float = ...,
+        is_lead: _builtins.bool | None = ...,
+        outputs: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "is_lead", b"is_lead", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gives_receipts", b"gives_receipts", "gone", b"gone", "held_seconds", b"held_seconds", "live_workers", b"live_workers", "parts", b"parts", "position_json", b"position_json", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gives_receipts", b"gives_receipts", "gone", b"gone", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "position_json", b"position_json", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__is_lead: _TypeAlias = _typing.Literal["is_lead"]  # noqa: Y015
+    _WhichOneofArgType__is_lead: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__is_lead) -> _WhichOneofReturnType__is_lead | None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
 
@@ -1025,6 +1090,8 @@ class Work(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     LAST_WORD_FIELD_NUMBER: _builtins.int
     IS_FINAL_FIELD_NUMBER: _builtins.int
+    JOINS_OUTPUTS_FIELD_NUMBER: _builtins.int
+    RATE_DROPS_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """If set, `batches` are evaluation batches, to be scored on this snapshot."""
     more: _builtins.bool
@@ -1039,6 +1106,10 @@ class Work(_message.Message):
     """Training is over: hand in what the user's code has changed since the last push."""
     is_final: _builtins.bool
     """With `snapshot`: these weights are the run's result, to be loaded into a new model."""
+    joins_outputs: _builtins.bool
+    """With `snapshot`: the one batch stands for scoring the outputs of all the others."""
+    rate_drops: _builtins.int
+    """With training batches: how many times `solver.plateau` has lowered their rate."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Leased to this worker, to be done in this order."""
@@ -1064,10 +1135,12 @@ class Work(_message.Message):
         load: _builtins.str = ...,
         last_word: _builtins.bool = ...,
         is_final: _builtins.bool = ...,
+        joins_outputs: _builtins.bool = ...,
+        rate_drops: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "is_final", b"is_final", "last_word", b"last_word", "load", b"load", "more", b"more", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "is_final", b"is_final", "joins_outputs", b"joins_outputs", "last_word", b"last_word", "load", b"load", "more", b"more", "rate_drops", b"rate_drops", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015

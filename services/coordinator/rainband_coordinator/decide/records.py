@@ -231,6 +231,9 @@ class Node:
     host: str = ""
     version: str = VERSION
     level: int = LEVEL
+    python: str = ""
+    torch: str = ""
+    packages: Mapping[str, str] = field(default_factory=dict)
     connected: bool = True
     leaving: bool = False
     drained: bool = False

@@ -45,6 +45,7 @@ def _work(
     run, seat = life.run, life.run.seats[number]
     return pb.WorkerAssignment(
         run_id=run.id,
+        run_name=run.name,
         seat=number,
         spec_json=spec_for(node.level, run.spec_json),
         founder=number == life.founder,

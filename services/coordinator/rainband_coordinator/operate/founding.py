@@ -6,6 +6,7 @@ from rainband.job.plan import Plan
 from rainband.job.release import LEVEL, level_needed
 from rainband.rpc import decode
 from rainband.spec import Synchronous
+from rainband.spec.limits import check_numbers
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1.node_pb2 import Founding
 from rainband_coordinator.decide.cluster import Cluster
@@ -17,8 +18,10 @@ from rainband_coordinator.decide.scheduler import choose_side
 def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) -> None:
     """`sha256` is of the model that the founder uploaded."""
     run, blueprint = life.run, decode.blueprint(founding.blueprint)
-    plan = Plan(run.spec, blueprint.train_samples, blueprint.eval_samples)
-    spec = run.spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
+    spec = run.spec.over(json.loads(founding.keys_json or "{}"))
+    check_numbers(spec.to_dict())
+    plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
+    spec = spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
     summary = plan.describe()
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = cluster.workers_of(run), cluster.servers
@@ -37,6 +40,7 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
     )
     level = min(cluster.nodes[run.seats[founding.seat].node].level, LEVEL)
     life.found(origin, plan.total_steps, spec.to_json(), level)
-    run.server_level = max(run.server_level, level_needed(spec), LEVEL * blueprint.awaits_last_word)
+    is_new = blueprint.awaits_last_word or blueprint.joins_outputs
+    run.server_level = max(run.server_level, level_needed(spec), LEVEL * is_new)
     for line in (summary, *founding.remarks):
         life.tell("notice", line)

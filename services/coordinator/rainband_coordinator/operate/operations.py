@@ -36,13 +36,13 @@ def adding_run(
 ) -> Iterator[Run]:
     """The block is part of the transaction that stores the run. After it, the run is queued."""
     spec, run_id = package.spec, secrets.token_hex(6)
-    name = spec.name or f"{package.model_name or PurePath(spec.model).stem}-{run_id[:6]}"
+    name = spec.name or f"{package.model_name or PurePath(spec.code_file).stem}-{run_id[:6]}"
     if coordinator.database.runs.named(name):
         raise StateError(f"there is already a run named {name!r}; choose another name")
     run = Run(
         id=run_id,
         name=name,
-        spec_json=spec.to_json(),
+        spec_json=spec.to_submission(),
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
@@ -130,7 +130,8 @@ async def add_model(
             id=secrets.token_hex(6),
             name=name,
             description=description,
-            spec_json=package.spec.replace({"name": None}).to_json(),  # each run needs its own
+            # Each run needs a name of its own.
+            spec_json=package.spec.replace({"name": None}).to_submission(),
             added_at=time.time(),
             idempotency_key=submission.idempotency_key,
             digests=package.digests,

@@ -36,7 +36,7 @@ async def submit(
         if earlier := table.submitted_with(submission.idempotency_key):
             return earlier
         sweep_id = secrets.token_hex(6)
-        name = first.name or f"{PurePath(first.model).stem}-{sweep_id[:6]}"
+        name = first.name or f"{PurePath(first.code_file).stem}-{sweep_id[:6]}"
         if table.named(name):
             raise StateError(f"there is already a sweep named {name!r}; choose another name")
         sweep = Sweep(

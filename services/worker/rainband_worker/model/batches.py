@@ -27,6 +27,7 @@ MAX_STORED_ORDER = 10_000_000
 
 class Batches:
     def __init__(self, file: ModelFile, spec: RunSpec) -> None:
+        spec = spec.over(file.keys)
         self._seed, self._shuffle = spec.seed, spec.shuffle
         self._micro_size = spec.micro_batch_size or spec.batch_size
         self._collate = file.optional("collate", "samples")

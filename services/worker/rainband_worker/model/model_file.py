@@ -25,10 +25,20 @@ _MAX_TRACEBACK = 20_000
 
 
 class ModelFile:
-    def __init__(self, path: Path, params: Mapping[str, Any]) -> None:
+    """The functions that a run is made of, by their names. A script's come from `prepare`."""
+
+    def __init__(self, path: Path, params: Mapping[str, Any], members: object) -> None:
         self.path, self.name = path, path.name
         self._remarks: set[str] = set()
         self._params = deepcopy(dict(params))
+        self.supplied: dict[str, Any] = {}
+        """Functions that go before the file's own, such as a framework's."""
+        self._members = members
+        self.keys: dict[str, Any] = {}
+        """Dotted spec keys that the code gives. The spec's own go before them."""
+
+    @classmethod
+    def load(cls, path: Path, params: Mapping[str, Any]) -> "ModelFile":
         sys.path.insert(0, str(path.parent))
         sys.argv = [path.name]
         # Under its own name, so that its neighbours can import it, unless that name is taken.
@@ -36,12 +46,13 @@ class ModelFile:
         loader = importlib.machinery.SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_file_location(name, path, loader=loader)
         assert spec is not None
-        self._module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        loader.exec_module(self._module)
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return cls(path, params, module)
 
     def optional(self, name: str, *positional: str, **offered: object) -> Callable[..., Any] | None:
         """The function, with `params` and whichever of `offered` it asks for filled in."""
-        function = getattr(self._module, name, None)
+        function = self.supplied.get(name, getattr(self._members, name, None))
         if function is None:
             return None
         usage = f"{name}({', '.join(positional)})"
@@ -70,7 +81,8 @@ class ModelFile:
     @property
     def names(self) -> dict[str, object]:
         """All that it has at its top level."""
-        return {name: value for name, value in vars(self._module).items() if value is not None}
+        names = vars(self._members) | self.supplied
+        return {name: value for name, value in names.items() if value is not None}
 
     def remark(self, text: str) -> None:
         """Tells the user once, among what the file itself prints."""

@@ -1,5 +1,6 @@
 """The trainer, which builds and runs the user's code for one seat in one run."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -52,8 +53,9 @@ class Trainer:
         self._spec = spec = RunSpec.from_json(feed.current.spec_json)
         torch.set_num_threads(feed.current.threads)
         seed_all(spec.seed)
-        self._file = ModelFile(settings.folder / PurePath(spec.model).name, spec.params)
+        self._file = ModelFile.load(settings.folder / PurePath(spec.code_file).name, spec.params)
         self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
+        self._spec = spec = self._batches.plan.spec
         self._sampling = Sampling(self._batches)  # the same
         self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
         self._objective = Objective(self._file, self._device.torch, spec.precision)
@@ -188,6 +190,7 @@ class Trainer:
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=encodable(needs),
             can_step=True,
+            keys_json=json.dumps(self._file.keys),
             remarks=[encodable(remark) for remark in (*recipe, *self._remarks)],
         )
         chunks = partial(stream_file, inventory.origin(), {})

@@ -14,6 +14,7 @@ from pydantic import Field, PlainSerializer, PlainValidator
 
 from rainband.errors import LimitError, SpecError
 from rainband.spec import messages
+from rainband.spec.aims import Aim
 from rainband.spec.documents import read_document
 from rainband.spec.documents.json_text import parse_json
 from rainband.spec.files import SHORTCUTS, find_files
@@ -21,7 +22,7 @@ from rainband.spec.limits import MAX_WORKERS, check_numbers
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
 from rainband.spec.overrides import Sections, Tree, join
-from rainband.spec.run import SECTIONS, Aim, RunSpec
+from rainband.spec.run import SECTIONS, RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER, Whole, one_of
 from rainband.spec.section import Parent, respell
 from rainband.spec.solver import idle_solver_keys

@@ -1,0 +1,66 @@
+"""The keys that say what travels with a run's code, and what that code is started with."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import BeforeValidator, Field
+
+from rainband.spec.messages import show
+from rainband.spec.scalars import FilePath
+from rainband.spec.section import Section
+
+_PLACEHOLDER = re.compile(r"\{params\.([\w-]+)\}")
+
+
+def _texts(value: object) -> list[str]:
+    """One item may stand for a list of it."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    for item in items:
+        if isinstance(item, bool) or not isinstance(item, str | int | float) or "\0" in str(item):
+            raise ValueError(f"it must be a list of texts, and {show(item)} is none; quote it")
+    return [str(item) for item in items]
+
+
+def _arguments(value: object) -> list[str]:
+    return _texts(shlex.split(value) if isinstance(value, str) else value)
+
+
+def _requirements(value: object) -> list[str]:
+    for text in (texts := _texts(value)):
+        try:
+            Requirement(text)
+        except InvalidRequirement:
+            raise ValueError(f"{show(text)} is not a requirement, such as peft>=0.10") from None
+    return texts
+
+
+Texts = Annotated[list[str], BeforeValidator(_texts)]
+Arguments = Annotated[list[str], BeforeValidator(_arguments)]
+Requirements = Annotated[list[str], BeforeValidator(_requirements)]
+
+
+def placeholders(arguments: list[str]) -> list[str]:
+    """The `params` that they name."""
+    return [name for argument in arguments for name in _PLACEHOLDER.findall(argument)]
+
+
+def filled_in(arguments: list[str], params: Mapping[str, Any]) -> list[str]:
+    return [_PLACEHOLDER.sub(lambda found: str(params[found[1]]), each) for each in arguments]
+
+
+class Project(Section):
+    """A folder that travels to the workers, and is the trainer's working directory there."""
+
+    prefix: ClassVar[str] = "project"
+
+    root: FilePath = Field(description="The folder. It must hold the model file or the script.")
+    include: Texts = Field(
+        default_factory=list, description="Patterns of files that travel though they are left out."
+    )
+    exclude: Texts = Field(default_factory=list, description="Patterns of files that stay behind.")
+    python_path: Texts | None = Field(
+        default=None, description="Folders to import from. By default the root, and src."
+    )
