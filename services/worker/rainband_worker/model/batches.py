@@ -64,6 +64,10 @@ class Batches:
         seed_all(derive(self._seed, "compute", batch))
         return loaded
 
+    def size_of(self, batch: int) -> int:
+        """The samples in a training batch."""
+        return len(self.plan.positions(batch))
+
     def prefetch(self, batches: Sequence[int]) -> None:
         """Loads the next of these, in time that would be spent waiting for the servers."""
         if self._depth and not self._loaders:
