@@ -36,7 +36,8 @@ def train(
 ) -> RunResult:
     """Trains a model file, a spec file or a `RunSpec`, and waits for the result.
 
-    `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. Without `address`
+    `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. With
+    `script=True` the file is a script, whose arguments are `args`. Without `address`
     or `RAINBAND_ADDRESS`, the run gets an embedded cluster. With one, `security` takes the place
     of the `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables. `progress` is whether to report on
     standard error, or a function to call with each event instead. An embedded cluster writes event

@@ -12,6 +12,7 @@ from rainband.errors import SpecError
 from rainband.job import bundle, sources
 from rainband.rpc import channels
 from rainband.spec import RunSpec, limits
+from rainband.spec.files import find_files
 from rainband.v1 import control_pb2
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class Submission:
         key = "script" if spec.script else "model"
         model = _existing_file(key, spec.code_file)
         spec, weights = _with_weights(spec.replace({key: model}))
+        spec = find_files(spec)
         if not spec.script:
             _check_model_file(model, spec)
         return cls(spec, bundle.pack(model), weights)
@@ -111,7 +113,7 @@ def _check_model_file(path: Path, spec: RunSpec) -> None:
     missing = [
         f"{name}(), which returns {returns}"
         for name, returns in _REQUIRED.items()
-        if name not in bound and "*" not in bound
+        if not bound & {name, "build_trainer", "*"}
     ]
     if missing:
         raise SpecError(f"{path} must define {', and '.join(missing)}")

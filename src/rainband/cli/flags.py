@@ -26,10 +26,30 @@ class Cluster(CallerFlags):
         return rainband.Client(self.address, security=self.security())
 
 
+def _after_the_dashes(context: typer.Context, words: list[str] | None) -> list[str] | None:
+    """A stray word among the flags would otherwise replace the arguments that a spec gives."""
+    line = context.obj or []
+    if words and "--" not in line[: -len(words)]:
+        context.fail(f"Got unexpected extra argument ({words[0]}); a script's go after --")
+    return words
+
+
 @dataclass(frozen=True)
 class Overrides:
     """Changes to a spec."""
 
+    script: Annotated[
+        bool, typer.Option("--script", help="The file is a script that calls rainband.prepare.")
+    ] = False
+    args: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="-- ARGS", help="A script's own arguments.", callback=_after_the_dashes
+        ),
+    ] = None
+    project: Annotated[
+        str | None, _flag("DIR", "Send this whole folder, less what git ignores, and work in it.")
+    ] = None
     mode: Annotated[
         str | None,
         _flag("MODE", "synchronous (default), downpour, elastic or averaging.", "--mode"),
@@ -70,6 +90,7 @@ class Overrides:
         from rainband.spec.files import SHORTCUTS, parse_setting
 
         given = vars(self) | {"name": name, "settings": None}
+        given |= {"script": self.script or None, "args": self.args or None}
         flags = {
             SHORTCUTS.get(key, key): value for key, value in given.items() if value is not None
         }
@@ -99,7 +120,7 @@ Model = Annotated[str, _named("NAME", "A registered model's name.", "models")]
 Sweep = Annotated[str, _named("SWEEP", "A sweep's name, its id, or the start of its id.", "sweeps")]
 Source = Annotated[
     str,
-    typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, or a spec that names one."),
+    typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, a script, or a spec."),
 ]
 Name = Annotated[str | None, _flag("NAME", "A name for it, shown in listings.", "--name")]
 Out = Annotated[Path | None, _flag("DIR", "Where the results go. Default: runs/NAME.")]

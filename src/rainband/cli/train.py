@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -53,7 +54,7 @@ def train(
     except KeyboardInterrupt as interrupt:
         report = str(interrupt) or "interrupted"
         if OutFolder(folder).is_resumable():
-            command = resume_command(context.obj, None if out else folder)
+            command = resume_command(context.obj, None if out else folder, overrides.args or ())
             report += f"\ncontinue with: {command}"
         with contextlib.suppress(OSError):  # the same Ctrl-C may have ended our reader
             output.remark(report)
@@ -63,8 +64,13 @@ def train(
         output.say(f"model: {folder / MODEL}")
 
 
-def resume_command(arguments: list[str], chosen_out: Path | None) -> str:
-    kept = [word for word in arguments if word not in ("--resume", "--overwrite", "--")]
+def resume_command(
+    arguments: list[str], chosen_out: Path | None, script_args: Sequence[str] = ()
+) -> str:
+    """`arguments` are the whole command's, which end with the script's."""
+    ours = arguments[: len(arguments) - len(script_args)]
+    kept = [word for word in ours if word not in ("--resume", "--overwrite", "--")]
+    theirs = ["--", *script_args] if script_args else []
     out = ["--out", str(chosen_out)] if chosen_out else []
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-    return join(["rainband", *kept, *out, "--resume"])
+    return join(["rainband", *kept, *out, "--resume", *theirs])

@@ -2,13 +2,14 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, ClassVar
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import BeforeValidator, Field
 
-from rainband.spec.messages import show
+from rainband.spec.messages import Problem, bad_value, refuse, show
 from rainband.spec.scalars import FilePath
 from rainband.spec.section import Section
 
@@ -64,3 +65,19 @@ class Project(Section):
     python_path: Texts | None = Field(
         default=None, description="Folders to import from. By default the root, and src."
     )
+
+    def _conflicts(self) -> Iterator[Problem]:
+        for folder in self.python_path or ():
+            if (path := PureWindowsPath(folder)).anchor or ".." in path.parts or "\\" in folder:
+                advice = "it must list folders inside the project, such as src or lib/python"
+                yield bad_value("project.python_path", folder, advice)
+
+
+def place_in_bundle(code_file: str, project: Project | None) -> PurePosixPath:
+    """From the paths alone, which are the client's, with forward slashes even on Windows."""
+    path = PurePosixPath(code_file)
+    root = PurePosixPath(project.root) if project else path.parent
+    if root not in path.parents or ".." in path.relative_to(root).parts:
+        sentence = f"project.root is {root}, which does not hold {path}; choose a folder that does"
+        raise refuse([("project.root", sentence)])
+    return path.relative_to(root)

@@ -1,11 +1,12 @@
 """From what a user types, a path and some settings, to a validated spec."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from rainband.errors import SpecError
 from rainband.spec import messages
+from rainband.spec.code import place_in_bundle
 from rainband.spec.documents import read_document
 from rainband.spec.documents.yaml_text import parse_yaml
 from rainband.spec.overrides import join
@@ -20,7 +21,7 @@ def make_spec(source: Source, keys: Mapping[str, object]) -> RunSpec:
     """From the SDK's arguments, among which `alpha`, `sync_freq` and `lr` are shortcuts."""
     overrides = {SHORTCUTS.get(key, key): value for key, value in keys.items()}
     if isinstance(source, RunSpec):
-        return source.replace(overrides)
+        return source.replace(with_script(overrides, source.model))
     if not isinstance(source, str | os.PathLike):
         raise SpecError(
             "a run starts from the path of a model file or a spec file, or from a RunSpec, "
@@ -34,44 +35,74 @@ def load_spec(
 ) -> RunSpec:
     """The spec for a model file (`.py`) or in a YAML or JSON file, with dotted keys overridden.
 
-    `model` and `weights` must exist, and come back absolute. A relative path in the file starts
-    at the file's folder; one in `overrides` starts at the working directory.
+    `model`, `script`, `project.root` and `weights` must exist, and come back absolute. A relative
+    path in the file starts at the file's folder; one in `overrides` starts at the working
+    directory. `"script": True` among them says that the model file is a script.
     """
-    file = Path(path)
-    settings = SECTIONS.settings(overrides or {})
+    file, overrides = Path(path), overrides or {}
     if file.suffix.lower() == ".py":
-        spec = RunSpec.from_dict(SECTIONS.override({"model": file}, settings))
-        return find_files(spec, {})
+        settings = SECTIONS.settings(with_script(overrides, file))
+        return find_files(RunSpec.from_dict(SECTIONS.override({"model": file}, settings)))
 
     data = read_document(path)
-    overridden = [join(key) for key in settings]
+    overridden = set_by(overrides)
     with messages.located(path, elsewhere=overridden):
         if data is None:
             raise SpecError("the file is empty; a spec needs at least model: MODEL.py")
         if isinstance(data, Mapping):
-            data = SECTIONS.override(SECTIONS.expand(data), settings)
-        folders = {key: file.parent for key in ("model", "weights") if key not in overridden}
-        return find_files(RunSpec.from_dict(data), folders)
+            tree = SECTIONS.expand(data)
+            settings = SECTIONS.settings(with_script(overrides, tree.get("model")))
+            data = SECTIONS.override(tree, settings)
+        return find_files(RunSpec.from_dict(data), file.parent, overridden)
 
 
-def find_files(spec: RunSpec, folders: Mapping[str, Path]) -> RunSpec:
-    """`folders` says where a relative `model` or `weights` starts, if not here."""
+def with_script(overrides: Mapping[str, object], model: object) -> dict[str, object]:
+    """The overrides, in which `script=True` has become the keys that make `model` a script."""
+    if not isinstance(is_script := overrides.get("script"), bool):
+        return dict(overrides)
+    others = {key: value for key, value in overrides.items() if key != "script"}
+    file = others.get("model", model)
+    return others | {"model": None, "script": file} if is_script and file else others
+
+
+def set_by(overrides: Mapping[str, object]) -> list[str]:
+    """The dotted keys whose values come from the overrides, in their proper spelling."""
+    return [join(path) for path in SECTIONS.settings(with_script(overrides, None))]
+
+
+def paths_of(spec: RunSpec) -> dict[str, str]:
+    """By dotted key, those that lead to the client's own files."""
+    paths = {
+        "model": spec.model,
+        "script": spec.script,
+        "project.root": spec.project.root if spec.project else None,
+        "weights": spec.weights_file,
+    }
+    return {key: path for key, path in paths.items() if path is not None}
+
+
+def find_files(spec: RunSpec, folder: Path = Path(), from_here: Collection[str] = ()) -> RunSpec:
+    """A relative path starts at `folder`, or at the working directory for the keys `from_here`."""
     found, problems = {}, []
-    for key, written in (("model", spec.model), ("weights", spec.weights_file)):
-        if written is None:
-            continue
+    for key, written in paths_of(spec).items():
         try:
-            path = folders.get(key, Path()) / Path(written).expanduser()
-            # The file itself may be a link, whose own name says what format it is in.
-            found[key] = path.parent.resolve() / path.name
-            advice = None if found[key].is_file() else f"there is no file {found[key]}"
+            path = (Path() if key in from_here else folder) / Path(written).expanduser()
+            if key == "project.root":
+                found[key] = path.resolve()
+                advice = None if found[key].is_dir() else f"there is no folder {found[key]}"
+            else:
+                # The file itself may be a link, whose own name says what format it is in.
+                found[key] = path.parent.resolve() / path.name
+                advice = None if found[key].is_file() else f"there is no file {found[key]}"
         except (OSError, RuntimeError) as error:
             advice = f"it cannot be opened: {getattr(error, 'strerror', error)}"
         if advice:
             problems.append(messages.bad_value(key, written, advice))
     if problems:
         raise messages.refuse(problems)
-    return spec.replace(found)
+    spec = spec.replace(found)
+    place_in_bundle(spec.code_file, spec.project)  # raises if the project does not hold it
+    return spec
 
 
 def parse_setting(text: str) -> tuple[str, object]:

@@ -17,7 +17,7 @@ from rainband.spec import messages
 from rainband.spec.aims import Aim
 from rainband.spec.documents import read_document
 from rainband.spec.documents.json_text import parse_json
-from rainband.spec.files import SHORTCUTS, find_files
+from rainband.spec.files import SHORTCUTS, find_files, paths_of, set_by, with_script
 from rainband.spec.limits import MAX_WORKERS, check_numbers
 from rainband.spec.messages import Problem, fold
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
@@ -249,13 +249,13 @@ def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> Swe
         if axes and isinstance(space := given.get("space", {}), Mapping):
             given["space"] = {**space, **axes}
     settings = Settings.model_validate(given)
-    changes = SECTIONS.settings({key: overrides[key] for key in overrides.keys() - own})
+    run_keys = {key: value for key, value in overrides.items() if key not in own}
+    changes = SECTIONS.settings(with_script(run_keys, base.get("model")))
     if clashes := sorted(settings.space.keys() & set(map(join, changes))):
         raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
     sweep = SweepSpec(SECTIONS.override(base, changes), settings)
-    folders = {key: folder for key in ("model", "weights") if (key,) not in changes}
-    first = find_files(sweep.first_trial(), folders)
-    sweep = SweepSpec(sweep.base | {"model": first.model, "weights": first.weights}, settings)
+    paths = paths_of(find_files(sweep.first_trial(), folder, set_by(run_keys)))
+    sweep = SweepSpec(SECTIONS.lay(sweep.base, SECTIONS.settings(paths)), settings)
     sweep.candidates()  # raises for a bad trial
     return sweep
 
