@@ -108,8 +108,8 @@ def test_an_exception_too_long_for_grpc_metadata_still_arrives(fail):
         ("def train_data(): return []", "train_data returned an empty dataset"),
         ("def eval_data(): return []", "eval_data returned an empty dataset"),
         (
-            "def train_data(): return torch.utils.data.DataLoader(eval_data())",
-            "train_data returned DataLoader; it must return a map-style dataset",
+            "def train_data(): return torch.utils.data.ChainDataset([])",
+            "train_data returned ChainDataset; it must return a map-style dataset",
         ),
         ("def train_data(): return torch.ones(8, 4)", "a batch must be (inputs, labels)"),
         ("def compute_loss(batch): pass", "cannot be called as compute_loss(model, batch)"),

@@ -2,14 +2,16 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
+from torch.optim import Optimizer
 
 from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.spec.messages import listing
 from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.recipe.account import account_of
 from rainband_worker.model.recipe.near_misses import NearMiss, near_misses
 from rainband_worker.model.solver import Solver
 
@@ -39,18 +41,29 @@ def check_recipe(file: ModelFile, model: nn.Module) -> None:
 
 def describe_recipe(file: ModelFile, model: nn.Module, solver: Solver, spec: RunSpec) -> list[str]:
     """For the run's first lines. Refuses a default optimizer in the place of the model's own."""
-    remarks = [*map(_passed_over, near_misses(file)), *_idle_methods(file, model, spec)]
-    recipe = (
-        f"loss: {_loss(file, model)}; optimizer: {_optimizer(file, solver, spec)}; "
-        f"schedule: {_schedule(solver, spec)}"
-    )
+    remarks = [*account_of(file).remarks]
+    if spec.script:
+        loss, (optimizer, schedule) = "the script's own", _scripts(file, solver, spec)
+    else:
+        loss, optimizer = _loss(file, model), _optimizer(file, solver, spec)
+        schedule = _schedule(file, solver, spec)
+        remarks += [*map(_passed_over, near_misses(file)), *_idle_methods(file, model, spec)]
+    recipe = f"loss: {loss}; optimizer: {optimizer}; schedule: {schedule}"
     return [recipe, *(f"{file.name}: {remark}" for remark in remarks)]
+
+
+def sets_optimizer(spec: RunSpec) -> bool:
+    return bool(spec.solver.type or spec.solver.lr is not None or spec.solver.chosen_keys())
+
+
+def _source(file: ModelFile, name: str) -> str:
+    return f"from {account_of(file).sources.get(name, name)}"
 
 
 def _loss(file: ModelFile, model: nn.Module) -> str:
     for name in ("train_loop", "compute_loss"):
         if name in file.names:
-            return f"from {name}"
+            return _source(file, name)
     try:
         inspect.signature(model.forward).bind_partial(labels=None)
     except (TypeError, ValueError):
@@ -61,45 +74,51 @@ def _loss(file: ModelFile, model: nn.Module) -> str:
 def _optimizer(file: ModelFile, solver: Solver, spec: RunSpec) -> str:
     kinds = _kinds(solver.optimizers)
     if "build_optimizer" in file.names:
-        return f"{kinds}, from build_optimizer"
-    source = "from the spec" if _sets_optimizer(spec) else "by default"
-    caveat = ", unless train_loop has its own" if "train_loop" in file.names else ""
+        return f"{kinds}, {_source(file, 'build_optimizer')}"
+    source = "from the spec" if sets_optimizer(spec) else "by default"
+    caveat = ", unless the loop has its own" if "train_loop" in file.names else ""
     return f"{kinds} at rate {spec.solver.optimizer()[1]['lr']:g}, {source}{caveat}"
 
 
-def _schedule(solver: Solver, spec: RunSpec) -> str:
+def _schedule(file: ModelFile, solver: Solver, spec: RunSpec) -> str:
     policy, steps = spec.solver.lr_policy or "fixed", spec.solver.warmup_steps
     warmup = f", after the spec's warm-up to step {steps:,}" if steps else ""
-    if solver.schedulers:
-        return f"{_kinds(solver.schedulers)}, from build_scheduler{warmup}"
+    if "build_scheduler" in file.names:
+        kinds = account_of(file).schedule or _kinds(solver.schedulers)
+        return f"{kinds}, {_source(file, 'build_scheduler')}{warmup}"
     return ("none" if policy == "fixed" else f"{policy}, from the spec") + warmup
+
+
+def _scripts(file: ModelFile, solver: Solver, spec: RunSpec) -> tuple[str, str]:
+    """Its optimizers and its schedule."""
+    keep = file.names.get("keep")
+    kept = list(keep.values()) if isinstance(keep, Mapping) else []
+    optimizers = [each for each in kept if isinstance(each, Optimizer)]
+    if not optimizers:
+        return _optimizer(file, solver, spec), _schedule(file, solver, spec)
+    schedulers = [each for each in kept if getattr(each, "optimizer", None) in optimizers]
+    schedule = f"{_kinds(schedulers)}, which it keeps" if schedulers else "as the script sets it"
+    return f"{_kinds(optimizers)}, which the script keeps", schedule
 
 
 def _kinds(objects: Iterable[object]) -> str:
     return listing(dict.fromkeys(type(each).__name__ for each in objects), "and")
 
 
-def _sets_optimizer(spec: RunSpec) -> bool:
-    return bool(spec.solver.type or spec.solver.lr is not None or spec.solver.chosen_keys())
-
-
 def _passed_over(miss: NearMiss) -> str:
-    if miss.usage is None:
-        return (
-            f"{miss.name} is never called, as there are no samplers, so repeat or choose samples "
-            "in train_data, or weight them in compute_loss"
-        )
     if miss.is_sure:
         return f"{miss.name} is never called, so rename it {miss.usage}"
     return f"the run does not call {miss.name}; if it should, define {miss.usage}"
 
 
 def _idle_methods(file: ModelFile, model: nn.Module, spec: RunSpec) -> Iterator[str]:
+    if account_of(file).has_framework:
+        return
     kind, methods = type(model).__name__, _methods(model)
     is_lightning = "training_step" in methods
     if _is_passed_over(file, model, "configure_optimizers", "build_optimizer"):
         text = f"{kind}.configure_optimizers is never called; {_FOR_THE_OPTIMIZER}"
-        if is_lightning and not _sets_optimizer(spec):
+        if is_lightning and not sets_optimizer(spec):
             raise ModelError(f"{file.name}: {text}, or set solver.type in the spec")
         yield text
     hooks = [name for name in methods if is_lightning and _LIGHTNINGS_HOOKS.fullmatch(name)]

@@ -4,10 +4,12 @@ import ast
 import inspect
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from typing import Any
 
+from rainband.errors import ModelError
 from rainband.spec.messages import fold
 from rainband_worker.model.model_file import ModelFile
 
@@ -59,16 +61,23 @@ _ROLES = (
     ),
     _Role("build_hooks", (), "buildcallbacks", f"{_VERB}(hooks|callbacks)"),
     _Role("train_loop", ("run",), "trainingloop", "(own|custom)loop"),
+    _Role(
+        "build_sampler",
+        ("dataset", "epoch"),
+        "build(train|batch)sampler",
+        f"{_VERB}(train|batch)?sampler",
+    ),
 )
-_SAMPLER = _Role("", ("dataset",), "build(batch)?sampler", f"{_VERB}(train|batch)?sampler")
-_OURS = {"build_model", "train_data", *(role.name for role in _ROLES)}
+_OURS = {"build_model", "train_data", "build_trainer", *(role.name for role in _ROLES)}
+_ALSO_OURS = {"predict", "score", "export"}
+"""A file may have these for purposes of its own, so nothing is made of names like them."""
 
 
 @dataclass(frozen=True, slots=True)
 class NearMiss:
     name: str
-    usage: str | None
-    """Of the function that we would call, if there is one."""
+    usage: str
+    """Of the function that we would call."""
     is_sure: bool
     """Nothing else can be meant: it is written in this file, for us, and nothing refers to it."""
 
@@ -76,7 +85,7 @@ class NearMiss:
 def near_misses(file: ModelFile) -> list[NearMiss]:
     """Those that the run would not reach through the file's other code either."""
     names = file.names
-    roles = [role for role in (*_ROLES, _SAMPLER) if role.name not in names]
+    roles = [role for role in _ROLES if role.name not in names]
     found = [
         (name, role)
         for name, value in names.items()
@@ -86,21 +95,40 @@ def near_misses(file: ModelFile) -> list[NearMiss]:
     ]
     if not found:
         return []
-    with warnings.catch_warnings(action="ignore"):  # the import has given them
-        body = ast.parse(file.path.read_bytes()).body
+    body = _parsed(file)
     reached, unused = _reached(body), _unused(body)
     return [
         NearMiss(
             name,
-            f"{role.name}({', '.join(role.arguments)})" if role.name else None,
+            f"{role.name}({', '.join(role.arguments)})",
             name in unused
             and _is_guess(name, role)
-            and (role is _SAMPLER or _takes(names[name], role))
+            and _takes(names[name], role)
             and not _is_used_next_door(file, name),
         )
         for name, role in found
         if name not in reached
     ]
+
+
+def unless_helper(file: ModelFile, name: str, *positional: str) -> Callable[..., Any] | None:
+    """As `file.optional`, for a name that the first release left free for a file's own use."""
+    try:
+        return file.optional(name, *positional)
+    except ModelError:
+        if is_unused(file, name):
+            raise
+        return None
+
+
+def is_unused(file: ModelFile, name: str) -> bool:
+    """The file defines it, and none of the user's code refers to it."""
+    return name in _unused(_parsed(file)) and not _is_used_next_door(file, name)
+
+
+def _parsed(file: ModelFile) -> list[ast.stmt]:
+    with warnings.catch_warnings(action="ignore"):  # the import has given them
+        return ast.parse(file.path.read_bytes()).body
 
 
 def _is_guess(name: str, role: _Role) -> bool:
@@ -151,7 +179,7 @@ def _reached(body: list[ast.stmt]) -> set[str]:
         and not (isinstance(each, ast.If) and "__main__" in ast.unparse(each.test))
     ]
     reached: set[str] = set()
-    new = {*_OURS, *_read_by(on_import)}
+    new = {*_OURS, *_ALSO_OURS, *_read_by(on_import)}
     while new:
         reached |= new
         new = _read_by(functions[name] for name in new & functions.keys()) - reached

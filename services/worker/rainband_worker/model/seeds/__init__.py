@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,11 @@ class OwnGenerators:
         for generator, key in self._found.values() if self.follow else ():
             generators.reseed(generator, seed ^ key)
 
+    @property
+    def found(self) -> list[generators.Generator]:
+        """In an order that is the same on every worker."""
+        return [generator for generator, _ in self._found.values()]
+
     def _new(self, holders: tuple[object, ...]) -> Iterator[generators.Generator]:
         for generator in self._search.find(generators.KINDS, holders) if self._search else ():
             if id(generator) in self._found or not generators.is_own(generator):
@@ -89,3 +95,28 @@ def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     own_generators.seed(seed)
+
+
+@contextmanager
+def seeded_apart(seed: int) -> Iterator[None]:
+    """Seeds all generators for what is drawn inside, and then puts them back as they were."""
+    every = [*generators.in_common(), *own_generators.found]
+    bookmarks = [generators.bookmark(each) for each in every]
+    try:
+        for generator in generators.in_common():
+            generators.reseed(generator, seed)
+        for number, generator in enumerate(own_generators.found):
+            generators.reseed(generator, derive(seed, "own", number))
+        torch.default_generator.manual_seed(seed)  # for `initial_seed` too
+        yield
+    finally:
+        for go_back in bookmarks:
+            go_back()
+
+
+def seed_held(holder: object, seed: int) -> None:
+    """Seeds the generators among an object's attributes."""
+    for name, held in getattr(holder, "__dict__", {}).items():
+        generator = held.bit_generator if isinstance(held, np.random.Generator) else held
+        if isinstance(generator, generators.KINDS) and generators.is_own(generator):
+            generators.reseed(generator, derive(seed, name))

@@ -13,6 +13,13 @@ KINDS = random.Random, np.random.BitGenerator, np.random.RandomState, torch.Gene
 """A `numpy.random.Generator` keeps all of its state in its `BitGenerator`."""
 
 
+def in_common() -> list[Generator]:
+    """The global ones that are in use."""
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    pythons: random.Random = vars(random)["_inst"]
+    return [pythons, np.random.mtrand._rand, torch.default_generator, *on_gpus]
+
+
 def is_own(generator: Generator) -> bool:
     """False for the global ones, which libraries often hold, and for what cannot be seeded."""
     if isinstance(generator, random.Random):

@@ -1,0 +1,1 @@
+"""Which samples there are, and in what order: datasets, data loaders and samplers."""
