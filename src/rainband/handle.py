@@ -104,9 +104,9 @@ class Run:
         """Asks the run to save and let go of its nodes. Returns at once: `wait` for it."""
         return self._ask(self._connection.stub.PauseRun, pb.PauseRunRequest(run=self.id), "paused")
 
-    def resume(self) -> RunInfo:
+    def resume(self, *, epochs: int | None = None, max_steps: int | None = None) -> RunInfo:
         """Continues a paused or failed run from its last checkpoint."""
-        request = pb.ResumeRunRequest(run=self.id)
+        request = pb.ResumeRunRequest(run=self.id, epochs=epochs or 0, max_steps=max_steps or 0)
         return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
 
     def stop(self) -> RunInfo:

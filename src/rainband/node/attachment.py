@@ -1,7 +1,9 @@
 """A node's side of its control stream to the coordinator, and of the file transfers."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 import grpc
@@ -9,11 +11,13 @@ import structlog
 
 from rainband.errors import AuthError, RainbandError, UnreachableError
 from rainband.job.release import LEVEL, RELEASES
+from rainband.job.returned import FOLDER, ReturnedFile
 from rainband.rpc.address import Address
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
+from rainband.rpc.decode import copied
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
-from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node
+from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, File, Node
 from rainband.v1.node_pb2_grpc import NodeServiceStub
 
 log = structlog.get_logger()
@@ -152,6 +156,47 @@ class RunFiles:
 
         if targets:
             self._persist(attempt)
+
+    def list_returned(self) -> list[ReturnedFile]:
+        request = pb.ListReturnedRequest(run_id=self._run_id)
+        reply = self._persist(lambda: self._stub.ListReturned(request))
+        return [copied(ReturnedFile, file) for file in reply.files]
+
+    def fetch_returned(self, name: str, target: Path) -> ReturnedFile:
+        request = pb.DownloadRequest(run_id=self._run_id, file=f"{FOLDER}/{name}")
+
+        def attempt() -> ReturnedFile:
+            digest = hashlib.sha256()
+            with target.open("wb") as file:
+                for response in self._stub.Download(request):
+                    digest.update(response.data)
+                    file.write(response.data)
+                return ReturnedFile(name, file.tell(), digest.hexdigest())
+
+        return self._persist(attempt)
+
+    def put_returned(
+        self, name: str, size: int, replaces: str, pieces: Callable[[], Iterable[bytes | str]]
+    ) -> ReturnedFile:
+        """Gives what is stored now. `pieces` are the chunks, and then their SHA-256.
+
+        Pieces that end without it withdraw the file, which raises StateError.
+        """
+
+        def requests() -> Iterator[pb.PutReturnedRequest]:
+            header = pb.ReturnedHeader(run_id=self._run_id, name=name, size=size, replaces=replaces)
+            yield pb.PutReturnedRequest(header=header)
+            for piece in pieces():
+                if isinstance(piece, str):
+                    yield pb.PutReturnedRequest(sha256=piece)
+                else:
+                    yield pb.PutReturnedRequest(data=piece)
+
+        return copied(ReturnedFile, self._persist(lambda: self._stub.PutReturned(requests())).file)
+
+    def remove_returned(self, file: ReturnedFile) -> None:
+        request = pb.RemoveReturnedRequest(run_id=self._run_id, file=copied(File, file))
+        self._persist(lambda: self._stub.RemoveReturned(request))
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         while True:

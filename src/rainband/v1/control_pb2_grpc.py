@@ -96,6 +96,16 @@ class ControlServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_control__pb2.ExportModelRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.ExportModelResponse.FromString,
                 _registered_method=True)
+        self.ListFiles = channel.unary_unary(
+                '/rainband.v1.ControlService/ListFiles',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ListFilesRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ListFilesResponse.FromString,
+                _registered_method=True)
+        self.ReadFile = channel.unary_stream(
+                '/rainband.v1.ControlService/ReadFile',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ReadFileRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ReadFileResponse.FromString,
+                _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/rainband.v1.ControlService/ListNodes',
                 request_serializer=rainband_dot_v1_dot_control__pb2.ListNodesRequest.SerializeToString,
@@ -180,7 +190,8 @@ class ControlServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ResumeRun(self, request, context):
-        """Continues a paused run, or a failed one, from its last checkpoint.
+        """Continues a paused run, or a failed one, from its last checkpoint. With a greater length, it
+        continues a completed one too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -217,6 +228,20 @@ class ControlServiceServicer(object):
     def ExportModel(self, request, context):
         """The run's weights, as one safetensors file in chunks. A run that is training is
         checkpointed for this, and goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFiles(self, request, context):
+        """What the run's code has written in `run.files`, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadFile(self, request, context):
+        """One of those, in chunks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -332,6 +357,16 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.ExportModel,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.ExportModelRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.ExportModelResponse.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ListFilesRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ListFilesResponse.SerializeToString,
+            ),
+            'ReadFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadFile,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ReadFileRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ReadFileResponse.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -695,6 +730,60 @@ class ControlService(object):
             '/rainband.v1.ControlService/ExportModel',
             rainband_dot_v1_dot_control__pb2.ExportModelRequest.SerializeToString,
             rainband_dot_v1_dot_control__pb2.ExportModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/ListFiles',
+            rainband_dot_v1_dot_control__pb2.ListFilesRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ListFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rainband.v1.ControlService/ReadFile',
+            rainband_dot_v1_dot_control__pb2.ReadFileRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ReadFileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,7 +47,9 @@ class ControlServiceStub:
     PauseRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.PauseRunRequest, _control_pb2.PauseRunResponse]
     """Asks the run to save and let go of its nodes. Returns at once; watch for the new state."""
     ResumeRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.ResumeRunRequest, _control_pb2.ResumeRunResponse]
-    """Continues a paused run, or a failed one, from its last checkpoint."""
+    """Continues a paused run, or a failed one, from its last checkpoint. With a greater length, it
+    continues a completed one too.
+    """
     StopRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.StopRunRequest, _control_pb2.StopRunResponse]
     """Asks the run to end with the weights it has reached. Returns at once."""
     ScaleRun: _grpc.UnaryUnaryMultiCallable[_control_pb2.ScaleRunRequest, _control_pb2.ScaleRunResponse]
@@ -60,6 +62,10 @@ class ControlServiceStub:
     """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
+    ListFiles: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListFilesRequest, _control_pb2.ListFilesResponse]
+    """What the run's code has written in `run.files`, by name."""
+    ReadFile: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadFileRequest, _control_pb2.ReadFileResponse]
+    """One of those, in chunks."""
     ListNodes: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]
     DrainNode: _grpc.UnaryUnaryMultiCallable[_control_pb2.DrainNodeRequest, _control_pb2.DrainNodeResponse]
     """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties."""
@@ -94,7 +100,9 @@ class ControlServiceAsyncStub(ControlServiceStub):
     PauseRun: _aio.UnaryUnaryMultiCallable[_control_pb2.PauseRunRequest, _control_pb2.PauseRunResponse]  # type: ignore[assignment]
     """Asks the run to save and let go of its nodes. Returns at once; watch for the new state."""
     ResumeRun: _aio.UnaryUnaryMultiCallable[_control_pb2.ResumeRunRequest, _control_pb2.ResumeRunResponse]  # type: ignore[assignment]
-    """Continues a paused run, or a failed one, from its last checkpoint."""
+    """Continues a paused run, or a failed one, from its last checkpoint. With a greater length, it
+    continues a completed one too.
+    """
     StopRun: _aio.UnaryUnaryMultiCallable[_control_pb2.StopRunRequest, _control_pb2.StopRunResponse]  # type: ignore[assignment]
     """Asks the run to end with the weights it has reached. Returns at once."""
     ScaleRun: _aio.UnaryUnaryMultiCallable[_control_pb2.ScaleRunRequest, _control_pb2.ScaleRunResponse]  # type: ignore[assignment]
@@ -107,6 +115,10 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
+    ListFiles: _aio.UnaryUnaryMultiCallable[_control_pb2.ListFilesRequest, _control_pb2.ListFilesResponse]  # type: ignore[assignment]
+    """What the run's code has written in `run.files`, by name."""
+    ReadFile: _aio.UnaryStreamMultiCallable[_control_pb2.ReadFileRequest, _control_pb2.ReadFileResponse]  # type: ignore[assignment]
+    """One of those, in chunks."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_control_pb2.ListNodesRequest, _control_pb2.ListNodesResponse]  # type: ignore[assignment]
     DrainNode: _aio.UnaryUnaryMultiCallable[_control_pb2.DrainNodeRequest, _control_pb2.DrainNodeResponse]  # type: ignore[assignment]
     """Moves all work off a node and gives it no more. Returns at once; `Node.runs` then empties."""
@@ -180,7 +192,9 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ResumeRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ResumeRunResponse, _abc.Awaitable[_control_pb2.ResumeRunResponse]]:
-        """Continues a paused run, or a failed one, from its last checkpoint."""
+        """Continues a paused run, or a failed one, from its last checkpoint. With a greater length, it
+        continues a completed one too.
+        """
 
     @_abc_1.abstractmethod
     def StopRun(
@@ -223,6 +237,22 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """The run's weights, as one safetensors file in chunks. A run that is training is
         checkpointed for this, and goes on.
         """
+
+    @_abc_1.abstractmethod
+    def ListFiles(
+        self,
+        request: _control_pb2.ListFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ListFilesResponse, _abc.Awaitable[_control_pb2.ListFilesResponse]]:
+        """What the run's code has written in `run.files`, by name."""
+
+    @_abc_1.abstractmethod
+    def ReadFile(
+        self,
+        request: _control_pb2.ReadFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.ReadFileResponse], _abc.AsyncIterator[_control_pb2.ReadFileResponse]]:
+        """One of those, in chunks."""
 
     @_abc_1.abstractmethod
     def ListNodes(

@@ -49,6 +49,21 @@ class NodeServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_node__pb2.DownloadRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_node__pb2.DownloadResponse.FromString,
                 _registered_method=True)
+        self.ListReturned = channel.unary_unary(
+                '/rainband.v1.NodeService/ListReturned',
+                request_serializer=rainband_dot_v1_dot_node__pb2.ListReturnedRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_node__pb2.ListReturnedResponse.FromString,
+                _registered_method=True)
+        self.PutReturned = channel.stream_unary(
+                '/rainband.v1.NodeService/PutReturned',
+                request_serializer=rainband_dot_v1_dot_node__pb2.PutReturnedRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_node__pb2.PutReturnedResponse.FromString,
+                _registered_method=True)
+        self.RemoveReturned = channel.unary_unary(
+                '/rainband.v1.NodeService/RemoveReturned',
+                request_serializer=rainband_dot_v1_dot_node__pb2.RemoveReturnedRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_node__pb2.RemoveReturnedResponse.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer(object):
@@ -79,6 +94,26 @@ class NodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListReturned(self, request, context):
+        """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
+        names the version that it replaces, so that a former lead cannot undo its successor's work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PutReturned(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveReturned(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +131,21 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     servicer.Download,
                     request_deserializer=rainband_dot_v1_dot_node__pb2.DownloadRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_node__pb2.DownloadResponse.SerializeToString,
+            ),
+            'ListReturned': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListReturned,
+                    request_deserializer=rainband_dot_v1_dot_node__pb2.ListReturnedRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_node__pb2.ListReturnedResponse.SerializeToString,
+            ),
+            'PutReturned': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutReturned,
+                    request_deserializer=rainband_dot_v1_dot_node__pb2.PutReturnedRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_node__pb2.PutReturnedResponse.SerializeToString,
+            ),
+            'RemoveReturned': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveReturned,
+                    request_deserializer=rainband_dot_v1_dot_node__pb2.RemoveReturnedRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_node__pb2.RemoveReturnedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +229,87 @@ class NodeService(object):
             '/rainband.v1.NodeService/Download',
             rainband_dot_v1_dot_node__pb2.DownloadRequest.SerializeToString,
             rainband_dot_v1_dot_node__pb2.DownloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListReturned(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.NodeService/ListReturned',
+            rainband_dot_v1_dot_node__pb2.ListReturnedRequest.SerializeToString,
+            rainband_dot_v1_dot_node__pb2.ListReturnedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutReturned(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/rainband.v1.NodeService/PutReturned',
+            rainband_dot_v1_dot_node__pb2.PutReturnedRequest.SerializeToString,
+            rainband_dot_v1_dot_node__pb2.PutReturnedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveReturned(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.NodeService/RemoveReturned',
+            rainband_dot_v1_dot_node__pb2.RemoveReturnedRequest.SerializeToString,
+            rainband_dot_v1_dot_node__pb2.RemoveReturnedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,12 @@ class NodeServiceStub:
     """Stores one file of a checkpoint. The first message is the header."""
     Download: _grpc.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
+    ListReturned: _grpc.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]
+    """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
+    names the version that it replaces, so that a former lead cannot undo its successor's work.
+    """
+    PutReturned: _grpc.StreamUnaryMultiCallable[_node_pb2.PutReturnedRequest, _node_pb2.PutReturnedResponse]
+    RemoveReturned: _grpc.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
@@ -57,6 +63,12 @@ class NodeServiceAsyncStub(NodeServiceStub):
     """Stores one file of a checkpoint. The first message is the header."""
     Download: _aio.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]  # type: ignore[assignment]
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
+    ListReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]  # type: ignore[assignment]
+    """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
+    names the version that it replaces, so that a former lead cannot undo its successor's work.
+    """
+    PutReturned: _aio.StreamUnaryMultiCallable[_node_pb2.PutReturnedRequest, _node_pb2.PutReturnedResponse]  # type: ignore[assignment]
+    RemoveReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]  # type: ignore[assignment]
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -87,5 +99,29 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_node_pb2.DownloadResponse], _abc.AsyncIterator[_node_pb2.DownloadResponse]]:
         """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
+
+    @_abc_1.abstractmethod
+    def ListReturned(
+        self,
+        request: _node_pb2.ListReturnedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.ListReturnedResponse, _abc.Awaitable[_node_pb2.ListReturnedResponse]]:
+        """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
+        names the version that it replaces, so that a former lead cannot undo its successor's work.
+        """
+
+    @_abc_1.abstractmethod
+    def PutReturned(
+        self,
+        request_iterator: _MaybeAsyncIterator[_node_pb2.PutReturnedRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.PutReturnedResponse, _abc.Awaitable[_node_pb2.PutReturnedResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveReturned(
+        self,
+        request: _node_pb2.RemoveReturnedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.RemoveReturnedResponse, _abc.Awaitable[_node_pb2.RemoveReturnedResponse]]: ...
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

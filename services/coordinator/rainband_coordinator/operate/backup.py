@@ -1,21 +1,22 @@
 """A copy of the whole state that another coordinator can start from, as a stream of files."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from rainband.errors import RainbandError, SpecError
+from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Model, Run
 from rainband_coordinator.decide.trials import Sweep
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.export import off_the_loop, read_ranges
+from rainband_coordinator.operate.export import read_whole
 from rainband_coordinator.store.checkpoints import PARTIAL
 from rainband_coordinator.store.database import Database
 from rainband_coordinator.store.integrity import Verifier
+from rainband_coordinator.store.returned import Returned
 from rainband_coordinator.store.run_files import FILES, RunFiles
 from rainband_coordinator.store.snapshot import snapshot
 from rainband_coordinator.store.state_folder import DATABASE, StateFolder
@@ -54,6 +55,7 @@ async def _pieces(folder: StateFolder, root: Path) -> AsyncGenerator[Piece, None
         own = root / f"{noun}s" / owner.id
         if isinstance(owner, Run):
             faults = await _faults_of_run(RunFiles(own, owner, folder.verifier))
+            faults += await _faults_of_returned(own, owner, folder.verifier)
         else:
             faults = await _faults_of(f"{noun} {owner.name}", own, owner.digests, folder.verifier)
         for fault in faults:
@@ -97,6 +99,18 @@ async def _faults_of_run(files: RunFiles) -> list[RainbandError]:
     return faults
 
 
+async def _faults_of_returned(own: Path, run: Run, verifier: Verifier) -> list[RainbandError]:
+    stored = await asyncio.to_thread(Returned, own / FOLDER, f"run {run.name}")
+    faults: list[RainbandError] = list(stored.damage.values())
+    for name, file in stored.listing.items():
+        try:
+            with stored.open(name)[1] as reader:
+                await verifier.verify(stored.owner_of(name), reader, file.sha256)
+        except RainbandError as error:
+            faults.append(error)
+    return faults
+
+
 async def _faults_of(
     owner: str, own: Path, digests: dict[str, str], verifier: Verifier
 ) -> list[RainbandError]:
@@ -112,6 +126,5 @@ async def _faults_of(
 async def _file(root: Path, path: Path) -> AsyncIterator[Piece]:
     yield Piece(path=path.relative_to(root).as_posix())
     with path.open("rb") as file:
-        whole = file.fileno(), 0, os.fstat(file.fileno()).st_size
-        async for chunk in off_the_loop(read_ranges([whole])):
+        async for chunk in read_whole(file):
             yield Piece(data=chunk)

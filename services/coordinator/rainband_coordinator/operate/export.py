@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from io import BufferedReader
 from pathlib import Path
 
 from rainband.errors import StateError
@@ -142,6 +143,10 @@ def read_ranges(ranges: Iterable[Range]) -> Iterator[bytes]:
                 pending.clear()
     if pending:
         yield bytes(pending)
+
+
+def read_whole(file: BufferedReader) -> AsyncIterator[bytes]:
+    return off_the_loop(read_ranges([(file.fileno(), 0, os.fstat(file.fileno()).st_size)]))
 
 
 async def off_the_loop(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:

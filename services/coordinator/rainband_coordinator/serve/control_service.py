@@ -9,10 +9,10 @@ from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE
-from rainband_coordinator.operate import operations
+from rainband_coordinator.operate import operations, returned
 from rainband_coordinator.operate.backup import backing_up
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.operate.export import exporting, read_whole
 from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
@@ -122,6 +122,22 @@ class ControlService(ControlServiceServicer):
             yield pb.ExportModelResponse(run=self._describe(run))
             async for chunk in chunks:
                 yield pb.ExportModelResponse(data=chunk)
+
+    async def ListFiles(
+        self, request: pb.ListFilesRequest, context: Context
+    ) -> pb.ListFilesResponse:
+        async with answering(context):
+            files, damage = await returned.list_files(self._coordinator, request.run)
+        return pb.ListFilesResponse(files=(copied(pb.File, file) for file in files), damage=damage)
+
+    async def ReadFile(
+        self, request: pb.ReadFileRequest, context: Context
+    ) -> AsyncIterator[pb.ReadFileResponse]:
+        opening = returned.opening_file(self._coordinator, request.run, request.name)
+        async with answering(context), opening as (file, reader):
+            yield pb.ReadFileResponse(file=copied(pb.File, file))
+            async for chunk in read_whole(reader):
+                yield pb.ReadFileResponse(data=chunk)
 
     # Nodes.
 

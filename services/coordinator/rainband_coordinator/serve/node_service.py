@@ -9,11 +9,14 @@ from typing import TypeVar
 import structlog
 
 from rainband.errors import NotFoundError, SpecError
+from rainband.job.returned import ReturnedFile
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
+from rainband.v1.control_pb2 import File
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Event, Failure, Node
+from rainband_coordinator.operate import returned
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
@@ -72,6 +75,33 @@ class NodeService(NodeServiceServicer):
             ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
             async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
                 yield pb.DownloadResponse(data=chunk)
+
+    async def ListReturned(
+        self, request: pb.ListReturnedRequest, context: Context
+    ) -> pb.ListReturnedResponse:
+        async with answering(context):
+            files, _ = await returned.list_files(self._coordinator, request.run_id)
+        return pb.ListReturnedResponse(files=(decode.copied(File, file) for file in files))
+
+    async def PutReturned(
+        self, requests: AsyncIterator[pb.PutReturnedRequest], context: Context
+    ) -> pb.PutReturnedResponse:
+        async with answering(context):
+            requests = aiter(requests)
+            header = (await anext(requests, pb.PutReturnedRequest())).header
+            pieces = ((each.data, each.sha256) async for each in requests)
+            file = await returned.put_file(
+                self._coordinator, header.run_id, header.name, header.size, header.replaces, pieces
+            )
+        return pb.PutReturnedResponse(file=decode.copied(File, file))
+
+    async def RemoveReturned(
+        self, request: pb.RemoveReturnedRequest, context: Context
+    ) -> pb.RemoveReturnedResponse:
+        async with answering(context):
+            file = decode.copied(ReturnedFile, request.file)
+            await returned.remove_file(self._coordinator, request.run_id, file)
+        return pb.RemoveReturnedResponse()
 
     async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:
         try:

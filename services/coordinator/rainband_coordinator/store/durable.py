@@ -65,6 +65,13 @@ def rename(source: Path, target: Path) -> None:
     _sync(target.parent)
 
 
+def make_folder(path: Path) -> None:
+    """Its parent must be there, so that nothing brings back a folder that has been deleted."""
+    if not path.is_dir():
+        path.mkdir()
+        _sync(path.parent)
+
+
 def link(source: Path, target: Path) -> None:
     """A second name for a file that never changes, or a copy where links are not to be had."""
     try:

@@ -8,6 +8,7 @@ runs/ID/bundle.zip     the model file and its neighbours
 runs/ID/weights        the starting weights, if any were given
 runs/ID/blueprint.pb   what the founder found, with origin.safetensors
 runs/ID/checkpoints/
+runs/ID/files/         what the run has sent back
 models/ID/             a registered model's bundle.zip and weights
 sweeps/ID/             the same for a sweep
 """
@@ -17,15 +18,18 @@ import shutil
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
 from rainband.errors import RainbandError
+from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.records import Run
 from rainband_coordinator.store.database import Database
 from rainband_coordinator.store.durable import Draft
 from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.reserve import Reserve
+from rainband_coordinator.store.returned import Returned
 from rainband_coordinator.store.run_files import FILES, RunFiles
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ T = TypeVar("T")
 DATABASE = "rainband.db"
 FOLDERS = ("runs", "models", "sweeps")
 """Each holds a folder for each of the database's rows of that kind."""
+_LISTINGS_KEPT = 64
 
 
 class StateFolder:
@@ -44,6 +49,8 @@ class StateFolder:
         self.reserve, self.verifier = Reserve(root / "reserve"), Verifier()
         self._incoming = root / "incoming"
         self._writer = ThreadPoolExecutor(1)
+        self.returned = lru_cache(_LISTINGS_KEPT)(self._returned)
+        """By a run's id and name. Only for the use of a task that runs `in_order`."""
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = (root / "lock").open("a")
@@ -102,6 +109,9 @@ class StateFolder:
 
     def files(self, run: Run) -> RunFiles:
         return RunFiles(self.run(run.id), run, self.verifier)
+
+    def _returned(self, run_id: str, name: str) -> Returned:
+        return Returned(self.run(run_id) / FOLDER, f"run {name}")
 
     def _refuse_if_there_are(self, *patterns: str) -> None:
         if found := next((path for each in patterns for path in self.root.glob(each)), None):

@@ -1,0 +1,81 @@
+"""The files that runs send back: the lead worker stores them, and people read them."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from io import BufferedReader
+from typing import TypeVar
+
+import structlog
+
+from rainband.errors import StateError
+from rainband.job.returned import ReturnedFile
+from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.store.returned import Returned
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+async def list_files(
+    coordinator: Coordinator, reference: str
+) -> tuple[list[ReturnedFile], list[str]]:
+    """Also gives a sentence about each file that can no longer be listed."""
+    return await _in_order(
+        coordinator,
+        reference,
+        lambda stored: (list(stored.listing.values()), list(map(str, stored.damage.values()))),
+    )
+
+
+async def put_file(
+    coordinator: Coordinator,
+    reference: str,
+    name: str,
+    size: int,
+    replaces: str,
+    pieces: AsyncIterator[tuple[bytes, str]],
+) -> ReturnedFile:
+    """Gives what is stored now. A stored file whose SHA-256 is not `replaces` stays as it is.
+
+    Each piece is a chunk or, at the end, the SHA-256 of all of them. A failure here is the sender's
+    to report, and leaves the run as it is.
+    """
+    sha256 = ""
+    await _in_order(coordinator, reference, lambda stored: stored.check_room(name, size))
+    try:
+        with coordinator.folder.draft() as draft:
+            async for data, sha256 in pieces:
+                if sha256 or draft.size + len(data) > size:
+                    break
+                await draft.write(data)
+            if (draft.size, draft.sha256) != (size, sha256):
+                raise StateError("it did not arrive as it was announced")
+            await draft.sync()
+            return await _in_order(
+                coordinator, reference, lambda stored: stored.put(name, draft, replaces)
+            )
+    except OSError as error:
+        log.error("cannot store a run's file", run=reference, file=name, why=str(error))
+        raise
+
+
+async def remove_file(coordinator: Coordinator, reference: str, file: ReturnedFile) -> None:
+    await _in_order(coordinator, reference, lambda stored: stored.remove(file))
+
+
+@asynccontextmanager
+async def opening_file(
+    coordinator: Coordinator, reference: str, name: str
+) -> AsyncIterator[tuple[ReturnedFile, BufferedReader]]:
+    """Raises DamagedError before it gives a byte of a file that is not what was stored."""
+    owner, (file, reader) = await _in_order(
+        coordinator, reference, lambda stored: (stored.owner_of(name), stored.open(name))
+    )
+    with reader:
+        await coordinator.folder.verifier.verify(owner, reader, file.sha256)
+        yield file, reader
+
+
+async def _in_order(coordinator: Coordinator, reference: str, act: Callable[[Returned], T]) -> T:
+    folder, run = coordinator.folder, coordinator.find(reference).run
+    return await folder.in_order(lambda: act(folder.returned(run.id, run.name)))
