@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rainband.calls.connection import Connection, follow, unless_stalled
-from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict, write_atomically
+from rainband.calls.file_download import download_files
+from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
+from rainband.calls.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
 from rainband.rpc import decode
+from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.v1 import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -105,9 +108,24 @@ class Run:
         return self._ask(self._connection.stub.PauseRun, pb.PauseRunRequest(run=self.id), "paused")
 
     def resume(self, *, epochs: int | None = None, max_steps: int | None = None) -> RunInfo:
-        """Continues a paused or failed run from its last checkpoint."""
+        """Continues a paused or failed run from its last checkpoint.
+
+        A greater `epochs` or `max_steps` extends the run, even a completed one. Its other limit
+        stays, unless that is what ends it now. Its log says what becomes of the schedule.
+        """
+        length = {"epochs": epochs, "max_steps": max_steps}
+        for key, value in length.items():
+            if not (value is None or (type(value) is int and 0 < value <= LARGEST_INTEGER)):
+                raise SpecError(f"{key} is {value!r}; it must be a whole number, 1 or more")
         request = pb.ResumeRunRequest(run=self.id, epochs=epochs or 0, max_steps=max_steps or 0)
-        return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
+        info = self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
+        # The first release's coordinator resumes the run, and knows nothing of a length.
+        if any(value and info.spec.get(key) != value for key, value in length.items()):
+            raise StateError(
+                f"{self.name} is {info.state}, and its length has not changed; pause it and try "
+                "again, with a coordinator of this release"
+            )
+        return info
 
     def stop(self) -> RunInfo:
         """Asks the run to end with the weights it has reached. Returns at once: `wait` for it."""
@@ -124,14 +142,14 @@ class Run:
         return self._ask(self._connection.stub.ScaleRun, request)
 
     def delete(self) -> None:
-        """Removes a run that is paused or over, with its checkpoints, logs and metrics."""
+        """Removes a run that is paused or over, with its checkpoints, files, logs and metrics."""
         request = pb.DeleteRunRequest(run=self.id)
         self._connection.call(self._connection.stub.DeleteRun, request, done_if=NotFoundError)
 
     # What it made.
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
-        """Writes the model, the metrics up to it and a summary, and returns the model's path.
+        """Writes the model, the metrics up to it, `files/` and a summary. Gives the model's path.
 
         A run that has no weights yet raises before anything is written.
         """
@@ -139,6 +157,7 @@ class Run:
         if out.holds_run() and not overwrite:
             raise StateError(f"{out.path} already holds a run; pass overwrite=True to replace it")
         info = self.save_model(out.path / MODEL)
+        self.save_files(folder)
         out.write_metrics(point for point in self.metrics() if point.step <= info.steps)
         out.write_summary(info)
         return out.path / MODEL
@@ -161,6 +180,14 @@ class Run:
         if info.reason:
             warnings.warn(info.reason, RuntimeWarning, stacklevel=2)
         return info
+
+    def save_files(self, folder: str | os.PathLike[str]) -> None:
+        """Writes what the run has put in `run.files` to `files/` in the folder.
+
+        Files that Rainband wrote there before are replaced or removed, and all others are kept.
+        One that is damaged is left out, with a warning.
+        """
+        download_files(self._connection, self.id, OutFolder(Path(folder)).files)
 
     def state_dict(self) -> "dict[str, torch.Tensor]":
         """The weights as `save_model` would write them, ready for `model.load_state_dict`."""

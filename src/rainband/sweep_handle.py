@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rainband.calls.connection import Connection
-from rainband.calls.out_folder import OutFolder, write_atomically
+from rainband.calls.out_folder import OutFolder
 from rainband.calls.sweep_report import BEST, TRIALS, holds_sweep, trials_csv
+from rainband.calls.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, UnreachableError, WaitTimeoutError
 from rainband.handle import Run
 from rainband.records import SweepInfo
@@ -88,7 +89,7 @@ class Sweep:
         self._connection.call(method, request, done_if=NotFoundError)
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> SweepInfo:
-        """Writes `trials.csv`, and under `best/` the best trial's model and spec, if any."""
+        """Writes `trials.csv`, and under `best/` the best trial's model, files and spec, if any."""
         out = Path(folder)
         if holds_sweep(out) and not overwrite:
             raise StateError(f"{out} already holds a sweep; pass overwrite=True to replace it")

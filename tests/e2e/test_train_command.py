@@ -133,7 +133,8 @@ def test_the_out_folder_and_the_two_streams(remote, tmp_path):
     assert "\x1b" not in done.stderr
 
     out = Path("runs/first")
-    assert {p.name for p in out.iterdir()} == {"metrics.jsonl", "model.safetensors", "summary.json"}
+    results = {"metrics.jsonl", "model.safetensors", "summary.json"}
+    assert {p.name for p in out.iterdir()} == {*results, ".rainband"}
     assert summary("state", "steps", "samples", "skipped", out=out) == ("completed", 20, 320, 0)
     seconds, speed, scores, spec = summary("seconds", "samples_per_second", "eval", "spec", out=out)
     assert speed == pytest.approx(320 / seconds)
@@ -264,7 +265,7 @@ def test_ctrl_c_saves_an_embedded_run_leaves_nothing_and_resume_finishes_it(brak
     assert f" from step {steps}\n" in done.stderr
     assert summary("state", "steps", "samples") == ("completed", 200, 1600)
     assert not torch.equal(load_trained("model.py", Path("out")).weight, halfway.weight)
-    assert len(list(Path("out").iterdir())) == 3
+    assert len(list(Path("out").iterdir())) == 4
     assert not list(scratch.iterdir())
 
 

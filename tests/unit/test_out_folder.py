@@ -5,7 +5,8 @@ import math
 import pytest
 
 from rainband import RainbandError, RunInfo, SpecError
-from rainband.calls.out_folder import Bookmark, OutFolder, default_folder, write_atomically
+from rainband.calls.out_folder import Bookmark, OutFolder, default_folder
+from rainband.calls.writing import write_atomically
 from rainband.records import Failure, Point
 
 BOOKMARK = Bookmark("abc", None, {"model": "model.py"}, "digest")

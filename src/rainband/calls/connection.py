@@ -130,13 +130,13 @@ class Connection:
             self.call(self.stub.ListNodes, ListNodesRequest())
 
 
-def unless_stalled(stream: Any) -> Generator[Any, None, None]:
+def unless_stalled(stream: Any, seconds: float | None = None) -> Generator[Any, None, None]:
     """Reads a stream of unknown size, and cancels it if it falls silent."""
     alive: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
     def guard() -> None:
         try:
-            while alive.get(timeout=_STALL_SECONDS):
+            while alive.get(timeout=seconds or _STALL_SECONDS):
                 pass
         except queue.Empty:
             stream.cancel()

@@ -1,10 +1,11 @@
-"""The folder that a run leaves behind: its model, summary and metrics, and a way to resume."""
+"""The folder that a run leaves behind: its results, its files, and a way to resume."""
 
 import contextlib
 import json
 import os
 import re
 import shutil
+import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
 
-from rainband.errors import RainbandError, SpecError
+from rainband.calls.out_files import OutFiles
+from rainband.calls.writing import write_atomically, writing
+from rainband.errors import SpecError
 from rainband.job.sealed import seal, unseal
 from rainband.records import Point, RunInfo
 
@@ -27,13 +30,17 @@ _RESULTS = (SUMMARY, METRICS, MODEL)
 
 @dataclass(frozen=True)
 class Bookmark:
-    """Where an unfinished run is, and what it was started with."""
+    """Where a run that can go on is, and what it was started with."""
 
     run_id: str
     address: str | None
     """None for the embedded cluster."""
     spec: Mapping[str, Any]
+    """As the command gave it, with the keys that nobody set."""
     bundle_digest: str
+    settled: Mapping[str, Any] | None = None
+    """The spec as the run has it, with what its code set, once that is known."""
+    is_complete: bool = False
 
 
 class OutFolder:
@@ -41,19 +48,26 @@ class OutFolder:
         self.path = path
         self._hidden = path / ".rainband"
         self._bookmark = self._hidden / "run.json"
+        self._completed = self._hidden / "completed.json"
+        """The bookmark of a run that only a greater length can continue."""
+        self.files = OutFiles(path, self._hidden / "files.json")
         self.cluster_state = self._hidden / "cluster"
 
     def holds_run(self) -> bool:
-        return self.is_resumable() or any((self.path / name).exists() for name in _RESULTS)
+        return self.has_bookmark() or any((self.path / name).exists() for name in _RESULTS)
 
     def is_resumable(self) -> bool:
+        """Whether its run is unfinished."""
         return self._bookmark.exists()
+
+    def has_bookmark(self) -> bool:
+        return self._bookmark.exists() or self._completed.exists()
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
         """Keeps other launchers out. A folder made here is removed again if it stays empty."""
         made = not os.path.lexists(self.path)
-        with _writing(self.path, SpecError):
+        with writing(self.path, SpecError):
             self.path.mkdir(parents=True, exist_ok=True)
         with _locked(self.path):
             if not os.access(self.path, os.W_OK):
@@ -73,35 +87,56 @@ class OutFolder:
             )
 
     def read_bookmark(self) -> Bookmark:
-        try:
-            return Bookmark(**unseal(self._bookmark.read_bytes()))
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError, TypeError) as error:
-            raise SpecError(f"cannot resume: {self._bookmark} is unreadable ({error})") from None
+        for path in (self._bookmark, self._completed):
+            try:
+                return Bookmark(**unseal(path.read_bytes()))
+            except FileNotFoundError:
+                pass
+            except (OSError, ValueError, TypeError) as error:
+                raise SpecError(f"cannot resume: {path} is unreadable ({error})") from None
         state = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             state = json.loads((self.path / SUMMARY).read_bytes())["state"]
         if state == "completed":
             raise SpecError(
-                f"the run in {self.path} is already complete; to train further, start a new one "
-                f"with --weights {self.path / MODEL}"
+                f"the run in {self.path} is already complete, and has kept no optimizer state; to "
+                f"train further, start a new one with --weights {self.path / MODEL}"
             )
         raise SpecError(f"there is nothing to resume in {self.path}; leave out --resume to start")
 
     def write_bookmark(self, bookmark: Bookmark) -> None:
-        write_atomically(self._bookmark, [seal(asdict(bookmark))])
+        paths = self._bookmark, self._completed
+        new, old = reversed(paths) if bookmark.is_complete else paths
+        write_atomically(new, [seal(asdict(bookmark))])
+        with writing(old):
+            old.unlink(missing_ok=True)
+
+    def trim(self) -> None:
+        """Removes what a completed run's cluster can do without when it is started again."""
+        shutil.rmtree(self.cluster_state / "logs", ignore_errors=True)
+        with contextlib.suppress(OSError):
+            (self.cluster_state / "reserve").unlink()
+        for database in self.cluster_state.glob("*.db"):
+            with (
+                contextlib.suppress(sqlite3.Error),
+                contextlib.closing(sqlite3.connect(database)) as db,
+            ):
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def forget(self) -> None:
         """Removes what resuming needs."""
-        with _writing(self._bookmark):
-            self._bookmark.unlink(missing_ok=True)  # first, so that half a state is never resumed
-        shutil.rmtree(self._hidden, ignore_errors=True)
+        for path in (self._completed, self._bookmark):  # first, so that half a state never resumes
+            with writing(path):
+                path.unlink(missing_ok=True)
+        shutil.rmtree(self.cluster_state, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._hidden.rmdir()
 
     def clear_results(self) -> None:
         for name in _RESULTS:
-            with _writing(self.path / name):
+            with writing(self.path / name):
                 (self.path / name).unlink(missing_ok=True)
+        self.files.clear()
 
     def write_metrics(self, points: Iterable[Point]) -> None:
         write_atomically(self.path / METRICS, (strict_json(asdict(point)) for point in points))
@@ -133,7 +168,7 @@ class OutFolder:
 
 
 def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = False) -> Path:
-    """The first free one of NAME, NAME-2, NAME-3...; to resume, the last that can be resumed."""
+    """The first free one of NAME, NAME-2, NAME-3...; to resume, the last unfinished one, if any."""
     stem = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"
     folders = [parent / stem]
     while not reuse and os.path.lexists(folders[-1]):
@@ -144,21 +179,6 @@ def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = 
     return (resumable or folders[:-1] or folders)[-1]
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    """A reader finds the old file or the whole new one, even after a crash."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
-    with _writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
 def _locked(path: Path) -> contextlib.ExitStack:
     """Windows and NFS cannot lock a folder; the coordinator still locks its own state."""
     with contextlib.ExitStack() as stack:
@@ -166,7 +186,7 @@ def _locked(path: Path) -> contextlib.ExitStack:
             import fcntl
         except ImportError:
             return stack
-        with _writing(path, SpecError):
+        with writing(path, SpecError):
             descriptor = os.open(path, os.O_RDONLY)
         stack.callback(os.close, descriptor)
         try:
@@ -176,14 +196,6 @@ def _locked(path: Path) -> contextlib.ExitStack:
         except OSError:
             pass
         return stack.pop_all()
-
-
-@contextlib.contextmanager
-def _writing(path: Path, kind: type[RainbandError] = RainbandError) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise kind(f"cannot write {path}: {error.strerror}") from None
 
 
 def strict_json(value: object, indent: int | None = None) -> bytes:

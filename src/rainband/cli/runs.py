@@ -138,9 +138,11 @@ def export(
     overwrite: flags.Overwrite = False,
     cluster: flags.Cluster,
 ) -> None:
-    """Write a run's weights, metrics and summary to a folder. The run may still be training."""
+    """Write a run's weights, metrics, summary and files to a folder. It may still be training."""
     folder = OutFolder(out)
     with cluster.client() as client, folder.claim():
         if folder.holds_run() and not overwrite:
             raise SpecError(f"{out} already holds a run; add --overwrite, or choose another --out")
         output.say(f"model: {client.run(run).export(out, overwrite=True)}")
+        if folder.files.path.is_dir():
+            output.say(f"files: {folder.files.path}")

@@ -1,9 +1,10 @@
 """Sees one run through on behalf of `train`: starts it, follows it, and fills its folder."""
 
 import contextlib
+import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
@@ -12,6 +13,7 @@ from rainband.calls.submission import Submission
 from rainband.client import Client
 from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
 from rainband.handle import Run
+from rainband.launch.resuming import LENGTH, new_length
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
 from rainband.security import Security
@@ -62,8 +64,10 @@ class Launch:
                         ) from None
                 self._write(run)
         finally:
-            if not folder.is_resumable():
+            if not folder.has_bookmark():
                 folder.forget()  # no run came of this state, so there is nothing in it to keep
+            elif not folder.is_resumable():
+                folder.trim()  # its run is still complete
         if self.keep and run.last_seen.failure and not run.last_seen.failure.traceback:
             self._say(f"the services' logs are in {cluster.logs}")
         return self._conclude(run.last_seen)
@@ -82,15 +86,14 @@ class Launch:
 
     def _begin(self, client: Client, address: str | None) -> Run:
         submission = self.submission
+        command = json.loads(submission.spec.to_submission())
         if self.bookmark is None:
             run = client.submit(submission)
             # Only now, since the old model may be what the new run starts from.
             self.folder.clear_results()
             if address:
                 self.folder.forget()
-            self.folder.write_bookmark(
-                Bookmark(run.id, address, submission.spec.to_dict(), submission.bundle_digest)
-            )
+            self._note(Bookmark(run.id, address, command, submission.bundle_digest))
             return run
         run = client.run(self.bookmark.run_id)
         if self.bookmark.bundle_digest != submission.bundle_digest:
@@ -100,15 +103,38 @@ class Launch:
             )
         if address:  # what happened before is in `rainband logs`
             self._sequence = max((event.sequence for event in run.logs(tail=1)), default=0)
-        if run.last_seen.state in ("paused", "failed"):
+        length = new_length(self.bookmark, submission)
+        if length and length != {k: v for k in LENGTH if (v := run.last_seen.spec.get(k))}:
+            self._extend(run, length)
+        elif run.last_seen.state in ("paused", "failed"):
             run.resume()
+        settled = self.bookmark.settled and run.last_seen.spec
+        self._note(replace(self.bookmark, spec=command, settled=settled, is_complete=False))
         self._say(f"resuming {run.name} from step {run.last_seen.steps:,}")
         return run
+
+    def _extend(self, run: Run, length: dict[str, int]) -> None:
+        try:
+            run.resume(**length)
+        except StateError:
+            if not run.info().is_active:
+                raise
+            self._say("pausing the run, to change its length")
+            with contextlib.suppress(StateError):  # it has just ended by itself
+                run.pause()
+            run.wait()
+            run.resume(**length)
+
+    def _note(self, bookmark: Bookmark) -> None:
+        self.folder.write_bookmark(bookmark)
+        self.bookmark = bookmark
 
     def _follow(self, run: Run, timeout: float | None = None) -> None:
         with contextlib.closing(run.watch(self._sequence, timeout)) as events:
             for event in events:
                 self._sequence = event.sequence
+                if self.bookmark and not self.bookmark.settled and run.last_seen.total_steps:
+                    self._note(replace(self.bookmark, settled=run.last_seen.spec))
                 if self.listener and (event.run or event.time >= self._since):
                     self.listener(event)
 
@@ -133,6 +159,8 @@ class Launch:
                 saved = run.save_model(self.folder.path / MODEL)
         if saved.reason:  # the weights are older, and the summary must be of those
             info = saved
+        if self.keep:
+            run.save_files(self.folder.path)
         self.folder.write_metrics(run.metrics())
         self.folder.write_summary(info)  # last, so that whoever sees it finds the rest
 
@@ -143,9 +171,19 @@ class Launch:
             raise StateError(
                 f"run {info.name} was paused at step {info.steps:,}; continue it with --resume"
             )
-        self.folder.forget()
+        if self.keep and self.bookmark and _may_be_extended(info):
+            self._note(replace(self.bookmark, settled=info.spec, is_complete=True))
+            self.folder.trim()
+        else:
+            self.folder.forget()
         return info
 
     def _say(self, text: str) -> None:
         if self.listener:
             self.listener(Event("notice", text, sequence=self._sequence, time=time.time()))
+
+
+def _may_be_extended(run: RunInfo) -> bool:
+    """Not once early stopping has gone back to weights that the optimizer's state is not of."""
+    has_state = run.state == "completed" and run.spec["checkpoint"].get("resumable", False)
+    return has_state and run.best_step in (None, run.total_steps)

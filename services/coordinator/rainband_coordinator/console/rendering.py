@@ -84,6 +84,12 @@ def _figure(value: float | None) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
+def _file_size(count: int) -> str:
+    if count < 100_000:
+        return f"{count / 1e3:.1f} kB" if count >= 1_000 else text.counted(count, "byte")
+    return _size(count)
+
+
 def _size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
@@ -121,6 +127,7 @@ _TEMPLATES.filters.update(
     counted=text.counted,
     duration=text.duration,
     figure=_figure,
+    file_size=_file_size,
     iso=lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds"),
     measurements=text.measurements,
     quote=lambda name: quote(name, safe=""),

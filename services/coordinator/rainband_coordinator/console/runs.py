@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -25,9 +25,9 @@ from rainband_coordinator.console.rendering import (
 )
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Run, State
-from rainband_coordinator.operate import operations
+from rainband_coordinator.operate import operations, returned
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.operate.export import exporting, read_whole
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
 from rainband_coordinator.store.database.runs import Selection
@@ -51,6 +51,8 @@ class RunPages:
             web.post("/runs/{run}", self._steer),
             web.get("/runs/{run}/log", self._whole_log),
             web.get("/runs/{run}/weights", self._download, allow_head=False),
+            web.get("/runs/{run}/files", self._all_files),
+            web.get("/runs/{run}/file", self._download_file, allow_head=False),
         ]
 
     async def _list(self, request: web.Request) -> web.Response:
@@ -77,6 +79,7 @@ class RunPages:
     ) -> web.Response:
         run_id = self._coordinator.find(request.match_info["run"]).run.id
         series = await self._curves.of(run_id)
+        files, damage = await returned.list_files(self._coordinator, run_id)
         run = self._coordinator.find(run_id).run
         info = _info(self._coordinator, run)
         moves = (each for own in self._history.events(run.id, 0, timeline.KINDS) for each in own)
@@ -93,6 +96,8 @@ class RunPages:
             bottleneck=info.stats and bottleneck(info.stats, info.spec),
             lines=[line for own in self._log(run.id, skipped) for line in own],
             spec_json=run.spec_json,
+            files=files,
+            damage=damage,
         )
 
     async def _steer(self, request: web.Request) -> web.Response:
@@ -127,23 +132,41 @@ class RunPages:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         async with exporting(self._coordinator, request.match_info["run"]) as (run, chunks):
-            name = quote(f"{run.name}-step-{run.progress.steps}.safetensors", safe="")
-            response = web.StreamResponse(
-                headers={"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
-            )
-            await response.prepare(request)
-            try:
-                async for chunk in chunks:
-                    await response.write(chunk)
-            except OSError:
-                if request.transport:  # or a file that was cut short would look whole
-                    request.transport.abort()
-        return response
+            name = f"{run.name}-step-{run.progress.steps}.safetensors"
+            return await _attachment(request, name, chunks)
+
+    async def _download_file(self, request: web.Request) -> web.StreamResponse:
+        run, name = request.match_info["run"], request.query.get("name", "")
+        async with returned.opening_file(self._coordinator, run, name) as (_, reader):
+            return await _attachment(request, name.rpartition("/")[2], read_whole(reader))
+
+    async def _all_files(self, request: web.Request) -> web.Response:
+        run = self._coordinator.find(request.match_info["run"]).run
+        files, damage = await returned.list_files(self._coordinator, run.id)
+        return await page("files", run=_info(self._coordinator, run), files=files, damage=damage)
 
     def _log(self, run: str, after: int) -> Iterator[list[tuple[Event, str]]]:
         for own in self._history.events(run, after, LOG_KINDS):
             events = (decode.event(messages.encode_event(stored)) for stored in own)
             yield [(event, log_line(event)) for event in events]
+
+
+async def _attachment(
+    request: web.Request, name: str, chunks: AsyncIterator[bytes]
+) -> web.StreamResponse:
+    """Never shown in the browser, where a run's HTML could pass for the console's own."""
+    disposition = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
+    response = web.StreamResponse(
+        headers={"Content-Disposition": disposition, "Content-Type": "application/octet-stream"}
+    )
+    await response.prepare(request)
+    try:
+        async for chunk in chunks:
+            await response.write(chunk)
+    except OSError:
+        if request.transport:  # or a file that was cut short would look whole
+            request.transport.abort()
+    return response
 
 
 def listing(coordinator: Coordinator, which: Selection, request: web.Request) -> dict[str, object]:

@@ -5,6 +5,7 @@ from rainband.job.release import LEVEL
 from rainband.text import counted
 from rainband_coordinator.decide.bench import Bench
 from rainband_coordinator.decide.census import Census
+from rainband_coordinator.decide.extension import Extension
 from rainband_coordinator.decide.records import (
     ACTIVE,
     Checkpoint,
@@ -68,13 +69,22 @@ class Lifecycle:
         run = self.run
         if run.intent == Intent.PAUSE:  # its shards are saving already, and will be placed anew
             run.intent, self.dirty = Intent.MOVE, True
+        elif run.state == State.COMPLETED and run.is_extendable:
+            raise StateError(
+                f"cannot resume {run.name}: it is completed; give it a larger epochs or max_steps"
+            )
         else:
             self._require("resume", State.PAUSED, State.FAILED)
-            if run.sound:
-                run.saved, run.progress, run.sound = run.sound, run.sound.progress, None
-            run.failure, run.benched, run.camps = None, {}, run.camps[:1]
-            self.bench = Bench()
-            self._enter(State.QUEUED)
+            self._requeue()
+
+    def extend(self, extension: Extension) -> None:
+        """Resumes the run with another length."""
+        run = self.run
+        self._respecify(extension.spec_json)
+        run.progress = run.progress.model_copy(update={"total_steps": extension.total_steps})
+        self._requeue()
+        for notice in extension.notices:
+            self.tell("notice", notice)
 
     def scale(self, workers: int) -> None:
         run, spec = self.run, self.run.spec
@@ -180,9 +190,7 @@ class Lifecycle:
     def found(self, origin: Origin, total_steps: int, spec_json: str, level: int = LEVEL) -> None:
         """`level` is the founder's."""
         run = self.run
-        if spec_json != run.spec_json:
-            run.spec_json = spec_json
-            vars(run).pop("spec", None)
+        self._respecify(spec_json)
         run.origin, run.worker_level = origin, level
         run.progress = Progress(total_steps=total_steps)
         run.restore = run.saved = self.origin_checkpoint()
@@ -216,7 +224,7 @@ class Lifecycle:
 
     def restore_from(self, checkpoint: Checkpoint) -> None:
         run = self.run
-        run.restore = run.saved = checkpoint
+        run.restore = run.saved = checkpoint = self._at_this_length(checkpoint)
         self.dirty = True
         if not run.spec.mode.workers_step:  # or else shard 0 will say, once it has asked them
             run.progress = checkpoint.progress
@@ -338,6 +346,29 @@ class Lifecycle:
         self.events.append(Event(self.run.id, kind, text, node, at))
         self.dirty = True
 
+    def _respecify(self, spec_json: str) -> None:
+        if spec_json != self.run.spec_json:
+            self.run.spec_json = spec_json
+            vars(self.run).pop("spec", None)
+
+    def _requeue(self) -> None:
+        run = self.run
+        if checkpoint := run.sound or run.saved:
+            run.saved, run.sound = self._at_this_length(checkpoint), None
+            run.progress = run.saved.progress
+        run.failure, run.benched, run.camps = None, {}, run.camps[:1]
+        run.is_extendable, self.bench = False, Bench()
+        self._enter(State.QUEUED)
+
+    def _at_this_length(self, checkpoint: Checkpoint) -> Checkpoint:
+        """It may be from before the run was extended, and then its scores are no longer final."""
+        progress, total = checkpoint.progress, self.run.progress.total_steps
+        if progress.total_steps >= total:
+            return checkpoint
+        was_final = progress.eval and progress.eval_step is None
+        marks = {"total_steps": total} | ({"eval_step": progress.steps} if was_final else {})
+        return checkpoint.model_copy(update={"progress": progress.model_copy(update=marks)})
+
     def _require(self, verb: str, *states: State) -> None:
         if self.run.state not in states:
             raise StateError(f"cannot {verb} {self.run.name}: it is {self.run.state}")
@@ -363,7 +394,10 @@ class Lifecycle:
         self.concerns = Concerns()
 
     def _complete(self) -> None:
-        self._enter(State.FAILED if self.run.failing else State.COMPLETED)
+        run = self.run
+        # The first release's servers save a completed run's weights alone.
+        run.is_extendable = run.spec.checkpoint.resumable and run.server_level > 0
+        self._enter(State.FAILED if run.failing else State.COMPLETED)
 
     def _halted(self) -> None:
         """The generation is over. Unless the workers go on, only what was saved counts."""

@@ -187,6 +187,8 @@ class Run(Specified):
     """The last from before a refusal or a divergence, which `resume` must not get past."""
     fragile_step: int = 0
     """Where the workers' state was last lost with all of them."""
+    is_extendable: bool = False
+    """It has completed, and its last checkpoint holds all that more steps would need."""
 
     @property
     def is_ending(self) -> bool:

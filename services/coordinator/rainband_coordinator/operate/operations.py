@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 from rainband.errors import LimitError, SpecError, StateError
+from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
+from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
 from rainband_coordinator.operate import intake
@@ -72,6 +74,17 @@ def steer(coordinator: Coordinator, reference: str, change: Callable[[Lifecycle]
     if life.dirty and coordinator.storage_fault:
         raise LimitError(f"{coordinator.storage_fault}; this takes effect once it can")
     return life.run
+
+
+def resume(
+    coordinator: Coordinator, reference: str, epochs: int | None, max_steps: int | None
+) -> Run:
+    def extend(life: Lifecycle) -> None:
+        stored = coordinator.blueprint(life.run)
+        blueprint = decode.blueprint(stored) if stored else None
+        life.extend(extension_of(life.run, blueprint, epochs, max_steps))
+
+    return steer(coordinator, reference, extend if epochs or max_steps else Lifecycle.resume)
 
 
 async def delete(coordinator: Coordinator, reference: str) -> None:

@@ -95,7 +95,10 @@ class ControlService(ControlServiceServicer):
     async def ResumeRun(
         self, request: pb.ResumeRunRequest, context: Context
     ) -> pb.ResumeRunResponse:
-        return pb.ResumeRunResponse(run=await self._steer(request.run, Lifecycle.resume, context))
+        async with answering(context):
+            length = request.epochs or None, request.max_steps or None
+            run = operations.resume(self._coordinator, request.run, *length)
+        return pb.ResumeRunResponse(run=self._describe(run))
 
     async def ScaleRun(self, request: pb.ScaleRunRequest, context: Context) -> pb.ScaleRunResponse:
         run = await self._steer(request.run, lambda life: life.scale(request.workers), context)

@@ -106,5 +106,7 @@ async def _add_part(
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
         coordinator.settle()
         if not life.dirty:  # or else the database still points at an older one
-            keep = 1 if run.state == State.COMPLETED else run.spec.checkpoint.keep + bool(run.sound)
+            # A worker's last checkpoint comes a moment before shard 0 says that all is done.
+            is_last = first.complete and not (run.failing or run.state == State.FAILED)
+            keep = 1 if is_last else run.spec.checkpoint.keep + bool(run.sound)
             await coordinator.folder.in_order(checkpoints.prune, keep)

@@ -31,6 +31,7 @@ class Saver:
         now: float,
     ) -> None:
         self._interval, self._log, self._position = settings.interval, log, position
+        self._is_resumable = settings.resumable
         self._step, self._time = step, now
         self._unconfirmed: int | None = None
         self.pending: dict[int, SavePoint] = {}
@@ -61,7 +62,7 @@ class Saver:
             self._save(step, now)
 
     def end(self, complete: bool, stopped: bool) -> None:
-        commit = self._log.emit(commits.Save(weights_only=complete))
+        commit = self._log.emit(commits.Save(weights_only=complete and not self._is_resumable))
         self.pending[commit] = SavePoint(self._position(), True, complete, stopped)
 
     def _save(self, step: int, now: float) -> None:
