@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import rainband
+from rainband.security import Security
 from tests.support.commands import run_train, write_model
 
 ADAM = {"batch_size": 8, "solver": {"type": "adam", "lr": 0.05}}
@@ -62,7 +63,7 @@ def test_train_pauses_a_detached_run_to_extend_it(cluster, client, tmp_path):
             time.sleep(0.1 * os.path.exists({str(brake)!r}))
             return nn.functional.cross_entropy(model(batch[0]), batch[1])
     """
-    security = rainband.Security(token=cluster.token)
+    security = Security(token=cluster.token)
     keys = {"out": tmp_path / "out", "address": cluster.address, "security": security}
     model, said = write_model(tmp_path, changes), []
 
