@@ -14,7 +14,7 @@ from rainband.job import returned
 from rainband.node.attachment import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
-from rainband_worker.training import file_scan
+from rainband_worker.training.files import reading
 from rainband_worker.training.files import ReturnedFiles
 from tests.chaos.rig import Rig
 from tests.support.commands import write_model
@@ -173,7 +173,7 @@ def test_what_cannot_travel_gets_one_line_each_and_the_rest_goes(scene, capsys, 
 
 @contextmanager
 def changing_once_read(monkeypatch, change):
-    chunks, changes = file_scan.chunks, [change]
+    chunks, changes = reading.chunks, [change]
 
     def interrupted(file, size):
         yield from chunks(file, size)
@@ -181,7 +181,7 @@ def changing_once_read(monkeypatch, change):
             changes.pop()()
 
     with monkeypatch.context() as patch:
-        patch.setattr(file_scan, "chunks", interrupted)
+        patch.setattr(reading, "chunks", interrupted)
         yield
     assert not changes
 

@@ -185,5 +185,5 @@ class Launch:
 
 def _may_be_extended(run: RunInfo) -> bool:
     """Not once early stopping has gone back to weights that the optimizer's state is not of."""
-    has_state = run.state == "completed" and run.spec["checkpoint"].get("resumable", False)
-    return has_state and run.best_step in (None, run.total_steps)
+    is_resumable = run.spec.get("checkpoint", {}).get("resumable", False)
+    return run.state == "completed" and is_resumable and run.best_step in (None, run.total_steps)

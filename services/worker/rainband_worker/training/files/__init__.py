@@ -15,8 +15,8 @@ from rainband.errors import LimitError, NotFoundError, RainbandError, StateError
 from rainband.job.returned import Listing, ReturnedFile, earlier_names, name_fault
 from rainband.node.attachment import RunFiles
 from rainband.text import printable
-from rainband_worker.training import file_scan
-from rainband_worker.training.file_scan import Stamp
+from rainband_worker.training.files import reading
+from rainband_worker.training.files.reading import Stamp
 
 _WAIT_SECONDS = 1.0
 _SCANNING_SHARE, _WAITING_SHARE = 0.01, 0.1
@@ -99,12 +99,12 @@ class ReturnedFiles:
 
     def _changes(self) -> dict[str, Stamp | None]:
         """None stands for a file that has been deleted."""
-        found, now = file_scan.scan(self.path, self._refuse), time.monotonic()
+        found, now = reading.scan(self.path, self._refuse), time.monotonic()
         changes: dict[str, Stamp | None] = {
             name: stamp for name, stamp in found.items() if self._shared.get(name) != stamp
         }
         for name in self._shared.keys() - found.keys():
-            if file_scan.is_gone(self.path / name):
+            if reading.is_gone(self.path / name):
                 changes[name] = None
         for name, (stamp, until) in self._refused.items():
             if name in changes and changes[name] == stamp and now < until:
@@ -147,22 +147,22 @@ class ReturnedFiles:
         def pieces() -> Iterator[bytes | str]:
             digest = hashlib.sha256()
             with suppress(OSError, ValueError):  # the latter once a refusal has closed the file
-                for chunk in file_scan.chunks(file, stamp.size):
+                for chunk in reading.chunks(file, stamp.size):
                     if not self._is_lead:
                         return
                     digest.update(chunk)
                     yield chunk
                 sent.append(ReturnedFile(name, stamp.size, digest.hexdigest()))
-                if self._is_lead and file_scan.is_intact(file, stamp, sent[-1], old):
+                if self._is_lead and reading.is_intact(file, stamp, sent[-1], old):
                     yield digest.hexdigest()
 
         with (self.path / name).open("rb") as file:
-            while not (name in self._shared and old and file_scan.holds(file, old)):
+            while not (name in self._shared and old and reading.holds(file, old)):
                 old = self._remote.put_returned(name, stamp.size, old.sha256 if old else "", pieces)
                 if old == sent[-1]:
                     break
                 # A former lead has stored this since we took over.
-                if not file_scan.begins_with(file, old):
+                if not reading.begins_with(file, old):
                     self._keep_beside(old)
         assert old is not None
         self._stored.add(old)
@@ -177,7 +177,7 @@ class ReturnedFiles:
             self._stored.add(self._fetch(stored.name, path))
         else:
             with path.open("rb") as file:
-                is_contained = file_scan.begins_with(file, stored)
+                is_contained = reading.begins_with(file, stored)
             if not is_contained:
                 # Should this fail, the coordinator will refuse to replace a file that we omit.
                 self._stored.discard(stored.name)
@@ -207,7 +207,7 @@ class ReturnedFiles:
 
     def _holds(self, content: ReturnedFile) -> bool:
         with suppress(OSError), (self.path / content.name).open("rb") as file:
-            return file_scan.holds(file, content)
+            return reading.holds(file, content)
         return False
 
     @contextmanager
