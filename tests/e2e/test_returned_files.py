@@ -14,8 +14,7 @@ from rainband.job import returned
 from rainband.node.attachment import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
-from rainband_worker.training.files import reading
-from rainband_worker.training.files import ReturnedFiles
+from rainband_worker.training.files import ReturnedFiles, reading
 from tests.chaos.rig import Rig
 from tests.support.commands import write_model
 from tests.support.damage import flip_a_bit
