@@ -1,6 +1,7 @@
 """What a model file's own code sees of a run: the `run` object, and hooks."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 if TYPE_CHECKING:
@@ -32,7 +33,21 @@ class Step(Protocol):
 
 
 class TrainingRun(Protocol):
-    """The argument of `train_loop`, and a hook's `self.run`."""
+    """What `rainband.prepare` gives, the argument of `train_loop`, and a hook's `self.run`."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def is_lead(self) -> bool:
+        """True on one live worker at a time, for effects that should happen once."""
+
+    @property
+    def files(self) -> Path:
+        """A folder. What the lead writes there comes back with the run's results."""
 
     @property
     def model(self) -> "torch.nn.Module": ...

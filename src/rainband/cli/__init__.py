@@ -9,7 +9,19 @@ from typing import Annotated
 
 import typer
 
-from rainband.cli import certs, convert, models, nodes, runs, stats, steering, sweeps, train, up
+from rainband.cli import (
+    certs,
+    check,
+    convert,
+    models,
+    nodes,
+    runs,
+    stats,
+    steering,
+    sweeps,
+    train,
+    up,
+)
 from rainband.errors import RainbandError, SpecError
 from rainband.job.release import VERSION
 from rainband.node.flags import with_groups
@@ -34,7 +46,7 @@ def _add_group(name: str, listing: Callable[..., None], *commands: Callable[...,
     app.add_typer(group, name=name)
 
 
-_add(app, train.train, up.up, steering.submit)
+_add(app, train.train, check.check, up.up, steering.submit)
 _add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
 _add(app, nodes.nodes, nodes.drain, nodes.backup, sweeps.sweep, convert.convert, certs.certs)

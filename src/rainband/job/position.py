@@ -31,6 +31,11 @@ class RunPosition:
     generation: int = 0
     """With the optimizer on the workers: the one that committed the latest step. Two that commit
     the same step may round it differently, so equal frontiers alone do not mean equal states."""
+    rate_drops: int = 0
+    """How often `solver.plateau` has lowered the rate. The other three are its bookkeeping."""
+    plateau_best: float | None = None
+    on_plateau: int = 0
+    cooldown: int = 0
 
     @property
     def rank(self) -> tuple[int, int, int, bool]:

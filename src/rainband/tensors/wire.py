@@ -28,10 +28,15 @@ ROWS = "rows"
 """Rows of sparse tables; each shard has its own. `rows.py` defines a push's."""
 AMENDMENTS = "amendments"
 """`amendments.py` defines it. Shard 0 keeps its whole tensors, and every shard takes its edits."""
+KEPT = "kept objects.state"
+"""Among a replica's amendments, and never exported: the state of what its loop keeps."""
 UNCUT = (BUFFERS, EXTRAS, AMENDMENTS)
 
 FROZEN = "frozen"
 """Never on the stream: in the founder's file, the tensors that are not trained."""
+
+MAX_OUTPUT_BYTES = 2_000_000_000
+"""Of `predict`, that a worker may send ahead of one turn."""
 
 RECEIPT = TrainResponse(receipt=Receipt()).SerializeToString()
 

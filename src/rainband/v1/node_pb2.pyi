@@ -655,14 +655,14 @@ class Founding(_message.Message):
     NEEDS_WORKERS_FIELD_NUMBER: _builtins.int
     CAN_STEP_FIELD_NUMBER: _builtins.int
     REMARKS_FIELD_NUMBER: _builtins.int
-    KEYS_JSON_FIELD_NUMBER: _builtins.int
+    SPEC_JSON_FIELD_NUMBER: _builtins.int
     seat: _builtins.int
     needs_workers: _builtins.str
     """For `optimizer_on: auto`: what in the model file needs the optimizer on the workers."""
     can_step: _builtins.bool
     """Without it, `auto` leaves the optimizer on the servers."""
-    keys_json: _builtins.str
-    """Spec keys that the code gives, as a JSON object. They stand in for the spec's `defaulted` ones."""
+    spec_json: _builtins.str
+    """If the code gives keys of the spec: the spec with those in the place of its `defaulted` ones."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint: ...
     @_builtins.property
@@ -677,11 +677,11 @@ class Founding(_message.Message):
         needs_workers: _builtins.str = ...,
         can_step: _builtins.bool = ...,
         remarks: _abc.Iterable[_builtins.str] | None = ...,
-        keys_json: _builtins.str = ...,
+        spec_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "keys_json", b"keys_json", "needs_workers", b"needs_workers", "remarks", b"remarks", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "can_step", b"can_step", "needs_workers", b"needs_workers", "remarks", b"remarks", "seat", b"seat", "spec_json", b"spec_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

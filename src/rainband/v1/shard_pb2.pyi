@@ -618,6 +618,7 @@ class Turn(_message.Message):
     LAST_WORD_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     WOUND_UP_FIELD_NUMBER: _builtins.int
+    MINDS_LEAD_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
@@ -637,6 +638,8 @@ class Turn(_message.Message):
     """With that, and the optimizer on the workers: a checksum of its whole model."""
     wound_up: _builtins.bool
     """From the lead, after `done`: its code has ended, and the coordinator has its files."""
+    minds_lead: _builtins.bool
+    """Its code has asked whether it is the lead. If it is, it should not have to skip steps."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -675,10 +678,11 @@ class Turn(_message.Message):
         last_word: _builtins.bool = ...,
         digest: _builtins.int = ...,
         wound_up: _builtins.bool = ...,
+        minds_lead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "wound_up", b"wound_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "minds_lead", b"minds_lead", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "wound_up", b"wound_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,8 +5,7 @@ import json
 from rainband.job.plan import Plan
 from rainband.job.release import LEVEL, level_needed
 from rainband.rpc import decode
-from rainband.spec import Synchronous
-from rainband.spec.limits import check_numbers
+from rainband.spec import RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1.node_pb2 import Founding
 from rainband_coordinator.decide.cluster import Cluster
@@ -18,8 +17,7 @@ from rainband_coordinator.decide.scheduler import choose_side
 def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) -> None:
     """`sha256` is of the model that the founder uploaded."""
     run, blueprint = life.run, decode.blueprint(founding.blueprint)
-    spec = run.spec.over(json.loads(founding.keys_json or "{}"))
-    check_numbers(spec.to_dict())
+    spec = RunSpec.from_json(founding.spec_json) if founding.spec_json else run.spec
     plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
     spec = spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
     summary = plan.describe()

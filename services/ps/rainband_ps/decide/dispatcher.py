@@ -127,10 +127,12 @@ class Dispatcher:
         self._grant(session, self._ledger, batches, now)
         return Work(batches, upcoming=list(self._ledger.earmarked(session)))
 
-    def lease_evaluation(self, session: int, ledger: Ledger, now: float) -> list[int]:
+    def lease_evaluation(
+        self, session: int, ledger: Ledger, window: range, now: float
+    ) -> list[int]:
         # Each worker that takes part pulls the snapshot, which a batch or two would not repay.
-        count = min(max(math.ceil(ledger.total / len(self._workers)), 4), MAX_LEASE)
-        batches = ledger.available(session, range(ledger.total), count)
+        count = min(max(math.ceil(len(window) / len(self._workers)), 4), MAX_LEASE)
+        batches = ledger.available(session, window, count)
         batches = batches or self._take_over(session, ledger, now, count)
         if batches:
             self._grant(session, ledger, batches, now)

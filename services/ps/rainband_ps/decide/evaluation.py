@@ -3,7 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
+from rainband.errors import SpecError
+from rainband.job.judging import is_out_of_patience, judge
 from rainband.job.plan import Plan
 from rainband_ps.decide import commits
 from rainband_ps.decide.ledger import Ledger
@@ -15,14 +18,32 @@ _SECOND_OPINION_SECONDS = 15.0
 
 
 class Evaluation:
-    """Of one snapshot of the weights, shared out among the workers."""
+    """Of one snapshot of the weights, shared out among the workers.
 
-    def __init__(self, step: int, batches: int, roster: Roster) -> None:
-        self.step, self._roster = step, roster
-        self.ledger = Ledger(batches)
+    If it `joins_outputs`, one more batch follows the others, and stands for scoring their outputs.
+    """
+
+    def __init__(self, step: int, batches: int, roster: Roster, joins_outputs: bool) -> None:
+        self.step, self._roster, self._batches = step, roster, batches
+        self.ledger = Ledger(batches + joins_outputs)
+        self._outputs: dict[int, bytes] = {}
         self._scores: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
         self._doubted: tuple[int, float] | None = None
         """The first session whose loss was not finite, and when."""
+
+    @property
+    def is_joining(self) -> bool:
+        return self.ledger.frontier >= self._batches
+
+    @property
+    def window(self) -> range:
+        """The batches that can be leased now."""
+        return range(self.ledger.total if self.is_joining else self._batches)
+
+    @cached_property
+    def outputs(self) -> bytes:
+        """Once it `is_joining`."""
+        return b"".join(self._outputs.pop(batch) for batch in range(self._batches))
 
     def bars(self, session: int, now: float) -> bool:
         """Whether the session must leave the batches to the others, for a second opinion."""
@@ -40,7 +61,10 @@ class Evaluation:
                 if self.bars(session, now):
                     return
             self.ledger.settle([score.batch])
+            self._outputs[score.batch] = score.outputs
             for name, pair in score.values.items():
+                if score.batch == self._batches:  # of the whole set, so it replaces any mean
+                    self._scores[name].clear()
                 self._scores[name].append(pair)
 
     def result(self) -> dict[str, float]:
@@ -49,7 +73,15 @@ class Evaluation:
 
 
 class Evaluations:
-    def __init__(self, plan: Plan, tally: Tally, log: commits.Log, roster: Roster) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        tally: Tally,
+        log: commits.Log,
+        roster: Roster,
+        joins_outputs: bool = False,
+    ) -> None:
+        self._joins_outputs = joins_outputs
         self._plan, self._tally, self._log, self._roster = plan, tally, log, roster
         self._stopping = plan.spec.early_stopping
         self.open: dict[int, Evaluation] = {}
@@ -60,15 +92,27 @@ class Evaluations:
 
     @property
     def is_out_of_patience(self) -> bool:
-        stopping = self._stopping
-        return stopping is not None and self._tally.position.since_best >= stopping.patience
+        return is_out_of_patience(self._plan.spec, self._tally.position)
 
     @property
     def holds_training(self) -> bool:
-        """Or else timing would decide the step at which a run stops, and a rollback to a
-        checkpoint that had overtaken an evaluation would lose the weights that it is of."""
+        """Or else timing would decide the step at which a run stops or its rate falls, and a
+        rollback to a checkpoint that had overtaken an evaluation would lose its weights."""
         is_deterministic = getattr(self._plan.mode, "deterministic", False)
-        return bool(self.open and self._stopping and is_deterministic)
+        decides = self._plan.spec.solver.plateau or (self._stopping and is_deterministic)
+        return bool(self.open and decides)
+
+    def within_reach(self, batches: range) -> range:
+        """Without barriers, a batch after the next evaluation might start at the old rate."""
+        plan, interval = self._plan, self._plan.spec.eval.interval
+        if plan.mode.has_barriers or not plan.spec.solver.plateau:
+            return batches
+        due = (self._last_step // interval + 1) * interval
+        return range(batches.start, min(plan.first_batch(due), batches.stop))
+
+    def outputs_of(self, snapshot: int) -> bytes | None:
+        evaluation = self.open.get(snapshot)
+        return evaluation.outputs if evaluation and evaluation.is_joining else None
 
     def is_final(self, snapshot: int) -> bool:
         return self._is_final and snapshot == max(self.open)
@@ -104,7 +148,9 @@ class Evaluations:
         self._last_step = self._tally.steps
         if batches := min(batches, self._plan.eval_batches):
             snapshot = self._log.emit(commits.Snapshot())
-            self.open[snapshot] = Evaluation(self._last_step, batches, self._roster)
+            self.open[snapshot] = Evaluation(
+                self._last_step, batches, self._roster, self._joins_outputs
+            )
 
     def _start_final(self) -> None:
         # With early stopping, the evaluations that are under way may yet change what is final.
@@ -125,21 +171,11 @@ class Evaluations:
             self._log.emit(commits.Forget(over))
 
     def _is_best(self, step: int, values: dict[str, float]) -> bool:
-        stopping, position = self._stopping, self._tally.position
-        if stopping is None:
+        try:
+            return judge(self._plan.spec, self._tally.position, step, values)
+        except SpecError as error:
+            self.failure = str(error)
             return False
-        if stopping.metric not in values:
-            known = ", ".join(sorted(values))
-            self.failure = f"early_stopping.metric is {stopping.metric!r}; the metrics are {known}"
-            return False
-        value, sign = values[stopping.metric], 1 if stopping.maximizes else -1
-        if math.isnan(value) or (
-            position.best is not None and sign * value <= sign * position.best
-        ):
-            position.since_best += 1
-            return False
-        position.best, position.best_step, position.since_best = value, step, 0
-        return True
 
 
 def crosses(interval: int, before: int, after: int) -> bool:

@@ -6,7 +6,7 @@ After each call, the caller takes what `drain` gives, and has every shard apply 
 import math
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from rainband.errors import StateError
@@ -120,6 +120,8 @@ class Leader:
             sequencer.tally.note(note.step, note.values)
         if turn.stop:
             sequencer.stop(now)
+        if turn.wound_up:
+            sequencer.wind_up(session, now)
         if turn.want is Want.WORK:
             sequencer.release(session)
         return verdict
@@ -133,12 +135,21 @@ class Leader:
         needs_slot = turn.want is Want.EXCHANGE and sequencer.is_training
         if needs_slot and not self._slots.take(session, lambda holder: self._is_live(holder, now)):
             return None
+        is_lead = self.is_lead(session, now)
+        is_settled = is_lead or sequencer.lead.has_wound_up or sequencer.has_ended
+        if turn.want is Want.LEAD and not is_settled:
+            return None
         if turn.want is Want.MORE or turn.lease_ahead:
             work = sequencer.more(session, now)
+        if work and (drops := sequencer.tally.position.rate_drops):
+            work = replace(work, rate_drops=drops)
         unseen = sequencer.tally.evaluations[members[session].evaluations_seen :]
         members[session].evaluations_seen += len(unseen)
         sequencer.roster.attendance.depart(members[session].seat, sequencer.in_hand(session), now)
-        return Answer(work, sequencer.log.length, len(members), unseen)
+        return Answer(work, sequencer.log.length, len(members), unseen, is_lead)
+
+    def is_lead(self, session: int, now: float) -> bool:
+        return self.sequencer.lead.falls_to(session, now)
 
     def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
         """A shard's answer to a `Measure` commit."""

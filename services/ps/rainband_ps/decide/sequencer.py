@@ -19,6 +19,7 @@ from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.saver import Saver
+from rainband_ps.decide.seats.lead import Lead
 from rainband_ps.decide.seats.referee import Referee
 from rainband_ps.decide.seats.roster import Member, Roster
 from rainband_ps.decide.tally import Tally
@@ -70,10 +71,13 @@ class Sequencer:
         self.log = commits.Log()
         self.roster = Roster(plan.spec.min_workers, gather=position.frontier == 0)
         self._dispatcher = Dispatcher(plan, pacing, self._ledger, self.roster.is_overdue)
-        self.referee = Referee(self._ledger, self.roster)
+        self.referee, self.lead = Referee(self._ledger, self.roster), Lead(self.roster)
         self.tally = Tally(plan, position)
         self.saver = saver(plan.spec.checkpoint, self.log, self.position, self.tally.steps, now)
-        self._evaluations = Evaluations(plan, self.tally, self.log, self.roster)
+        self._evaluations = Evaluations(
+            plan, self.tally, self.log, self.roster, blueprint.joins_outputs
+        )
+        self.outputs_of = self._evaluations.outputs_of
         self.version = 0
         self._phase = Phase.TRAINING
         self.failure: str | None = None
@@ -164,6 +168,11 @@ class Sequencer:
                     self.version += 1
                 self._conclude()
 
+    def wind_up(self, session: int, now: float) -> None:
+        if self.lead.falls_to(session, now):
+            self.lead.has_wound_up = True
+            self._end_if_finished()
+
     def can_judge(self, session: int, push: Push, now: float) -> bool:
         """If not, the push should wait; ask again on `news`, or after a while."""
         grants, seat = self._dispatcher.grants, self.roster.members[session].seat
@@ -218,15 +227,16 @@ class Sequencer:
             if session == self.speaker or now < self._asked_at + _LAST_WORD_SECONDS:
                 return Work(last_word=True) if session == self.speaker else None
             self.last_word(self.speaker, None)
-        has_ended = self._phase is Phase.ENDED
-        if has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):
+        if self.has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):
             self._told_done.add(session)
-            return Work(done=True, too_late=has_ended)
+            return Work(done=True, too_late=self.has_ended)
         for snapshot, evaluation in self._evaluations.open.items():
             if evaluation.bars(session, now):
                 continue
-            if batches := self._dispatcher.lease_evaluation(session, evaluation.ledger, now):
-                return Work(batches, snapshot, is_final=self._evaluations.is_final(snapshot))
+            ledger, window = evaluation.ledger, evaluation.window
+            if batches := self._dispatcher.lease_evaluation(session, ledger, window, now):
+                final, joins = self._evaluations.is_final(snapshot), evaluation.is_joining
+                return Work(batches, snapshot, is_final=final, joins_outputs=joins)
         return None
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
@@ -239,8 +249,8 @@ class Sequencer:
             return self._dispatcher.lease_these(session, batches, now)
         if referee.is_sidelined(seat):
             return None
-        doubted = referee.doubted(seat)
-        return self._dispatcher.lease(session, self._round, now, ready=ready, shun=doubted)
+        window, doubted = self._evaluations.within_reach(self._round), referee.doubted(seat)
+        return self._dispatcher.lease(session, window, now, ready=ready, shun=doubted)
 
     def more(self, session: int, now: float) -> Work:
         """A further lease, for a replica whose batches so far can still count."""
@@ -251,7 +261,8 @@ class Sequencer:
         if not self._pacing.rounds.may_extend(has_case or any(map(Ledger.has_free, ledgers))):
             return Work()
         self._dispatcher.clock(session, now)
-        return self._dispatcher.lease(session, self._round, now, again=True) or Work()
+        window = self._evaluations.within_reach(self._round)
+        return self._dispatcher.lease(session, window, now, again=True) or Work()
 
     def in_hand(self, session: int) -> int:
         """How many batches it has been given, and has yet to hand in."""
@@ -274,6 +285,10 @@ class Sequencer:
     @property
     def is_training(self) -> bool:
         return self._phase in _TRAINING
+
+    @property
+    def has_ended(self) -> bool:
+        return self._phase is Phase.ENDED
 
     @property
     def is_evaluating(self) -> bool:
@@ -324,7 +339,7 @@ class Sequencer:
         self._ledger.settle(batches)
         if not push.diverged:
             weight = sum(result.weight for result in push.results)
-            samples = sum(len(self._plan.positions(batch)) for batch in batches)
+            samples = sum(result.samples_in(self._plan) for result in push.results)
             first = min(batches)
             self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
             self._compare_rates(push.results[0])
@@ -415,7 +430,9 @@ class Sequencer:
         wound_up = not (self._blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
-        if evaluated and wound_up and self._phase in _CONCLUDING:
+        lacks_files = self._blueprint.awaits_lead and not self.lead.has_wound_up
+        delivered = not (lacks_files and (may_wait or present))
+        if evaluated and wound_up and delivered and self._phase in _CONCLUDING:
             self._evaluations.revert()
             self._end()
 

@@ -37,7 +37,7 @@ class Tally:
 
     def apply(self, results: Iterable[BatchResult], now: float) -> None:
         for result in results:
-            self.position.samples += len(self._plan.positions(result.batch))
+            self.position.samples += result.samples_in(self._plan)
             self._step.append(result)
             self._advance(now)
 

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
 
@@ -15,6 +16,10 @@ class BatchResult:
     weight: float = 1.0
     rate: float = 0.0
     push_norm: float | None = None
+    samples: int = 0
+
+    def samples_in(self, plan: Plan) -> int:
+        return self.samples or len(plan.positions(self.batch))
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +43,7 @@ class Score:
     batch: int
     values: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """Each metric's mean and weight."""
+    outputs: bytes = b""
 
 
 class Verdict(enum.Enum):
@@ -67,6 +73,8 @@ class Work:
     load: str = ""
     last_word: bool = False
     is_final: bool = False
+    joins_outputs: bool = False
+    rate_drops: int = 0
 
 
 class Want(enum.Enum):
@@ -74,6 +82,7 @@ class Want(enum.Enum):
     WORK = enum.auto()
     MORE = enum.auto()
     EXCHANGE = enum.auto()
+    LEAD = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +99,8 @@ class Turn:
     fingerprint: Sequence[float] = ()
     last_word: bool = False
     digest: int = 0
+    wound_up: bool = False
+    minds_lead: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,5 +118,6 @@ class Answer:
     commit: int
     live_workers: int
     evaluations: Sequence[Point]
+    is_lead: bool
     steps: Sequence[Step] = ()
     position: RunPosition | None = None

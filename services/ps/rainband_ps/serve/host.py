@@ -1,12 +1,13 @@
 """The threads and the lock round one shard: what shard 0 and the others have in common."""
 
+import io
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
@@ -51,6 +52,8 @@ class Caller:
 
     is_active: Callable[[], bool]
     session: int = 0
+    outputs: io.BytesIO = field(default_factory=io.BytesIO)
+    """Those that will go with its next scores."""
 
 
 class ShardHost(ABC):

@@ -1,13 +1,16 @@
 """Shard 0: holds each turn until `Leader` answers it, and sends the commits to the others."""
 
+import io
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from queue import SimpleQueue
 
-from rainband.errors import SpecError, StateError
+from rainband.errors import LimitError, SpecError, StateError
 from rainband.job.position import POSITION_KEY, RunPosition
+from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
+from rainband.tensors.wire import MAX_OUTPUT_BYTES
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
@@ -31,7 +34,8 @@ class LeaderHost(ShardHost):
         self._news = 0
 
     def turn(self, caller: Caller, message: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
-        turn, session, arrived = messages.decode_turn(message), caller.session, time.monotonic()
+        turn, session = messages.decode_turn(message, caller.outputs), caller.session
+        caller.outputs, arrived = io.BytesIO(), time.monotonic()
         with self.lock:
             self.wait(caller, lambda: self._leader.may_hand_in(session, turn, time.monotonic()))
             name, version = self._leader.name_of(session), self._leader.sequencer.version
@@ -49,6 +53,18 @@ class LeaderHost(ShardHost):
             outgoing = self.let_go(caller, message.fetch if message.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
+
+    def carry_outputs(self, caller: Caller, piece: pb.Outputs) -> pb.Reply:
+        if not piece.HasField("snapshot"):
+            if caller.outputs.tell() + len(piece.data) > MAX_OUTPUT_BYTES:
+                raise LimitError(f"an evaluation's outputs may have {MAX_OUTPUT_BYTES:,} bytes")
+            caller.outputs.write(piece.data)
+            return pb.Reply()
+        with self.lock:
+            outputs = self._leader.sequencer.outputs_of(piece.snapshot)
+        if outputs is None:
+            return pb.Reply(gone=True)
+        return pb.Reply(outputs=outputs[piece.offset : piece.offset + CHUNK_BYTES])
 
     def leave(self, caller: Caller) -> None:
         super().leave(caller)
@@ -110,7 +126,9 @@ class LeaderHost(ShardHost):
         position = messages.decode_position(hello.position_json)
         caller.session = self._leader.open(hello.seat, hello.worker, position, time.monotonic())
         self._flush()
-        return pb.Reply(session=caller.session, commit=self._leader.sequencer.log.length)
+        is_lead = self._leader.is_lead(caller.session, time.monotonic())
+        commit = self._leader.sequencer.log.length
+        return pb.Reply(session=caller.session, commit=commit, is_lead=is_lead)
 
     def _begin(self, position: RunPosition) -> None:
         pacing, shards, now = self.shard.rule.pacing, 1 + len(self._logs), time.monotonic()

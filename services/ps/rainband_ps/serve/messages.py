@@ -1,7 +1,7 @@
 """Between protobuf messages and the plain values that `decide` works with."""
 
 import dataclasses
-from typing import get_args
+from typing import BinaryIO, get_args
 
 from pydantic import TypeAdapter
 
@@ -27,7 +27,12 @@ from rainband_ps.decide.turns import (
 
 _COMMITS = {kind.__name__.lower(): kind for kind in get_args(Commit)}
 _POSITION = TypeAdapter(RunPosition)
-_WANTS = {pb.WANT_WORK: Want.WORK, pb.WANT_MORE: Want.MORE, pb.WANT_EXCHANGE: Want.EXCHANGE}
+_WANTS = {
+    pb.WANT_WORK: Want.WORK,
+    pb.WANT_MORE: Want.MORE,
+    pb.WANT_EXCHANGE: Want.EXCHANGE,
+    pb.WANT_LEAD: Want.LEAD,
+}
 
 
 def encode_commit(commit: Commit) -> pb.FollowResponse:
@@ -57,11 +62,12 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
     )
 
 
-def decode_turn(turn: pb.Turn) -> Turn:
+def decode_turn(turn: pb.Turn, outputs: BinaryIO) -> Turn:
+    outputs.seek(0)
     return Turn(
         _WANTS.get(turn.want, Want.NOTHING),
         _decode_push(turn.push) if turn.HasField("push") else None,
-        [_decode_score(score) for score in turn.scores],
+        [_decode_score(score, outputs) for score in turn.scores],
         [decode.point(note) for note in turn.notes],
         turn.lease_ahead,
         turn.stop,
@@ -71,6 +77,8 @@ def decode_turn(turn: pb.Turn) -> Turn:
         list(turn.fingerprint),
         turn.last_word,
         turn.digest,
+        turn.wound_up,
+        turn.minds_lead,
     )
 
 
@@ -84,7 +92,12 @@ def decode_position(text: str) -> RunPosition | None:
 def _decode_push(push: pb.Push) -> Push:
     results = [
         BatchResult(
-            r.batch, r.loss, r.weight, r.rate, r.push_norm if r.HasField("push_norm") else None
+            r.batch,
+            r.loss,
+            r.weight,
+            r.rate,
+            r.push_norm if r.HasField("push_norm") else None,
+            r.samples,
         )
         for r in push.batches
     ]
@@ -101,9 +114,9 @@ def _decode_push(push: pb.Push) -> Push:
     )
 
 
-def _decode_score(score: pb.Score) -> Score:
+def _decode_score(score: pb.Score, outputs: BinaryIO) -> Score:
     values = {name: (value.mean, value.weight) for name, value in score.values.items()}
-    return Score(score.snapshot, score.batch, values)
+    return Score(score.snapshot, score.batch, values, outputs.read(min(score.outputs_size, 2**62)))
 
 
 def encode_answer(plan: Plan, answer: Answer, verdict: Verdict | None) -> pb.Reply:
@@ -113,6 +126,7 @@ def encode_answer(plan: Plan, answer: Answer, verdict: Verdict | None) -> pb.Rep
         live_workers=answer.live_workers,
         work=_encode_work(plan, answer.work) if answer.work else None,
         evaluations=[decode.encode_point(point) for point in answer.evaluations],
+        is_lead=answer.is_lead,
         steps=map(_encode_step, answer.steps),
         position_json=answer.position.to_json() if answer.position else "",
     )
@@ -148,6 +162,8 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
         load=work.load,
         last_word=work.last_word,
         is_final=work.is_final,
+        joins_outputs=work.joins_outputs,
+        rate_drops=work.rate_drops,
     )
 
 

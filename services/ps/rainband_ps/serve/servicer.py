@@ -164,6 +164,8 @@ def _answer(
     kind = request.WhichOneof("kind")
     if kind == "turn" and isinstance(host, LeaderHost):
         return host.turn(caller, request.turn)
+    if kind == "outputs" and isinstance(host, LeaderHost):
+        return host.carry_outputs(caller, request.outputs), None
     if kind == "stage" and isinstance(host, FollowerHost):
         host.stage(caller, request.stage)
         return pb.Reply(), None

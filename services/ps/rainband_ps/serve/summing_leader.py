@@ -50,7 +50,8 @@ class SummingLeaderHost(LeaderHost):
             return pb.Reply()
         if self._muster:
             position = messages.decode_position(hello.position_json)
-            arrival = Arrival(hello.worker, position, list(map(decode.point, hello.points)))
+            points = list(map(decode.point, hello.points))
+            arrival = Arrival(hello.worker, position, points, hello.was_lead)
             self._muster.add(hello.seat, arrival, time.monotonic())
             self.wait(caller, self._has_begun)
         return super()._open(caller, hello)

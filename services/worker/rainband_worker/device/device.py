@@ -6,9 +6,9 @@ from copy import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rainband.errors import RainbandError
+from rainband.errors import ModelError, RainbandError
 from rainband.tensors.flat import bytes_of
 from rainband_worker.device.kernels import is_interpreted, kernels_for
 
@@ -60,13 +60,15 @@ class Gpu(Device):
 
     bucket_bytes = 64 << 20  # a kernel on less ends sooner than the next can be launched
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "cuda:0") -> None:
+        """An agent lets its trainers see only their own."""
         if not torch.cuda.is_available():
             raise RainbandError(
                 f"this worker has a GPU, but PyTorch {torch.__version__} cannot use it; "
                 "check the driver, or start the worker with --device cpu"
             )
-        super().__init__("cuda:0", staged=True)  # the agent lets us see no other
+        super().__init__(name, staged=True)
+        torch.cuda.set_device(self.torch)
         self._copies = torch.cuda.Stream(self.torch)
 
     def host_bytes(self, size: int) -> Tensor:
@@ -115,6 +117,14 @@ class Gpu(Device):
 def open_device(has_gpu: bool) -> Device:
     # Under Triton's interpreter the CPU stands in for a GPU, staging included.
     return Gpu() if has_gpu else Device(staged=is_interpreted())
+
+
+def device_of(model: nn.Module) -> Device:
+    places = {parameter.device for parameter in model.parameters()} or {torch.device("cpu")}
+    if len(places) > 1 or (place := places.pop()).type not in ("cpu", "cuda"):
+        names = " and ".join(sorted({str(p.device) for p in model.parameters()}))
+        raise ModelError(f"the model is on {names}; it must be on the CPU or on one CUDA device")
+    return Gpu(str(place)) if place.type == "cuda" else open_device(False)
 
 
 def map_batch(

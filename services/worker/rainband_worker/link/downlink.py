@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Mapping
 
+from torch import Tensor
+
 from rainband.tensors import chunks, wire
 from rainband.tensors.amendments import Amendments
 from rainband.v1 import shard_pb2 as pb
@@ -20,6 +22,8 @@ class Destination:
         self.flats = dict(flats)
         self.blobs: dict[str, bytearray] = {}
         """The latest of each part that has no fixed size, until it is taken out."""
+        self.kept: Tensor | None = None
+        """What the latest amendments had of that."""
         self._make = make
         self._lock = threading.Lock()
 
@@ -30,8 +34,11 @@ class Destination:
             return self.flats[part]
 
     def take_amendments(self) -> Amendments | None:
-        blob = self.blobs.pop(wire.AMENDMENTS, None)
-        return None if blob is None else Amendments.decode(blob)
+        if (blob := self.blobs.pop(wire.AMENDMENTS, None)) is None:
+            return None
+        amendments = Amendments.decode(blob)
+        self.kept = amendments.untrained.pop(wire.KEPT, None)
+        return amendments
 
     def segments(self, stream: ShardStream) -> dict[str, str]:
         """By part, the memory that this server can write to itself."""

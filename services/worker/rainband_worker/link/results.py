@@ -17,6 +17,7 @@ class Result:
     loss: Number
     weight: Number
     rate: float
+    samples: int
 
 
 def read_results(
@@ -26,8 +27,10 @@ def read_results(
     numbers = _to_host([*squares, *(n for result in results for n in (result.loss, result.weight))])
     losses, weights = numbers[len(squares) :: 2], numbers[len(squares) + 1 :: 2]
     messages = [
-        pb.BatchResult(batch=result.batch, loss=loss, weight=check_weight(weight), rate=result.rate)
-        for result, loss, weight in zip(results, losses, weights, strict=True)
+        pb.BatchResult(
+            batch=r.batch, loss=loss, weight=check_weight(weight), rate=r.rate, samples=r.samples
+        )
+        for r, loss, weight in zip(results, losses, weights, strict=True)
     ]
     return messages, sum(numbers[: len(squares)])
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from rainband.job.blueprint import TensorSpec
+from rainband.rpc.channels import CHUNK_BYTES
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.tensors.codecs import push_codec
@@ -74,6 +75,8 @@ class Session:
         """Of the weights last pulled from shard 0."""
         self.pulls_exactly = False
         self.live_workers = 1
+        self.is_lead: bool | None = None
+        """As shard 0 last said. One of the first release does not."""
         self._notes: deque[tuple[int, Mapping[str, Number]]] = deque()
         self._evaluations: deque[Point] = deque()
         self._owner = threading.get_ident()
@@ -89,6 +92,7 @@ class Session:
         self._streams[0].send(pb.TrainRequest(hello=hello))
         replies = [self._streams[0].read_reply()]
         hello.session = replies[0].session
+        self._hear(replies[0])
         del hello.points[:]
         others = [*list(enumerate(self._streams))[1:], *enumerate(self.means.streams)]
         for shard, stream in others:
@@ -117,10 +121,6 @@ class Session:
     def note(self, step: int, values: Mapping[str, Number]) -> None:
         """From `run.log`. It goes with the next turn."""
         self._notes.append((step, values))
-
-    def send_notes(self) -> None:
-        if self._notes:
-            self.turn(pb.Turn())
 
     def new_evaluations(self) -> Iterator[Point]:
         """Those that the run has finished since the last call."""
@@ -167,6 +167,7 @@ class Session:
             self._waiting = False
             self.stopwatch.waited(min(reply.held_seconds, time.perf_counter() - since))
             self.live_workers = reply.live_workers
+            self._hear(reply)
             self._evaluations.extend(reply.evaluations)
             if sent.into or sent.pulls:
                 pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in sent.pulls]
@@ -203,6 +204,27 @@ class Session:
                 while len(rows) < size:
                     rows += stream.read()[1]
             return rows
+
+    def send_outputs(self, data: bytes) -> None:
+        """Those of the scores that the next turn will hand in."""
+        for start in range(0, len(data), CHUNK_BYTES):
+            self._carry(pb.Outputs(data=data[start : start + CHUNK_BYTES]))
+
+    def read_outputs(self, snapshot: int) -> bytes | None:
+        """All of an evaluation's. None if another worker has scored them in the meantime."""
+        data = bytearray()
+        while (reply := self._carry(pb.Outputs(snapshot=snapshot, offset=len(data)))).outputs:
+            data += reply.outputs
+        return None if reply.gone else bytes(data)
+
+    def _carry(self, outputs: pb.Outputs) -> pb.Reply:
+        self.settle()
+        with self.stopwatch.timing("network"):
+            self._streams[0].send(pb.TrainRequest(outputs=outputs))
+            return self._streams[0].read_reply()
+
+    def _hear(self, reply: pb.Reply) -> None:
+        self.is_lead = reply.is_lead if reply.HasField("is_lead") else None
 
     def _fetches(self, into: Destination) -> list[pb.Fetch | None]:
         pairs = zip(self._streams, self._have, strict=True)

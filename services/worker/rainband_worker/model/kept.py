@@ -1,10 +1,11 @@
 """The objects whose state goes with the model: tensors as tensors, and the rest as JSON."""
 
 import inspect
+import json
 from collections import Counter, deque
 from collections.abc import Mapping, MutableMapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rainband.errors import ModelError
-from rainband.tensors.flat import DTYPE_NAMES
+from rainband.tensors.flat import DTYPE_NAMES, read_file, stream_file
 from rainband.tensors.optimizers import LOCAL_KEYS
+
+T = TypeVar("T")
 
 _PLANE = "kept/"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -38,16 +41,46 @@ class Kept:
         if name in self._unclaimed:
             _load(kept, self._unclaimed.pop(name))
 
+    def remove(self, kind: type[T]) -> dict[str, T]:
+        """Those of a kind whose state is looked after elsewhere."""
+        names = [name for name, kept in self._objects.items() if isinstance(kept, kind)]
+        return {name: self._objects.pop(name) for name in names}
+
+    def encode(self) -> bytes:
+        """Empty if there is nothing."""
+        return encode_state(states, "run.keep") if (states := self._states()) else b""
+
+    def decode(self, data: bytes) -> None:
+        self._take(decode_state(data, self._device) if data else {})
+
     def pack(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         """Adds the tensors, not copied, to `tensors`, and gives the rest."""
-        states = {name: _state_of(kept) for name, kept in self._objects.items()} | self._unclaimed
-        return {name: _pack(state, name, tensors) for name, state in states.items()}
+        return {name: _pack(state, name, tensors) for name, state in self._states().items()}
 
     def load(self, packed: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        self._unclaimed = {k: _unpack(v, tensors, self._device) for k, v in packed.items()}
+        self._take({k: _unpack(v, tensors, self._device) for k, v in packed.items()})
+
+    def _states(self) -> dict[str, Any]:
+        return {name: _state_of(kept) for name, kept in self._objects.items()} | self._unclaimed
+
+    def _take(self, states: dict[str, Any]) -> None:
+        self._unclaimed = states
         for name, kept in self._objects.items():
             if name in self._unclaimed:
                 _load(kept, self._unclaimed.pop(name))
+
+
+def encode_state(state: Any, where: str) -> bytes:
+    """As a safetensors file."""
+    tensors: dict[str, Tensor] = {}
+    packed = json.dumps(_pack(state, where, tensors))
+    on_host = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+    return b"".join(stream_file(on_host, {"state": packed}))
+
+
+def decode_state(data: bytes, device: torch.device) -> Any:
+    tensors, metadata = read_file(data)
+    return _unpack(json.loads(metadata["state"]), tensors, device)
 
 
 def _has_state(kept: object) -> bool:

@@ -34,6 +34,8 @@ class ModelFile:
         self.supplied: dict[str, Any] = {}
         """Functions that go before the file's own, such as a framework's."""
         self._members = members
+        self.passed_over: list[str] = []
+        """Remarks for the run's first lines."""
         self.keys: dict[str, Any] = {}
         """Dotted spec keys that the code gives. The spec's own go before them."""
 
@@ -71,6 +73,17 @@ class ModelFile:
                 f"the only argument that it may add is {extras}"
             ) from None
         return partial(function, **wanted)
+
+    def if_meant(self, name: str, *positional: str) -> Callable[..., Any] | None:
+        """For a name so common that a file may have it for something else."""
+        try:
+            return self.optional(name, *positional)
+        except ModelError as error:
+            if not inspect.ismodule(self._members):  # a script has passed it on purpose
+                raise
+            if inspect.isfunction(self.names[name]):
+                self.passed_over.append(f"{error}; so the run does not call it")
+            return None
 
     def required(self, name: str) -> Callable[..., Any]:
         function = self.optional(name)

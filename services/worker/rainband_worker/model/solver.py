@@ -20,6 +20,7 @@ from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.sparse import check_tables, find_tables, sparse_counterpart
 
 _REMEMBERED_STEPS = 1024
+_PLATEAU_KEYS = ("factor", "patience", "threshold", "cooldown")
 
 
 class Solver:
@@ -44,7 +45,9 @@ class Solver:
         self._scheduled: dict[tuple[int, str], Any] = {}
         """By group and key, the values that the schedulers move, as `begin` left them."""
         self.group_state: set[tuple[int, str]] = set()
-        self._factor = 1.0
+        self._factor, self._replays = 1.0, self.own_scheduler
+        self.rate_drops = 0
+        """How often shard 0 has found a plateau."""
         self._parameter_count = sum(len(group["params"]) for group in self.groups)
         steps = (vars(optimizer).get("step") for optimizer in self.optimizers)
         self._is_patched = any(step and not hasattr(step, "_wrapped_by_lr_sched") for step in steps)
@@ -73,17 +76,54 @@ class Solver:
     def chosen_keys(self) -> list[str]:
         return [] if self.own_optimizer else self._spec.chosen_keys()
 
+    def settle(self, plan: Plan) -> None:
+        """On the run's final spec, whose `plateau` goes before a scheduler's own values."""
+        self._plan, self._spec = plan, plan.spec.solver
+        for scheduler in self.schedulers if self._spec.plateau else ():
+            for key in _PLATEAU_KEYS if isinstance(scheduler, ReduceLROnPlateau) else ():
+                setattr(scheduler, key, getattr(self._spec.plateau, key))
+
+    def plateau_keys(self) -> dict[str, Any]:
+        """What has shard 0 find the plateaus that the model file's ReduceLROnPlateau would."""
+        found = [each for each in self.schedulers if isinstance(each, ReduceLROnPlateau)]
+        keys = [{k: getattr(s, k) for k in _PLATEAU_KEYS} | {"direction": s.mode} for s in found]
+        if any(each != keys[0] for each in keys) or any(s.threshold_mode != "rel" for s in found):
+            raise ModelError(
+                "ReduceLROnPlateau needs a relative threshold, and the same values for every "
+                "optimizer; or use optimizer_on workers, with no solver.plateau"
+            )
+        keys[0]["metric"] = self.plateau_metric(found[0])
+        return {f"solver.plateau.{key}": value for key, value in keys[0].items()}
+
+    def plateau_metric(self, scheduler: ReduceLROnPlateau) -> str:
+        named = self._spec.plateau and self._spec.plateau.metric
+        metric = named or self._file.keys.get("solver.plateau.metric", "loss")
+        if scheduler.mode == "max" and metric == "loss":
+            raise ModelError(
+                "ReduceLROnPlateau has mode max, but would follow the loss; name its metric, as in "
+                "--set solver.plateau.metric=accuracy"
+            )
+        return str(metric)
+
+    def leave_steps_to_loop(self, optimizers: list[Optimizer]) -> None:
+        """In a replica. The loop's own optimizers go before the run's, which may lie idle."""
+        self.optimizers = [*(o for o in optimizers if o not in self.optimizers), *self.optimizers]
+        self._parameter_count = sum(len(group["params"]) for group in self.groups)
+        self._replays, self._scheduled = False, {}
+
     def factor(self, step: int) -> float:
-        """By which the spec's warm-up and rate policy multiply each group's rate."""
+        """By which the spec's warm-up, rate policy and plateaus multiply each group's rate."""
         policy = 1 if self.own_scheduler else self._spec.rate_factor(step, self._plan.total_steps)
+        if self._spec.plateau and not self.follows_evaluations:
+            policy *= self._spec.plateau.factor**self.rate_drops
         return self._spec.warmup_factor(step) * policy
 
     def begin(self, step: int) -> None:
         """Puts what the scheduler sets into the groups, in whatever order the steps come."""
         self._factor = self.factor(step)
-        if self.own_scheduler:
+        if self._replays:
             self._check_schedule()
-            values = self._replay(step)
+            values = self._after_plateaus() if self.follows_evaluations else self._replay(step)
             self._scheduled = {(n, key): values[n][key] for n, key in self._scheduled}
             for (number, key), value in self._scheduled.items():
                 self.groups[number][key] = value
@@ -127,7 +167,7 @@ class Solver:
             # Fused optimizers take a gradient's strides to be its parameter's.
             if grad is not None and not grad.is_sparse and grad.stride() != parameter.stride():
                 parameter.grad = torch.empty_like(parameter).copy_(grad)
-        before = [dict(group) for group in groups]
+        before = self.copy_groups()
         with ExitStack() as stack:
             for group in groups if self._factor != 1 else ():
                 if (own := group.get("lr")) is not None:
@@ -135,7 +175,14 @@ class Solver:
                     stack.callback(unscale, group, own, group["lr"])
             for optimizer in self.optimizers:
                 optimizer.step()
-        for number, (group, earlier) in enumerate(zip(groups, before, strict=True)):
+        self.note_group_state(before)
+
+    def copy_groups(self) -> list[dict[str, Any]]:
+        return [dict(group) for group in self.groups]
+
+    def note_group_state(self, before: list[dict[str, Any]]) -> None:
+        """What the optimizers' step has put into the groups."""
+        for number, (group, earlier) in enumerate(zip(self.groups, before, strict=True)):
             for key in [key for key, value in group.items() if value is not earlier.get(key)]:
                 self.set_state(number, key, group[key])
 
@@ -216,7 +263,7 @@ class Solver:
     def _replay(self, step: int) -> list[GroupValues]:
         """The schedulers see none of what the optimizer or the user has put into the groups."""
         if step not in self._history:
-            live = [dict(group) for group in self.groups]
+            live = self.copy_groups()
             if step < next(iter(self._history)):
                 self._restart()
             reached = next(reversed(self._history))
@@ -228,6 +275,18 @@ class Solver:
             for group, own in zip(self.groups, live, strict=True):
                 group.update(own)
         return self._history[step]
+
+    def _after_plateaus(self) -> list[GroupValues]:
+        """As ReduceLROnPlateau would leave them."""
+        values = deepcopy(self._history[0])
+        floors = [
+            (scheduler, floor) for scheduler in self.schedulers for floor in scheduler.min_lrs
+        ]
+        for group, (scheduler, floor) in zip(values, floors, strict=True):
+            for _ in range(self.rate_drops):
+                lower = max(group["lr"] * scheduler.factor, floor)
+                group["lr"] = lower if group["lr"] - lower > scheduler.eps else group["lr"]
+        return values
 
     def _note(self, step: int, earlier: list[GroupValues]) -> None:
         self._history[step] = self._read()

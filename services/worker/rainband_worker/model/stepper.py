@@ -21,7 +21,7 @@ class Stepper:
     def __init__(self, solver: Solver, parameters: Sequence[nn.Parameter]) -> None:
         self._solver, self._parameters = solver, list(parameters)
         self._factor = 1.0
-        self._loops_own: Optimizer | None = None
+        self.loops_own: Optimizer | None = None
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
         self.masters: dict[int, Tensor] = {}
         """By parameter: the float32 values behind those that have half precision."""
@@ -41,8 +41,8 @@ class Stepper:
 
     @property
     def rate(self) -> float:
-        if self._loops_own:
-            return float(self._loops_own.param_groups[0].get("lr") or 0)
+        if self.loops_own:
+            return float(self.loops_own.param_groups[0].get("lr") or 0)
         return float(self._solver.groups[0].get("lr") or 0) * self._factor
 
     def give_way(self, name: str, optimizer: Optimizer) -> None:
@@ -53,7 +53,7 @@ class Stepper:
                 f"as {name}; remove it, or step run.optimizer instead"
             )
         if not self._solver.own_optimizer:
-            self._loops_own = self._loops_own or optimizer
+            self.loops_own = self.loops_own or optimizer
 
     def begin(self, step: int) -> None:
         self._factor = self._solver.factor(step)
@@ -83,8 +83,9 @@ class Stepper:
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         for scheduler in self._solver.schedulers:
-            if isinstance(scheduler, ReduceLROnPlateau) and "loss" in metrics:
-                scheduler.step(metrics["loss"])
+            is_due = isinstance(scheduler, ReduceLROnPlateau)
+            if is_due and (metric := self._solver.plateau_metric(scheduler)) in metrics:
+                scheduler.step(metrics[metric])
 
     @torch.no_grad()
     def _widen(self, index: int, parameter: nn.Parameter) -> Tensor:

@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from torch.optim import Optimizer
+
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
+from rainband.tensors.flat import tensor_of
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
@@ -16,6 +19,7 @@ from rainband_worker.link.downlink import Destination
 from rainband_worker.link.results import Result, read_results
 from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.uplink import Difference
+from rainband_worker.model.kept import Kept
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.gradient import Gradient
 from rainband_worker.modes.optimizer_state import OptimizerState
@@ -65,6 +69,7 @@ class Exchange(Pusher, ABC):
         )
         self._served = Amendments()
         """How the centre's untrained tensors differ from the origin's, as of the last pull."""
+        self.kept: Kept | None = None
 
     def start_afresh(self) -> None:
         """For a new session, as a worker that has just arrived."""
@@ -77,6 +82,8 @@ class Exchange(Pusher, ABC):
         amendments = self.replica.changes.take()
         push = super().send(session, part, flat, source)
         if not push.diverged:
+            if self.kept and (state := self.kept.encode()):
+                amendments.untrained[wire.KEPT] = tensor_of(state)
             session.uplink.amend(amendments)
         self.replica.changes.keep()
         return push
@@ -174,11 +181,18 @@ class ReplicaExchange(Exchange):
     def __init__(self, replica: Replica, solver: Solver, centre: DeviceFlat | None) -> None:
         super().__init__(replica, solver, centre)
         self.optimizer_state = OptimizerState(replica, solver, self.destination)
+        self._steps = True
+
+    def leave_steps_to_loop(self, optimizers: list[Optimizer]) -> None:
+        self.solver.leave_steps_to_loop(optimizers)
+        self.optimizer_state = OptimizerState(self.replica, self.solver, self.destination)
+        self._steps = False
 
     def begin(self, session: Session, batch: int, left: int) -> None:
         self.replica.changes.weights.is_watching = False  # whatever changes them, they are pushed
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
         super().absorb(session, result, is_last)
-        self.solver.clip(self.replica.trained)
-        self.solver.step()
+        if self._steps:
+            self.solver.clip(self.replica.trained)
+            self.solver.step()

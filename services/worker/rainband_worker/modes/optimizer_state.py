@@ -28,7 +28,7 @@ class OptimizerState:
         self._replica, self._solver, self._pulled = replica, solver, pulled
         owners = {
             id(parameter): (optimizer, bool(group.get("fused") or group.get("capturable")))
-            for optimizer in solver.optimizers
+            for optimizer in reversed(solver.optimizers)
             for group in optimizer.param_groups
             for parameter in group["params"]
         }

@@ -1,7 +1,8 @@
-"""A worker's copy of the model, with its trained parameters moved into one flat buffer."""
+"""A worker's copy of the model, whose trained parameters lie in one buffer if servers fill it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -44,15 +45,14 @@ class Replica:
         self.layout = Layout(blueprint.parameters)
         # Where the workers step, no server has any business with their weights.
         self._is_private = spec.mode.workers_step
-        self.weights = (
-            DeviceFlat(self.layout.whole, device) if self._is_private else self.new_flat()
-        )
-        """The parameters are views of it, so a pull lands in the model without a copy."""
-        self._homes = self.views(self.weights)
-        with torch.no_grad():
+        self._homes: list[Tensor] = []
+        if self._is_private:
+            self._live_apart(data_of(p).contiguous() for p in self.parameters)
+        else:
+            self._homes = self.views(self.weights)
             for home, parameter in zip(self._homes, self.parameters, strict=True):
-                home.copy_(parameter)
-        self._live_on(self.weights)
+                home.copy_(data_of(parameter))
+            self._live_on(self.weights)
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase):  # on a GPU this would move its parameters out again
                 layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
@@ -64,6 +64,18 @@ class Replica:
             module, inventory, read_origin, self._mend, spec.mode.sends_gradients
         )
         self.tables.before_pull = self.changes.weights.check_tables
+
+    @cached_property
+    def weights(self) -> DeviceFlat:
+        """The parameters are views of it, so a pull lands in the model without a copy."""
+        return self.new_flat()
+
+    def release(self) -> None:
+        """Once training is over. Libraries that save models refuse views of one memory."""
+        if not self._is_private:
+            self._is_private = True
+            self._live_apart(data_of(p).clone() for p in self.parameters)
+            self.changes.weights.rebase()
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -127,6 +139,11 @@ class Replica:
     def _live_on(self, flat: Flat) -> None:
         for parameter, view in zip(self.parameters, self.views(flat), strict=True):
             set_data(parameter, view)
+
+    def _live_apart(self, values: Iterable[Tensor]) -> None:
+        self._homes = list(values)
+        for parameter, home in zip(self.parameters, self._homes, strict=True):
+            set_data(parameter, home)
 
     def _mend(self) -> None:
         """`p.data = ...` takes a parameter out of the flat buffer, which pushes and pulls use."""

@@ -30,7 +30,7 @@ class StepPush(Pusher):
         self._buffers = DeviceFlat(replica.buffer_span, replica.device)
         self._offer: pb.Offer | None = None
         self._weight = self._began = 0.0
-        self._samples = 0
+        self._samples = self._latest = 0
         self.is_open = False
         self._amendments: list[tuple[Amendments, int]] = []
 
@@ -52,6 +52,7 @@ class StepPush(Pusher):
 
     def absorb(self, result: Result, is_last: bool) -> None:
         self.results.append(result)
+        self._latest = result.samples
         weight = check_weight(float(result.weight))
         self._weight += weight
         self._gradient.share = weight and weight / self._weight
@@ -60,7 +61,7 @@ class StepPush(Pusher):
         if not is_last:
             self._gradient.add()
         if self.replica.buffer_span.size and not (is_last and len(self.results) == 1):
-            self._average_buffers(len(self._plan.positions(result.batch)))
+            self._average_buffers(result.samples)
             self.replica.load_buffers(self._buffers if is_last else self.replica.served_buffers)
 
     def finish(self, session: Session) -> pb.Push:
@@ -78,14 +79,26 @@ class StepPush(Pusher):
         push.mask, push.compute_seconds = mask, time.perf_counter() - self._began
         return push
 
-    def take_changes(self, batch: int) -> None:
+    def finish_alone(self, into: Destination) -> tuple[bytes, bool]:
+        """For a step that has no other push. Gives the mask, and whether the mean is finite."""
+        mask, flat = self._gradient.finish(), self._gradient.flat
+        into.flat(wire.GRADIENT).assign(flat)
+        into.flat(wire.BUFFERS).assign(self.replica.gather_buffers())
+        self.close()
+        return mask, all(region.isfinite().all() for region in flat.regions)
+
+    @property
+    def changes(self) -> Amendments:
+        return merge(self._amendments)
+
+    def take_changes(self) -> None:
         """Once the user's code is through with it. Each batch begins with the run's own model."""
         if amendments := self.replica.changes.take_back():
-            self._amendments.append((amendments, len(self._plan.positions(batch))))
+            self._amendments.append((amendments, self._latest))
 
     def send_changes(self, session: Session, push: pb.Push) -> None:
         if self._amendments and not push.diverged:
-            session.uplink.amend(merge(self._amendments), everywhere=False)
+            session.uplink.amend(self.changes, everywhere=False)
 
     def close(self) -> None:
         """Forgets the batches, and leaves the module's buffers as the step found them."""

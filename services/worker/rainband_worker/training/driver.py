@@ -1,27 +1,34 @@
 """Gets a trainer its next batch, through whatever evaluations, lost sessions and rollbacks.
 
 The driver owns the session and the lease. Whatever else needs the session is given it for one call.
-This is what its two kinds have in common: keeping a session open, and beginning a batch.
+Its kinds have in common how they keep a session open, begin a batch, and act as the lead.
 """
 
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from rainband.errors import AuthError, LimitError, SpecError, UnreachableError
-from rainband.hooks import Hook
+from rainband.errors import AuthError, LimitError, RainbandError, SpecError, UnreachableError
+from rainband.node.attachment import RunFiles
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
 from rainband_worker.link.results import Number
 from rainband_worker.link.session import Session
 from rainband_worker.link.stream import SessionLost
-from rainband_worker.model.batches import Batches, MicroBatches
+from rainband_worker.link.uplink import OutdatedServer
+from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import AssignmentFeed, Settings
+from rainband_worker.training.driving import Driving
 from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.files import ReturnedFiles
+from rainband_worker.training.lead import Lead
+from rainband_worker.training.setup import Setup
 
 _UNREACHABLE_SECONDS = 30.0
 """The coordinator replaces a dead server well within this; after it, the fault is our link's."""
@@ -29,19 +36,24 @@ IDLE_SECONDS = 1.0
 """A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
 
 
-class Driver(ABC):
-    def __init__(
-        self,
-        settings: Settings,
-        feed: AssignmentFeed,
-        replica: Replica,
-        batches: Batches,
-        evaluator: Evaluator,
-        hooks: Sequence[Hook],
-    ) -> None:
-        self._settings, self._feed, self._hooks = settings, feed, hooks
-        self._replica, self._batches, self._evaluator = replica, batches, evaluator
-        self._plan = batches.plan
+@dataclass(frozen=True)
+class Seat:
+    """A trainer's links to its cluster."""
+
+    settings: Settings
+    feed: AssignmentFeed
+    remote: RunFiles
+
+
+class Driver(Driving):
+    def __init__(self, seat: Seat, setup: Setup, replica: Replica) -> None:
+        self._settings, self._feed, self._hooks = seat.settings, seat.feed, setup.hooks
+        self._replica, self._batches = replica, setup.batches
+        self._evaluator = Evaluator(setup, replica)
+        self._lead = Lead(
+            partial(ReturnedFiles, seat.settings.folder.parent / "files", seat.remote)
+        )
+        self._plan = setup.plan
         self._session: Session | None = None
         self._generation = 0
         """Of the latest session."""
@@ -51,44 +63,49 @@ class Driver(ABC):
         self._threads = torch.get_num_threads()
         self._idle_seconds = IDLE_SECONDS
         self._stopping = False
-        self.is_done = False
-        """This generation has no more work, and the hooks have heard of its last evaluation."""
-        self.step = 0
-        """The latest one."""
-        feed.review = self._review
-
-    @abstractmethod
-    def next_batch(self) -> MicroBatches | None:
-        """None when the generation has no more."""
-
-    @abstractmethod
-    def expect_backward(self, weight: Number) -> None:
-        """The next backward pass is the batch's last, and nothing will touch its gradients."""
-
-    @abstractmethod
-    def finish_batch(self, loss: Number, weight: Number) -> bool:
-        """The batch's gradients are on the parameters. True if that led to a push."""
-
-    @abstractmethod
-    def stop_run(self) -> None:
-        """Hands in what has been trained, ends the training, and helps with the evaluation."""
-
-    @abstractmethod
-    def take_result(self) -> bool:
-        """Makes the model the run's result, once `is_done`. False if there is none to be had."""
+        self.is_done, self.step = False, 0
+        seat.feed.review = self._review
 
     def note(self, values: Mapping[str, Number]) -> None:
         if self._session:
             self._session.note(self.step + 1, values)
 
-    def await_rollback(self) -> None:
-        """A server may yet be lost before the result is stored."""
-        if self._session:
+    def is_lead(self) -> bool:
+        self._lead.is_minded = True
+        while not (self._session or self._generation):  # only shard 0 can say
             with self._surviving():
-                self._session.send_notes()
-        self._stopping = self.is_done = False
+                self._connect()
+        with self._surviving():
+            if (session := self._session) and session.is_lead is None:
+                raise OutdatedServer("the code has a lead or files, which needs a newer server")
+            if session and self.is_done and not session.is_lead:
+                session.turn(self._stamped(pb.Turn(want=pb.WANT_LEAD)))
+        self._follow_lead()
+        return self._lead.is_mine
+
+    def files(self) -> Path:
+        self.is_lead()
+        return self._lead.folder
+
+    def wind_up(self) -> None:
+        """After the user's code. A server may yet be lost before the result is stored, and then
+        a new trainer must go on, since the loop has taken what it kept with it."""
+        if self._lead.is_minded:
+            self.is_lead()
+        self._lead.flush_files()
+        if session := self._session:
+            with self._surviving():
+                session.turn(self._stamped(pb.Turn(wound_up=bool(session.is_lead))))
         self.leave()
         self._await_next_generation()
+
+    def close(self) -> None:
+        """The files go first, so that the next lead starts from them."""
+        try:
+            with suppress(RainbandError):
+                self._lead.flush_files()
+        finally:
+            self.leave()
 
     def leave(self) -> None:
         if session := self._session:
@@ -96,6 +113,30 @@ class Driver(ABC):
             session.close()
             session.settle()  # nothing may still be writing when the next session pulls
             session.means.settle()
+
+    def _hello(self) -> pb.Hello:
+        return pb.Hello()
+
+    def _stamped(self, turn: pb.Turn) -> pb.Turn:
+        """With whatever each of this driver's turns must say."""
+        return turn
+
+    def _follow_lead(self) -> None:
+        if self._session:
+            self._lead.hear(bool(self._session.is_lead))
+
+    def _between_steps(self) -> None:
+        self._follow_lead()
+        (self._lead.flush_files if self._feed.leaving else self._lead.send_files)()
+
+    def _scored(self, session: Session, score: Callable[[], list[pb.Score]]) -> list[pb.Score]:
+        """Of the evaluation's lease. `score` is for ordinary batches."""
+        lease, evaluator = self._lease, self._evaluator
+        if lease.joins_outputs:
+            return evaluator.score_outputs(lease, session.read_outputs(lease.snapshot))
+        scores = score()
+        session.send_outputs(evaluator.take_outputs())
+        return scores
 
     def _begin_batch(self, session: Session) -> None:
         self._batch = self._lease.batches[0]
@@ -121,7 +162,7 @@ class Driver(ABC):
             self._threads = threads
             torch.set_num_threads(threads)
 
-    def _connect(self, hello: pb.Hello) -> Session:
+    def _connect(self) -> Session:
         """Waits for a placement, and for its shards to answer."""
         failing_since: dict[int, float] = {}
         while True:
@@ -130,7 +171,7 @@ class Driver(ABC):
             if not (generation := assignment.placement.generation):
                 continue
             try:
-                return self._open(assignment, hello)
+                return self._open(assignment)
             except SessionLost as lost:
                 self._lose(lost)
                 waited = time.monotonic() - failing_since.setdefault(generation, time.monotonic())
@@ -138,14 +179,15 @@ class Driver(ABC):
                     raise lost.cause from None
             self._await_next_generation(timeout=0.2)
 
-    def _open(self, assignment: WorkerAssignment, hello: pb.Hello) -> Session:
+    def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
         session = self._session = Session(assignment.placement, layout, spec, settings.security)
         self._generation, self._lease = session.generation, pb.Work()
         self._review()
-        own = pb.Hello(run_id=assignment.run_id, seat=assignment.seat, worker=settings.name)
-        own.MergeFrom(hello)
-        session.open(own)
+        hello = self._hello()
+        hello.run_id, hello.seat, hello.worker = assignment.run_id, assignment.seat, settings.name
+        hello.was_lead = self._lead.is_mine
+        session.open(hello)
         self._evaluator.start_afresh()
         self._replica.shut_out_servers()
         return session

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from rainband.errors import ModelError
 from rainband.tensors import wire
@@ -17,27 +18,22 @@ from rainband_worker.changes.untrained import install
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.downlink import Destination
 from rainband_worker.link.session import Session
-from rainband_worker.model.batches import Batches
 from rainband_worker.model.model_file import headline
-from rainband_worker.model.objective import Objective
+from rainband_worker.model.seeds import derive, seed_all
 from rainband_worker.model.train_mode import in_eval_mode
 from rainband_worker.modes.replica import Replica
+from rainband_worker.training.setup import Setup
 
 
 class Evaluator:
     """Its caller sets the model's changes aside. What an evaluation itself changes is undone."""
 
-    def __init__(
-        self,
-        replica: Replica,
-        batches: Batches,
-        objective: Objective,
-        build: Callable[[], nn.Module],
-    ) -> None:
-        self._build: Callable[[], nn.Module] | None = build
+    def __init__(self, setup: Setup, replica: Replica) -> None:
+        self._build: Callable[[], nn.Module] | None = setup.build_another
+        self._outputs: list[bytes] = []
         self._new_model: nn.Module | None = None
         self._untrained = Amendments()
-        self._replica, self._batches, self._objective = replica, batches, objective
+        self._replica, self._batches, self._objective = replica, setup.batches, setup.objective
         self._snapshot = Destination(
             {wire.BUFFERS: DeviceFlat(replica.buffer_span, replica.device)}, replica.new_flat
         )
@@ -46,6 +42,20 @@ class Evaluator:
     def start_afresh(self) -> None:
         """For a new session, which may be of another generation."""
         self._held = None
+
+    def take_outputs(self) -> bytes:
+        """What `predict` gave for the latest scores."""
+        outputs, self._outputs = self._outputs, []
+        return b"".join(outputs)
+
+    def score_outputs(self, lease: pb.Work, outputs: bytes | None) -> list[pb.Score]:
+        if outputs is None:
+            return []
+        assert self._objective.whole_set is not None
+        seed_all(derive(self._batches.plan.spec.seed, "score"))
+        scores = self._objective.whole_set.scores(outputs)
+        values = {name: pb.WeightedMean(mean=value, weight=1) for name, value in scores.items()}
+        return [pb.Score(snapshot=lease.snapshot, batch=lease.batches[0], values=values)]
 
     def pull_and_score(self, session: Session, lease: pb.Work) -> list[pb.Score]:
         """On the servers' snapshot."""
@@ -117,12 +127,21 @@ class Evaluator:
 
     def _score(self, model: nn.Module, snapshot: int, batches: Sequence[int]) -> list[pb.Score]:
         scores, place = [], self._replica.device.place
+        whole_set, total = self._objective.whole_set, self._batches.plan.eval_samples
+        self._outputs = []
         for batch in batches:
-            scored = [
-                self._objective.score(model, place(micro_batch), samples)
-                for micro_batch, samples in self._batches.take_eval(batch)
-            ]
-            scores.append(pb.Score(snapshot=snapshot, batch=batch, values=_combine(scored)))
+            scored, size = [], 0
+            for micro_batch, samples in self._batches.take_eval(batch):
+                placed = place(micro_batch)
+                if whole_set:  # on a copy, since either function may change its batch
+                    copy = tree_map_only(Tensor, Tensor.clone, placed)
+                    self._outputs.append(whole_set.outputs(model, copy, samples, total))
+                    size += len(self._outputs[-1])
+                scored.append(self._objective.score(model, placed, samples))
+            values = combine(scored)
+            scores.append(
+                pb.Score(snapshot=snapshot, batch=batch, values=values, outputs_size=size)
+            )
         return scores
 
     @contextmanager
@@ -133,7 +152,7 @@ class Evaluator:
             self._replica.changes.take_back(audit)
 
 
-def _combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
+def combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:
     means: defaultdict[str, pb.WeightedMean] = defaultdict(pb.WeightedMean)
     for micro_batch in scored:
         for name, (mean, weight) in micro_batch.items():

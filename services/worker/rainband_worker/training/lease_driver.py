@@ -1,42 +1,38 @@
 """The driver of the modes in which the servers hold the model: a worker needs only its lease."""
 
-from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
-from rainband.hooks import Hook
 from rainband.job.blueprint import TensorSpec
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.link.results import Number, Result
 from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.stream import SessionLost
-from rainband_worker.model.batches import Batches, MicroBatches
-from rainband_worker.modes.exchange import Exchange, ReplicaExchange
-from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
-from rainband_worker.training.driver import Driver
-from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.model.batches import MicroBatches
+from rainband_worker.modes import make_exchange
+from rainband_worker.modes.exchange import ReplicaExchange
+from rainband_worker.modes.replica import Replica
+from rainband_worker.training.assignment import Dismissed
+from rainband_worker.training.driver import Driver, Seat
 from rainband_worker.training.needs import check_no_step_hooks
+from rainband_worker.training.setup import Setup
 
 
 class LeaseDriver(Driver):
-    def __init__(
-        self,
-        settings: Settings,
-        feed: AssignmentFeed,
-        exchange: Exchange,
-        batches: Batches,
-        evaluator: Evaluator,
-        hooks: Sequence[Hook],
-    ) -> None:
-        super().__init__(settings, feed, exchange.replica, batches, evaluator, hooks)
-        self._exchange, self._has_begun = exchange, False
+    def __init__(self, seat: Seat, setup: Setup, replica: Replica) -> None:
+        super().__init__(seat, setup, replica)
+        self._exchange, self._has_begun = make_exchange(setup.plan, replica, setup.solver), False
+        self._joined: Session | None = None
         self._replica.tables.look_up = self._look_up
 
     def next_batch(self) -> MicroBatches | None:
+        self._between_steps()
         if (session := self._await_batch()) is None:
             return None
         self._begin_batch(session)
         self._has_begun = True
+        self._exchange.solver.rate_drops = self._lease.rate_drops
         self._exchange.solver.begin(self.step)
         self._exchange.begin(session, self._batch, len(self._lease.batches))
         return self._load_batch(session)
@@ -46,12 +42,18 @@ class LeaseDriver(Driver):
             self._exchange.expect_backward(self._session)
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
+        return self._absorb(self._result_of(loss, weight))
+
+    def _result_of(self, loss: Number, weight: Number) -> Result:
+        rate, samples = self._exchange.solver.rate, self._batches.size_of(self._batch)
+        return Result(self._batch, loss, weight, rate, samples)
+
+    def _absorb(self, result: Result) -> bool:
         exchange, session = self._exchange, self._session
         assert session is not None
         if not isinstance(exchange, ReplicaExchange):
             check_no_step_hooks(exchange.solver)
         with self._surviving():
-            result = Result(self._batch, loss, weight, exchange.solver.rate)
             exchange.absorb(session, result, is_last=not self._lease.batches)
             for hook in self._hooks if isinstance(exchange, ReplicaExchange) else ():
                 hook.after_step(self._replica.module)
@@ -68,7 +70,7 @@ class LeaseDriver(Driver):
     def stop_run(self) -> None:
         self._replica.clear_gradients()
         self._stopping = True
-        if (session := self._session) and not self._lease.done:
+        if (session := self._session) and session is self._joined and not self._lease.done:
             with self._surviving():
                 if self._exchange.results:
                     self._finish(session, self._exchange.hand_in(session, pb.WANT_UNSPECIFIED))
@@ -96,14 +98,17 @@ class LeaseDriver(Driver):
                 raise Dismissed
             self._adopt_threads()
             with self._surviving():
-                session = self._session or self._join()
+                session = self._session if self._session is self._joined else None
+                session = session or self._join()
                 for point in session.new_evaluations():
                     for hook in self._hooks:
                         hook.after_eval(dict(point.values), point.step)
                 if self._lease.HasField("snapshot"):
                     with self._exchange.between_batches(session):
-                        scores = self._evaluator.pull_and_score(session, self._lease)
-                        self._finish(session, self._exchange.ask(session, scores))
+                        score = partial(self._evaluator.pull_and_score, session, self._lease)
+                        self._finish(
+                            session, self._exchange.ask(session, self._scored(session, score))
+                        )
                 elif self._lease.last_word:
                     self._finish(session, self._exchange.last_word(session))
                 elif self._lease.done:
@@ -130,7 +135,7 @@ class LeaseDriver(Driver):
         if self._has_begun:  # they belong to batches that did not count
             self._replica.changes.take_back()
         with self._exchange.between_batches(None):
-            session = self._connect(pb.Hello())
+            session = self._joined = self._session or self._connect()
             self._exchange.start_afresh()
             self._ask(session)
         return session

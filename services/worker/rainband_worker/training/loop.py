@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, SupportsFloat
 
@@ -11,24 +11,23 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
-from rainband.job.plan import Plan
 from rainband.spec import Synchronous
 from rainband.text import encodable
 from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
-from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.objective import Objective, is_zero, weight_of
-from rainband_worker.model.solver import Solver
+from rainband_worker.model.model_file import users_traceback
+from rainband_worker.model.objective import is_zero, weight_of
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.driver import Driver
+from rainband_worker.training.driving import Driving, Stepping
 from rainband_worker.training.micro_batches import MicroBatchSum
-from rainband_worker.training.step_driver import StepDriver
+from rainband_worker.training.own_steps import watching_optimizers
+from rainband_worker.training.setup import Setup
 
 _ONCE = "run.step(loss) must be called once for each batch of run.batches()"
 _ONCE_IN_A_STEP = "step.backward(loss) must be called once for each batch of a step"
 
 
-class _NoResult(BaseException):
+class NoResult(BaseException):
     """Skips the code after a loop, which would take a paused or stale model for the result."""
 
 
@@ -36,16 +35,19 @@ class TrainingRun:
     """`rainband.hooks.TrainingRun` documents what a model file may use of it."""
 
     def __init__(
-        self,
-        driver: Driver,
-        replica: Replica,
-        solver: Solver,
-        plan: Plan,
-        hooks: Sequence[Hook],
-        own_loop: bool,
+        self, driver: Driving, setup: Setup, replica: Replica, name: str, id_: str
     ) -> None:
-        self._driver, self._hooks, self._own_loop = driver, hooks, own_loop
-        self._replica, self._solver, self._plan = replica, solver, plan
+        self.name, self.id = name, id_
+        self._driver, self._setup, self._replica = driver, setup, replica
+        self._solver, self._plan, self._hooks = setup.solver, setup.plan, setup.hooks
+        hooks, solver = setup.hooks, setup.solver
+        self._optimizers, self._kept = (
+            list(solver.optimizers),
+            [*solver.optimizers, *solver.schedulers],
+        )
+        self._step: Step | None = None
+        self.needs_stepping = False
+        self._has_result: bool | None = None
         self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
         """The micro-batch that awaits its step, and its count of samples."""
@@ -53,7 +55,7 @@ class TrainingRun:
         self.on_host: Any = None
         """The open micro-batch as it was loaded, unless a hook may have changed it."""
         self._whole = self._last = True
-        self._has_begun, self._may_remark = False, plan.spec.workers > 1
+        self.has_begun, self._may_remark = False, setup.plan.spec.workers > 1
         self._once = _ONCE
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
         for hook in hooks:
@@ -86,15 +88,24 @@ class TrainingRun:
     @property
     def optimizer(self) -> Any:
         self._stepping("run.optimizer")
-        return _one_or_all(self._solver.optimizers)
+        return _one_or_all(self._optimizers)
 
     @property
     def scheduler(self) -> Any:
         self._stepping("run.scheduler")
         return _one_or_all(self._solver.schedulers)
 
+    @property
+    def is_lead(self) -> bool:
+        return self._driver.is_lead()
+
+    @property
+    def files(self) -> Path:
+        return self._driver.files()
+
     def keep(self, **objects: Any) -> None:
         driver, trained = self._stepping("run.keep"), set(map(id, self._replica.trained))
+        inventory = self._replica.inventory
         for name, kept in objects.items():
             groups = kept.param_groups if isinstance(kept, torch.optim.Optimizer) else ()
             if any(p.requires_grad and id(p) not in trained for g in groups for p in g["params"]):
@@ -104,37 +115,41 @@ class TrainingRun:
                 )
             if groups and kept not in self._solver.optimizers:
                 driver.stepper.give_way(name, kept)
-            listed, inventory = (
-                {id(p) for g in groups for p in g["params"]},
-                self._replica.inventory,
-            )
+            listed = {id(p) for g in groups for p in g["params"]}
             inventory.dormant |= {k: v for k, v in inventory.frozen.items() if id(v) in listed}
             driver.kept.add(name, kept)
+            if not any(each is kept for each in self._kept):
+                self._kept.append(kept)
 
     def steps(self) -> Iterator["Step"]:
         driver = self._stepping("run.steps()")
-        driver.loop_steps, self._once = True, _ONCE_IN_A_STEP
-        self._replica.changes.settle()
-        while driver.begin_step():
-            step = Step(self, driver, self._serve(driver.batch_of_step))
-            yield step
-            if not step.is_over:
-                raise ModelError(
-                    f"the loop went on before the batches of step {step.index} had ended; "
-                    "every worker must go through `for batch in step` to its end"
-                )
-            driver.end_step()
+        if self._once == _ONCE_IN_A_STEP:
+            raise ModelError(
+                "run.steps() was called twice, but it goes through all epochs at once; remove the "
+                "loop around it, and read step.epoch"
+            )
+        self._begin(may_change=self._plan.mode.workers_step)
+        self._once = _ONCE_IN_A_STEP
+        driver.leave_steps_to_loop()
+        with watching_optimizers(self._replica.trained, self._kept, self._is_in_batches):
+            while driver.begin_step():
+                step = self._step = Step(self, driver, self._serve(driver.batch_of_step))
+                yield step
+                if not step.is_over:
+                    raise ModelError(
+                        f"the loop went on before the batches of step {step.index} had ended; "
+                        "every worker must go through `for batch in step` to its end"
+                    )
+                driver.end_step()
         self._conclude()
 
     def batches(self) -> Iterator[Any]:
-        if self._own_loop and not self._has_begun:
-            self._has_begun = True
-            with self._replica.changes.set_aside() as held:
-                for name in held.edits:
-                    raise ModelError(
-                        f"train_loop changed {name} before its first batch, which a worker that "
-                        "joins later would do again; make the change in build_model"
-                    )
+        if isinstance(self._driver, Stepping) and self._driver.stepper.loops_own:
+            raise ModelError(
+                "run.batches() would never step the optimizer that the loop keeps; write the loop "
+                "on run.steps()"
+            )
+        self._begin(may_change=not self._setup.own_loop)
         for batch in self._serve(self._driver.next_batch):
             yield batch
             for parameter in self._replica.inventory.unoptimized:
@@ -184,19 +199,43 @@ class TrainingRun:
         assert self._open is not None
         if isinstance(self._plan.mode, Synchronous):
             batches = self._plan.batches_of(self._driver.step)
-            return self._open[1] / sum(len(self._plan.positions(batch)) for batch in batches)
+            return self._open[1] / sum(map(self._setup.batches.size_of, batches))
         return self._open[1] / sum(samples for _, samples in self._micro_batches)
 
-    def drive(self, loop: Callable[["TrainingRun"], object]) -> None:
-        """Runs the loop until this generation is over."""
-        with suppress(_NoResult):
+    def go_through(self) -> None:
+        """The model file's loop, or the built-in one."""
+        if loop := self._setup.own_loop:
             loop(self)
-            if self._own_loop and self._driver.is_done:
-                self._mention_late_changes()
+        else:
+            objective = self._setup.objective
+            for batch in self.batches():
+                self.learn(*objective.loss(self.model, batch, self.share, self.on_host))
+
+    def finish(self) -> None:
+        """After the user's code, which may have left its loop early."""
         if not self._driver.is_done:
             self._open, self._last = None, True
             self._sum.finish()
             self._driver.stop_run()
+            self._export()
+        elif self._setup.own_loop and self._has_result:
+            self._mention_late_changes()
+
+    def _begin(self, may_change: bool) -> None:
+        was_begun, self.has_begun = self.has_begun, True
+        if not (may_change or was_begun):
+            with self._replica.changes.set_aside() as held:
+                for name in held.edits:
+                    who, where = "train_loop", "in build_model"
+                    if self._plan.spec.script:
+                        who, where = "the script", "before rainband.prepare"
+                    raise ModelError(
+                        f"{who} changed {name} before its first batch, which a worker that "
+                        f"joins later would do again; make the change {where}"
+                    )
+
+    def _is_in_batches(self) -> bool:
+        return bool(self._step and self._step.has_begun and not self._step.is_over)
 
     def _serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
         if self._open or not self._last:
@@ -216,8 +255,25 @@ class TrainingRun:
                     raise ModelError(f"{self._once}; to leave one out, call {call}(0, weight=0)")
 
     def _conclude(self) -> None:
-        if self._own_loop and not self._driver.take_result():
-            raise _NoResult
+        if self._setup.own_loop and not self._take_result():
+            raise NoResult
+        self._export()
+
+    def _take_result(self) -> bool:
+        if self._has_result is None:
+            self._has_result = self._driver.take_result()
+            if self._has_result:
+                self._replica.release()
+        return self._has_result
+
+    def _export(self) -> None:
+        export, self._setup.export = self._setup.export, None
+        if export and self.is_lead and self._take_result():
+            try:
+                export(self.model, self.files)
+            except Exception as error:  # failing the run now would only withhold the model
+                report = users_traceback(error, self._setup.file.path.parent)
+                print(f"export failed, so its files may be missing: {report}", flush=True)
 
     def _mention_late_changes(self) -> None:
         try:
@@ -230,39 +286,31 @@ class TrainingRun:
                 f"{names[0]} was changed after the loop, and the result is without that", flush=True
             )
 
-    def _stepping(self, member: str) -> StepDriver:
-        if not isinstance(self._driver, StepDriver):
-            raise ModelError(f"{member} needs mode synchronous with optimizer_on: workers")
+    def _stepping(self, member: str) -> Stepping:
+        if not isinstance(self._driver, Stepping):
+            raise ModelError(
+                f"{member} needs mode synchronous with optimizer_on: workers, or mode elastic or "
+                "averaging"
+            )
+        self.needs_stepping = True
         return self._driver
 
 
 class Step:
     """`rainband.hooks.Step` documents it."""
 
-    def __init__(self, run: TrainingRun, driver: StepDriver, batches: Iterator[Any]) -> None:
+    def __init__(self, run: TrainingRun, driver: Stepping, batches: Iterator[Any]) -> None:
         self._driver, self._batches = driver, batches
         self.index, self.epoch, self.backward = run.step_index, run.epoch, run.learn
         self.loss = math.nan
-        self.is_over = False
+        self.has_begun = self.is_over = False
 
     def __iter__(self) -> Iterator[Any]:
+        self.has_begun = True
         for batch in self._batches:  # noqa: UP028 (`yield from` would close them at a `break`)
             yield batch
         if not self.is_over:
             self.loss, self.is_over = self._driver.loss, True
-
-
-def built_in_loop(objective: Objective, run: TrainingRun) -> None:
-    for batch in run.batches():
-        run.learn(*objective.loss(run.model, batch, run.share, run.on_host))
-
-
-def build_hooks(file: ModelFile) -> list[Hook]:
-    build = file.optional("build_hooks")
-    hooks = build() if build else []
-    if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
-        raise file.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
-    return list(hooks)
 
 
 def _one_or_all(items: Sequence[Any]) -> Any:

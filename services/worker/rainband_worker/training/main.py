@@ -12,11 +12,13 @@ import torch
 
 from rainband.errors import DataError, LimitError, ModelError, RainbandError, SpecError
 from rainband.job.release import LEVEL
+from rainband.spec import RunSpec
 from rainband.text import encodable
 from rainband.v1 import node_pb2
 from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.model_file import headline, users_traceback
 from rainband_worker.model.seeds import own_generators
+from rainband_worker.process import workplace
 from rainband_worker.process.signals import handle
 from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.trainer import Trainer
@@ -50,7 +52,8 @@ def run_trainer(control: Connection) -> None:
             "lower batch_size, set precision to bf16, or give each worker a GPU of its own"
         )
     except BaseException as error:
-        outcome.failure.message = headline(error)
+        hint = workplace.hint(error, settings.folder, RunSpec.from_json(feed.current.spec_json))
+        outcome.failure.message = f"{headline(error)}. {hint}" if hint else headline(error)
         outcome.failure.traceback = users_traceback(error, settings.folder)
     if outcome.HasField("failure"):
         outcome.failure.before_training = not has_begun.is_set()
@@ -61,10 +64,7 @@ def _train(settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None
     try:
         handle(signal.SIGHUP, _drop_work)
         own_generators.begin(settings.folder)
-        trainer = Trainer(settings, feed)
-        own_generators.find(trainer)  # those of the model, the optimizer and the hooks
-        own_generators.follow = True
-        trainer.train(on_begin)
+        Trainer(settings, feed, on_begin).train()
     finally:
         handle(signal.SIGHUP, lambda: None)
         feed.leave()  # so that no thread of ours goes on waiting for the coordinator

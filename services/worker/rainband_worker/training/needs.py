@@ -39,11 +39,6 @@ def what_needs_workers(solver: Solver, hooks: Sequence[Hook], folder: Path, has_
 def check_trainable(mode: Mode, solver: Solver, hooks: Sequence[Hook]) -> None:
     """For a run whose optimizer is not on the workers."""
     way_out = "use mode synchronous with optimizer_on workers"
-    if solver.follows_evaluations:
-        raise ModelError(
-            "ReduceLROnPlateau cannot be used, because every worker must be able to work out the "
-            f"rate from the step alone; use MultiStepLR or CosineAnnealingLR, or {way_out}"
-        )
     if mode.sends_gradients and (name := _foreign_optimizer(solver)):
         raise ModelError(
             f"the optimizer {name} cannot run on parameter servers, which hold slices of each "

@@ -30,6 +30,7 @@ class RunState:
     position: RunPosition
     step: int
     """How many have been applied."""
+    rate_drops: int
     _evaluations: int
     _best_step: int | None
 
@@ -49,6 +50,7 @@ class RunState:
 
     def observe(self, told: RunPosition) -> None:
         """Does what has been decided about this step's weights. `told` may be a step ahead."""
+        self.rate_drops = told.rate_drops
         if told.best_step == self.step != self._best_step:
             with self._changes.set_aside():
                 self._best_step, self._best = self.step, _copied(self._model())
@@ -108,7 +110,7 @@ class RunState:
     def _start_from(self, position: RunPosition) -> None:
         self.position, self.step = position, self._plan.step_of(position.frontier)
         self._evaluations, self._best_step = position.evaluations, position.best_step
-        self.is_sound = True
+        self.rate_drops, self.is_sound = position.rate_drops, True
         """False once the loop has gone through a step that the run never took."""
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -1,35 +1,24 @@
-"""The driver with the optimizer on the workers, each of which goes through every step.
+"""The driver with the optimizer on the workers, each of which goes through every step."""
 
-A step is `begin_step`, any number of batches, the landing of its mean, and `end_step`. The built-in
-loop and `run.batches()` leave the optimizer to the driver; `run.steps()` steps it before the end.
-"""
-
-import math
 from collections import deque
-from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 from rainband.errors import NotFoundError, UnreachableError
-from rainband.hooks import Hook
 from rainband.job.position import RunPosition
-from rainband.node.attachment import RunFiles
 from rainband.rpc import decode
 from rainband.tensors.flat import stream_file
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import UploadHeader
 from rainband_worker.link.results import Number, Result
 from rainband_worker.link.session import Session
-from rainband_worker.model.batches import Batches, MicroBatches
-from rainband_worker.model.seeds import derive, seed_all
-from rainband_worker.model.stepper import Stepper
+from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
-from rainband_worker.modes.summing import StepMean, StepPush
-from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
-from rainband_worker.training.driver import IDLE_SECONDS, Driver
-from rainband_worker.training.evaluator import Evaluator
-from rainband_worker.training.state import RunState
+from rainband_worker.training.assignment import Dismissed
+from rainband_worker.training.driver import IDLE_SECONDS, Driver, Seat
+from rainband_worker.training.setup import Setup
+from rainband_worker.training.steps import Steps
 
 FINGERPRINT_STEPS = 50
 _HAND_IN_SECONDS = 20.0
@@ -38,29 +27,14 @@ _HAND_IN_TRIES = 3
 
 
 class StepDriver(Driver):
-    def __init__(
-        self,
-        settings: Settings,
-        feed: AssignmentFeed,
-        replica: Replica,
-        batches: Batches,
-        evaluator: Evaluator,
-        hooks: Sequence[Hook],
-        stepper: Stepper,
-        files: RunFiles,
-    ) -> None:
-        super().__init__(settings, feed, replica, batches, evaluator, hooks)
-        self.stepper, self._files, self._uploads = stepper, files, ThreadPoolExecutor(1)
-        self._push, self._mean = StepPush(self._plan, replica), StepMean(replica)
-        self._state = RunState(self._plan, replica, self._evaluated)
-        self.kept = self._state.kept
-        for name, kept in stepper.kept.items():
-            self.kept.add(name, kept)
-        self.loop_steps = False
-        """The user's loop steps the optimizer."""
-        self._in_step = self._said_leaving = self._is_settled = self._has_batch = False
+    def __init__(self, seat: Seat, setup: Setup, replica: Replica) -> None:
+        super().__init__(seat, setup, replica)
+        self._files, self._uploads = seat.remote, ThreadPoolExecutor(1)
+        self._own = own = Steps(setup, replica)
+        self._push, self._state = own.push, own.state
+        self.stepper, self.kept = own.stepper, own.state.kept
+        self._said_leaving = self._has_batch = False
         self._unsent: pb.Push | None = None
-        self._landed: pb.Step | None = None
         self._steps: deque[pb.Step] = deque()
         """Those that are committed, and yet to be applied here. The lease is for after them."""
         self._told: RunPosition | None = None
@@ -70,26 +44,22 @@ class StepDriver(Driver):
 
     @property
     def loss(self) -> float:
-        """The step's mean, once that has landed."""
-        return self._landed.point.values.get("loss", math.nan) if self._landed else math.nan
+        return self._own.loss
+
+    def leave_steps_to_loop(self) -> None:
+        self._own.leave_to_loop()
 
     def begin_step(self) -> bool:
-        """False when the generation has no more."""
+        self._between_steps()
         while not self.is_done:
             with self._surviving():
                 if self._has_step(self._session or self._join()):
-                    self._in_step, self.step = True, self._state.step
-                    self._is_settled = not self.loop_steps
-                    self.stepper.begin(self.step)
-                    self._seed("before")
+                    self.step = self._own.begin()
                     return True
         return False
 
     def batch_of_step(self) -> MicroBatches | None:
-        """None once the step's mean is on the parameters, or the step has been given up."""
-        if not self._is_settled:  # every worker has run the loop's code up to here
-            self._is_settled = True
-            self._replica.changes.settle()
+        self._own.before_batch()
         self._hand_in()
         self._replica.changes.resume()
         while not (self._lease.load or self.is_done):
@@ -106,26 +76,14 @@ class StepDriver(Driver):
         return None
 
     def end_step(self) -> None:
-        landed, self._landed, self._in_step = self._landed, None, False
-        if landed is None:
-            self._state.is_sound = not self.loop_steps
-            return
-        for hook in self._hooks:
-            hook.after_step(self._replica.module)
-        self._replica.check_frozen()
-        self._mean.take_back()
-        if self._hooks or self.loop_steps or self.stepper.runs_users_code or self._mean.has_amended:
-            self._replica.changes.settle()
-        self._replica.changes.resume()
-        point = decode.point(landed.point) if landed.HasField("point") else None
-        self._state.advance(RunPosition.from_json(landed.position_json), point)
-        is_due = self._state.step % FINGERPRINT_STEPS == 0
-        self._fingerprint = self._state.fingerprint() if is_due else []
-        with self._surviving():
-            self._ask_for_mean()
+        if self._own.end():
+            is_due = self._state.step % FINGERPRINT_STEPS == 0
+            self._fingerprint = self._state.fingerprint() if is_due else []
+            with self._surviving():
+                self._ask_for_mean()
 
     def next_batch(self) -> MicroBatches | None:
-        while self._in_step or self.begin_step():
+        while self._own.is_open or self.begin_step():
             if batch := self.batch_of_step():
                 return batch
             self._apply()
@@ -139,12 +97,13 @@ class StepDriver(Driver):
         session = self._session
         assert session is not None
         is_last = not self._lease.batches or self._must_say_leaving
-        self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate), is_last)
+        samples = self._batches.size_of(self._batch)
+        self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate, samples), is_last)
         with self._surviving():
             self._unsent = self._push.finish(session) if is_last else None
         self._replica.clear_gradients()
         self._has_batch = True
-        if not self.loop_steps:  # or else the code after `step.backward` belongs to the batch
+        if not self._own.loop_steps:  # or else the code after `step.backward` belongs to the batch
             self._hand_in()
             # So that the code after `run.step` sees the new weights, as it does in the other modes.
             with self._surviving():
@@ -154,19 +113,21 @@ class StepDriver(Driver):
         return is_last and self._session is not None
 
     def stop_run(self) -> None:
-        if self._landed:  # the loop was left after its optimizer's step
+        if self._own.landed:  # the loop was left after its optimizer's step
             self.end_step()
         self._replica.clear_gradients()
         self._hand_in()
         self._replica.changes.resume()
-        self._in_step, self._stopping = False, True
+        self._own.is_open, self._stopping = False, True
         self._push.close()
         self._lease.ClearField("batches")
         with self._surviving():
             if self._session and not (self._steps or self._lease.HasField("save")):
                 self._turn(self._session, pb.Turn())
         while self.begin_step():
-            if self.loop_steps:  # there is no loop left to take it; a new trainer will have one
+            if (
+                self._own.loop_steps
+            ):  # there is no loop left to take it; a new trainer will have one
                 raise Dismissed
             self.batch_of_step()
             self._apply()
@@ -177,7 +138,7 @@ class StepDriver(Driver):
         That is whole only during a batch, and only if the batch has not edited a weight.
         """
         changes = self._replica.changes
-        if self._push.is_open and not self.loop_steps and not changes.take_back().edits:
+        if self._push.is_open and not self._own.loop_steps and not changes.take_back().edits:
             changes.resume()
             self._replica.clear_gradients()
             self._feed.leave()
@@ -186,11 +147,6 @@ class StepDriver(Driver):
 
     def take_result(self) -> bool:
         return not self._lease.too_late
-
-    def await_rollback(self) -> None:
-        """The loop has returned, and took what it kept with it. So a new trainer must go on."""
-        super().await_rollback()
-        raise Dismissed
 
     def leave(self) -> None:
         super().leave()
@@ -225,7 +181,7 @@ class StepDriver(Driver):
             self._turn(session, pb.Turn())
         elif lease.HasField("snapshot"):
             with self._replica.changes.set_aside():
-                scores = self._evaluator.score(lease)
+                scores = self._scored(session, partial(self._evaluator.score, lease))
             self._turn(session, pb.Turn(scores=scores))
         else:
             return True
@@ -235,7 +191,7 @@ class StepDriver(Driver):
         """Ends the batch that has been finished, if there is one."""
         if self._has_batch:
             self._has_batch, push, self._unsent = False, self._unsent, None
-            self._push.take_changes(self._batch)
+            self._push.take_changes()
             with self._surviving():
                 if push and self._session:
                     push.groups_json = self.stepper.groups_json()
@@ -244,12 +200,11 @@ class StepDriver(Driver):
 
     def _turn(self, session: Session, turn: pb.Turn) -> None:
         turn.want, turn.stop = pb.WANT_WORK, self._stopping
-        turn.position_json, turn.in_step = self._position_json(), self._in_step and self.loop_steps
         turn.leaving = self._said_leaving = self._feed.leaving
         turn.fingerprint.extend(self._fingerprint)
         self._fingerprint = []
         self._idle_seconds = _HAND_IN_SECONDS if turn.leaving else IDLE_SECONDS
-        sent = session.send_turn(turn)
+        sent = session.send_turn(self._stamped(turn))
         self._prefetch(session)
         reply = session.finish_turn(sent)
         self._lease, self._steps = reply.work, deque(reply.steps)
@@ -258,7 +213,7 @@ class StepDriver(Driver):
 
     def _ask_for_mean(self) -> None:
         if self._session and self._told and not self._session.means.is_waiting:
-            self._session.means.request(self._state.step, self._mean.destination)
+            self._session.means.request(self._state.step, self._own.mean.destination)
 
     def _land(self, session: Session) -> bool:
         with session.stopwatch.timing("network"):
@@ -269,49 +224,39 @@ class StepDriver(Driver):
             self._steps.clear()
             self._lease, self._told = pb.Work(), None
             return False
-        self._landed = self._steps.popleft()
-        if self._replica.changes.weights.is_watching:  # what counts of them is in the step
-            self._replica.changes.take_back()
-        self._mean.hand_out(self._landed, buffers_share)
-        self.stepper.prepare(self._landed.groups_json)
-        self._seed("after")
+        self._own.land(self._steps.popleft(), buffers_share)
         return True
 
     def _apply(self) -> None:
-        if self._landed:
-            self.stepper.step(self._landed.has_gradient)
+        self._own.step_optimizer()
         self.end_step()
-
-    def _seed(self, when: str) -> None:
-        """Code that every worker runs must draw the same numbers on each."""
-        seed_all(derive(self._plan.spec.seed, when, self.step))
-
-    def _evaluated(self, metrics: Mapping[str, float], step: int) -> None:
-        if not self.loop_steps:
-            self.stepper.evaluated(metrics)
-        for hook in self._hooks:
-            with self._replica.changes.set_aside(audit=False):
-                hook.after_eval(metrics, step)
-                self._replica.changes.settle()
 
     def _position_json(self) -> str:
         return self._state.position.to_json() if self._state.is_sound else ""
 
-    def _join(self) -> Session:
+    def _hello(self) -> pb.Hello:
         points = map(decode.encode_point, self._state.points)
-        hello = pb.Hello(position_json=self._position_json(), points=points)
+        return pb.Hello(position_json=self._position_json(), points=points)
+
+    def _stamped(self, turn: pb.Turn) -> pb.Turn:
+        turn.position_json, turn.minds_lead = self._position_json(), self._lead.is_minded
+        turn.in_step = self._own.is_open and self._own.loop_steps
+        return turn
+
+    def _join(self) -> Session:
         assignment = self._feed.current
         if self._feed.leaving and assignment.HasField("placement") and self._hand_in_tries:
             self._hand_in_tries -= 1  # ours may be the last copy of the state
-            return self._open(assignment, hello)
-        return self._connect(hello)
+            return self._open(assignment)
+        return self._connect()
 
     def _save(self, session: Session, lease: pb.Work) -> None:
         """Copies the state now, and uploads it while training goes on."""
         header = UploadHeader(part=lease.save)
         header.part.generation = session.generation
         lease.ClearField("save")
-        chunks = partial(stream_file, *self._state.copy(weights_only=header.part.complete))
+        weights_only = header.part.complete and not self._plan.spec.checkpoint.resumable
+        chunks = partial(stream_file, *self._state.copy(weights_only))
         upload = self._uploads.submit(self._files.upload, header, chunks)
         # Shard 0 waits for the checkpoint for as long as the session lasts.
         upload.add_done_callback(lambda done: session.close() if done.exception() else None)

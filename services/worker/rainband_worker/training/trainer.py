@@ -1,202 +1,152 @@
 """The trainer, which builds and runs the user's code for one seat in one run."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import PurePath
 from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rainband.errors import ModelError, RainbandError, StateError
-from rainband.job.blueprint import Blueprint
-from rainband.job.plan import Plan
 from rainband.node.attachment import RunFiles
 from rainband.rpc import decode
-from rainband.spec import RunSpec, Synchronous
+from rainband.spec import RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of, stream_file
 from rainband.tensors.tensorfile import Entry, read_index
 from rainband.text import encodable
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.changes.untrained import install
-from rainband_worker.device.device import open_device
-from rainband_worker.model.batches import Batches
 from rainband_worker.model.fingerprint import Sampling
-from rainband_worker.model.inventory import Inventory, averaged_buffers, check_storable, difference
+from rainband_worker.model.inventory import averaged_buffers, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
-from rainband_worker.model.objective import Objective
-from rainband_worker.model.recipe import check_recipe, describe_recipe
-from rainband_worker.model.seeds import own_generators, seed_all
-from rainband_worker.model.solver import Solver
+from rainband_worker.model.seeds import seed_all
 from rainband_worker.model.starting_weights import load_starting_weights
-from rainband_worker.model.stepper import Stepper
-from rainband_worker.model.train_mode import start_training
-from rainband_worker.modes import make_exchange
-from rainband_worker.modes.exchange import Exchange
 from rainband_worker.modes.replica import Replica
+from rainband_worker.process import workplace
 from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
-from rainband_worker.training.driver import Driver
-from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.driver import Driver, Seat
 from rainband_worker.training.lease_driver import LeaseDriver
-from rainband_worker.training.loop import TrainingRun, build_hooks, built_in_loop
-from rainband_worker.training.needs import check_trainable, what_needs_workers
+from rainband_worker.training.loop import TrainingRun
+from rainband_worker.training.replica_driver import ReplicaDriver
+from rainband_worker.training.script import run_code
+from rainband_worker.training.setup import Setup, open_data
 from rainband_worker.training.step_driver import StepDriver
 
 
 class Trainer:
-    def __init__(self, settings: Settings, feed: AssignmentFeed) -> None:
-        self._settings, self._feed = settings, feed
-        self._spec = spec = RunSpec.from_json(feed.current.spec_json)
-        torch.set_num_threads(feed.current.threads)
-        seed_all(spec.seed)
-        self._file = ModelFile.load(settings.folder / PurePath(spec.code_file).name, spec.params)
-        self._batches = Batches(self._file, spec)  # it may fork, so before the GPU is opened
-        self._spec = spec = self._batches.plan.spec
-        self._sampling = Sampling(self._batches)  # the same
-        self._device = open_device(settings.device != "cpu" and spec.gpus_per_worker != 0)
-        self._objective = Objective(self._file, self._device.torch, spec.precision)
-        own_generators.remember()
-        self._model, self._remarks = self._build_model()
-        check_recipe(self._file, self._model)
-        self._model.to(self._device.torch)
-        if spec.compile:
-            self._model.compile()  # in place, so that the state dict keeps its names
-        self._solver = Solver(self._file, self._batches.plan, self._model)
-        self._own_loop = self._file.optional("train_loop", "run")
-        self._hooks = build_hooks(self._file)
-        self._files = RunFiles(
-            settings.coordinator, settings.security, feed.current.run_id, lambda: feed.leaving
-        )
+    def __init__(
+        self, settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None]
+    ) -> None:
+        self._settings, self._feed, self._on_begin = settings, feed, on_begin
+        self._spec = RunSpec.from_json(feed.current.spec_json)
+        self._driver: Driver | None = None
+        self._run: TrainingRun | None = None
 
-    def train(self, on_begin: Callable[[], None]) -> NoReturn:
-        replica, exchange = self._prepare()
-        settings, feed, batches, hooks = self._settings, self._feed, self._batches, self._hooks
-        evaluator = Evaluator(replica, batches, self._objective, self._build_another)
-        driver: Driver
-        if exchange:
-            driver = LeaseDriver(settings, feed, exchange, batches, evaluator, hooks)
-        else:
-            stepper = Stepper(self._solver, replica.parameters)
-            driver = StepDriver(
-                settings, feed, replica, batches, evaluator, hooks, stepper, self._files
-            )
-        run = TrainingRun(driver, replica, self._solver, batches.plan, hooks, bool(self._own_loop))
-        on_begin()
+    def train(self) -> NoReturn:
+        torch.set_num_threads(self._feed.current.threads)
+        seed_all(self._spec.seed)
         try:
-            while True:
-                run.drive(self._own_loop or partial(built_in_loop, self._objective))
-                driver.await_rollback()
+            self._run_code()
+            assert self._driver is not None
+            assert self._run is not None
+            self._run.finish()
+            self._driver.wind_up()
+        finally:
+            if self._driver:
+                self._driver.close()
+        raise Dismissed
+
+    def _run_code(self) -> None:
+        folder = self._settings.folder
+        try:
+            run_code(workplace.enter(folder, self._spec), self._spec, self._begin)
         except Exception as error:
-            if not driver.is_done:
-                if isinstance(driver, StepDriver) and not isinstance(error, ModelError):
+            if not (self._driver and self._driver.is_done):
+                if isinstance(self._driver, StepDriver) and not isinstance(error, ModelError):
                     with suppress(Dismissed, Exception):
-                        driver.hand_over()
+                        self._driver.hand_over()
                 raise
             # The model is trained, and failing the run now would only withhold it.
-            report = users_traceback(error, self._settings.folder)
-            print(f"after the last batch: {report}", flush=True)
-            raise Dismissed from None
-        finally:
-            driver.leave()
+            print(f"after the last batch: {users_traceback(error, folder)}", flush=True)
 
-    def _build_model(self) -> tuple[nn.Module, list[str]]:
-        torch.manual_seed(self._spec.seed)
-        seed_all(self._spec.seed)
-        model = self._file.required("build_model")()
-        if not isinstance(model, nn.Module):
-            raise self._file.wrong("build_model", model, "an nn.Module")
-        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-            raise ModelError(
-                f"{self._file.name}: the model has lazy modules whose shapes are still unknown; "
-                "call it on a sample batch in build_model"
-            )
-        return model, start_training(model)
+    def _begin(self, file: ModelFile) -> TrainingRun:
+        settings, feed = self._settings, self._feed
+        batches = open_data(file, self._spec)
+        sampling = Sampling(batches)  # it forks too
+        setup = Setup(file, batches, has_gpu=settings.device != "cpu")
+        feed.await_approval(*sampling.views())
+        replica = self._join(setup)
+        mode = setup.plan.mode
+        kind = StepDriver if mode.workers_step else LeaseDriver
+        kind = kind if mode.sends_gradients else ReplicaDriver
+        self._driver = kind(Seat(settings, feed, self._files), setup, replica)
+        names = feed.current.run_name, feed.current.run_id
+        self._run = TrainingRun(self._driver, setup, replica, *names)
+        self._on_begin()
+        return self._run
 
-    def _build_another(self) -> nn.Module:
-        """As in a new process, where the model file's own generators would not have moved on."""
-        own_generators.follow = False
-        try:
-            own_generators.rewind()
-            model = self._build_model()[0]
-            own_generators.find(model)
-        finally:
-            own_generators.follow = True
-        return model
-
-    def _prepare(self) -> tuple[Replica, Exchange | None]:
-        """One worker founds the run with the model as it built it; the others adopt that.
-
-        There is no exchange with the optimizer on the workers.
-        """
-        feed, batches = self._feed, self._batches
-        feed.await_approval(*self._sampling.views())
+    def _join(self, setup: Setup) -> Replica:
+        """One worker founds the run with the model as it built it; the others adopt that."""
+        feed = self._feed
         feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
         if not feed.current.HasField("blueprint"):
-            self._found()
-        spec = RunSpec.from_json(feed.current.spec_json)  # which now says where the optimizer is
-        plan = batches.plan = Plan(spec, batches.plan.train_samples, batches.plan.eval_samples)
-        blueprint = decode.blueprint(feed.current.blueprint)
-        batches.computes_order = blueprint.computes_order
+            self._found(setup)
+        setup.settle(spec := RunSpec.from_json(feed.current.spec_json))
+        blueprint, workers_step = decode.blueprint(feed.current.blueprint), spec.mode.workers_step
+        setup.batches.computes_order = blueprint.computes_order
         averaged = {buffer.name for buffer in blueprint.buffers}
-        inventory, own = self._take_stock(plan.mode.workers_step, averaged)
+        inventory, own = setup.take_stock(workers_step, averaged)
         if fault := difference(own, blueprint):
             raise RainbandError(fault)
-        if own.frozen_checksum != blueprint.frozen_checksum:
-            values = (
-                (k, self._read_origin(wire.FROZEN, k, v)) for k, v in inventory.frozen.items()
-            )
-            install(self._model, values, inventory)
-            inventory, own = self._take_stock(plan.mode.workers_step, averaged)
-        if plan.mode.workers_step:
-            for plane, tensors in (
-                (wire.WEIGHTS, inventory.parameters),
-                (wire.BUFFERS, inventory.buffers),
-            ):
-                for name, tensor in tensors.items():
-                    tensor.data.copy_(self._read_origin(plane, name, tensor).view(tensor.shape))
         read_origin = partial(self._read_origin, wire.FROZEN)
-        replica = Replica(self._model, inventory, own, spec, self._device, read_origin)
-        return replica, None if plan.mode.workers_step else make_exchange(
-            plan, replica, self._solver
-        )
+        if own.frozen_checksum != blueprint.frozen_checksum:
+            values = ((name, read_origin(name, like)) for name, like in inventory.frozen.items())
+            install(setup.model, values, inventory)
+            inventory, own = setup.take_stock(workers_step, averaged)
+        planes: dict[str, Mapping[str, Tensor]] = {
+            wire.WEIGHTS: inventory.parameters,
+            wire.BUFFERS: inventory.buffers,
+        }
+        for plane, tensors in planes.items() if workers_step else ():
+            for name, tensor in tensors.items():
+                tensor.data.copy_(self._read_origin(plane, name, tensor).view(tensor.shape))
+        # A run that an earlier release began has none of what its blueprint does not provide for.
+        if not blueprint.joins_outputs:
+            setup.objective.whole_set = None
+        if not blueprint.awaits_lead:
+            setup.export = None
+        return Replica(setup.model, inventory, own, spec, setup.device, read_origin)
 
-    def _take_stock(self, workers_step: bool, averaged: set[str]) -> tuple[Inventory, Blueprint]:
-        plan, winds_up = self._batches.plan, bool(self._own_loop or self._hooks)
-        by_rows = plan.mode.sends_gradients and not workers_step
-        inventory = Inventory(self._model, self._solver, by_rows, averaged)
-        blueprint = inventory.blueprint(plan, self._solver, winds_up)
-        return inventory, replace(blueprint, computes_order=self._batches.computes_order)
-
-    def _found(self) -> None:
+    def _found(self, setup: Setup) -> None:
         if self._spec.weights:
             name = PurePath(self._spec.weights).name
-            load_starting_weights(self._model, self._files.read("weights"), name)
-        mode, folder = self._batches.plan.mode, self._settings.folder
-        needs = what_needs_workers(self._solver, self._hooks, folder, bool(self._own_loop))
-        is_open = isinstance(mode, Synchronous) and mode.optimizer_on == "auto"
-        workers_step = mode.workers_step or bool(is_open and needs)
-        if not workers_step:  # now, so that a server is not the one to refuse it
-            check_trainable(mode, self._solver, self._hooks)
-        for name, value in self._model.state_dict().items():
-            check_storable(name, value)
-        inventory, own = self._take_stock(workers_step, averaged_buffers(self._file, self._model))
-        recipe = describe_recipe(self._file, self._model, self._solver, self._spec)
+            load_starting_weights(setup.model, self._files.read("weights"), name)
+        workers_step = setup.workers_step(self._settings.folder)
+        setup.check(setup.plan.mode, workers_step)  # now, and not on a server
+        inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.file, setup.model))
         header = node_pb2.Founding(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
-            needs_workers=encodable(needs),
+            needs_workers=encodable(setup.what_needs_workers(self._settings.folder)),
             can_step=True,
-            keys_json=json.dumps(self._file.keys),
-            remarks=[encodable(remark) for remark in (*recipe, *self._remarks)],
+            remarks=map(encodable, setup.describe()),
+            spec_json=self._spec.over(setup.file.keys).to_json() if setup.file.keys else "",
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
             self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
         self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
+
+    @cached_property
+    def _files(self) -> RunFiles:
+        """Not before the last fork."""
+        settings, feed = self._settings, self._feed
+        run_id = feed.current.run_id
+        return RunFiles(settings.coordinator, settings.security, run_id, lambda: feed.leaving)
 
     @cached_property
     def _origin(self) -> dict[str, Entry]:

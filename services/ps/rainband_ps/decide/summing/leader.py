@@ -62,6 +62,8 @@ class SummingLeader(Leader):
             sequencer.stop(now)
         for seat, arrival in muster.arrivals.items():
             self._hear(seat, arrival.position, now)
+            if arrival.was_lead:
+                sequencer.lead.expect(seat, now)
 
     def obey(self, instructions: Instructions, now: float) -> None:
         self._is_pausing, self._saved_file = instructions.pause, instructions.saved_file
@@ -78,6 +80,7 @@ class SummingLeader(Leader):
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
         holder = self._hear(self.sequencer.roster.members[session].seat, turn.position, now)
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
+        holder.is_awaited = turn.minds_lead and self.is_lead(session, now)
         if turn.fingerprint:
             self._holders.compare(holder, turn.fingerprint)
         if turn.last_word:
@@ -100,6 +103,15 @@ class SummingLeader(Leader):
         if step is None or not self._log.reaches(step):
             return answer
         return replace(answer, steps=self._log.since(step), position=self.sequencer.position())
+
+    def is_lead(self, session: int, now: float) -> bool:
+        """It exports its own copy of the model, so one whose copy is not the result gives way."""
+        lead, result = self.sequencer.lead, self._result
+        if result is not None and self._holder(session).digest == result and not lead.has_wound_up:
+            holder = self._holders.by_seat.get(lead.seat or 0)
+            if holder and holder.digest not in (None, result):
+                lead.seat = None
+        return super().is_lead(session, now)
 
     def ending(self, now: float) -> Ending | None:
         """To be asked a few times a second. Not None once the generation has no more to give."""

@@ -19,6 +19,7 @@ class Arrival:
     """Of the worker; empty for the checkpoint."""
     position: RunPosition | None
     points: Sequence[Point] = ()
+    was_lead: bool = False
 
 
 class Muster:

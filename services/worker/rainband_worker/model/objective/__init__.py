@@ -13,6 +13,7 @@ from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective.default_loss import DefaultLoss
 from rainband_worker.model.objective.scoring import Scorer
 from rainband_worker.model.objective.sums import SUM, is_sum, may_be_sum
+from rainband_worker.model.objective.whole_set import WholeSet
 
 _Function = Callable[[nn.Module, Any], Any]
 
@@ -31,6 +32,18 @@ class Objective:
         self._loss = precise(loss or default.loss)
         self._score_loss = Scorer(precise(loss or default.scores), device)
         self._score_metrics = Scorer(precise(metrics), device) if metrics else None
+        predict, score = (
+            file.if_meant("predict", "model", "batch"),
+            file.if_meant("score", "outputs"),
+        )
+        self.whole_set = None
+        if predict and score:
+            self.whole_set = WholeSet(file, Scorer(precise(predict), device), score)
+        elif predict or score:
+            one, other = (
+                ("predict", "score(outputs)") if predict else ("score", "predict(model, batch)")
+            )
+            file.passed_over.append(f"{file.name}: the run does not call {one} without {other}")
 
     def loss(
         self, model: nn.Module, batch: Any, share: Callable[[], float], on_host: Any = None

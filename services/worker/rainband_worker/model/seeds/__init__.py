@@ -36,9 +36,9 @@ class OwnGenerators:
         self._found: dict[int, tuple[generators.Generator, int]] = {}
         self._remembered: list[Callable[[], object]] = []
 
-    def begin(self, folder: Path) -> None:
-        """Before the model file is imported from there."""
-        self._search = Search(folder)
+    def begin(self, folder: Path, is_imported: bool = False) -> None:
+        """Before the user's code is imported from there, unless it already `is_imported`."""
+        self._search, self.follow, self._found = Search(folder, is_imported), False, {}
 
     def find(self, *holders: object) -> None:
         for generator in self._new(holders):

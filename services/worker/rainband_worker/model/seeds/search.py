@@ -26,10 +26,11 @@ _EFFORT, _SAMPLE_COST = 1_000_000, 50
 
 class Search:
     """Looks in the globals and classes of modules only if they are the user's own: those that are
-    imported from `folder` from now on."""
+    imported from `folder` from now on, or with `is_imported` at any time."""
 
-    def __init__(self, folder: Path) -> None:
-        self._prefix, self._newest = f"{folder}{os.sep}", next(reversed(sys.modules))
+    def __init__(self, folder: Path, is_imported: bool = False) -> None:
+        self._prefix = f"{folder}{os.sep}"
+        self._newest = "" if is_imported else next(reversed(sys.modules))
 
     def find(self, kinds: tuple[type, ...], holders: Iterable[object]) -> Iterator[Any]:
         own = self._own_modules()
@@ -57,6 +58,7 @@ class Search:
             for name, module in modules
             if type(module) is ModuleType
             and str(vars(module).get("__file__")).startswith(self._prefix)
+            and "site-packages" not in str(module.__file__)[len(self._prefix) :]
         }
 
 

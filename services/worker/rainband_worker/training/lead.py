@@ -1,0 +1,37 @@
+"""A trainer's part as the lead, or as one that may become it: the files that go back."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from rainband_worker.training.files import ReturnedFiles
+
+
+class Lead:
+    """It costs nothing until the user's code asks for `run.is_lead` or `run.files`."""
+
+    def __init__(self, open_files: Callable[[], ReturnedFiles]) -> None:
+        self._open_files = open_files
+        self._files: ReturnedFiles | None = None
+        self.is_mine = self.is_minded = False
+
+    @property
+    def folder(self) -> Path:
+        if self._files is None:
+            self._files = self._open_files()
+            if self.is_mine:
+                self._files.take_over()
+        return self._files.path
+
+    def hear(self, is_mine: bool) -> None:
+        if self._files and is_mine != self.is_mine:
+            (self._files.take_over if is_mine else self._files.step_down)()
+        self.is_mine = is_mine
+
+    def send_files(self) -> None:
+        """Between steps."""
+        if self._files and self.is_mine:
+            self._files.send()
+
+    def flush_files(self) -> None:
+        if self._files and self.is_mine:
+            self._files.flush()

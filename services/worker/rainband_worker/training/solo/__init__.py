@@ -1,0 +1,31 @@
+"""Training in this one process, with no services: under plain `python`, and `rainband check`."""
+
+import secrets
+import sys
+from functools import partial
+from pathlib import Path
+
+from rainband.calls.out_folder import default_folder
+from rainband.spec import RunSpec
+from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.seeds import own_generators
+from rainband_worker.training.loop import TrainingRun
+from rainband_worker.training.script import Script
+from rainband_worker.training.setup import Setup, open_data
+from rainband_worker.training.solo.driver import SoloDriver
+
+
+def running_script() -> Script:
+    """A notebook may train many models, so under plain `python` each call begins a run."""
+    if Script.running:
+        return Script.running
+    path = Path(getattr(sys.modules["__main__"], "__file__", "script.py")).absolute()
+    spec = RunSpec(script=path)
+    own_generators.begin(path.parent, is_imported=True)
+    return Script(path, spec, partial(_begin, spec))
+
+
+def _begin(spec: RunSpec, file: ModelFile) -> TrainingRun:
+    setup, name = Setup(file, open_data(file, spec), has_gpu=False), file.path.stem
+    driver = SoloDriver(setup, lambda: default_folder(Path("runs"), name) / "files")
+    return TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))

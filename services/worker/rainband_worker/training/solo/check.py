@@ -1,0 +1,134 @@
+"""`rainband check`: a few steps of a run in this process, and a report of what they showed."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from rainband.errors import ModelError, RainbandError
+from rainband.job import bundle
+from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.text import counted, printable, table
+from rainband_worker.link.results import Number
+from rainband_worker.model.batches import MicroBatches
+from rainband_worker.model.model_file import ModelFile, users_traceback
+from rainband_worker.model.seeds import own_generators, seed_all
+from rainband_worker.model.starting_weights import load_starting_weights
+from rainband_worker.process import workplace
+from rainband_worker.training.loop import TrainingRun
+from rainband_worker.training.script import run_code
+from rainband_worker.training.setup import Setup, open_data
+from rainband_worker.training.solo.advice import LINKS, advise
+from rainband_worker.training.solo.driver import SoloDriver
+
+_MODES: dict[str, Mode] = {
+    "synchronous, optimizer on the workers": Synchronous(optimizer_on="workers"),
+    "synchronous, optimizer on the servers": Synchronous(optimizer_on="servers"),
+    "downpour": Downpour(),
+    "elastic": Elastic(),
+    "averaging": Averaging(),
+}
+_STEPS_ITSELF = "its loop steps the optimizer, or keeps state, so the servers cannot step for it"
+
+
+def check(spec: RunSpec, code: bytes, steps: int) -> None:
+    """`code` is the run's bundle. It is unpacked as on a worker, to miss what a worker would."""
+    with tempfile.TemporaryDirectory(prefix="rainband-check-") as name, contextlib.chdir("."):
+        folder = Path(name).resolve() / "code"
+        bundle.unpack(code, folder)
+        trial = _Check(spec, folder, steps)
+        try:
+            own_generators.begin(folder)
+            seed_all(spec.seed)
+            run_code(workplace.enter(folder, spec), spec, trial.begin)
+            trial.run.finish()
+        except RainbandError:
+            raise
+        except Exception as error:
+            report = f"{users_traceback(error, folder)}{workplace.hint(error, folder, spec)}"
+            raise RainbandError(f"the code raised an error:\n{report.rstrip()}") from None
+        trial.report()
+
+
+class _Timed(SoloDriver):
+    batch_seconds = float("inf")
+    """The quickest, since the first is slow and another may have sat at a breakpoint."""
+
+    def batch_of_step(self) -> MicroBatches | None:
+        self._began = time.perf_counter()
+        return super().batch_of_step()
+
+    def finish_batch(self, loss: Number, weight: Number) -> bool:
+        loss = float(loss)  # which waits for a GPU
+        self.batch_seconds = min(self.batch_seconds, time.perf_counter() - self._began)
+        return super().finish_batch(loss, weight)
+
+    def end_step(self) -> None:
+        _say(f"step {self.step + 1}: loss {self.loss:.4g}")
+        super().end_step()
+
+
+class _Check:
+    run: TrainingRun
+
+    def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
+        self._spec, self._folder, self._steps = spec, folder, steps
+        self._files = folder.parent / "files"
+
+    def begin(self, file: ModelFile) -> TrainingRun:
+        setup = Setup(file, open_data(file, self._spec), torch.cuda.is_available())
+        if path := self._spec.weights_file:
+            load_starting_weights(setup.model, Path(path).read_bytes(), Path(path).name)
+        elif self._spec.weights:
+            _say(f"{self._spec.weights} is on a cluster, so the check starts without those weights")
+        plan, self._mode = setup.plan, setup.plan.mode
+        self._workers_step = setup.workers_step(self._folder)
+        setup.check(plan.mode, self._workers_step)
+        self._refusals = {name: _refusal(setup, mode) for name, mode in _MODES.items()}
+        held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
+        _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
+        _say(f"run: {plan.describe()}")
+        self._driver = _Timed(setup, lambda: self._files, self._steps)
+        self.run = TrainingRun(self._driver, setup, self._driver.replica, file.path.stem, "check")
+        return self.run
+
+    def report(self) -> None:
+        replica, seconds = self._driver.replica, self._driver.batch_seconds
+        if self.run.needs_stepping:
+            for name, mode in _MODES.items():
+                if mode.sends_gradients and not mode.workers_step:
+                    self._refusals[name] = self._refusals[name] or _STEPS_ITSELF
+        size, frozen = replica.layout.size, sum(t.nbytes for t in replica.inventory.frozen.values())
+        _say(f"a push: {_size(size)}" + (f"; {_size(frozen)} more is frozen" if frozen else ""))
+        _say(f"a batch: {seconds * 1000:,.1f} ms on {replica.device.torch}")
+        if files := sorted(path for path in self._files.rglob("*") if path.is_file()):
+            _say(f"files: {', '.join(path.relative_to(self._files).as_posix() for path in files)}")
+        rows = [[name, f"no: {why}" if why else "yes"] for name, why in self._refusals.items()]
+        _say("", table(["mode", "can train it"], rows))
+        able = [name for name, why in self._refusals.items() if not why]
+        rows = [[link, advise(size, seconds, rate, able)] for link, rate in LINKS.items()]
+        _say("", table(["link", "suits it, by an estimate for workers as fast as this one"], rows))
+        if self.run.needs_stepping and self._mode.sends_gradients and not self._workers_step:
+            raise ModelError(f"this spec's mode cannot train it: {_STEPS_ITSELF}")
+
+
+def _refusal(setup: Setup, mode: Mode) -> str:
+    keys = dict(setup.file.keys)
+    try:
+        setup.check(mode, mode.workers_step)
+    except ModelError as error:
+        return str(error).partition(";")[0]
+    finally:
+        setup.file.keys = keys
+    return ""
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count:,} bytes"
+
+
+def _say(*lines: str) -> None:
+    print(printable("\n".join(lines)), file=sys.stdout, flush=True)

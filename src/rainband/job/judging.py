@@ -1,0 +1,53 @@
+"""What a periodic evaluation decides: which weights are the best, and whether the rate falls."""
+
+import math
+from collections.abc import Mapping
+
+from rainband.errors import SpecError
+from rainband.job.position import RunPosition
+from rainband.spec import EarlyStopping, RunSpec
+from rainband.spec.aims import Aim, Plateau
+
+
+def judge(spec: RunSpec, position: RunPosition, step: int, values: Mapping[str, float]) -> bool:
+    """Changes the position. True if early stopping is to keep that step's weights."""
+    if plateau := spec.solver.plateau:
+        _follow_plateau(plateau, position, value_of(plateau, values))
+    stopping = spec.early_stopping
+    return stopping is not None and _is_best(stopping, position, step, value_of(stopping, values))
+
+
+def is_out_of_patience(spec: RunSpec, position: RunPosition) -> bool:
+    return spec.early_stopping is not None and position.since_best >= spec.early_stopping.patience
+
+
+def value_of(aim: Aim, values: Mapping[str, float]) -> float:
+    if aim.metric not in values:
+        known = ", ".join(sorted(values))
+        raise SpecError(f"{aim.prefix}.metric is {aim.metric!r}; the metrics are {known}")
+    return values[aim.metric]
+
+
+def _is_best(stopping: EarlyStopping, position: RunPosition, step: int, value: float) -> bool:
+    sign = 1 if stopping.maximizes else -1
+    if math.isnan(value) or (position.best is not None and sign * value <= sign * position.best):
+        position.since_best += 1
+        return False
+    position.best, position.best_step, position.since_best = value, step, 0
+    return True
+
+
+def _follow_plateau(plateau: Plateau, position: RunPosition, value: float) -> None:
+    """PyTorch's ReduceLROnPlateau, with a relative threshold."""
+    sign = 1 if plateau.maximizes else -1
+    best = position.plateau_best
+    bar = -math.inf if best is None else sign * best * (1 + sign * plateau.threshold)
+    if sign * value > bar:
+        position.plateau_best, position.on_plateau = value, 0
+    else:
+        position.on_plateau += 1
+    if position.cooldown:
+        position.cooldown, position.on_plateau = position.cooldown - 1, 0
+    if position.on_plateau > plateau.patience:
+        position.rate_drops += 1
+        position.cooldown, position.on_plateau = plateau.cooldown, 0
