@@ -16,9 +16,8 @@ from rainband.records import ModelInfo, Node, RunInfo, RunState, SweepInfo
 from rainband.rpc import decode
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband.security import Security
-from rainband.spec import RunSpec
 from rainband.spec.files import Source, make_spec
-from rainband.spec.limits import check_model_name, looks_like_a_file
+from rainband.spec.limits import check_model_name
 from rainband.spec.sweep import SweepSource, make_sweep
 from rainband.sweep_handle import Sweep, read_sweep
 from rainband.v1 import control_pb2 as pb
@@ -77,9 +76,9 @@ class Client:
         """Queues a run of a `RunSpec`, a model file, a spec file, or a registered model's name.
 
         `keys` override the spec's, as for `rainband.train`. The model file is checked here, and
-        sent with its neighbours and weights. A retry never makes a second run.
+        sent with its neighbours, or its project, and its weights. A retry never makes a second run.
         """
-        submission = self._prepare(source, keys)
+        submission = Submission.of(source, keys, lambda name: self.model(name).spec)
         reply = self._connection.upload(
             self._stub.SubmitRun,
             lambda key: submission.requests(pb.SubmitRunRequest, submission.header(key)),
@@ -228,14 +227,6 @@ class Client:
     @property
     def _stub(self) -> ControlServiceStub:
         return self._connection.stub
-
-    def _prepare(self, source: Source | Submission, keys: dict[str, object]) -> Submission:
-        if isinstance(source, Submission):
-            return source
-        if isinstance(source, str) and not (looks_like_a_file(source) or os.path.isfile(source)):  # noqa: PTH113
-            defaults = RunSpec.from_dict(self.model(source).spec)
-            return Submission.of_model(source, defaults, make_spec(defaults, keys))
-        return Submission.prepare(make_spec(source, keys))
 
 
 def _state_number(state: str) -> Any:

@@ -157,6 +157,9 @@ class Node:
     """Its release of Rainband. A coordinator of the first release does not say."""
     benched_for: tuple[str, ...] = ()
     """The names of the runs that it is benched for."""
+    python: str = ""
+    torch: str = ""
+    """The versions that it runs on. A node of the first release does not say."""
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ import shutil
 import sys
 import tempfile
 import weakref
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
-from rainband.calls.submission import Submission
+from rainband.calls.submission import Submission, check_installed_here
+from rainband.client import Client
 from rainband.errors import SpecError
 from rainband.launch.interrupts import interruptible
 from rainband.launch.launcher import Launch
@@ -19,11 +21,11 @@ from rainband.launch.resuming import find_bookmark
 from rainband.node.machine import require_extra
 from rainband.records import Listener, RunResult
 from rainband.security import Security
-from rainband.spec.files import Source, make_spec
+from rainband.spec.files import Source
 
 
 def train(
-    source: Source,
+    source: Source | Submission,
     *,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
@@ -34,14 +36,14 @@ def train(
     progress: bool | Listener = True,
     **keys: object,
 ) -> RunResult:
-    """Trains a model file, a spec file or a `RunSpec`, and waits for the result.
+    """Trains a model file, a spec file, a `RunSpec` or a registered model, and waits for it.
 
-    `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. With
-    `script=True` the file is a script, whose arguments are `args`. Without `address`
-    or `RAINBAND_ADDRESS`, the run gets an embedded cluster. With one, `security` takes the place
-    of the `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables. `progress` is whether to report on
-    standard error, or a function to call with each event instead. An embedded cluster writes event
-    files in the folder `tensorboard`.
+    `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. With `script=True`
+    the file is a script, whose arguments are `args`. Without `address` or `RAINBAND_ADDRESS`, the
+    run gets an embedded cluster. With one, `security` takes the place of the `RAINBAND_TOKEN` and
+    `RAINBAND_TLS_*` variables. `progress` is whether to report on standard error, or a function to
+    call with each event instead. An embedded cluster writes event files in the folder
+    `tensorboard`.
 
     A failed run raises `RunFailedError`. Ctrl-C and SIGTERM raise `KeyboardInterrupt`, once an
     embedded run has been saved in `out`; `resume=True` continues it.
@@ -50,8 +52,10 @@ def train(
         raise SpecError("--resume continues a run and --overwrite replaces it; choose one")
     if resume and out is None:
         raise SpecError("resume needs out, the folder of the run to continue")
-    submission = Submission.prepare(make_spec(source, keys))
     address = address or os.environ.get("RAINBAND_ADDRESS") or None
+    submission = make_submission(source, keys, address, security)
+    if not address:
+        check_installed_here(submission.spec)
     if tensorboard and address:
         raise SpecError("on a standing cluster, --tensorboard is a flag of the coordinator")
     if tensorboard:
@@ -77,3 +81,22 @@ def train(
     if out is None:
         weakref.finalize(load, discard)
     return RunResult(**vars(info), out=None if out is None else folder.path, _load=load)
+
+
+def make_submission(
+    source: Source | Submission,
+    keys: Mapping[str, object],
+    address: str | None,
+    security: Security | None,
+) -> Submission:
+    """Only a registered model's name takes a call to the cluster."""
+
+    def find_model(name: str) -> Mapping[str, object]:
+        if not (address or os.environ.get("RAINBAND_ADDRESS")):
+            raise SpecError(
+                f"{name}: there is no such file; if it is a registered model, add --address"
+            )
+        with Client(address, security=security) as client:
+            return client.model(name).spec
+
+    return Submission.of(source, keys, find_model)

@@ -74,8 +74,8 @@ def test_resume_says_where_a_detached_run_is(run):
 def test_flags_override_the_file_and_the_result_goes_to_stdout(run, monkeypatch):
     calls = []
 
-    def train(spec, **options):
-        calls.append((spec, options["out"]))
+    def train(submission, **options):
+        calls.append((submission.spec, options["out"]))
         return RunInfo(id="abc", name="f", state="completed", steps=9, samples=576, seconds=2)
 
     monkeypatch.setattr(rainband, "train", train)

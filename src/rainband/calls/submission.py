@@ -1,24 +1,27 @@
 """A run made ready to send, after every check that needs no cluster and runs no user code."""
 
-import ast
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+import platform
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from rainband.calls.code_checks import check_model_file, check_script
+from rainband.calls.project import survey
 from rainband.errors import SpecError
-from rainband.job import bundle, sources
+from rainband.job import bundle
+from rainband.job.requirements import unmet
+from rainband.job.sources import find_sources
+from rainband.node.machine import installed_packages
 from rainband.rpc import channels
 from rainband.spec import RunSpec, limits
-from rainband.spec.files import find_files
+from rainband.spec.files import Source, check_same_code, find_files, make_spec
+from rainband.text import listed
 from rainband.v1 import control_pb2
 
 T = TypeVar("T")
-
-_REQUIRED = {"build_model": "an nn.Module", "train_data": "a dataset"}
-_DYNAMIC = {"globals", "exec", "vars", "locals", "setattr"}
 
 
 @dataclass(frozen=True)
@@ -29,20 +32,48 @@ class Submission:
     weights: Path | None
     """The file to send with it."""
     model_name: str = ""
+    left_out: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """What stays behind of a project, and why."""
+
+    @classmethod
+    def of(
+        cls,
+        source: "Source | Submission",
+        keys: Mapping[str, object],
+        find_model: Callable[[str], Mapping[str, object]],
+    ) -> "Submission":
+        """`find_model` gives the spec of a registered model, if the source is the name of one."""
+        if isinstance(source, Submission):
+            return source
+        if isinstance(source, str) and not (
+            limits.looks_like_a_file(source) or os.path.isfile(source)  # noqa: PTH113
+        ):
+            defaults = RunSpec.from_dict(find_model(source))
+            return cls.of_model(source, defaults, make_spec(defaults, keys))
+        return cls.prepare(make_spec(source, keys))
 
     @classmethod
     def prepare(cls, spec: RunSpec) -> "Submission":
         key = "script" if spec.script else "model"
-        model = _existing_file(key, spec.code_file)
-        spec, weights = _with_weights(spec.replace({key: model}))
+        code = _existing_file(key, spec.code_file)
+        spec, weights = _with_weights(spec.replace({key: code}))
         spec = find_files(spec)
         if not spec.script:
-            _check_model_file(model, spec)
-        return cls(spec, bundle.pack(model), weights)
+            check_model_file(code, spec)
+        if spec.project:
+            contents = survey(spec.project, code)
+            packed = bundle.pack_project(Path(spec.project.root), contents.files)
+            travelling, left_out = list(contents.files.values()), contents.left_out
+        else:
+            packed, travelling, left_out = bundle.pack(code), [], {}
+        if spec.script:
+            check_script(code, travelling or find_sources(code))
+        return cls(spec, packed, weights, left_out=left_out)
 
     @classmethod
     def of_model(cls, name: str, defaults: RunSpec, spec: RunSpec) -> "Submission":
         """A run of a registered model, whose code and weights the coordinator has."""
+        check_same_code(name, defaults, spec)
         spec, weights = (spec, None) if spec.weights == defaults.weights else _with_weights(spec)
         return cls(spec, b"", weights, name)
 
@@ -73,6 +104,17 @@ class Submission:
                     yield message(weights=chunk)
 
 
+def check_installed_here(spec: RunSpec) -> None:
+    """For the embedded cluster, whose workers have what we have, and which no other can join."""
+    if spec.requires and (
+        lacks := unmet(spec.requires, installed_packages(), platform.python_version())
+    ):
+        raise SpecError(
+            f"the run requires {listed(lacks, most=10)}, which this Python lacks; "
+            "install that here, or give the --address of a cluster that has it"
+        )
+
+
 def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:
     weights = _existing_file("weights", spec.weights_file) if spec.weights_file else None
     spec = spec.replace({"weights": weights or spec.weights})
@@ -97,52 +139,3 @@ def _existing_file(key: str, written: str) -> Path:
         message = f"{key} is {written}; {fault}"
         raise SpecError(message, [(key, message)])
     return path
-
-
-def _check_model_file(path: Path, spec: RunSpec) -> None:
-    try:
-        tree = sources.parse(path)
-    except SyntaxError as error:
-        line = f", line {error.lineno}" if error.lineno else ""
-        code = f"\n    {error.text.strip()[:200]}" if error.text else ""
-        raise SpecError(f"{path}{line}: {error.msg}{code}") from None
-    except (ValueError, RecursionError) as error:
-        raise SpecError(f"{path} is not a Python file: {error}") from None
-
-    bound = set(_names_bound(tree))
-    missing = [
-        f"{name}(), which returns {returns}"
-        for name, returns in _REQUIRED.items()
-        if not bound & {name, "build_trainer", "*"}
-    ]
-    if missing:
-        raise SpecError(f"{path} must define {', and '.join(missing)}")
-    surely = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    surely |= {
-        alias.asname or alias.name
-        for node in tree.body
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-    }
-    spec.solver.check_overrides("build_optimizer" in surely, "build_scheduler" in surely)
-
-
-def _names_bound(tree: ast.Module) -> Iterator[str]:
-    """Every name that the module might bind, with "*" where reading it cannot tell."""
-    for node in ast.walk(tree):
-        match node:
-            case ast.Global():
-                yield from node.names
-            case ast.Call(func=ast.Name(id=name)) if name in _DYNAMIC:
-                yield "*"
-    unread: list[ast.AST] = [tree]
-    while unread:
-        match node := unread.pop():
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                yield "*" if node.name == "__getattr__" else node.name
-            case ast.alias():
-                yield node.asname or node.name
-            case ast.Name(ctx=ast.Store()):
-                yield node.id
-            case _:
-                unread.extend(ast.iter_child_nodes(node))

@@ -122,6 +122,16 @@ Source = Annotated[
     str,
     typer.Argument(metavar="MODEL.py|SPEC.yaml", help="A model file, a script, or a spec."),
 ]
+Runnable = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL.py|SPEC.yaml|NAME",
+        help="A model file, a script, a spec that names one, or a registered model.",
+    ),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Only print the spec, and the files that would travel.")
+]
 Name = Annotated[str | None, _flag("NAME", "A name for it, shown in listings.", "--name")]
 Out = Annotated[Path | None, _flag("DIR", "Where the results go. Default: runs/NAME.")]
 Folder = Annotated[Path, _flag("DIR", "Where the files go.")]

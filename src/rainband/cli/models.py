@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from rainband.cli import flags, output
+from rainband.records import ModelInfo
 
 
 def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
@@ -18,7 +19,7 @@ def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: fla
         output.print_json([asdict(model) for model in found])
         return
     rows = [
-        [model.name, model.spec["mode"]["type"], output.moment(model.added_at), model.description]
+        [model.name, _mode(model), output.moment(model.added_at), model.description]
         for model in found
     ]
     advice = "no model is registered; add one with: rainband models add NAME MODEL.py"
@@ -47,6 +48,7 @@ def add(
 
 def show(name: flags.Model, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     """Show a model's default spec, and its runs."""
+    from rainband.job.unset import describe
     from rainband.spec import RunSpec
 
     with cluster.client() as client:
@@ -56,7 +58,7 @@ def show(name: flags.Model, *, as_json: flags.Json = False, cluster: flags.Clust
         return
     added = output.moment(model.added_at)
     output.print_fields({"name": model.name, "description": model.description, "added": added})
-    output.say(f"\n{RunSpec.from_dict(model.spec).to_yaml()}")
+    output.say(f"\n{describe(RunSpec.from_dict(model.spec))}")
     output.print_runs(runs, "it has no runs yet")
 
 
@@ -65,3 +67,8 @@ def remove(name: flags.Model, *, cluster: flags.Cluster) -> None:
     with cluster.client() as client:
         client.remove_model(name)
     output.say(f"{name} removed")
+
+
+def _mode(model: ModelInfo) -> str:
+    is_open = model.spec.get("script") and "mode.type" in model.spec.get("defaulted", ())
+    return "the script's" if is_open else str(model.spec["mode"]["type"])

@@ -25,6 +25,8 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
             node.role,
             _state(node),
             node.version,
+            node.python,
+            node.torch,
             node.device or node.address,
             str(node.cpus),
             f"{node.memory / 1e9:,.1f} GB",
@@ -32,7 +34,8 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
         ]
         for node in found
     ]
-    heads = ["id", "name", "role", "state", "version", "at", "cpus", "memory", "runs"]
+    heads = ["id", "name", "role", "state", "version", "python", "torch"]
+    heads += ["at", "cpus", "memory", "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
 
 

@@ -12,21 +12,23 @@ from rainband.text import counted
 
 
 def submit(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="MODEL.py|SPEC.yaml|NAME",
-            help="A model file, a spec that names one, or a registered model.",
-        ),
-    ],
+    source: flags.Runnable,
     *,
     name: flags.Name = None,
     overrides: flags.Overrides,
+    dry_run: flags.DryRun = False,
     cluster: flags.Cluster,
 ) -> None:
     """Queue a run on a cluster, print its id, and return."""
-    with cluster.client() as client:
-        run = client.submit(source, **overrides.keys(name))
+    from rainband.calls.dry_run import preview
+    from rainband.calls.submission import Submission
+
+    with cluster.client() as client:  # which connects at its first call
+        submission = Submission.of(source, overrides.keys(name), lambda it: client.model(it).spec)
+        if dry_run:
+            output.say(preview(submission))
+            return
+        run = client.submit(submission)
     output.remark(f"submitted {run.name}; follow it with: rainband watch {run.id}")
     print(run.id)
 

@@ -154,11 +154,13 @@ def delete(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
 
 
 def _embedded_cluster(spec: "SweepSpec", state: Path) -> "rainband.LocalCluster":
-    from rainband.calls.submission import Submission
+    from rainband.calls.submission import Submission, check_installed_here
     from rainband.node.machine import available_cpus
 
     settings, trials = spec.settings, [candidate.spec for candidate in spec.candidates()]
     Submission.prepare(trials[0])  # a bad model file is reported before any process starts
+    for trial in {tuple(trial.requires or ()): trial for trial in trials}.values():
+        check_installed_here(trial)
     largest = max(trial.workers for trial in trials)
     at_once = 1 if settings.execution == "sequential" else settings.trials or len(trials)
     workers = min(settings.pool_size or max(largest, available_cpus()), largest * at_once)

@@ -20,7 +20,7 @@ _RUNS = Path("runs")
 
 def train(
     context: typer.Context,
-    source: flags.Source,
+    source: flags.Runnable,
     *,
     out: flags.Out = None,
     name: flags.Name = None,
@@ -30,6 +30,7 @@ def train(
     ] = False,
     overwrite: flags.Overwrite = False,
     tensorboard: flags.TensorBoard = None,
+    dry_run: flags.DryRun = False,
     cluster: flags.Cluster,
 ) -> None:
     """Train a model, and write its weights, metrics and summary to a folder.
@@ -37,13 +38,18 @@ def train(
     Flags override the spec file. Without an address, the run gets an embedded cluster, and Ctrl-C
     saves it. With one, Ctrl-C leaves it running.
     """
-    from rainband.spec import load_spec
+    from rainband.calls.dry_run import preview
+    from rainband.training import make_submission
 
-    spec = load_spec(source, overrides.keys(name))
-    folder = out or default_folder(_RUNS, spec.name or Path(source).stem, resume, overwrite)
+    submission = make_submission(source, overrides.keys(name), cluster.address, cluster.security())
+    if dry_run:
+        output.say(preview(submission))
+        return
+    stem = submission.spec.name or submission.model_name or Path(source).stem
+    folder = out or default_folder(_RUNS, stem, resume, overwrite)
     try:
         result = rainband.train(
-            spec,
+            submission,
             out=folder,
             address=cluster.address,
             security=cluster.security(),

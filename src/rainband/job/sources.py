@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-_NEVER_SOURCE = {"__pycache__", "node_modules", "site-packages"}
+_INSTALLED = {"node_modules", "site-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -33,6 +33,13 @@ def parse(path: Path) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the worker that compiles the file will show them
         return ast.parse(path.read_bytes(), str(path))
+
+
+def is_environment(folder: Path) -> bool:
+    return folder.name in _INSTALLED or any(
+        os.path.exists(folder / mark)  # noqa: PTH110 (pathlib's raises where it may not look)
+        for mark in _ENVIRONMENT_MARKS
+    )
 
 
 def _imported_names(path: Path, root: Path) -> set[str]:
@@ -65,13 +72,11 @@ def _python_files(folder: Path) -> list[Path]:
 
 
 def _folder_sources(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
-    if folder.name.startswith(".") or folder.name in _NEVER_SOURCE:
+    if folder.name.startswith(".") or folder.name == "__pycache__" or is_environment(folder):
         return
     try:
         with os.scandir(folder) as entries:
             children = [Path(entry) for entry in entries if entry.is_dir()]
-        if any((folder / mark).exists() for mark in _ENVIRONMENT_MARKS):
-            return
     except OSError:
         return  # most imports name an installed package, and no folder here
     real = folder.resolve()

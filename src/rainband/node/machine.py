@@ -3,8 +3,10 @@
 import ctypes
 import gc
 import importlib
+import importlib.metadata
 import importlib.util
 import os
+import platform
 import socket
 import sys
 import uuid
@@ -14,11 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from packaging.utils import canonicalize_name
 
 from rainband.errors import SpecError
 from rainband.job.release import LEVEL, VERSION
 from rainband.text import encodable
-from rainband.v1.control_pb2 import Node, Role
+from rainband.v1.control_pb2 import ROLE_WORKER, Node, Role
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -39,7 +42,21 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
         memory=available_memory(),
         version=VERSION,
         level=LEVEL,
+        python=platform.python_version(),
+        torch=installed_packages(name="torch").get("torch", ""),
+        packages=installed_packages() if role == ROLE_WORKER else {},
     )
+
+
+def installed_packages(name: str | None = None) -> dict[str, str]:
+    """Versions by normalized name, from what pip has recorded, so that none is imported."""
+    found = {"rainband": VERSION}
+    for distribution in importlib.metadata.distributions(name=name):
+        with suppress(OSError, ValueError, TypeError):  # what a broken install has left
+            about = distribution.metadata
+            if "Name" in about and "Version" in about:  # of two, imports find the first
+                found.setdefault(canonicalize_name(about["Name"]), about["Version"])
+    return found
 
 
 def available_cpus(cgroups: Path = _CGROUPS) -> int:

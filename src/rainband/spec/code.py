@@ -67,6 +67,14 @@ class Project(Section):
     )
 
     def _conflicts(self) -> Iterator[Problem]:
+        for key, other in (("include", "exclude"), ("exclude", "include")):
+            for pattern in getattr(self, key):
+                if pattern.startswith("!"):
+                    advice = f"leave out the !, and list it in project.{other}"
+                    yield bad_value(f"project.{key}", pattern, advice)
+                elif re.search(r"\\\w|\w\\(\*|$)", pattern) or ".." in pattern.split("/"):
+                    advice = "it must be a path inside the project, with forward slashes"
+                    yield bad_value(f"project.{key}", pattern, advice)
         for folder in self.python_path or ():
             if (path := PureWindowsPath(folder)).anchor or ".." in path.parts or "\\" in folder:
                 advice = "it must list folders inside the project, such as src or lib/python"

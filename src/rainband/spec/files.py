@@ -105,6 +105,14 @@ def find_files(spec: RunSpec, folder: Path = Path(), from_here: Collection[str] 
     return spec
 
 
+def check_same_code(name: str, registered: RunSpec, spec: RunSpec) -> None:
+    """Of a run of the registered model `name`."""
+    for key in ("script", "model", "project"):
+        if getattr(spec, key) != getattr(registered, key):
+            sentence = f"a run of {name} has that model's code, so it cannot set {key}"
+            raise messages.refuse([(key, sentence)])
+
+
 def parse_setting(text: str) -> tuple[str, object]:
     """The key and value of a `--set KEY=VALUE` argument. The value is read as in a spec file."""
     key, equals, value = (part.strip() for part in text.partition("="))

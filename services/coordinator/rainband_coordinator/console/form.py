@@ -2,25 +2,28 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 from rainband.errors import SpecError
+from rainband.job.unset import left_to_the_script, unset_keys
 from rainband.spec import RunSpec, messages
 from rainband.spec.files import parse_value
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODES
-from rainband.spec.overrides import KeyPath, join
+from rainband.spec.overrides import DEFAULTED, KeyPath, join
 from rainband.spec.run import SECTIONS
 
 OTHER_KEYS = "other"
 """The field for lines of KEY=VALUE."""
 
 _PARAM_HINT = "Empty is None."
+_ARGS_HINT = "The script's own, as on a command line."
 _BASICS = {
     "workers": "Most workers",
     "gpus_per_worker": "GPUs per worker",
@@ -68,7 +71,13 @@ class Form:
 
     def __init__(self, spec: RunSpec) -> None:
         self.spec = spec
+        self._unset = left_to_the_script(spec)
+        self.mode = "" if "mode.type" in self._unset else spec.mode.type
+        """Empty if the script is free to choose it."""
         self.basics = [self._field(key, label) for key, label in _BASICS.items()]
+        if spec.script:
+            arguments = shlex.join(spec.args or [])
+            self.basics.append(Field("args", "args", "Arguments", arguments, hint=_ARGS_HINT))
         self.groups = {
             title: [self._field(key, label) for key, label in labels.items()]
             for title, labels in _GROUPS.items()
@@ -78,14 +87,7 @@ class Form:
             for name, value in spec.params.items()
             if re.fullmatch(r"[\w-]+", name)
         ]
-        self.modes = {
-            name: [
-                _field(spec.mode if name == spec.mode.type else kind(), f"mode.{key}", key, name)
-                for key in kind.model_fields
-                if key != "type"
-            ]
-            for name, kind in MODES.items()
-        }
+        self.modes = {name: list(self._mode_fields(name)) for name in MODES}
 
     def changes(self, given: Mapping[str, str]) -> dict[str, Any]:
         """The dotted keys that differ from the model's own. The spec must accept them."""
@@ -99,7 +101,9 @@ class Form:
                     problems.append((OTHER_KEYS, f"{join(path)} is given twice; keep one"))
                 seen |= paths
                 changes[key] = value
-            self.spec.replace(changes)
+            changed = self.spec.replace(changes)
+            if self.spec.script and (emptied := self._emptied(given)):
+                changes[DEFAULTED] = sorted(unset_keys(changed) | emptied)
         except SpecError as error:
             problems += error.problems
         if problems:
@@ -123,7 +127,7 @@ class Form:
     ) -> Iterator[tuple[str, object]]:
         if name := given.get("name", "").strip():
             yield "name", name
-        if (mode := given.get("mode.type", self.spec.mode.type)) != self.spec.mode.type:
+        if (mode := given.get("mode.type", self.mode)) != self.mode:
             yield "mode.type", mode
         if (weights := given.get("weights", self.spec.weights) or None) != self.spec.weights:
             yield "weights", weights
@@ -139,18 +143,41 @@ class Form:
                 problems.append((OTHER_KEYS, f"{messages.show(line)} must have the form KEY=VALUE"))
         for key, text, default in texts:
             try:
-                yield key, parse_value(text, key) if text else default
+                is_command_line = key == "args" and not text.startswith("[")
+                yield (
+                    key,
+                    (text if is_command_line else parse_value(text, key)) if text else default,
+                )
             except SpecError as error:
                 problems.append((key, f"{key}: {error}"))
 
     def _fields(self, given: Mapping[str, str]) -> list[Field]:
         """Those that count: of the modes, only the chosen one's."""
-        of_mode = self.modes.get(given.get("mode.type", self.spec.mode.type), [])
+        of_mode = self.modes.get(given.get("mode.type", self.mode), [])
         return [*self.basics, *of_mode, *chain(*self.groups.values())]
 
     def _field(self, key: str, label: str) -> Field:
         section = key.rpartition(".")[0]
-        return _field(getattr(self.spec, section) if section else self.spec, key, label)
+        field = _field(getattr(self.spec, section) if section else self.spec, key, label)
+        return self._for_a_script(field, is_set=key not in self._unset)
+
+    def _mode_fields(self, name: str) -> Iterator[Field]:
+        is_own = name == self.spec.mode.type
+        mode = self.spec.mode if is_own else MODES[name]()
+        for key in (key for key in type(mode).model_fields if key != "type"):
+            field = _field(mode, f"mode.{key}", key, name)
+            yield self._for_a_script(field, is_set=is_own and field.key not in self._unset)
+
+    def _for_a_script(self, field: Field, is_set: bool) -> Field:
+        """An empty field leaves its key to the script, so it must not show Rainband's default."""
+        if not self.spec.script:
+            return field
+        choices = ("", *filter(None, field.choices)) if field.choices else ()
+        return replace(field, initial=field.initial if is_set else "", choices=choices)
+
+    def _emptied(self, given: Mapping[str, str]) -> set[str]:
+        fields = (field for field in self._fields(given) if field.initial)
+        return {field.key for field in fields if not given.get(field.name, field.initial).strip()}
 
 
 def written(value: object) -> str:

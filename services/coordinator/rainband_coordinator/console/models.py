@@ -10,6 +10,7 @@ from pathlib import PurePath
 from aiohttp import BodyPartReader, web
 
 from rainband.errors import LimitError, RainbandError, SpecError
+from rainband.job.unset import describe
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.spec import limits
 from rainband.spec.messages import refuse
@@ -48,7 +49,7 @@ class ModelPages:
     async def _show(self, request: web.Request) -> web.Response:
         model = self._models.find(request.query.get("name", ""))
         runs = listing(self._coordinator, Selection(model=model.name), request)
-        return await page("model", 200, model=model, **runs)
+        return await page("model", 200, model=model, spec=describe(model.spec), **runs)
 
     async def _new(self, request: web.Request) -> web.Response:
         return await self._form(self._models.find(request.query.get("model", "")), {})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from rainband.job.release import level_needed
+from rainband.job.requirements import unmet
 from rainband.spec import Averaging, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
@@ -29,9 +30,17 @@ def has_device(worker: Node, spec: RunSpec) -> bool:
     return worker.has_gpu or not spec.gpus_per_worker
 
 
+def is_new_enough(worker: Node, run: Run) -> bool:
+    return worker.level >= max(run.worker_level, level_needed(run.spec))
+
+
+def lacks(worker: Node, spec: RunSpec) -> list[str]:
+    return unmet(spec.requires, worker.packages, worker.python) if spec.requires else []
+
+
 def suits(worker: Node, run: Run) -> bool:
-    is_new_enough = worker.level >= max(run.worker_level, level_needed(run.spec))
-    return is_new_enough and has_device(worker, run.spec)
+    spec = run.spec
+    return is_new_enough(worker, run) and has_device(worker, spec) and not lacks(worker, spec)
 
 
 def memory_needed(spec: RunSpec, origin: Origin) -> int:
@@ -43,14 +52,21 @@ def memory_needed(spec: RunSpec, origin: Origin) -> int:
     return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 
-def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int]:
+def share_workers(
+    runs: Sequence[Run],
+    workers: int,
+    gpus: int,
+    equipped: Mapping[str, frozenset[str]] | None = None,
+) -> dict[str, int]:
     """Each run's due, of `workers` of which `gpus` have a GPU. `runs` come oldest first.
 
     A priority is served in full before the next lower one. Within it, each run gets its minimum
-    if that is still to be had, and then whichever has fewest gets the next worker.
+    if that is still to be had, and then whichever has fewest gets the next worker. `equipped`
+    gives, for each run with `requires`, the workers that meet them.
     """
     shares = {run.id: 0 for run in runs}
     pooled: Counter[str] = Counter()
+    promised: Counter[frozenset[str]] = Counter()
 
     def grant(run: Run, count: int) -> bool:
         nonlocal workers, gpus
@@ -59,6 +75,10 @@ def share_workers(runs: Sequence[Run], workers: int, gpus: int) -> dict[str, int
             return False
         if pooled[run.sweep_id] + count > run.pool_size:
             return False
+        if equipped and (able := equipped.get(run.id)) is not None:
+            if promised[able] + count > len(able):
+                return False
+            promised[able] += count
         shares[run.id] += count
         pooled[run.sweep_id] += count
         workers, gpus = workers - count, gpus - with_gpu

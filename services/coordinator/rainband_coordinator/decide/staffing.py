@@ -2,14 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
+from rainband.job.release import level_needed
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
-from rainband_coordinator.decide.scheduler import has_device, share_workers, suits
+from rainband_coordinator.decide.scheduler import (
+    has_device,
+    is_new_enough,
+    lacks,
+    share_workers,
+    suits,
+)
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat, and the batch in hand, after this long."""
+_MOST_SHORTAGES = 3
 
 
 def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
@@ -43,9 +52,13 @@ class Staffing:
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
         ]
-        # GPUs are given out last, and so are workers that some run has benched.
+        self._equipped = _equipped([life.run for life in lives], workers)
+        sought = Counter(node for able in set(self._equipped.values()) for node in able)
+        # GPUs are given out last, and so are workers that some run has benched or requires.
         suspects = {worker for life in lives for worker in life.run.benched}
-        workers.sort(key=lambda node: (node.has_gpu, node.id in suspects, -node.level))
+        workers.sort(
+            key=lambda node: (node.has_gpu, node.id in suspects, sought[node.id], -node.level)
+        )
         self._idle = [node for node in workers if node.id not in seats]
         self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
         self._pooled: Counter[str] = Counter()
@@ -53,12 +66,12 @@ class Staffing:
             self._pooled[life.run.sweep_id] += max(len(life.run.seats) - life.stand_ins, 0)
         feasible = [life.run for life in lives if self._could_start(life)]
         gpus = sum(node.has_gpu for node in workers)
-        self._shares = Counter(share_workers(feasible, len(workers), gpus))
+        self._shares = Counter(share_workers(feasible, len(workers), gpus, self._equipped))
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
         hiring = [life for life in lives if not life.run.is_ending]
-        hiring.sort(key=_neediest)
+        hiring.sort(key=self._neediest)
         due = [life for life in hiring if shares[life.run.id]]
         for life in due:
             self._seat(life, shares[life.run.id])
@@ -77,10 +90,16 @@ class Staffing:
             life.note_spare(any(self._is_welcome(life, node) for node in self._idle))
             life.run.reason = "" if life.run.is_ending else self._reason(life, holders)
 
+    def _neediest(self, life: Lifecycle) -> tuple[bool, int, int, int]:
+        """Those who need GPUs choose first, and those who have the fewest to choose from."""
+        run = life.run
+        choice = len(self._equipped.get(run.id, self._workers))
+        return not run.spec.gpus_per_worker, choice, -run.spec.priority, len(run.seats)
+
     def _could_start(self, life: Lifecycle) -> bool:
         """As far as releases and the bench go."""
         run = life.run
-        if not (run.worker_level or run.benched or run.spec.mode.workers_step):
+        if not (run.worker_level or run.benched or level_needed(run.spec)):
             return True
         seated = {seat.node for seat in run.seats.values()}
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))
@@ -129,10 +148,25 @@ class Staffing:
         spec, held = life.run.spec, len(life.run.staying)
         if self._has_surplus(life) or (to.spec.gpus_per_worker and not spec.gpus_per_worker):
             return True
+        if to.id in self._equipped and self._stands_in_the_way(life, to):
+            return True
         if bool(spec.gpus_per_worker) > bool(to.spec.gpus_per_worker) or to.pool:
             return False
         is_richer = held > max(len(to.staying) + 1, spec.min_workers)
         return spec.priority < to.spec.priority or (spec.priority == to.spec.priority and is_richer)
+
+    def _stands_in_the_way(self, life: Lifecycle, of: Run) -> bool:
+        """Of a run that only some workers are equipped for, and at no loss to itself."""
+        run, able = life.run, self._equipped[of.id]
+        if len(run.staying) < run.spec.min_workers and len(of.seats) < of.spec.min_workers:
+            # Neither can train, and each might hold what the other waits for.
+            ranks = [(-each.spec.priority, each.submitted_at, each.id) for each in (of, run)]
+            if ranks[0] < ranks[1]:
+                return True
+        surplus = (other.run for other in self._lives if self._has_surplus(other))
+        held = (self._nodes[seat.node] for other in surplus for seat in other.seats.values())
+        others = (node for node in chain(self._idle, self._leaving, held) if node.id not in able)
+        return any(node.takes_work and self._is_welcome(life, node) for node in others)
 
     def _lend(self, life: Lifecycle) -> None:
         """What is still idle, because the runs that it was due to cannot use it."""
@@ -155,8 +189,12 @@ class Staffing:
         workers = [node for node in self._workers if has_device(node, spec)]
         seated = {seat.node for seat in run.seats.values()}
         barred, notes = [], []
-        if old := [node for node in workers if not suits(node, run)]:
+        if old := [node for node in workers if not is_new_enough(node, run)]:
             notes.append(f"{_are(old)} of an older release")
+        short = _shortages([node for node in workers if is_new_enough(node, run)], run)
+        for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
+            notes.append(f"{_are(nodes, 'lacks', 'lack')} {missing}")
+        unable = len(old) + sum(map(len, short.values()))
         for node in (node for node in workers if node.id not in seated):
             if (failure := bench.latest_failure(node.id)) and bench.is_benched(node.id):
                 barred.append((node, failure))
@@ -166,7 +204,7 @@ class Staffing:
             cause = abridged(barred[-1][1].message, 200)
             notes.append(f"{_are([node for node, _ in barred])} benched ({cause})")
         others = [other for other in holders if other is not run]
-        if others and len(workers) - len(old) - len(barred) >= spec.min_workers:
+        if others and len(workers) - unable - len(barred) >= spec.min_workers:
             notes.append(
                 f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}"
             )
@@ -177,13 +215,33 @@ class Staffing:
         return f"{reason}, but {' and '.join(notes)}" if notes else reason
 
 
-def _neediest(life: Lifecycle) -> tuple[bool, int, int]:
-    """Those who need GPUs choose first."""
-    return not life.run.spec.gpus_per_worker, -life.run.spec.priority, len(life.run.seats)
+def _equipped(runs: Sequence[Run], workers: Sequence[Node]) -> dict[str, frozenset[str]]:
+    """For each run with `requires`, the workers that have those, or are yet to say again."""
+    known: dict[object, frozenset[str]] = {}
+    found = {}
+    for run in (run for run in runs if run.spec.requires):
+        spec = run.spec
+        if (needs := (bool(spec.gpus_per_worker), *(spec.requires or ()))) not in known:
+            known[needs] = frozenset(
+                node.id
+                for node in workers
+                if not node.connected or (has_device(node, spec) and not lacks(node, spec))
+            )
+        found[run.id] = known[needs]
+    return found
 
 
-def _are(nodes: Sequence[Node]) -> str:
-    return f"{listed([node.name for node in nodes])} {'is' if len(nodes) == 1 else 'are'}"
+def _shortages(workers: Sequence[Node], run: Run) -> dict[str, list[Node]]:
+    """Those that lack some of what the run requires, by what that is."""
+    found: dict[str, list[Node]] = {}
+    for node in workers:
+        if node.connected and (missing := lacks(node, run.spec)):
+            found.setdefault(abridged(listed(missing), 200), []).append(node)
+    return found
+
+
+def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:
+    return f"{listed([node.name for node in nodes])} {one if len(nodes) == 1 else several}"
 
 
 def _first_of(others: Sequence[Run], run: Run) -> str:

@@ -10,7 +10,9 @@ from pathlib import Path
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
 from rainband.job import bundle
 from rainband.spec import RunSpec, limits
+from rainband.spec.code import place_in_bundle
 from rainband.spec.documents.json_text import parse_json
+from rainband.spec.files import check_same_code
 from rainband.spec.messages import refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator.decide.records import Model
@@ -73,6 +75,8 @@ async def receive(
     )
     spec = _read_spec(submission, model)
     limits.check_numbers(spec.to_dict())
+    if spec.project:
+        place_in_bundle(spec.code_file, spec.project)  # raises now what every worker would
     with coordinator.folder.draft() as code, coordinator.folder.draft() as weights:
         async for more_code, more_weights in chunks:
             await code.write(more_code)
@@ -128,8 +132,7 @@ def _read_spec(submission: Submission, model: Model | None) -> RunSpec:
     if not isinstance(changes, dict):
         raise SpecError('the changes to a model\'s spec must be an object, such as {"epochs": 3}')
     spec = model.spec.replace(changes)
-    if spec.model != model.spec.model:
-        raise SpecError(f"a run of {model.name} has that model's code, so it cannot set model")
+    check_same_code(model.name, model.spec, spec)
     return spec
 
 

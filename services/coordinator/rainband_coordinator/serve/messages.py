@@ -1,5 +1,7 @@
 """Between protobuf messages and the coordinator's records."""
 
+import sys
+
 from rainband.errors import SpecError
 from rainband.job.release import RELEASES
 from rainband.rpc.decode import copied, enum_number, enum_word
@@ -20,14 +22,25 @@ from rainband_coordinator.store.database.history import Stored
 def decode_node(node: control_pb2.Node) -> Node:
     is_worker = node.role == control_pb2.ROLE_WORKER
     place = node.address, node.device, max(node.cpus, 1), node.cpu_pool, node.memory, node.host
-    return Node(node.id, node.name, is_worker, *place, node.version or RELEASES[0], node.level)
+    release = node.version or RELEASES[0], node.level, node.python, node.torch
+    # A thousand workers mostly have the same few hundred packages.
+    packages = {sys.intern(name): sys.intern(version) for name, version in node.packages.items()}
+    return Node(node.id, node.name, is_worker, *place, *release, packages)
 
 
 def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb2.Node:
     role = control_pb2.ROLE_WORKER if node.is_worker else control_pb2.ROLE_SERVER
     ids, names = [run.id for run in runs], [run.name for run in runs]
     benched = [run.name for run in benchings]
-    return copied(control_pb2.Node, node, role=role, runs=ids, run_names=names, benched_for=benched)
+    return copied(
+        control_pb2.Node,
+        node,
+        role=role,
+        runs=ids,
+        run_names=names,
+        benched_for=benched,
+        packages={},
+    )
 
 
 def decode_view(report: node_pb2.DataReport) -> View:

@@ -129,6 +129,9 @@ class SweepSpec:
             idle = self._idle_keys(tree)
             for section, name in idle:
                 tree[section] = _without(tree[section], name)
+            saving = tree.get("checkpoint", {})
+            if isinstance(saving, dict):  # few trials are ever trained further
+                tree["checkpoint"] = {"resumable": False} | saving
             spec = RunSpec.from_dict(tree)
             if spec.min_workers > (pool := self.settings.pool_size or spec.min_workers):
                 advice = f"it must be at most sweep.pool_size, which is {pool}"

@@ -20,7 +20,7 @@ Point = dict[str, float]
 
 _PREFIX = "sweep.space"
 _RANGE_KEYS = ("low", "high", "log")
-_FIXED = ("model", "weights", "name")
+_FIXED = ("model", "script", "project", "weights", "name")
 _REAL = {
     messages.dotted(section.prefix, name)
     for section in (RunSpec, Solver, *MODES.values())
@@ -137,8 +137,8 @@ def _proper_key(written: str, value: object) -> str:
 
 
 def _axis(key: str, value: object) -> Choice | Range:
-    if key in _FIXED:
-        raise ValueError(f"all trials share {key}; vary something in params instead")
+    if (shared := key.partition(".")[0]) in _FIXED:
+        raise ValueError(f"all trials share {shared}; vary something in params instead")
     if isinstance(value, list | tuple) and value:
         return Choice(tuple(value))
     given = respell(value, _RANGE_KEYS, f"{_PREFIX}.{key}") if isinstance(value, Mapping) else {}
