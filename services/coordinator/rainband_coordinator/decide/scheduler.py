@@ -12,6 +12,7 @@ from rainband.job.requirements import unmet
 from rainband.spec import Averaging, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
+from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
 
 BYTES_PER_SHARD = 8 << 20
@@ -56,17 +57,20 @@ def share_workers(
     runs: Sequence[Run],
     workers: int,
     gpus: int,
-    equipped: Mapping[str, frozenset[str]] | None = None,
+    options: Mapping[str, tuple[str, ...]] | None = None,
 ) -> dict[str, int]:
     """Each run's due, of `workers` of which `gpus` have a GPU. `runs` come oldest first.
 
     A priority is served in full before the next lower one. Within it, each run gets its minimum
-    if that is still to be had, and then whichever has fewest gets the next worker. `equipped`
-    gives, for each run with `requires`, the workers that meet them.
+    if that is still to be had, and then whichever has fewest gets the next worker. `options`
+    are the workers that a run can use, for those runs that are to be held to them.
     """
     shares = {run.id: 0 for run in runs}
     pooled: Counter[str] = Counter()
-    promised: Counter[frozenset[str]] = Counter()
+    # Runs with the same options count as one claimant, which keeps a sweep's search short.
+    alike: dict[tuple[str, ...], str] = {}
+    claimants = {run: alike.setdefault(own, run) for run, own in (options or {}).items()}
+    matching = Matching(options or {})
 
     def grant(run: Run, count: int) -> bool:
         nonlocal workers, gpus
@@ -75,10 +79,8 @@ def share_workers(
             return False
         if pooled[run.sweep_id] + count > run.pool_size:
             return False
-        if equipped and (able := equipped.get(run.id)) is not None:
-            if promised[able] + count > len(able):
-                return False
-            promised[able] += count
+        if run.id in claimants and not matching.grow(claimants[run.id], count):
+            return False
         shares[run.id] += count
         pooled[run.sweep_id] += count
         workers, gpus = workers - count, gpus - with_gpu

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from dataclasses import dataclass, field
 
 from rainband.job.release import level_needed
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.decide.scheduler import (
     has_device,
@@ -41,6 +42,15 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
         life.dismiss(number, now)
 
 
+@dataclass
+class _Fitness:
+    """How the workers measure up to a run's needs."""
+
+    able: dict[str, Node] = field(default_factory=dict)
+    short: dict[tuple[str, ...], list[Node]] = field(default_factory=dict)
+    """Those that would be, by the packages that they lack."""
+
+
 class Staffing:
     """One round of it. Stand-ins come only from workers that no run has a claim on."""
 
@@ -52,33 +62,37 @@ class Staffing:
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
         ]
-        self._equipped = _equipped([life.run for life in lives], workers)
-        sought = Counter(node for able in set(self._equipped.values()) for node in able)
-        # GPUs are given out last, and so are workers that some run has benched or requires.
+        # GPUs are given out last, and so are workers that some run has benched.
         suspects = {worker for life in lives for worker in life.run.benched}
-        workers.sort(
-            key=lambda node: (node.has_gpu, node.id in suspects, sought[node.id], -node.level)
-        )
+        workers.sort(key=lambda node: (node.has_gpu, node.id in suspects, -node.level))
         self._idle = [node for node in workers if node.id not in seats]
         self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
         self._pooled: Counter[str] = Counter()
         for life in lives:
             self._pooled[life.run.sweep_id] += max(len(life.run.seats) - life.stand_ins, 0)
-        feasible = [life.run for life in lives if self._could_start(life)]
+        self._by_ease = {node.id: node for node in (*self._idle, *self._leaving, *workers)}
+        self._known: dict[object, _Fitness] = {}
+        self._able = {life.run.id: self._fitness(life.run).able for life in lives}
+        self._earmarks: dict[str, str] = {}
+        """By worker, the only run that it may go to."""
+        feasible = [life for life in lives if self._could_start(life)]
         gpus = sum(node.has_gpu for node in workers)
-        self._shares = Counter(share_workers(feasible, len(workers), gpus, self._equipped))
+        self._options = self._find_options(feasible)
+        runs = [life.run for life in feasible]
+        self._shares = Counter(share_workers(runs, len(workers), gpus, self._options))
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
+        self._earmark()
         hiring = [life for life in lives if not life.run.is_ending]
-        hiring.sort(key=self._neediest)
+        hiring.sort(key=_neediest)
         due = [life for life in hiring if shares[life.run.id]]
         for life in due:
             self._seat(life, shares[life.run.id])
         for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
             for number in life.run.staying[shares[life.run.id] + life.stand_ins :]:
                 life.dismiss(number, self._now)
-        for life in due:
+        for life in (life for life in due if life.run.id not in self._options):
             for _ in range(shares[life.run.id] - len(life.run.staying)):
                 self._claim_one(life)
         for life in (life for life in hiring if self._idle and not life.run.pool):
@@ -90,14 +104,64 @@ class Staffing:
             life.note_spare(any(self._is_welcome(life, node) for node in self._idle))
             life.run.reason = "" if life.run.is_ending else self._reason(life, holders)
 
-    def _neediest(self, life: Lifecycle) -> tuple[bool, int, int, int]:
-        """Those who need GPUs choose first, and those who have the fewest to choose from."""
-        run = life.run
-        choice = len(self._equipped.get(run.id, self._workers))
-        return not run.spec.gpus_per_worker, choice, -run.spec.priority, len(run.seats)
+    def _find_options(self, lives: Sequence[Lifecycle]) -> dict[str, tuple[str, ...]]:
+        """The workers that each choosy run can use, with those that are easiest to get first.
+
+        Counting is enough for GPUs alone. With `requires`, it matters which run gets which worker.
+        """
+        if not any(life.run.spec.requires for life in lives):
+            return {}
+        idle, options = {node.id for node in self._idle}, {}
+        for life in lives:
+            if (run := life.run).spec.requires or run.spec.gpus_per_worker:
+                able = self._able[run.id]
+                if run.benched:  # such a worker is worth a try, but not worth taking from another
+                    able = {
+                        key: node
+                        for key, node in able.items()
+                        if (self._may_try if key in idle else self._is_welcome)(life, node)
+                    }
+                # After a restart, a seated worker may be yet to say what it has.
+                unknown = (seat.node for seat in run.seats.values() if seat.node not in able)
+                options[run.id] = (*able, *unknown)
+        return options
+
+    def _fitness(self, run: Run) -> _Fitness:
+        """Worked out once for all runs with the same needs, such as a sweep's."""
+        spec = run.spec
+        needs = run.worker_level, level_needed(spec), spec.gpus_per_worker, *(spec.requires or ())
+        if needs not in self._known:
+            fitness = self._known[needs] = _Fitness()
+            for key, node in self._by_ease.items():
+                if suits(node, run):
+                    fitness.able[key] = node
+                elif node.connected and has_device(node, spec) and is_new_enough(node, run):
+                    fitness.short.setdefault(tuple(lacks(node, spec)), []).append(node)
+        return self._known[needs]
+
+    def _earmark(self) -> None:
+        """Picks each choosy run's share, its own workers if possible, and frees the others."""
+        matching, wanting = Matching(self._options), []
+        for run in (life.run for life in self._lives if life.run.id in self._options):
+            own = [run.seats[number].node for number in run.staying][: self._shares[run.id]]
+            matching.owners |= dict.fromkeys(own, run.id)
+            wanting += [] if run.is_ending else [run.id] * (self._shares[run.id] - len(own))
+        for run_id in wanting:
+            matching.grow(run_id, 1)
+        self._earmarks = matching.owners
+        for life in self._lives if self._earmarks else ():
+            for number in life.run.staying:
+                if not self._is_open_to(life.run, self._nodes[life.run.seats[number].node]):
+                    life.dismiss(number, self._now)
+
+    def _is_open_to(self, run: Run, node: Node) -> bool:
+        return self._earmarks.get(node.id, run.id) == run.id
+
+    def _suits(self, node: Node, run: Run) -> bool:
+        return node.id in self._able[run.id] and self._is_open_to(run, node)
 
     def _could_start(self, life: Lifecycle) -> bool:
-        """As far as releases and the bench go."""
+        """As far as releases, packages and the bench go."""
         run = life.run
         if not (run.worker_level or run.benched or level_needed(run.spec)):
             return True
@@ -106,16 +170,16 @@ class Staffing:
         return any(count >= run.spec.min_workers for count, _ in enumerate(able, 1))
 
     def _is_welcome(self, life: Lifecycle, node: Node) -> bool:
-        return suits(node, life.run) and not life.bench.is_benched(node.id)
+        return self._suits(node, life.run) and not life.bench.is_benched(node.id)
 
     def _may_try(self, life: Lifecycle, node: Node) -> bool:
-        is_due = suits(node, life.run) and life.bench.is_rested(node.id, self._now)
+        is_due = self._suits(node, life.run) and life.bench.is_rested(node.id, self._now)
         return is_due or self._is_welcome(life, node)
 
     def _candidates(self, life: Lifecycle) -> list[Node]:
         run, bench = life.run, life.bench
-        rested = (n for n in self._idle if suits(n, run) and bench.is_rested(n.id, self._now))
-        return sorted(rested, key=lambda node: bench.has_record(node.id))
+        rested = (n for n in self._idle if self._suits(n, run) and bench.is_rested(n.id, self._now))
+        return sorted(rested, key=lambda n: (bench.has_record(n.id), n.id not in self._earmarks))
 
     def _seat(self, life: Lifecycle, seats: int) -> None:
         run = life.run
@@ -148,25 +212,10 @@ class Staffing:
         spec, held = life.run.spec, len(life.run.staying)
         if self._has_surplus(life) or (to.spec.gpus_per_worker and not spec.gpus_per_worker):
             return True
-        if to.id in self._equipped and self._stands_in_the_way(life, to):
-            return True
         if bool(spec.gpus_per_worker) > bool(to.spec.gpus_per_worker) or to.pool:
             return False
         is_richer = held > max(len(to.staying) + 1, spec.min_workers)
         return spec.priority < to.spec.priority or (spec.priority == to.spec.priority and is_richer)
-
-    def _stands_in_the_way(self, life: Lifecycle, of: Run) -> bool:
-        """Of a run that only some workers are equipped for, and at no loss to itself."""
-        run, able = life.run, self._equipped[of.id]
-        if len(run.staying) < run.spec.min_workers and len(of.seats) < of.spec.min_workers:
-            # Neither can train, and each might hold what the other waits for.
-            ranks = [(-each.spec.priority, each.submitted_at, each.id) for each in (of, run)]
-            if ranks[0] < ranks[1]:
-                return True
-        surplus = (other.run for other in self._lives if self._has_surplus(other))
-        held = (self._nodes[seat.node] for other in surplus for seat in other.seats.values())
-        others = (node for node in chain(self._idle, self._leaving, held) if node.id not in able)
-        return any(node.takes_work and self._is_welcome(life, node) for node in others)
 
     def _lend(self, life: Lifecycle) -> None:
         """What is still idle, because the runs that it was due to cannot use it."""
@@ -191,9 +240,9 @@ class Staffing:
         barred, notes = [], []
         if old := [node for node in workers if not is_new_enough(node, run)]:
             notes.append(f"{_are(old)} of an older release")
-        short = _shortages([node for node in workers if is_new_enough(node, run)], run)
+        short = self._fitness(run).short
         for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
-            notes.append(f"{_are(nodes, 'lacks', 'lack')} {missing}")
+            notes.append(f"{_are(nodes, 'lacks', 'lack')} {abridged(listed(missing), 200)}")
         unable = len(old) + sum(map(len, short.values()))
         for node in (node for node in workers if node.id not in seated):
             if (failure := bench.latest_failure(node.id)) and bench.is_benched(node.id):
@@ -215,29 +264,9 @@ class Staffing:
         return f"{reason}, but {' and '.join(notes)}" if notes else reason
 
 
-def _equipped(runs: Sequence[Run], workers: Sequence[Node]) -> dict[str, frozenset[str]]:
-    """For each run with `requires`, the workers that have those, or are yet to say again."""
-    known: dict[object, frozenset[str]] = {}
-    found = {}
-    for run in (run for run in runs if run.spec.requires):
-        spec = run.spec
-        if (needs := (bool(spec.gpus_per_worker), *(spec.requires or ()))) not in known:
-            known[needs] = frozenset(
-                node.id
-                for node in workers
-                if not node.connected or (has_device(node, spec) and not lacks(node, spec))
-            )
-        found[run.id] = known[needs]
-    return found
-
-
-def _shortages(workers: Sequence[Node], run: Run) -> dict[str, list[Node]]:
-    """Those that lack some of what the run requires, by what that is."""
-    found: dict[str, list[Node]] = {}
-    for node in workers:
-        if node.connected and (missing := lacks(node, run.spec)):
-            found.setdefault(abridged(listed(missing), 200), []).append(node)
-    return found
+def _neediest(life: Lifecycle) -> tuple[bool, int, int]:
+    """Those who need GPUs choose first."""
+    return not life.run.spec.gpus_per_worker, -life.run.spec.priority, len(life.run.seats)
 
 
 def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:

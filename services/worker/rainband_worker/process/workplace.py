@@ -85,7 +85,7 @@ def _about_file(error: FileNotFoundError, folder: Path, spec: RunSpec) -> str:
             f"{name} did not travel: only Python files do, unless you add --project DIR. "
             f"For large data, {shared}."
         )
-    if Path(name).parts[0] == os.pardir:
+    if os.pardir in Path(name).parts:
         return f"{name} is outside the project, so it did not travel. Move it in, or {shared}."
     return (
         f"{name} did not travel. {_WHY_LEFT_OUT}: list it in project.include, or {shared}. "

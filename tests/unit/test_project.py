@@ -1,0 +1,196 @@
+"""Which of a project's files travel, and how they arrive."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from rainband import LimitError, RunInfo, RunSpec, SpecError
+from rainband.calls.out_folder import OutFolder
+from rainband.calls.submission import Submission
+from rainband.job import bundle
+from rainband.spec import limits
+from rainband.spec.code import Project, place_in_bundle
+from rainband_worker.process import workplace
+
+SCRIPT = "scripts/fit.py"
+PRIVATE = "-----BEGIN " + "PRIVATE KEY-----\\nMIIEvQIBADANBg"
+
+
+@pytest.fixture
+def root(tmp_path):
+    write(tmp_path / "project", {SCRIPT: "import rainband\nrainband.prepare()\n"})
+    return tmp_path / "project"
+
+
+def write(folder, files):
+    for name, text in (files if isinstance(files, dict) else dict.fromkeys(files, "x")).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def submission(root, **keys):
+    return Submission.prepare(RunSpec(script=root / SCRIPT, project={"root": root, **keys}))
+
+
+def travelling(root, **keys):
+    return set(bundle.sizes(submission(root, **keys).bundle)) - {SCRIPT}
+
+
+def test_git_rules_come_from_the_repositorys_top_down_and_the_nearest_wins(root):
+    write(root.parent, {".git/info/exclude": "*.tmp", ".gitignore": "*.log\n/project/out\n/a.txt"})
+    write(root, {".gitignore": "data/*\n!data/small\nscripts/", "b/.gitignore": "!*.log\n!c/"})
+    write(
+        root, ["a.txt", "a.log", "a.tmp", "out/a", "b/b.log", "b/c/c.tmp", "data/a", "data/small"]
+    )
+    write(root, ["module/.git", "module/m.log"])
+    assert travelling(root) == {"a.txt", "b/b.log", "data/small", "module/m.log"}
+
+
+@pytest.mark.parametrize("above", [{".gitignore": "*"}, {".gitignore": "*", ".git/HEAD": ""}])
+def test_rules_above_count_only_in_a_repository_that_the_project_is_part_of(root, above):
+    write(root.parent, above)
+    write(root, ["a.txt"])
+    assert travelling(root) == {"a.txt"}
+
+
+def test_a_worktree_has_its_repositorys_rules(root):
+    git = {"main/.git/info/exclude": "a", "main/.git/worktrees/w/commondir": "../..\n"}
+    write(root.parent, git)
+    write(root, {".git": "gitdir: ../main/.git/worktrees/w\n", "a": "", "b": ""})
+    assert travelling(root) == {"b"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_ignore_file_from_windows_reads_like_a_clean_one(root, encoding):
+    write(root, {".gitignore": "é.txt\r\n[z-a]\r\ndata/ \r\n".encode(encoding)})
+    write(root, ["é.txt", "data/a", "kept"])
+    assert travelling(root) == {"kept"}
+
+
+def test_secrets_and_environments_stay_unless_they_are_named(root):
+    write(root, [".env", "id_rsa", "a.key", "token", "env/pyvenv.cfg", "__pycache__/a.pyc"])
+    write(root, {"account.json": f'{{"key": "{PRIVATE}"}}', "ca.pem": "public", "out/.gitkeep": ""})
+    harmless = {"ca.pem", "out/.gitkeep"}
+    assert travelling(root) == travelling(root, include=["*", "**/*"]) == harmless
+    assert travelling(root, include=[".env", "a.key"]) == harmless | {".env", "a.key"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ({"include": "data/"}, {"a.csv", "data/a.csv", "data/deep/b.csv"}),
+        ({"include": "./data/*.csv"}, {"a.csv", "data/a.csv"}),
+        ({"include": "**/b.csv"}, {"a.csv", "data/deep/b.csv"}),
+        ({"include": "data", "exclude": "deep"}, {"a.csv", "data/a.csv"}),
+        ({"include": "data/deep/b.csv", "exclude": ["*.csv", "data/"]}, {"data/deep/b.csv"}),
+        ({"exclude": "*"}, set()),
+    ],
+)
+def test_include_and_exclude_override(root, keys, names):
+    write(root, {".gitignore": "data/"})
+    write(root, ["a.csv", "data/a.csv", "data/deep/b.csv", "data/id_rsa", ".cache/b.csv"])
+    assert travelling(root, **keys) == names
+
+
+def test_an_ignored_folder_is_not_entered_and_a_vain_include_is_remarked(root, monkeypatch):
+    write(root, {".gitignore": "data/", "data/a.csv": "x"})
+    entered, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: entered.append(path) or scandir(path))
+    with pytest.warns(UserWarning, match=r"include has \*.csv, which matches nothing"):
+        assert submission(root, include="*.csv").left_out["data/"] == "git ignores it"
+    assert entered == [root, root / "scripts"]
+
+
+@pytest.mark.parametrize("out", ["runs/first", "."])
+def test_earlier_results_do_not_change_the_bundle(root, out):
+    write(root, {"report/summary.json": '{"mine": 1}'})
+    before = submission(root).bundle
+    write(root / out, ["model.safetensors", "metrics.jsonl", "files/sample.txt"])
+    OutFolder(root / out).write_summary(RunInfo(id="a", name="a", state="completed"))
+    write(root, {"state/rainband.db": "", "search/trials.csv": "rank,trial,state,seed"})
+    assert submission(root).bundle == before
+    assert travelling(root) == {"report/summary.json"}
+
+
+def test_links_arrive_as_copies_and_programs_as_programs(root, tmp_path):
+    write(tmp_path, ["outside/a", "project/tool.sh"])
+    (root / "tool.sh").chmod(0o755)
+    for name, target in {"copy": SCRIPT, "out": "../outside", "up": ".", "no": "no"}.items():
+        (root / name).symlink_to(target)
+    os.mkfifo(root / "pipe")
+    assert travelling(root) == {"copy", "tool.sh"}
+    assert "out/a" in travelling(root, include="out")
+    bundle.unpack(submission(root).bundle, there := tmp_path / "there")
+    assert (there / "copy").read_text() == (root / SCRIPT).read_text()
+    assert [os.access(there / name, os.X_OK) for name in ("tool.sh", "copy")] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["a\\b", os.fsdecode(b"\xff")])
+def test_a_name_that_cannot_travel_is_an_error_with_a_way_out(root, name):
+    write(root, [f"odd/{name}"])
+    with pytest.raises(SpecError, match=r"rename it, or list it in project\.exclude"):
+        submission(root)
+    assert travelling(root, exclude="odd") == set()
+
+
+def test_over_the_limit_the_largest_files_are_named(root, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BUNDLE_BYTES", 1_000)
+    write(root, {"data/a.bin": "x" * 600, "data/b.bin": "x" * 700})
+    with pytest.raises(LimitError, match=r"data/b.bin \(700 bytes\), data/a.bin .*project.exclude"):
+        submission(root)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"include": "!a"}, "list it in project.exclude"),
+        ({"exclude": "data\\raw"}, "forward slashes"),
+        ({"python_path": "../lib"}, "folders inside the project"),
+        ({"root": "/nowhere"}, "there is no folder"),
+        ({"root": Path(__file__).parent}, "does not hold"),
+    ],
+)
+def test_a_bad_project_is_refused(root, keys, message):
+    with pytest.raises(SpecError, match=message):
+        Submission.prepare(RunSpec(script=root / SCRIPT, project={"root": root} | keys))
+
+
+@pytest.mark.parametrize("root", ["C:/", "C:/my work", "//host/share/work", "/"])
+def test_the_codes_place_follows_from_any_clients_paths(root):
+    code = f"{root.removesuffix('/')}/{SCRIPT}"
+    assert str(place_in_bundle(code, Project(root=root))) == SCRIPT
+    assert str(place_in_bundle(code, None)) == "fit.py"
+
+
+def test_a_trainer_works_and_imports_in_a_project_only(root, monkeypatch):
+    write(root, ["src/a.py"])
+    monkeypatch.chdir(root.parent)
+    monkeypatch.setenv("PWD", str(root.parent))
+    monkeypatch.setattr(sys, "path", [])
+    assert workplace.enter(root, RunSpec(script=f"/home/{SCRIPT}")) == root / "fit.py"
+    assert (Path.cwd(), sys.path) == (root.parent, [])
+    assert workplace.enter(root, RunSpec(script=f"/home/{SCRIPT}", project="/home")).is_file()
+    assert (Path.cwd(), sys.path) == (root, [str(root), str(root / "src")])
+
+
+@pytest.mark.parametrize(
+    ("error", "project", "advice"),
+    [
+        (ModuleNotFoundError(name="absent"), None, "list it in requires"),
+        (ModuleNotFoundError(name="json.absent"), None, "json has no json.absent"),
+        (ModuleNotFoundError(name="fit"), "/home", "folder scripts; list that in project.python"),
+        (FileNotFoundError(2, "", "a.yaml"), None, "a.yaml did not travel: only Python files"),
+        (FileNotFoundError(2, "", "data/a"), "/home", "list it in project.include"),
+        (FileNotFoundError(2, "", "../a"), "/home", "outside the project"),
+        (FileNotFoundError(2, "", "."), "/home", "did not travel"),
+        (FileNotFoundError("a.txt not found."), "/home", "did not travel"),
+        (FileNotFoundError(2, "", "/mnt/a"), "/home", ""),
+        (KeyError("a"), "/home", ""),
+    ],
+)
+def test_what_did_not_travel_comes_with_advice(root, error, project, advice):
+    hint = workplace.hint(error, root, RunSpec(script=f"/home/{SCRIPT}", project=project))
+    assert advice in hint
+    assert bool(hint) == bool(advice)
