@@ -57,6 +57,8 @@ class Script:
         except SystemExit as exit_:
             if exit_.code:
                 raise
+        finally:
+            Script.running = None
         if self._run is None:
             raise ModelError(
                 f"{name} ended without calling rainband.prepare(model, train_data), so it has no "

@@ -101,7 +101,8 @@ class _Check:
             for name, mode in _MODES.items():
                 if mode.sends_gradients and not mode.workers_step:
                     self._refusals[name] = self._refusals[name] or _STEPS_ITSELF
-        size, frozen = replica.layout.size, sum(t.nbytes for t in replica.inventory.frozen.values())
+        size = sum(parameter.nbytes for parameter in replica.trained)
+        frozen = sum(tensor.nbytes for tensor in replica.inventory.frozen.values())
         _say(f"a push: {_size(size)}" + (f"; {_size(frozen)} more is frozen" if frozen else ""))
         _say(f"a batch: {seconds * 1000:,.1f} ms on {replica.device.torch}")
         if files := sorted(path for path in self._files.rglob("*") if path.is_file()):

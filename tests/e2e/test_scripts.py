@@ -1,0 +1,101 @@
+"""A script that calls `rainband.prepare`, on a cluster."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import rainband
+from tests.support.commands import write_model
+from tests.support.reference import MODELS, TOLERANCE
+from tests.support.scripts import scripted_plainly, write_script
+
+SAMPLES = 144
+
+
+@pytest.fixture
+def scripted(train):
+    def scripted(**keys):
+        args = ["--samples", SAMPLES, "--rate", "{params.rate}"]
+        return train(None, script=MODELS / "scripted.py", args=args, params={"rate": 0.02}, **keys)
+
+    return scripted
+
+
+def assert_equal(weights, expected):
+    torch.testing.assert_close(dict(weights), dict(expected), rtol=0, atol=TOLERANCE)
+
+
+def test_it_equals_the_plain_loop_and_its_leads_files_come_back(scripted, tmp_path):
+    run = scripted(workers=3, shards=2)
+    expected = scripted_plainly(SAMPLES, workers=3, rate=0.02)
+    assert_equal(safetensors.torch.load_file(run.export(tmp_path)), expected)
+    assert_equal(torch.load(tmp_path / "files/last.pt"), expected)
+    assert (tmp_path / "files/steps.txt").read_text().split() == [str(n) for n in range(12)]
+    assert [e.text for e in run.logs() if e.kind == "output"] == [f"{run.name} has the id {run.id}"]
+    info = run.info()
+    assert (info.spec["batch_size"], info.spec["shuffle"]) == (4, False)
+    assert info.eval.keys() == {"loss", "accuracy"}
+
+
+def test_the_spec_overrides_its_keywords_even_with_a_default_value(scripted):
+    assert scripted(batch_size=64).info().steps == 3
+
+
+def test_one_replica_that_is_averaged_equals_the_plain_loop(scripted):
+    run = scripted(mode="averaging")
+    assert_equal(run.state_dict(), scripted_plainly(SAMPLES, workers=1, rate=0.02))
+
+
+@pytest.mark.parametrize("mode", ["elastic", "averaging"])
+def test_each_replicas_scheduler_follows_the_runs_step(scripted, mode):
+    run = scripted(mode=mode, workers=3)
+    rates = {point.step: point.values["rate"] for point in run.metrics() if point.kind == "log"}
+    assert rates == pytest.approx({step + 1: 0.02 * 0.9**step for step in range(12)})
+    assert run.state_dict().keys() == scripted_plainly(4, 1).keys()
+    assert run.info().samples == SAMPLES
+
+
+PREPARE = 'run = rainband.prepare(model, data, keep={"optimizer": optimizer, **more})\n'
+LOOP = """
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "mode", "message"),
+    [
+        ("unused = rainband.prepare", "synchronous", "fit.py ended without calling rainband.prep"),
+        (f"more = {{}}\n{PREPARE}{LOOP}", "downpour", "a script steps its own optimizer"),
+        (
+            f"more = {{'decay': torch.optim.lr_scheduler.StepLR(optimizer, 1)}}\n{PREPARE}{LOOP}",
+            "elastic",
+            "the loop must step decay once at every step",
+        ),
+    ],
+)
+def test_a_misuse_fails_the_run_with_one_message(client, tmp_path, code, mode, message):
+    run = client.submit(rainband.RunSpec(script=write_script(tmp_path, code), mode=mode))
+    result = run.wait(timeout=60)
+    assert (result.state, result.failure.traceback) == ("failed", "")
+    assert message in result.failure.message
+
+
+EXPORT = """
+import safetensors.torch
+
+def export(model, folder):
+    print("exporting")
+    safetensors.torch.save_model(model, folder / "own.safetensors")
+"""
+
+
+@pytest.mark.parametrize("mode", [{"optimizer_on": "servers"}, {"type": "elastic"}])
+def test_export_is_called_once_on_the_final_weights(train, tmp_path, mode):
+    run = train(write_model(tmp_path, EXPORT), workers=3, batch_size=4, mode=mode)
+    result = safetensors.torch.load_file(run.export(tmp_path / "out"))
+    own = safetensors.torch.load_file(tmp_path / "out/files/own.safetensors")
+    torch.testing.assert_close(own, result, rtol=0, atol=0)
+    assert [event.text for event in run.logs() if event.kind == "output"] == ["exporting"]
