@@ -1,5 +1,6 @@
 """The examples are plain PyTorch, and Fashion-MNIST is found, or downloaded, safely."""
 
+import difflib
 import gzip
 import hashlib
 import importlib.util
@@ -219,3 +220,12 @@ def test_digits_learns_in_plain_pytorch():
 
     assert (len(labels), len(held_out_labels)) == (1437, 360)
     assert (model(held_out_images).argmax(dim=1) == held_out_labels).float().mean() > 0.94
+
+
+@pytest.mark.parametrize("name", ["gpt", "gan", "lora"])
+def test_a_script_differs_from_its_plain_form_by_at_most_8_lines(name):
+    plain, own = ((EXAMPLES / f"scripts/{name}{end}.py").read_text() for end in ("_plain", ""))
+    assert "rainband" not in plain
+    changes = [line for line in difflib.ndiff(*map(str.splitlines, (plain, own))) if line[2:]]
+    for sign in "+-":
+        assert 0 < sum(line[0] == sign for line in changes) <= 8

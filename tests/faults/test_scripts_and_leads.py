@@ -1,0 +1,112 @@
+"""Scripts keep their promises while workers, their lead among them, and servers are killed."""
+
+import runpy
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.chaos.rig import MODELS, Trial
+from tests.support.commands import write_model
+from tests.support.pages import ROOT
+from tests.support.reference import TOLERANCE
+from tests.support.scripts import as_a_trainer, scripted_plainly
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.long
+
+SCRIPTS = ROOT / "examples/scripts"
+GPT = ["--iters", "30", "--sample-every", "10"]
+
+
+def scripted(rig, folder, name, batches, args, **spec):
+    trial = Trial(rig, folder, name, batches, **spec)
+    trial.spec = trial.spec.replace({"model": None, "script": MODELS / name, "args": args})
+    return trial
+
+
+def kill_trainer(trial, worker, trainer):
+    with trial.expecting("notice", "the trainer died of signal 9", worker):
+        trainer.kill()
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "batch_size", "files"),
+    [
+        ("gpt", GPT, 8, ["gpt.pt", "sample-10.txt", "sample-20.txt", "sample-30.txt"]),
+        ("gan", ["--points", str(30 * 96)], 32, ["gan.pt"]),
+    ],
+)
+def test_an_example_matches_its_plain_script(
+    rig, tmp_path, monkeypatch, name, args, batch_size, files
+):
+    own = [str(SCRIPTS / f"{name}.py"), *args]
+    trial = scripted(rig, tmp_path / "run", "gated.py", 90, own, batch_size=batch_size).start()
+    monkeypatch.chdir(tmp_path)
+    with as_a_trainer():
+        sys.path.insert(0, str(SCRIPTS))
+        sys.argv[1:] = args
+        runpy.run_path(str(SCRIPTS / f"{name}_plain.py"), run_name="__main__")
+
+    kill_trainer(trial, *trial.advance(7, trainers=3).popitem())
+    trial.advance(16, trainers=2)
+    with trial.expecting("notice", "state at step 16"):
+        rig.end(trial.run.info().servers[0])
+        trial.open_gate()
+    trial.finish()
+
+    trial.run.export(out := tmp_path / "out")
+    plain = torch.load(f"samples/{name}.pt")
+    for weights in (trial.run.state_dict(), torch.load(out / f"files/{name}.pt")):
+        torch.testing.assert_close(dict(weights), dict(plain), rtol=0, atol=TOLERANCE)
+    assert {path.name for path in (out / "files").iterdir()} >= set(files)
+
+
+def test_the_leads_log_goes_on_through_its_death_and_the_coordinators(rig, tmp_path):
+    trial = scripted(rig, tmp_path / "run", "scripted.py", 90, ["--samples", "360"]).start()
+    # Each of the three in turn, so one of them is the lead when it dies.
+    for number, worker in enumerate(rig.workers):
+        kill_trainer(trial, worker, trial.advance(15 + 15 * number, trainers=3)[worker])
+    trial.advance(60, trainers=2)
+    with trial.expecting("reconnecting"), rig.down("coordinator"):
+        trial.advance(69)
+    trial.finish()
+    trial.run.export(tmp_path / "out")
+    assert (tmp_path / "out/files/steps.txt").read_text().split() == [str(n) for n in range(30)]
+    expected = dict(scripted_plainly(360, workers=3))
+    torch.testing.assert_close(trial.run.state_dict(), expected, rtol=0, atol=TOLERANCE)
+
+
+def test_a_replica_that_starts_again_gets_what_the_loop_kept(rig, tmp_path):
+    keys = {"workers": 1, "mode": {"type": "averaging", "sync_freq": 2}}
+    trial = scripted(rig, tmp_path / "run", "scripted.py", 20, ["--samples", "80"], **keys).start()
+    kill_trainer(trial, *trial.advance(11).popitem())
+    trial.finish()
+    assert [p.values["seen"] for p in trial.run.metrics() if p.kind == "log"] == list(range(20))
+    expected = dict(scripted_plainly(80, workers=1))
+    torch.testing.assert_close(trial.run.state_dict(), expected, rtol=0, atol=TOLERANCE)
+
+
+DIES_ONCE = """
+import os
+import safetensors.torch
+
+def export(model, folder, params):
+    if not os.path.exists(params["sign"]):
+        open(params["sign"], "w").close()
+        os.kill(os.getpid(), 9)
+    safetensors.torch.save_model(model, folder / "own.safetensors")
+"""
+
+
+@pytest.mark.parametrize(("side", "workers"), [("workers", 1), ("servers", 1), ("workers", 2)])
+def test_an_export_that_dies_is_done_again(rig, tmp_path, side, workers):
+    keys = {"mode": {"optimizer_on": side}, "workers": workers, "min_workers": workers}
+    model = write_model(tmp_path, DIES_ONCE)
+    run = rig.client.submit(model, params={"sign": str(tmp_path / "died")}, batch_size=8, **keys)
+    wait_for((tmp_path / "died").exists)
+    assert run.wait(timeout=60).state == "completed"
+    result = safetensors.torch.load_file(run.export(tmp_path / "out"))
+    own = safetensors.torch.load_file(tmp_path / "out/files/own.safetensors")
+    torch.testing.assert_close(own, result, rtol=0, atol=0)
