@@ -20,10 +20,9 @@ if TYPE_CHECKING:
     from rainband import data as data
     from rainband.client import Client
     from rainband.handle import Run
-    from rainband.hooks import Hook, TrainingRun
+    from rainband.hooks import Hook, TrainingRun, prepare
     from rainband.local import LocalCluster
     from rainband.records import Event, ModelInfo, Node, Point, RunInfo, RunResult, SweepInfo, Trial
-    from rainband.script import prepare
     from rainband.spec import RunSpec
     from rainband.sweep_handle import Sweep
     from rainband.training import train
@@ -60,17 +59,7 @@ __all__ = [
 
 # Imported on first use: every service imports this package, and none of them needs the SDK.
 # Each name comes from the first of these that has it, so the lighter ones stand first.
-_HOMES = (
-    "hooks",
-    "script",
-    "records",
-    "spec",
-    "handle",
-    "sweep_handle",
-    "client",
-    "local",
-    "training",
-)
+_HOMES = ("hooks", "records", "spec", "handle", "sweep_handle", "client", "local", "training")
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 

@@ -1,6 +1,7 @@
-"""What a model file's own code sees of a run: the `run` object, and hooks."""
+"""What the user's own code sees of a run: `prepare`, the `run` object, and hooks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
@@ -12,7 +13,8 @@ class Step(Protocol):
     """One of `run.steps()`. Iterating over it gives this worker's batches: none, one or several.
 
     After the last, each parameter's `grad` is the mean over all workers' batches. It is None if no
-    batch reached the parameter, or if the step was not finite.
+    batch reached the parameter, or if the step was not finite. In a replica mode, a step is one
+    batch of this worker's own.
     """
 
     @property
@@ -94,6 +96,31 @@ class TrainingRun(Protocol):
 
     def log(self, **values: SupportsFloat) -> None:
         """Records numbers at the latest batch's step. Several workers' are averaged."""
+
+
+def prepare(
+    model: "torch.nn.Module",
+    train_data: Any,
+    eval_data: Any = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    keep: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> TrainingRun:
+    """Gives the run, whose `steps()` take the place of the script's loop over its data.
+
+    The data are map-style datasets or DataLoaders. `keep` names the optimizer, and all else that
+    lasts from step to step. `keywords` are spec keys, which the spec and flags override; or they
+    are a model file's `compute_loss`, `compute_metrics`, `predict`, `score`, `export`,
+    `build_sampler` and `averaged_buffers`.
+
+    Under `rainband train --script`, the script runs on every worker. Under plain `python`, it
+    trains in this process, with no services.
+    """
+    # The library never imports a service, but this is the worker's code, run by the script.
+    script = import_module("rainband_worker.training.solo").running_script()
+    data = {"train_data": train_data, "eval_data": eval_data}
+    run: TrainingRun = script.prepare(model, data, keep or {}, {"collate": collate, **keywords})
+    return run
 
 
 class Hook:

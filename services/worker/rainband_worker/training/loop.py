@@ -18,7 +18,7 @@ from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import users_traceback
 from rainband_worker.model.objective import is_zero, weight_of
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.driving import Driving, Stepping
+from rainband_worker.training.drivers.driving import Driving, Stepping
 from rainband_worker.training.micro_batches import MicroBatchSum
 from rainband_worker.training.own_steps import watching_optimizers
 from rainband_worker.training.setup import Setup

@@ -28,13 +28,13 @@ from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.modes.replica import Replica
 from rainband_worker.process import workplace
 from rainband_worker.training.assignment import AssignmentFeed, Dismissed, Settings
-from rainband_worker.training.driver import Driver, Seat
-from rainband_worker.training.lease_driver import LeaseDriver
+from rainband_worker.training.drivers.driver import Driver, Seat
+from rainband_worker.training.drivers.lease_driver import LeaseDriver
+from rainband_worker.training.drivers.replica_driver import ReplicaDriver
+from rainband_worker.training.drivers.step_driver import StepDriver
 from rainband_worker.training.loop import TrainingRun
-from rainband_worker.training.replica_driver import ReplicaDriver
 from rainband_worker.training.script import run_code
 from rainband_worker.training.setup import Setup, open_data
-from rainband_worker.training.step_driver import StepDriver
 
 
 class Trainer:

@@ -23,10 +23,10 @@ from rainband_worker.link.results import Number, Result
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.inventory import Inventory, averaged_buffers
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.driving import Stepping
-from rainband_worker.training.evaluator import Evaluator, combine
+from rainband_worker.training.drivers.driving import Stepping
+from rainband_worker.training.drivers.evaluator import Evaluator, combine
+from rainband_worker.training.drivers.steps import Steps
 from rainband_worker.training.setup import Setup
-from rainband_worker.training.steps import Steps
 
 _ALONE = {
     "mode": {"type": "synchronous", "sync_freq": 1, "optimizer_on": "workers"},

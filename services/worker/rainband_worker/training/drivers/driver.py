@@ -24,10 +24,10 @@ from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import AssignmentFeed, Settings
-from rainband_worker.training.driving import Driving
-from rainband_worker.training.evaluator import Evaluator
+from rainband_worker.training.drivers.driving import Driving
+from rainband_worker.training.drivers.evaluator import Evaluator
+from rainband_worker.training.drivers.lead import Lead
 from rainband_worker.training.files import ReturnedFiles
-from rainband_worker.training.lead import Lead
 from rainband_worker.training.setup import Setup
 
 _UNREACHABLE_SECONDS = 30.0

@@ -14,7 +14,7 @@ from rainband_worker.modes import make_exchange
 from rainband_worker.modes.exchange import ReplicaExchange
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import Dismissed
-from rainband_worker.training.driver import Driver, Seat
+from rainband_worker.training.drivers.driver import Driver, Seat
 from rainband_worker.training.needs import check_no_step_hooks
 from rainband_worker.training.setup import Setup
 

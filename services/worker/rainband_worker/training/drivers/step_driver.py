@@ -16,9 +16,9 @@ from rainband_worker.link.session import Session
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import Dismissed
-from rainband_worker.training.driver import IDLE_SECONDS, Driver, Seat
+from rainband_worker.training.drivers.driver import IDLE_SECONDS, Driver, Seat
+from rainband_worker.training.drivers.steps import Steps
 from rainband_worker.training.setup import Setup
-from rainband_worker.training.steps import Steps
 
 FINGERPRINT_STEPS = 50
 _HAND_IN_SECONDS = 20.0

@@ -10,8 +10,8 @@ from rainband_worker.model.seeds import derive, seed_all
 from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes.replica import Replica
 from rainband_worker.modes.summing import StepMean, StepPush
+from rainband_worker.training.drivers.state import RunState
 from rainband_worker.training.setup import Setup
-from rainband_worker.training.state import RunState
 
 
 class Steps:

@@ -11,12 +11,12 @@ from rainband_worker.link.results import Number, Result
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.kept import Kept
-from rainband_worker.model.schedules import Schedules
 from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes.exchange import ReplicaExchange
 from rainband_worker.modes.replica import Replica
-from rainband_worker.training.driver import Seat
-from rainband_worker.training.lease_driver import LeaseDriver
+from rainband_worker.training.drivers.driver import Seat
+from rainband_worker.training.drivers.lease_driver import LeaseDriver
+from rainband_worker.training.drivers.schedules import Schedules
 from rainband_worker.training.setup import Setup
 
 T = TypeVar("T")
