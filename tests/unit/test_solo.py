@@ -124,17 +124,21 @@ def test_a_check_reports_the_recipe_the_push_and_the_modes(check, tmp_path):
     ("code", "flags", "message"),
     [
         (
-            "def compute_loss(model, batch):\n"
-            "    model.extra = nn.Parameter(torch.ones(1))\n"
-            "    return model(batch[0]).mean()",
+            (
+                "def compute_loss(model, batch):\n"
+                "    model.extra = nn.Parameter(torch.ones(1))\n"
+                "    return model(batch[0]).mean()"
+            ),
             [],
             "the parameter extra was added during training",
         ),
         ("def train_loop(run):\n    run.keep()", ["--mode", "downpour"], "servers cannot step"),
         ("def build_model():\n    return 1 / 0", [], 'File "model.py", line 15, in build_model'),
         (
-            "def predict(model, batch):\n    return model(batch[0]).mean()\n"
-            "def score(outputs):\n    return {}",
+            (
+                "def predict(model, batch):\n    return model(batch[0]).mean()\n"
+                "def score(outputs):\n    return {}"
+            ),
             [],
             "tensors with a row for each sample",
         ),

@@ -35,7 +35,7 @@ FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
 
 _BEFORE_THE_CODE = {
     *("name", "model", "script", "args", "params", "project", "requires", "weights"),
-    *("priority", "gpus_per_worker", "threads"),
+    *("min_workers", "priority", "gpus_per_worker", "threads"),
 }
 """The keys that are needed before any of the run's code has run."""
 

@@ -118,7 +118,9 @@ def _join(
     for fd, index in (shards | origin).items():
         for key, entry in index.entries.items():
             plane, _, name = key.partition("/")
-            if plane in (wire.FROZEN, wire.AMENDMENTS) and name not in ranges:
+            if plane in (wire.FROZEN, wire.AMENDMENTS) and not (
+                name in ranges or name == wire.KEPT
+            ):
                 tensors.append((name, entry.dtype, entry.shape))
                 ranges[name] = [(fd, entry.offset, entry.size)]
     # safetensors notes tied tensors the same way: each alias with the name that is stored.
