@@ -257,6 +257,48 @@ def test_the_console_lists_files_as_text_and_serves_them_as_attachments(scene):
     assert request(scene.cluster.console_link(), link).status == 401
 
 
+SCRIPT = """
+import sys, torch, rainband
+from torch.utils.data import TensorDataset
+
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.Adam(model.parameters())
+data = TensorDataset(torch.ones(8, 1))
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=2, epochs=2)
+for step in run.steps():
+    for (inputs,) in step:
+        step.backward(model(inputs).mean())
+    optimizer.step()
+    optimizer.zero_grad()
+    if run.is_lead:
+        with (run.files / sys.argv[1]).open("a") as log:
+            print(step.index, file=log)
+"""
+
+
+def test_a_scripts_log_goes_on_in_a_longer_run_and_gives_way_to_another_runs(
+    cluster, client, tmp_path
+):
+    (tmp_path / "fit.py").write_text(SCRIPT)
+    out, security = tmp_path / "out", Security(token=cluster.token)
+
+    def train(name, keys=None, **flags):
+        spec = rainband.RunSpec(script=tmp_path / "fit.py", args=[name], workers=2, **keys or {})
+        return rainband.train(
+            spec, out=out, address=cluster.address, security=security, progress=False, **flags
+        )
+
+    train("first.txt")
+    assert contents(out / "files") == {"first.txt": b"0\n1\n2\n3\n"}
+    result = train("first.txt", {"max_steps": 6}, resume=True)
+    client.run(result.id).export(tmp_path / "exported")
+    expected = {"first.txt": b"0\n1\n2\n3\n4\n5\n"}
+    assert contents(out / "files") == contents(tmp_path / "exported" / "files") == expected
+    (out / "files" / "notes").write_bytes(b"mine")
+    train("second.txt", overwrite=True)
+    assert contents(out / "files").keys() == {"second.txt", "notes"}
+
+
 @pytest.mark.long
 def test_files_outlast_a_killed_coordinator_and_a_backup_and_go_with_their_run(tmp_path):
     with ExitStack() as stack:

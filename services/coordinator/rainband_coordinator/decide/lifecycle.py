@@ -361,12 +361,13 @@ class Lifecycle:
         self._enter(State.QUEUED)
 
     def _at_this_length(self, checkpoint: Checkpoint) -> Checkpoint:
-        """It may be from before the run was extended, and then its scores are no longer final."""
+        """It may be from before the run was extended, and then nothing in it is final any more."""
         progress, total = checkpoint.progress, self.run.progress.total_steps
         if progress.total_steps >= total:
             return checkpoint
         was_final = progress.eval and progress.eval_step is None
-        marks = {"total_steps": total} | ({"eval_step": progress.steps} if was_final else {})
+        marks: dict[str, int | None] = {"total_steps": total, "best_step": None}
+        marks |= {"eval_step": progress.steps} if was_final else {}
         return checkpoint.model_copy(update={"progress": progress.model_copy(update=marks)})
 
     def _require(self, verb: str, *states: State) -> None:
