@@ -73,8 +73,8 @@ test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic
 test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
 	$(BIN)/pytest $(IN_TWO) -m long $(ARGS)
 
-test-slow: $(INSTALLED) ## Test installs, pretrained and very large models; downloads distilgpt2
-	$(PIP_INSTALL) -q -e '.[transformers]'
+test-slow: $(INSTALLED) ## Test installs, other frameworks, pretrained and very large models; downloads distilgpt2
+	$(PIP_INSTALL) -q -e '.[lightning,transformers]'
 	@$(COMPILE)
 	$(BIN)/pytest -m slow $(ARGS)
 

@@ -18,7 +18,7 @@ from tests.support.pages import ROOT
 HOME = Path(os.environ.get("TEST_ENVIRONMENTS", ROOT / "build" / "environments"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Each torch brings the one triton that it works with, so that extra has no floor to try.
-EXTRAS = ("bayesian", "examples", "tensorboard", "test", "transformers")
+EXTRAS = ("bayesian", "examples", "lightning", "tensorboard", "test", "transformers")
 REQUIREMENTS = PROJECT["dependencies"] + [
     each for extra in EXTRAS for each in PROJECT["optional-dependencies"][extra]
 ]

@@ -1,10 +1,14 @@
 """What a run says of its recipe, and which recipes it refuses to pass over."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
+from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.recipe import check_recipe, describe_recipe
 from rainband_worker.model.solver import Solver
 from tests.support.model_files import open_model
@@ -144,6 +148,19 @@ def test_a_solver_in_the_spec_may_replace_the_models_own(lines):
     first, remark = lines(LIT + LOSS, type="adam")
     assert "from the spec" in first
     assert "Net.configure_optimizers is never called" in remark
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_a_scripts_recipe_is_what_it_keeps(tmp_path, keeps):
+    model, spec = torch.nn.Linear(4, 2), RunSpec(script="fit.py")
+    optimizer = torch.optim.RMSprop(model.parameters())
+    keep = {"own": optimizer, "rates": torch.optim.lr_scheduler.StepLR(optimizer, 1), "best": {}}
+    members = SimpleNamespace(train_loop=print, keep=keep if keeps else None)
+    file = ModelFile(tmp_path / "fit.py", {}, members)
+    check_recipe(file, model)
+    [line] = describe_recipe(file, model, Solver(file, Plan(spec, 64), model), spec)
+    kept = "RMSprop, which the script keeps; schedule: StepLR"
+    assert line.startswith(f"loss: the script's own; optimizer: {kept if keeps else 'Adam at'}")
 
 
 def test_the_stubs_of_lightnings_base_class_are_no_recipe(lines):

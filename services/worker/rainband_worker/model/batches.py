@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -40,6 +40,7 @@ class InHand:
     """Of the last training batch."""
     eval_batch: int | None = None
     """None while the batch is for training."""
+    micro_batches: MicroBatches = field(default_factory=list)
 
 
 in_hand = InHand()
@@ -87,6 +88,7 @@ class Batches:
             loaded = self._ahead.pop(batch, None) or self._load(batch, self.computes_order)
         seed_all(derive(self._seed, "compute", batch))
         in_hand.step, in_hand.eval_batch = self.plan.step_of(batch), None
+        in_hand.micro_batches = loaded
         return loaded
 
     def size_of(self, batch: int) -> int:
@@ -107,7 +109,7 @@ class Batches:
         indices = np.arange(positions.start, positions.stop)
         if self._eval_indices is not None:
             indices = self._eval_indices[indices]
-        loaded = self._fetch(self._eval, indices, None)
+        loaded = in_hand.micro_batches = self._fetch(self._eval, indices, None)
         return self.take_eval(batch) if self._made_generators("eval") else loaded
 
     def sample(self, held_out: bool, positions: list[int]) -> MicroBatches:

@@ -1,14 +1,28 @@
-"""Other frameworks' ways to describe a training, as the functions of a model file."""
+"""Other frameworks' ways to describe a training, as the functions of a model file.
+
+An adapter works on the objects that it is given, so a framework is imported only by its user.
+"""
 
 from torch import nn
 
 from rainband.job.plan import Plan
+from rainband_worker.model.frameworks.hugging_face import TrainerAdapter
+from rainband_worker.model.frameworks.lightning import LightningAdapter, is_lightning
 from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.recipe.account import account_of
+from rainband_worker.model.recipe.near_misses import unless_helper
 
 
 def adapt_file(file: ModelFile) -> None:
     """After the file's import, and before any data is opened."""
+    if build := unless_helper(file, "build_trainer"):
+        account_of(file).adapter = TrainerAdapter(file, build)
 
 
 def adapt_model(file: ModelFile, model: nn.Module, plan: Plan) -> None:
     """After the first `build_model`, and before anything else asks the file for a function."""
+    account = account_of(file)
+    if isinstance(account.adapter, TrainerAdapter):
+        account.adapter.follow(plan)
+    elif is_lightning(model) and "train_loop" not in file.names:
+        account.adapter = LightningAdapter(file, model, plan)

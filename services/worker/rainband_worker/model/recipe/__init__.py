@@ -112,7 +112,7 @@ def _passed_over(miss: NearMiss) -> str:
 
 
 def _idle_methods(file: ModelFile, model: nn.Module, spec: RunSpec) -> Iterator[str]:
-    if account_of(file).has_framework:
+    if account_of(file).adapter:
         return
     kind, methods = type(model).__name__, _methods(model)
     is_lightning = "training_step" in methods

@@ -12,8 +12,10 @@ class Account:
     """By the name of a supplied function, what it stands for."""
     schedule: str = ""
     """In words, where the scheduler's class would not say it."""
-    has_framework: bool = False
-    """A framework's own methods are in use, and its adapter has named those that are not."""
+    adapter: object = None
+    """Of a framework whose methods are in use. It has named those that are not."""
+    padding: int | None = None
+    """What fills out the narrower of a supplied `predict`'s rows, where batches differ in width."""
     remarks: list[str] = field(default_factory=list)
 
 
