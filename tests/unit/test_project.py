@@ -109,6 +109,7 @@ def test_earlier_results_do_not_change_the_bundle(root, out):
     before = submission(root).bundle
     write(root / out, ["model.safetensors", "metrics.jsonl", "files/sample.txt"])
     OutFolder(root / out).write_summary(RunInfo(id="a", name="a", state="completed"))
+    write(root, ["runs/fit/files/sample.txt"])
     write(root, {"state/rainband.db": "", "search/trials.csv": "rank,trial,state,seed"})
     assert submission(root).bundle == before
     assert travelling(root) == {"report/summary.json"}

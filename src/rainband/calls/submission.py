@@ -83,7 +83,8 @@ class Submission:
 
     @property
     def bundle_digest(self) -> str:
-        return hashlib.sha256(self.bundle).hexdigest()
+        """A registered model's name stands for its code, which the client never sees."""
+        return hashlib.sha256(self.bundle or self.model_name.encode()).hexdigest()
 
     def header(self, idempotency_key: str) -> control_pb2.Submission:
         return control_pb2.Submission(

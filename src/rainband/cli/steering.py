@@ -41,10 +41,20 @@ def pause(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) ->
         _report_rest(handle, wait, "pausing")
 
 
-def resume(run: flags.Run, *, cluster: flags.Cluster) -> None:
-    """Continue a paused or failed run from its last checkpoint."""
+def resume(
+    run: flags.Run,
+    *,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Extend it to this many in all.")
+    ] = None,
+    max_steps: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Extend it to this many steps in all.")
+    ] = None,
+    cluster: flags.Cluster,
+) -> None:
+    """Continue a paused or failed run from its last checkpoint, or extend a completed one."""
     with cluster.client() as client:
-        info = client.run(run).resume()
+        info = client.run(run).resume(epochs=epochs, max_steps=max_steps)
     output.say(f"{info.name} resumed from step {info.steps:,}")
 
 

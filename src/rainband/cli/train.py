@@ -26,7 +26,8 @@ def train(
     name: flags.Name = None,
     overrides: flags.Overrides,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the unfinished run in --out.")
+        bool,
+        typer.Option("--resume", help="Continue the run in --out, or extend it to more epochs."),
     ] = False,
     overwrite: flags.Overwrite = False,
     tensorboard: flags.TensorBoard = None,

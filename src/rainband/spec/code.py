@@ -1,5 +1,6 @@
 """The keys that say what travels with a run's code, and what that code is started with."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ _PLACEHOLDER = re.compile(r"\{params\.([\w-]+)\}")
 def _texts(value: object) -> list[str]:
     """One item may stand for a list of it."""
     items = list(value) if isinstance(value, list | tuple) else [value]
+    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
     for item in items:
         if isinstance(item, bool) or not isinstance(item, str | int | float) or "\0" in str(item):
             raise ValueError(f"it must be a list of texts, and {show(item)} is none; quote it")

@@ -4,7 +4,6 @@ It imports neither torch nor the user's code, so it keeps reporting whatever the
 """
 
 import json
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -152,8 +151,10 @@ class Agent:
                 settings = Settings(
                     self._node.name, self._node.device, self._coordinator, self._security, folder
                 )
-                # Unlike pydantic's, this JSON can hold a path that is not UTF-8.
-                trainer.send(json.dumps(asdict(settings), default=os.fspath).encode())
+                # Unlike pydantic's, this JSON can hold a path that is not UTF-8. The paths are
+                # absolute, since a project's trainer has another working directory.
+                text = json.dumps(asdict(settings), default=lambda path: str(path.absolute()))
+                trainer.send(text.encode())
                 return self._supervise(trainer, seat)
 
     def _supervise(self, trainer: TrainerProcess, seat: pb.WorkerAssignment) -> pb.TrainerExit:

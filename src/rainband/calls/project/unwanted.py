@@ -50,6 +50,8 @@ def _holds_results(folder: Path) -> bool:
         any((folder / name).exists() for name in (".rainband", "rainband.db"))
         or bool(re.search(rb'(?s)^\{\s*"id":.*"state":.*"steps":', _start(folder / SUMMARY)))
         or b"rank,trial,state," in _start(folder / TRIALS)
+        # What a script leaves under plain Python.
+        or (folder.parent.name == "runs" and [*folder.glob("*")] == [folder / "files"])
     )
 
 
