@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+from functools import partial
 from importlib.metadata import version
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from rainband.v1 import control_pb2
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
+from tests.support.web import request
 
 _NETWORK = """\
 import torch, yaml
@@ -67,6 +69,17 @@ def test_a_project_trains_once_its_folder_is_gone(cli, client, project):
     assert "runs/tiny/model.safetensors" in done.out
     assert client.run(client.runs(1)[0].id).state_dict()["bias"].shape == (5,)
     assert "cannot set project" in cli("submit tiny --project .").err
+
+
+@pytest.mark.long
+def test_the_consoles_form_starts_a_script(rig, client, project):
+    client.add_model("form", project / "scripts/fit.py", script=True, project=project)
+    ask = partial(request, rig.cluster.console_link(), Authorization=f"Bearer {rig.cluster.token}")
+    assert b"# batch_size: 64" in ask("/model?name=form").content
+    assert b"as the script says" in ask("/new?model=form").content
+    typed = {"args": "configs/wide.yaml", "mode.type": "", "batch_size": "", "epochs": "1"}
+    run = client.run(ask("/new?model=form", typed).headers["Location"].removeprefix("/runs/"))
+    assert (run.wait(60).steps, len(run.state_dict()["bias"])) == (4, 5)
 
 
 @pytest.mark.long
