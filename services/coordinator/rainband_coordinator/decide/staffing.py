@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from rainband.job.release import level_needed
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.decide.scheduler import (
     has_device,
@@ -16,6 +15,7 @@ from rainband_coordinator.decide.scheduler import (
     share_workers,
     suits,
 )
+from rainband_coordinator.decide.scheduler.matching import Matching
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat, and the batch in hand, after this long."""

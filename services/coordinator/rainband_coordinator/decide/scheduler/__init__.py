@@ -12,8 +12,8 @@ from rainband.job.requirements import unmet
 from rainband.spec import Averaging, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
-from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
+from rainband_coordinator.decide.scheduler.matching import Matching
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""
