@@ -49,13 +49,26 @@ def test_fine_tuning_distilgpt2_follows_a_plain_loop(client, tmp_path):
     print("largest difference:", max(abs(a - b) for a, b in zip(trained, losses, strict=True)))
     assert trained == pytest.approx(losses, abs=1e-3)
     run.export(tmp_path)
-    model.config.save_pretrained(tmp_path)
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, output_loading_info=True
+        tmp_path / "files", output_loading_info=True
     )
     assert not any(report.values())
     batch = file["collate"]([data[0], data[1]])
     assert loaded(**batch).loss.item() == pytest.approx(model(**batch).loss.item(), abs=1e-3)
+
+
+def test_a_lora_script_comes_back_as_an_adapter(client, tmp_path):
+    import peft
+    import transformers
+
+    keys = {"script": EXAMPLES / "scripts/lora.py", "args": "--steps 8 --batch-size 2"}
+    run = complete(client, None, workers=2, **keys)
+    run.export(tmp_path)
+    assert sum(path.stat().st_size for path in (tmp_path / "files").iterdir()) < 400_000
+    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    tuned = peft.PeftModel.from_pretrained(base, tmp_path / "files")
+    torch.testing.assert_close(dict(tuned.state_dict()), run.state_dict(), rtol=0, atol=0)
+    assert all(v.abs().max() > 1e-3 for k, v in tuned.state_dict().items() if "lora_B" in k)
 
 
 RESNET = """

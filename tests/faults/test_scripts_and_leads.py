@@ -9,9 +9,9 @@ import torch
 
 from tests.chaos.rig import MODELS, Trial
 from tests.support.commands import write_model
-from tests.support.pages import ROOT
+from tests.support.pages import ROOT, blocks
 from tests.support.reference import TOLERANCE
-from tests.support.scripts import as_a_trainer, scripted_plainly
+from tests.support.scripts import as_a_trainer, scripted_plainly, write_script
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.long
@@ -110,3 +110,40 @@ def test_an_export_that_dies_is_done_again(rig, tmp_path, side, workers):
     result = safetensors.torch.load_file(run.export(tmp_path / "out"))
     own = safetensors.torch.load_file(tmp_path / "out/files/own.safetensors")
     torch.testing.assert_close(own, result, rtol=0, atol=0)
+
+
+TRACKED = """
+keys = {"keep": {"optimizer": optimizer}, "batch_size": 4}
+run = rainband.prepare(model, data, **keys)
+mlflow.set_tracking_uri(run.params["store"])
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    track(run, step)
+    if step.index == 3 and run.is_lead and not os.path.exists(run.params["sign"]):
+        open(run.params["sign"], "w").close()
+        os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_gives_one_mlflow_run_through_a_change_of_lead(
+    rig, tmp_path, monkeypatch
+):
+    settings = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    import mlflow
+
+    [recipe] = (code for code in blocks("docs/porting.md", "python") if "mlflow" in code)
+    script = write_script(tmp_path, f"import os\nos.environ.update({settings})\n{recipe}{TRACKED}")
+    params = {"store": (tmp_path / "mlruns").as_uri(), "sign": str(tmp_path / "died")}
+    run = rig.client.submit(script, script=True, params=params, workers=2, min_workers=2)
+    assert run.wait(timeout=110).state == "completed"
+    assert (tmp_path / "died").exists()
+    store = mlflow.MlflowClient(params["store"])
+    [tracked] = store.search_runs(["0"])
+    assert tracked.info.run_name == run.name
+    logged = {point.step for point in store.get_metric_history(tracked.info.run_id, "loss")}
+    assert logged >= {0, 3, 7}

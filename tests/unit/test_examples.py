@@ -15,6 +15,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.pages import blocks
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
@@ -229,3 +231,11 @@ def test_a_script_differs_from_its_plain_form_by_at_most_8_lines(name):
     changes = [line for line in difflib.ndiff(*map(str.splitlines, (plain, own))) if line[2:]]
     for sign in "+-":
         assert 0 < sum(line[0] == sign for line in changes) <= 8
+
+
+def test_the_manual_opens_with_the_gpts_diff():
+    [diff, *_] = blocks("docs/porting.md", "diff")
+    for sign, name in (("+", "gpt_plain"), ("-", "gpt")):
+        lines = [line[1:] for line in diff.splitlines() if line[1:] and line[0] != sign]
+        own = (EXAMPLES / f"scripts/{name}.py").read_text().splitlines()
+        assert [line for line in own if line in lines] == lines

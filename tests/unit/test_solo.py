@@ -167,7 +167,7 @@ def test_a_breakpoint_in_a_checked_script_reads_the_terminal(tmp_path):
     [
         (1e10, ["elastic"], "synchronous: computing 93% of the time"),
         (1e9, ["elastic"], "synchronous with compression int8: computing 83% of the time"),
-        (1e8, ["elastic"], "elastic with compression int8 and sync_freq 4 or more"),
+        (2e7, ["elastic"], "elastic with compression int8 and sync_freq 20 or more"),
         (1e8, [], "synchronous with compression int8: computing 33% of the time"),
     ],
 )

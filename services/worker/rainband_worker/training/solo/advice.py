@@ -3,6 +3,8 @@
 import math
 from collections.abc import Container
 
+from rainband.spec.modes import AUTO_ELASTIC_PERIOD
+
 LINKS = {"10 Gbit/s": 1e10, "1 Gbit/s": 1e9, "100 Mbit/s": 1e8, "20 Mbit/s": 2e7}
 BUSY = 0.8
 """The share of its time that a worker should spend computing."""
@@ -19,4 +21,6 @@ def advise(push_bytes: int, batch_seconds: float, rate: float, modes: Container[
             return f"synchronous{codec}: computing {busy:.0%} of the time"
     # An exchange pulls and then pushes, behind the computing.
     period = math.ceil(2 * _INT8 * sending / batch_seconds)
-    return f"elastic with compression int8 and sync_freq {max(period, 1):,} or more"
+    return (
+        f"elastic with compression int8 and sync_freq {max(period, AUTO_ELASTIC_PERIOD):,} or more"
+    )
