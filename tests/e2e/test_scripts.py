@@ -8,6 +8,7 @@ import rainband
 from tests.support.commands import write_model
 from tests.support.reference import MODELS, TOLERANCE
 from tests.support.scripts import scripted_plainly, write_script
+from tests.support.waiting import wait_for
 
 SAMPLES = 144
 
@@ -99,3 +100,29 @@ def test_export_is_called_once_on_the_final_weights(train, tmp_path, mode):
     own = safetensors.torch.load_file(tmp_path / "out/files/own.safetensors")
     torch.testing.assert_close(own, result, rtol=0, atol=0)
     assert [event.text for event in run.logs() if event.kind == "output"] == ["exporting"]
+
+
+HELD_EXPORT = """
+import time
+from pathlib import Path
+
+def export(model, folder, params):
+    if not (sign := Path(params["sign"])).exists():
+        sign.touch()
+        time.sleep(100)
+    (folder / "done").touch()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("side", ["servers", "workers"])
+def test_a_run_that_is_paused_in_its_export_is_not_complete_without_it(client, tmp_path, side):
+    sign = tmp_path / "exporting"
+    keys = {"params": {"sign": str(sign)}, "mode": {"optimizer_on": side}}
+    run = client.submit(write_model(tmp_path, HELD_EXPORT), **keys)
+    wait_for(sign.exists)
+    run.pause()
+    assert run.wait(timeout=60).state == "paused"
+    run.resume()
+    assert run.wait(timeout=60).state == "completed"
+    assert run.export(tmp_path / "out").with_name("files").joinpath("done").exists()

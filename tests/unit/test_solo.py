@@ -85,6 +85,7 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
         (f"{PREPARE}run.keep(notes={{'log': open(__file__)}})", "which cannot be stored"),
         (f"{PREPARE}{LOOP}{LOOP}", "goes through all epochs at once"),
         (f"{PREPARE}next(run.batches())", "would never step the optimizer that the loop keeps"),
+        (PREPARE.replace("data,", "data, inputs,") + LOOP, "so pass that to rainband.prepare"),
         ("rainband.prepare([model, model], data)", "put several networks into one nn.ModuleDict"),
         ("rainband.prepare(model, data, keep=[optimizer])", "keep must be a dict"),
         ("rainband.prepare(model, data, export=lambda: 1)", r"as export\(model, folder\)"),

@@ -335,6 +335,10 @@ class Sequencer:
     def _is_trained(self) -> bool:
         return self.tally.steps == self._plan.total_steps or self._evaluations.is_out_of_patience
 
+    @property
+    def _lacks_files(self) -> bool:
+        return self._blueprint.awaits_lead and not self.lead.has_wound_up
+
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
         self._ledger.settle(batches)
         if not push.diverged:
@@ -430,14 +434,13 @@ class Sequencer:
         wound_up = not (self._blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
-        lacks_files = self._blueprint.awaits_lead and not self.lead.has_wound_up
-        delivered = not (lacks_files and (may_wait or present))
+        delivered = not (self._lacks_files and (may_wait or present))
         if evaluated and wound_up and delivered and self._phase in _CONCLUDING:
             self._evaluations.revert()
             self._end()
 
     def _end(self) -> None:
-        complete = self.is_complete
+        complete = self.is_complete and (self._is_told_to_stop or not self._lacks_files)
         self.saver.end(complete, stopped=self._phase is Phase.STOPPING and not complete)
         self._phase = Phase.ENDED
         self.news += 1

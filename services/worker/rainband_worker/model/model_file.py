@@ -33,7 +33,7 @@ class ModelFile:
         self._params = deepcopy(dict(params))
         self.supplied: dict[str, Any] = {}
         """Functions that go before the file's own, such as a framework's."""
-        self._members = members
+        self._members, self.is_script = members, not inspect.ismodule(members)
         self.passed_over: list[str] = []
         """Remarks for the run's first lines."""
         self.keys: dict[str, Any] = {}
@@ -79,7 +79,7 @@ class ModelFile:
         try:
             return self.optional(name, *positional)
         except ModelError as error:
-            if not inspect.ismodule(self._members):  # a script has passed it on purpose
+            if self.is_script:  # which has passed it on purpose
                 raise
             if inspect.isfunction(self.names[name]):
                 self.passed_over.append(f"{error}; so the run does not call it")

@@ -28,8 +28,6 @@ class Holder:
     """Of its model, once training is over."""
     is_joining: bool = False
     """From its asking for the whole state until it has caught up."""
-    is_awaited: bool = False
-    """It is the lead, and what its code does at a step is lost if it skips that step."""
     loading: int | None = None
     """The step of the checkpoint that it has been sent to fetch."""
     attempts: int = 0
@@ -92,7 +90,7 @@ class Holders:
         return min((step for step in steps if step is not None), default=self._log.next)
 
     def hold_up(self, checkpoint: int | None, step_seconds: float, now: float) -> bool:
-        """Whether to wait, because the next step would drop a mean that a joiner or the lead needs.
+        """Whether to wait, because the next step would drop a mean that a joiner still needs.
 
         Each failure doubles the wait, so that even a slow link or disk gets there in the end.
         """
@@ -100,16 +98,14 @@ class Holders:
         late = [
             holder
             for holder in self.by_seat.values()
-            if (holder.is_joining or holder.is_awaited)
-            and self._need(holder, checkpoint) == last_chance
+            if holder.is_joining and self._need(holder, checkpoint) == last_chance
         ]
         if not late:
             self._held_up_since = None
             return False
         self._held_up_since = self._held_up_since or now
         doubled = _HOLD_UP_SECONDS * 2 ** max(holder.attempts for holder in late)
-        patience = math.inf if any(holder.is_awaited for holder in late) else doubled
-        if now - self._held_up_since < min(patience, _LONGEST_HOLD_UP) + 10 * step_seconds:
+        if now - self._held_up_since < min(doubled, _LONGEST_HOLD_UP) + 10 * step_seconds:
             return True
         for holder in late:
             holder.is_joining = False

@@ -79,7 +79,15 @@ class Objective:
 
     def score(self, model: nn.Module, batch: Any, samples: int) -> dict[str, tuple[float, float]]:
         """The loss and each metric, as (mean, weight)."""
-        values = self._score_loss(model, batch)
+        try:
+            values = self._score_loss(model, batch)
+        except ModelError as error:
+            if self._file.is_script and not self._is_own:
+                advice = (
+                    "an evaluation cannot use the loop's loss, so pass that to rainband.prepare"
+                )
+                raise ModelError(f"{error}; {advice}") from None
+            raise
         if self._is_own:
             values = {"loss": self._checked(values)}
         if self._score_metrics:

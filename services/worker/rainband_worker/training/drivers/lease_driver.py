@@ -80,7 +80,7 @@ class LeaseDriver(Driver):
 
     def take_result(self) -> bool:
         session, tables = self._session, self._replica.tables
-        if session and not self._lease.too_late:
+        if session:
             with self._surviving():
                 self._replica.changes.take_back()
                 session.pulls_exactly = True
@@ -111,6 +111,10 @@ class LeaseDriver(Driver):
                         )
                 elif self._lease.last_word:
                     self._finish(session, self._exchange.last_word(session))
+                elif self._lease.too_late:  # the run may only be moving to other servers
+                    session.turn(pb.Turn())  # with what the hooks have just logged
+                    self.leave()
+                    self._await_next_generation()
                 elif self._lease.done:
                     self.is_done = True
                 else:

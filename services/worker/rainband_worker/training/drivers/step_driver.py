@@ -146,7 +146,7 @@ class StepDriver(Driver):
             self.next_batch()
 
     def take_result(self) -> bool:
-        return not self._lease.too_late
+        return True
 
     def leave(self) -> None:
         super().leave()

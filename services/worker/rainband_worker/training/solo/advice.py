@@ -20,7 +20,5 @@ def advise(push_bytes: int, batch_seconds: float, rate: float, modes: Container[
         if busy >= BUSY or (codec and "elastic" not in modes):
             return f"synchronous{codec}: computing {busy:.0%} of the time"
     # An exchange pulls and then pushes, behind the computing.
-    period = math.ceil(2 * _INT8 * sending / batch_seconds)
-    return (
-        f"elastic with compression int8 and sync_freq {max(period, AUTO_ELASTIC_PERIOD):,} or more"
-    )
+    period = max(math.ceil(2 * _INT8 * sending / batch_seconds), AUTO_ELASTIC_PERIOD)
+    return f"elastic with compression int8 and sync_freq {period:,} or more"
