@@ -146,4 +146,4 @@ def test_the_manuals_recipe_gives_one_mlflow_run_through_a_change_of_lead(
     [tracked] = store.search_runs(["0"])
     assert tracked.info.run_name == run.name
     logged = {point.step for point in store.get_metric_history(tracked.info.run_id, "loss")}
-    assert logged >= {0, 3, 7}
+    assert logged >= {0, 1, 2, 3, 5, 6, 7}

@@ -11,7 +11,6 @@ import typer
 
 from rainband.cli import (
     certs,
-    check,
     convert,
     models,
     nodes,
@@ -46,7 +45,7 @@ def _add_group(name: str, listing: Callable[..., None], *commands: Callable[...,
     app.add_typer(group, name=name)
 
 
-_add(app, train.train, check.check, up.up, steering.submit)
+_add(app, train.train, train.check, up.up, steering.submit)
 _add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
 _add(app, nodes.nodes, nodes.drain, nodes.backup, sweeps.sweep, convert.convert, certs.certs)

@@ -1,10 +1,11 @@
-"""`rainband train`."""
+"""The commands that train in front of the user: `train` and `check`."""
 
 import contextlib
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -81,3 +82,22 @@ def resume_command(
     out = ["--out", str(chosen_out)] if chosen_out else []
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return join(["rainband", *kept, *out, "--resume", *theirs])
+
+
+def check(
+    source: flags.Source,
+    *,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to take.")] = 3,
+    overrides: flags.Overrides,
+) -> None:
+    """Take a few steps and evaluate, here in the terminal, and report what a run would do.
+
+    It starts no services, so breakpoint() works, and it keeps nothing that it trains.
+    """
+    from rainband.calls.submission import Submission
+    from rainband.spec import load_spec
+
+    submission = Submission.prepare(load_spec(source, overrides.keys()))
+    # The library never imports a service, but this command is a trainer.
+    checking = import_module("rainband_worker.training.solo.check")
+    checking.check(submission.spec, submission.bundle, steps)

@@ -639,7 +639,7 @@ class Turn(_message.Message):
     wound_up: _builtins.bool
     """From the lead, after `done`: its code has ended, and the coordinator has its files."""
     minds_lead: _builtins.bool
-    """Its code has asked whether it is the lead. If it is, it should not have to skip steps."""
+    """Its code has asked whether it is the lead, so the run should not leave the lead behind."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property

@@ -3,6 +3,7 @@
 from rainband_ps.decide.seats.roster import Roster
 
 _EXPECTED_SECONDS = 2.0
+PATIENCE_SECONDS = 60.0
 
 
 class Lead:
@@ -15,6 +16,9 @@ class Lead:
         self._roster = roster
         self.seat: int | None = None
         self._expected_until = 0.0
+        self.is_minded = False
+        """The run's code has asked who the lead is."""
+        self.behind_since: float | None = None
         self.has_wound_up = False
         """Its code has ended, and the coordinator has its files."""
 
@@ -30,6 +34,14 @@ class Lead:
         elif not (self.has_wound_up or now < self._expected_until or self._is_present()):
             self.seat = seat
         return self.seat == seat
+
+    def holds_up(self, is_behind: bool, now: float) -> bool:
+        """If it died, nobody would do its part in the steps that the others had already passed."""
+        if not (self.is_minded and is_behind and self._is_present()):
+            self.behind_since = None
+            return False
+        self.behind_since = self.behind_since or now
+        return now < self.behind_since + PATIENCE_SECONDS
 
     def _is_present(self) -> bool:
         return any(member.seat == self.seat for member in self._roster.members.values())

@@ -80,7 +80,10 @@ class SummingLeader(Leader):
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
         holder = self._hear(self.sequencer.roster.members[session].seat, turn.position, now)
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
-        holder.is_awaited = turn.minds_lead and self.is_lead(session, now)
+        lead = self.sequencer.lead
+        lead.is_minded |= turn.minds_lead
+        if lead.behind_since and not self._waits_for_lead(now):
+            self.sequencer.news += 1
         if turn.fingerprint:
             self._holders.compare(holder, turn.fingerprint)
         if turn.last_word:
@@ -143,6 +146,8 @@ class SummingLeader(Leader):
             return "waiting for a worker to save the checkpoint"
         if self._holders.by_seat and not self._holders.current():
             return "loading the checkpoint onto the workers"
+        if self._waits_for_lead(now):
+            return "waiting for the lead worker's code"
         return super().reason(now)
 
     def concerns(self, now: float) -> Concerns:
@@ -197,7 +202,7 @@ class SummingLeader(Leader):
             return Work(save=order) if order else None
         if sequencer.is_evaluating:
             work = sequencer.other_work(session, now)
-        elif sequencer.roster.shortfall(now) or self._waits_for_joiner(now):
+        elif sequencer.roster.shortfall(now) or self._waits_for_one(now):
             work = None
         else:
             work = sequencer.lease(session, now, self._ready())
@@ -282,6 +287,14 @@ class SummingLeader(Leader):
         """Of the checkpoint that a newcomer will start from, if the kept steps lead on from it."""
         steps = map(self._log.step_of, (self._saver.newest, self._saver.under_way))
         return next(filter(self._log.reaches, steps), None)
+
+    def _waits_for_one(self, now: float) -> bool:
+        return self._waits_for_joiner(now) or self._waits_for_lead(now)
+
+    def _waits_for_lead(self, now: float) -> bool:
+        lead, log = self.sequencer.lead, self._log
+        step = self._holders.by_seat.get(lead.seat or 0, Holder()).step
+        return lead.holds_up(step is not None and log.oldest <= step < log.next - 1, now)
 
     def _waits_for_joiner(self, now: float) -> bool:
         tally = self.sequencer.tally
