@@ -32,6 +32,8 @@ _AS_FILLED_IN: dict[str, tuple[object, ...]] = {
     "report_to": ([],),
 }
 """Defaults as `TrainingArguments` rewrites them."""
+_DERIVED = ("logging_dir", "local_rank", "fsdp_config", "_n_gpu")
+"""Some releases fill these in from other settings, or from the machine."""
 _LOOP = frozenset(
     """
     train _inner_training_loop _run_epoch _wrap_model _clip_grad_norm _maybe_log_save_evaluate
@@ -113,7 +115,7 @@ def fault(trainer: Any) -> str:
 
 def unhonoured(trainer: Any) -> Iterator[str]:
     args, kind = trainer.args, type(trainer).__name__
-    changed = [name for name in _changed(args) if name not in _HONOURED]
+    changed = [name for name in _changed(args) if name not in {*_HONOURED, *_DERIVED}]
     if stopping := _early_stopping(trainer):
         changed += ["early_stopping_threshold"] if stopping.early_stopping_threshold else []
     if changed:
