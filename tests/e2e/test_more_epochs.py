@@ -45,6 +45,48 @@ def test_two_epochs_extended_to_four_equal_four(train, tmp_path, mode):
     assert evaluated == [result.steps // 2, result.steps]
 
 
+def rates(run):
+    return {point.step: point.values["lr"] for point in run.metrics() if point.kind == "train"}
+
+
+@pytest.mark.parametrize("side", ["servers", "workers"])
+def test_a_scheduler_is_built_for_the_new_length(train, tmp_path, side):
+    changes = """
+        def build_scheduler(optimizer, total_steps):
+            return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps)
+    """
+    model, keys = write_model(tmp_path, changes), {"batch_size": 8, "mode": MODES[side]}
+    whole, run = train(model, epochs=2, **keys), train(model, epochs=1, **keys)
+    extended(run, epochs=2)
+    assert list(rates(run).values())[8:] == pytest.approx(list(rates(whole).values())[8:])
+
+
+def test_a_loops_own_one_cycle_holds_its_last_rate(train, tmp_path):
+    changes = """
+        def train_loop(run):
+            optimizer = torch.optim.SGD(run.model.parameters(), lr=0.1)
+            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, run.total_steps)
+            run.keep(optimizer=optimizer, scheduler=scheduler)
+            for step in run.steps():
+                for inputs, labels in step:
+                    step.backward(nn.functional.cross_entropy(run.model(inputs), labels))
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+    """
+    run = train(write_model(tmp_path, changes), batch_size=8)
+    extended(run, epochs=2)
+    assert len(set(list(rates(run).values())[8:])) == 1
+    assert any("the rate stays where it ended" in event.text for event in run.logs())
+
+
+def test_early_stopping_is_no_obstacle_if_the_last_weights_were_the_best(train, tmp_path):
+    keys = ADAM | {"mode": MODES["workers"], "early_stopping": {"patience": 9}}
+    run = train(write_model(tmp_path), eval={"interval": 4}, **keys)
+    assert run.info().best_step == 8
+    assert extended(run, epochs=2).best_step == 16
+
+
 def test_a_run_that_kept_no_optimizer_state_is_refused(train, tmp_path):
     run = train(write_model(tmp_path), checkpoint={"resumable": False})
     with pytest.raises(rainband.StateError, match=f"resumable is false.*--weights run:{run.id}"):

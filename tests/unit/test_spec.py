@@ -230,6 +230,7 @@ def test_the_codes_keys_fill_in_only_what_nobody_set():
     assert (merged.batch_size, merged.epochs, merged.seed, merged.mode.alpha) == (64, 3, 0, 0.2)
     assert sent.replace({"mode": "synchronous"}).over(code).mode.type == "synchronous"
     assert merged.with_defaults().over({"shuffle": False}).shuffle
+    assert sent.replace({"max_steps": 9}).over(code).epochs is None
 
 
 def test_the_code_cannot_give_a_key_that_is_needed_before_it_runs():

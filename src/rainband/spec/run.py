@@ -212,6 +212,8 @@ class RunSpec(Parent):
             for path, value, _ in self.leaves()
             if value is not None and join(path) not in self._defaulted
         }
+        if self.epochs or self.max_steps:  # they are one length, which the code must not cut short
+            given |= {("epochs",): self.epochs, ("max_steps",): self.max_steps}
         return self.from_dict(SECTIONS.override(SECTIONS.lay({}, settings), given))
 
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "RunSpec":

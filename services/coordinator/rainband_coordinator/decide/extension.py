@@ -68,11 +68,8 @@ def _check_state(run: Run) -> None:
 
 def _obstacle(run: Run) -> str | None:
     progress, is_complete = run.progress, run.state == State.COMPLETED
-    is_over = is_complete or progress.steps == progress.total_steps
-    if is_over and progress.best_step is not None:
-        has_gone_back = progress.best_step != progress.total_steps
-        if has_gone_back or run.spec.mode.workers_step:
-            return f"early stopping has ended it with the weights of step {progress.best_step:,}"
+    if progress.best_step not in (None, progress.total_steps):
+        return f"early stopping has ended it with the weights of step {progress.best_step:,}"
     if is_complete and not run.is_extendable:
         why = "checkpoint.resumable is false"
         why = "an earlier release saved it" if run.spec.checkpoint.resumable else why
@@ -93,11 +90,7 @@ def _length_notice(old: Plan, new: Plan) -> str:
 def _schedule_notices(run: Run, blueprint: Blueprint, old: Plan, new: Plan) -> list[str]:
     solver, step, notices = new.spec.solver, run.progress.steps, []
     was, now = (solver.rate_factor(step, plan.total_steps) for plan in (old, new))
-    if blueprint.own_scheduler and new.mode.workers_step:
-        notices.append(
-            f"the scheduler goes on from its saved state, made for {old.total_steps:,} steps"
-        )
-    elif blueprint.own_scheduler:
+    if blueprint.own_scheduler:
         notices.append(
             f"build_scheduler now gets total_steps={new.total_steps:,}, and the rate follows that "
             f"schedule from step {step:,} on"

@@ -140,7 +140,8 @@ class Evaluations:
     def revert(self) -> None:
         """Makes the best weights the run's own, if there are any and they are not yet."""
         position = self._tally.position
-        if position.best is not None and not position.reverted:
+        # The last step's weights stay as they are, and a longer run can go on from them.
+        if position.best_step not in (None, self._plan.total_steps) and not position.reverted:
             position.reverted = True
             self._log.emit(commits.Revert())
 

@@ -169,6 +169,7 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
 
 def encode_progress(plan: Plan, position: RunPosition) -> run_pb2.Progress:
     steps = plan.step_of(position.frontier + len(position.settled))
+    has_best = position.reverted or position.best_step == plan.total_steps
     return run_pb2.Progress(
         steps=steps,
         total_steps=plan.total_steps,
@@ -179,6 +180,6 @@ def encode_progress(plan: Plan, position: RunPosition) -> run_pb2.Progress:
         loss=position.loss,
         eval=position.eval,
         eval_step=position.eval_step if position.eval and not position.is_scored else None,
-        best_step=position.best_step if position.reverted else None,
+        best_step=position.best_step if has_best else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )

@@ -57,6 +57,10 @@ class Solver:
             self._restart()
 
     @property
+    def total_steps(self) -> int:
+        return self._plan.total_steps
+
+    @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 

@@ -17,6 +17,7 @@ from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import users_traceback
 from rainband_worker.model.objective import is_zero, weight_of
+from rainband_worker.model.stepper.schedule_length import hold_at_its_end
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.drivers.driving import Driving, Stepping
 from rainband_worker.training.micro_batches import MicroBatchSum
@@ -117,6 +118,7 @@ class TrainingRun:
                 driver.stepper.give_way(name, kept)
             listed = {id(p) for g in groups for p in g["params"]}
             inventory.dormant |= {k: v for k, v in inventory.frozen.items() if id(v) in listed}
+            hold_at_its_end(kept)
             driver.kept.add(name, kept)
             if not any(each is kept for each in self._kept):
                 self._kept.append(kept)

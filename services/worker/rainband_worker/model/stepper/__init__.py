@@ -15,12 +15,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
 from rainband_worker.model.solver import Solver, unscale
+from rainband_worker.model.stepper.schedule_length import ScheduleLength
 
 
 class Stepper:
     def __init__(self, solver: Solver, parameters: Sequence[nn.Parameter]) -> None:
         self._solver, self._parameters = solver, list(parameters)
         self._factor = 1.0
+        self._length = ScheduleLength(solver.schedulers, solver.total_steps)
         self.loops_own: Optimizer | None = None
         self._scaled: list[tuple[dict[str, Any], Any, Any]] = []
         self.masters: dict[int, Tensor] = {}
@@ -37,7 +39,7 @@ class Stepper:
         """What a checkpoint needs, under names that `run.keep` cannot be given."""
         objects = {"optimizer": self._solver.optimizers, "scheduler": self._solver.schedulers}
         named = {f"{kind} {n}": each for kind in objects for n, each in enumerate(objects[kind])}
-        return named | {"float32 masters": self.masters}
+        return named | {"float32 masters": self.masters, "schedule length": self._length}
 
     @property
     def rate(self) -> float:

@@ -1,0 +1,67 @@
+"""What becomes of the schedulers that a worker keeps, when their run is made longer."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+
+class ScheduleLength:
+    """The length that schedulers were built for. It is kept, and loaded, after them.
+
+    A scheduler's saved state holds its length too, so the state of a shorter run would bring the
+    old schedule back. Each is then started afresh instead, and stepped as often as it had been.
+    """
+
+    def __init__(self, schedulers: Sequence[Any], total_steps: int) -> None:
+        """They have just been built."""
+        self._total_steps = total_steps
+        self._fresh = [
+            (each, deepcopy(each.state_dict()), deepcopy(_values(each)))
+            for each in schedulers
+            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
+        ]
+
+    def state_dict(self) -> dict[str, int]:
+        return {"total_steps": self._total_steps}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if state["total_steps"] != self._total_steps:
+            for scheduler, fresh_state, fresh_values in self._fresh:
+                _replay(scheduler, deepcopy(fresh_state), deepcopy(fresh_values))
+
+
+def hold_at_its_end(scheduler: object) -> None:
+    """A loop's own OneCycleLR would raise in a run that is longer than it was built for."""
+    if isinstance(scheduler, OneCycleLR) and "step" not in vars(scheduler):
+
+        def step(*arguments: Any) -> None:
+            if scheduler.last_epoch < scheduler.total_steps:
+                type(scheduler).step(scheduler, *arguments)
+            else:
+                scheduler.last_epoch += 1
+                message = f"OneCycleLR has had its {scheduler.total_steps:,} steps"
+                warnings.warn(f"{message}, so the rate stays where it ended", stacklevel=2)
+
+        vars(scheduler)["step"] = step
+
+
+def _replay(scheduler: LRScheduler, state: dict[str, Any], values: list[dict[str, Any]]) -> None:
+    # A ChainedScheduler does not count its steps, but its parts do.
+    counter = scheduler if hasattr(scheduler, "last_epoch") else vars(scheduler)["_schedulers"][0]
+    steps, live, groups = counter.last_epoch, _values(scheduler), scheduler.optimizer.param_groups
+    scheduler.load_state_dict(state)
+    for group, fresh in zip(groups, values, strict=True):
+        group.update(fresh)
+    for _ in range(steps - counter.last_epoch):
+        scheduler.step()
+    # What the scheduler has not set belongs to the optimizer, or to the user.
+    for group, fresh, own in zip(groups, values, live, strict=True):
+        group.update({k: v for k, v in own.items() if k != "lr" and group[k] is fresh.get(k)})
+
+
+def _values(scheduler: LRScheduler) -> list[dict[str, Any]]:
+    groups = scheduler.optimizer.param_groups
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
