@@ -73,6 +73,7 @@ def test_a_loops_own_one_cycle_holds_its_last_rate(train, tmp_path):
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+                torch.save(scheduler.state_dict(), run.files / "scheduler.pt")
     """
     run = train(write_model(tmp_path, changes), batch_size=8)
     extended(run, epochs=2)

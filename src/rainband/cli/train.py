@@ -70,6 +70,8 @@ def train(
     print(outcome(result))
     if (folder / MODEL).exists():
         output.say(f"model: {folder / MODEL}")
+    if (files := OutFolder(folder).files.path).is_dir():
+        output.say(f"files: {files}")
 
 
 def resume_command(

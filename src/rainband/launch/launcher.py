@@ -135,6 +135,9 @@ class Launch:
                 self._sequence = event.sequence
                 if self.bookmark and not self.bookmark.settled and run.last_seen.total_steps:
                     self._note(replace(self.bookmark, settled=run.last_seen.spec))
+                    asked = run.last_seen.spec["workers"]
+                    if asked > self.submission.spec.workers and not self.bookmark.address:
+                        self._say(f"one worker computes all batches; --workers {asked} starts more")
                 if self.listener and (event.run or event.time >= self._since):
                     self.listener(event)
 

@@ -35,17 +35,18 @@ class ScheduleLength:
 
 def hold_at_its_end(scheduler: object) -> None:
     """A loop's own OneCycleLR would raise in a run that is longer than it was built for."""
-    if isinstance(scheduler, OneCycleLR) and "step" not in vars(scheduler):
+    if type(scheduler) is OneCycleLR:  # an attribute would get into its state, and be pickled
+        scheduler.__class__ = _HeldOneCycleLR
 
-        def step(*arguments: Any) -> None:
-            if scheduler.last_epoch < scheduler.total_steps:
-                type(scheduler).step(scheduler, *arguments)
-            else:
-                scheduler.last_epoch += 1
-                message = f"OneCycleLR has had its {scheduler.total_steps:,} steps"
-                warnings.warn(f"{message}, so the rate stays where it ended", stacklevel=2)
 
-        vars(scheduler)["step"] = step
+class _HeldOneCycleLR(OneCycleLR):
+    def step(self, epoch: int | None = None) -> None:
+        if self.last_epoch < self.total_steps:
+            super().step(epoch)
+        else:
+            self.last_epoch += 1
+            message = f"OneCycleLR has had its {self.total_steps:,} steps"
+            warnings.warn(f"{message}, so the rate stays where it ended", stacklevel=2)
 
 
 def _replay(scheduler: LRScheduler, state: dict[str, Any], values: list[dict[str, Any]]) -> None:
