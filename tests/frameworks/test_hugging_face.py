@@ -135,6 +135,17 @@ def test_evaluations_and_their_metrics_are_the_trainers(train, tmp_path):
     assert list(points_of(run, "eval")) == [4, 8, 10]
 
 
+def test_predictions_of_unequal_widths_are_padded_as_the_trainer_pads_them(train, tmp_path):
+    changes = """
+ARGS |= dict(per_device_eval_batch_size=2)
+MORE["preprocess_logits_for_metrics"] = lambda logits, labels: logits.argmax(-1)
+MORE["compute_metrics"] = lambda p: {"sum": p.predictions.sum() + p.label_ids.sum()}
+"""
+    path = write_model(tmp_path, BASE + LANGUAGE + changes)
+    run = train(path, workers=2)
+    assert points_of(run, "eval")[10]["sum"] == fit(path, 8)[2].evaluate()["eval_sum"]
+
+
 @pytest.fixture
 def adapted(tmp_path):
     """Gives the model file, its spec and the run's first lines."""

@@ -100,14 +100,14 @@ class Solver:
         return {f"solver.plateau.{key}": value for key, value in keys[0].items()}
 
     def plateau_metric(self, scheduler: ReduceLROnPlateau) -> str:
-        named = self._spec.plateau and self._spec.plateau.metric
-        metric = named or self._file.keys.get("solver.plateau.metric", "loss")
+        plateau = self._plan.spec.over(self._file.keys).solver.plateau
+        metric = plateau.metric if plateau else "loss"
         if scheduler.mode == "max" and metric == "loss":
             raise ModelError(
                 "ReduceLROnPlateau has mode max, but would follow the loss; name its metric, as in "
                 "--set solver.plateau.metric=accuracy"
             )
-        return str(metric)
+        return metric
 
     def leave_steps_to_loop(self, optimizers: list[Optimizer]) -> None:
         """In a replica. The loop's own optimizers go before the run's, which may lie idle."""

@@ -17,7 +17,7 @@ from rainband.spec.code import filled_in
 from rainband.spec.files import SHORTCUTS
 from rainband_worker.changes.signs import data_of
 from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.seeds import own_generators
+from rainband_worker.model.seeds import own_generators, seed_all
 from rainband_worker.training.loop import NoResult, TrainingRun
 
 _FUNCTIONS = {
@@ -29,6 +29,8 @@ _FUNCTIONS = {
 
 def run_code(path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun]) -> None:
     """A script or a model file, to its end. `begin` gives the run, once its parts are known."""
+    # A script may give the run's seed itself, which only workers that come later would know here.
+    seed_all(0 if spec.script else spec.seed)
     with suppress(NoResult):
         if spec.script:
             Script(path, spec, begin).execute()

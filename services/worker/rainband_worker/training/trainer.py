@@ -23,7 +23,6 @@ from rainband_worker.changes.untrained import install
 from rainband_worker.model.fingerprint import Sampling
 from rainband_worker.model.inventory import averaged_buffers, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
-from rainband_worker.model.seeds import seed_all
 from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.modes.replica import Replica
 from rainband_worker.process import workplace
@@ -48,7 +47,6 @@ class Trainer:
 
     def train(self) -> NoReturn:
         torch.set_num_threads(self._feed.current.threads)
-        seed_all(self._spec.seed)
         try:
             self._run_code()
             assert self._driver is not None

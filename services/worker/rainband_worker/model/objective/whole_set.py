@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -15,6 +16,7 @@ from rainband.tensors.wire import MAX_OUTPUT_BYTES
 from rainband.text import encodable
 from rainband_worker.model.kept import decode_state, encode_state
 from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.recipe.account import account_of
 
 _LENGTH = struct.Struct("<Q")
 _ROOM = MAX_OUTPUT_BYTES // 2
@@ -58,7 +60,7 @@ class WholeSet:
 
     def scores(self, outputs: bytes) -> dict[str, float]:
         try:
-            joined = tree_map(lambda *parts: torch.cat(parts), *_batches(outputs))
+            joined = tree_map(self._join, *_batches(outputs))
         except (RuntimeError, ValueError) as error:
             raise ModelError(
                 f"{self._file.name}: what predict gave for two batches cannot be joined ({error}); "
@@ -68,6 +70,15 @@ class WholeSet:
         if not isinstance(scores, Mapping):
             raise self._file.wrong("score", scores, "a dict of names and numbers")
         return {encodable(str(name)): self._number(name, value) for name, value in scores.items()}
+
+    def _join(self, *parts: Tensor) -> Tensor:
+        padding = account_of(self._file).padding
+        if padding is None or parts[0].dim() < 2:
+            return torch.cat(parts)
+        width, later = max(part.shape[1] for part in parts), [0, 0] * (parts[0].dim() - 2)
+        return torch.cat(
+            [F.pad(part, [*later, 0, width - part.shape[1]], value=padding) for part in parts]
+        )
 
     def _number(self, name: object, value: Any) -> float:
         try:

@@ -15,7 +15,7 @@ from rainband.text import counted, printable, table
 from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import ModelFile, users_traceback
-from rainband_worker.model.seeds import own_generators, seed_all
+from rainband_worker.model.seeds import own_generators
 from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.process import workplace
 from rainband_worker.training.loop import TrainingRun
@@ -42,7 +42,6 @@ def check(spec: RunSpec, code: bytes, steps: int) -> None:
         trial = _Check(spec, folder, steps)
         try:
             own_generators.begin(folder)
-            seed_all(spec.seed)
             run_code(workplace.enter(folder, spec), spec, trial.begin)
             trial.run.finish()
         except RainbandError:
