@@ -80,6 +80,9 @@ class TrainingRun(Protocol):
     def steps(self) -> Iterator[Step]:
         """Every step of the run, for a loop that steps the optimizer itself."""
 
+    def stop(self) -> None:
+        """Ends the run after this step. Unlike `break`, it leaves the loop with the result."""
+
     def keep(self, **objects: Any) -> None:
         """Has their state checkpointed, and handed to workers that join, with the model's.
 

@@ -126,3 +126,33 @@ def test_a_run_that_is_paused_in_its_export_is_not_complete_without_it(client, t
     run.resume()
     assert run.wait(timeout=60).state == "completed"
     assert run.export(tmp_path / "out").with_name("files").joinpath("done").exists()
+
+
+ENDING = """
+import os
+
+# Each worker's code gives another seed, and the first one's is the run's.
+torch.manual_seed(os.getpid())
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=4, epochs=9)
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    if step.index >= 5:
+        run.stop()
+if run.is_lead:
+    torch.save(model.state_dict(), run.files / "last.pt")
+raise SystemExit("not good enough")
+"""
+
+
+@pytest.mark.parametrize("mode", ["synchronous", "elastic"])
+def test_a_script_that_stops_its_run_has_the_result_however_it_exits(client, tmp_path, mode):
+    script = write_script(tmp_path, ENDING)
+    run = client.submit(script, script=True, mode=mode, workers=2, min_workers=2)
+    result = run.wait(timeout=60)
+    assert result.state == "stopped"
+    assert result.steps == 6 or mode == "elastic"
+    weights = safetensors.torch.load_file(run.export(tmp_path / "out"))
+    assert_equal(torch.load(tmp_path / "out/files/last.pt"), weights)
+    assert any(event.kind == "worker_left" and event.text == "left" for event in run.watch())

@@ -86,6 +86,12 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
         (f"{PREPARE}{LOOP}{LOOP}", "goes through all epochs at once"),
         (f"{PREPARE}next(run.batches())", "would never step the optimizer that the loop keeps"),
         (PREPARE.replace("data,", "data, inputs,") + LOOP, "so pass that to rainband.prepare"),
+        (f"{PREPARE}{BATCHES}{BACKWARD}    step.index % 2 and optimizer.step()", "cannot add up"),
+        (
+            f"{PREPARE}{BATCHES}{BACKWARD}        model(inputs).sum().backward()",
+            "a backward pass after step.backward",
+        ),
+        (f"scaler = torch.amp.GradScaler('cpu')\n{PREPARE}", "scaler is a GradScaler"),
         ("rainband.prepare([model, model], data)", "put several networks into one nn.ModuleDict"),
         ("rainband.prepare(model, data, keep=[optimizer])", "keep must be a dict"),
         ("rainband.prepare(model, data, export=lambda: 1)", r"as export\(model, folder\)"),
@@ -94,6 +100,44 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
 def test_a_misuse_is_named(python, code, message):
     with pytest.raises(ModelError, match=message):
         python(code)
+
+
+def test_a_loop_may_skip_a_step_and_stop_the_run(python):
+    found = python(
+        f"{PREPARE}for step in run.steps():\n"
+        "    optimizer.zero_grad(set_to_none=False)\n"
+        f"    for inputs, labels in step:\n{BACKWARD}"
+        "    step.index % 2 and optimizer.step()\n"
+        "    step.index == 4 and run.stop()"
+    )
+    assert found["optimizer"].state[found["model"].weight]["step"] == 2
+
+
+def test_the_scripts_own_seed_decides_the_order(python):
+    firsts = [
+        python(f"torch.manual_seed({seed})\n{PREPARE}{LOOP}    run.stop()")["inputs"]
+        for seed in (1, 1, 2)
+    ]
+    assert [torch.equal(firsts[0], other) for other in firsts[1:]] == [True, False]
+
+
+def test_a_recurrent_model_can_be_pickled_afterwards(python, tmp_path):
+    python(f"model.unused = nn.LSTM(2, 2)\n{PREPARE}{LOOP}torch.save(model, 'whole.pt')")
+    assert (tmp_path / "whole.pt").exists()
+
+
+def test_a_check_passes_over_helpers_that_only_have_our_names(check, tmp_path):
+    helpers = "def predict(model, x):\n    return model(x)\ndef score(model):\n    return 1"
+    assert check(write_model(tmp_path, helpers))[0] == 0
+
+
+def test_a_check_knows_which_schedulers_a_replica_refuses(check, tmp_path):
+    kept = "run.keep(decay=torch.optim.lr_scheduler.StepLR(optimizer, 1))\n"
+    status, text = check(
+        write_script(tmp_path, PREPARE + kept + LOOP), "--script", "--mode=elastic"
+    )
+    assert status == 1
+    assert "no: in a replica mode, the loop must step StepLR once at every step" in text
 
 
 def test_a_misspelt_keyword_is_named(python):

@@ -53,9 +53,10 @@ class Replica:
             for home, parameter in zip(self._homes, self.parameters, strict=True):
                 home.copy_(data_of(parameter))
             self._live_on(self.weights)
-        for layer in module.modules():
-            if isinstance(layer, nn.RNNBase):  # on a GPU this would move its parameters out again
-                layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
+        self._recurrent = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
+        for layer in () if self._is_private else self._recurrent:
+            # On a GPU this would move its parameters out of the buffer again.
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         self.buffer_span = Layout(blueprint.buffers).whole
         self.served_buffers = DeviceFlat(self.buffer_span, device)
         """The servers' buffers, as of the last pull."""
@@ -76,6 +77,8 @@ class Replica:
             self._is_private = True
             self._live_apart(data_of(p).clone() for p in self.parameters)
             self.changes.weights.rebase()
+            for layer in self._recurrent:
+                del layer.flatten_parameters
 
     @property
     def buffers(self) -> list[Tensor]:

@@ -21,7 +21,7 @@ from rainband_worker.model.stepper.schedule_length import hold_at_its_end
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.drivers.driving import Driving, Stepping
 from rainband_worker.training.micro_batches import MicroBatchSum
-from rainband_worker.training.own_steps import watching_optimizers
+from rainband_worker.training.own_steps import OwnSteps, check_no_scaler
 from rainband_worker.training.setup import Setup
 
 _ONCE = "run.step(loss) must be called once for each batch of run.batches()"
@@ -42,12 +42,11 @@ class TrainingRun:
         self._driver, self._setup, self._replica = driver, setup, replica
         self._solver, self._plan, self._hooks = setup.solver, setup.plan, setup.hooks
         hooks, solver = setup.hooks, setup.solver
-        self._optimizers, self._kept = (
+        self._optimizers, self.kept = (
             list(solver.optimizers),
             [*solver.optimizers, *solver.schedulers],
         )
-        self._step: Step | None = None
-        self.needs_stepping = False
+        self.needs_stepping = self._is_stopping = False
         self._has_result: bool | None = None
         self._sum = MicroBatchSum(self._replica.trained)
         self._open: tuple[Any, int] | None = None
@@ -118,10 +117,11 @@ class TrainingRun:
                 driver.stepper.give_way(name, kept)
             listed = {id(p) for g in groups for p in g["params"]}
             inventory.dormant |= {k: v for k, v in inventory.frozen.items() if id(v) in listed}
+            check_no_scaler(name, kept)
             hold_at_its_end(kept)
             driver.kept.add(name, kept)
-            if not any(each is kept for each in self._kept):
-                self._kept.append(kept)
+            if not any(each is kept for each in self.kept):
+                self.kept.append(kept)
 
     def steps(self) -> Iterator["Step"]:
         driver = self._stepping("run.steps()")
@@ -133,17 +133,23 @@ class TrainingRun:
         self._begin(may_change=self._plan.mode.workers_step)
         self._once = _ONCE_IN_A_STEP
         driver.leave_steps_to_loop()
-        with watching_optimizers(self._replica.trained, self._kept, self._is_in_batches):
-            while driver.begin_step():
-                step = self._step = Step(self, driver, self._serve(driver.batch_of_step))
+        watch = OwnSteps(self._replica.trained, self.kept)
+        with watch.watching():
+            while not self._is_stopping and driver.begin_step():
+                step = Step(self, driver, self._serve_step(driver, watch))
+                watch.before_step()
                 yield step
                 if not step.is_over:
                     raise ModelError(
                         f"the loop went on before the batches of step {step.index} had ended; "
                         "every worker must go through `for batch in step` to its end"
                     )
+                watch.after_step()
                 driver.end_step()
         self._conclude()
+
+    def stop(self) -> None:
+        self._is_stopping = True
 
     def batches(self) -> Iterator[Any]:
         if isinstance(self._driver, Stepping) and self._driver.stepper.loops_own:
@@ -152,7 +158,7 @@ class TrainingRun:
                 "on run.steps()"
             )
         self._begin(may_change=not self._setup.own_loop)
-        for batch in self._serve(self._driver.next_batch):
+        for batch in self._serve(lambda: None if self._is_stopping else self._driver.next_batch()):
             yield batch
             for parameter in self._replica.inventory.unoptimized:
                 parameter.grad = None  # only now, as that optimizer may step after `run.step`
@@ -236,8 +242,13 @@ class TrainingRun:
                         f"joins later would do again; make the change {where}"
                     )
 
-    def _is_in_batches(self) -> bool:
-        return bool(self._step and self._step.has_begun and not self._step.is_over)
+    def _serve_step(self, driver: Stepping, watch: OwnSteps) -> Iterator[Any]:
+        watch.before_batches()
+        for batch in self._serve(driver.batch_of_step):
+            yield batch
+            if self._plan.mode.workers_step and not self._open:
+                watch.after_batch()
+        watch.after_batches()
 
     def _serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
         if self._open or not self._last:
@@ -257,6 +268,8 @@ class TrainingRun:
                     raise ModelError(f"{self._once}; to leave one out, call {call}(0, weight=0)")
 
     def _conclude(self) -> None:
+        if not self._driver.is_done:
+            self._driver.stop_run()
         if self._setup.own_loop and not self._take_result():
             raise NoResult
         self._export()
@@ -305,10 +318,9 @@ class Step:
         self._driver, self._batches = driver, batches
         self.index, self.epoch, self.backward = run.step_index, run.epoch, run.learn
         self.loss = math.nan
-        self.has_begun = self.is_over = False
+        self.is_over = False
 
     def __iter__(self) -> Iterator[Any]:
-        self.has_begun = True
         for batch in self._batches:  # noqa: UP028 (`yield from` would close them at a `break`)
             yield batch
         if not self.is_over:

@@ -9,16 +9,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.spec.code import filled_in
 from rainband.spec.files import SHORTCUTS
+from rainband.spec.scalars import LARGEST_INTEGER
 from rainband_worker.changes.signs import data_of
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.seeds import own_generators, seed_all
 from rainband_worker.training.loop import NoResult, TrainingRun
+from rainband_worker.training.own_steps import check_no_scaler
 
 _FUNCTIONS = {
     *("collate", "build_sampler", "averaged_buffers"),
@@ -94,9 +97,12 @@ class Script:
         members["build_model"] = _Models(model, is_evaluated="eval_data" in members)
         file = ModelFile(self._path, self._spec.params, SimpleNamespace(**members))
         file.keys |= {SHORTCUTS.get(k, k): v for k, v in keywords.items() if k not in _FUNCTIONS}
+        file.keys.setdefault("seed", torch.initial_seed() & LARGEST_INTEGER)
+        for name, value in (names := vars(sys.modules["__main__"])).items():
+            check_no_scaler(name, value)
         self._run = self._begin(file)
         self._run.keep(**keep)
-        _seed_from_now_on(self._run, vars(sys.modules["__main__"]))
+        _seed_from_now_on(self._run, names)
         return self._run
 
 

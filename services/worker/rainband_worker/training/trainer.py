@@ -35,6 +35,8 @@ from rainband_worker.training.loop import TrainingRun
 from rainband_worker.training.script import run_code
 from rainband_worker.training.setup import Setup, open_data
 
+_SHAPE_THE_DATA = ("seed", "shuffle", "drop_last", "batch_size", "micro_batch_size", "precision")
+
 
 class Trainer:
     def __init__(
@@ -62,7 +64,7 @@ class Trainer:
         folder = self._settings.folder
         try:
             run_code(workplace.enter(folder, self._spec), self._spec, self._begin)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not (self._driver and self._driver.is_done):
                 if isinstance(self._driver, StepDriver) and not isinstance(error, ModelError):
                     with suppress(Dismissed, Exception):
@@ -93,7 +95,10 @@ class Trainer:
         feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
         if not feed.current.HasField("blueprint"):
             self._found(setup)
-        setup.settle(spec := RunSpec.from_json(feed.current.spec_json))
+        spec = RunSpec.from_json(feed.current.spec_json)
+        if any(getattr(spec, key) != getattr(setup.plan.spec, key) for key in _SHAPE_THE_DATA):
+            raise Dismissed  # the code gave other keys here; our successor will get the founder's
+        setup.settle(spec)
         blueprint, workers_step = decode.blueprint(feed.current.blueprint), spec.mode.workers_step
         setup.batches.computes_order = blueprint.computes_order
         averaged = {buffer.name for buffer in blueprint.buffers}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from inspect import signature
 from typing import Any, cast
 
 import torch
@@ -36,6 +37,8 @@ class Objective:
             file.if_meant("predict", "model", "batch"),
             file.if_meant("score", "outputs"),
         )
+        if score and not file.is_script and {"model", "net"} & signature(score).parameters.keys():
+            predict = score = None  # helpers of the file's own
         self.whole_set = None
         if predict and score:
             self.whole_set = WholeSet(file, Scorer(precise(predict), device), score)

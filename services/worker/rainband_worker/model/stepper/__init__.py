@@ -50,9 +50,10 @@ class Stepper:
     def give_way(self, name: str, optimizer: Optimizer) -> None:
         """To one that the loop has made. The spec's has every parameter, so it will lie idle."""
         if keys := self._solver.chosen_keys:
+            way = "keep a ReduceLROnPlateau" if keys == ["plateau"] else "step run.optimizer"
             raise ModelError(
                 f"solver.{keys[0]} would have no effect, because the loop keeps its own optimizer "
-                f"as {name}; remove it, or step run.optimizer instead"
+                f"as {name}; remove it, or {way} instead"
             )
         if not self._solver.own_optimizer:
             self.loops_own = self.loops_own or optimizer

@@ -96,8 +96,10 @@ class Driver(Driving):
         if session := self._session:
             with self._surviving():
                 session.turn(self._stamped(pb.Turn(wound_up=bool(session.is_lead))))
-        self.leave()
-        self._await_next_generation()
+        # If only our link broke, shard 0 still awaits a lead's word, which a new trainer can give.
+        if self._session or not self._feed.current.blueprint.awaits_lead:
+            self.leave()
+            self._await_next_generation()
 
     def close(self) -> None:
         """The files go first, so that the next lead starts from them."""

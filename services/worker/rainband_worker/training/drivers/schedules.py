@@ -14,12 +14,22 @@ _REMEMBERED_STEPS = 64
 _WAY_OUT = "set the rate from step.index or step.epoch, or use mode synchronous"
 
 
+def check_follows_steps(name: str, scheduler: LRScheduler, steps: int | None) -> None:
+    """It should have been stepped so often, if that is known."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise ModelError(f"each replica would lower its own rate with {name}; {_WAY_OUT}")
+    if steps is not None and getattr(scheduler, "last_epoch", steps) != steps:
+        raise ModelError(
+            f"in a replica mode, the loop must step {name} once at every step; {_WAY_OUT}"
+        )
+
+
 class Schedules:
     """The loop steps them once a batch, but a fast worker has several batches of a step."""
 
     def __init__(self, schedulers: Mapping[str, LRScheduler]) -> None:
-        for name in (k for k, each in schedulers.items() if isinstance(each, ReduceLROnPlateau)):
-            raise ModelError(f"each replica would lower its own rate with {name}; {_WAY_OUT}")
+        for name, scheduler in schedulers.items():
+            check_follows_steps(name, scheduler, None)
         self._schedulers = schedulers
         self._groups = [g for each in schedulers.values() for g in each.optimizer.param_groups]
         self._states = {0: self._snapshot()}
@@ -46,10 +56,7 @@ class Schedules:
     def check_stepped_once(self) -> None:
         """Since `seek`, which could not know of any other rhythm."""
         for (name, scheduler), count in zip(self._schedulers.items(), self._counts, strict=True):
-            if count is not None and scheduler.last_epoch != count + 1:
-                raise ModelError(
-                    f"in a replica mode, the loop must step {name} once at every step; {_WAY_OUT}"
-                )
+            check_follows_steps(name, scheduler, None if count is None else count + 1)
 
     def _snapshot(self) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
         values = [{k: group[k] for k in _SCHEDULED_KEYS if k in group} for group in self._groups]

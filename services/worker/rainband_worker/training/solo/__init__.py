@@ -1,5 +1,6 @@
 """Training in this one process, with no services: under plain `python`, and `rainband check`."""
 
+import atexit
 import secrets
 import sys
 from functools import partial
@@ -28,4 +29,13 @@ def running_script() -> Script:
 def _begin(spec: RunSpec, file: ModelFile) -> TrainingRun:
     setup, name = Setup(file, open_data(file, spec), has_gpu=False), file.path.stem
     driver = SoloDriver(setup, lambda: default_folder(Path("runs"), name) / "files")
-    return TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))
+    run = TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))
+    if setup.export:
+        atexit.register(_finish_after_a_break, run, driver)
+    return run
+
+
+def _finish_after_a_break(run: TrainingRun, driver: SoloDriver) -> None:
+    has_crashed = hasattr(sys, "last_value")
+    if run.has_begun and not (driver.is_done or has_crashed):
+        run.finish()

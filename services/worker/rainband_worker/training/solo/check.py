@@ -4,9 +4,12 @@ import contextlib
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from rainband.errors import ModelError, RainbandError
 from rainband.job import bundle
@@ -18,20 +21,21 @@ from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.seeds import own_generators
 from rainband_worker.model.starting_weights import load_starting_weights
 from rainband_worker.process import workplace
+from rainband_worker.training.drivers.schedules import check_follows_steps
 from rainband_worker.training.loop import TrainingRun
 from rainband_worker.training.script import run_code
 from rainband_worker.training.setup import Setup, open_data
 from rainband_worker.training.solo.advice import LINKS, advise
 from rainband_worker.training.solo.driver import SoloDriver
 
+_ON_WORKERS = Synchronous(optimizer_on="workers")
 _MODES: dict[str, Mode] = {
-    "synchronous, optimizer on the workers": Synchronous(optimizer_on="workers"),
+    "synchronous, optimizer on the workers": _ON_WORKERS,
     "synchronous, optimizer on the servers": Synchronous(optimizer_on="servers"),
     "downpour": Downpour(),
     "elastic": Elastic(),
     "averaging": Averaging(),
 }
-_STEPS_ITSELF = "its loop steps the optimizer, or keeps state, so the servers cannot step for it"
 
 
 def check(spec: RunSpec, code: bytes, steps: int) -> None:
@@ -86,7 +90,11 @@ class _Check:
         plan, self._mode = setup.plan, setup.plan.mode
         self._workers_step = setup.workers_step(self._folder)
         setup.check(plan.mode, self._workers_step)
-        self._refusals = {name: _refusal(setup, mode) for name, mode in _MODES.items()}
+        keys, self._refusals = file.keys, dict[str, str]()
+        for name, mode in _MODES.items():
+            file.keys = dict(keys)  # to which a check may add
+            self._refusals[name] = _refusal(partial(setup.check, mode, mode.workers_step))
+        file.keys = keys
         held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
         _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
         _say(f"run: {plan.describe()}")
@@ -96,10 +104,8 @@ class _Check:
 
     def report(self) -> None:
         replica, seconds = self._driver.replica, self._driver.batch_seconds
-        if self.run.needs_stepping:
-            for name, mode in _MODES.items():
-                if mode.sends_gradients and not mode.workers_step:
-                    self._refusals[name] = self._refusals[name] or _STEPS_ITSELF
+        for name, mode in _MODES.items():
+            self._refusals[name] = self._refusals[name] or _refusal(partial(self._check_loop, mode))
         size = sum(parameter.nbytes for parameter in replica.trained)
         frozen = sum(tensor.nbytes for tensor in replica.inventory.frozen.values())
         _say(f"a push: {_size(size)}" + (f"; {_size(frozen)} more is frozen" if frozen else ""))
@@ -111,18 +117,26 @@ class _Check:
         able = [name for name, why in self._refusals.items() if not why]
         rows = [[link, advise(size, seconds, rate, able)] for link, rate in LINKS.items()]
         _say("", table(["link", "suits it, by an estimate for workers as fast as this one"], rows))
-        if self.run.needs_stepping and self._mode.sends_gradients and not self._workers_step:
-            raise ModelError(f"this spec's mode cannot train it: {_STEPS_ITSELF}")
+        self._check_loop(_ON_WORKERS if self._workers_step else self._mode)
+
+    def _check_loop(self, mode: Mode) -> None:
+        """By what the loop has been seen to do."""
+        if mode.sends_gradients and not mode.workers_step and self.run.needs_stepping:
+            raise ModelError(
+                "the loop steps the optimizer or keeps state, so the servers cannot step for it; "
+                "use mode synchronous with optimizer_on workers, or mode elastic or averaging"
+            )
+        steps = self._driver.steps
+        for kept in self.run.kept if steps.loop_steps and not mode.sends_gradients else ():
+            if isinstance(kept, LRScheduler):
+                check_follows_steps(type(kept).__name__, kept, steps.state.step)
 
 
-def _refusal(setup: Setup, mode: Mode) -> str:
-    keys = dict(setup.file.keys)
+def _refusal(check: Callable[[], None]) -> str:
     try:
-        setup.check(mode, mode.workers_step)
+        check()
     except ModelError as error:
         return str(error).partition(";")[0]
-    finally:
-        setup.file.keys = keys
     return ""
 
 
