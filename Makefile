@@ -74,7 +74,7 @@ test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart pro
 	$(BIN)/pytest $(IN_TWO) -m long $(ARGS)
 
 test-slow: $(INSTALLED) ## Test installs, other frameworks, pretrained and very large models; downloads distilgpt2
-	$(PIP_INSTALL) -q -e '.[lightning,transformers]'
+	$(PIP_INSTALL) -q -e '.[lightning,transformers]' mlflow-skinny
 	@$(COMPILE)
 	$(BIN)/pytest -m slow $(ARGS)
 

@@ -293,7 +293,8 @@ def compute_loss(model, batch):
 def test_a_parameter_that_only_the_loop_steps_is_refused(refusal):
     source = """
 def train_loop(run):
-    optimizer = torch.optim.SGD(run.model.parameters(), 0.1)
+    listed = {id(p) for group in run.optimizer.param_groups for p in group["params"]}
+    optimizer = torch.optim.SGD([p for p in run.model.parameters() if id(p) not in listed], 0.1)
     for step in run.steps():
         for batch in step:
             step.backward(loss_of(run.model, batch))

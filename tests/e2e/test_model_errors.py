@@ -131,14 +131,17 @@ def test_a_broken_contract_is_one_line_that_names_the_file(fail, changes, messag
 ON_SERVERS = {"type": "synchronous", "optimizer_on": "servers"}
 
 
-@pytest.mark.parametrize("mode", [ON_SERVERS, "averaging"], ids=str)
-def test_a_plateau_scheduler_is_refused_unless_every_worker_steps(fail, mode):
-    changes = """
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [("threshold_mode='abs'", "needs a relative threshold"), ("mode='max'", "name its metric")],
+)
+def test_a_plateau_scheduler_that_shard_0_cannot_follow_is_refused(fail, keys, message):
+    changes = f"""
         def build_scheduler(optimizer):
-            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, {keys})
     """
-    cause, traceback = fail(changes, mode=mode)
-    assert "ReduceLROnPlateau cannot be used" in cause
+    cause, traceback = fail(changes, mode=ON_SERVERS)
+    assert message in cause
     assert not traceback
 
 

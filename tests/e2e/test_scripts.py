@@ -142,6 +142,7 @@ for step in run.steps():
         run.stop()
 if run.is_lead:
     torch.save(model.state_dict(), run.files / "last.pt")
+    print("never closed", file=(log := open(run.files / "log.txt", "w")))
 raise SystemExit("not good enough")
 """
 
@@ -155,4 +156,5 @@ def test_a_script_that_stops_its_run_has_the_result_however_it_exits(client, tmp
     assert result.steps == 6 or mode == "elastic"
     weights = safetensors.torch.load_file(run.export(tmp_path / "out"))
     assert_equal(torch.load(tmp_path / "out/files/last.pt"), weights)
+    assert (tmp_path / "out/files/log.txt").read_text() == "never closed\n"
     assert any(event.kind == "worker_left" and event.text == "left" for event in run.watch())

@@ -112,6 +112,30 @@ def test_an_export_that_dies_is_done_again(rig, tmp_path, side, workers):
     torch.testing.assert_close(own, result, rtol=0, atol=0)
 
 
+SLOW_LEAD = """
+import os
+import time
+
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=2)
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    if run.is_lead and step.index == 3:
+        time.sleep(1)  # in which the other worker could have finished the run
+        os.kill(os.getpid(), 9)
+    if run.is_lead:
+        (run.files / str(step.index)).touch()
+"""
+
+
+def test_a_slow_lead_that_dies_costs_at_most_two_steps_files(rig, tmp_path):
+    run = rig.client.submit(write_script(tmp_path, SLOW_LEAD), script=True, workers=2)
+    assert run.wait(timeout=60).state == "completed"
+    run.save_files(tmp_path)
+    assert {int(path.name) for path in (tmp_path / "files").iterdir()} | {3, 4} == set(range(16))
+
+
 TRACKED = """
 keys = {"keep": {"optimizer": optimizer}, "batch_size": 4}
 run = rainband.prepare(model, data, **keys)

@@ -257,3 +257,18 @@ def test_the_files_own_functions_and_the_specs_optimizer_go_first(lines):
     assert "does not call Lit's configure_optimizers" in remark
     with pytest.raises(ModelError, match=r"solver\.lr would have no effect"):
         lines("    pass", solver={"lr": 0.1})
+
+
+def test_an_extended_run_follows_the_longer_schedule(train, tmp_path):
+    cycle = """
+    def configure_optimizers(self):
+        adam = self.adam()
+        cycle = OneCycleLR(adam, 0.1, self.trainer.estimated_stepping_batches)
+        return [adam], [{"scheduler": cycle, "interval": "step"}]
+"""
+    model, keys = write_model(tmp_path, BASE + cycle), {"mode": {"optimizer_on": "workers"}}
+    whole, run = (train(model, batch_size=8, epochs=epochs, **keys) for epochs in (2, 1))
+    run.resume(epochs=2)
+    assert run.wait(timeout=300).state == "completed"
+    rates = [[p.values["lr"] for p in each.metrics() if p.kind == "train"] for each in (run, whole)]
+    assert rates[0][8:] == pytest.approx(rates[1][8:])

@@ -144,7 +144,7 @@ def test_early_stopping_ends_on_the_best_weights_and_reports_those(mode):
         position, loss = world.position, abs(len(world.history) - world.best_updates)
         applied_batches(world)
         assert world.run.state == State.COMPLETED
-        assert position.reverted
+        assert position.reverted == (position.best_step != world.plan.total_steps)
         assert not world.leaders[-1].snapshots
         check_step_order(world)
         assert position.best == loss

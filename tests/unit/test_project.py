@@ -55,6 +55,19 @@ def test_rules_above_count_only_in_a_repository_that_the_project_is_part_of(root
     assert travelling(root) == {"a.txt"}
 
 
+def test_a_project_in_an_ignored_folder_keeps_the_other_rules(root):
+    write(root.parent, {".gitignore": "project/\ncredentials.json", ".git/HEAD": ""})
+    write(root, ["a.txt", "credentials.json"])
+    assert travelling(root) == {"a.txt"}
+
+
+def test_a_link_does_not_carry_a_secret(root):
+    write(root, [".env", ".aws/credentials", "hf.token"])
+    for name, target in {"env": ".env", "aws": ".aws", "plain.txt": "hf.token"}.items():
+        (root / name).symlink_to(target)
+    assert travelling(root) == set()
+
+
 def test_a_worktree_has_its_repositorys_rules(root):
     git = {"main/.git/info/exclude": "a", "main/.git/worktrees/w/commondir": "../..\n"}
     write(root.parent, git)

@@ -51,7 +51,8 @@ def download_files(connection: Connection, run_id: str, target: OutFiles) -> Non
     listing = connection.retry(list_files, connection.patience)
     for damage in listing.damage:
         _warn(damage)
-    target.replace((copied(ReturnedFile, file) for file in listing.files), fetch, _warn)
+    files = (copied(ReturnedFile, file) for file in listing.files)
+    target.replace(files, fetch, _warn, is_complete=not listing.damage)
 
 
 def _warn(text: str) -> None:

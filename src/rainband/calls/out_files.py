@@ -23,9 +23,16 @@ class OutFiles:
         self.path, self._record = parent / FOLDER, record
 
     def replace(
-        self, files: Iterable[ReturnedFile], fetch: Fetch, warn: Callable[[str], None]
+        self,
+        files: Iterable[ReturnedFile],
+        fetch: Fetch,
+        warn: Callable[[str], None],
+        is_complete: bool = True,
     ) -> None:
-        """Makes these the files that are here, in the place of any that were written before."""
+        """Makes these the files that are here, in the place of any that were written before.
+
+        Unless the list `is_complete`, none is removed, since ours may be the last good copy.
+        """
         wanted = Listing()
         for file in files:
             if refusal := wanted.refusal(file.name, file.size):
@@ -33,10 +40,11 @@ class OutFiles:
             else:
                 wanted.add(file)
         ours = self._read_record()
-        self._remove(entry for entry in ours if entry[0] not in wanted)
+        unlisted = {entry for entry in ours if entry[0] not in wanted}
+        self._remove(unlisted if is_complete else ())
         # First, so that whatever an interruption leaves is still known to be ours.
         self._write_record(ours | {(name, file.sha256) for name, file in wanted.items()})
-        written = set()
+        written = set() if is_complete else unlisted
         for name, file in wanted.items():
             found = _sha256(self.path / name)
             if found == file.sha256:
@@ -48,10 +56,6 @@ class OutFiles:
                 written.add((name, fetched.sha256))
         self._remove(entry for entry in ours - written if entry[0] in wanted)
         self._write_record(written)
-
-    def clear(self) -> None:
-        self._remove(self._read_record())
-        self._write_record(set())
 
     def _make_way(self, name: str, wanted: Listing, warn: Callable[[str], None]) -> None:
         """Renames what has this name, or is a file where the name needs a folder."""

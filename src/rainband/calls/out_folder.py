@@ -133,10 +133,10 @@ class OutFolder:
             self._hidden.rmdir()
 
     def clear_results(self) -> None:
+        """Not `files/`, which the new run may start from. Its own will replace them."""
         for name in _RESULTS:
             with writing(self.path / name):
                 (self.path / name).unlink(missing_ok=True)
-        self.files.clear()
 
     def write_metrics(self, points: Iterable[Point]) -> None:
         write_atomically(self.path / METRICS, (strict_json(asdict(point)) for point in points))

@@ -32,7 +32,7 @@ def check_best_weights(world):
     position, updates = world.position, len(world.history)
     loss = abs(updates - world.best_updates)
     assert world.run.state == State.COMPLETED
-    assert position.reverted
+    assert position.reverted == (position.best_step != world.plan.total_steps)
     assert (position.best, position.best_step) == (loss, updates), "these are not the best weights"
     assert position.eval == {"id": MIDDLE, "updates": updates, "loss": loss}
 

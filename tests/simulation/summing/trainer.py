@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from copy import copy
 
 from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Want, Work
-from rainband_worker.training import step_driver
 from rainband_worker.training.assignment import Dismissed
+from rainband_worker.training.drivers import step_driver
 from rainband_worker.training.drivers.driver import IDLE_SECONDS
 from tests.simulation.nodes import SessionLost
 from tests.simulation.summing.session import Session

@@ -54,14 +54,22 @@ def _within(seconds: float, what: str, work: Callable[[], None]) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def _close_all() -> None:
-    """The spawner has hidden its own objects from the collector, so these are the trainer's."""
+def flush_all() -> tuple[list[object], list[object]]:
+    """Gives the files that are open for writing, and those with whatever has a finalizer.
+
+    The spawner has hidden its own objects from the collector, so these are the trainer's.
+    """
     everything = gc.get_objects()
     kinds = {kind for kind in set(map(type, everything)) if _is_file(kind) or _finalizes(kind)}
     found = list(compress(everything, map(kinds.__contains__, map(type, everything))))
     files = sorted((each for each in found if _is_file(type(each)) and _writes(each)), key=_depth)
     for file in (sys.stdout, sys.stderr, *files):
         _call(file, "flush")
+    return files, found
+
+
+def _close_all() -> None:
+    files, found = flush_all()
     for each in found:
         if _finalizes(type(each)):
             _call(each, "__del__")

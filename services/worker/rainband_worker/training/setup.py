@@ -29,7 +29,7 @@ from rainband_worker.training.needs import check_trainable, what_needs_workers
 
 def open_data(file: ModelFile, spec: RunSpec) -> Batches:
     """It may fork, so it comes before a GPU or a channel is opened."""
-    adapt_file(file)
+    adapt_file(file, spec)
     return Batches(file, spec)
 
 

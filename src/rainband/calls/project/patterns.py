@@ -60,14 +60,21 @@ class GitRules:
 
     @classmethod
     def above(cls, root: Path) -> "GitRules":
-        """Of the repository around `root`. One that ignores `root` whole has no say in it."""
+        """Of the repository around `root`. Those that would ignore `root` whole are left out."""
         rules, way = cls(), [root, *root.parents]
         top = next((depth for depth, folder in enumerate(way) if _is_top(folder)), 0)
         for depth in range(top, 0, -1):
             rules = rules.inside(way[depth])
             if rules.ignore(way[depth - 1], is_folder=True):
-                return cls()
+                rules = rules._sparing(way[depth - 1])
         return rules
+
+    def _sparing(self, folder: Path) -> "GitRules":
+        def others(start: str, patterns: list[Pattern]) -> list[Pattern]:
+            name = folder.as_posix().removeprefix(start)
+            return [each for each in patterns if not each.matches(name, is_folder=True)]
+
+        return GitRules(tuple((start, others(start, patterns)) for start, patterns in self.files))
 
     def inside(self, folder: Path) -> "GitRules":
         """With the folder's own. A repository within a repository starts afresh."""

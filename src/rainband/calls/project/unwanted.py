@@ -24,8 +24,12 @@ def why_unwanted(path: Path, is_folder: bool, root: Path, code: Path) -> str:
     """Empty if there is nothing against it. `code` is the model file or the script."""
     if path.name.startswith(".") and path.name not in _PLACEHOLDERS:
         return "hidden"
-    if path.is_symlink() and not path.resolve().is_relative_to(root):
-        return "a link that leads out of the project"
+    if path.is_symlink():
+        if not (target := path.resolve()).is_relative_to(root):
+            return "a link that leads out of the project"
+        names = target.relative_to(root).parts
+        if any(name.startswith(".") for name in names) or _KEY_NAME.fullmatch(target.name):
+            return "a link to a key, or to something hidden"
     if path.name == "__pycache__":
         return "Python's cache"
     # A folder with the code in it can be an --out too, and then only the results stay.

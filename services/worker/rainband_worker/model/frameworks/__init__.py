@@ -6,17 +6,22 @@ An adapter works on the objects that it is given, so a framework is imported onl
 from torch import nn
 
 from rainband.job.plan import Plan
+from rainband.spec import RunSpec
 from rainband_worker.model.frameworks.hugging_face import TrainerAdapter
 from rainband_worker.model.frameworks.lightning import LightningAdapter, is_lightning
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.recipe.account import account_of
-from rainband_worker.model.recipe.near_misses import unless_helper
+from rainband_worker.model.recipe.near_misses import is_unused, unless_helper
 
 
-def adapt_file(file: ModelFile) -> None:
+def adapt_file(file: ModelFile, spec: RunSpec) -> None:
     """After the file's import, and before any data is opened."""
-    if build := unless_helper(file, "build_trainer"):
+    build = unless_helper(file, "build_trainer")
+    can_do_without = {"build_model", "train_data"} <= file.names.keys()
+    if build and (not can_do_without or is_unused(file, "build_trainer")):
         account_of(file).adapter = TrainerAdapter(file, build)
+        if spec.epochs or spec.max_steps:
+            file.keys.pop("epochs", None)
 
 
 def adapt_model(file: ModelFile, model: nn.Module, plan: Plan) -> None:

@@ -114,11 +114,15 @@ def near_misses(file: ModelFile) -> list[NearMiss]:
 def unless_helper(file: ModelFile, name: str, *positional: str) -> Callable[..., Any] | None:
     """As `file.optional`, for a name that the first release left free for a file's own use."""
     try:
-        return file.optional(name, *positional)
+        function = file.optional(name, *positional)
     except ModelError:
         if is_unused(file, name):
             raise
         return None
+    if function is None or file.is_script or name in file.supplied:
+        return function
+    arguments = inspect.signature(function).parameters.keys() - {"params"}
+    return function if arguments == set(positional) or is_unused(file, name) else None
 
 
 def is_unused(file: ModelFile, name: str) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+_OF_A_SCHEDULER = ("optimizer", "last_epoch", "state_dict", "load_state_dict")
+
 
 class ScheduleLength:
     """The length that schedulers were built for. It is kept, and loaded, after them.
@@ -21,7 +23,8 @@ class ScheduleLength:
         self._fresh = [
             (each, deepcopy(each.state_dict()), deepcopy(_values(each)))
             for each in schedulers
-            if isinstance(each, LRScheduler) and not isinstance(each, ReduceLROnPlateau)
+            if isinstance(each, LRScheduler) or all(hasattr(each, name) for name in _OF_A_SCHEDULER)
+            if not isinstance(each, ReduceLROnPlateau)
         ]
 
     def state_dict(self) -> dict[str, int]:

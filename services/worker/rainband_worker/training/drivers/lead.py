@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from rainband_worker.process.ending import flush_all
 from rainband_worker.training.files import ReturnedFiles
 
 
@@ -34,4 +35,5 @@ class Lead:
 
     def flush_files(self) -> None:
         if self._files and self.is_mine:
+            flush_all()  # a script may never close its log
             self._files.flush()

@@ -75,7 +75,7 @@ class TrainerAdapter:
         except SpecError as error:
             text = str(error).replace("build_optimizer", "build_trainer")
             raise SpecError(text.replace("build_scheduler", "build_trainer")) from None
-        keys = settings.keys_in_steps(self._trainer.args, plan)
+        keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in self._file.keys)
         self._file.keys |= keys
         self._steps_per_epoch = plan.steps_per_epoch
         self._total_steps = keys.get("max_steps", plan.total_steps)

@@ -68,10 +68,10 @@ def keys(trainer: Any) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value}
 
 
-def keys_in_steps(args: Any, plan: Plan) -> dict[str, Any]:
+def keys_in_steps(args: Any, plan: Plan, has_own_epochs: bool) -> dict[str, Any]:
     spec, found = plan.spec, {}
     epochs = args.num_train_epochs
-    if epochs % 1 and spec.epochs == math.ceil(epochs) and spec.max_steps is None:
+    if epochs % 1 and has_own_epochs:
         found["max_steps"] = math.ceil(epochs * plan.steps_per_epoch)
     if args.eval_strategy == "no":
         if not (spec.early_stopping or spec.solver.plateau):

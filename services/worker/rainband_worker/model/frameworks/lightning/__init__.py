@@ -181,7 +181,7 @@ class LightningAdapter:
         plateaus = [config for config in configs if config.is_plateau]
         others = [config for config in configs if not config.is_plateau]
         if not plateaus:
-            return optimizers.Paced(self._model, others)
+            return optimizers.Paced(self._model, configs[0].scheduler.optimizer, others)
         plateau, name = plateaus[0], self._file.name
         if len(plateaus) > 1 or not self._plan.eval_samples:
             raise ModelError(
@@ -195,7 +195,7 @@ class LightningAdapter:
             return plateau.scheduler
         if any(plateau.scheduler.min_lrs):
             raise ModelError(f"{name}: beside other schedulers, ReduceLROnPlateau has no min_lr")
-        return optimizers.Paced(self._model, others)
+        return optimizers.Paced(self._model, configs[0].scheduler.optimizer, others)
 
     def _evaluate_every(self, steps: int) -> None:
         """On the whole set, as Lightning does."""

@@ -77,8 +77,13 @@ def _config(file: ModelFile, entry: Any, monitor: str | None) -> Config:
 class Paced:
     """Steps each scheduler when Lightning would."""
 
-    def __init__(self, module: Any, configs: list[Config]) -> None:
-        self._module, self._configs, self._step = module, configs, 0
+    def __init__(self, module: Any, optimizer: Optimizer, configs: list[Config]) -> None:
+        self._module, self.optimizer, self._configs, self._step = module, optimizer, configs, 0
+
+    @property
+    def last_epoch(self) -> int:
+        """PyTorch's name for a scheduler's count of steps."""
+        return self._step
 
     def step(self) -> None:
         trainer = self._module.trainer

@@ -1,12 +1,14 @@
 """Calls a LightningModule's steps, with the hooks that Lightning calls around them."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
@@ -14,7 +16,7 @@ from rainband.hooks import Hook
 from rainband_worker.model.batches import in_hand
 from rainband_worker.model.frameworks.lightning.log_book import LogBook
 from rainband_worker.model.frameworks.lightning.whole_set import metrics_of
-from rainband_worker.model.model_file import ModelFile
+from rainband_worker.model.model_file import ModelFile, headline
 
 
 class Steps(Hook):
@@ -82,13 +84,13 @@ class Steps(Hook):
             _call(model.configure_gradient_clipping, optimizer, None, None)
 
     @contextmanager
-    def at(self, step: int, is_training: bool = False) -> Iterator[Any]:
+    def at(self, step: int, is_training: bool = False, logs: bool = True) -> Iterator[Any]:
         """What the module logs meanwhile goes to the run, unless this is an evaluation."""
         trainer = self._model.trainer
         trainer.go_to(step)
         with self._log_book.collecting() as entries:
             yield trainer
-        if entries and (is_training or in_hand.eval_batch is None):
+        if logs and entries and (is_training or in_hand.eval_batch is None):
             self.run.log(**{name: entry.now() for name, entry in entries.items()})
 
     def _empty_lists(self, model: Any) -> None:
@@ -102,14 +104,23 @@ class BatchEnd(Hook):
 
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
+        self._latest: tuple[Any, Any] = {"loss": torch.tensor(math.nan)}, None
 
     def after_step(self, model: Any) -> None:
+        """A worker goes through the steps in which it had no batch too, and then logs nothing."""
         last, self._steps.last = self._steps.last, None
-        # A worker goes through the steps in which it had no batch too, with none to show for them.
-        excused = () if last else (TypeError, AttributeError)
-        with self._steps.at(self.run.step_index, is_training=True) as trainer, suppress(*excused):
+        self._latest, step = last or self._latest, self.run.step_index
+        with self._steps.at(step, is_training=True, logs=bool(last)) as trainer:
             trainer.global_step += 1
-            model.on_train_batch_end(*last or (None, None), trainer.batch_idx)
+            try:
+                model.on_train_batch_end(*self._latest, trainer.batch_idx)
+            except (TypeError, AttributeError, KeyError) as error:
+                if self._latest[1] is not None:
+                    raise
+                raise ModelError(
+                    f"on_train_batch_end raised {headline(error)} on a worker that has had no "
+                    "batch yet, where batch is None; let it allow for that, or use training_step"
+                ) from None
 
 
 def clip_gradients(
