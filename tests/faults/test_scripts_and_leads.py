@@ -129,8 +129,10 @@ for step in run.steps():
 """
 
 
-def test_a_slow_lead_that_dies_costs_at_most_two_steps_files(rig, tmp_path):
-    run = rig.client.submit(write_script(tmp_path, SLOW_LEAD), script=True, workers=2)
+@pytest.mark.parametrize("min_workers", [1, 2], ids=["going on", "waiting for its return"])
+def test_a_slow_lead_that_dies_costs_at_most_two_steps_files(rig, tmp_path, min_workers):
+    script = write_script(tmp_path, SLOW_LEAD)
+    run = rig.client.submit(script, script=True, workers=2, min_workers=min_workers)
     assert run.wait(timeout=60).state == "completed"
     run.save_files(tmp_path)
     assert {int(path.name) for path in (tmp_path / "files").iterdir()} | {3, 4} == set(range(16))

@@ -152,7 +152,7 @@ def adapted(tmp_path):
 
     def adapted(changes="", **keys):
         file, spec = open_model(tmp_path, BASE + changes), RunSpec(model="model.py", **keys)
-        adapt_file(file)
+        adapt_file(file, spec)
         plan = Batches(file, spec).plan
         model = file.required("build_model")()
         adapt_model(file, model, plan)

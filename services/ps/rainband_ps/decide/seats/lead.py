@@ -35,6 +35,10 @@ class Lead:
             self.seat = seat
         return self.seat == seat
 
+    def give_way(self) -> None:
+        if not self.has_wound_up:
+            self.seat, self._expected_until = None, 0.0
+
     def holds_up(self, is_behind: bool, now: float) -> bool:
         """If it died, nobody would do its part in the steps that the others had already passed."""
         if not (self.is_minded and is_behind and self._is_present()):

@@ -108,12 +108,10 @@ class SummingLeader(Leader):
         return replace(answer, steps=self._log.since(step), position=self.sequencer.position())
 
     def is_lead(self, session: int, now: float) -> bool:
-        """It exports its own copy of the model, so one whose copy is not the result gives way."""
-        lead, result = self.sequencer.lead, self._result
-        if result is not None and self._holder(session).digest == result and not lead.has_wound_up:
-            holder = self._holders.by_seat.get(lead.seat or 0)
-            if holder and holder.digest not in (None, result):
-                lead.seat = None
+        lead = self.sequencer.lead
+        holder = self._holders.by_seat.get(lead.seat or 0)
+        if holder and self._would_lead_better(self._holder(session), holder):
+            lead.give_way()
         return super().is_lead(session, now)
 
     def ending(self, now: float) -> Ending | None:
@@ -287,6 +285,13 @@ class SummingLeader(Leader):
         """Of the checkpoint that a newcomer will start from, if the kept steps lead on from it."""
         steps = map(self._log.step_of, (self._saver.newest, self._saver.under_way))
         return next(filter(self._log.reaches, steps), None)
+
+    def _would_lead_better(self, other: Holder, lead: Holder) -> bool:
+        """A lead without the run's state would miss steps, and one exports its own model."""
+        if self._log.reaches(other.step) and not self._log.reaches(lead.step):
+            return True
+        result = self._result
+        return result is not None and other.digest == result and lead.digest not in (None, result)
 
     def _waits_for_one(self, now: float) -> bool:
         return self._waits_for_joiner(now) or self._waits_for_lead(now)
