@@ -25,6 +25,7 @@ from tests.support.reference import (
     loss_on,
     new_model,
     set_rate,
+    set_weights,
     trained_weights,
     training_set,
     unshuffled_steps,
@@ -52,6 +53,8 @@ class Replica(NamedTuple):
     batches: tuple
     weights: torch.Tensor
     updater: dict
+    owner: int
+    """The trainer whose own state it was trained with, or 0."""
 
 
 @dataclass
@@ -59,10 +62,12 @@ class Replay:
     visits: list
     data: tuple
     make_optimizer: Callable
-    save_updater: bool = True
+    save_updater: bool | str = True
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     rate: Callable | None = None
+    spoiled: int | None = None
+    """A sample whose loss is NaN, in the last batch of a lease."""
 
     def results(self, centre, rounds):
         """The last centre, for each way in which the visits make up all the rounds.
@@ -80,7 +85,7 @@ class Replay:
             if visit.samples in due and is_close(visit.weights, centre.weights)
         ]
         ways = {
-            tuple(sorted(replica.batches for replica in team)): team
+            tuple(sorted((replica.batches, replica.owner) for replica in team)): team
             for size in range(1, len(replicas) + 1)
             for team in combinations(replicas, size)
             if Counter(joined(replica.batches for replica in team)) == due
@@ -91,7 +96,9 @@ class Replay:
     def train(self, centre, start, due):
         model, batches = new_model(centre.weights), []
         optimizer = self.make_optimizer(model.parameters())
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": deepcopy(centre.updater)})
+        owner = self.visits[start].trainer if self.save_updater == "local" else 0
+        updater = self.own_updater(start) if owner else centre.updater
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": deepcopy(updater)})
         for visit in self.visits[start:]:
             if visit.trainer != self.visits[start].trainer:
                 continue
@@ -104,7 +111,21 @@ class Replay:
                 set_rate(optimizer, self.rate(visit))
             optimizer.step()
             batches.append(visit.samples)
-        return Replica(tuple(batches), weights_of(model), optimizer.state_dict()["state"])
+        return Replica(tuple(batches), weights_of(model), optimizer.state_dict()["state"], owner)
+
+    def own_updater(self, start):
+        """What all the earlier batches of that visit's trainer have left in its optimizer."""
+        model = new_model()
+        optimizer = self.make_optimizer(model.parameters())
+        for visit in self.visits[:start]:
+            if visit.trainer == self.visits[start].trainer:
+                set_weights(model, visit.weights)
+                model.zero_grad()
+                loss_on(model, self.data, visit.samples).backward()
+                optimizer.step()
+                if self.spoiled in visit.samples:
+                    optimizer.state.clear()
+        return optimizer.state_dict()["state"]
 
     def average(self, centre, team):
         samples = [len(joined(replica.batches)) for replica in team]
@@ -171,6 +192,23 @@ def test_the_optimizers_state_is_averaged_too(check, solver):
 @pytest.mark.parametrize("solver", ["momentum", "adam"])
 def test_without_save_updater_it_is_reset_after_each_average(check, solver):
     check({"sync_freq": 3, "save_updater": False}, period=3, solver=solver, save_updater=False)
+
+
+def test_with_save_updater_local_each_worker_keeps_its_own_state(check):
+    check({"sync_freq": 3, "save_updater": "local"}, period=3, solver="adam", save_updater="local")
+
+
+def test_a_workers_own_state_is_reset_after_a_result_that_was_not_finite(train, tmp_path):
+    keys, make_optimizer = SOLVERS["adam"]
+    mode = {"type": "averaging", "sync_freq": 2, "save_updater": "local"}
+    params = {"samples": 40, "spoiled": 20}
+    run, visits = record(train, tmp_path, params, mode=mode, solver=keys, workers=1)
+    assert run.info().skipped == 2
+    rounds = [joined(steps) for steps in chunks(unshuffled_steps(40, workers=1), 2)]
+    del rounds[2]
+    replay = Replay(visits, training_set(40), make_optimizer, "local", spoiled=20)
+    results = replay.results(Centre(weights_of(new_model()), {}), rounds)
+    assert any(is_close(trained_weights(run), weights) for weights in results)
 
 
 @pytest.mark.parametrize("outer", [{"outer_lr": 0.7, "outer_momentum": 0.9}, {"outer_lr": 0.5}])

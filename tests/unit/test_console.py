@@ -153,6 +153,14 @@ def test_the_form_changes_only_what_was_changed():
     assert spec.params == SPEC.params | {"tag": "008", "net": {"depth": [3]}, "extra": "a=b"}
 
 
+def test_the_form_offers_each_value_of_save_updater():
+    form = Form(SPEC)
+    [field] = [each for each in form.modes["averaging"] if each.label == "save_updater"]
+    forms = [filled(mode__type="averaging", averaging__save_updater=c) for c in field.choices]
+    chosen = [SPEC.replace(form.changes(given)).mode.save_updater for given in forms]
+    assert chosen == [False, True, "local"]
+
+
 def test_only_the_chosen_modes_keys_count():
     given = filled(mode__type="elastic", elastic__alpha="0.2", averaging__sync_freq="wrong")
     mode = SPEC.replace(Form(SPEC).changes(given)).mode

@@ -127,6 +127,7 @@ def test_a_deeplearning4j_master_keeps_its_own_defaults(convert):
     assert left_out(remarks) == {"repartition", "storageLevel"}
     keys, remarks = convert("master.yaml", "---\naveragingFrequency: 2\nnumWorkers: null\n")
     assert (keys["mode"]["sync_freq"], left_out(remarks)) == (2, {"numWorkers"})
+    assert convert("master.json", {"saveUpdater": True})[0]["mode"]["save_updater"] is True
 
 
 @pytest.mark.parametrize(

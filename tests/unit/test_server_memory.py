@@ -32,7 +32,10 @@ def test_a_run_waits_for_the_memory_that_another_is_using():
     assert second.state == State.RUNNING
 
 
-@pytest.mark.parametrize(("save_updater", "state"), [(False, State.RUNNING), (True, State.FAILED)])
+@pytest.mark.parametrize(
+    ("save_updater", "state"),
+    [(False, State.RUNNING), ("local", State.RUNNING), (True, State.FAILED)],
+)
 def test_the_optimizer_state_that_averaging_keeps_on_the_servers_counts(save_updater, state):
     run = make_run(workers=2, mode={"type": "averaging", "save_updater": save_updater})
     start((run, MEMORY // 10))

@@ -55,6 +55,7 @@ def test_spellings_of_a_mode(keys, mode):
     [
         ({"mode": "elastic", "mode.alpha": 1.5}, "mode.alpha is 1.5; it must be between 0 and 1"),
         ({"mode": "downpour", "mode.alpha": 1}, "to mode downpour; it applies to elastic"),
+        ({"mode": "averaging", "mode.save_updater": 1}, "it must be true, false or local"),
         ({"mode": "downpor"}, "did you mean downpour?"),
         ({"mode": 3}, "mode is 3; it must be a mode's name"),
         ({"mode.sync_frq": 2}, "mode.sync_frq is not a known key; did you mean mode.sync_freq?"),

@@ -58,6 +58,11 @@ def test_the_page_has_every_key_and_a_valid_example(read):
     assert {getattr(each.spec.mode, "alpha", None) for each in found} == {None, 0.3}
 
 
+def test_save_updater_is_swept_over_all_three_values(read):
+    text = "mode: averaging\nsweep: {space: {mode.save_updater: [yes, false, LOCAL, true]}}"
+    assert values(read(text)) == [(True,), (False,), ("local",)]
+
+
 def test_keys_of_other_modes_and_solvers_are_dropped_and_equal_trials_merge(read):
     text = "sweep: {space: {mode: [async, ELASTIC, downpour], mode.alpha: [0.1, 0.2]}}"
     assert values(read(text)) == [("downpour",), ("elastic", 0.1), ("elastic", 0.2)]

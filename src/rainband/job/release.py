@@ -20,7 +20,8 @@ _NEW_KEYS = (
 def level_needed(spec: "RunSpec") -> int:
     """Of every node that takes part."""
     new_keys = spec.script, spec.project, spec.requires, spec.solver.plateau
-    return 1 if spec.mode.workers_step or any(new_keys) else 0
+    keeps_updater = spec.mode.type == "averaging" and spec.mode.save_updater == "local"
+    return 1 if spec.mode.workers_step or keeps_updater or any(new_keys) else 0
 
 
 def spec_for(level: int, spec_json: str) -> str:

@@ -8,12 +8,12 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rainband.spec import messages
 from rainband.spec.limits import MAX_PERIOD
 from rainband.spec.messages import Problem, fold
-from rainband.spec.scalars import Flag, Number, Whole, choose, one_of
+from rainband.spec.scalars import Flag, Number, Whole, choose, flag, one_of
 from rainband.spec.section import Section, respell
 from rainband.text import counted
 
@@ -169,13 +169,24 @@ class Elastic(_ModeSection):
         return f"elastic, alpha {alpha}, an exchange every {counted(self.sync_freq, 'batch', 'es')}"
 
 
+def _flag_or_local(value: object) -> bool | str:
+    if isinstance(value, str) and fold(value) == "local":
+        return "local"
+    try:
+        return flag(value)
+    except ValueError:
+        raise ValueError("it must be true, false or local") from None
+
+
 class Averaging(_ModeSection):
     """Local SGD: replicas train alone, then take their sample-weighted mean at a barrier."""
 
     type: Literal["averaging"] = Field(default="averaging", description="The mode's name.")
     sync_freq: Whole = Field(default=5, ge=1, description="Steps between averages.")
-    save_updater: Flag = Field(
-        default=True, description="Average the optimizer's state too. False resets it instead."
+    save_updater: Annotated[bool | Literal["local"], BeforeValidator(_flag_or_local)] = Field(
+        default=True,
+        description="Average the optimizer's state too. False resets it instead, and with local "
+        "each worker keeps its own.",
     )
     outer_lr: Number = Field(
         default=1.0, gt=0, description="The rate at which the replicas' mean change is applied."
@@ -187,6 +198,11 @@ class Averaging(_ModeSection):
     @property
     def has_barriers(self) -> bool:
         return True
+
+    @property
+    def sends_updater(self) -> bool:
+        """Whether the optimizer's state travels, and the servers hold its mean."""
+        return self.save_updater is True
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
         period = min(self.sync_freq, steps_per_epoch, MAX_PERIOD)

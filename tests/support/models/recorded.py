@@ -6,7 +6,7 @@ Two keys take the luck out of a run with several trainers:
 - `in_turn: N` lets one of N trainers run at a time, in the order of their visits. Each is held
   until the one before it is back with another batch, and so has done any push and fetch.
 
-A file named `open` lets everyone through.
+A file named `open` lets everyone through. The batch with the sample `spoiled` has a loss of NaN.
 """
 
 import os
@@ -38,7 +38,8 @@ def compute_loss(model, batch, params):
         _hold(folder, lambda: len(list(folder.glob("*.trainer"))) >= trainers)
     if trainers := params.get("in_turn"):
         _hold(folder, (folder / f"{number + trainers - 1}.visit").exists)
-    return F.cross_entropy(model(inputs), labels)
+    is_spoiled = params.get("spoiled") in samples.tolist()
+    return F.cross_entropy(model(inputs), labels) * (torch.nan if is_spoiled else 1)
 
 
 def _record(folder, visit):

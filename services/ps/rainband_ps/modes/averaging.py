@@ -64,7 +64,7 @@ class AveragingRule(Rule):
         self._optimizer_state.clear()
 
     def takes(self, part: str) -> bool:
-        return part == self.part or (self._mode.save_updater and part.startswith(wire.STATE))
+        return part == self.part or (self._mode.sends_updater and part.startswith(wire.STATE))
 
     def check(self, staged: Staged) -> None:
         super().check(staged)

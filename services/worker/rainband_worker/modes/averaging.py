@@ -21,7 +21,11 @@ class AveragingExchange(ReplicaExchange):
         compressed = plan.spec.compression != "none"
         super().__init__(replica, solver, centre=replica.new_flat() if compressed else None)
         self._change = replica.new_flat() if compressed else None
-        self._save_updater = mode.save_updater
+        self._mode = mode
+
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self.optimizer_state.reset()
 
     def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
         return self._restart(session, pb.Turn(scores=scores, want=pb.WANT_WORK))
@@ -33,13 +37,17 @@ class AveragingExchange(ReplicaExchange):
             else:
                 change = Difference(self.replica.weights, self.centre)
                 push = self.send(session, wire.CHANGE, self._change, change)
-            if self._save_updater and not push.diverged:
+            if self._mode.sends_updater and not push.diverged:
                 for part, value in self.optimizer_state.parts().items():
                     session.uplink.send(part, value)
         return self._restart(session, pb.Turn(push=push, want=want))
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)
+        if self._mode.save_updater == "local":
+            if sent.turn.push.diverged:
+                self.optimizer_state.reset()
+            return reply
         if not reply.parts:  # the centre is as we have it, but not its state
             session.forget_weights()
             self.pull(session)

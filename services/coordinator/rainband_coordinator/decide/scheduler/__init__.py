@@ -49,7 +49,7 @@ def memory_needed(spec: RunSpec, origin: Origin) -> int:
     copies = _COPIES + spec.workers
     if isinstance(mode := spec.mode, Averaging):
         copies += bool(mode.outer_momentum)
-        copies += _UPDATER_PLANES * (spec.workers + 2) if mode.save_updater else 0
+        copies += _UPDATER_PLANES * (spec.workers + 2) if mode.sends_updater else 0
     return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 
