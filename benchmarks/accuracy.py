@@ -35,6 +35,12 @@ def three_epochs(name: str, target: float, *settings: str) -> Case:
     return Case(name, target, "mlp.yaml", ("epochs=3", *settings))
 
 
+def sixteen_workers(mode: str, allowed: float) -> Case:
+    """The target is `allowed` under the 0.860 that `synchronous` reaches."""
+    settings = f"mode.type={mode}", "workers=16", "min_workers=16", "batch_size=32"
+    return three_epochs(f"{mode}-16", 0.860 - allowed, *settings)
+
+
 # What the first cases below reach; a lossy codec's target is a little under it.
 UNCOMPRESSED = {"synchronous": 0.880, "downpour": 0.882, "elastic": 0.875, "averaging": 0.879}
 
@@ -46,6 +52,9 @@ CASES = [
     three_epochs("averaging", 0.865, "mode.type=averaging"),
     three_epochs("downpour-4", 0.85, "mode.type=downpour", "workers=4"),
     three_epochs("downpour-8", 0.85, "mode.type=downpour", "workers=8"),
+    sixteen_workers("synchronous", 0.005),
+    *(sixteen_workers(mode, 0.02) for mode in ("downpour", "elastic", "averaging")),
+    sixteen_workers("diloco", 0.01),
     *(
         three_epochs(
             f"{mode}-{codec}", plain - allowed, f"mode.type={mode}", f"compression={codec}"

@@ -22,17 +22,20 @@ from tests.support.transport import TRANSPORT
 
 SGD = {"type": "sgd", "lr": 0.1}
 sgd = partial(optim.SGD, lr=0.1)
+KEEP = 1 - 1 / 3**0.5
+"""Of a replica's lead, with an automatic alpha and three workers."""
 
 
 class Replica:
     def __init__(self, weights, make_optimizer):
         self.model = new_model(weights)
         self.optimizer = make_optimizer(self.model.parameters())
+        self.last_centre = weights
         self.batches = []
         """Since the last exchange."""
 
 
-def replay(visits, data, make_optimizer, alpha, period, before_step=None):
+def replay(visits, data, make_optimizer, alpha, period, before_step=None, keep=None):
     """Checks the weights that each visit saw. Gives the centre, and each exchange's batches."""
     centre, exchanges = weights_of(new_model()), []
     replicas = {visit.trainer: Replica(centre, make_optimizer) for visit in visits}
@@ -52,8 +55,8 @@ def replay(visits, data, make_optimizer, alpha, period, before_step=None):
             continue
         x = weights_of(replica.model)
         d = alpha * (x - centre)
-        set_weights(replica.model, x - d)
-        centre = centre + d
+        set_weights(replica.model, centre + keep * (x - replica.last_centre) if keep else x - d)
+        replica.last_centre, centre = centre, centre + d
         exchanges.append(replica.batches)
         replica.batches = []
     return centre, exchanges
@@ -64,13 +67,13 @@ def check(train, tmp_path):
     """Holds a run against the replay, and gives the number of batches in each exchange."""
 
     def check(keys, alpha, period, *, batches=36, live=3, optimizer=sgd, before_step=None, **spec):
-        samples = batches * BATCH_SIZE
+        samples, keep = batches * BATCH_SIZE, spec.pop("keep", None)
         if TRANSPORT == "grpc" and live > 1:  # the replay takes exchanges to be instantaneous
             keys = keys | {"overlap": False}
         spec = {"mode": {"type": "elastic", **keys}, "solver": SGD, "min_workers": live} | spec
         run, visits = record(train, tmp_path, {"samples": samples, "in_turn": live}, **spec)
         data = training_set(samples)
-        centre, exchanges = replay(visits, data, optimizer, alpha, period, before_step)
+        centre, exchanges = replay(visits, data, optimizer, alpha, period, before_step, keep)
         assert_close(trained_weights(run), centre)
         assert sorted(joined(joined(exchanges))) == sorted(
             [*range(samples)] * spec.get("epochs", 1)
@@ -88,11 +91,16 @@ def test_replica_and_centre_move_by_alpha_every_sync_freq_batches(check, alpha, 
 
 
 def test_the_defaults_are_automatic(check):
-    assert check({}, alpha=0.9 / 3, period=8, batches=48) == [8] * 6
+    assert check({}, alpha=0.9 / 3, period=8, batches=72, keep=KEEP) == [8] * 9
 
 
 def test_an_automatic_alpha_counts_the_live_workers(check):
-    assert check({"alpha": 0, "sync_freq": 3}, alpha=0.9 / 3, period=3, workers=5) == [3] * 12
+    keys = {"alpha": 0, "sync_freq": 3}
+    assert check(keys, alpha=0.9 / 3, period=3, workers=5, keep=KEEP) == [3] * 12
+
+
+def test_with_two_workers_an_automatic_alpha_moves_the_replicas_too(check):
+    assert check({"sync_freq": 3}, alpha=0.9 / 2, period=3, live=2, workers=2) == [3] * 12
 
 
 def test_a_sync_freq_above_the_steps_in_an_epoch_exchanges_once_an_epoch(check):

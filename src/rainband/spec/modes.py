@@ -4,6 +4,7 @@ A new mode is a class here, added to `Mode`, and a file in each of `rainband_ps.
 `rainband_worker.modes`, added to that package's table.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, get_args
@@ -142,6 +143,13 @@ class Downpour(_ModeSection):
         return f"downpour, damping {self.damping}{period}"
 
 
+def auto_elastic_keep(workers: int) -> float | None:
+    """The share of its lead over the centre that a replica keeps at an exchange, when alpha is
+    automatic. None if the workers are so few that the replica moves by alpha, as the centre does.
+    """
+    return 1 - 1 / math.sqrt(min(workers, 16)) if workers >= 3 else None
+
+
 class Elastic(_ModeSection):
     """EASGD: each worker's replica and the centre pull on each other (Zhang et al., 2015)."""
 
@@ -151,7 +159,8 @@ class Elastic(_ModeSection):
         ge=0,
         le=1,
         description="The share of their difference by which replica and centre each move at an "
-        "exchange. 0 is automatic: 0.9 divided by the live workers.",
+        "exchange. 0 is automatic: the centre moves by 0.9 divided by the live workers, and from "
+        "three workers on the replicas follow it.",
     )
     sync_freq: Whole = Field(
         default=0, ge=0, description="A worker's batches between exchanges. 0 is automatic: 8."

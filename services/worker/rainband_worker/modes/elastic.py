@@ -2,6 +2,9 @@
 
 Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, algorithms 1 and 2.
 
+With many workers an automatic alpha is too small to hold the replicas together. Then
+x = centre + keep·(x − last) takes the place of x −= d, where `last` is the centre that it last saw.
+
 Over a network the pull starts early, to arrive as the lease's last batch ends. It brings the next
 lease with the centre, so training goes on while d is on its way.
 """
@@ -16,7 +19,7 @@ import torch
 from rainband.errors import StateError
 from rainband.job.plan import Plan
 from rainband.spec import Elastic
-from rainband.spec.modes import AUTO_ELASTIC_BETA
+from rainband.spec.modes import AUTO_ELASTIC_BETA, auto_elastic_keep
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
@@ -35,6 +38,8 @@ class ElasticExchange(ReplicaExchange):
         self._alpha, self._is_sparse = mode.alpha, plan.spec.compression == "topk"
         self._may_overlap = mode.overlap
         self._change = replica.new_flat()
+        may_follow = not (mode.alpha or self._is_sparse) and auto_elastic_keep(plan.spec.workers)
+        self._last = replica.new_flat() if may_follow else None
         self._has_trained = False
         self._pulling: Future[pb.Reply] | None = None
         self._pushing: Future[pb.Reply] | None = None
@@ -55,6 +60,8 @@ class ElasticExchange(ReplicaExchange):
 
     def begin(self, session: Session, batch: int, left: int) -> None:
         super().begin(session, batch, left)
+        if self._last is not None and not self.results:
+            self._last.assign(self.centre)  # before this lease's pull replaces it
         self._begun_at = time.perf_counter()
         is_time = (left + 1) * self._batch_seconds < self._pull_seconds
         if not self._pulling and is_time and self._overlaps(session):
@@ -70,8 +77,11 @@ class ElasticExchange(ReplicaExchange):
             work = (pulling.result() if pulling else self._pull_centre(session)).work
         with session.stopwatch.timing("encoding"):
             alpha = self._alpha or AUTO_ELASTIC_BETA / session.live_workers
-            d = Difference(self.replica.weights, self._aim(session, alpha), alpha, moves=True)
+            keep = None if self._last is None else auto_elastic_keep(session.live_workers)
+            d = Difference(self.replica.weights, self._aim(session, alpha), alpha, moves=not keep)
             push = self.send(session, wire.CHANGE, self._change, d)
+            if keep:
+                self._follow_centre(keep)
         self._has_trained, self._pushing = True, None
         if not work.batches or want != pb.WANT_WORK or push.diverged:
             return session.send_turn(pb.Turn(push=push, want=want))
@@ -88,6 +98,12 @@ class ElasticExchange(ReplicaExchange):
 
     def _overlaps(self, session: Session) -> bool:
         return self._may_overlap and not session.shares_memory
+
+    def _follow_centre(self, keep: float) -> None:
+        assert self._last is not None
+        flats = self.replica.weights, self._last, self.centre
+        for x, last, centre in zip(*(flat.regions for flat in flats), strict=True):
+            torch.add(centre, x.sub_(last), alpha=keep, out=x)
 
     def _aim(self, session: Session, alpha: float) -> Flat:
         """The centre as it will be once `topk` has delivered what it holds back.
