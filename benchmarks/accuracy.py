@@ -60,7 +60,7 @@ CASES = [
             f"{mode}-{codec}", plain - allowed, f"mode.type={mode}", f"compression={codec}"
         )
         for mode, plain in UNCOMPRESSED.items()
-        for codec, allowed in (("bf16", 0.005), ("int8", 0.005), ("topk", 0.01))
+        for codec, allowed in (("bf16", 0.005), ("int8", 0.005), ("int4", 0.005), ("topk", 0.01))
     ),
     # These two targets come from the benchmark table published with the data set.
     Case("example-mlp", 0.883, "mlp.yaml"),

@@ -18,11 +18,12 @@ from functools import partial
 
 import torch
 
-from rainband.tensors.codecs import Bf16, Int8
+from rainband.tensors.codecs import Bf16, Int4, Int8, TopK
 from rainband_worker.device.device import Gpu
 from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
+TOPK_SPAN = (2 << 20) // 4
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,19 @@ class Case:
 
 def cases(count: int, device: str) -> list[Case]:
     x, centre, out, residual, velocity = (torch.randn(count, device=device) for _ in range(5))
-    bf16, int8 = Bf16(), Int8()
+    bf16, int8, int4, topk = Bf16(), Int8(), Int4(), TopK(0.01)
     halves, levels, level = bf16.encode(x), int8.encode(x), 1 + 4 / 256
+    nibbles, nibble = int4.encode(x), 1 / 2 + 4 / 256
     elastic, momentum = Change(centre, 0.25, moves=True), Momentum(velocity, centre, 0.9, 0.0)
     size = Gpu.bucket_bytes // x.element_size()
     buckets = list(zip(x.split(size), residual.split(size), strict=True))
 
     def in_buckets(kernels: Kernels) -> object:
         return [kernels.encode(int8, *bucket) for bucket in buckets]
+
+    def selecting(kernels: Kernels) -> object:
+        spans = zip(x.split(TOPK_SPAN), residual.split(TOPK_SPAN), strict=True)
+        return [kernels.encode(topk, *span) for span in spans]
 
     return [
         Case("elastic exchange", 16, lambda k: k.change(x, elastic, out), 2),
@@ -62,8 +68,12 @@ def cases(count: int, device: str) -> list[Case]:
             of_copy=0.5,
             compiles=False,  # it would fuse the buckets, which a push cannot
         ),
+        Case("int4 with feedback", 12 + nibble, lambda k: k.encode(int4, x, residual), 2),
+        # PyTorch does the selecting, so this has no target.
+        Case("topk at 1% with feedback, in 2 MiB", 12, selecting, of_copy=0, compiles=False),
         Case("decoding bf16", 10, lambda k: k.decoders[bf16.id].decode(halves, out, True)),
         Case("decoding int8", 8 + level, lambda k: k.decoders[int8.id].decode(levels, out, True)),
+        Case("decoding int4", 8 + nibble, lambda k: k.decoders[int4.id].decode(nibbles, out, True)),
         Case("squared norm", 4, lambda k: k.squared_norm(x)),
     ]
 

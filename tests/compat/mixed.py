@@ -123,11 +123,11 @@ def counting(cluster, folder, mode, batches=24, pace=0, **spec):
     return trial
 
 
-def assert_counted(trial):
+def assert_counted(trial, within=1e-3):
     trial.finish()
     counts = trial.run.state_dict()["counts"].tolist()
     if trial.spec.mode.sends_gradients:
-        assert counts == pytest.approx([1] * trial.samples, abs=1e-3)
+        assert counts == pytest.approx([1] * trial.samples, abs=within)
     else:  # replicas are blended, so their counts show only that no sample was lost
         assert min(counts) > 0
     assert not trial.told("worker_left", "failed"), trial.told("notice")

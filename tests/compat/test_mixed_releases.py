@@ -96,6 +96,15 @@ def test_an_old_and_a_new_worker_train_together(mixed, tmp_path, server, mode):
     assert len({visit.pid for visit in trial.visits()}) == 2
 
 
+@pytest.mark.parametrize("server", ["server-old", "server-new"])
+def test_an_old_and_a_new_worker_train_together_under_topk(mixed, tmp_path, server):
+    mixed.use(server, OLD_WORKERS[0], NEW_WORKERS[0])
+    keys = {"pace": 0.01, "compression": "topk", "topk_fraction": 0.05}
+    trial = counting(mixed, tmp_path / "run", OLD_MODES["synchronous"], **keys).start()
+    assert_counted(trial, within=0.05)
+    assert len({visit.pid for visit in trial.visits()}) == 2
+
+
 @pytest.mark.parametrize("mode", OLD_MODES)
 def test_new_workers_train_a_new_run_on_an_old_server(mixed, tmp_path, mode):
     mixed.use("server-old", *NEW_WORKERS)

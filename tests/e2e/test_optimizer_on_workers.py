@@ -125,7 +125,7 @@ def compute_loss(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("compression", "most_bytes"), [("bf16", 0.55), ("int8", 0.3), ("topk", 0.4)]
+    ("compression", "most_bytes"), [("bf16", 0.55), ("int8", 0.3), ("int4", 0.14), ("topk", 0.08)]
 )
 def test_a_codec_shrinks_both_directions_and_loses_nothing(finish, compression, most_bytes):
     """The gradient is constant, so what error feedback holds back is a few steps' worth at most."""
@@ -141,7 +141,7 @@ def compute_loss(model, batch):
         code, "workers", compression=compression, collect_stats=True, min_workers=1, **keys
     )
     error = (run.state_dict()["w"] + 100 * torch.linspace(1, 2, 20_000)).abs().max()
-    assert error < (30 if compression == "topk" else 0.03)
+    assert error < {"topk": 30, "int4": 0.3}.get(compression, 0.03)
     servers = run.info().stats.servers
     for moved in ([s.bytes_in for s in servers], [s.bytes_out for s in servers]):
         assert 0 < sum(moved) < most_bytes * 100 * 20_480 * 4

@@ -59,21 +59,39 @@ def test_compression_shrinks_the_traffic_and_keeps_the_model(train_wide, mode):
     spec = {"mode": mode, "transport": "grpc", "epochs": 2}
     plain, start = train_wide(**spec), weights(train_wide(max_steps=1, solver={"lr": 1e-12}))
     expected, (pushed, pulled) = weights(plain), traffic(plain)
-    whole_pulls = 2 * 1.02 * MODEL_BYTES  # the first, and the final evaluation's
-    for codec, share, error in (("bf16", 0.51, 0.01), ("int8", 0.26, 0.02), ("topk", 0.21, 0.7)):
-        keys = {"topk_fraction": 0.1} if codec == "topk" else {}
+    # The first, and the final evaluation's. After an evaluation, averaging pulls afresh.
+    whole_pulls = (3 if mode == "averaging" else 2) * 1.02 * MODEL_BYTES
+    for codec, up, down, error in (
+        ("bf16", 0.51, 0.51, 0.01),
+        ("int8", 0.26, 0.26, 0.02),
+        ("int4", 0.13, 0.13, 0.1),
+        ("topk", 0.035, 0.11, 0.7),
+    ):
+        keys = {"topk_fraction": 0.08} if codec == "topk" else {}
         run = train_wide(compression=codec, **keys, **spec)
         assert 0 < (weights(run) - expected).norm() < error * (expected - start).norm(), codec
-        assert traffic(run)[0] < share * pushed, codec
-        if codec != "topk":
-            assert traffic(run)[1] < share * pulled + whole_pulls, codec
+        assert traffic(run)[0] < up * pushed, codec
+        assert traffic(run)[1] < down * pulled + whole_pulls, codec
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_several_workers_learn_through_int8(train_wide, mode):
+@pytest.mark.parametrize(
+    ("mode", "codec"),
+    [*((mode, "int8") for mode in MODES), ("averaging", "int4"), ("elastic", "topk")],
+)
+def test_several_workers_learn_through_a_codec(train_wide, mode, codec):
     solver = {"type": "adam", "lr": 1e-3}
-    run = train_wide(mode=mode, workers=3, compression="int8", epochs=8, solver=solver)
+    run = train_wide(mode=mode, workers=3, compression=codec, epochs=8, solver=solver)
     assert run.info().eval["accuracy"] > 0.9
+
+
+def test_an_evaluation_is_of_the_servers_weights_however_far_the_pulls_lag(train_wide):
+    metric = """
+def compute_metrics(model, batch):
+    return {"total": sum(p.double().abs().sum() for p in model.parameters()).item()}
+"""
+    run = train_wide(metric, mode="downpour", compression="topk", topk_fraction=1e-4, max_steps=4)
+    total = weights(run).double().abs().sum().item()
+    assert run.info().eval["total"] == pytest.approx(total, rel=1e-10)
 
 
 def test_a_nan_that_was_half_sent_spoils_nothing_later(train_wide):

@@ -8,12 +8,14 @@ from itertools import product
 import pytest
 import torch
 
-from rainband.tensors.codecs import Bf16, Int8
+from rainband.tensors.codecs import Bf16, Int4, Int8, TopK
 
 POINTERS = {
     torch.float32: "*fp32",
     torch.float64: "*fp64",
     torch.float16: "*fp16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
     torch.int16: "*i16",
     torch.int8: "*i8",
 }
@@ -29,7 +31,13 @@ def test_every_kernel_compiles(capability, tmp_path):
     assert done.returncode == 0, done.stderr
     compiled = done.stdout.split()
     counts = {name: compiled.count(name) for name in compiled}
-    assert counts == {"encode": 18, "decode": 4, "accumulate": 8, "squared_norm": 4}
+    assert counts == {
+        "encode": 29,
+        "decode": 6,
+        "pack_positions": 3,
+        "accumulate": 8,
+        "squared_norm": 4,
+    }
 
 
 class Compiler:
@@ -67,7 +75,7 @@ def compile_all(capability):
     from rainband_worker.device.kernels import Change, Momentum, programs
     from rainband_worker.device.kernels.fused import FusedKernels
 
-    for name in ("encode", "decode", "accumulate", "squared_norm"):
+    for name in ("encode", "decode", "pack_positions", "accumulate", "squared_norm"):
         setattr(programs, name, Compiler(getattr(programs, name), capability))
     kernels = FusedKernels()
     for dtype in (torch.float32, torch.float64, torch.float16, torch.bfloat16):
@@ -77,14 +85,16 @@ def compile_all(capability):
             kernels.change(x, Change(x, 0.5, moves=switch), x)
             kernels.accumulate(x, x, switch, Momentum(x, x, 0.9, 0.1 * switch))
     x = torch.zeros(8)
-    for codec, add in product((Bf16(), Int8()), (False, True)):
+    for codec, add in product((Bf16(), Int8(), Int4()), (False, True)):
         kernels.decoders[codec.id].decode(codec.encode(x), x, add)
-    for codec in (Bf16(), Int8()):
+    for codec in (Bf16(), Int8(), Int4()):
         for residual, change in [
             *product([x], [None, Change(x), Change(x, 0.5, moves=True)]),
             *product([None], [None, Change(x)]),
         ]:
             kernels.encode(codec, x, residual, change)
+    for change in (None, Change(x), Change(x, 0.5, moves=True)):
+        kernels.encode(TopK(0.25), x, x, change)
 
 
 if __name__ == "__main__":

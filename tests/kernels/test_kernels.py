@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from rainband.tensors.codecs import Bf16, Int8, TopK
+from rainband.tensors import positions
+from rainband.tensors.codecs import Bf16, Int4, Int8, PlainTopK, TopK
 from rainband_worker.device.kernels import Change, Kernels, Momentum
 from rainband_worker.device.kernels.fused import FusedKernels
 
@@ -14,7 +15,8 @@ GUARD = 300
 # The interpreter computes with NumPy, which remarks on every NaN and overflow.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 by_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-by_codec = pytest.mark.parametrize("codec", [Bf16(), Int8()], ids=["bf16", "int8"])
+CODECS = {"bf16": Bf16(), "int8": Int8(), "int4": Int4(), "topk": TopK(0.1)}
+by_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
 
 
 @pytest.fixture(params=[0, 1, 255, 2049, 5000, "zeros", "nan", "inf", "-inf", "denormal", "huge"])
@@ -110,7 +112,7 @@ def test_encoding(make, device, codec, feedback, moves):
         assert_same(actual, expected)
         assert torch.equal(*data) or not expected.isfinite().all()
     else:  # a last bit can tip a value to the next level, and the residual then makes up for it
-        assert_same(actual, expected, roundings=2**17)
+        assert_same(actual, expected, roundings=2**21 if isinstance(codec, Int4) else 2**17)
         assert_same(copies.tensors[0].cpu(), tensors[0], roundings=1, scale=scale)
         if feedback:
             whole = actual + copies.tensors[2].cpu()
@@ -127,10 +129,19 @@ def test_decoding_pytorchs_bytes(make, device, codec, add):
     copies.assert_match(out, roundings=device == "cuda")
 
 
-def test_topk_takes_the_fused_change(device):
+@pytest.mark.parametrize("kept", [1, 3, 100, 2049, 5000])
+def test_positions_of_every_width_are_packed_alike(device, kept):
+    values, codec = torch.randperm(5000).float(), TopK(kept / 5000)
+    size = 4 + 4 * positions.words(kept, 5000)
+    data = FUSED.encode(codec, values.to(device), None).cpu()
+    assert torch.equal(data[:size], codec.encode(values)[:size])
+
+
+def test_the_first_releases_topk_takes_the_fused_change(device):
     x, centre = torch.tensor([[1.0, 9.0, 3.0, 4.0], [1.0, 1.0, 1.0, 1.0]], device=device)
     out = torch.empty(4)
-    TopK().decode(FUSED.encode(TopK(0.25), x, None, Change(centre, 0.5, moves=True)).cpu(), out)
+    codec = PlainTopK(0.25)
+    codec.decode(FUSED.encode(codec, x, None, Change(centre, 0.5, moves=True)).cpu(), out)
     assert (out.tolist(), x.tolist()) == ([0, 4, 0, 0], [1, 5, 2, 2.5])
 
 

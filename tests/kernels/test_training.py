@@ -74,6 +74,15 @@ def test_it_trains_the_model_that_pytorchs_versions_do(
     )
 
 
+@pytest.mark.parametrize(("mode", "codec"), [("downpour", "int4"), ("elastic", "topk")])
+def test_it_learns_through_the_smallest_codecs(train_on, accelerated, mode, codec):
+    """On a GPU, a last bit can change a coarse level or a choice, so weights are not compared."""
+    keys = {"topk_fraction": 0.05} if codec == "topk" else {}
+    result, _ = train_on(accelerated, mode=mode, compression=codec, epochs=6, **keys)
+    assert result.eval["fused"] == 1
+    assert result.eval["accuracy"] > 0.85
+
+
 def test_a_nan_is_caught_on_the_device(train_on, accelerated):
     poison = """
 calls = iter(range(100))

@@ -39,7 +39,7 @@ _BEFORE_THE_CODE = {
 }
 """The keys that are needed before any of the run's code has run."""
 
-Compression = Literal["none", "bf16", "int8", "topk"]
+Compression = Literal["none", "bf16", "int8", "int4", "topk"]
 
 
 class Eval(Section):
@@ -156,7 +156,7 @@ class RunSpec(Parent):
         description="auto uses shared memory between a worker and a server on one host.",
     )
     compression: Annotated[Compression, one_of(get_args(Compression))] = Field(
-        default="none", description="A lossy encoding of pushes and, except for topk, of pulls."
+        default="none", description="A lossy encoding of pushes and of what comes back."
     )
     topk_fraction: Number = Field(
         default=0.01, gt=0, le=0.25, description="The share of a push's values that topk sends."

@@ -9,7 +9,7 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
-from rainband.tensors.codecs import DECODERS, INT8_BLOCK, Codec
+from rainband.tensors.codecs import DECODERS, Codec, Levels, PlainTopK, TopK
 from rainband.tensors.flat import DTYPES, Flat, bytes_of, tensor_of
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
@@ -39,18 +39,18 @@ class Bucket:
         self, part: str, data: memoryview, most: int
     ) -> Iterator[tuple[pb.Chunk, memoryview]]:
         """Cuts the bucket's encoded `data` into chunks of about `most` bytes, a power of two."""
-        codec = self.codec.id if self.codec else pb.CODEC_UNSPECIFIED
-        if len(data) <= most or codec == pb.CODEC_TOPK:  # whose positions span the bucket
+        codec = self.codec
+        if len(data) <= most or _selects(codec):
             yield self.describe(part), data
             return
-        shrink = {pb.CODEC_BF16: 2, pb.CODEC_INT8: 4}.get(codec, 1)
-        stride, scales = min(most * shrink, _ENCODED_BUCKET_BYTES), len(data) - self.size // shrink
+        shrink = 4 * codec.per_byte if isinstance(codec, Levels) else 2 if codec else 1
+        stride = min(most * shrink, _ENCODED_BUCKET_BYTES)
         for start in range(0, self.size, stride):
             stop = min(start + stride, self.size)
-            own = data[scales + start // shrink : scales + stop // shrink]
-            if scales:  # int8 has 4 bytes for each block of values, ahead of all the values
-                first, last = start // (4 * INT8_BLOCK), -(-stop // (4 * INT8_BLOCK))
-                own = memoryview(b"".join((data[4 * first : 4 * last], own)))
+            if isinstance(codec, Levels):
+                own = codec.cut(data, self.size // 4, start // 4, stop // 4)
+            else:
+                own = data[start // shrink : stop // shrink]
             yield Bucket(self.offset + start, stop - start, self.codec).describe(part), own
 
 
@@ -60,11 +60,16 @@ def buckets(span: Span, codec: Codec | None, at_least: int = 0) -> list[Bucket]:
     for region in span.regions:
         own = codec if region.dtype == "F32" else None
         stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
-        if not (own and own.id == pb.CODEC_TOPK):  # it selects within each bucket
+        if not _selects(own):
             stride = max(stride, at_least)
         for at in range(region.start, end, stride):
             found.append(Bucket(at, min(stride, end - at), own, DTYPES[region.dtype]))
     return found
+
+
+def _selects(codec: Codec | None) -> bool:
+    """It chooses among the values of a bucket, and its positions span all of it."""
+    return isinstance(codec, TopK | PlainTopK)
 
 
 def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[bytes]:

@@ -40,6 +40,18 @@ class _CodecEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Codec.ValueType
     """A float32 scale for each block of 256 values, then n int8 levels. A value is level × scale."""
     CODEC_TOPK: _Codec.ValueType  # 3
     """k int32 positions, then their k float32 values. The rest are 0."""
+    CODEC_INT4: _Codec.ValueType  # 4
+    """A float32 scale for each block of 256 values, then n levels of 4 bits, the first of each two in
+    the low half of their byte. A value is (level − 8) × scale. An odd n is padded with an 8.
+    """
+    CODEC_PACKED_TOPK: _Codec.ValueType  # 5
+    """A uint32 k, then k rising positions, then their k values as `CODEC_INT8`. The rest are 0.
+
+    The positions are in Elias-Fano code: a string of bits, from each byte's lowest up, padded with
+    zeros to a multiple of 32. With w = floor(log2(n ÷ k)), it has the low w bits of each position,
+    and then k + ((n − 1) >> w) bits, of which the i-th position p sets number (p >> w) + i.
+    With k = 0, nothing follows k.
+    """
 
 class Codec(_Codec, metaclass=_CodecEnumTypeWrapper):
     """How a chunk's `data` holds n float32 values. Everything is little-endian."""
@@ -52,6 +64,18 @@ CODEC_INT8: Codec.ValueType  # 2
 """A float32 scale for each block of 256 values, then n int8 levels. A value is level × scale."""
 CODEC_TOPK: Codec.ValueType  # 3
 """k int32 positions, then their k float32 values. The rest are 0."""
+CODEC_INT4: Codec.ValueType  # 4
+"""A float32 scale for each block of 256 values, then n levels of 4 bits, the first of each two in
+the low half of their byte. A value is (level − 8) × scale. An odd n is padded with an 8.
+"""
+CODEC_PACKED_TOPK: Codec.ValueType  # 5
+"""A uint32 k, then k rising positions, then their k values as `CODEC_INT8`. The rest are 0.
+
+The positions are in Elias-Fano code: a string of bits, from each byte's lowest up, padded with
+zeros to a multiple of 32. With w = floor(log2(n ÷ k)), it has the low w bits of each position,
+and then k + ((n − 1) >> w) bits, of which the i-th position p sets number (p >> w) + i.
+With k = 0, nothing follows k.
+"""
 Global___Codec: _TypeAlias = Codec  # noqa: Y015
 
 class _Want:
@@ -527,6 +551,7 @@ class Hello(_message.Message):
     POSITION_JSON_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
     WAS_LEAD_FIELD_NUMBER: _builtins.int
+    READS_PACKED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -541,6 +566,8 @@ class Hello(_message.Message):
     """With the optimizer on the workers, as in `Turn`. A generation starts from the most advanced."""
     was_lead: _builtins.bool
     """It was the lead in its last session."""
+    reads_packed: _builtins.bool
+    """It decodes `CODEC_PACKED_TOPK` and `CODEC_INT4`. Otherwise its pulls under `topk` are whole."""
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The latest points up to that position, which a lost server may not have reported."""
@@ -558,10 +585,11 @@ class Hello(_message.Message):
         position_json: _builtins.str = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
         was_lead: _builtins.bool = ...,
+        reads_packed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "reads_packed", b"reads_packed", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -968,6 +996,7 @@ class Reply(_message.Message):
     BUFFERS_SHARE_FIELD_NUMBER: _builtins.int
     IS_LEAD_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    READS_PACKED_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     session: _builtins.int
@@ -994,6 +1023,8 @@ class Reply(_message.Message):
     """To `hello` and to a turn, from shard 0: whether this worker is the lead."""
     outputs: _builtins.bytes
     """To `outputs`: the next piece. Empty at the end, and `gone` once the evaluation is over."""
+    reads_packed: _builtins.bool
+    """To `hello`, from any shard: it decodes `CODEC_PACKED_TOPK`. Otherwise `topk` pushes `CODEC_TOPK`."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The chunks of these parts follow. None if the worker's weights are current."""
@@ -1031,10 +1062,11 @@ class Reply(_message.Message):
         buffers_share: _builtins.float = ...,
         is_lead: _builtins.bool | None = ...,
         outputs: _builtins.bytes = ...,
+        reads_packed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "is_lead", b"is_lead", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gives_receipts", b"gives_receipts", "gone", b"gone", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "position_json", b"position_json", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gives_receipts", b"gives_receipts", "gone", b"gone", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "position_json", b"position_json", "reads_packed", b"reads_packed", "server_pid", b"server_pid", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__is_lead: _TypeAlias = _typing.Literal["is_lead"]  # noqa: Y015
     _WhichOneofArgType__is_lead: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead"]  # noqa: Y015

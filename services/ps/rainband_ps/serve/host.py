@@ -52,6 +52,8 @@ class Caller:
 
     is_active: Callable[[], bool]
     session: int = 0
+    pulls_whole: bool = False
+    """It is of the first release, which cannot decode the pulls of a `topk` run."""
     outputs: io.BytesIO = field(default_factory=io.BytesIO)
     """Those that will go with its next scores."""
 
@@ -114,7 +116,8 @@ class ShardHost(ABC):
             if hello.layout_checksum != self.shard.layout.checksum:
                 raise SpecError("the worker's parameters have other names, dtypes or shapes")
             reply = self._open(caller, hello)
-            reply.gives_receipts = True
+            reply.gives_receipts = reply.reads_packed = True
+            caller.pulls_whole = self.plan.spec.compression == "topk" and not hello.reads_packed
             return reply, self.shard.inbox(caller.session)
 
     def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
@@ -139,7 +142,7 @@ class ShardHost(ABC):
             return None
         have = fetch.have if fetch.HasField("have") else None
         return self.shard.publisher.fetch(
-            caller.session, have, self._into(caller, fetch), fetch.exact
+            caller.session, have, self._into(caller, fetch), fetch.exact or caller.pulls_whole
         )
 
     def leave(self, caller: Caller) -> None:

@@ -14,7 +14,7 @@ from rainband.job.blueprint import TensorSpec
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.security import Security
 from rainband.spec import RunSpec
-from rainband.tensors.codecs import push_codec
+from rainband.tensors.codecs import push_codec, unpacked
 from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import Layout
 from rainband.tensors.rows import split_ids
@@ -89,6 +89,7 @@ class Session:
 
     def open(self, hello: pb.Hello) -> None:
         hello.generation, hello.layout_checksum = self.generation, self._layout.checksum
+        hello.reads_packed = True
         self._streams[0].send(pb.TrainRequest(hello=hello))
         replies = [self._streams[0].read_reply()]
         hello.session = replies[0].session
@@ -100,6 +101,8 @@ class Session:
             stream.send(pb.TrainRequest(hello=hello))
         replies += [stream.read_reply() for _, stream in others]
         self.uplink.takes_amendments = replies[0].gives_receipts  # one release brought both
+        if not all(reply.reads_packed for reply in replies):
+            self.uplink.codec = unpacked(self.uplink.codec)
         lock = threading.Lock()
         for stream, reply in zip(self._streams, replies, strict=False):
             if reply.gives_receipts:

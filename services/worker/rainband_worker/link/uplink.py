@@ -86,7 +86,7 @@ class Uplink:
         self, streams: Sequence[ShardStream], codec: Codec | None, stopwatch: Stopwatch
     ) -> None:
         self.takes_amendments = True
-        self._streams, self._codec, self._stopwatch = streams, codec, stopwatch
+        self._streams, self.codec, self._stopwatch = streams, codec, stopwatch
         self._routes: dict[str, _Route] = {}
         self._begun: set[str] = set()
         self._parts: list[list[pb.Part]] = [[] for _ in streams]
@@ -171,7 +171,7 @@ class Uplink:
 
     def _begin(self, part: str, flat: DeviceFlat, computed: bool) -> _Route:
         if part not in self._routes:
-            codec = Bf16() if self._codec and part.startswith(wire.STATE) else self._codec
+            codec = Bf16() if self.codec and part.startswith(wire.STATE) else self.codec
             self._routes[part] = _Route(self._streams, flat, codec, computed)
         route = self._routes[part]
         if part not in self._begun:

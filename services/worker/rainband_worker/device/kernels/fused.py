@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rainband.tensors.codecs import DECODERS, Codec, check_size, int8_size, split_int8
-from rainband.v1.shard_pb2 import CODEC_BF16, CODEC_INT8
-from rainband.v1.shard_pb2 import Codec as CodecId
+from rainband.tensors import positions
+from rainband.tensors.codecs import DECODERS, Bf16, Codec, Int4, Int8, Levels, TopK, check_size
 from rainband_worker.device.kernels import programs
 from rainband_worker.device.kernels.plain import Change, Kernels, Momentum
 
@@ -18,11 +17,11 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class FusedCodec:
-    """bf16 or int8, with the same bytes as the PyTorch codec."""
+    """bf16, int8 or int4, with the same bytes as the PyTorch codec."""
 
-    def __init__(self, codec_id: CodecId.ValueType) -> None:
-        self.id = codec_id
-        self._program = (programs.INT8 if codec_id == CODEC_INT8 else programs.BF16).value
+    def __init__(self, plain: Codec, program: int) -> None:
+        self.id, self._program = plain.id, program
+        self._levels = plain if isinstance(plain, Levels) else None
 
     def encode(
         self, values: Tensor, residual: Tensor | None = None, change: Change | None = None
@@ -39,19 +38,41 @@ class FusedCodec:
             _launch(programs.decode, len(out), [encoded, scales, out], self._program, add)
 
     def _size(self, count: int) -> int:
-        return int8_size(count) if self.id == CODEC_INT8 else 2 * count
+        return self._levels.size(count) if self._levels else 2 * count
 
     def _split(self, data: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
-        if self.id != CODEC_INT8:
+        if not self._levels:
             return data.view(torch.bfloat16), None
-        scales, levels = split_int8(data, count)
+        scales, levels = self._levels.split(data, count)
         return levels, scales
+
+
+class FusedTopK(TopK):
+    """PyTorch still selects and sorts, moves the chosen values, and unpacks their positions."""
+
+    _values = FusedCodec(Int8(), programs.INT8.value)
+
+    def encode(
+        self, values: Tensor, residual: Tensor | None = None, change: Change | None = None
+    ) -> Tensor:
+        total = torch.zeros_like(values) if residual is None else residual
+        _encode(values, change, total, sizes := torch.empty_like(total), None, programs.SIZES.value)
+        return self._encode_largest(total, sizes, residual)
+
+    def _pack(self, chosen: Tensor, count: int) -> Tensor:
+        kept = len(chosen)
+        words = chosen.new_zeros(positions.words(kept, count), dtype=torch.int32)
+        _launch(programs.pack_positions, kept, [chosen, words], positions.low_bits(kept, count))
+        return words.view(torch.uint8)
 
 
 class FusedKernels(Kernels):
     def __init__(self) -> None:
-        self._codecs: dict[int, FusedCodec] = {n: FusedCodec(n) for n in (CODEC_BF16, CODEC_INT8)}
-        self.decoders = {**DECODERS, **self._codecs}
+        forms = (Bf16(), programs.BF16), (Int8(), programs.INT8), (Int4(), programs.INT4)
+        self._codecs: dict[int, FusedCodec] = {
+            plain.id: FusedCodec(plain, program.value) for plain, program in forms
+        }
+        self.decoders = {**DECODERS, **self._codecs, TopK.id: FusedTopK()}
 
     def change(self, values: Tensor, change: Change, out: Tensor) -> None:
         _encode(values, change, None, out, None, programs.RAW.value)
@@ -59,7 +80,9 @@ class FusedKernels(Kernels):
     def encode(
         self, codec: Codec, values: Tensor, residual: Tensor | None, change: Change | None = None
     ) -> Tensor:
-        if codec.id not in self._codecs:  # a selection cannot be made in one pass
+        if isinstance(codec, TopK):
+            return FusedTopK(codec.fraction).encode(values, residual, change)
+        if codec.id not in self._codecs:
             return super().encode(codec, values, residual, change)
         return self._codecs[codec.id].encode(values, residual, change)
 

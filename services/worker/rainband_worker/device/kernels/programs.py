@@ -9,10 +9,12 @@ import triton.language as tl
 
 from rainband.tensors import codecs
 
-RAW, BF16, INT8 = (tl.constexpr(number) for number in range(3))
-COLUMNS = tl.constexpr(codecs.INT8_BLOCK)
+RAW, SIZES, BF16, INT8, INT4 = (tl.constexpr(number) for number in range(5))
+"""What `encode` writes. With SIZES, for `topk` to choose by, the residual keeps everything.
+Those from INT8 on have scales."""
+COLUMNS = tl.constexpr(codecs.BLOCK)
 ROWS = tl.constexpr(8)
-"""A program takes this many rows, each of which is one int8 block."""
+"""A program takes this many rows, each of which is one block with a scale."""
 _SMALLEST_SCALE = tl.constexpr(codecs.SMALLEST_SCALE)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds a float32 to the nearest even integer
 
@@ -25,6 +27,12 @@ def _rows() -> tl.tensor:
 @triton.jit
 def _offsets() -> tl.tensor:
     return _rows()[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _pairs() -> tl.tensor:
+    """The offsets of int4's bytes."""
+    return _rows()[:, None] * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
 
 
 @triton.jit
@@ -84,16 +92,25 @@ def encode(
             _store(values, offsets, inside, x - sent)
     if feedback:
         sent += _load(residual, offsets, inside)
-    if codec == INT8:
+    if codec >= INT8:
+        top: tl.constexpr = 127 if codec == INT8 else 7
         # A GPU's maximum passes over NaN, which must not come out as a finite value.
         sizes = tl.where(sent == sent, tl.abs(sent), float("inf"))
-        scale = tl.div_rn(tl.max(sizes, axis=1), tl.full([ROWS], 127, tl.float32))
+        scale = tl.div_rn(tl.max(sizes, axis=1), tl.full([ROWS], top, tl.float32))
         scale = tl.maximum(scale, tl.full([ROWS], _SMALLEST_SCALE, tl.float32))
         inverse = tl.div_rn(tl.full([ROWS], 1, tl.float32), scale)
         levels = (sent * inverse[:, None] + _ROUNDER) - _ROUNDER
         tl.store(scales + _rows(), scale, mask=_rows() * COLUMNS < count)
-        tl.store(out + offsets, tl.where(levels == levels, levels, 0).to(tl.int8), mask=inside)
+        whole = tl.where(levels == levels, levels, 0).to(tl.int8)
+        if codec == INT8:
+            tl.store(out + offsets, whole, mask=inside)
+        else:
+            low, high = tl.split(tl.reshape(whole + 8, [ROWS, COLUMNS // 2, 2]))
+            tl.store(out + _pairs(), low | (high << 4), mask=2 * _pairs() < count)
         received = levels * scale[:, None]
+    elif codec == SIZES:
+        tl.store(out + offsets, tl.abs(sent), mask=inside)
+        received = tl.zeros_like(sent)
     else:
         stored = _narrow(sent, out)
         tl.store(out + offsets, stored, mask=inside)
@@ -113,12 +130,35 @@ def decode(
 ) -> None:
     offsets = _offsets()
     inside = offsets < count
-    values = _load(data, offsets, inside).to(tl.float32)
-    if codec == INT8:
+    if codec == INT4:
+        pairs = tl.load(data + _pairs(), mask=2 * _pairs() < count, other=0)
+        values = (tl.interleave(pairs & 15, (pairs >> 4) & 15) - 8).to(tl.float32)
+    else:
+        values = _load(data, offsets, inside).to(tl.float32)
+    if codec >= INT8:
         values *= tl.load(scales + _rows(), mask=_rows() * COLUMNS < count, other=0)[:, None]
     if add:
         values += _load(out, offsets, inside)
     _store(out, offsets, inside, values)
+
+
+@triton.jit
+def pack_positions(chosen: tl.tensor, words: tl.tensor, count: tl.tensor, width: tl.int64) -> None:
+    """`positions.pack`, into words that are zero."""
+    ranks = _offsets()
+    inside = ranks < count
+    position = tl.load(chosen + ranks, mask=inside, other=0)
+    high, start = position >> width, ranks * width
+    low = (position - (high << width)) << (start & 31)
+    _set_bits(words + (start >> 5), low, inside)
+    _set_bits(words + (start >> 5) + 1, low >> 32, inside)
+    mark = count * width + high + ranks
+    _set_bits(words + (mark >> 5), tl.full([], 1, tl.int64) << (mark & 31), inside)
+
+
+@triton.jit
+def _set_bits(words: tl.tensor, bits: tl.tensor, inside: tl.tensor) -> None:
+    tl.atomic_or(words, bits.to(tl.int32), mask=inside & (bits != 0), sem="relaxed")
 
 
 @triton.jit
