@@ -151,7 +151,7 @@ def pack_positions(chosen: tl.tensor, words: tl.tensor, count: tl.tensor, width:
     high, start = position >> width, ranks * width
     low = (position - (high << width)) << (start & 31)
     _set_bits(words + (start >> 5), low, inside)
-    _set_bits(words + (start >> 5) + 1, low >> 32, inside)
+    _set_bits(words + ((start >> 5) + 1), low >> 32, inside)
     mark = count * width + high + ranks
     _set_bits(words + (mark >> 5), tl.full([], 1, tl.int64) << (mark & 31), inside)
 
