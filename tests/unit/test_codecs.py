@@ -162,7 +162,7 @@ def test_a_chain_of_int8_pulls_follows_the_weights_without_drifting():
     weights, follower, latecomer = mixed_flat(), mixed_flat(), mixed_flat()
     for piece in weights.pieces:
         piece.normal_()
-    mirror = Mirror(weights, 0, Int8())
+    mirror = Mirror(weights, 0, Int8(), wire.WEIGHTS)
     receive(mirror.frames(None, 0), follower)
     for version in range(1, 21):
         mirror.finish()

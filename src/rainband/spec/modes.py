@@ -22,6 +22,10 @@ AUTO_ELASTIC_PERIOD = 8
 AUTO_ELASTIC_BETA = 0.9
 """EASGD's beta. An automatic alpha is this divided by the live workers."""
 
+AUTO_DILOCO_PERIODS = (8, 500)
+"""The least and the most that an automatic `sync_freq` comes to."""
+_AUTO_FRAGMENTS = 8
+
 Side = Literal["auto", "workers", "servers"]
 
 _ALIASES = {"sync": "synchronous", "async": "downpour"}
@@ -44,6 +48,11 @@ class _ModeSection(Section):
     def workers_step(self) -> bool:
         """Whether the servers only sum, and every worker applies every step itself."""
         return False
+
+    @property
+    def fragment_count(self) -> int:
+        """How many parts of the weights travel separately. 0 if they always travel whole."""
+        return 0
 
     @abstractmethod
     def resolved(self, steps_per_epoch: int) -> "Mode":
@@ -221,7 +230,68 @@ class Averaging(_ModeSection):
         return f"replicas averaged every {counted(self.sync_freq, 'step')}"
 
 
-Mode = Synchronous | Downpour | Elastic | Averaging
+class Diloco(_ModeSection):
+    """Streaming DiLoCo: fragments are averaged in turn, behind the computing (Douillard, 2025)."""
+
+    type: Literal["diloco"] = Field(default="diloco", description="The mode's name.")
+    sync_freq: Whole = Field(
+        default=0,
+        ge=0,
+        description="Steps between two exchanges of the same fragment. 0 is automatic: the fewest "
+        "that keep the workers busy.",
+    )
+    fragments: Whole = Field(
+        default=0,
+        ge=0,
+        le=64,
+        description="The equal parts of the weights, which take turns. 0 is automatic.",
+    )
+    delay: Whole = Field(
+        default=0,
+        ge=0,
+        le=MAX_PERIOD,
+        description="Steps from a fragment's push until the centre's is mixed in. 0 is automatic: "
+        "as soon as it has arrived.",
+    )
+    mix: Number = Field(
+        default=0.5,
+        ge=0,
+        lt=1,
+        description="The share of its own values that a replica keeps then.",
+    )
+    outer_lr: Number = Field(
+        default=1.0, gt=0, description="The rate at which the replicas' mean change is applied."
+    )
+    outer_momentum: Number = Field(
+        default=0.5, ge=0, lt=1, description="Nesterov momentum on the replicas' mean change."
+    )
+
+    fewer_exchanges: ClassVar[str] = "raise mode.sync_freq, and leave mode.delay at 0"
+
+    @property
+    def fragment_count(self) -> int:
+        """If automatic, a power of two, so that they can take their turns in equal groups."""
+        most = min(self.sync_freq or _AUTO_FRAGMENTS, _AUTO_FRAGMENTS)
+        return self.fragments or 1 << (most.bit_length() - 1)
+
+    def resolved(self, steps_per_epoch: int) -> "Mode":
+        return self.model_copy(update={"sync_freq": min(self.sync_freq, MAX_PERIOD)})
+
+    def describe(self) -> str:
+        period = f"every {counted(self.sync_freq, 'step')}" if self.sync_freq else "as links allow"
+        outer = f"outer_lr {self.outer_lr:g}, outer_momentum {self.outer_momentum:g}"
+        return f"diloco, exchanges {period}, {outer}"
+
+    def _conflicts(self) -> Iterator[Problem]:
+        if self.fragments > self.sync_freq > 0:
+            advice = f"each needs a step of its own, and mode.sync_freq is {self.sync_freq}"
+            yield messages.bad_value("mode.fragments", self.fragments, advice)
+        if self.delay >= self.sync_freq > 0:
+            advice = f"it must be less than mode.sync_freq, which is {self.sync_freq}"
+            yield messages.bad_value("mode.delay", self.delay, advice)
+
+
+Mode = Synchronous | Downpour | Elastic | Averaging | Diloco
 
 MODES: dict[str, type[Mode]] = {mode.model_fields["type"].default: mode for mode in get_args(Mode)}
 MODE_KEYS = tuple(dict.fromkeys(key for mode in MODES.values() for key in mode.model_fields))

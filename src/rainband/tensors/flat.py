@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors.layout import Span
-from rainband.tensors.tensorfile import encode_header, read_index
+from rainband.tensors.tensorfile import WIDTHS, encode_header, read_index
 
 DTYPES = {
     "F64": torch.float64,
@@ -55,6 +55,17 @@ class Vector:
         pairs = zip(self.regions, wide, strict=True)
         return Vector(self.span, [torch.zeros_like(region, dtype=dtype) for region, dtype in pairs])
 
+    def within(self, span: Span) -> "Vector":
+        """A view of a part of its own span."""
+        pairs = zip(self.span.regions, self.regions, strict=True)
+        own = {region.dtype: (self.span.start + region.start, values) for region, values in pairs}
+        views = []
+        for region in span.regions:
+            (start, values), width = own[region.dtype], WIDTHS[region.dtype]
+            first = (span.start + region.start - start) // width
+            views.append(values[first : first + region.size // width])
+        return Vector(span, views)
+
     def assign(self, other: "Vector") -> None:
         if other is not self:
             for mine, theirs in zip(self.regions, other.regions, strict=True):
@@ -72,6 +83,10 @@ class Flat(Vector):
     @cached_property
     def memory(self) -> memoryview:
         return bytes_of(self.raw)
+
+    def within(self, span: Span) -> "Flat":
+        first = span.start - self.span.start
+        return Flat(span, self.raw[first : first + span.size])
 
     def clone(self) -> "Flat":
         return Flat(self.span, self.raw.clone())

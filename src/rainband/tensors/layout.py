@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from rainband.job.blueprint import TensorSpec
 from rainband.tensors.tensorfile import WIDTHS
@@ -74,6 +74,15 @@ class Layout:
         """One of `shards`, even or in proportion to `shares`. A small model leaves some empty."""
         units, cuts = self.size // CUT_ALIGNMENT, [0, *accumulate(shares or [1] * shards)]
         low, high = (-(-units * cut // cuts[-1]) * CUT_ALIGNMENT for cut in cuts[shard : shard + 2])
+        return self._between(low, high)
+
+    def fragments(self, span: Span, count: int) -> list[Span]:
+        """Equal parts of a shard. Whole tensors would not do, since one may be half the model."""
+        units = span.size // TENSOR_ALIGNMENT
+        cuts = [span.start + units * n // (count or 1) * TENSOR_ALIGNMENT for n in range(count + 1)]
+        return [self._between(low, high) for low, high in pairwise(cuts)]
+
+    def _between(self, low: int, high: int) -> Span:
         regions: list[Region] = []
         for region in self._regions:
             start, stop = max(region.start, low), min(region.start + region.size, high)

@@ -4,6 +4,7 @@ The bytes on the wire are ordinary `TrainRequest` and `TrainResponse` messages. 
 first field, so we can write it straight from a tensor's memory and read it where it arrived.
 """
 
+import re
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ TRAIN_METHOD = "/rainband.v1.ShardService/Train"
 GRADIENT = "gradient"
 WEIGHTS = "weights"
 CHANGE = "change"
-"""What an elastic exchange adds to the centre; or a replica less the centre, if compressed."""
+"""What an elastic exchange adds to the centre; or a replica less the centre."""
 BUFFERS = "buffers"
 """Those that are averaged, to and from shard 0."""
 STATE = "state:"
@@ -43,6 +44,17 @@ RECEIPT = TrainResponse(receipt=Receipt()).SerializeToString()
 _DATA_TAG = 0x0A  # field 1, length-delimited
 
 Message = TypeVar("Message", TrainRequest, TrainResponse)
+
+
+def fragment(part: str, number: int) -> str:
+    """The name of one fragment of the weights or of their change."""
+    return f"{part}#{number}"
+
+
+def split_fragment(name: str) -> tuple[str, int | None]:
+    """The reverse. Any other name is that of a whole part."""
+    match = re.fullmatch(rf"({WEIGHTS}|{CHANGE})#([0-9]{{1,3}})", name)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def encode_chunk(chunk: Chunk, data: memoryview) -> bytes:

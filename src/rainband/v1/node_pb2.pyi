@@ -214,10 +214,13 @@ class ShardReport(_message.Message):
     BEGINNING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     CONCERNS_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     reason: _builtins.str
     """What training is waiting for, in words, if it is."""
+    choice: _builtins.str
+    """The values that the mode has chosen from its measurements, and why, in words."""
     @_builtins.property
     def failure(self) -> _run_pb2.Failure: ...
     @_builtins.property
@@ -255,10 +258,11 @@ class ShardReport(_message.Message):
         beginning: Global___Beginning | None = ...,
         ending: Global___Ending | None = ...,
         concerns: Global___Concerns | None = ...,
+        choice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "choice", b"choice", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

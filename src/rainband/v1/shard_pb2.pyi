@@ -6,6 +6,9 @@ shard 0 sends to the other shards.
 
 A run's parameters lie in one flat byte buffer, and each shard holds a range of it. Tensor
 bytes travel as named parts (`gradient`, `weights`, `buffers`, ...), cut into chunks.
+
+In `diloco`, each shard's range is cut again into equal fragments, and each of those is a part of
+its own: `change#0`, `weights#0`, and so on.
 """
 
 from collections import abc as _abc
@@ -784,6 +787,7 @@ class Push(_message.Message):
     KEEP_LEASES_FIELD_NUMBER: _builtins.int
     COMPUTE_SECONDS_FIELD_NUMBER: _builtins.int
     NORM_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     version: _builtins.int
     """The oldest version of the weights that went into it."""
@@ -805,6 +809,10 @@ class Push(_message.Message):
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchResult]: ...
+    @_builtins.property
+    def transfer(self) -> Global___Transfer:
+        """In `diloco`: what this worker's last exchange says about its link."""
+
     def __init__(
         self,
         *,
@@ -818,14 +826,39 @@ class Push(_message.Message):
         keep_leases: _builtins.bool = ...,
         compute_seconds: _builtins.float = ...,
         norm: _builtins.float = ...,
+        transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "keep_leases", b"keep_leases", "mask", b"mask", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "transfer", b"transfer", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Push: _TypeAlias = Push  # noqa: Y015
+
+@_typing.final
+class Transfer(_message.Message):
+    """Moving a share of the model one way takes a round trip, and that share of `model_seconds`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROUND_TRIP_SECONDS_FIELD_NUMBER: _builtins.int
+    MODEL_SECONDS_FIELD_NUMBER: _builtins.int
+    round_trip_seconds: _builtins.float
+    model_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        round_trip_seconds: _builtins.float = ...,
+        model_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_seconds", b"model_seconds", "round_trip_seconds", b"round_trip_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
 
 @_typing.final
 class BatchResult(_message.Message):
@@ -952,21 +985,33 @@ class Pull(_message.Message):
     COMMIT_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
+    FRAGMENTS_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
     commit: _builtins.int
     snapshot: _builtins.int
     """Sends the weights set aside at this commit instead, if they are still kept."""
+    round: _builtins.int
+    """With `fragments`, to shard 0: first waits for this round's outer step. The reply's `commit` is
+    what to ask the other shards for.
+    """
     @_builtins.property
     def fetch(self) -> Global___Fetch: ...
+    @_builtins.property
+    def fragments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sends those of these fragments that the session lacks instead, and frees nothing."""
+
     def __init__(
         self,
         *,
         commit: _builtins.int = ...,
         fetch: Global___Fetch | None = ...,
         snapshot: _builtins.int | None = ...,
+        fragments: _abc.Iterable[_builtins.int] | None = ...,
+        round: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "fetch", b"fetch", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "commit", b"commit", "fetch", b"fetch", "snapshot", b"snapshot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "commit", b"commit", "fetch", b"fetch", "fragments", b"fragments", "round", b"round", "snapshot", b"snapshot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
@@ -1128,6 +1173,7 @@ class Work(_message.Message):
     IS_FINAL_FIELD_NUMBER: _builtins.int
     JOINS_OUTPUTS_FIELD_NUMBER: _builtins.int
     RATE_DROPS_FIELD_NUMBER: _builtins.int
+    CARRY_FIELD_NUMBER: _builtins.int
     snapshot: _builtins.int
     """If set, `batches` are evaluation batches, to be scored on this snapshot."""
     more: _builtins.bool
@@ -1158,6 +1204,10 @@ class Work(_message.Message):
     def save(self) -> _node_pb2.CheckpointPart:
         """With the optimizer on the workers: first upload the state as a checkpoint, under this header."""
 
+    @_builtins.property
+    def carry(self) -> Global___Carry:
+        """In `diloco`: the exchange that follows these batches, of which there may be none."""
+
     def __init__(
         self,
         *,
@@ -1173,16 +1223,50 @@ class Work(_message.Message):
         is_final: _builtins.bool = ...,
         joins_outputs: _builtins.bool = ...,
         rate_drops: _builtins.int = ...,
+        carry: Global___Carry | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "carry", b"carry", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "done", b"done", "is_final", b"is_final", "joins_outputs", b"joins_outputs", "last_word", b"last_word", "load", b"load", "more", b"more", "rate_drops", b"rate_drops", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "carry", b"carry", "done", b"done", "is_final", b"is_final", "joins_outputs", b"joins_outputs", "last_word", b"last_word", "load", b"load", "more", b"more", "rate_drops", b"rate_drops", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
     _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
 
 Global___Work: _TypeAlias = Work  # noqa: Y015
+
+@_typing.final
+class Carry(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRAGMENTS_FIELD_NUMBER: _builtins.int
+    ROUND_FIELD_NUMBER: _builtins.int
+    STEPS_PER_BATCH_FIELD_NUMBER: _builtins.int
+    DELAY_FIELD_NUMBER: _builtins.int
+    round: _builtins.int
+    steps_per_batch: _builtins.float
+    """How many of the run's steps pass during each of the batches."""
+    delay: _builtins.int
+    """The steps after the push by which the pulled fragments must have been mixed in."""
+    @_builtins.property
+    def fragments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """To push, and then to pull."""
+
+    def __init__(
+        self,
+        *,
+        fragments: _abc.Iterable[_builtins.int] | None = ...,
+        round: _builtins.int = ...,
+        steps_per_batch: _builtins.float = ...,
+        delay: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delay", b"delay", "fragments", b"fragments", "round", b"round", "steps_per_batch", b"steps_per_batch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Carry: _TypeAlias = Carry  # noqa: Y015
 
 @_typing.final
 class FollowRequest(_message.Message):
@@ -1284,12 +1368,17 @@ class FollowResponse(_message.Message):
         WEIGHT_FIELD_NUMBER: _builtins.int
         SAMPLES_FIELD_NUMBER: _builtins.int
         MASK_FIELD_NUMBER: _builtins.int
+        FRAGMENT_SAMPLES_FIELD_NUMBER: _builtins.int
         session: _builtins.int
         sequence: _builtins.int
         first_batch: _builtins.int
         weight: _builtins.float
         samples: _builtins.int
         mask: _builtins.bytes
+        @_builtins.property
+        def fragment_samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """In `diloco`: for each fragment, the samples that no earlier push carried in it."""
+
         def __init__(
             self,
             *,
@@ -1299,10 +1388,11 @@ class FollowResponse(_message.Message):
             weight: _builtins.float = ...,
             samples: _builtins.int = ...,
             mask: _builtins.bytes = ...,
+            fragment_samples: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_batch", b"first_batch", "mask", b"mask", "samples", b"samples", "sequence", b"sequence", "session", b"session", "weight", b"weight"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_batch", b"first_batch", "fragment_samples", b"fragment_samples", "mask", b"mask", "samples", b"samples", "sequence", b"sequence", "session", b"session", "weight", b"weight"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1330,20 +1420,26 @@ class FollowResponse(_message.Message):
         GROUPS_JSON_FIELD_NUMBER: _builtins.int
         LIVE_WORKERS_FIELD_NUMBER: _builtins.int
         NORM_FIELD_NUMBER: _builtins.int
+        FRAGMENTS_FIELD_NUMBER: _builtins.int
         groups_json: _builtins.str
         live_workers: _builtins.int
         norm: _builtins.float
         """The whole gradient's norm, if it was measured."""
+        @_builtins.property
+        def fragments(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """In `diloco`: only these change. What was accepted for the others waits."""
+
         def __init__(
             self,
             *,
             groups_json: _builtins.str = ...,
             live_workers: _builtins.int = ...,
             norm: _builtins.float | None = ...,
+            fragments: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "norm", b"norm"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "groups_json", b"groups_json", "live_workers", b"live_workers", "norm", b"norm"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "fragments", b"fragments", "groups_json", b"groups_json", "live_workers", b"live_workers", "norm", b"norm"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__norm: _TypeAlias = _typing.Literal["norm"]  # noqa: Y015
         _WhichOneofArgType__norm: _TypeAlias = _typing.Literal["_norm", b"_norm"]  # noqa: Y015

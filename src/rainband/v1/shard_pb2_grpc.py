@@ -59,6 +59,7 @@ class ShardServiceServicer(object):
 
         With the optimizer on the workers, a session has a second stream to each shard, on which it
         asks for one step's `mean` after another. So means come down while the push is still going up.
+        In `diloco` it has one too, on which it pulls fragments.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

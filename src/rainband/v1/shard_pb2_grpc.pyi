@@ -6,6 +6,9 @@ shard 0 sends to the other shards.
 
 A run's parameters lie in one flat byte buffer, and each shard holds a range of it. Tensor
 bytes travel as named parts (`gradient`, `weights`, `buffers`, ...), cut into chunks.
+
+In `diloco`, each shard's range is cut again into equal fragments, and each of those is a part of
+its own: `change#0`, `weights#0`, and so on.
 """
 
 from collections import abc as _abc
@@ -46,6 +49,7 @@ class ShardServiceStub:
 
     With the optimizer on the workers, a session has a second stream to each shard, on which it
     asks for one step's `mean` after another. So means come down while the push is still going up.
+    In `diloco` it has one too, on which it pulls fragments.
     """
     Follow: _grpc.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]
     """Opened by each other shard to shard 0, which sends every commit in order."""
@@ -63,6 +67,7 @@ class ShardServiceAsyncStub(ShardServiceStub):
 
     With the optimizer on the workers, a session has a second stream to each shard, on which it
     asks for one step's `mean` after another. So means come down while the push is still going up.
+    In `diloco` it has one too, on which it pulls fragments.
     """
     Follow: _aio.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]  # type: ignore[assignment]
     """Opened by each other shard to shard 0, which sends every commit in order."""
@@ -83,6 +88,7 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
 
         With the optimizer on the workers, a session has a second stream to each shard, on which it
         asks for one step's `mean` after another. So means come down while the push is still going up.
+        In `diloco` it has one too, on which it pulls fragments.
         """
 
     @_abc_1.abstractmethod

@@ -37,7 +37,7 @@ class Lifecycle:
         self.run = run
         self.events: list[Event] = []
         self.dirty = True
-        self.shard_reason = ""
+        self.shard_reason = self._choice = ""
         """What shard 0 last said it was waiting for."""
         self.concerns = Concerns()
         self.bench, self.census, self.stalls = Bench(), Census(run), Stalls()
@@ -340,6 +340,12 @@ class Lifecycle:
         """At once, for a run that cannot be saved."""
         self.run.failing = self.run.failing or failure
         self._enter(State.FAILED)
+
+    def hear_choice(self, text: str) -> None:
+        """Shard 0 repeats it in every report."""
+        if text and text != self._choice:
+            self._choice = text
+            self.tell("notice", text)
 
     def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
         at = self.run.progress.steps if step is None else step

@@ -159,6 +159,7 @@ class NodeService(NodeServiceServicer):
             note_stats(life.run, holders.index(node.id), report.stats)
         if holders[0] == node.id:
             life.shard_reason = report.reason
+            life.hear_choice(report.choice)
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
                 concerns = messages.decode_concerns(report.concerns)

@@ -3,6 +3,7 @@
 `shard.proto` documents each kind.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -24,6 +25,7 @@ class Accept:
     weight: float
     samples: int
     mask: bytes
+    fragment_samples: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Update:
     groups_json: str
     live_workers: int
     norm: float | None = None
+    fragments: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

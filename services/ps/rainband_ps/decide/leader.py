@@ -18,6 +18,7 @@ from rainband_ps.decide.commits import Commit
 from rainband_ps.decide.pacing import ExchangeSlots, Pacing
 from rainband_ps.decide.saver import SavePoint, Saver
 from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.streaming.sequencer import StreamingSequencer
 from rainband_ps.decide.turns import Answer, Turn, Verdict, Want, Work
 
 _POINTS_IN_DOUBT = 2_000
@@ -63,7 +64,8 @@ class Leader:
         blueprint: Blueprint,
         now: float,
     ) -> None:
-        self.sequencer = Sequencer(plan, pacing, position, now, blueprint, self._saver_kind)
+        kind = StreamingSequencer if plan.mode.fragment_count else Sequencer
+        self.sequencer = kind(plan, pacing, position, now, blueprint, self._saver_kind)
         self._slots = ExchangeSlots(pacing.max_exchanges)
         self._shards = shards
         self._norms: dict[int, Iterable[float]] = {}

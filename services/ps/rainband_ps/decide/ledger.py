@@ -1,6 +1,6 @@
 """Which batches are settled, which are leased, and to whom."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from itertools import chain, islice
 
 
@@ -55,6 +55,13 @@ class Ledger:
             self.settled.remove(self.frontier)
             self.frontier += 1
 
+    def reopen(self, batches: Collection[int]) -> None:
+        """Takes back their settling, where what it promised can no longer come about."""
+        first = min(batches, default=self.total)
+        self.settled.update(range(first, self.frontier))
+        self.settled.difference_update(batches)
+        self.frontier, self._cursor = min(self.frontier, first), min(self._cursor, first)
+
     def lease(self, session: int, batches: Iterable[int]) -> None:
         for batch in batches:
             self._unmark(batch)
@@ -86,6 +93,9 @@ class Ledger:
 
     def forget(self, session: int) -> None:
         self.release(session)
+        self.drop_earmarks(session)
+
+    def drop_earmarks(self, session: int) -> None:
         for batch in self._earmarked.pop(session, ()):
             del self._earmarks[batch]
             self._cursor = min(self._cursor, batch)
@@ -96,8 +106,8 @@ class Ledger:
             self._cursor += 1
         return filter(self._is_free, range(max(within.start, self._cursor), within.stop))
 
-    def has_free(self) -> bool:
-        return next(self.free(range(self.total)), None) is not None
+    def has_free(self, within: range | None = None) -> bool:
+        return next(self.free(range(self.total) if within is None else within), None) is not None
 
     def available(self, session: int, within: range, limit: int) -> list[int]:
         """What the session could be leased: its earmarks, free batches, and others' earmarks."""

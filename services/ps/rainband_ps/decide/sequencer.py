@@ -254,11 +254,7 @@ class Sequencer:
 
     def more(self, session: int, now: float) -> Work:
         """A further lease, for a replica whose batches so far can still count."""
-        if not (self.is_training and self._ledger.held(session)) or self.roster.shortfall(now):
-            return Work()
-        ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
-        has_case = bool(self.referee.case(self.roster.members[session].seat, now))
-        if not self._pacing.rounds.may_extend(has_case or any(map(Ledger.has_free, ledgers))):
+        if not self._may_extend(session, now):
             return Work()
         self._dispatcher.clock(session, now)
         window = self._evaluations.within_reach(self._round)
@@ -281,6 +277,15 @@ class Sequencer:
             self._close_round(now, norm)
 
     # What to report.
+
+    @property
+    def choice(self) -> str:
+        """The values that have been chosen from measurements, if any."""
+        return ""
+
+    def has_closed(self, round_number: int, now: float) -> bool:
+        """Whether a pull of that round's fragments may be answered. Ask again as for a turn."""
+        return True
 
     @property
     def is_training(self) -> bool:
@@ -339,13 +344,23 @@ class Sequencer:
     def _lacks_files(self) -> bool:
         return self._blueprint.awaits_lead and not self.lead.has_wound_up
 
+    def _may_extend(self, session: int, now: float) -> bool:
+        if not (self.is_training and self._ledger.held(session)) or self.roster.shortfall(now):
+            return False
+        ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
+        has_case = bool(self.referee.case(self.roster.members[session].seat, now))
+        return self._pacing.rounds.may_extend(has_case or any(map(Ledger.has_free, ledgers)))
+
+    def _acceptance(self, session: int, push: Push) -> commits.Accept:
+        weight = sum(result.weight for result in push.results)
+        samples = sum(result.samples_in(self._plan) for result in push.results)
+        first = min((result.batch for result in push.results), default=0)
+        return commits.Accept(session, push.sequence, first, weight, samples, push.mask)
+
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
         self._ledger.settle(batches)
         if not push.diverged:
-            weight = sum(result.weight for result in push.results)
-            samples = sum(result.samples_in(self._plan) for result in push.results)
-            first = min(batches)
-            self.log.emit(commits.Accept(session, push.sequence, first, weight, samples, push.mask))
+            self.log.emit(self._acceptance(session, push))
             self._compare_rates(push.results[0])
             self._accepted += push.results
             if not self._pacing.all_or_nothing:
@@ -386,7 +401,7 @@ class Sequencer:
             self._diverge(f"{MAX_SKIPS_IN_A_ROW} results in a row, up to step {step},")
 
     def _check_something_counted(self) -> None:
-        if self._ledger.is_done and not self.tally.position.samples:
+        if self.tally.steps == self._plan.total_steps and not self.tally.position.samples:
             self._diverge(f"every result, up to step {self.tally.steps - 1},")
 
     def _diverge(self, which: str) -> None:
@@ -407,6 +422,10 @@ class Sequencer:
         self.tally.skip(self._spoiled, now)
         self._accepted, self._spoiled = [], 0
         self._round = self._pacing.rounds.next_round(self._plan, self._ledger)
+        self._go_on(now)
+
+    def _go_on(self, now: float) -> None:
+        """After batches have taken effect."""
         self.news += 1
         self._check_something_counted()
         if self._is_trained:

@@ -23,6 +23,12 @@ class BatchResult:
 
 
 @dataclass(frozen=True, slots=True)
+class Transfer:
+    round_trip_seconds: float
+    model_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class Push:
     """A push without its tensors, which wait in the worker's inbox on each shard."""
 
@@ -35,6 +41,9 @@ class Push:
     keep_leases: bool = False
     compute_seconds: float = 0.0
     norm: float = 0.0
+    fragments: Sequence[int] = ()
+    """Those that are among its parts."""
+    transfer: Transfer | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,14 @@ class SaveOrder:
 
 
 @dataclass(frozen=True, slots=True)
+class Carry:
+    fragments: Sequence[int]
+    round: int
+    steps_per_batch: float
+    delay: int
+
+
+@dataclass(frozen=True, slots=True)
 class Work:
     batches: Sequence[int] = ()
     snapshot: int | None = None
@@ -75,6 +92,7 @@ class Work:
     is_final: bool = False
     joins_outputs: bool = False
     rate_drops: int = 0
+    carry: Carry | None = None
 
 
 class Want(enum.Enum):

@@ -7,6 +7,7 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband_ps.modes.averaging import AveragingRule
+from rainband_ps.modes.diloco import DilocoRule
 from rainband_ps.modes.downpour import DownpourRule
 from rainband_ps.modes.elastic import ElasticRule
 from rainband_ps.modes.summing import SummingRule
@@ -21,6 +22,7 @@ RULES: dict[str, _Maker] = {
     "downpour": DownpourRule,
     "elastic": ElasticRule,
     "averaging": AveragingRule,
+    "diloco": DilocoRule,
 }
 
 

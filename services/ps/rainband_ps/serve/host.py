@@ -123,6 +123,8 @@ class ShardHost(ABC):
     def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
         with self.lock:
             self.wait(caller, lambda: self.shard.commit >= pull.commit)
+            if pull.fragments:
+                return self.shard.publisher.fetch_fragments(caller.session, pull.fragments)
             if pull.HasField("snapshot"):
                 return self.shard.publisher.fetch_snapshot(
                     pull.snapshot, self._into(caller, pull.fetch)

@@ -54,6 +54,17 @@ class LeaderHost(ShardHost):
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
 
+    def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
+        def has_closed() -> bool:
+            is_over = self._leader.sequencer.has_closed(pull.round, time.monotonic())
+            self._flush()
+            return is_over
+
+        if pull.round:
+            with self.lock:
+                self.wait(caller, has_closed)
+        return super().pull(caller, pull)
+
     def carry_outputs(self, caller: Caller, piece: pb.Outputs) -> pb.Reply:
         if not piece.HasField("snapshot"):
             if caller.outputs.tell() + len(piece.data) > MAX_OUTPUT_BYTES:
@@ -120,9 +131,15 @@ class LeaderHost(ShardHost):
         report.progress.CopyFrom(messages.encode_progress(self.plan, position))
         report.points.extend(map(encode_point, self._leader.take_points(again=first)))
         report.reason = self._leader.reason(now := time.monotonic())
+        report.choice = self._leader.sequencer.choice
         report.concerns.CopyFrom(node_pb2.Concerns(**asdict(self._leader.concerns(now))))
 
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
+        if hello.session:  # its second stream
+            self.wait(caller, lambda: self.shard.commit >= hello.session)
+            self._leader.name_of(hello.session)
+            caller.session = hello.session
+            return pb.Reply()
         position = messages.decode_position(hello.position_json)
         caller.session = self._leader.open(hello.seat, hello.worker, position, time.monotonic())
         self._flush()
@@ -143,7 +160,9 @@ class LeaderHost(ShardHost):
         while True:
             self.check(caller)
             asked = time.monotonic()
-            if answer := self._leader.answer(caller.session, turn, asked):
+            answer = self._leader.answer(caller.session, turn, asked)
+            self._flush()  # the time alone may have decided something
+            if answer:
                 return answer
             self.lock.wait(min(self._leader.sequencer.patience(caller.session), POLL_SECONDS))
             self.meter.add("waiting_seconds", time.monotonic() - asked)

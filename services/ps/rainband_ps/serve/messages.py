@@ -1,6 +1,7 @@
 """Between protobuf messages and the plain values that `decide` works with."""
 
 import dataclasses
+import math
 from typing import BinaryIO, get_args
 
 from pydantic import TypeAdapter
@@ -9,6 +10,7 @@ from rainband.errors import SpecError
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.rpc import decode
+from rainband.tensors import wire
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Commit
@@ -19,6 +21,7 @@ from rainband_ps.decide.turns import (
     Push,
     Score,
     Step,
+    Transfer,
     Turn,
     Verdict,
     Want,
@@ -111,7 +114,16 @@ def _decode_push(push: pb.Push) -> Push:
         push.keep_leases,
         push.compute_seconds,
         push.norm,
+        [n for part in push.parts if (n := wire.split_fragment(part.name)[1]) is not None],
+        _decode_transfer(push.transfer) if push.HasField("transfer") else None,
     )
+
+
+def _decode_transfer(transfer: pb.Transfer) -> Transfer:
+    seconds = transfer.round_trip_seconds, transfer.model_seconds
+    if not all(0 <= each < math.inf for each in seconds):
+        raise SpecError("a transfer's seconds must be finite, and 0 or more")
+    return Transfer(*seconds)
 
 
 def _decode_score(score: pb.Score, outputs: BinaryIO) -> Score:
@@ -164,6 +176,7 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
         is_final=work.is_final,
         joins_outputs=work.joins_outputs,
         rate_drops=work.rate_drops,
+        carry=pb.Carry(**dataclasses.asdict(work.carry)) if work.carry else None,
     )
 
 

@@ -172,7 +172,8 @@ def _answer(
     if kind == "lookup":
         return pb.Reply(), host.look_up(caller, request.lookup)
     if kind == "pull":
-        return pb.Reply(), host.pull(caller, request.pull)
+        outgoing = host.pull(caller, request.pull)
+        return pb.Reply(commit=host.shard.commit), outgoing
     raise SpecError(f"shard {host.assignment.shard} does not take {kind or 'an empty message'}")
 
 

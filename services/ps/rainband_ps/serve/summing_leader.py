@@ -43,12 +43,7 @@ class SummingLeaderHost(LeaderHost):
                 self.context.report_now()
 
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
-        if hello.session:  # its stream for means
-            self.wait(caller, lambda: self.shard.commit >= hello.session)
-            self._leader.name_of(hello.session)
-            caller.session = hello.session
-            return pb.Reply()
-        if self._muster:
+        if self._muster and not hello.session:
             position = messages.decode_position(hello.position_json)
             points = list(map(decode.point, hello.points))
             arrival = Arrival(hello.worker, position, points, hello.was_lead)

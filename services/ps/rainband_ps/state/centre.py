@@ -31,7 +31,12 @@ class Centre:
     """Where the workers keep the model, it `is_empty` and knows only its spans."""
 
     def __init__(
-        self, span: Span, buffer_span: Span, tables: Sequence[Table] = (), is_empty: bool = False
+        self,
+        span: Span,
+        buffer_span: Span,
+        tables: Sequence[Table] = (),
+        is_empty: bool = False,
+        fragments: Sequence[Span] = (),
     ) -> None:
         self.span, self.buffer_span, self.tables = span, buffer_span, tables
         self.weights = Flat(_NOTHING if is_empty else span)
@@ -44,13 +49,17 @@ class Centre:
         self.untrained: Tensors = {}
         """Those that the model's code has changed since the origin."""
         self.version = self.buffers_version = self.untrained_version = 0
+        self.fragments = [self.weights.within(fragment) for fragment in fragments]
+        self.fragment_versions = [0] * len(fragments)
 
-    def publish(self) -> None:
-        """Ends an update."""
+    def publish(self, fragments: Sequence[int] = ()) -> None:
+        """Ends an update, which has changed only these fragments if any are named."""
         for own, master in zip(self.weights.regions, self.master.regions, strict=True):
             if own is not master:
                 own.copy_(master)
         self.version += 1
+        for fragment in fragments or range(len(self.fragments)):
+            self.fragment_versions[fragment] = self.version
 
     def amend(self, amendments: Amendments) -> None:
         for piece, values in zip(self.master.span.pieces, self.master.pieces, strict=True):

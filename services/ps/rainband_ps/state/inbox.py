@@ -14,7 +14,7 @@ from rainband.tensors.layout import Span
 from rainband.tensors.shared_memory import open_segment
 from rainband.v1 import shard_pb2 as pb
 
-_MAX_PARTS = 12
+_MAX_STATE_PARTS = 10
 _MAX_SEGMENTS = 16
 _MAX_CHUNKS = 100_000
 
@@ -111,7 +111,8 @@ class Inbox:
     def _flat(self, part: str) -> Flat:
         if part not in self._flats:
             span = self._span_of(part)
-            if span is None or len(self._flats) >= _MAX_PARTS:
+            planes = sum(name.startswith(wire.STATE) for name in (*self._flats, part))
+            if span is None or planes > _MAX_STATE_PARTS:
                 raise SpecError(f"this run's pushes have no part {part[:80]!r}")
             self._flats[part] = Flat(span)
         return self._flats[part]

@@ -16,8 +16,8 @@ from rainband.tensors.flat import Flat, bytes_of
 class Mirror:
     """The weights as the workers that pull through it hold them."""
 
-    def __init__(self, weights: Flat, version: int, codec: Codec) -> None:
-        self._weights = weights
+    def __init__(self, weights: Flat, version: int, codec: Codec, part: str) -> None:
+        self._weights, self._part = weights, part
         self._held = weights.clone()
         self._buckets = buckets(weights.span, codec)
         self._version = version
@@ -33,7 +33,7 @@ class Mirror:
         if have is not None and have == self._previous:
             return map(self._frame, range(len(self._buckets)))
         self.finish()
-        return encode_flat(wire.WEIGHTS, self._held)
+        return encode_flat(self._part, self._held)
 
     def finish(self) -> None:
         """To be called before the weights change."""
@@ -51,8 +51,8 @@ class Mirror:
         if bucket.codec is None:
             where = slice(bucket.offset, bucket.offset + bucket.size)
             data = self._held.memory[where] = self._weights.memory[where]
-            return wire.encode_chunk(bucket.describe(wire.WEIGHTS), data)
+            return wire.encode_chunk(bucket.describe(self._part), data)
         held = bucket.values(self._held.raw)
         encoded = bucket.codec.encode(bucket.values(self._weights.raw) - held)
         bucket.codec.decode(encoded, held, add=True)
-        return wire.encode_chunk(bucket.describe(wire.WEIGHTS, add=True), bytes_of(encoded))
+        return wire.encode_chunk(bucket.describe(self._part, add=True), bytes_of(encoded))

@@ -1,8 +1,8 @@
 """Gets a shard's weights to its workers: through shared memory, as chunks, or encoded."""
 
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from weakref import WeakSet
 
@@ -74,7 +74,10 @@ class Publisher:
         self._codec = pull_codec(spec)
         # Adam divides by its state, which would not survive being rounded to zero.
         self._state_codec = None if spec.compression == "none" else Bf16()
-        self._mirrors: dict[int | None, Mirror] = {}
+        self._mirrors: dict[tuple[int | None, str], Mirror] = {}
+        """By audience and part."""
+        self._fragments_sent: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        """By session, the version of each fragment that it holds."""
         self.snapshots: dict[int, Snapshot] = {}
         self._outgoing: WeakSet[Outgoing] = WeakSet()
 
@@ -85,14 +88,13 @@ class Publisher:
         centre, outgoing = self._centre, Outgoing(self._centre.version)
         if have == centre.version:
             return outgoing
-        if self._codec is None or exact:
+        if centre.fragments and not exact:
+            self._add_fragments(outgoing, session, range(len(centre.fragments)))
+        elif self._codec is None or exact:
             _add(outgoing, wire.WEIGHTS, centre.weights, into)
         else:
-            key = self._rule.pacing.rounds.audience(session)
-            if key not in self._mirrors:
-                self._mirrors[key] = Mirror(centre.weights, centre.version, self._codec)
-            frames = self._mirrors[key].frames(have, centre.version)
-            outgoing.add(Part(name=wire.WEIGHTS, size=centre.weights.span.size), frames)
+            key = self._rule.pacing.rounds.audience(session), wire.WEIGHTS
+            self._add_change(outgoing, key, centre.weights, have, centre.version)
         if have is None or have < centre.buffers_version:
             _add(outgoing, wire.BUFFERS, centre.buffers, into)
         if centre.untrained_version > (have or 0) or (have is None and centre.untrained):
@@ -102,6 +104,14 @@ class Publisher:
                 outgoing.add(Part(name=name, size=len(value)), wire.encode_part(name, value))
             else:
                 _add(outgoing, name, value, into, self._state_codec)
+        self._outgoing.add(outgoing)
+        return outgoing
+
+    def fetch_fragments(self, session: int, fragments: Sequence[int]) -> Outgoing:
+        if max(fragments) >= len(self._centre.fragments):
+            raise SpecError(f"the weights have no fragment {max(fragments)}")
+        outgoing = Outgoing(self._centre.version)
+        self._add_fragments(outgoing, session, fragments)
         self._outgoing.add(outgoing)
         return outgoing
 
@@ -137,7 +147,8 @@ class Publisher:
             table.forget(snapshot)
 
     def close(self, session: int) -> None:
-        self._mirrors.pop(session, None)
+        self._mirrors.pop((session, wire.WEIGHTS), None)
+        self._fragments_sent.pop(session, None)
 
     def before_update(self) -> None:
         for outgoing in self._outgoing:
@@ -145,6 +156,36 @@ class Publisher:
         self._outgoing.clear()
         for mirror in self._mirrors.values():
             mirror.finish()
+
+    def _add_fragments(self, outgoing: Outgoing, session: int, fragments: Iterable[int]) -> None:
+        """All workers pull a fragment after the same update, so one encoding serves them all."""
+        sent = self._fragments_sent[session]
+        for number in fragments:
+            have, version = sent.get(number), self._centre.fragment_versions[number]
+            part, weights = wire.fragment(wire.WEIGHTS, number), self._centre.fragments[number]
+            sent[number] = version
+            if have == version:
+                continue
+            if self._codec:
+                self._add_change(outgoing, (None, part), weights, have, version)
+            else:
+                _add(outgoing, part, weights, {})
+
+    def _add_change(
+        self,
+        outgoing: Outgoing,
+        key: tuple[int | None, str],
+        weights: Flat,
+        have: int | None,
+        version: int,
+    ) -> None:
+        assert self._codec is not None
+        _, part = key
+        if key not in self._mirrors:
+            self._mirrors[key] = Mirror(weights, version, self._codec, part)
+        outgoing.add(
+            Part(name=part, size=weights.span.size), self._mirrors[key].frames(have, version)
+        )
 
 
 def _add_untrained(outgoing: Outgoing, tensors: Tensors) -> None:

@@ -40,7 +40,8 @@ class Shard:
         numbered = enumerate(blueprint.tables, start=len(blueprint.parameters))
         tables = [Table(spec, number, index, count) for number, spec in numbered]
         span = self.layout.shard(index, count, placement.shares)
-        self.centre = Centre(span, buffers.whole, tables, is_empty=plan.mode.workers_step)
+        fragments = self.layout.fragments(span, plan.mode.fragment_count)
+        self.centre = Centre(span, buffers.whole, tables, plan.mode.workers_step, fragments)
         self._best = Best(self.centre)
         self.rule = make_rule(plan, blueprint, self.centre)
         self.commit = 0
@@ -97,7 +98,7 @@ class Shard:
                     self.rule.amend(merge(terms))
                 self.rule.update(commit)
                 self.rule.discard()
-                self.centre.publish()
+                self.centre.publish(commit.fragments)
             case commits.Amend():
                 self.publisher.before_update()
                 self.centre.amend(self._staged(commit).amendments)
@@ -142,7 +143,10 @@ class Shard:
     def _span_of(self, part: str) -> Span | None:
         if part == wire.BUFFERS:
             return self.centre.buffer_span
-        return self.centre.span if self.rule.takes(part) else None
+        if not self.rule.takes(part):
+            return None
+        _, fragment = wire.split_fragment(part)
+        return self.centre.span if fragment is None else self.centre.fragments[fragment].span
 
     def _staged(self, accept: commits.Accept | commits.Amend) -> Staged:
         staged = self.inbox(accept.session).staged

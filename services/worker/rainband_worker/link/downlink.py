@@ -69,10 +69,8 @@ class Destination:
                 self.blobs[chunk.part] = bytearray()
             self.blobs[chunk.part] += data
             return
-        flat, start = (
-            self.flat(chunk.part),
-            0 if chunk.part in wire.UNCUT else stream.span.start,
-        )
+        flat = self.flat(wire.split_fragment(chunk.part)[0])
+        start = 0 if chunk.part in wire.UNCUT else stream.span_of(chunk.part).start
         chunks.unpack(chunk, data, flat, start, flat.device.kernels.decoders, flat.device.carry)
         if not chunk.codec:
             flat.upload(start + chunk.offset, len(data))

@@ -1,11 +1,13 @@
 """A worker's streams to all shards of one placement, and the turns that it takes on them."""
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -57,14 +59,19 @@ class Session:
         self._layout = layout
         self._collects_stats = spec.collect_stats
 
+        mode = spec.mode
+        spans = [layout.shard(shard, count, placement.shares) for shard in range(count)]
+        cuts = [layout.fragments(span, mode.fragment_count) for span in spans]
+        self.fragment_spans = list(zip(*cuts, strict=True))
+        """By fragment, and then by shard."""
+
         def connect() -> list[ShardStream]:
-            return [
-                ShardStream(address, layout.shard(shard, count, placement.shares), security)
-                for shard, address in enumerate(placement.addresses)
-            ]
+            return list(map(ShardStream, placement.addresses, spans, repeat(security), cuts))
 
         self._streams = connect()
-        self.means = MeanLink(connect() if spec.mode.workers_step else [])
+        self._downstreams = connect() if mode.workers_step or mode.fragment_count else []
+        """For what comes down while a push goes up."""
+        self.means = MeanLink(self._downstreams if mode.workers_step else [])
         self.stopwatch, self._window = Stopwatch(), Window()
         self.uplink = Uplink(self._streams, push_codec(spec), self.stopwatch)
         self._readers = ThreadPoolExecutor(count)
@@ -80,12 +87,17 @@ class Session:
         self._notes: deque[tuple[int, Mapping[str, Number]]] = deque()
         self._evaluations: deque[Point] = deque()
         self._owner = threading.get_ident()
-        self._background = ThreadPoolExecutor(1)
+        self._background, self._downloads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._last_task: Future[Any] | None = None
 
     @property
     def shares_memory(self) -> bool:
         return all(stream.shares_memory for stream in self._streams if stream.span.size)
+
+    @property
+    def round_trip_seconds(self) -> float:
+        """The shortest so far; 0 until a push has crossed a network."""
+        return self._window.round_trip if math.isfinite(self._window.round_trip) else 0.0
 
     def open(self, hello: pb.Hello) -> None:
         hello.generation, hello.layout_checksum = self.generation, self._layout.checksum
@@ -95,7 +107,7 @@ class Session:
         hello.session = replies[0].session
         self._hear(replies[0])
         del hello.points[:]
-        others = [*list(enumerate(self._streams))[1:], *enumerate(self.means.streams)]
+        others = [*list(enumerate(self._streams))[1:], *enumerate(self._downstreams)]
         for shard, stream in others:
             hello.shard = shard
             stream.send(pb.TrainRequest(hello=hello))
@@ -110,7 +122,7 @@ class Session:
 
     def close(self) -> None:
         self.is_closed = True
-        for stream in (*self._streams, *self.means.streams):
+        for stream in (*self._streams, *self._downstreams):
             stream.close()
 
     def idle_seconds(self) -> float:
@@ -140,6 +152,12 @@ class Session:
         if self._last_task and threading.get_ident() == self._owner:
             wait([self._last_task])
             self._last_task = None
+
+    def finish_writing(self) -> None:
+        """After `close`. Nothing may still be writing when the next session pulls."""
+        self.settle()
+        self.means.settle()
+        self._downloads.shutdown()
 
     def turn(self, turn: pb.Turn, into: Destination | None = None) -> pb.Reply:
         return self.finish_turn(self.send_turn(turn, into))
@@ -174,7 +192,7 @@ class Session:
             self._evaluations.extend(reply.evaluations)
             if sent.into or sent.pulls:
                 pulls = [pb.Pull(commit=reply.commit, fetch=fetch) for fetch in sent.pulls]
-                replies = self._collect(reply, pulls, sent.into or Destination({}))
+                replies = self._collect(self._streams, reply, pulls, sent.into or Destination({}))
                 if sent.into:
                     self._have, self.version = [each.version for each in replies], reply.version
             return reply
@@ -187,8 +205,21 @@ class Session:
                 pb.Pull(commit=snapshot, snapshot=snapshot, fetch=f) for f in self._fetches(into)
             ]
             self._streams[0].send(pb.TrainRequest(pull=pulls[0]))
-            replies = self._collect(self._streams[0].read_reply(), pulls[1:], into)
+            replies = self._collect(self._streams, self._streams[0].read_reply(), pulls[1:], into)
         return all(reply.parts for reply in replies)
+
+    def pull_fragments(self, carry: pb.Carry, into: Destination) -> Future[float]:
+        """Once their round is over, whatever else is under way. Gives the transfer's seconds."""
+
+        def pull() -> float:
+            leader, *followers = streams = self._downstreams
+            leader.send(pb.TrainRequest(pull=pb.Pull(fragments=carry.fragments, round=carry.round)))
+            reply, started = leader.read_reply(), time.perf_counter()
+            pulls = [pb.Pull(fragments=carry.fragments, commit=reply.commit)] * len(followers)
+            self._collect(streams, reply, pulls, into)
+            return time.perf_counter() - started
+
+        return self._downloads.submit(pull)
 
     def look_up(
         self, number: int, table: TensorSpec, ids: Tensor, snapshot: int | None
@@ -248,7 +279,9 @@ class Session:
         for stream in self._streams[1:]:
             stream.read_reply()
 
-    def _collect(self, first: pb.Reply, pulls: list[pb.Pull], into: Destination) -> list[pb.Reply]:
+    def _collect(
+        self, streams: list[ShardStream], first: pb.Reply, pulls: list[pb.Pull], into: Destination
+    ) -> list[pb.Reply]:
         """Reads the parts of shard 0's reply while the other shards answer their pulls."""
 
         def finish(stream: ShardStream) -> pb.Reply:
@@ -256,10 +289,11 @@ class Session:
             into.receive(stream, reply, self.stopwatch)
             return reply
 
-        leader, *followers = self._streams
+        leader, *followers = streams
         for stream, pull in zip(followers, pulls, strict=True):
             stream.send(pb.TrainRequest(pull=pull))
-        if self.shares_memory:  # next to nothing arrives, so threads would only add delay
+        # With shared memory next to nothing arrives, so threads would only add delay.
+        if streams is self._streams and self.shares_memory:
             into.receive(leader, first, self.stopwatch)
             return [first, *map(finish, followers)]
         others = [self._readers.submit(finish, stream) for stream in followers]

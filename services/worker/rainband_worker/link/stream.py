@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from queue import SimpleQueue
@@ -32,8 +32,10 @@ class SessionLost(Exception):
 
 
 class ShardStream:
-    def __init__(self, address: str, span: Span, security: Security) -> None:
-        self.span = span
+    def __init__(
+        self, address: str, span: Span, security: Security, fragments: Sequence[Span] = ()
+    ) -> None:
+        self.span, self.fragments = span, fragments
         self.last_traffic = time.monotonic()
         self._peer = f"the server at {address}"
         self._segments: dict[str, bool] = {}
@@ -50,6 +52,10 @@ class ShardStream:
     @property
     def shares_memory(self) -> bool:
         return any(self._segments.values())
+
+    def span_of(self, part: str) -> Span:
+        _, fragment = wire.split_fragment(part)
+        return self.span if fragment is None else self.fragments[fragment]
 
     def segment_for(self, flat: DeviceFlat) -> str:
         """The name under which the server has mapped that memory; empty if it could not."""

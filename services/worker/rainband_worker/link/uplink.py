@@ -38,30 +38,38 @@ class Difference:
 @dataclass
 class _Slot:
     stream: ShardStream
+    start: int
+    """Of the span that the bucket lies in."""
     bucket: Bucket
     shared: bool
     parameters: int = 0
     """How many have bytes in the bucket."""
 
     def of(self, flat: Flat) -> Tensor:
-        return self.bucket.values(flat.raw, self.stream.span.start)
+        return self.bucket.values(flat.raw, self.start)
 
 
 class _Route:
     """How one part gets to each shard."""
 
     def __init__(
-        self, streams: Sequence[ShardStream], flat: DeviceFlat, codec: Codec | None, computed: bool
+        self,
+        streams: Sequence[ShardStream],
+        part: str,
+        flat: DeviceFlat,
+        codec: Codec | None,
+        computed: bool,
     ) -> None:
+        spans = [stream.span_of(part) for stream in streams]
         self.flat = flat
         self.segments = [stream.segment_for(flat) for stream in streams]
         # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
         by_shard = [
             [
-                _Slot(stream, bucket, bool(segment))
-                for bucket in reversed(buckets(stream.span, codec, flat.device.bucket_bytes))
+                _Slot(stream, span.start, bucket, bool(segment))
+                for bucket in reversed(buckets(span, codec, flat.device.bucket_bytes))
             ]
-            for stream, segment in zip(streams, self.segments, strict=True)
+            for stream, span, segment in zip(streams, spans, self.segments, strict=True)
             if computed or flat.device.staged or not segment
         ]
         # In turn, so that every server's link is busy from the start; and last first, which is the
@@ -71,12 +79,11 @@ class _Route:
         first_byte = flat.raw.data_ptr()
         extents = [(p.data_ptr() - first_byte, p.nbytes) for p in flat.pieces]
         for number, slot in enumerate(self.slots):
-            low = slot.stream.span.start + slot.bucket.offset
+            low = slot.start + slot.bucket.offset
             for index, (start, size) in enumerate(extents):
                 if size and start < low + slot.bucket.size and low < start + size:
                     self.slots_of[index].append(number)
                     slot.parameters += 1
-        self.residual: Flat | None = None
         self.waiting: dict[int, int] = {}
         """Of the push under way: by slot, the parameters that it still waits for."""
 
@@ -88,6 +95,8 @@ class Uplink:
         self.takes_amendments = True
         self._streams, self.codec, self._stopwatch = streams, codec, stopwatch
         self._routes: dict[str, _Route] = {}
+        self._residuals: dict[str, Flat] = {}
+        """A part's fragments share one."""
         self._begun: set[str] = set()
         self._parts: list[list[pb.Part]] = [[] for _ in streams]
         self._copying: list[Arrival] = []
@@ -98,7 +107,7 @@ class Uplink:
 
     def unsent(self, part: str) -> Flat | None:
         """What compression has held back so far."""
-        return self._routes[part].residual if part in self._routes else None
+        return self._residuals.get(part)
 
     def announce(self, offer: pb.Offer, gradient: DeviceFlat, is_whole: bool) -> None:
         """To the servers that get chunks, before those; to the others once it `is_whole`."""
@@ -132,7 +141,7 @@ class Uplink:
         for number in list(route.waiting):
             self._send(part, route, number, source)
         for parts, stream, segment in zip(self._parts, self._streams, route.segments, strict=True):
-            parts.append(pb.Part(name=part, size=stream.span.size, segment=segment))
+            parts.append(pb.Part(name=part, size=stream.span_of(part).size, segment=segment))
 
     def send_blob(self, part: str, shard: int, data: bytes | memoryview) -> None:
         """A part that is one shard's alone."""
@@ -155,7 +164,7 @@ class Uplink:
             for stream in self._streams:
                 stream.send(pb.TrainRequest(withdraw=pb.Withdraw()))
             for part in self._begun:
-                self._routes[part].residual = None
+                self._residuals.pop(wire.split_fragment(part)[0], None)
             self.seal()
 
     def seal(self) -> list[list[pb.Part]]:
@@ -172,7 +181,7 @@ class Uplink:
     def _begin(self, part: str, flat: DeviceFlat, computed: bool) -> _Route:
         if part not in self._routes:
             codec = Bf16() if self.codec and part.startswith(wire.STATE) else self.codec
-            self._routes[part] = _Route(self._streams, flat, codec, computed)
+            self._routes[part] = _Route(self._streams, part, flat, codec, computed)
         route = self._routes[part]
         if part not in self._begun:
             self._begun.add(part)
@@ -187,13 +196,14 @@ class Uplink:
         if bucket.codec is None:
             if source and change:
                 device.kernels.change(slot.of(source.replica), change, slot.of(flat))
-            arrival = flat.download(slot.stream.span.start + bucket.offset, bucket.size)
+            arrival = flat.download(slot.start + bucket.offset, bucket.size)
         else:
             with self._stopwatch.timing("encoding"):
                 # State is a value and not a sum of changes, so it has no error to feed back.
-                if route.residual is None and not part.startswith(wire.STATE):
-                    route.residual = Flat(flat.span, torch.zeros_like(flat.raw))
-                residual = slot.of(route.residual) if route.residual else None
+                whole, _ = wire.split_fragment(part)
+                if whole not in self._residuals and not part.startswith(wire.STATE):
+                    self._residuals[whole] = Flat(flat.span, torch.zeros_like(flat.raw))
+                residual = slot.of(self._residuals[whole]) if whole in self._residuals else None
                 values = slot.of(source.replica if source else flat)
                 arrival = device.download(
                     device.kernels.encode(bucket.codec, values, residual, change)

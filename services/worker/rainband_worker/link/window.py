@@ -29,7 +29,7 @@ class Window:
         self.busy_seconds = 0.0
         """The time in which anything was on its way."""
         self._on_their_way: defaultdict[Hashable, deque[tuple[int, float]]] = defaultdict(deque)
-        self._round_trip = math.inf
+        self.round_trip = math.inf
         self._in_the_air = self._since = 0.0
         self._rates: deque[float] = deque(maxlen=8)
         self._sampled = 0, 0.0
@@ -49,7 +49,7 @@ class Window:
         size, sent_at = self._on_their_way[stream].popleft()
         if not self._on_their_way[stream]:
             del self._on_their_way[stream]
-        self._round_trip = min(self._round_trip, now - sent_at)
+        self.round_trip = min(self.round_trip, now - sent_at)
         self.delivered += size
         self.busy_seconds += now - self._since
         self._since = now
@@ -64,4 +64,4 @@ class Window:
         wanted = 2 ** int(math.log2(max(rate * seconds, SMALLEST_CHUNK)))
         self.chunk_size = min(wanted, CHUNK_BYTES)
         # While this is what holds the rate down, each sample doubles it.
-        self._in_the_air = 2 * rate * self._round_trip
+        self._in_the_air = 2 * rate * self.round_trip

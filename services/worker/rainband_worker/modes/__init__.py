@@ -6,6 +6,7 @@ from typing import Any
 from rainband.job.plan import Plan
 from rainband_worker.model.solver import Solver
 from rainband_worker.modes.averaging import AveragingExchange
+from rainband_worker.modes.diloco import DilocoExchange
 from rainband_worker.modes.downpour import DownpourExchange
 from rainband_worker.modes.elastic import ElasticExchange
 from rainband_worker.modes.exchange import Exchange
@@ -17,6 +18,7 @@ EXCHANGES: dict[str, Callable[[Any, Plan, Replica, Solver], Exchange]] = {
     "downpour": DownpourExchange,
     "elastic": ElasticExchange,
     "averaging": AveragingExchange,
+    "diloco": DilocoExchange,
 }
 
 

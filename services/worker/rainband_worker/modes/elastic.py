@@ -10,7 +10,6 @@ lease with the centre, so training goes on while d is on its way.
 """
 
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
@@ -28,35 +27,24 @@ from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.stream import SessionLost
 from rainband_worker.link.uplink import Difference
 from rainband_worker.model.solver import Solver
-from rainband_worker.modes.exchange import ReplicaExchange
+from rainband_worker.modes.background import BackgroundExchange, is_refusal
 from rainband_worker.modes.replica import Replica
 
 
-class ElasticExchange(ReplicaExchange):
+class ElasticExchange(BackgroundExchange):
     def __init__(self, mode: Elastic, plan: Plan, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver, centre=replica.new_flat())
+        super().__init__(replica, solver)
         self._alpha, self._is_sparse = mode.alpha, plan.spec.compression == "topk"
         self._may_overlap = mode.overlap
         self._change = replica.new_flat()
         may_follow = not (mode.alpha or self._is_sparse) and auto_elastic_keep(plan.spec.workers)
         self._last = replica.new_flat() if may_follow else None
-        self._has_trained = False
         self._pulling: Future[pb.Reply] | None = None
-        self._pushing: Future[pb.Reply] | None = None
         self._pull_seconds = self._batch_seconds = self._begun_at = 0.0
 
     def start_afresh(self) -> None:
         super().start_afresh()
-        self.optimizer_state.reset()
-        self._has_trained, self._pulling, self._pushing = False, None, None
-
-    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
-        into = None if self._has_trained else self.destination
-        return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), into)
-
-    def last_word(self, session: Session) -> SentTurn:
-        self.replica.changes.weights.is_watching = False  # the replica's are not the centre's
-        return super().last_word(session)
+        self._pulling = None
 
     def begin(self, session: Session, batch: int, left: int) -> None:
         super().begin(session, batch, left)
@@ -82,19 +70,7 @@ class ElasticExchange(ReplicaExchange):
             push = self.send(session, wire.CHANGE, self._change, d)
             if keep:
                 self._follow_centre(keep)
-        self._has_trained, self._pushing = True, None
-        if not work.batches or want != pb.WANT_WORK or push.diverged:
-            return session.send_turn(pb.Turn(push=push, want=want))
-        push.keep_leases = True
-        self._pushing = session.in_background(partial(session.turn, pb.Turn(push=push)))
-        return work
-
-    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
-        reply = super().finish(session, sent)
-        if sent.turn.HasField("push") and reply.verdict != pb.VERDICT_ACCEPTED:
-            self.optimizer_state.reset()
-            self.pull(session)
-        return reply
+        return self._hand_on(session, pb.Turn(push=push, want=want), work, session.turn)
 
     def _overlaps(self, session: Session) -> bool:
         return self._may_overlap and not session.shares_memory
@@ -121,7 +97,7 @@ class ElasticExchange(ReplicaExchange):
         return self._change
 
     def _pull_centre(self, session: Session) -> pb.Reply:
-        if self._pushing and self._pushing.result().verdict != pb.VERDICT_ACCEPTED:
+        if self._behind and is_refusal(self._behind.result()):
             raise SessionLost(StateError("the replica rests on batches that another has trained"))
         started = time.perf_counter()
         reply = session.turn(

@@ -33,11 +33,17 @@ class Pusher:
         """The batches since the last push."""
 
     def send(
-        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
+        self,
+        session: Session,
+        part: str,
+        flat: DeviceFlat,
+        source: Difference | None = None,
+        fragments: Sequence[int] = (),
     ) -> pb.Push:
         """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
         uplink, kernels = session.uplink, self.replica.device.kernels
-        uplink.send(part, flat, source)
+        for name in [wire.fragment(part, number) for number in fragments] or [part]:
+            uplink.send(name, flat, source)
         checked = source.replica if source else flat
         results, self.results = self.results, []
         squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
@@ -71,16 +77,26 @@ class Exchange(Pusher, ABC):
         """How the centre's untrained tensors differ from the origin's, as of the last pull."""
         self.kept: Kept | None = None
 
+    @property
+    def has_unsent(self) -> bool:
+        """Whether leaving without `hand_in` would lose anything."""
+        return bool(self.results)
+
     def start_afresh(self) -> None:
         """For a new session, as a worker that has just arrived."""
         self.results, self._served = [], Amendments()
         self.destination.blobs.clear()
 
     def send(
-        self, session: Session, part: str, flat: DeviceFlat, source: Difference | None = None
+        self,
+        session: Session,
+        part: str,
+        flat: DeviceFlat,
+        source: Difference | None = None,
+        fragments: Sequence[int] = (),
     ) -> pb.Push:
         amendments = self.replica.changes.take()
-        push = super().send(session, part, flat, source)
+        push = super().send(session, part, flat, source, fragments)
         if not push.diverged:
             if self.kept and (state := self.kept.encode()):
                 amendments.untrained[wire.KEPT] = tensor_of(state)

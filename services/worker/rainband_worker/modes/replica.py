@@ -61,9 +61,7 @@ class Replica:
         self.served_buffers = DeviceFlat(self.buffer_span, device)
         """The servers' buffers, as of the last pull."""
         self._own_buffers = DeviceFlat(self.buffer_span, device)
-        self.changes = Changes(
-            module, inventory, read_origin, self._mend, spec.mode.sends_gradients
-        )
+        self.changes = Changes(module, inventory, read_origin, self.mend, spec.mode.sends_gradients)
         self.tables.before_pull = self.changes.weights.check_tables
 
     @cached_property
@@ -148,7 +146,7 @@ class Replica:
         for parameter, home in zip(self.parameters, self._homes, strict=True):
             set_data(parameter, home)
 
-    def _mend(self) -> None:
+    def mend(self) -> None:
         """`p.data = ...` takes a parameter out of the flat buffer, which pushes and pulls use."""
         strays = []
         for (name, parameter), home in zip(

@@ -113,8 +113,7 @@ class Driver(Driving):
         if session := self._session:
             self._session = None
             session.close()
-            session.settle()  # nothing may still be writing when the next session pulls
-            session.means.settle()
+            session.finish_writing()
 
     def _hello(self) -> pb.Hello:
         return pb.Hello()

@@ -58,7 +58,7 @@ class LeaseDriver(Driver):
             for hook in self._hooks if isinstance(exchange, ReplicaExchange) else ():
                 hook.after_step(self._replica.module)
             if self._feed.leaving:
-                self._finish(session, exchange.hand_in(session, pb.WANT_UNSPECIFIED))
+                self._hand_in_the_rest(session)
                 raise Dismissed
             if not self._lease.batches and self._lease.more:
                 self._lease = session.turn(pb.Turn(want=pb.WANT_MORE)).work
@@ -72,8 +72,7 @@ class LeaseDriver(Driver):
         self._stopping = True
         if (session := self._session) and session is self._joined and not self._lease.done:
             with self._surviving():
-                if self._exchange.results:
-                    self._finish(session, self._exchange.hand_in(session, pb.WANT_UNSPECIFIED))
+                self._hand_in_the_rest(session)
                 with self._exchange.between_batches(session):
                     self._ask(session)
         self._await_batch()
@@ -93,8 +92,10 @@ class LeaseDriver(Driver):
     def _await_batch(self) -> Session | None:
         while not self.is_done:
             if self._feed.leaving and not self._exchange.results:
-                if self._session:
-                    self._session.settle()
+                if session := self._session:
+                    with self._surviving():
+                        self._hand_in_the_rest(session)
+                    session.settle()
                 raise Dismissed
             self._adopt_threads()
             with self._surviving():
@@ -129,6 +130,10 @@ class LeaseDriver(Driver):
             outcome = self._exchange.finish(session, outcome).work
         self._lease = outcome
         self._replica.changes.resume()
+
+    def _hand_in_the_rest(self, session: Session) -> None:
+        if self._exchange.has_unsent and session is self._joined:
+            self._finish(session, self._exchange.hand_in(session, pb.WANT_UNSPECIFIED))
 
     def _ask(self, session: Session) -> None:
         if self._stopping:

@@ -1,0 +1,68 @@
+"""Streaming DiLoCo, the centre's half: an outer step on one fragment's mean change at a time.
+
+Douillard et al., "Streaming DiLoCo with overlapping communication", 2025, algorithm 2.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from rainband.errors import SpecError
+from rainband.job.blueprint import Blueprint
+from rainband.spec import Diloco, RunSpec
+from rainband.tensors import wire
+from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.decide.pacing import FreeRunning, Pacing
+from rainband_ps.state.centre import BufferMean, Centre, Tensors
+from rainband_ps.state.inbox import Staged
+from rainband_ps.state.mean import Mean
+from rainband_ps.state.outer_step import OuterStep
+from rainband_ps.state.rule import Rule
+
+
+class DilocoRule(Rule):
+    part = wire.CHANGE
+
+    def __init__(self, mode: Diloco, spec: RunSpec, blueprint: Blueprint, centre: Centre) -> None:
+        super().__init__(blueprint, centre)
+        self.pacing = Pacing(FreeRunning(), lease=None)
+        self._parts = [wire.fragment(self.part, n) for n in range(len(centre.fragments))]
+        self._changes = [Mean(fragment) for fragment in centre.fragments]
+        """They outlast a round: a push that missed its own goes into the fragment's next."""
+        self._buffers = BufferMean(centre)
+        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum)
+
+    def accept(self, accept: Accept, staged: Staged) -> None:
+        for part, mean, samples in zip(
+            self._parts, self._changes, accept.fragment_samples, strict=True
+        ):
+            if samples:
+                mean.add(accept, staged.flats[part], samples)
+        if accept.samples:
+            self._buffers.add(accept, staged)
+
+    def update(self, update: Update) -> None:
+        self._buffers.apply()
+        for fragment in update.fragments:
+            self._outer.apply(self._changes[fragment].result())
+            self._changes[fragment].clear()
+
+    def release(self, session: int) -> None:
+        for mean in self._changes:
+            mean.release(session)
+
+    def discard(self) -> None:
+        self._buffers.clear()
+
+    def takes(self, part: str) -> bool:
+        return part in self._parts
+
+    def check(self, staged: Staged) -> None:
+        if staged.flats.keys().isdisjoint(self._parts):
+            raise SpecError(f"the push has no fragment of {self.part}")
+
+    def state(self) -> Tensors:
+        return self._outer.state()
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        self._outer.load(tensors)
