@@ -6,6 +6,7 @@ from typing import Any
 
 ACTIVITIES = ("data", "compute", "encoding", "network", "waiting")
 _MOSTLY_COMPUTE = 0.8
+_INT8 = 0.25
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,12 @@ def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -
         return "loading data", "raise loader_workers"
     if activity == "encoding":
         return "preparing pushes", "set compression to none" if compressed else rarer
+    if rate := _rate_if_slow(stats, 1.0 if compressed else _INT8):
+        cause = f"on links of {rate / 1e6:,.0f} Mbit/s"
+        if mode["type"] != "diloco":
+            return cause, "use mode diloco" + ("" if compressed else ", with compression int8")
+        if compressed:
+            return cause, rarer
     if activity == "network":
         batches = max(sum(worker.batches for worker in stats.workers), 1)
         if sum(server.bytes_in for server in stats.servers) / batches < 100_000:
@@ -103,3 +110,11 @@ def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -
     if fully_synchronous:
         return "waiting for each other", "use mode downpour, which has no barrier"
     return "waiting for each other", rarer
+
+
+def _rate_if_slow(stats: RunStats, shrink: float) -> float | None:
+    """The links' mean rate, if pushes of that share of their size would outlast the computing."""
+    sending = sum(worker.sending_seconds for worker in stats.workers)
+    if shrink * sending <= sum(worker.compute_seconds for worker in stats.workers):
+        return None
+    return 8 * sum(worker.sent_bytes for worker in stats.workers) / sending

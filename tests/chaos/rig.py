@@ -23,6 +23,7 @@ MODES = {
     "downpour": {"type": "downpour", "damping": "none"},
     "elastic": {"type": "elastic"},
     "averaging": {"type": "averaging"},
+    "diloco": {"type": "diloco"},
 }
 WORKERS = ("worker-0", "worker-1", "worker-2")
 SERVERS = ("server-0", "server-1", "server-2")

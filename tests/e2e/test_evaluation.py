@@ -112,7 +112,7 @@ def noisy_model(run):
     return model
 
 
-@pytest.mark.parametrize("mode", ["synchronous", "downpour", "elastic", "averaging"])
+@pytest.mark.parametrize("mode", ["synchronous", "downpour", "elastic", "averaging", "diloco"])
 def test_the_final_figure_is_that_of_the_exported_model_in_eval_mode(evaluate, mode):
     run = evaluate(51, noisy=True, mode=mode)
     model = noisy_model(run)

@@ -154,7 +154,7 @@ def test_an_optimizer_that_servers_cannot_run_is_refused_by_the_worker(
 ):
     cause, traceback = fail(changes, mode=mode)
     assert f"the optimizer {name} cannot run on parameter servers" in cause
-    assert "use mode elastic or averaging" in cause
+    assert "use mode diloco, elastic or averaging" in cause
     assert not traceback
     [run] = client.runs(limit=1)
     assert run.total_steps == 0, "servers were set up, and could have refused first, without advice"

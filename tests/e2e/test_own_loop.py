@@ -9,7 +9,8 @@ import torch
 import rainband
 from tests.support.commands import write_model
 
-MODES = ["synchronous", "downpour", "elastic", "averaging"]
+DILOCO = pytest.param({"type": "diloco", "sync_freq": 6, "fragments": 2, "delay": 1}, id="diloco")
+MODES = ["synchronous", "downpour", "elastic", "averaging", DILOCO]
 SPEC = {"batch_size": 8, "epochs": 2, "shards": 2, "solver": {"type": "sgd", "lr": 0.1}}
 LOOP = """
 import json, os

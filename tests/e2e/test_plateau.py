@@ -10,6 +10,7 @@ MODES = {
     "workers": {"optimizer_on": "workers"},
     "downpour": {"type": "downpour", "damping": "none"},
     "elastic": {"type": "elastic", "sync_freq": 3},
+    "diloco": {"type": "diloco", "sync_freq": 2},
     "averaging": {"type": "averaging", "sync_freq": 2},
 }
 RECORDING = """

@@ -100,7 +100,7 @@ eval_data = train_data
 """
 
 
-@pytest.mark.parametrize("mode", ["synchronous", "downpour", "elastic", "averaging"])
+@pytest.mark.parametrize("mode", ["synchronous", "downpour", "elastic", "averaging", "diloco"])
 def test_a_resnet_18_evaluates_the_same_after_export(client, tmp_path, mode):
     path = write_model(tmp_path, RESNET)
     # BatchNorm's variance starts at 1 and forgets a tenth of that a step. After 16 steps what is

@@ -47,7 +47,7 @@ def test_one_replica_that_is_averaged_equals_the_plain_loop(scripted):
     assert_equal(run.state_dict(), scripted_plainly(SAMPLES, workers=1, rate=0.02))
 
 
-@pytest.mark.parametrize("mode", ["elastic", "averaging"])
+@pytest.mark.parametrize("mode", ["elastic", "averaging", "diloco"])
 def test_each_replicas_scheduler_follows_the_runs_step(scripted, mode):
     run = scripted(mode=mode, workers=3)
     rates = {point.step: point.values["rate"] for point in run.metrics() if point.kind == "log"}

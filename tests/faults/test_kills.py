@@ -102,7 +102,7 @@ def test_every_sample_is_applied_exactly_once(counting, mode, shard):
     assert trial.miscounted() == {}
 
 
-@pytest.mark.parametrize(("mode", "shard"), [("elastic", 1), ("averaging", 0)])
+@pytest.mark.parametrize(("mode", "shard"), [("elastic", 1), ("averaging", 0), ("diloco", 1)])
 @pytest.mark.long
 def test_replicas_finish_at_their_usual_accuracy(classifying, mode, shard):
     recipe = {

@@ -11,7 +11,7 @@ from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
 SIDES = [{"type": "synchronous", "optimizer_on": side} for side in ("servers", "workers")]
-MODES = [*SIDES, "downpour", "elastic", "averaging"]
+MODES = [*SIDES, "downpour", "elastic", "averaging", "diloco"]
 MODEL = """
 import sys
 

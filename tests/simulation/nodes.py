@@ -100,7 +100,7 @@ class Server:
         elif self.shard and self.shard.generation == response.shards[0].placement.generation:
             self.shard.obey(response.shards[0])
         else:
-            self.shard = Shard(self.world, response.shards[0])
+            self.shard = self.world.shard_kind(self.world, response.shards[0])
 
     def _live(self):
         world = self.world
@@ -255,7 +255,11 @@ class Worker:
             leader.hand_in(self.session, turn, world.now)
             self.first.flush()
         self.is_exchanging = False
-        while not (answer := leader.answer(self.session, turn, world.now)):
+        while True:
+            answer = leader.answer(self.session, turn, world.now)
+            self.first.flush()
+            if answer:
+                break
             world.fired["no_free_slot"] += turn.want is Want.EXCHANGE
             yield from self._reach(0)
         if turn.want is Want.EXCHANGE and leader.sequencer.is_training:

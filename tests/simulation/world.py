@@ -27,7 +27,7 @@ from rainband_coordinator.operate.assignments import assignments
 from rainband_ps.modes import make_rule
 from rainband_ps.serve.messages import encode_progress
 from rainband_ps.state.centre import Centre
-from tests.simulation.nodes import Server, Worker
+from tests.simulation.nodes import Server, Shard, Worker
 
 MODES = {
     "synchronous": {"mode": "synchronous"},
@@ -64,7 +64,7 @@ class Hang(Exception):
 class World:
     """`ending` is None for a run that goes to its last step, or "stop" or "early_stopping"."""
 
-    worker_kind, server_kind = Worker, Server
+    worker_kind, server_kind, shard_kind = Worker, Server, Shard
     faults, fault_ticks, stop_ticks = FAULTS, 120, (5, 50)
     seconds_a_batch, tick_seconds, most_ticks = 0.0, 0.45, 3_000
 

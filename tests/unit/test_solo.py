@@ -163,6 +163,7 @@ def test_a_check_reports_the_recipe_the_push_and_the_modes(check, tmp_path):
         "a push: 40 bytes",
         "downpour no: the optimizer Adafactor cannot run on parameter servers",
         "elastic yes",
+        "diloco yes",
         "10 Gbit/s synchronous: computing",
     ):
         assert any(line.startswith(start) for line in lines), (start, text)
@@ -215,9 +216,9 @@ def test_a_breakpoint_in_a_checked_script_reads_the_terminal(tmp_path):
 @pytest.mark.parametrize(
     ("rate", "modes", "advice"),
     [
-        (1e10, ["elastic"], "synchronous: computing 93% of the time"),
-        (1e9, ["elastic"], "synchronous with compression int8: computing 83% of the time"),
-        (2e7, ["elastic"], "elastic with compression int8 and sync_freq 20 or more"),
+        (1e10, ["diloco"], "synchronous: computing 93% of the time"),
+        (1e9, ["diloco"], "synchronous with compression int8: computing 83% of the time"),
+        (2e7, ["diloco"], "diloco with compression int8"),
         (1e8, [], "synchronous with compression int8: computing 33% of the time"),
     ],
 )

@@ -52,7 +52,7 @@ class Overrides:
     ] = None
     mode: Annotated[
         str | None,
-        _flag("MODE", "synchronous (default), downpour, elastic or averaging.", "--mode"),
+        _flag("MODE", "synchronous (default), downpour, elastic, averaging or diloco.", "--mode"),
     ] = None
     alpha: Annotated[
         float | None,
@@ -61,7 +61,7 @@ class Overrides:
     sync_freq: Annotated[
         int | None,
         _flag(
-            "N", "Between exchanges: epochs if synchronous, batches if elastic, steps if averaging."
+            "N", "Between exchanges: epochs if synchronous, batches if elastic, otherwise steps."
         ),
     ] = None
     workers: Annotated[int | None, _flag("N", "The most workers to use. Default: 1.")] = None

@@ -21,7 +21,7 @@ def level_needed(spec: "RunSpec") -> int:
     """Of every node that takes part."""
     new_keys = spec.script, spec.project, spec.requires, spec.solver.plateau
     keeps_updater = spec.mode.type == "averaging" and spec.mode.save_updater == "local"
-    new_values = keeps_updater or spec.compression == "int4"
+    new_values = keeps_updater or spec.compression == "int4" or spec.mode.type == "diloco"
     return 1 if spec.mode.workers_step or new_values or any(new_keys) else 0
 
 

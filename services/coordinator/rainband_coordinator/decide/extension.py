@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rainband.errors import SpecError, StateError
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
-from rainband.spec import Averaging, RunSpec
+from rainband.spec import Averaging, Diloco, RunSpec
 from rainband.spec.limits import check_numbers
 from rainband.text import counted
 from rainband_coordinator.decide.records import ACTIVE, Run, State
@@ -107,4 +107,6 @@ def _schedule_notices(run: Run, blueprint: Blueprint, old: Plan, new: Plan) -> l
     is_cut_short = isinstance(new.mode, Averaging) and step % new.mode.sync_freq
     if is_cut_short and step == old.total_steps:
         notices.append(f"the replicas were averaged at step {step:,}, and rounds count from there")
+    if isinstance(new.mode, Diloco):
+        notices.append("each replica starts from the centre, with a new optimizer")
     return notices

@@ -304,8 +304,8 @@ class TrainingRun:
     def _stepping(self, member: str) -> Stepping:
         if not isinstance(self._driver, Stepping):
             raise ModelError(
-                f"{member} needs mode synchronous with optimizer_on: workers, or mode elastic or "
-                "averaging"
+                f"{member} needs mode synchronous with optimizer_on: workers, or mode diloco, "
+                "elastic or averaging"
             )
         self.needs_stepping = True
         return self._driver

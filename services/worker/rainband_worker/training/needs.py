@@ -42,15 +42,15 @@ def check_trainable(mode: Mode, solver: Solver, hooks: Sequence[Hook]) -> None:
     if mode.sends_gradients and (name := _foreign_optimizer(solver)):
         raise ModelError(
             f"the optimizer {name} cannot run on parameter servers, which hold slices of each "
-            f"parameter and run none of your code; {way_out}, use mode elastic or averaging, or "
-            f"one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
+            f"parameter and run none of your code; {way_out}, use mode diloco, elastic or "
+            f"averaging, or one of torch.optim's {', '.join(sorted(ELEMENT_WISE))}"
         )
     if mode.sends_gradients:
         check_no_step_hooks(solver)
     if mode.sends_gradients and _has_after_step(hooks):
         raise ModelError(
             f"a hook has after_step, but the servers take this run's steps; {way_out}, "
-            "or mode elastic or averaging"
+            "or mode diloco, elastic or averaging"
         )
 
 
@@ -58,7 +58,7 @@ def check_no_step_hooks(solver: Solver) -> None:
     if solver.has_step_hooks:
         raise ModelError(
             "the optimizer has step hooks, which the servers cannot call; use mode synchronous "
-            "with optimizer_on workers, or mode elastic or averaging"
+            "with optimizer_on workers, or mode diloco, elastic or averaging"
         )
 
 

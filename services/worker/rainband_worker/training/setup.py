@@ -88,7 +88,7 @@ class Setup:
         if self.plan.spec.script and mode.sends_gradients and not workers_step:
             raise ModelError(
                 "a script steps its own optimizer, so the servers cannot; use mode synchronous "
-                "with optimizer_on workers, or mode elastic or averaging"
+                "with optimizer_on workers, or mode diloco, elastic or averaging"
             )
         if not workers_step:
             check_trainable(mode, self.solver, self.hooks)

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from rainband.job.release import level_needed
 from rainband.job.requirements import unmet
-from rainband.spec import Averaging, RunSpec, Synchronous
+from rainband.spec import Averaging, Diloco, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
@@ -50,6 +50,8 @@ def memory_needed(spec: RunSpec, origin: Origin) -> int:
     if isinstance(mode := spec.mode, Averaging):
         copies += bool(mode.outer_momentum)
         copies += _UPDATER_PLANES * (spec.workers + 2) if mode.sends_updater else 0
+    elif isinstance(mode, Diloco):
+        copies += bool(mode.outer_momentum)
     return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 

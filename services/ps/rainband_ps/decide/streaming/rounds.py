@@ -16,7 +16,7 @@ from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.streaming.tuner import Tuner
 from rainband_ps.decide.turns import Carry, Push, Work
 
-LEAST_GRACE_SECONDS = 1.0
+LEAST_GRACE_SECONDS = 2.0
 
 
 @dataclass
@@ -47,6 +47,8 @@ class _Worker:
     """Seconds of computing, on a scale on which workers that are in step have the same."""
     is_away: bool = False
     """It is late, or has other work. Rounds go on without it until it is back."""
+    is_tardy: bool = False
+    """It missed its last round, perhaps for a slow link, so the next does not wait for it."""
 
     @property
     def in_hand(self) -> int:
@@ -87,8 +89,10 @@ class Rounds:
         """The sessions that have a share."""
         return {session for session, worker in self._workers.items() if worker.in_hand}
 
-    def longest_lease(self, session: int) -> int:
-        return max((len(share.batches) for share in self._workers[session].leased), default=0)
+    def under_way(self, session: int) -> int:
+        """The batches that it is to hand in next."""
+        leased = self._workers[session].leased
+        return len(leased[0].batches) if leased else 0
 
     def lease(
         self, session: int, window: range, owners: Collection[int], now: float, ahead: bool
@@ -127,7 +131,9 @@ class Rounds:
         if push.transfer:
             self._tuner.hear(push.transfer)
         if worker.leased:
-            self._answer(worker.leased.popleft().round, session, now)
+            within = worker.leased.popleft().round
+            worker.is_tardy = within.number <= self.closed
+            self._answer(within, session, now)
 
     def due(self, now: float) -> Iterator[list[int]]:
         """Closes the rounds that are over, and gives the fragments of each."""
@@ -162,11 +168,16 @@ class Rounds:
             if batches or (is_last and (session in owners or self._workers[session].in_hand)):
                 self._reserve(session, new, batches, even_none=True)
                 new.awaited.add(session)
+        punctual = {session for session in new.awaited if not self._workers[session].is_tardy}
+        if punctual and not is_last:
+            new.awaited = punctual
 
     def _share(self, batches: list[int]) -> dict[int, list[int]]:
         """Each batch goes to whoever can end it first, which spreads a share over the steps."""
         costs = self._costs()
         workers = {session: self._workers[session] for session in costs}
+        for session in [s for s, worker in workers.items() if worker.is_tardy and worker.reserved]:
+            workers.pop(session).spent = None
         busy = {session: worker.in_hand * costs[session] for session, worker in workers.items()}
         level = min(
             (w.spent + busy[s] for s, w in workers.items() if w.spent is not None), default=0

@@ -41,6 +41,8 @@ class StreamingSequencer(Sequencer):
         self._rounds = Rounds(plan, self._ledger, self._tuner, mode.fragment_count)
         self._sequences: dict[int, int] = {}
         """By session, of its latest push that counted."""
+        self._starting: set[int] = set()
+        """The sessions that have one lease, and will be back at once for the next."""
         self._now = now
 
     @property
@@ -66,6 +68,7 @@ class StreamingSequencer(Sequencer):
             self._rounds.remove(session, self._now)
             self._ledger.reopen(self._cargo.lose(session))
             self._sequences.pop(session, None)
+            self._starting.discard(session)
         super().close(session)
 
     def push(self, session: int, push: Push, now: float, is_stale: bool = False) -> Verdict:
@@ -103,6 +106,7 @@ class StreamingSequencer(Sequencer):
         if self.referee.is_sidelined(seat):
             return None
         if work := self._share(session, now, ahead=False):
+            self._starting.update([session] if work.batches else [])
             return work
         # Taking over a lease would void all that its replica holds, so it is for the overdue only.
         for holder in self._cargo.owners() | self._rounds.busy() | self._dispatcher.grants.keys():
@@ -111,11 +115,14 @@ class StreamingSequencer(Sequencer):
         return None
 
     def more(self, session: int, now: float) -> Work:
+        self._starting.discard(session)
         can = self._may_extend(session, now) and not self._evaluations.holds_training
         return (self._share(session, now, ahead=True) if can else None) or Work()
 
     def in_hand(self, session: int) -> int:
-        return self._rounds.longest_lease(session) or super().in_hand(session)
+        if session in self._starting:  # its return says nothing about its speed
+            return 0
+        return self._rounds.under_way(session) or super().in_hand(session)
 
     def position(self) -> RunPosition:
         settled = sorted(self._carried.settled)

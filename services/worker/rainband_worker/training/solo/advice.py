@@ -1,9 +1,6 @@
 """Which mode keeps a worker computing on which link, by the bytes and the batch's time alone."""
 
-import math
 from collections.abc import Container
-
-from rainband.spec.modes import AUTO_ELASTIC_PERIOD
 
 LINKS = {"10 Gbit/s": 1e10, "1 Gbit/s": 1e9, "100 Mbit/s": 1e8, "20 Mbit/s": 2e7}
 BUSY = 0.8
@@ -17,8 +14,6 @@ def advise(push_bytes: int, batch_seconds: float, rate: float, modes: Container[
     # The mean comes down while the gradient goes up, so a step costs one transfer.
     for share, codec in ((1.0, ""), (_INT8, " with compression int8")):
         busy = batch_seconds / (batch_seconds + share * sending)
-        if busy >= BUSY or (codec and "elastic" not in modes):
+        if busy >= BUSY or (codec and "diloco" not in modes):
             return f"synchronous{codec}: computing {busy:.0%} of the time"
-    # An exchange pulls and then pushes, behind the computing.
-    period = max(math.ceil(2 * _INT8 * sending / batch_seconds), AUTO_ELASTIC_PERIOD)
-    return f"elastic with compression int8 and sync_freq {period:,} or more"
+    return "diloco with compression int8"

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rainband.errors import ModelError, RainbandError
 from rainband.job import bundle
-from rainband.spec import Averaging, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, RunSpec, Synchronous
 from rainband.text import counted, printable, table
 from rainband_worker.link.results import Number
 from rainband_worker.model.batches import MicroBatches
@@ -35,6 +35,7 @@ _MODES: dict[str, Mode] = {
     "downpour": Downpour(),
     "elastic": Elastic(),
     "averaging": Averaging(),
+    "diloco": Diloco(),
 }
 
 
@@ -124,7 +125,8 @@ class _Check:
         if mode.sends_gradients and not mode.workers_step and self.run.needs_stepping:
             raise ModelError(
                 "the loop steps the optimizer or keeps state, so the servers cannot step for it; "
-                "use mode synchronous with optimizer_on workers, or mode elastic or averaging"
+                "use mode synchronous with optimizer_on workers, or mode diloco, elastic or "
+                "averaging"
             )
         steps = self._driver.steps
         for kept in self.run.kept if steps.loop_steps and not mode.sends_gradients else ():

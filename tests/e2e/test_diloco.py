@@ -1,0 +1,172 @@
+"""Streaming DiLoCo against its equations (Douillard et al., 2025, algorithm 2)."""
+
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+from torch import optim
+
+import rainband
+from rainband.job.blueprint import TensorSpec
+from rainband.tensors.flat import Flat
+from rainband.tensors.layout import Layout
+from tests.support.commands import write_model
+from tests.support.recording import record
+from tests.support.reference import (
+    assert_close,
+    loss_on,
+    new_model,
+    set_weights,
+    trained_weights,
+    training_set,
+    weights_of,
+)
+
+ADAM = {"type": "adam", "lr": 0.01, "eps": 1e-3}
+OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
+SHARDS = 2
+
+
+def fragment_numbers(count):
+    """For each weight. Only the partition comes from Rainband."""
+    named = new_model().named_parameters()
+    layout = Layout(TensorSpec(name, "F32", tuple(p.shape)) for name, p in named)
+    numbers = Flat(layout.whole)
+    for shard in range(SHARDS):
+        for number, span in enumerate(layout.fragments(layout.shard(shard, SHARDS), count)):
+            numbers.within(span).regions[0].fill_(number)
+    return torch.cat(numbers.pieces)
+
+
+def replay(visits, data, sync_freq, fragments, delay, mix, outer_lr, outer_momentum):
+    """Checks every replica before each of its batches, and gives the last centre."""
+    lines = defaultdict(list)
+    for visit in visits:
+        lines[visit.trainer].append(visit)
+    [steps] = {len(line) for line in lines.values()}
+    models = [new_model() for _ in lines]
+    optimizers = [optim.Adam(model.parameters(), lr=0.01, eps=1e-3) for model in models]
+    centre, numbers = weights_of(new_model()), fragment_numbers(fragments)
+    velocity, samples = torch.zeros_like(centre), torch.zeros(len(lines), len(centre))
+    turns = {(n + 1) * sync_freq // fragments: n % fragments for n in range(steps)}
+    for step in range(1, steps + 1):
+        for number, line in enumerate(lines.values()):
+            model, visit = models[number], line[step - 1]
+            assert_close(visit.weights, weights_of(model), f"the weights before step {step}")
+            model.zero_grad()
+            loss_on(model, data, visit.samples).backward()
+            optimizers[number].step()
+            samples[number] += len(visit.samples)
+        waits = range(1, delay + 1) if step == steps else [delay]
+        for fragment in (turns[step - wait] for wait in waits if step - wait in turns):
+            for model in models:
+                own = weights_of(model)
+                mixed = mix * own + (1 - mix) * centre
+                set_weights(model, mixed.where(numbers == fragment, own))
+        if step in turns or step == steps:
+            due = (numbers == turns.get(step, -1)) | (step == steps)
+            changes = torch.stack([weights_of(model) - centre for model in models])
+            mean = (samples * changes).sum(0) / samples.sum(0)
+            velocity = (outer_momentum * velocity + mean).where(due, velocity)
+            centre = (centre + outer_lr * (mean + outer_momentum * velocity)).where(due, centre)
+            samples[:, due] = 0
+    return centre
+
+
+@pytest.fixture
+def check(train, tmp_path):
+    def check(samples, workers=1, **keys):
+        run, visits = record(
+            train,
+            tmp_path,
+            {"samples": samples},
+            mode={"type": "diloco", **keys},
+            solver=ADAM,
+            workers=workers,
+            min_workers=workers,
+        )
+        assert_close(trained_weights(run), replay(visits, training_set(samples), **keys))
+        assert run.info().samples == samples
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"sync_freq": 4, "fragments": 1, "delay": 1, "mix": 0.5, **OUTER},
+        {"sync_freq": 6, "fragments": 3, "delay": 5, "mix": 0.25, **OUTER},
+        {"sync_freq": 7, "fragments": 4, "delay": 2, "mix": 0, "outer_lr": 1, "outer_momentum": 0},
+    ],
+    ids=["whole", "three on their way", "uneven rounds"],
+)
+def test_one_worker_follows_the_equations(check, keys):
+    check(samples=23 * 4, **keys)
+
+
+def test_the_mean_is_weighted_by_samples(check):
+    """Two rounds are shared out before any speed is known, and so evenly."""
+    keys = {"sync_freq": 6, "fragments": 2, "delay": 1, "mix": 0.5, **OUTER}
+    check(samples=17 * 4 + 1, workers=3, **keys)
+
+
+@pytest.fixture
+def train_small(train, tmp_path):
+    return lambda changes="", **spec: train(write_model(tmp_path, changes), batch_size=2, **spec)
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_a_replica_keeps_what_it_sent_and_the_centre_gets_it_once(train_small, compression):
+    """With one worker, no delay and a plain mean, it is the plain loop."""
+    spec = {"solver": ADAM, "shards": SHARDS}
+    mode = {"type": "diloco", "sync_freq": 1, "outer_lr": 1, "outer_momentum": 0}
+    actual = train_small(mode=mode, compression=compression, **spec).state_dict()
+    close = partial(
+        torch.testing.assert_close, rtol=0, atol=1e-5 if compression == "none" else 2e-3
+    )
+    close(actual, train_small(**spec).state_dict())
+
+
+STOPS = """
+def train_loop(run):
+    for inputs, labels in run.batches():
+        loss = nn.functional.cross_entropy(run.model(inputs), labels)
+        loss.backward()
+        run.step(loss)
+        if run.step_index == 3:
+            break
+"""
+
+
+def test_a_loop_that_leaves_between_two_rounds_loses_no_step(client, train_small, tmp_path):
+    mode = {"type": "diloco", "sync_freq": 8, "fragments": 2, "mix": 0.5, "outer_momentum": 0}
+    expected = train_small(max_steps=4, solver=ADAM).state_dict()
+    model = write_model(tmp_path, STOPS)
+    run = client.submit(model, mode=mode | {"outer_lr": 1}, batch_size=2, solver=ADAM)
+    assert run.wait(timeout=60).steps == 4
+    torch.testing.assert_close(run.state_dict(), expected, rtol=0, atol=1e-6)
+
+
+def test_the_run_says_what_it_chose_and_why(client, tmp_path):
+    spec = {"mode": "diloco", "workers": 2, "batch_size": 2, "epochs": 100_000}
+    run = client.submit(write_model(tmp_path, ""), **spec)
+    try:
+        choice = next(e.text for e in run.watch(timeout=60) if "diloco exchanges" in e.text)
+    finally:
+        run.stop()
+    assert "8 fragments every" in choice
+    assert "a step takes" in choice
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"sync_freq": 4, "fragments": 5}, "mode.fragments is 5"),
+        ({"sync_freq": 4, "delay": 4}, "mode.delay is 4"),
+        ({"mix": 1}, "mode.mix is 1"),
+    ],
+)
+def test_values_that_could_not_work_are_refused(keys, message):
+    with pytest.raises(rainband.SpecError, match=message):
+        rainband.RunSpec(model="model.py", mode={"type": "diloco", **keys})
