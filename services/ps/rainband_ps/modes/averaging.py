@@ -1,7 +1,6 @@
 """Parameter averaging: the centre becomes the sample-weighted mean of the replicas.
 
-Stich, "Local SGD Converges Fast and Communicates Little", 2019. The outer step is from Douillard
-et al., "DiLoCo: Distributed Low-Communication Training of Language Models", 2023.
+Stich, "Local SGD Converges Fast and Communicates Little", 2019.
 """
 
 from collections.abc import Mapping
@@ -14,10 +13,11 @@ from rainband.tensors import wire
 from rainband.tensors.flat import Flat
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
-from rainband_ps.state.centre import BufferMean, Centre, Tensors, fill, named
+from rainband_ps.state.centre import BufferMean, Centre, Tensors
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
 from rainband_ps.state.optimizer_state import OptimizerStateMean
+from rainband_ps.state.outer_step import OuterStep
 from rainband_ps.state.rule import Rule
 
 
@@ -32,7 +32,7 @@ class AveragingRule(Rule):
         self._replicas = Mean(centre.weights)
         self._buffers = BufferMean(centre)
         self._optimizer_state = OptimizerStateMean(centre.weights)
-        self._velocity = centre.weights.wide_zeros() if mode.outer_momentum else None
+        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum)
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         self._replicas.add(accept, staged.flats[self.part], accept.samples)
@@ -46,13 +46,11 @@ class AveragingRule(Rule):
         if rate == 1 and not momentum and self.part == wire.WEIGHTS:
             self._replicas.write_to(self.centre.master)
             return
-        means = self._replicas.result().regions
-        for index, centre in enumerate(self.centre.master.regions):
-            change = means[index].sub_(centre) if self.part == wire.WEIGHTS else means[index]
-            if self._velocity is not None:
-                velocity = self._velocity.regions[index].mul_(momentum).add_(change)
-                change.add_(velocity, alpha=momentum)
-            centre.add_(change, alpha=rate)
+        change = self._replicas.result()
+        if self.part == wire.WEIGHTS:
+            for mean, centre in zip(change.regions, self.centre.master.regions, strict=True):
+                mean.sub_(centre)
+        self._outer.apply(change)
 
     def release(self, session: int) -> None:
         self._replicas.release(session)
@@ -74,10 +72,8 @@ class AveragingRule(Rule):
         return self._optimizer_state.published()
 
     def state(self) -> Tensors:
-        velocity = named("velocity", self._velocity) if self._velocity else {}
-        return velocity | self._optimizer_state.state()
+        return self._outer.state() | self._optimizer_state.state()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        if self._velocity:
-            fill("velocity", self._velocity, tensors)
+        self._outer.load(tensors)
         self._optimizer_state.load(tensors)
