@@ -212,8 +212,8 @@ def test_a_sick_worker_costs_no_batch(sickness, seconds):
 
 
 @modes
-def test_slow_steps_alone_cost_nothing(mode):
+def test_slow_steps_alone_bench_and_kill_nobody(mode):
     for seed in SEEDS[SLOW]:
         world = play(StreamingWard(seed, mode).prepare(SLOW, None, 1), faults=0)
         assert not world.notices
-        assert {n for counts in carried(world, world.history) for n in counts.values()} == {1}
+        check_completed(world)

@@ -30,6 +30,22 @@ def test_the_bottleneck_names_the_setting_that_relieves_it(seconds, server, spec
     assert expected in bottleneck(stats, RunSpec(model="model.py", **spec).to_dict())
 
 
+@pytest.mark.parametrize(
+    ("sending", "spec", "expected"),
+    [
+        (8, {}, "on the network; set compression to int8"),
+        (20, {}, "on links of 20 Mbit/s; use mode diloco, with compression int8."),
+        (8, {"mode": "averaging", "compression": "int8"}, "of 50 Mbit/s; use mode diloco."),
+        (8, {"mode": "diloco", "compression": "int8"}, "of 50 Mbit/s; raise mode.sync_freq"),
+    ],
+)
+def test_a_link_too_slow_for_the_mode_names_another(sending, spec, expected):
+    times = {"compute_seconds": 4, "network_seconds": sending, "sending_seconds": sending}
+    worker = WorkerStats("w", 10, sent_bytes=50_000_000, **times)
+    stats = RunStats((worker,), (ServerStats("s", bytes_in=50_000_000),))
+    assert expected in bottleneck(stats, RunSpec(model="model.py", **spec).to_dict())
+
+
 def test_the_command_shows_each_links_rate_and_how_busy_it_was(tmp_path, capsys):
     workers = [
         {"name": "far", "compute_seconds": 8, "sent_bytes": 25_000_000, "sending_seconds": 2},

@@ -79,11 +79,11 @@ class Rounds:
         worker.is_away, worker.spent = True, None
         worker.missed.update(*(share.fragments for share in worker.reserved))
         worker.reserved.clear()
-        if not keeps_leases:
-            worker.leased.clear()
+        while worker.leased and not keeps_leases:
+            self._answer(worker.leased.popleft().round, session, now)
         self._ledger.drop_earmarks(session)
         for each in self.open:
-            self._answer(each, session, now)
+            each.awaited.discard(session)
 
     def busy(self) -> set[int]:
         """The sessions that have a share."""
@@ -206,9 +206,9 @@ class Rounds:
             worker.missed, worker.last_round = set(), within.number
 
     def _answer(self, within: _Round, session: int, now: float) -> None:
-        if session in within.awaited:
-            within.awaited = within.awaited - {session}
-            within.first_answer = within.first_answer or now
+        """It may now be waiting for the round, whether or not the round was waiting for it."""
+        within.awaited.discard(session)
+        within.first_answer = within.first_answer or now
 
     def _costs(self) -> dict[int, float]:
         """Seconds a batch, of the workers that take part."""

@@ -106,7 +106,6 @@ class StreamingSequencer(Sequencer):
         if self.referee.is_sidelined(seat):
             return None
         if work := self._share(session, now, ahead=False):
-            self._starting.update([session] if work.batches else [])
             return work
         # Taking over a lease would void all that its replica holds, so it is for the overdue only.
         for holder in self._cargo.owners() | self._rounds.busy() | self._dispatcher.grants.keys():
@@ -115,9 +114,10 @@ class StreamingSequencer(Sequencer):
         return None
 
     def more(self, session: int, now: float) -> Work:
-        self._starting.discard(session)
         can = self._may_extend(session, now) and not self._evaluations.holds_training
-        return (self._share(session, now, ahead=True) if can else None) or Work()
+        work = self._share(session, now, ahead=True) if can else None
+        self._starting.discard(session)
+        return work or Work()
 
     def in_hand(self, session: int) -> int:
         if session in self._starting:  # its return says nothing about its speed
@@ -137,6 +137,7 @@ class StreamingSequencer(Sequencer):
         self.news += 1  # a new round has shares for those who wait
         if work.batches:
             self._dispatcher.lease_these(session, list(work.batches), now)
+            self._starting.add(session)
         return work
 
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
