@@ -81,6 +81,16 @@ class LightWorker:
         self.session.forget_weights()
         self._turn(pb.Push(groups_json=GROUPS), pb.WANT_UNSPECIFIED)
 
+    def push(self) -> None:
+        """The first half of `transfer`."""
+        self.session.uplink.send(wire.GRADIENT, self._gradient)
+        self.session.turn(pb.Turn(push=pb.Push(groups_json=GROUPS)))
+
+    def pull(self) -> None:
+        """The second half."""
+        self.session.forget_weights()
+        self.session.turn(pb.Turn(), self._into)
+
     def close(self) -> None:
         self.session.close()
         self._attachment.close()

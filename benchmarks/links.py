@@ -4,6 +4,8 @@ import ctypes
 import os
 import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,6 +13,9 @@ from pathlib import Path
 
 GIGABIT = "rate 1gbit burst 256kb latency 20ms"
 HUNDRED_MEGABIT = "rate 100mbit burst 128kb latency 20ms"
+TWENTY_MEGABIT = "rate 20mbit burst 32kb latency 20ms"
+_DELAY_PROGRAMS = ("vde_switch", "wirefilter")
+_START_SECONDS = 30
 _CLONE_NEWNET = 0x40000000
 
 
@@ -25,13 +30,19 @@ class Host:
         return ["ip", "netns", "exec", self.namespace]
 
 
-def available() -> bool:
-    return os.geteuid() == 0 and all(map(shutil.which, ("ip", "tc")))
+def available(with_delay: bool = False) -> bool:
+    programs = ("ip", "tc", *(_DELAY_PROGRAMS if with_delay else ()))
+    return os.geteuid() == 0 and all(map(shutil.which, programs))
 
 
 @contextmanager
-def network(count: int, name: str = "rainband", link: str = GIGABIT) -> Iterator[list[Host]]:
-    """The switch is in a namespace too, so nothing is connected to the machine's own network."""
+def network(
+    count: int, name: str = "rainband", link: str = GIGABIT, round_trip_ms: int = 0
+) -> Iterator[list[Host]]:
+    """The switch is in a namespace too, so nothing is connected to the machine's own network.
+
+    The round trip is that between any two hosts.
+    """
     switch = f"{name}-{os.getpid()}"
     hosts = [Host(f"{switch}-{number}", f"10.74.70.{number + 1}") for number in range(count)]
     with ExitStack() as stack:
@@ -42,7 +53,10 @@ def network(count: int, name: str = "rainband", link: str = GIGABIT) -> Iterator
         for number, host in enumerate(hosts):
             own, port = host.namespace, f"port{number}"
             _run(f"ip -n {switch} link add {port} type veth peer name eth0 netns {own}")
-            _run(f"ip -n {switch} link set {port} master switch up")
+            bridge = "switch"
+            if round_trip_ms:  # there and back, a packet passes two hosts' lines twice
+                bridge = stack.enter_context(_delay_line(switch, number, round_trip_ms / 4))
+            _run(f"ip -n {switch} link set {port} master {bridge} up")
             _run(f"ip -n {own} address add {host.address}/24 dev eth0")
             for device in ("lo", "eth0"):
                 _run(f"ip -n {own} link set {device} up")
@@ -56,6 +70,39 @@ def enter(host: Host) -> None:
     with Path("/run/netns", host.namespace).open() as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), f"cannot enter {host.namespace}")
+
+
+@contextmanager
+def _delay_line(switch: str, number: int, milliseconds: float) -> Iterator[str]:
+    """Gives a bridge that is that far from the switch, each way. It needs no netem."""
+    bridge, near, far = f"bridge{number}", f"near{number}", f"far{number}"
+    _run(f"ip -n {switch} link add {bridge} up type bridge")
+    for tap, master in ((near, bridge), (far, "switch")):
+        _run(f"ip -n {switch} tuntap add {tap} mode tap")
+        _run(f"ip -n {switch} link set {tap} master {master} txqueuelen 10000 up")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        hub, log = folder / "hub", folder / "log"
+        output = stack.enter_context(log.open("w"))
+        for command, is_ready in (
+            (f"vde_switch --hub --tap {near} --sock {hub}", (hub / "ctl").exists),
+            (f"wirefilter -v {hub}:tap://{far} -d {milliseconds:g}", lambda: _is_up(switch, far)),
+        ):
+            # Each ends with its input, and so with this process.
+            words = ["ip", "netns", "exec", switch, *command.split()]
+            process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=output, stderr=output)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            deadline = time.monotonic() + _START_SECONDS
+            while not is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"`{command}` did not start:\n{log.read_text()}")
+                time.sleep(0.01)
+        yield bridge
+
+
+def _is_up(namespace: str, device: str) -> bool:
+    return b"LOWER_UP" in subprocess.check_output(["ip", "-n", namespace, "link", "show", device])
 
 
 def _run(command: str) -> None:
