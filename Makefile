@@ -55,7 +55,8 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .PHONY: help install demo test test-long test-slow test-grpc test-kernels test-gpu test-protocol \
 	test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
-	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env
+	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
+	bench-slow-links bench-language
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -146,7 +147,16 @@ bench: $(DEV_INSTALLED) ## Measure throughput beside DDP and other peers, and dr
 bench-recovery: $(INSTALLED) ## Time the pause after a worker or a server is killed, beside torchft; needs root
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
-bench-torchft-env: $(TORCHFT_VENV)/.installed ## Install torchft, as a peer for bench and bench-recovery
+bench-round-trips: $(INSTALLED) ## Time one stream with a round trip of 100 ms, beside bare TCP; needs root
+	$(BIN)/python benchmarks/round_trips.py $(ARGS)
+
+bench-slow-links: $(INSTALLED) ## Measure how busy workers stay on 20 Mbit/s links; needs root; ARGS selects cases
+	$(BIN)/python benchmarks/slow_links.py $(ARGS)
+
+bench-language: $(INSTALLED) ## Compare a transformer's loss, bytes and time in diloco; needs root; ARGS selects a part
+	$(BIN)/python benchmarks/language.py $(ARGS)
+
+bench-torchft-env: $(TORCHFT_VENV)/.installed ## Install torchft, as a peer for bench, bench-recovery and bench-slow-links
 
 bench-scaling: $(INSTALLED) ## Measure start-up, a model ten times as large, and 256 workers
 	$(BIN)/python benchmarks/scaling.py $(ARGS)

@@ -44,16 +44,19 @@ class Cluster:
     services: Mapping[str, Service] = field(default_factory=dict)
 
     def command(self, params: dict, steps: int, spec: dict) -> list[str]:
-        scratch, recipe = Path(params["scratch"]), workload.recipe(params)
+        """A model of the workload's gets its recipe. Any other file must bring its own."""
+        scratch, own = Path(params["scratch"]), {}
+        if "model" in params:
+            recipe = workload.recipe(params)
+            own = {"batch_size": recipe.batch_size, "solver": recipe.solver}
         defaults = {
             "model": workload.__file__,
             "params": params,
             "workers": self.workers,
             "min_workers": self.workers,
             "threads": 1,
-            "batch_size": recipe.batch_size,
             "max_steps": steps,
-            "solver": recipe.solver,
+            **own,
             **self.spec,
         }
         (scratch / "spec.json").write_text(json.dumps(defaults | spec))
@@ -61,10 +64,10 @@ class Cluster:
         address = ["--address", self.address] if self.address else []
         return [*self.prefix, *map(str, words), *address]
 
-    def train(self, params: dict, steps: int, spec: dict) -> Path:
-        """Gives the out folder."""
+    def train(self, params: dict, steps: int, spec: dict, settings: Sequence[str] = ()) -> Path:
+        """Gives the out folder. Beside it, `train.log` has what the command printed."""
         environment = os.environ | {"RAINBAND_TOKEN": self.token}
-        command = self.command(params, steps, spec)
+        command = self.command(params, steps, spec) + [f"--set={each}" for each in settings]
         done = subprocess.run(
             command,
             env=environment,
@@ -73,6 +76,7 @@ class Cluster:
             check=False,
             timeout=_MOST_SECONDS,
         )
+        Path(params["scratch"], "train.log").write_text(done.stderr)
         if done.returncode:
             raise RuntimeError(f"rainband train failed:\n{done.stderr}")
         return Path(params["scratch"]) / "out"

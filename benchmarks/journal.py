@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-Kind = Literal["batch", "step"]
-"""A worker has begun a batch of the step, or has applied the step."""
+Kind = Literal["batch", "slow-batch", "step"]
+"""A worker has begun a batch of the step, a straggler has, or a worker has applied the step."""
 
 
 class Entry(NamedTuple):

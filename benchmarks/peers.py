@@ -41,7 +41,7 @@ _CONTEXT.set_forkserver_preload(["peers", "torch._dynamo"])
 @dataclass(frozen=True)
 class Job:
     peer: str
-    """`limit`, `ddp`, `ddp-fp16`, `averager` or `rpc`; `torchft_peer` runs `torchft`."""
+    """`limit`, `ddp`, `ddp-fp16`, `averager` or `rpc`; `torchft_peer` runs those of torchft."""
     params: dict
     steps: int
     warmup: int

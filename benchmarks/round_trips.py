@@ -107,7 +107,9 @@ def main() -> int:
             shares.append(later_tcp / later)
             times = " | ".join(f"{each:.2f}" for each in (own[0], tcp[0], later, later_tcp))
             name = f"{megabits} Mbit/s, {args.round_trip} ms | {direction}"
-            print(f"| {name} | {times} | {8e-6 * size / later:.1f} | {shares[-1]:.2f} |", flush=True)
+            print(
+                f"| {name} | {times} | {8e-6 * size / later:.1f} | {shares[-1]:.2f} |", flush=True
+            )
     return 0 if min(shares) >= TARGET_SHARE_OF_TCP else 1
 
 

@@ -20,7 +20,7 @@ _MOST_SECONDS = 900
 MISSING = "left out torchft: it has no environment, which `make bench-torchft-env` builds"
 
 # With the defaults, 60 s and 5 s, a loss would cost what those are and say nothing of the design.
-_LIGHTHOUSE_FLAGS = ["--join_timeout_ms=500", "--heartbeat_timeout_ms=500", "--quorum_tick_ms=10"]
+_HASTY_FLAGS = ["--join_timeout_ms=500", "--heartbeat_timeout_ms=500"]
 
 
 def available() -> bool:
@@ -54,10 +54,12 @@ def training(job: peers.Job, places: Places, min_workers: int) -> Iterator[list[
             stack.callback(process.kill)
             return process
 
-        flags = [f"--bind={address}", f"--min_replicas={min_workers}", *_LIGHTHOUSE_FLAGS]
+        flags = [f"--bind={address}", f"--min_replicas={min_workers}", "--quorum_tick_ms=10"]
+        if job.peer == "torchft":  # DiLoCo's links are too slow for these, and it loses no worker
+            flags += _HASTY_FLAGS
         start(*places.coordinator.prefix, _SCRIPTS / "torchft_lighthouse", *flags)
         script = _SCRIPTS / "python", _HERE / "torchft_worker.py"
-        shared = json.dumps(job.params), job.steps, job.workers, min_workers, address
+        shared = job.peer, json.dumps(job.params), job.steps, job.workers, min_workers, address
         try:
             yield [
                 start(*host.prefix, *script, *shared, rank, host.address)

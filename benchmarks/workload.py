@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+import journal
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -76,6 +77,9 @@ def split(params: dict, name: str) -> TensorDataset:
 
 
 def compute_loss(model: nn.Module, batch: list[torch.Tensor], params: dict) -> torch.Tensor:
+    if params.get("journal"):
+        is_slow = "delay" in params and _is_straggler(params["scratch"])
+        journal.note(params["scratch"], "slow-batch" if is_slow else "batch", 0)
     if "sleep" in params:  # stands for an accelerator's time, which costs the cores nothing
         time.sleep(params["sleep"])
     if "delay" in params and _is_straggler(params["scratch"]):
