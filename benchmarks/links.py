@@ -60,9 +60,15 @@ def network(
             _run(f"ip -n {own} address add {host.address}/24 dev eth0")
             for device in ("lo", "eth0"):
                 _run(f"ip -n {own} link set {device} up")
-            for namespace, device in ((switch, port), (own, "eth0")):
-                _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {link}")
+            shape(host, link)
         yield hosts
+
+
+def shape(host: Host, link: str) -> None:
+    """Sets the rate and the queue of the host's link, in both directions."""
+    switch, _, number = host.namespace.rpartition("-")
+    for namespace, device in ((switch, f"port{number}"), (host.namespace, "eth0")):
+        _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {link}")
 
 
 def enter(host: Host) -> None:

@@ -116,6 +116,11 @@ class RunFiles:
         self._stub = NodeServiceStub(self._channel)
         self._run_id = run_id
         self._abandoned = abandoned
+        self._under_way: set[object] = set()
+
+    @property
+    def is_transferring(self) -> bool:
+        return bool(self._under_way)
 
     def close(self) -> None:
         self._channel.close()
@@ -200,10 +205,13 @@ class RunFiles:
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         while True:
+            self._under_way.add(attempt)
             try:
                 return attempt()
             except grpc.RpcError as failure:
                 error = error_of(failure, self._peer)
                 if not isinstance(error, UnreachableError) or self._abandoned():
                     raise error from None
+            finally:
+                self._under_way.discard(attempt)
             await_reconnection(self._channel)

@@ -30,8 +30,10 @@ _OPTIONS = [
     # Heartbeats to the coordinator find a dead node first. These pings find a dead link that
     # the coordinator cannot see. gRPC's own threads answer them, so a long step is no matter.
     ("grpc.keepalive_time_ms", 5_000),
+    # This is also TCP_USER_TIMEOUT: Linux ends a link on which no byte is acknowledged for so long.
     ("grpc.keepalive_timeout_ms", 15_000),
-    ("grpc.http2.ping_timeout_ms", 15_000),
+    # An answer queues behind all that is on its way, so its lateness says little about a slow link.
+    ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]

@@ -44,6 +44,11 @@ class ShardServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_shard__pb2.FollowRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_shard__pb2.FollowResponse.FromString,
                 _registered_method=True)
+        self.Excuse = channel.unary_unary(
+                '/rainband.v1.ShardService/Excuse',
+                request_serializer=rainband_dot_v1_dot_shard__pb2.ExcuseRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_shard__pb2.ExcuseResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServiceServicer(object):
@@ -72,6 +77,14 @@ class ShardServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Excuse(self, request, context):
+        """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
+        shard or to the coordinator. That time does not make its seat overdue.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -84,6 +97,11 @@ def add_ShardServiceServicer_to_server(servicer, server):
                     servicer.Follow,
                     request_deserializer=rainband_dot_v1_dot_shard__pb2.FollowRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_shard__pb2.FollowResponse.SerializeToString,
+            ),
+            'Excuse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Excuse,
+                    request_deserializer=rainband_dot_v1_dot_shard__pb2.ExcuseRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_shard__pb2.ExcuseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -140,6 +158,33 @@ class ShardService(object):
             '/rainband.v1.ShardService/Follow',
             rainband_dot_v1_dot_shard__pb2.FollowRequest.SerializeToString,
             rainband_dot_v1_dot_shard__pb2.FollowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Excuse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ShardService/Excuse',
+            rainband_dot_v1_dot_shard__pb2.ExcuseRequest.SerializeToString,
+            rainband_dot_v1_dot_shard__pb2.ExcuseResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,10 @@ class ShardServiceStub:
     """
     Follow: _grpc.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]
     """Opened by each other shard to shard 0, which sends every commit in order."""
+    Excuse: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ExcuseRequest, _shard_pb2.ExcuseResponse]
+    """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
+    shard or to the coordinator. That time does not make its seat overdue.
+    """
 
 @_typing.type_check_only
 class ShardServiceAsyncStub(ShardServiceStub):
@@ -71,6 +75,10 @@ class ShardServiceAsyncStub(ShardServiceStub):
     """
     Follow: _aio.StreamStreamMultiCallable[_shard_pb2.FollowRequest, _shard_pb2.FollowResponse]  # type: ignore[assignment]
     """Opened by each other shard to shard 0, which sends every commit in order."""
+    Excuse: _aio.UnaryUnaryMultiCallable[_shard_pb2.ExcuseRequest, _shard_pb2.ExcuseResponse]  # type: ignore[assignment]
+    """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
+    shard or to the coordinator. That time does not make its seat overdue.
+    """
 
 class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -98,5 +106,15 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.FollowResponse], _abc.AsyncIterator[_shard_pb2.FollowResponse]]:
         """Opened by each other shard to shard 0, which sends every commit in order."""
+
+    @_abc_1.abstractmethod
+    def Excuse(
+        self,
+        request: _shard_pb2.ExcuseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.ExcuseResponse, _abc.Awaitable[_shard_pb2.ExcuseResponse]]:
+        """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
+        shard or to the coordinator. That time does not make its seat overdue.
+        """
 
 def add_ShardServiceServicer_to_server(servicer: ShardServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

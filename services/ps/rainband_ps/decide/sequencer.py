@@ -224,7 +224,8 @@ class Sequencer:
             return None
         if self._phase in _CONCLUDING and self.speaker is not None:
             self._asked_at = self._asked_at or now
-            if session == self.speaker or now < self._asked_at + _LAST_WORD_SECONDS:
+            is_awaited = now < self._asked_at + _LAST_WORD_SECONDS
+            if session == self.speaker or is_awaited or self.roster.is_excused(self.speaker, now):
                 return Work(last_word=True) if session == self.speaker else None
             self.last_word(self.speaker, None)
         if self.has_ended or (self._phase in _CONCLUDING and not self._evaluations.open):

@@ -77,6 +77,11 @@ class LeaderHost(ShardHost):
             return pb.Reply(gone=True)
         return pb.Reply(outputs=outputs[piece.offset : piece.offset + CHUNK_BYTES])
 
+    def excuse(self, seat: int) -> None:
+        with self.lock:
+            if self.ready.is_set():
+                self._leader.sequencer.roster.attendance.excuse(seat, time.monotonic())
+
     def leave(self, caller: Caller) -> None:
         super().leave(caller)
         if caller.session:

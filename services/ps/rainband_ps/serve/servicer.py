@@ -35,6 +35,9 @@ class ShardServicer:
             "Follow": grpc.stream_stream_rpc_method_handler(
                 self.Follow, pb.FollowRequest.FromString, pb.FollowResponse.SerializeToString
             ),
+            "Excuse": grpc.unary_unary_rpc_method_handler(
+                self.Excuse, pb.ExcuseRequest.FromString, pb.ExcuseResponse.SerializeToString
+            ),
         }
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
 
@@ -85,6 +88,16 @@ class ShardServicer:
                     leader.add_norm(hello.shard, answer.norm.blocks)
         except RainbandError as error:
             context.abort(*status_of(error))
+
+    def Excuse(self, request: pb.ExcuseRequest, context: grpc.ServicerContext) -> pb.ExcuseResponse:
+        try:
+            leader = self._registry.find(request.hello)
+            if not isinstance(leader, LeaderHost):
+                raise SpecError("only shard 0 knows who is overdue")
+            leader.excuse(request.hello.seat)
+        except RainbandError as error:
+            context.abort(*status_of(error))
+        return pb.ExcuseResponse()
 
 
 class RequireToken(grpc.ServerInterceptor):

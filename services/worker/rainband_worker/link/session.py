@@ -99,6 +99,11 @@ class Session:
         """The shortest so far; 0 until a push has crossed a network."""
         return self._window.round_trip if math.isfinite(self._window.round_trip) else 0.0
 
+    @property
+    def is_awaited(self) -> bool:
+        """A read of a downstream counts only if it holds up training, as it may be awaiting us."""
+        return self.stopwatch.is_on_network or any(stream.is_awaited for stream in self._streams)
+
     def open(self, hello: pb.Hello) -> None:
         hello.generation, hello.layout_checksum = self.generation, self._layout.checksum
         hello.reads_packed = True

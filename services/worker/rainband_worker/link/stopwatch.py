@@ -21,6 +21,10 @@ class Stopwatch:
         self._thread = threading.get_ident()
         self.batches = 0
 
+    @property
+    def is_on_network(self) -> bool:
+        return self._activity == "network"
+
     @contextmanager
     def timing(self, activity: Activity) -> Iterator[None]:
         outer = self._switch(activity)

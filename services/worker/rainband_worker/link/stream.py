@@ -37,6 +37,8 @@ class ShardStream:
     ) -> None:
         self.span, self.fragments = span, fragments
         self.last_traffic = time.monotonic()
+        self.is_awaited = False
+        """A thread is waiting to read from it."""
         self._peer = f"the server at {address}"
         self._segments: dict[str, bool] = {}
         self._outbox: SimpleQueue[Iterable[bytes] | None] = SimpleQueue()
@@ -98,12 +100,15 @@ class ShardStream:
         return self.read()[0].reply
 
     def read(self) -> tuple[pb.TrainResponse, memoryview]:
+        self.is_awaited = True
         try:
             frame = next(self._incoming)
         except grpc.RpcError as failure:
             raise SessionLost(error_of(failure, self._peer)) from None
         except StopIteration:
             raise SessionLost(UnreachableError(f"{self._peer} ended the stream")) from None
+        finally:
+            self.is_awaited = False
         self.last_traffic = time.monotonic()
         return wire.decode(pb.TrainResponse, frame)
 

@@ -20,6 +20,7 @@ from rainband.tensors.tensorfile import Entry, read_index
 from rainband.text import encodable
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.changes.untrained import install
+from rainband_worker.link.excuses import Excuses
 from rainband_worker.model.fingerprint import Sampling
 from rainband_worker.model.inventory import averaged_buffers, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
@@ -46,6 +47,7 @@ class Trainer:
         self._spec = RunSpec.from_json(feed.current.spec_json)
         self._driver: Driver | None = None
         self._run: TrainingRun | None = None
+        self._excuses = Excuses(settings.security, lambda: feed.current)
 
     def train(self) -> NoReturn:
         torch.set_num_threads(self._feed.current.threads)
@@ -56,6 +58,7 @@ class Trainer:
             self._run.finish()
             self._driver.wind_up()
         finally:
+            self._excuses.stop()
             if self._driver:
                 self._driver.close()
         raise Dismissed
@@ -79,6 +82,7 @@ class Trainer:
         sampling = Sampling(batches)  # it forks too
         setup = Setup(file, batches, has_gpu=settings.device != "cpu")
         feed.await_approval(*sampling.views())
+        self._excuses.start(partial(self._awaits_link, self._files))
         replica = self._join(setup)
         mode = setup.plan.mode
         kind = StepDriver if mode.workers_step else LeaseDriver
@@ -88,6 +92,9 @@ class Trainer:
         self._run = TrainingRun(self._driver, setup, replica, *names)
         self._on_begin()
         return self._run
+
+    def _awaits_link(self, files: RunFiles) -> bool:
+        return files.is_transferring or bool(self._driver and self._driver.awaits_servers)
 
     def _join(self, setup: Setup) -> Replica:
         """One worker founds the run with the model as it built it; the others adopt that."""

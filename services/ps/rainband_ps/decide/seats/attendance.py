@@ -1,5 +1,6 @@
 """How long each seat has been away from shard 0, and whether that is longer than its work takes."""
 
+import math
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ class _Seat:
     batches: int = 0
     paces: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     """Seconds a batch, in its latest absences."""
+    excused_at: float = -math.inf
 
 
 class Attendance:
@@ -38,6 +40,15 @@ class Attendance:
         if seat.away_since is None:
             seat.away_since, seat.batches = now, batches
 
+    def excuse(self, number: int, now: float) -> None:
+        """Its trainer is waiting for its link, so the time so far says nothing about its code."""
+        if (seat := self._seats.get(number)) and seat.away_since is not None:
+            seat.excused_at = now
+
+    def is_excused(self, number: int, now: float) -> bool:
+        seat = self._seats.get(number)
+        return seat is not None and now - seat.excused_at <= OVERDUE_SECONDS
+
     def is_busy(self, number: int, now: float) -> bool:
         """Away, and expected back."""
         seat = self._seats.get(number)
@@ -45,11 +56,13 @@ class Attendance:
 
     def is_overdue(self, number: int, now: float) -> bool:
         seat = self._seats.get(number)
-        if seat is None or seat.away_since is None or now - seat.away_since <= OVERDUE_SECONDS:
+        if seat is None or seat.away_since is None:
+            return False
+        if (away := now - max(seat.away_since, seat.excused_at)) <= OVERDUE_SECONDS:
             return False
         paces = seat.paces or [pace for each in self._seats.values() for pace in each.paces]
         expected = max(paces, default=0) * max(seat.batches, 1)
-        return now - seat.away_since > _OVERDUE_FACTOR * expected
+        return away > _OVERDUE_FACTOR * expected
 
     def overdue(self, now: float) -> list[int]:
         return [number for number in self._seats if self.is_overdue(number, now)]

@@ -52,6 +52,10 @@ class Roster:
     def is_busy(self, session: int, now: float) -> bool:
         return self.attendance.is_busy(self.members[session].seat, now)
 
+    def is_excused(self, session: int, now: float) -> bool:
+        member = self.members.get(session)
+        return member is not None and self.attendance.is_excused(member.seat, now)
+
     def punctual(self, now: float) -> set[int]:
         """The sessions that are not overdue."""
         return {session for session in self.members if not self.is_overdue(session, now)}

@@ -66,6 +66,12 @@ class Driver(Driving):
         self.is_done, self.step = False, 0
         seat.feed.review = self._review
 
+    @property
+    def awaits_servers(self) -> bool:
+        """Any thread may ask."""
+        session = self._session
+        return session is not None and session.is_awaited
+
     def note(self, values: Mapping[str, Number]) -> None:
         if self._session:
             self._session.note(self.step + 1, values)
