@@ -109,7 +109,7 @@ class StreamingWorker(Worker):
     def _land(self, needed):
         while len(self.landings) > 1 or any(set(c.fragments) & set(needed) for c in self.landings):
             number = self.landings.pop(0).round
-            while not self.first.leader.sequencer.has_closed(number, self.world.now):
+            while not self.first.leader.sequencer.has_closed(self.session, number, self.world.now):
                 self.first.flush()
                 yield from self._reach(0)
             self.first.flush()

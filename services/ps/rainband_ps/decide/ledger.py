@@ -21,7 +21,7 @@ class Ledger:
         self._held: dict[int, list[int]] = {}
         self._holders: dict[int, list[int]] = {}
         self._earmarks: dict[int, int] = {}
-        self._earmarked: dict[int, list[int]] = {}
+        self._earmarked: dict[int, dict[int, None]] = {}
         self._withheld: set[int] = set()
         self._cursor = frontier  # no batch below it is free
 
@@ -40,7 +40,7 @@ class Ledger:
         return self._holders.get(batch, [])
 
     def earmarked(self, session: int) -> list[int]:
-        return self._earmarked.get(session, [])
+        return list(self._earmarked.get(session, ()))
 
     def may_settle(self, session: int, batches: list[int]) -> bool:
         """This is the de-duplication: a result counts only while all of its leases are open."""
@@ -74,7 +74,7 @@ class Ledger:
 
     def earmark(self, session: int, batch: int) -> None:
         self._earmarks[batch] = session
-        self._earmarked.setdefault(session, []).append(batch)
+        self._earmarked.setdefault(session, {})[batch] = None
 
     def release(self, session: int, only: Container[int] | None = None) -> bool:
         """Ends the session's leases. True if that left a batch for someone else to do."""
@@ -121,4 +121,4 @@ class Ledger:
 
     def _unmark(self, batch: int) -> None:
         if (session := self._earmarks.pop(batch, None)) is not None:
-            self._earmarked[session].remove(batch)
+            del self._earmarked[session][batch]

@@ -284,7 +284,7 @@ class Sequencer:
         """The values that have been chosen from measurements, if any."""
         return ""
 
-    def has_closed(self, round_number: int, now: float) -> bool:
+    def has_closed(self, session: int, round_number: int, now: float) -> bool:
         """Whether a pull of that round's fragments may be answered. Ask again as for a turn."""
         return True
 

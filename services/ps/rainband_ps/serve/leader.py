@@ -56,7 +56,9 @@ class LeaderHost(ShardHost):
 
     def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
         def has_closed() -> bool:
-            is_over = self._leader.sequencer.has_closed(pull.round, time.monotonic())
+            is_over = self._leader.sequencer.has_closed(
+                caller.session, pull.round, time.monotonic()
+            )
             self._flush()
             return is_over
 

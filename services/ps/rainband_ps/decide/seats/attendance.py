@@ -41,7 +41,7 @@ class Attendance:
             seat.away_since, seat.batches = now, batches
 
     def excuse(self, number: int, now: float) -> None:
-        """Its trainer is waiting for its link, so the time so far says nothing about its code."""
+        """Its trainer is waiting for its link or for others, which says nothing about its code."""
         if (seat := self._seats.get(number)) and seat.away_since is not None:
             seat.excused_at = now
 

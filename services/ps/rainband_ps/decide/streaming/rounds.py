@@ -12,6 +12,7 @@ from itertools import islice
 from statistics import median_low
 
 from rainband.job.plan import Plan
+from rainband.spec.limits import MAX_PERIOD
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.streaming.tuner import Tuner
 from rainband_ps.decide.turns import Carry, Push, Work
@@ -64,7 +65,13 @@ class Rounds:
         self.closed = 0
         """Rounds are numbered from 1, and close in order."""
         self._lengths: deque[float] = deque(maxlen=3)
-        self._closed_at: float | None = None
+        self._began_at = 0.0
+        """The oldest open round."""
+        self.step_seconds: float | None = None
+
+    @property
+    def opened(self) -> int:
+        return self.closed + len(self.open)
 
     def add(self, session: int) -> None:
         self._workers[session] = _Worker()
@@ -120,6 +127,7 @@ class Rounds:
     def lease_apart(self, session: int, batches: list[int], now: float) -> Work:
         """Batches of no round, for a second opinion."""
         self.excuse(session, now)
+        self._workers[session].leased.append(_Share(_Round(0, self._all, 1), batches, self._all))
         return Work(batches, carry=Carry(self._all, 0, 1.0, 0))
 
     def hand_in(self, session: int, push: Push, now: float) -> None:
@@ -128,11 +136,13 @@ class Rounds:
             worker.costs.append(push.compute_seconds / len(push.results))
             if worker.spent is not None:
                 worker.spent += push.compute_seconds
+            if self.step_seconds is None:
+                self._measure_step()
         if push.transfer:
             self._tuner.hear(push.transfer)
         if worker.leased:
             within = worker.leased.popleft().round
-            worker.is_tardy = within.number <= self.closed
+            worker.is_tardy = 0 < within.number <= self.closed
             self._answer(within, session, now)
 
     def due(self, now: float) -> Iterator[list[int]]:
@@ -141,26 +151,30 @@ class Rounds:
             oldest = self.open.popleft()
             for session in oldest.awaited:
                 self.excuse(session, now, keeps_leases=True)
-            if self._closed_at is not None and not oldest.awaited:
-                self._lengths.append(now - self._closed_at)
-            self.closed, self._closed_at = oldest.number, now
+            if not oldest.awaited:
+                self._lengths.append(now - self._began_at)
+            self.closed, self._began_at = oldest.number, now
             yield oldest.fragments
 
     def _is_out_of_grace(self, now: float) -> bool:
-        """Whether those who are still awaited are about a round behind the first."""
+        """Whether those who are still awaited are about a round late.
+
+        A newcomer answers long before the others can, so an answer alone starts no clock.
+        """
         answers = [each.first_answer for each in self.open if each.first_answer is not None]
-        expected = self.open[0].steps * (self._step_seconds() or 0)
+        expected = self.open[0].steps * (self.step_seconds or 0)
         grace = max(median_low(self._lengths or [0]), expected, LEAST_GRACE_SECONDS)
-        return bool(answers) and now > min(answers) + grace
+        return bool(answers) and now > max(min(answers), self._began_at + expected) + grace
 
     def _open(self, window: range, owners: Collection[int], now: float) -> None:
-        if step_seconds := self._step_seconds():
+        self._began_at = self._began_at if self.open else now
+        if step_seconds := self._measure_step():
             self._tuner.adapt(step_seconds, now)
         fragments, steps = self._tuner.next_round()
-        quota = steps * self._plan.spec.workers
+        quota = min(steps * self._plan.spec.workers, MAX_PERIOD)  # one worker may get them all
         free = list(islice(self._ledger.free(window), quota + 1))
         is_last = len(free) <= quota
-        new = _Round(self.closed + len(self.open) + 1, self._all if is_last else fragments, steps)
+        new = _Round(self.opened + 1, self._all if is_last else fragments, steps)
         self.open.append(new)
         for worker in self._workers.values():
             worker.missed.update(new.fragments)
@@ -216,8 +230,8 @@ class Rounds:
         usual = median_low(known.values()) if known else 1.0
         return {s: known.get(s, usual) for s, w in self._workers.items() if not w.is_away}
 
-    def _step_seconds(self) -> float | None:
-        if not any(worker.costs for worker in self._workers.values()):
-            return None
+    def _measure_step(self) -> float | None:
         speed = sum(1 / cost for cost in self._costs().values())
-        return self._plan.spec.workers / speed if speed else None
+        if speed and any(worker.costs for worker in self._workers.values()):
+            self.step_seconds = self._plan.spec.workers / speed
+        return self.step_seconds

@@ -22,6 +22,9 @@ from rainband_ps.decide.streaming.rounds import Rounds
 from rainband_ps.decide.streaming.tuner import Tuner
 from rainband_ps.decide.turns import Push, Verdict, Work
 
+_UNTIMED_SECONDS = 600.0
+"""Before the first push, nobody knows how long a lease should take."""
+
 
 class StreamingSequencer(Sequencer):
     def __init__(
@@ -49,9 +52,12 @@ class StreamingSequencer(Sequencer):
     def choice(self) -> str:
         return self._tuner.choice
 
-    def has_closed(self, round_number: int, now: float) -> bool:
+    def has_closed(self, session: int, round_number: int, now: float) -> bool:
         self._advance(now)
-        return round_number <= self._rounds.closed or not self.is_training
+        is_open = round_number > self._rounds.closed and self.is_training
+        if is_open and (member := self.roster.members.get(session)):
+            self.roster.attendance.excuse(member.seat, now)
+        return not is_open
 
     def stop(self, now: float, for_good: bool = False) -> None:
         if self.is_training:
@@ -108,8 +114,9 @@ class StreamingSequencer(Sequencer):
         if work := self._share(session, now, ahead=False):
             return work
         # Taking over a lease would void all that its replica holds, so it is for the overdue only.
+        leeway = 0 if self._rounds.step_seconds else _UNTIMED_SECONDS
         for holder in self._cargo.owners() | self._rounds.busy() | self._dispatcher.grants.keys():
-            if holder != session and self.roster.is_overdue(holder, now):
+            if holder != session and self.roster.is_overdue(holder, now - leeway):
                 self.close(holder)
         return None
 
@@ -130,11 +137,12 @@ class StreamingSequencer(Sequencer):
 
     def _share(self, session: int, now: float, ahead: bool) -> Work | None:
         window = self._evaluations.within_reach(self._round)
+        opened = self._rounds.opened
         work = self._rounds.lease(session, window, self._cargo.owners(), now, ahead)
+        self.news += self._rounds.opened - opened  # it has shares for those who wait
         return work and self._grant(session, work, now)
 
     def _grant(self, session: int, work: Work, now: float) -> Work:
-        self.news += 1  # a new round has shares for those who wait
         if work.batches:
             self._dispatcher.lease_these(session, list(work.batches), now)
             self._starting.add(session)
