@@ -11,9 +11,11 @@ import rainband
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
-MODES = ["synchronous", "downpour", "elastic", "averaging"]
+ONE_EXCHANGE = {"type": "diloco", "sync_freq": 800, "outer_lr": 1, "outer_momentum": 0}
+MODES = ["synchronous", "downpour", "elastic", "averaging", pytest.param(ONE_EXCHANGE, id="diloco")]
 SOLVER = {"type": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 SPEC = {"batch_size": 8, "shuffle": False, "shards": 2, "solver": SOLVER}
+ALONE_AND_TOGETHER = [*((mode, 1) for mode in (*MODES[:-1], ONE_EXCHANGE)), ("synchronous", 2)]
 by_mode = pytest.mark.parametrize("mode", MODES)
 
 
@@ -117,7 +119,7 @@ def compute_loss(model, batch):
 """
 
 
-@pytest.mark.parametrize(("mode", "workers"), [*((mode, 1) for mode in MODES), ("synchronous", 2)])
+@pytest.mark.parametrize(("mode", "workers"), ALONE_AND_TOGETHER)
 def test_a_parameter_without_a_gradient_gets_no_decay_or_momentum(train, model_file, mode, workers):
     path = model_file(BRANCHES)
     used = (runpy.run_path(str(path))["train_data"]().tensors[0][:, 1] > 1.4).view(8, 8).any(1)
@@ -245,7 +247,7 @@ def compute_loss(model, batch):
 """
 
 
-@pytest.mark.parametrize(("mode", "workers"), [*((mode, 1) for mode in MODES), ("synchronous", 2)])
+@pytest.mark.parametrize(("mode", "workers"), ALONE_AND_TOGETHER)
 def test_ragged_micro_batches_weighted_by_tokens_equal_the_whole(train, model_file, mode, workers):
     path = model_file(RAGGED)
     run = train(path, mode=mode, workers=workers, micro_batch_size=3, **SPEC)

@@ -170,3 +170,28 @@ def test_the_run_says_what_it_chose_and_why(client, tmp_path):
 def test_values_that_could_not_work_are_refused(keys, message):
     with pytest.raises(rainband.SpecError, match=message):
         rainband.RunSpec(model="model.py", mode={"type": "diloco", **keys})
+
+
+MIXED = """
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(4, 300).bfloat16(), nn.BatchNorm1d(300)
+        self.last = nn.Linear(300, 2)
+
+    def forward(self, inputs):
+        return self.last(self.norm(self.first(inputs.bfloat16()).float()).relu())
+
+build_model = Mixed
+"""
+
+
+@pytest.mark.parametrize("compression", ["none", "int4", "topk"])
+def test_three_workers_learn_a_mixed_model_through_a_codec(train, tmp_path, compression):
+    keys = {"topk_fraction": 0.1} if compression == "topk" else {}
+    spec = {"workers": 3, "shards": SHARDS, "batch_size": 8, "epochs": 20, "solver": {"lr": 0.003}}
+    run = train(
+        write_model(tmp_path, MIXED), mode="diloco", compression=compression, **spec, **keys
+    )
+    assert run.info().eval["accuracy"] > 0.85
+    assert run.state_dict()["norm.num_batches_tracked"] > 0

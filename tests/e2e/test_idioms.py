@@ -16,6 +16,7 @@ MODES = {
     "averaging": {"type": "averaging", "sync_freq": 2},
     "downpour": {"type": "downpour"},
     "elastic": {"type": "elastic", "sync_freq": 2},
+    "diloco": {"type": "diloco", "sync_freq": 2},
 }
 GLOBAL_BATCH, EPOCHS = 16, 2
 by_side = pytest.mark.parametrize("mode", ["servers", "workers", "averaging"])
