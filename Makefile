@@ -27,7 +27,7 @@ require = missing=$$(for name in $(1); do command -v $$name >/dev/null || printf
 	test -z "$$missing" || { echo "This needs programs that are not on PATH:$$missing" >&2; exit 1; }
 
 # docs/deploy.md says where they come from.
-DEPLOY_PROGRAMS := ip tc nft nsenter vde_switch wirefilter curl dockerd docker docker-compose debootstrap \
+DEPLOY_PROGRAMS := ip tc nft nsenter sysctl vde_switch wirefilter curl dockerd docker docker-compose debootstrap \
 	etcd kube-apiserver kube-controller-manager kubectl helm munged slurmctld slurmd sbatch
 
 ARITHMETIC := $(patsubst %,tests/e2e/test_%.py,\

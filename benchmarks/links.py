@@ -14,7 +14,7 @@ from pathlib import Path
 GIGABIT = "rate 1gbit burst 256kb latency 20ms"
 HUNDRED_MEGABIT = "rate 100mbit burst 128kb latency 20ms"
 TWENTY_MEGABIT = "rate 20mbit burst 32kb latency 20ms"
-_DELAY_PROGRAMS = ("vde_switch", "wirefilter")
+_DELAY_PROGRAMS = ("vde_switch", "wirefilter", "sysctl")
 _START_SECONDS = 30
 _CLONE_NEWNET = 0x40000000
 
@@ -50,6 +50,8 @@ def network(
             _run(f"ip netns add {namespace}")
             stack.callback(_run, f"ip netns delete {namespace}")
         _run(f"ip -n {switch} link add switch up type bridge")
+        if round_trip_ms:  # the usual 10 packets would make the delay lines stall in a burst
+            _run(f"ip netns exec {switch} sysctl -qw net.unix.max_dgram_qlen=4096")
         for number, host in enumerate(hosts):
             own, port = host.namespace, f"port{number}"
             _run(f"ip -n {switch} link add {port} type veth peer name eth0 netns {own}")

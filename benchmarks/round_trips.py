@@ -2,7 +2,9 @@
 
 The worker's own session code pushes a model to a real server, and pulls it. A time runs from the
 request to the end of the answer, so it includes one round trip. The link rests before each
-transfer, as it does while a worker computes. Needs root, and `vde_switch` and `wirefilter`.
+transfer, as it does while a worker computes.
+
+Needs root, and Debian's `iproute2`, `procps`, `vde-switch` and `vde-wirefilter`.
 
     python benchmarks/round_trips.py [--megabits 20 100] [--round-trip 100] [--megabytes 7.4]
 """
@@ -54,6 +56,7 @@ def time_transfers(
     address: str, token: str, server: str, size: int, repeats: int
 ) -> dict[str, tuple[list[float], list[float]]]:
     """On the worker's host. By direction, the seconds of Rainband and of bare TCP."""
+    sys.stdout = sys.stderr  # the worker logs there, which would break the table
     with rainband.Client(address, token=token) as client:
         worker = LightWorker(address, token, "light", size // 4)
         submit(client, mode="downpour", transport="grpc")
@@ -85,7 +88,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="after the first")
     args = parser.parse_args()
     if not links.available(with_delay=bool(args.round_trip)):
-        sys.exit("This needs root, ip, tc, vde_switch and wirefilter.")
+        sys.exit("This needs root, ip, tc, sysctl, vde_switch and wirefilter.")
     size, shares = int(args.megabytes * 250_000) * 4, []
     print("| link | way | first, s | bare TCP | later, s | bare TCP | Mbit/s | of bare TCP |")
     print("| --- " * 8 + "|")

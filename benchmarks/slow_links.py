@@ -5,7 +5,7 @@ accelerator. Exchanges are `int8`, and come every 30 steps unless they are autom
 counts for as long as it takes in a plain loop, and the first quarter of the run is left out.
 
 Needs root, Debian's `iproute2` and `dataset-fashion-mnist`, and for the `distant` cases its
-`vde-switch` and `vde-wirefilter`. The exit status is 1 if a target is missed.
+`procps`, `vde-switch` and `vde-wirefilter`. The exit status is 1 if a target is missed.
 
     python benchmarks/slow_links.py [--list] [--steps N] [--set KEY=VALUE] [CASE ...]
 """
@@ -120,7 +120,7 @@ def main() -> int:
         print(*cases, sep="\n")
         return 0
     if not links.available(with_delay=any(case.startswith("distant") for case in cases)):
-        sys.exit("This needs root, ip and tc; and for a delay, vde_switch and wirefilter.")
+        sys.exit("This needs root, ip and tc; and for a delay, sysctl, vde_switch and wirefilter.")
     if any(case.endswith("torchft") for case in cases) and not torchft_peer.available():
         print(torchft_peer.MISSING, file=sys.stderr)
         cases = [case for case in cases if not case.endswith("torchft")]
