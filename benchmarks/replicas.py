@@ -97,7 +97,7 @@ class Replica:
 
 
 class Simulation:
-    def __init__(self, task: Task, workers: int) -> None:
+    def __init__(self, task: Task, workers: int, rate_scale: float) -> None:
         self._task, self._workers = task, workers
         model = task.build_model()
         self._start = parameters_to_vector(model.parameters()).detach()
@@ -106,7 +106,7 @@ class Simulation:
         scheduler = task.build_scheduler(optimizer, len(self._steps))
         self._rates = []
         for _ in self._steps:
-            self._rates.append(optimizer.param_groups[0]["lr"])
+            self._rates.append(rate_scale * optimizer.param_groups[0]["lr"])
             optimizer.step()
             scheduler.step()
 
@@ -143,10 +143,9 @@ class Simulation:
         fragments: int = 8,
         delay: int = 2,
         mix: float = 0,
-        outer_lr: float = 1,
-        outer_momentum: float | None = None,
+        outer_lr: float = 0.7,
+        outer_momentum: float = 0.7,
     ) -> Results:
-        momentum = 1 - self._workers**-0.5 if outer_momentum is None else outer_momentum
         fragments, size = min(fragments, sync_freq), len(self._start)
         replicas, centre, velocity = self._replicas(), self._start.clone(), torch.zeros(size)
 
@@ -155,8 +154,8 @@ class Simulation:
 
         def outer_step(part: slice) -> None:
             change = mean(part) - centre[part]
-            velocity[part] = momentum * velocity[part] + change
-            centre[part] += outer_lr * (change + momentum * velocity[part])
+            velocity[part] = outer_momentum * velocity[part] + change
+            centre[part] += outer_lr * (change + outer_momentum * velocity[part])
 
         arriving: dict[int, slice] = {}
         for step, (batches, rate) in enumerate(zip(self._steps, self._rates, strict=True), 1):
@@ -190,6 +189,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", metavar="MODE[,KEY=VALUE...]")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rate-scale", type=float, default=1, help="multiplies the workers' rate")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
@@ -197,7 +197,7 @@ def main() -> None:
     torch.set_flush_denormal(True)
     torch.manual_seed(args.seed)
     task = tasks[args.task](args.workers)
-    simulation = Simulation(task, args.workers)
+    simulation = Simulation(task, args.workers, args.rate_scale)
     modes: dict[str, Callable[..., Results]] = {
         mode.__name__: mode
         for mode in (simulation.synchronous, simulation.elastic, simulation.diloco)
