@@ -99,7 +99,7 @@ def test_an_old_and_a_new_worker_train_together(mixed, tmp_path, server, mode):
 @pytest.mark.parametrize("server", ["server-old", "server-new"])
 def test_an_old_and_a_new_worker_train_together_under_topk(mixed, tmp_path, server):
     mixed.use(server, OLD_WORKERS[0], NEW_WORKERS[0])
-    keys = {"pace": 0.01, "compression": "topk", "topk_fraction": 0.05}
+    keys = {"pace": 0.01, "compression": "topk", "topk_fraction": 0.04}
     trial = counting(mixed, tmp_path / "run", OLD_MODES["synchronous"], **keys).start()
     assert_counted(trial, within=0.05)
     assert len({visit.pid for visit in trial.visits()}) == 2
