@@ -144,7 +144,7 @@ class Simulation:
         delay: int = 2,
         mix: float = 0,
         outer_lr: float = 0.7,
-        outer_momentum: float = 0.7,
+        outer_momentum: float = 0.5,
     ) -> Results:
         fragments, size = min(fragments, sync_freq), len(self._start)
         replicas, centre, velocity = self._replicas(), self._start.clone(), torch.zeros(size)
