@@ -1,7 +1,6 @@
 """Streaming DiLoCo against its equations (Douillard et al., 2025, algorithm 2)."""
 
 from collections import defaultdict
-from functools import partial
 
 import pytest
 import torch
@@ -116,16 +115,14 @@ def train_small(train, tmp_path):
     return lambda changes="", **spec: train(write_model(tmp_path, changes), batch_size=2, **spec)
 
 
-@pytest.mark.parametrize("compression", ["none", "int8"])
-def test_a_replica_keeps_what_it_sent_and_the_centre_gets_it_once(train_small, compression):
-    """With one worker, no delay and a plain mean, it is the plain loop."""
+@pytest.mark.parametrize(("compression", "error"), [("none", 1e-5), ("int8", 2e-3)])
+@pytest.mark.parametrize("sync_freq", [1, 8])
+def test_an_automatic_delay_loses_no_training(train_small, compression, error, sync_freq):
+    """So one worker with a plain mean is the plain loop, whenever its fragments arrive."""
     spec = {"solver": ADAM, "shards": SHARDS}
-    mode = {"type": "diloco", "sync_freq": 1, "outer_lr": 1, "outer_momentum": 0}
+    mode = {"type": "diloco", "sync_freq": sync_freq, "outer_lr": 1, "outer_momentum": 0}
     actual = train_small(mode=mode, compression=compression, **spec).state_dict()
-    close = partial(
-        torch.testing.assert_close, rtol=0, atol=1e-5 if compression == "none" else 2e-3
-    )
-    close(actual, train_small(**spec).state_dict())
+    torch.testing.assert_close(actual, train_small(**spec).state_dict(), rtol=0, atol=error)
 
 
 STOPS = """

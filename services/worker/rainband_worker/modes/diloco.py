@@ -16,6 +16,7 @@ from functools import partial
 from rainband.job.plan import Plan
 from rainband.spec import Diloco
 from rainband.tensors import wire
+from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.link.results import Result
@@ -43,6 +44,9 @@ class DilocoExchange(BackgroundExchange):
         super().__init__(replica, solver)
         self._mode, self._all = mode, range(mode.fragment_count)
         self._change = DeviceFlat(replica.layout.whole, replica.device)
+        self._pushed = replica.weights if mode.delay else replica.weights.clone()
+        """What is mixed with the centre. An automatic delay depends on the link, and so should cost
+        no training: the mix is then of the values as they were pushed, and the rest is kept."""
         self._carry = pb.Carry()
         """Of the lease in hand."""
         self._landings: deque[_Landing] = deque()
@@ -115,6 +119,8 @@ class DilocoExchange(BackgroundExchange):
         with session.stopwatch.timing("encoding"):
             change = Difference(self.replica.weights, self.centre)
             push = send(session, wire.CHANGE, self._change, change, fragments)
+            for span in self._spans(session, fragments) if not self._mode.delay else ():
+                self._pushed.within(span).assign(self.replica.weights.within(span))
         if self._model_seconds:
             push.transfer.round_trip_seconds = session.round_trip_seconds
             push.transfer.model_seconds = max(self._model_seconds.values())
@@ -156,15 +162,21 @@ class DilocoExchange(BackgroundExchange):
         """
         self.replica.mend()
         share, unsent = 1 - self._mode.mix, session.uplink.unsent(wire.CHANGE)
-        for span in (span for fragment in fragments for span in session.fragment_spans[fragment]):
-            own = self.replica.weights.within(span).regions
-            for values, centre in zip(own, self.centre.within(span).regions, strict=True):
-                values.lerp_(centre, share)
+        for span in self._spans(session, fragments):
+            own, pushed, centre = (
+                flat.within(span).regions
+                for flat in (self.replica.weights, self._pushed, self.centre)
+            )
+            for values, before, target in zip(own, pushed, centre, strict=True):
+                values.add_(target - before, alpha=share)
             for values, rest in zip(
                 own, unsent.within(span).regions if unsent else (), strict=False
             ):
                 values.add_(rest, alpha=share)
                 rest.zero_()
+
+    def _spans(self, session: Session, fragments: Sequence[int]) -> list[Span]:
+        return [span for fragment in fragments for span in session.fragment_spans[fragment]]
 
     def _abandon(self, session: Session) -> None:
         """Drops all that the replica has, for it to become the centre again."""

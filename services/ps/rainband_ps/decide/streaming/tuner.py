@@ -37,7 +37,7 @@ class Tuner:
 
     @property
     def delay(self) -> int:
-        """If automatic, the latest: mixing drops a share of whatever was trained meanwhile."""
+        """If automatic, the latest, after which a replica would be too far from the others."""
         return self._mode.delay or self.period // 2
 
     def hear(self, transfer: Transfer) -> None:
