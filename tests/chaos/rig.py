@@ -227,8 +227,4 @@ class CountingTrial(Trial):
         counts = enumerate(self.run.state_dict()["counts"].tolist())
         if self.mode in ("synchronous", "downpour"):
             return {sample: count for sample, count in counts if not abs(count - 1) < 1e-3}
-        # An outer step may overshoot, either way.
-        sizes = (
-            (sample, abs(count) if self.mode == "diloco" else count) for sample, count in counts
-        )
-        return {sample: size for sample, size in sizes if not size > 0}
+        return {sample: count for sample, count in counts if not count > 0}
