@@ -260,7 +260,7 @@ class Diloco(_ModeSection):
         description="The share of its own values that a replica keeps then.",
     )
     outer_lr: Number = Field(
-        default=1.0, gt=0, description="The rate at which the replicas' mean change is applied."
+        default=0.7, gt=0, description="The rate at which the replicas' mean change is applied."
     )
     outer_momentum: Number = Field(
         default=0.5, ge=0, lt=1, description="Nesterov momentum on the replicas' mean change."
