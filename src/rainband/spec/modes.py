@@ -254,7 +254,7 @@ class Diloco(_ModeSection):
         "as soon as it has arrived.",
     )
     mix: Number = Field(
-        default=0.5,
+        default=0.0,
         ge=0,
         lt=1,
         description="The share of its own values that a replica keeps then.",
