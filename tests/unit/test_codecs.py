@@ -182,7 +182,7 @@ def test_a_chain_of_int8_pulls_follows_the_weights_without_drifting():
 def test_what_a_pull_leaves_out_comes_with_later_ones(codec, share, pulls):
     torch.manual_seed(0)
     weights, follower, latecomer = mixed_flat(), mixed_flat(), mixed_flat()
-    mirror = Mirror(weights, 0, codec)
+    mirror = Mirror(weights, 0, codec, wire.WEIGHTS)
     receive(mirror.frames(None, 0), follower)
     mirror.finish()
     change, errors = weights.pieces[0].normal_(), []

@@ -13,10 +13,10 @@ from rainband.spec import Diloco, RunSpec
 from rainband.tensors import wire
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import FreeRunning, Pacing
+from rainband_ps.modes.outer_step import OuterStep
 from rainband_ps.state.centre import BufferMean, Centre, Tensors
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.mean import Mean
-from rainband_ps.state.outer_step import OuterStep
 from rainband_ps.state.rule import Rule
 
 

@@ -10,7 +10,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband_worker.link.results import Result
 from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.model.solver import Solver
-from rainband_worker.modes.damping import Damping
+from rainband_worker.modes.downpour.damping import Damping
 from rainband_worker.modes.exchange import GradientExchange
 from rainband_worker.modes.replica import Replica
 
