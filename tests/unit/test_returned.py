@@ -84,12 +84,14 @@ def test_another_runs_files_replace_ours_and_leave_the_users(tmp_path):
     ours = {"both": b"5", "annotated": b"6", "folder/b": b"7", "old": b"8"}
     assert (contents(tmp_path), len(warnings)) == (users | ours, 2)
     OutFolder(tmp_path).clear_results()
+    assert contents(tmp_path) == users | ours, "the next run may start from them"
+    put(tmp_path, {})
     assert contents(tmp_path) == users
 
 
-def test_clearing_leaves_no_trace(tmp_path):
+def test_a_run_without_files_leaves_no_trace_of_the_last_ones(tmp_path):
     put(tmp_path, {"a/b/c": b"1"})
-    OutFolder(tmp_path).clear_results()
+    put(tmp_path, {})
     assert not list(tmp_path.iterdir())
 
 
