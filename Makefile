@@ -72,7 +72,7 @@ test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic
 	$(BIN)/pytest $(IN_TWO) $(ARGS)
 
 test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
-	$(BIN)/pytest $(IN_TWO) -m long $(ARGS)
+	$(BIN)/pytest $(IN_TWO) -m "long and not slow" $(ARGS)
 
 test-slow: $(INSTALLED) ## Test installs, other frameworks, pretrained and very large models; downloads distilgpt2
 	$(PIP_INSTALL) -q -e '.[lightning,transformers]' mlflow-skinny

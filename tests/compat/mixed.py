@@ -20,7 +20,7 @@ from tests.support.pages import ROOT
 from tests.support.waiting import wait_for
 
 FIRST_COMMIT, FIRST = "43e789b", RELEASES[0]
-OLD_MODES = {name: mode for name, mode in MODES.items() if name != "summing"} | {
+OLD_MODES = {name: mode for name, mode in MODES.items() if name not in ("summing", "diloco")} | {
     "synchronous": {"type": "synchronous"}
 }
 _MODULES = {

@@ -1,11 +1,10 @@
 """A cluster of the first release becomes today's, one service at a time, under a run."""
 
-import json
 from contextlib import closing
 
 import pytest
 
-from rainband.job.release import VERSION
+from rainband.job.release import VERSION, spec_for
 from tests.compat.mixed import FIRST, OLD_MODES, MixedCluster, assert_counted, command, counting
 from tests.support.waiting import wait_for
 
@@ -29,9 +28,7 @@ def test_a_run_goes_on_while_each_service_is_replaced_in_turn(old_code, tmp_path
         cluster.start("coordinator", *SERVERS, *WORKERS, old=True)
         spec = {"min_workers": 1, "shards": 2, "checkpoint": {"interval": 100}}
         trial = counting(cluster, tmp_path / "run", OLD_MODES[mode], 500, 0.4, **spec)
-        keys = trial.spec.to_dict()
-        keys["mode"].pop("optimizer_on", None)
-        (tmp_path / "spec.json").write_text(json.dumps(keys))
+        (tmp_path / "spec.json").write_text(spec_for(0, trial.spec.to_json()))
         cluster.await_whole()
         run_id = command(cluster.old_variables, "submit", tmp_path / "spec.json").strip()
         run = trial.start(cluster.client.run(run_id)).run

@@ -145,6 +145,11 @@ def test_a_loop_that_leaves_between_two_rounds_loses_no_step(client, train_small
     torch.testing.assert_close(run.state_dict(), expected, rtol=0, atol=1e-6)
 
 
+def test_the_largest_values_train_too(train_small):
+    mode = {"type": "diloco", "sync_freq": 2**63 - 1, "fragments": 64, "delay": 900_000}
+    assert train_small(mode=mode, workers=3, shards=SHARDS, compression="int4").info().samples == 64
+
+
 def test_the_run_says_what_it_chose_and_why(client, tmp_path):
     spec = {"mode": "diloco", "workers": 2, "batch_size": 2, "epochs": 100_000}
     run = client.submit(write_model(tmp_path, ""), **spec)
