@@ -11,7 +11,9 @@ from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
 SIDES = [{"type": "synchronous", "optimizer_on": side} for side in ("servers", "workers")]
-MODES = [*SIDES, "downpour", "elastic", "averaging", "diloco"]
+DILOCO = {"type": "diloco", "sync_freq": 3, "fragments": 1, "delay": 1}
+"""More fragments would be cut differently on one shard and on two."""
+MODES = [*SIDES, "downpour", "elastic", "averaging", DILOCO]
 MODEL = """
 import sys
 
