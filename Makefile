@@ -195,11 +195,13 @@ $(DEV_INSTALLED): $(INSTALLED)
 	@$(COMPILE)
 	@touch $@
 
-# It borrows the main environment's packages, so that every contestant has the same torch.
+# It borrows the main environment's packages, so that every contestant has the same torch, and
+# with addsitedir its editable Rainband too.
 $(TORCHFT_VENV)/.installed: constraints-torchft.txt | $(INSTALLED)
 	$(BIN)/python -m venv --clear $(TORCHFT_VENV)
 	$(TORCHFT_VENV)/bin/python -m pip install --disable-pip-version-check -q --no-deps -r $<
-	$(BIN)/python $(SITE_PACKAGES) > "$$($(TORCHFT_VENV)/bin/python $(SITE_PACKAGES))/main.pth"
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(TORCHFT_VENV)/bin/python $(SITE_PACKAGES))/main.pth"
 	@touch $@
 
 # --no-deps: mypy-protobuf needs a newer protobuf than grpcio-tools allows, and the compiler in
