@@ -20,6 +20,11 @@ class SummingLeaderHost(LeaderHost):
     _muster: Muster | None
     """Until the generation's starting point is known. There is no `_leader` before that."""
 
+    def excuse(self, seat: int) -> None:
+        with self.lock:
+            if self.ready.is_set() and self._muster is None:
+                super().excuse(seat)
+
     def _begin(self, position: RunPosition) -> None:
         self._muster = Muster(position, time.monotonic())
         self._has_begun()
