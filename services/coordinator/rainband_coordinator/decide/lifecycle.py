@@ -37,8 +37,9 @@ class Lifecycle:
         self.run = run
         self.events: list[Event] = []
         self.dirty = True
-        self.shard_reason = self._choice = ""
+        self.shard_reason = ""
         """What shard 0 last said it was waiting for."""
+        self._choice = ""
         self.concerns = Concerns()
         self.bench, self.census, self.stalls = Bench(), Census(run), Stalls()
         self.failed_at = 0.0

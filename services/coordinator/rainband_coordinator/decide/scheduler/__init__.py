@@ -47,11 +47,10 @@ def suits(worker: Node, run: Run) -> bool:
 def memory_needed(spec: RunSpec, origin: Origin) -> int:
     """On all of its servers together, in bytes."""
     copies = _COPIES + spec.workers
-    if isinstance(mode := spec.mode, Averaging):
+    if isinstance(mode := spec.mode, Averaging | Diloco):
         copies += bool(mode.outer_momentum)
-        copies += _UPDATER_PLANES * (spec.workers + 2) if mode.sends_updater else 0
-    elif isinstance(mode, Diloco):
-        copies += bool(mode.outer_momentum)
+    if isinstance(mode, Averaging) and mode.sends_updater:
+        copies += _UPDATER_PLANES * (spec.workers + 2)
     return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 

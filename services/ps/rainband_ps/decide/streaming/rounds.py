@@ -115,8 +115,9 @@ class Rounds:
         if not worker.reserved and (has_work or (session in owners and not ahead)):
             if not (has_work and self.open and worker.last_round < self.open[-1].number):
                 self._open(window, owners, now)
-            if not worker.reserved:  # it is new or very slow, so the round does not wait for it
-                self._reserve(session, self.open[-1], list(islice(self._ledger.free(window), 1)))
+            # One that has no share is new or very slow, so the round does not wait for it.
+            if not worker.reserved and (spare := list(islice(self._ledger.free(window), 1))):
+                self._reserve(session, self.open[-1], spare)
         if not worker.reserved or (ahead and not worker.reserved[0].batches):
             return None
         worker.leased.append(share := worker.reserved.popleft())
@@ -180,7 +181,7 @@ class Rounds:
             worker.missed.update(new.fragments)
         for session, batches in self._share(free[:quota]).items():
             if batches or (is_last and (session in owners or self._workers[session].in_hand)):
-                self._reserve(session, new, batches, even_none=True)
+                self._reserve(session, new, batches)
                 new.awaited.add(session)
         punctual = {session for session in new.awaited if not self._workers[session].is_tardy}
         if punctual and not is_last:
@@ -208,16 +209,13 @@ class Rounds:
             heapq.heapreplace(ends, (end + costs[session], session))
         return shares
 
-    def _reserve(
-        self, session: int, within: _Round, batches: list[int], even_none: bool = False
-    ) -> None:
+    def _reserve(self, session: int, within: _Round, batches: list[int]) -> None:
         worker = self._workers[session]
-        if batches or even_none:
-            for batch in batches:
-                self._ledger.earmark(session, batch)
-            fragments = sorted(worker.missed.union(within.fragments))
-            worker.reserved.append(_Share(within, batches, fragments))
-            worker.missed, worker.last_round = set(), within.number
+        for batch in batches:
+            self._ledger.earmark(session, batch)
+        fragments = sorted(worker.missed.union(within.fragments))
+        worker.reserved.append(_Share(within, batches, fragments))
+        worker.missed, worker.last_round = set(), within.number
 
     def _answer(self, within: _Round, session: int, now: float) -> None:
         """It may now be waiting for the round, whether or not the round was waiting for it."""

@@ -58,8 +58,9 @@ class Tuner:
         round_trip = median(each.round_trip_seconds for each in self._transfers)
         model_seconds = median(each.model_seconds for each in self._transfers)
         if not mode.fragments:
-            is_mostly_waiting = model_seconds / mode.fragment_count < round_trip
-            self.turns = min(_FEWEST_TURNS if is_mostly_waiting else 8, mode.fragment_count)
+            count = mode.fragment_count
+            is_mostly_waiting = model_seconds / count < round_trip
+            self.turns = min(_FEWEST_TURNS, count) if is_mostly_waiting else count
         transfer = round_trip + model_seconds / self.turns
         needed = math.ceil(_MARGIN * max(self.turns, _FEWEST_TURNS) * transfer / step_seconds)
         wanted = min(max(needed, self._shortest), self._longest)
