@@ -143,8 +143,9 @@ def compute_loss(model, batch):
     error = (run.state_dict()["w"] + 100 * torch.linspace(1, 2, 20_000)).abs().max()
     assert error < {"topk": 30, "int4": 0.3}.get(compression, 0.03)
     servers = run.info().stats.servers
-    for moved in ([s.bytes_in for s in servers], [s.bytes_out for s in servers]):
-        assert 0 < sum(moved) < most_bytes * 100 * 20_480 * 4
+    whole = 20_480 * 4
+    assert 0 < sum(s.bytes_in for s in servers) < most_bytes * 100 * whole
+    assert 0 < sum(s.bytes_out for s in servers) - whole < most_bytes * 100 * whole  # a first pull
 
 
 NEEDS = {
