@@ -1,7 +1,7 @@
 """What the values of `elastic` and `diloco` do to a model, simulated in one process.
 
 The workers are of equal speed. `fashion` is the Fashion-MNIST MLP, with 3 epochs of SGD in batches
-of 32, and `text` is `language_model.py` for 1,000 steps. A case is a mode and, after commas, any
+of 32, and `text` is `language_model.py` for `--steps`. A case is a mode and, after commas, any
 arguments of its function below. Prints a Markdown table.
 
     python benchmarks/replicas.py fashion --workers 16 synchronous elastic elastic,alpha=0.05625
@@ -22,6 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn, optim
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.data import TensorDataset
+
+from rainband.spec import Diloco
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples" / "fashion_mnist"))
 
@@ -44,7 +46,7 @@ class Task:
     classifies: bool = False
 
 
-def fashion(workers: int) -> Task:
+def fashion() -> Task:
     data = mlp.train_data({})
     return Task(
         partial(mlp.build_model, {}),
@@ -58,17 +60,16 @@ def fashion(workers: int) -> Task:
     )
 
 
-def text(workers: int) -> Task:
+def text(batches: int, size: int) -> Task:
     data = TensorDataset(language_model.passages(held_out=False))
-    size = language_model.BATCH_SIZE
-    rows = (torch.randperm(len(data)) for _ in range(1 + 1000 * workers * size // len(data)))
+    rows = (torch.randperm(len(data)) for _ in range(1 + batches * size // len(data)))
     return Task(
         language_model.build_model,
         partial(language_model.build_optimizer, params={}),
         language_model.compute_loss,
         data,
         language_model.eval_data(),
-        list(torch.cat(list(rows)).split(size)[: 1000 * workers]),
+        list(torch.cat(list(rows)).split(size)[:batches]),
         language_model.build_scheduler,
     )
 
@@ -144,8 +145,9 @@ class Simulation:
         delay: int = 2,
         mix: float = 0,
         outer_lr: float = 0.7,
-        outer_momentum: float = 0.5,
+        outer_momentum: float | None = None,
     ) -> Results:
+        momentum = Diloco(outer_momentum=outer_momentum).momentum_with(self._workers)
         fragments, size = min(fragments, sync_freq), len(self._start)
         replicas, centre, velocity = self._replicas(), self._start.clone(), torch.zeros(size)
 
@@ -154,8 +156,8 @@ class Simulation:
 
         def outer_step(part: slice) -> None:
             change = mean(part) - centre[part]
-            velocity[part] = outer_momentum * velocity[part] + change
-            centre[part] += outer_lr * (change + outer_momentum * velocity[part])
+            velocity[part] = momentum * velocity[part] + change
+            centre[part] += outer_lr * (change + momentum * velocity[part])
 
         arriving: dict[int, slice] = {}
         for step, (batches, rate) in enumerate(zip(self._steps, self._rates, strict=True), 1):
@@ -184,10 +186,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    tasks = {"fashion": fashion, "text": text}
-    parser.add_argument("task", choices=tasks)
+    parser.add_argument("task", choices=("fashion", "text"))
     parser.add_argument("cases", nargs="+", metavar="MODE[,KEY=VALUE...]")
     parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=1000, help="of the text task")
+    parser.add_argument(
+        "--batch-size", type=int, default=language_model.BATCH_SIZE, help="of the text task"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rate-scale", type=float, default=1, help="multiplies the workers' rate")
     args = parser.parse_args()
@@ -196,7 +201,7 @@ def main() -> None:
     # Decaying optimizer state sinks into denormals, on which a CPU is many times slower.
     torch.set_flush_denormal(True)
     torch.manual_seed(args.seed)
-    task = tasks[args.task](args.workers)
+    task = fashion() if args.task == "fashion" else text(args.steps * args.workers, args.batch_size)
     simulation = Simulation(task, args.workers, args.rate_scale)
     modes: dict[str, Callable[..., Results]] = {
         mode.__name__: mode

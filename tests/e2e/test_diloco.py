@@ -8,6 +8,7 @@ from torch import optim
 
 import rainband
 from rainband.job.blueprint import TensorSpec
+from rainband.spec import Diloco
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
 from tests.support.commands import write_model
@@ -108,6 +109,17 @@ def test_the_mean_is_weighted_by_samples(check):
     """Two rounds are shared out before any speed is known, and so evenly."""
     keys = {"sync_freq": 6, "fragments": 2, "delay": 1, "mix": 0.5, **OUTER}
     check(samples=17 * 4 + 1, workers=3, **keys)
+
+
+def test_the_automatic_momentum_follows_the_workers(train, tmp_path):
+    keys = {"sync_freq": 4, "fragments": 2, "delay": 1, "mix": 0, "outer_lr": 0.7}
+    mode = {"type": "diloco", **keys}
+    run, visits = record(train, tmp_path, {"samples": 44}, mode=mode, solver=ADAM, workers=1)
+    expected = replay(visits, training_set(44), outer_momentum=0.5, **keys)
+    assert_close(trained_weights(run), expected)
+    chosen = [Diloco().momentum_with(workers) for workers in (1, 4, 9, 16, 256)]
+    assert chosen == pytest.approx([0.5, 0.5, 2 / 3, 0.7, 0.7])
+    assert Diloco(outer_momentum=0).momentum_with(16) == 0
 
 
 @pytest.fixture

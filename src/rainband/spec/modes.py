@@ -262,8 +262,12 @@ class Diloco(_ModeSection):
     outer_lr: Number = Field(
         default=0.7, gt=0, description="The rate at which the replicas' mean change is applied."
     )
-    outer_momentum: Number = Field(
-        default=0.5, ge=0, lt=1, description="Nesterov momentum on the replicas' mean change."
+    outer_momentum: Number | None = Field(
+        default=None,
+        ge=0,
+        lt=1,
+        description="Nesterov momentum on the replicas' mean change. By default from 0.5 to 0.7, "
+        "by the number of live workers.",
     )
 
     fewer_exchanges: ClassVar[str] = "raise mode.sync_freq, and leave mode.delay at 0"
@@ -274,13 +278,18 @@ class Diloco(_ModeSection):
         most = min(self.sync_freq or _AUTO_FRAGMENTS, _AUTO_FRAGMENTS)
         return self.fragments or 1 << (most.bit_length() - 1)
 
+    def momentum_with(self, workers: int) -> float:
+        """The mean of many replicas is steady enough for more, with which one would diverge."""
+        automatic = min(max(1 - 1 / math.sqrt(max(workers, 1)), 0.5), 0.7)
+        return automatic if self.outer_momentum is None else self.outer_momentum
+
     def resolved(self, steps_per_epoch: int) -> "Mode":
         return self.model_copy(update={"sync_freq": min(self.sync_freq, MAX_PERIOD)})
 
     def describe(self) -> str:
         period = f"every {counted(self.sync_freq, 'step')}" if self.sync_freq else "as links allow"
-        outer = f"outer_lr {self.outer_lr:g}, outer_momentum {self.outer_momentum:g}"
-        return f"diloco, exchanges {period}, {outer}"
+        momentum = "by live workers" if self.outer_momentum is None else f"{self.outer_momentum:g}"
+        return f"diloco, exchanges {period}, outer_lr {self.outer_lr:g}, outer_momentum {momentum}"
 
     def _conflicts(self) -> Iterator[Problem]:
         if self.fragments > self.sync_freq > 0:

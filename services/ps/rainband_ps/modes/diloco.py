@@ -30,7 +30,8 @@ class DilocoRule(Rule):
         self._changes = [Mean(fragment) for fragment in centre.fragments]
         """They outlast a round: a push that missed its own goes into the fragment's next."""
         self._buffers = BufferMean(centre)
-        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum)
+        self._mode = mode
+        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum != 0)
 
     def accept(self, accept: Accept, staged: Staged) -> None:
         for part, mean, samples in zip(
@@ -43,8 +44,9 @@ class DilocoRule(Rule):
 
     def update(self, update: Update) -> None:
         self._buffers.apply()
+        momentum = self._mode.momentum_with(update.live_workers)
         for fragment in update.fragments:
-            self._outer.apply(self._changes[fragment].result())
+            self._outer.apply(self._changes[fragment].result(), momentum)
             self._changes[fragment].clear()
 
     def release(self, session: int) -> None:

@@ -14,15 +14,15 @@ from rainband_ps.state.centre import Centre, Tensors, fill, named
 
 
 class OuterStep:
-    def __init__(self, centre: Centre, rate: float, momentum: float) -> None:
-        self._centre, self._rate, self._momentum = centre, rate, momentum
-        self._velocity = centre.weights.wide_zeros() if momentum else None
+    def __init__(self, centre: Centre, rate: float, has_momentum: bool) -> None:
+        self._centre, self._rate = centre, rate
+        self._velocity = centre.weights.wide_zeros() if has_momentum else None
 
-    def apply(self, change: Vector) -> None:
+    def apply(self, change: Vector, momentum: float) -> None:
         """`change` may be of a part of the centre's span, and is used up."""
         velocities = self._velocity.within(change.span).regions if self._velocity else []
         for velocity, c in zip(velocities, change.regions, strict=False):
-            c.add_(velocity.mul_(self._momentum).add_(c), alpha=self._momentum)
+            c.add_(velocity.mul_(momentum).add_(c), alpha=momentum)
         centre = self._centre.master.within(change.span)
         for weights, c in zip(centre.regions, change.regions, strict=True):
             weights.add_(c, alpha=self._rate)

@@ -48,7 +48,7 @@ def memory_needed(spec: RunSpec, origin: Origin) -> int:
     """On all of its servers together, in bytes."""
     copies = _COPIES + spec.workers
     if isinstance(mode := spec.mode, Averaging | Diloco):
-        copies += bool(mode.outer_momentum)
+        copies += mode.outer_momentum != 0
     if isinstance(mode, Averaging) and mode.sends_updater:
         copies += _UPDATER_PLANES * (spec.workers + 2)
     return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
