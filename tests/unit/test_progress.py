@@ -32,6 +32,8 @@ def test_a_reason_is_told_once():
     assert lines_for((0, waiting), (9, waiting)) == ["waiting for 2 workers"]
     slow = [(n, at(0, 0, reason=f"a has been busy with batch 3 for {n} s")) for n in (10, 20)]
     assert lines_for(*slow) == ["a has been busy with batch 3 for 10 s"]
+    waits = [(n, at(0, 0, reason=f"waiting for a, for {n} s now")) for n in (15, 16)]
+    assert lines_for(*waits) == ["waiting for a, for 15 s now"]
 
 
 def test_notices_evaluations_and_output_become_lines():

@@ -117,7 +117,7 @@ class PlainLines:
 
     def _show_reason(self, run: RunInfo) -> None:
         # A reason is printed when it changes, but one that comes and goes is not news each time.
-        reason = re.sub(r" for \d+ s$", "", run.reason)  # nor is each second of a wait
+        reason = re.sub(r",? for \d+ s( now)?$", "", run.reason)  # nor is each second of a wait
         if not reason:
             if self._clock() >= self._reason_due:
                 self._reason = ""
