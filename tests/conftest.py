@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
         group = item.path.stem
         if "standing_rig" in item.fixturenames:
             group = "users-code" if group in USERS_CODE else "shared-cluster"
+        elif "team" in item.fixturenames:
+            group = "access"
         item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -52,6 +54,7 @@ def private_environment(request, tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("RAINBAND_")]:
             patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

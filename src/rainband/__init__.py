@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from rainband.errors import (
     AuthError,
+    ForbiddenError,
     LimitError,
     ModelError,
     NotFoundError,
@@ -22,7 +23,18 @@ if TYPE_CHECKING:
     from rainband.handle import Run
     from rainband.hooks import Hook, TrainingRun, prepare
     from rainband.local import LocalCluster
-    from rainband.records import Event, ModelInfo, Node, Point, RunInfo, RunResult, SweepInfo, Trial
+    from rainband.records import (
+        Event,
+        Machine,
+        ModelInfo,
+        Node,
+        Point,
+        RunInfo,
+        RunResult,
+        SweepInfo,
+        Trial,
+        User,
+    )
     from rainband.spec import RunSpec
     from rainband.sweep_handle import Sweep
     from rainband.training import train
@@ -31,9 +43,11 @@ __all__ = [
     "AuthError",
     "Client",
     "Event",
+    "ForbiddenError",
     "Hook",
     "LimitError",
     "LocalCluster",
+    "Machine",
     "ModelError",
     "ModelInfo",
     "Node",
@@ -52,6 +66,7 @@ __all__ = [
     "TrainingRun",
     "Trial",
     "UnreachableError",
+    "User",
     "WaitTimeoutError",
     "prepare",
     "train",

@@ -1,4 +1,4 @@
-"""The SDK's way into a cluster: its runs, sweeps, nodes and registered models."""
+"""The SDK's way into a cluster: its runs, sweeps, nodes, registered models and users."""
 
 import os
 import time
@@ -7,21 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, get_args
 
+from rainband.calls.admission import describe_caller
 from rainband.calls.backup import back_up
 from rainband.calls.connection import Connection
+from rainband.calls.login import Login
 from rainband.calls.submission import Submission
 from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
 from rainband.handle import Run
-from rainband.records import ModelInfo, Node, RunInfo, RunState, SweepInfo
-from rainband.rpc import decode
+from rainband.records import Machine, ModelInfo, Node, RunInfo, RunState, SweepInfo, User
+from rainband.rpc import decode, tokens
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband.security import Security
 from rainband.spec.files import Source, make_spec
 from rainband.spec.limits import check_model_name
 from rainband.spec.sweep import SweepSource, make_sweep
 from rainband.sweep_handle import Sweep, read_sweep
+from rainband.v1 import access_pb2, run_pb2, sweep_pb2
 from rainband.v1 import control_pb2 as pb
-from rainband.v1 import run_pb2, sweep_pb2
+from rainband.v1.access_pb2_grpc import AccessServiceStub
 from rainband.v1.control_pb2_grpc import ControlServiceStub
 
 _PAGE_SIZE = 200
@@ -31,9 +34,10 @@ _POLL_SECONDS = 0.1
 class Client:
     """A link to a coordinator, made at the first call. One client may serve several threads.
 
-    The address defaults to `RAINBAND_ADDRESS`, then to this machine. Credentials that are not
-    given come from `security`, which defaults to the `RAINBAND_TOKEN` and `RAINBAND_TLS_*`
-    variables. Watches and transfers wait `patience` seconds for a coordinator that has gone away.
+    The address defaults to `RAINBAND_ADDRESS`, then to that of `rainband login`, then to this
+    machine. Credentials that are not given come from `security`, which defaults to the
+    `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables, and then from a login to the same address.
+    Watches and transfers wait `patience` seconds for a coordinator that has gone away.
     """
 
     def __init__(
@@ -47,7 +51,9 @@ class Client:
         security: Security | None = None,
         patience: float = 300.0,
     ) -> None:
-        default = os.environ.get("RAINBAND_ADDRESS") or DEFAULT_COORDINATOR
+        login = Login.find()
+        default = str(login.address) if login else DEFAULT_COORDINATOR
+        default = os.environ.get("RAINBAND_ADDRESS") or default
         parsed = Address.parse(default if address is None else address)
         security = security or Security.from_environment()
         security = replace(
@@ -57,6 +63,8 @@ class Client:
             tls_cert=Path(tls_cert) if tls_cert else security.tls_cert,
             tls_key=Path(tls_key) if tls_key else security.tls_key,
         )
+        if login and login.address == parsed:
+            security = login.complete(security)
         self.address = str(parsed)
         self._connection = Connection(parsed, security, patience)
 
@@ -215,6 +223,69 @@ class Client:
         request = pb.RemoveModelRequest(name=name)
         self._connection.call(self._stub.RemoveModel, request, done_if=NotFoundError)
 
+    # Users and machines. Only admins can change them.
+
+    def whoami(self) -> User:
+        """The user that this client's token stands for."""
+        return decode.copied(User, describe_caller(self._connection).user)
+
+    def users(self) -> list[User]:
+        """`admin`, who is the cluster's own token, and then the others by name."""
+        reply = self._connection.call(self._access.ListUsers, access_pb2.ListUsersRequest())
+        return [decode.copied(User, user) for user in reply.users]
+
+    def add_user(self, name: str, *, admin: bool = False) -> str:
+        """Gives the user's token, of which the coordinator keeps only a hash."""
+        token = tokens.new(tokens.USER)
+        request = access_pb2.AddUserRequest(name=name, is_admin=admin, token=token)
+        self._connection.call(self._access.AddUser, request)
+        return token
+
+    def remove_user(self, name: str) -> None:
+        """Ends their tokens, console sessions and invitations. What they own stays."""
+        request = access_pb2.RemoveUserRequest(name=name)
+        self._connection.call(self._access.RemoveUser, request, done_if=NotFoundError)
+
+    def invite(
+        self,
+        user: str | None = None,
+        *,
+        admin: bool = False,
+        hours: float = 24,
+        uses: int | None = None,
+        advertise: str | None = None,
+    ) -> str:
+        """An invitation for `rainband join`, which admits `uses` machines or any number.
+
+        With `user`, who is added if new, it is for one `rainband login` instead.
+        """
+        if (admin and not user) or (uses and user):
+            raise SpecError("--admin is for inviting a --user, and --uses for inviting machines")
+        request = access_pb2.InviteRequest(
+            user=user or "",
+            is_admin=admin,
+            seconds=3_600 * hours,
+            uses=uses or 0,
+            address=advertise or "",
+        )
+        return str(self._connection.call(self._access.Invite, request).invitation)
+
+    def cancel_invitations(self) -> None:
+        """All of them. Those who have used one stay."""
+        request = access_pb2.CancelInvitationsRequest()
+        self._connection.call(self._access.CancelInvitations, request)
+
+    def machines(self) -> list[Machine]:
+        """Those that have joined, by name, whether or not they are up."""
+        request = access_pb2.ListMachinesRequest()
+        reply = self._connection.call(self._access.ListMachines, request)
+        return [decode.copied(Machine, each, nodes=tuple(each.nodes)) for each in reply.machines]
+
+    def revoke_machine(self, name: str) -> None:
+        """Ends its credential and the invitation that it used. Its nodes are lost at once."""
+        request = access_pb2.RevokeMachineRequest(name=name)
+        self._connection.call(self._access.RevokeMachine, request, done_if=NotFoundError)
+
     # The whole state.
 
     def backup(self, folder: str | os.PathLike[str]) -> list[str]:
@@ -227,6 +298,10 @@ class Client:
     @property
     def _stub(self) -> ControlServiceStub:
         return self._connection.stub
+
+    @property
+    def _access(self) -> AccessServiceStub:
+        return self._connection.access_stub
 
 
 def _state_number(state: str) -> Any:

@@ -32,7 +32,11 @@ class UnreachableError(RainbandError):
 
 
 class AuthError(RainbandError):
-    """The cluster's token is missing or wrong."""
+    """The token is missing or wrong."""
+
+
+class ForbiddenError(AuthError):
+    """The token is known, but its holder may not do this, such as stop another user's run."""
 
 
 class NotFoundError(RainbandError):

@@ -1,4 +1,4 @@
-"""The embedded cluster: the three services as child processes, on loopback."""
+"""The embedded cluster: the three services as child processes."""
 
 import contextlib
 import os
@@ -8,10 +8,10 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -19,16 +19,16 @@ import psutil
 
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
-from rainband.node.child import Child
 from rainband.node.gpus import spread_over_gpus
 from rainband.node.machine import require_linux
+from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc import passes
+from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT, Address
 from rainband.security import Security
 
 _HOST = "127.0.0.1"
-_POLL_SECONDS = 0.03
-_STEADY_SECONDS = 10.0
-"""A child that lived this long is restarted at once; others wait longer each time, up to this."""
+_INNER = {"0.0.0.0": _HOST, "::": "::1"}
+"""How this machine reaches what listens on every interface."""
 _ENDING_SECONDS = 22.0
 """A little more than a trainer may take over its threads, `atexit` functions and open files."""
 
@@ -42,6 +42,9 @@ class LocalCluster:
     Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0. By default the
     coordinator has a free `port` and a random `token`. `weights_dir` and `tensorboard` are its
     flags of those names. With `http_port`, where 0 is any free one, it serves the web console.
+
+    It is on loopback, unless `listen` gives a HOST:PORT in place of `port`. It then has TLS with a
+    CA of its own, and other machines can be invited. They reach it at the host `advertise`.
     """
 
     def __init__(
@@ -52,6 +55,8 @@ class LocalCluster:
         *,
         gpus_per_worker: int | None = None,
         port: int = 0,
+        listen: str | None = None,
+        advertise: str | None = None,
         http_port: int | None = None,
         token: str | None = None,
         weights_dir: str | os.PathLike[str] | None = None,
@@ -64,33 +69,39 @@ class LocalCluster:
         if min(workers, servers) < 0:
             raise SpecError(f"a cluster cannot have {workers} workers and {servers} servers")
         self.token = token or secrets.token_urlsafe(32)
-        self._restart = restart
-        self._on_notice = on_notice
+        if advertise and not listen:
+            raise SpecError("--advertise is for a cluster that has --listen")
         devices, warning = spread_over_gpus(workers, gpus_per_worker)
         if warning and on_notice:
             on_notice(warning)
         elif warning:
             warnings.warn(warning, stacklevel=2)
-        self._children: dict[str, Child] = {}
-        self._closing = threading.Event()
         self._cleanup = contextlib.ExitStack()
-        self._cwd = Path.cwd()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
-        self._environment = inherited | {"RAINBAND_TOKEN": self.token}
+        environment = inherited | {"RAINBAND_TOKEN": self.token}
         for name, folder in (("WEIGHTS_DIR", weights_dir), ("TENSORBOARD", tensorboard)):
             if folder:
-                self._environment[f"RAINBAND_{name}"] = os.fspath(folder)
+                environment[f"RAINBAND_{name}"] = os.fspath(folder)
         try:
             if state is None:
                 state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
             self.state = Path(state).absolute()
             self.logs = self.state / "logs"
             self._scratch = self.state / "scratch"
-            self._port = self._reserve(port)
-            self._http_port = None if http_port is None else self._reserve(http_port)
-            self.address = f"{_HOST}:{self._port}"
-            self._commands = self._plan(devices, servers)
+            wanted = Address.parse(listen) if listen else Address(_HOST, port)
+            self._listen = self._reserve(wanted)
+            self._http = None
+            if http_port is not None:
+                self._http = self._reserve(Address(wanted.host, http_port))
+            self._inner = replace(self._listen, host=_INNER.get(wanted.host, wanted.host))
+            self.address = str(self._inner)
+            self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._public_host, self._security = _HOST, Security(self.token)
+            if listen:
+                self._open_up(advertise)
+            self._supervisor = Supervisor(self._plan(devices, servers), environment, self.logs)
             self._start(start_timeout)
+            self._supervisor.watch(on_notice or (lambda text: None), restart)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -106,86 +117,103 @@ class LocalCluster:
     @property
     def pids(self) -> dict[str, int]:
         """By name: `coordinator`, `server-0`, `worker-0` and so on. A restart changes one."""
-        return {name: child.pid for name, child in self._children.items()}
+        return {name: child.pid for name, child in self._supervisor.children.items()}
+
+    @property
+    def tls_ca(self) -> Path | None:
+        """With `listen`, the CA that its callers must trust."""
+        return self._security.tls_ca
 
     def client(self) -> Client:
         """A new client of this cluster, whatever the `RAINBAND_*` variables say."""
-        return Client(self.address, security=Security(token=self.token))
+        return Client(self.address, security=Security(self.token, tls_ca=self.tls_ca))
 
     def console_link(self) -> str:
         """Signs in whoever opens it within the hour."""
-        if self._http_port is None:
+        if self._http is None:
             raise SpecError("this cluster has no console; start it with http_port=0")
-        key = passes.issue(self.token, passes.LINK, time.time())
-        return f"http://{_HOST}:{self._http_port}/?key={key}"
+        scheme, key = "https" if self.tls_ca else "http", passes.issue(self.token, time.time())
+        return f"{scheme}://{Address(self._public_host, self._http.port)}/?key={key}"
 
     def close(self) -> None:
         """Kills the services, once the trainers have closed their files.
 
         Pause a run first to keep what it did since its last checkpoint.
         """
-        self._closing.set()
         self._cleanup.close()
 
-    def _reserve(self, port: int) -> int:
-        holder = self._cleanup.enter_context(socket.socket())
+    def _reserve(self, address: Address) -> Address:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        holder = self._cleanup.enter_context(socket.socket(family))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            holder.bind((_HOST, port))
+            holder.bind((address.host, address.port))
         except (OSError, OverflowError) as error:
             reason = getattr(error, "strerror", error)
-            raise RainbandError(f"cannot listen on {_HOST}:{port}: {reason}") from None
-        port = int(holder.getsockname()[1])
+            raise RainbandError(f"cannot listen on {address}: {reason}") from None
+        address = Address(address.host, holder.getsockname()[1])
         # Linux lets the coordinator listen beside a socket that does not, and meanwhile gives the
         # port to no one who asks for any free one, even during a restart. Others refuse to share.
         if sys.platform != "linux":
             holder.close()
-        return port
+        return address
 
-    def _plan(self, devices: list[str], servers: int) -> dict[str, tuple[str, list[str]]]:
-        nodes: dict[str, tuple[str, list[str]]] = {}
+    def _open_up(self, advertise: str | None) -> None:
+        from rainband.node import head  # its cryptography is slow to import
+
+        self._public_host = head.public_host(self._listen, advertise)
+        self._security = head.certify(self.state / "tls", self._public_host, self._listen)
+
+    def _plan(self, devices: list[str], servers: int) -> dict[str, Command]:
+        tls = self._security
+        trust = ["--tls-ca", str(tls.tls_ca)] if tls.tls_ca else []
+        shown = trust and [*trust, "--tls-cert", str(tls.tls_cert), "--tls-key", str(tls.tls_key)]
+        nodes: dict[str, Command] = {}
         for index in range(servers):
-            nodes[f"server-{index}"] = "rainband_ps", []
+            # Firewalls are opened for the usual ports.
+            port = SERVER_PORT if (index, self._listen.port) == (0, COORDINATOR_PORT) else 0
+            own = ["--listen", str(Address(self._listen.host, port)), "--advertise"]
+            own.append(str(Address(self._public_host, 0)).removesuffix(":0"))
+            nodes[f"server-{index}"] = "rainband_ps", shown and [*shown, *own]
         for index, device in enumerate(devices):
             own = ["--device", device, "--work-dir", str(self._scratch)]
-            nodes[f"worker-{index}"] = "rainband_worker", own
-        flags = ["--listen", self.address, "--state", str(self.state)]
-        if self._http_port:
-            flags += ["--http", f"{_HOST}:{self._http_port}"]
+            nodes[f"worker-{index}"] = "rainband_worker", [*trust, *own]
+        flags = ["--listen", str(self._listen), "--state", str(self.state)]
+        flags += shown and [*shown, "--tls-ca-key", str(tls.tls_ca_key)]
+        flags += ["--http", str(self._http)] if self._http else []
         return {"coordinator": ("rainband_coordinator", flags)} | {
             name: (module, ["--coordinator", self.address, "--name", name, *own])
             for name, (module, own) in nodes.items()
         }
 
     def _start(self, timeout: float) -> None:
-        self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.logs.mkdir(exist_ok=True)
         self._scratch.mkdir(exist_ok=True)
         self._cleanup.callback(shutil.rmtree, self._scratch, ignore_errors=True)
-        self._cleanup.callback(self._kill_all)
+        self._cleanup.callback(self._supervisor.kill_all)
         self._cleanup.callback(self._end_trainers)
-        for name in self._commands:
-            self._spawn(name)
-        self._wait_until_ready(timeout)
-        supervisor = threading.Thread(target=self._supervise, daemon=True)
-        supervisor.start()
-        self._cleanup.callback(supervisor.join)
+        self._cleanup.callback(self._supervisor.stop_watching)
+        security = Security(self.token, tls_ca=self.tls_ca)
+        with Client(self.address, security=security, patience=0) as client:
+            self._supervisor.start(lambda: self._list_ready(client), timeout)
 
-    def _spawn(self, name: str) -> None:
-        module, flags = self._commands[name]
-        log = self.logs / f"{name}.log"
-        self._children[name] = Child(module, flags, self._environment, self._cwd, log)
+    def _list_ready(self, client: Client) -> list[str]:
+        # Not by gRPC, whose back-off after a refusal would add to every start.
+        with contextlib.suppress(OSError, UnreachableError):
+            socket.create_connection((self._inner.host, self._inner.port), 1).close()
+            return ["coordinator", *(node.name for node in client.nodes() if not node.machine)]
+        return []
 
     def _end_trainers(self) -> None:
         """Lets the model file's code end as a script would, even in the middle of a run."""
         trainers: list[psutil.Process] = []
-        for name, child in self._children.items():
+        for name, child in self._supervisor.children.items():
             with contextlib.suppress(psutil.Error):
                 if name.startswith("worker") and not child.has_exited():
                     for spawner in psutil.Process(child.pid).children():
                         trainers += spawner.children()
         if trainers:
-            self._children["coordinator"].kill()  # or it would have others take their place
+            # Or it would have others take their place.
+            self._supervisor.children["coordinator"].kill()
         for trainer in trainers:
             with contextlib.suppress(psutil.Error):
                 trainer.send_signal(signal.SIGHUP)
@@ -194,60 +222,3 @@ class LocalCluster:
             with contextlib.suppress(psutil.Error):
                 while trainer.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                     time.sleep(0.005)
-
-    def _kill_all(self) -> None:
-        # All die before any is waited for, the coordinator first, so that it sees no node fail.
-        dying = [(child, child.kill()) for child in self._children.values()]
-        for child, descendants in dying:
-            child.reap(descendants)
-
-    def _wait_until_ready(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        missing = set(self._children)
-        with Client(self.address, security=Security(token=self.token), patience=0) as client:
-            while True:
-                # Not by gRPC, whose back-off after a refusal would add to every start.
-                if "coordinator" not in missing or self._is_listening():
-                    with contextlib.suppress(UnreachableError):
-                        missing -= {"coordinator", *(node.name for node in client.nodes())}
-                if not missing:
-                    return
-                for name, child in self._children.items():
-                    if child.has_exited():
-                        raise RainbandError(f"{name} did not start: {child.cause_of_death()}")
-                if time.monotonic() > deadline:
-                    raise RainbandError(
-                        f"{', '.join(sorted(missing))} did not start within {timeout:g} s"
-                    )
-                time.sleep(_POLL_SECONDS)
-
-    def _is_listening(self) -> bool:
-        with socket.socket() as probe:
-            probe.settimeout(1)
-            return probe.connect_ex((_HOST, self._port)) == 0
-
-    def _supervise(self) -> None:
-        delays = dict.fromkeys(self._children, 0.0)
-        due: dict[str, float] = {}  # the dead, and when to start them again
-        while not self._closing.wait(3 * _POLL_SECONDS):
-            for name, child in list(self._children.items()):
-                now = time.monotonic()
-                if name not in due and child.has_exited():
-                    child.reap(child.kill())
-                    if now - child.started_at > _STEADY_SECONDS:
-                        delays[name] = 0.0
-                    due[name] = now + delays[name] if self._restart else float("inf")
-                    delays[name] = min(2 * delays[name] + 0.25, _STEADY_SECONDS)
-                    plan = "; starting it again" if self._restart else ""
-                    self._notify(f"{name} died: {child.cause_of_death()}{plan}")
-                if name in due and now >= due[name]:
-                    try:
-                        self._spawn(name)
-                        del due[name]
-                    except OSError as error:
-                        due[name] = now + _STEADY_SECONDS
-                        self._notify(f"cannot start {name} again: {error}")
-
-    def _notify(self, text: str) -> None:
-        if self._on_notice:
-            self._on_notice(text)

@@ -75,6 +75,8 @@ class RunInfo:
     """The workers that keep failing in it, each with its latest failure."""
     eval_step: int | None = None
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
+    owner: str = ""
+    """The user who submitted it. A coordinator of the first release does not say."""
 
     @property
     def most_workers(self) -> int:
@@ -160,6 +162,29 @@ class Node:
     python: str = ""
     torch: str = ""
     """The versions that it runs on. A node of the first release does not say."""
+    machine: str = ""
+    """The joined machine that it runs on. Empty if it holds the cluster's own token."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """One that has joined the cluster by an invitation."""
+
+    name: str
+    joined_at: float
+    """Seconds since the Unix epoch."""
+    nodes: tuple[str, ...]
+    """The names of its workers and servers that are attached now."""
+
+
+@dataclass(frozen=True)
+class User:
+    """A person with tokens of their own."""
+
+    name: str
+    is_admin: bool
+    added_at: float
+    """Seconds since the Unix epoch. 0 for `admin`, whom the cluster's own token stands for."""
 
 
 @dataclass(frozen=True)
@@ -172,6 +197,8 @@ class ModelInfo:
     """What its runs have by default."""
     added_at: float
     """Seconds since the Unix epoch."""
+    owner: str = ""
+    """The user who added it. A coordinator of the first release does not say."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,6 +237,8 @@ class SweepInfo:
     """Among those that are over."""
     trials: tuple[Trial, ...] = field(default=(), repr=False)
     """Best first. A listing leaves them out."""
+    owner: str = ""
+    """The user who submitted it. A coordinator of the first release does not say."""
 
     @property
     def is_active(self) -> bool:

@@ -19,10 +19,20 @@ if TYPE_CHECKING:
 _HEADER = "authorization"
 
 
+def config_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "rainband"
+
+
 def default_token_file() -> Path:
     """Where a coordinator that was given no token keeps the one it made."""
-    config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    return Path(config) / "rainband" / "token"
+    return config_folder() / "token"
+
+
+def offered_token(metadata: Iterable[tuple[str, str | bytes]]) -> str:
+    """The one that a call came with, or an empty one."""
+    value = next((value for key, value in metadata if key == _HEADER), "")
+    is_bearer = isinstance(value, str) and value.isascii() and value.startswith("Bearer ")
+    return str(value).removeprefix("Bearer ") if is_bearer else ""
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,16 @@ class Security:
     tls_key: Path | None = None
     require_client_cert: bool = False
     insecure: bool = False
+    tls_ca_key: Path | None = None
+    """With it, a coordinator certifies the machines that join."""
 
     def __post_init__(self) -> None:
         if (self.tls_cert is None) != (self.tls_key is None):
             raise SpecError("--tls-cert and --tls-key go together; only one was given")
         if self.require_client_cert and not (self.tls_ca and self.tls_cert):
             raise SpecError("--tls-client-auth needs --tls-ca, --tls-cert and --tls-key")
+        if self.tls_ca_key and not (self.tls_ca and self.tls_cert):
+            raise SpecError("--tls-ca-key needs --tls-ca, --tls-cert and --tls-key")
 
     @classmethod
     def from_environment(cls) -> "Security":
@@ -81,10 +95,11 @@ class Security:
 
     def admits(self, metadata: Iterable[tuple[str, str | bytes]]) -> bool:
         token = self.find_token()
-        offered = next((value for key, value in metadata if key == _HEADER), "")
-        if isinstance(offered, str):
-            offered = offered.encode(errors="replace")
-        return token is not None and hmac.compare_digest(offered, f"Bearer {token}".encode())
+        return token is not None and hmac.compare_digest(offered_token(metadata), token)
+
+    def for_run(self, credential: str) -> "Security":
+        """With an assignment's credential in place of the token, if it has one."""
+        return replace(self, token=credential, token_file=None) if credential else self
 
     def check_exposure(self, listen: "Address") -> None:
         if not (self.tls_cert or listen.is_loopback or self.insecure):
@@ -104,6 +119,8 @@ class Security:
         key, cert = _pem(self.tls_key), _pem(self.tls_cert)
         if key is None or cert is None:
             return None
+        if self.tls_ca_key:  # the invited know only the CA's fingerprint
+            cert += b"\n" + (_pem(self.tls_ca) or b"")
         clients = _pem(self.tls_ca) if self.require_client_cert else None
         return grpc.ssl_server_credentials([(key, cert)], clients, self.require_client_cert)
 

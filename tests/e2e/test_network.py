@@ -182,5 +182,5 @@ def test_four_workers_share_out_the_cpus_of_their_machines(cpus, machines, spec,
         name, pool = f"worker-{number}", f"machine-{number % machines}"
         cluster.attach(Node(name, name, is_worker=True, cpus=cpus, cpu_pool=pool), now=0)
     cluster.reconcile(now=0)
-    responses = assignments(cluster, lambda run: None).values()
+    responses = assignments(cluster, lambda run: None, "token").values()
     assert [response.work.threads for response in responses] == [threads] * 4

@@ -1,6 +1,7 @@
 """The README's commands and snippets, in its order.
 
-`make test` is what runs this, and `test_install.py` has its `pip install .`.
+`make test` is what runs this, and `test_install.py` has its `pip install .`. The lines for
+several machines are in `tests/deploy/test_team.py`.
 """
 
 import json
@@ -15,7 +16,7 @@ from tests.support.commands import SCRIPTS
 from tests.support.pages import ROOT, blocks, page, run_shell
 from tests.support.web import request
 
-MAKE, TRAIN, UP, SUBMIT = blocks("README.md", "sh")
+MAKE, TRAIN, UP, SUBMIT, *_ = blocks("README.md", "sh")
 MODEL, LOAD = blocks("README.md", "python")
 
 

@@ -241,7 +241,7 @@ class World:
             self.notices += [event.text for event in life.events if event.kind == "notice"]
             life.dirty, life.events = False, []
             self.assignments = assignments(
-                cluster, lambda run: run.origin and run_pb2.Blueprint(train_samples=1)
+                cluster, lambda run: run.origin and run_pb2.Blueprint(train_samples=1), "token"
             )
         for node in awake:
             if self.random.random() < 0.7:  # so nodes hear of a change at different times

@@ -16,7 +16,7 @@ import rainband
 from rainband.cli import app
 from rainband.rpc.channels import open_channel
 from rainband.security import Security
-from rainband.v1 import control_pb2, sweep_pb2
+from rainband.v1 import access_pb2, control_pb2, sweep_pb2
 from tests.support.pages import ROOT, blocks, page, run_shell
 
 
@@ -51,7 +51,7 @@ def test_every_public_name_of_the_sdk_is_on_the_page():
 
 
 def test_every_call_is_on_the_protocol_page():
-    for file in (control_pb2, sweep_pb2):
+    for file in (access_pb2, control_pb2, sweep_pb2):
         [service] = file.DESCRIPTOR.services_by_name.values()
         for method in service.methods:
             assert f"`{method.name}`" in page("docs/protocol.md")

@@ -15,7 +15,9 @@ def run(tmp_path, monkeypatch, capsys):
     """Runs `rainband train`, where starting any process is a failure."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAINBAND_ADDRESS", raising=False)
-    monkeypatch.setattr("rainband.local.Child", lambda *_: pytest.fail("a process was started"))
+    monkeypatch.setattr(
+        "rainband.node.supervisor.Child", lambda *_: pytest.fail("a process was started")
+    )
     Path("model.py").write_text("def build_model(): ...\ndef train_data(): ...\n")
 
     def run(arguments):

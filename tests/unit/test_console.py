@@ -108,14 +108,13 @@ def test_stays_pair_each_departure_with_an_arrival():
     }
 
 
-def test_a_pass_serves_one_token_and_one_purpose_until_it_runs_out():
-    link = passes.issue("token", passes.LINK, 1_000)
-    assert passes.is_valid(link, "token", passes.LINK, 4_599)
-    assert not passes.is_valid(link, "token", passes.LINK, 4_600)
-    assert not passes.is_valid(link, "another", passes.LINK, 1_000)
-    assert not passes.is_valid(link, "token", passes.SESSION, 1_000)
+def test_a_pass_serves_one_token_until_it_runs_out():
+    link = passes.issue("token", 1_000)
+    assert passes.is_valid(link, "token", 4_599)
+    assert not passes.is_valid(link, "token", 4_600)
+    assert not passes.is_valid(link, "another", 1_000)
     for forged in (f"9{link}", "", ".", "é.é"):
-        assert not passes.is_valid(forged, "token", passes.LINK, 1_000)
+        assert not passes.is_valid(forged, "token", 1_000)
 
 
 SPEC = RunSpec(

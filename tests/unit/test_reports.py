@@ -62,7 +62,7 @@ class Stage:
         self.address, self._link, self._stop = self._ready.result(60)
 
     async def _serve(self, folder):
-        coordinator = Coordinator(StateFolder(folder), WeightsFolder(None))
+        coordinator = Coordinator(StateFolder(folder), WeightsFolder(None), "token")
         with coordinator.database.transaction():
             coordinator.database.runs.add(self.run, "")
         coordinator.cluster.runs["abc"] = Lifecycle(self.run)

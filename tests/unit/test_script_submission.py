@@ -19,7 +19,9 @@ SCRIPT = "import rainband\nrun = rainband.prepare(model, data)\n"
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("rainband.local.Child", lambda *_: pytest.fail("a process was started"))
+    monkeypatch.setattr(
+        "rainband.node.supervisor.Child", lambda *_: pytest.fail("a process was started")
+    )
     Path("work").mkdir()
     Path("work/fit.py").write_text(SCRIPT)
     Path("work/run.yaml").write_text("script: fit.py\nargs: --width 8\nproject: .\nseed: 0")

@@ -53,6 +53,27 @@ def test_shares_of_four_workers(wants, shares):
     assert list(share_workers(runs, workers=4, gpus=0).values()) == shares
 
 
+@pytest.mark.parametrize(
+    ("wants", "shares"),
+    [
+        ([("ada", 6, 1, 0)] * 3 + [("bo", 6, 1, 0)], [1, 1, 1, 3]),
+        ([("ada", 6, 1, 9), ("bo", 6, 1, 0)], [3, 3]),
+        ([("ada", 6, 1, 0), ("ada", 6, 1, 1), ("bo", 6, 1, -1)], [0, 3, 3]),
+        ([("ada", 1, 1, 0), ("bo", 6, 1, 0), ("bo", 6, 1, 0)], [1, 3, 2]),
+        ([("ada", 6, 4, 0), ("bo", 6, 1, 0), ("cy", 6, 2, 0)], [4, 2, 0]),
+        ([("ada", 6, 3, 0), ("ada", 6, 3, 0), ("bo", 6, 1, 0)], [3, 0, 3]),
+    ],
+)
+def test_six_workers_are_shared_among_users_first(wants, shares):
+    """Each run comes when the earlier ones have settled, and so must take workers from them."""
+    lives, nodes = [], make_nodes(6)
+    for number, (owner, most, least, priority) in enumerate(wants):
+        run = make_run(str(number), workers=most, min_workers=least, priority=priority)
+        lives.append(Lifecycle(run.model_copy(update={"owner": owner})))
+        settle(lives, nodes)
+    assert [len(life.run.seats) for life in lives] == shares
+
+
 WANTS = st.tuples(
     st.integers(1, 4), st.integers(0, 4), st.integers(0, 1), st.sampled_from([None, 1])
 )

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import wait
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,13 +18,16 @@ from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
 from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
+from rainband.v1.access_pb2_grpc import add_AccessServiceServicer_to_server
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
 from rainband.v1.sweep_pb2_grpc import add_SweepServiceServicer_to_server
+from rainband_coordinator.accounts.admission import Admission
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.serve.access_service import AccessService
 from rainband_coordinator.serve.control_service import ControlService
+from rainband_coordinator.serve.gate import Gate
 from rainband_coordinator.serve.node_service import NodeService
-from rainband_coordinator.serve.serving import RequireToken
 from rainband_coordinator.serve.sweep_service import SweepService
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
@@ -52,20 +56,26 @@ def serve(
     ] = None,
     monitoring: MonitoringFlags,
     credentials: ListenerFlags,
+    tls_ca_key: Annotated[
+        Path | None,
+        flag("tls-ca-key", "The key of --tls-ca, so that machines can be invited to join.", "PEM"),
+    ] = None,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
-    security, address = credentials.security(), Address.parse(listen)
+    security = replace(credentials.security(), tls_ca_key=tls_ca_key)
+    address = Address.parse(listen)
     console = Address.parse(http, CONSOLE_PORT) if http else None
     if tethered:
         service.exit_with_launcher()
-    coordinator = Coordinator(StateFolder(state), WeightsFolder(weights_dir))
+    folder, security = StateFolder(state), security.with_token()
+    coordinator = Coordinator(folder, WeightsFolder(weights_dir), security.token or "")
     if tensorboard:
         require_extra("tensorboard", "--tensorboard")
         from rainband_coordinator.store.tensorboard_log import TensorBoardLog
 
         coordinator.on_points = TensorBoardLog(tensorboard).add
-    asyncio.run(_serve(coordinator, address, console, security.with_token(), monitoring))
+    asyncio.run(_serve(coordinator, address, console, security, monitoring))
 
 
 async def _serve(
@@ -75,12 +85,16 @@ async def _serve(
     security: Security,
     monitoring: MonitoringFlags,
 ) -> None:
-    server = grpc.aio.server(interceptors=[RequireToken(security)], options=SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[Gate(coordinator)], options=SERVER_OPTIONS)
     add_ControlServiceServicer_to_server(ControlService(coordinator), server)
     add_NodeServiceServicer_to_server(NodeService(coordinator), server)
     add_SweepServiceServicer_to_server(SweepService(coordinator), server)
-    await announce_async(server, *(f"rainband.v1.{s}Service" for s in ("Control", "Node", "Sweep")))
+    admission = Admission(coordinator, security)
+    add_AccessServiceServicer_to_server(AccessService(coordinator, admission), server)
+    services = "Access", "Control", "Node", "Sweep"
+    await announce_async(server, *(f"rainband.v1.{name}Service" for name in services))
     address = bind(server, listen, security)
+    admission.port = address.port
     ending = AsyncExitStack()
     if http:
         from rainband_coordinator.console import serving_console

@@ -56,5 +56,5 @@ def _write(folder: Path, replies: Iterable[pb.BackUpResponse]) -> list[str]:
         parsed = PureWindowsPath(path)  # which takes either slash for a separator
         if parsed.anchor or not parsed.parts or ".." in parsed.parts:
             raise RainbandError(f"the coordinator sent {path!r}, which is not inside the backup")
-        write_atomically(folder / path, (data for _, data in own))
+        write_atomically(folder / path, (data for _, data in own), mode=0o600)  # one is a key
     return damage

@@ -17,6 +17,7 @@ from rainband.rpc import channels, decode
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1 import control_pb2
+from rainband.v1.access_pb2_grpc import AccessServiceStub
 from rainband.v1.control_pb2 import ListNodesRequest
 from rainband.v1.control_pb2_grpc import ControlServiceStub
 from rainband.v1.sweep_pb2_grpc import SweepServiceStub
@@ -45,6 +46,12 @@ class Connection:
         self._channel = channels.open_channel(address, security)
         self._stub = ControlServiceStub(self._channel)
         self._sweep_stub = SweepServiceStub(self._channel)
+        self._access_stub = AccessServiceStub(self._channel)
+
+    @property
+    def access_stub(self) -> AccessServiceStub:
+        self.check_open()
+        return self._access_stub
 
     @property
     def sweep_stub(self) -> SweepServiceStub:

@@ -19,7 +19,8 @@ def _flag(metavar: str, text: str, *names: str) -> Any:
 @dataclass(frozen=True)
 class Cluster(CallerFlags):
     address: Annotated[
-        str | None, _flag("HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS.")
+        str | None,
+        _flag("HOST:PORT", "The coordinator. Default: RAINBAND_ADDRESS, or the login's."),
     ] = None
 
     def client(self) -> "rainband.Client":

@@ -19,11 +19,11 @@ def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: fla
         output.print_json([asdict(model) for model in found])
         return
     rows = [
-        [model.name, _mode(model), output.moment(model.added_at), model.description]
+        [model.name, model.owner, _mode(model), output.moment(model.added_at), model.description]
         for model in found
     ]
     advice = "no model is registered; add one with: rainband models add NAME MODEL.py"
-    output.print_table(["name", "mode", "added", "description"], rows, advice)
+    output.print_table(["name", "owner", "mode", "added", "description"], rows, advice)
 
 
 def add(
@@ -57,7 +57,8 @@ def show(name: flags.Model, *, as_json: flags.Json = False, cluster: flags.Clust
         output.print_json(asdict(model) | {"runs": [output.run_json(run) for run in runs]})
         return
     added = output.moment(model.added_at)
-    output.print_fields({"name": model.name, "description": model.description, "added": added})
+    about = {"description": model.description, "owner": model.owner, "added": added}
+    output.print_fields({"name": model.name} | about)
     output.say(f"\n{describe(RunSpec.from_dict(model.spec))}")
     output.print_runs(runs, "it has no runs yet")
 

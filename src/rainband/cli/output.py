@@ -46,6 +46,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
         [
             run.id,
             run.name,
+            run.owner,
             run.state,
             f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
             f"{len(run.workers)}/{run.most_workers}" * run.is_active,
@@ -54,7 +55,8 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
         ]
         for run in runs
     ]
-    print_table(["id", "name", "state", "steps", "workers", "submitted", "latest"], rows, if_empty)
+    heads = ["id", "name", "owner", "state", "steps", "workers", "submitted", "latest"]
+    print_table(heads, rows, if_empty)
 
 
 def remark_on(run: RunInfo) -> str:

@@ -62,6 +62,7 @@ def show(
             {
                 "name": info.name,
                 "id": info.id,
+                "owner": info.owner,
                 "state": info.state,
                 "reason": info.reason,
                 "submitted": output.moment(info.submitted_at),

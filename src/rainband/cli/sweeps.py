@@ -87,12 +87,13 @@ def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: fla
         return
     rows = [
         [
-            *(each.id, each.name, each.state, output.moment(each.submitted_at), report.tally(each)),
+            *(each.id, each.name, each.owner, each.state, output.moment(each.submitted_at)),
+            report.tally(each),
             f"{each.metric} {each.best.score:.4g}" if each.best else "",
         ]
         for each in found
     ]
-    heads = ["id", "name", "state", "submitted", "trials", "best"]
+    heads = ["id", "name", "owner", "state", "submitted", "trials", "best"]
     output.print_table(heads, rows, "there are no sweeps yet")
 
 

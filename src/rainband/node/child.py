@@ -1,4 +1,4 @@
-"""One service of the embedded cluster, as a child process."""
+"""One service, as a child process."""
 
 import contextlib
 import json
@@ -41,6 +41,9 @@ class Child:
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
+
+    def terminate(self) -> None:
+        self._process.terminate()
 
     def kill(self) -> list[psutil.Process]:
         """Kills the process and all that it started, and returns the latter for `reap`."""

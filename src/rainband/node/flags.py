@@ -50,7 +50,7 @@ def flag(name: str, text: str, metavar: str | None = None, **checks: Any) -> Any
 @dataclass(frozen=True)
 class CallerFlags:
     token_file: Annotated[
-        Path | None, flag("token-file", "The cluster's token, in place of RAINBAND_TOKEN.", "FILE")
+        Path | None, flag("token-file", "A token, in place of RAINBAND_TOKEN.", "FILE")
     ] = None
     tls_ca: Annotated[Path | None, flag("tls-ca", "The CA to trust.", "PEM")] = None
     tls_cert: Annotated[Path | None, flag("tls-cert", "Our certificate.", "PEM")] = None

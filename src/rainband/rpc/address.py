@@ -9,6 +9,7 @@ import psutil
 from rainband.errors import SpecError
 
 COORDINATOR_PORT = 7470
+SERVER_PORT = 7471
 CONSOLE_PORT = 7480
 DEFAULT_COORDINATOR = f"127.0.0.1:{COORDINATOR_PORT}"
 

@@ -4,54 +4,99 @@ import datetime
 import ipaddress
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from rainband.errors import SpecError
 
+DAYS = 825
 _AUTHORITY_DAYS = 3_650
+_PEM = serialization.Encoding.PEM
 _HOST_NAME = re.compile(r"(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
 _FILE_STEM = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
-def issue(folder: Path, name: str, hosts: Sequence[str], days: int = 825) -> list[Path]:
+@dataclass(frozen=True)
+class Authority:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def read(cls, certificate_file: Path, key_file: Path) -> "Authority":
+        with _using_files(), suppress(ValueError, TypeError):
+            certificate = x509.load_pem_x509_certificate(certificate_file.read_bytes())
+            key = serialization.load_pem_private_key(key_file.read_bytes(), None)
+            fits = key.public_key() == certificate.public_key()
+            if fits and isinstance(key, ec.EllipticCurvePrivateKey):
+                return cls(certificate, key)
+        raise SpecError(
+            f"{certificate_file} and {key_file} are not a pair that rainband certs made"
+        )
+
+    @property
+    def pem(self) -> str:
+        return self.certificate.public_bytes(_PEM).decode()
+
+    def sign(self, name: str, public_key: bytes, hosts: Sequence[str], days: int = DAYS) -> bytes:
+        """The key and the certificate are in PEM format."""
+        usages = [ExtendedKeyUsageOID.CLIENT_AUTH]
+        if hosts:  # without any, gRPC would take the certificate's own name for a host's
+            usages.append(ExtendedKeyUsageOID.SERVER_AUTH)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+        builder = (
+            _builder(_subject(name), self.certificate.subject, _load(public_key), days, False)
+            .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
+            .add_extension(issuer, critical=False)
+        )
+        if names := [_alternative_name(host) for host in hosts]:
+            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+        return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
+
+
+def issue(folder: Path, name: str, hosts: Sequence[str], days: int = DAYS) -> list[Path]:
     """Writes `NAME.pem` and `NAME.key`, and the authority if the folder has none yet.
 
     Gives the files that it wrote. Nothing is ever replaced.
     """
     if not _FILE_STEM.fullmatch(name) or name == "ca":
         raise SpecError(f"{name!r} cannot name a certificate; use letters and digits, and not ca")
-    names = [_alternative_name(host) for host in hosts]
+    for host in hosts:
+        _alternative_name(host)
     files = [folder / f"{name}.pem", folder / f"{name}.key"]
     if taken := [path for path in files if os.path.lexists(path)]:
         raise SpecError(f"{taken[0]} exists already; remove it, or choose another --name")
-    try:
+    authority = [folder / "ca.pem", folder / "ca.key"]
+    with _using_files():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not any(os.path.lexists(folder / each) for each in ("ca.pem", "ca.key")):
-            files = _create_authority(folder) + files
-        authority, signer = _read_authority(folder)
-        key = ec.generate_private_key(ec.SECP256R1())
-        usages = [ExtendedKeyUsageOID.CLIENT_AUTH]
-        if names:  # without any, gRPC would take the certificate's own name for a host's
-            usages.append(ExtendedKeyUsageOID.SERVER_AUTH)
-        builder = (
-            _builder(_subject(name), authority.subject, key, days, is_authority=False)
-            .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
-            )
-        )
-        if names:
-            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        _write(folder, name, builder.sign(signer, hashes.SHA256()), key)
-    except OSError as error:
-        raise SpecError(f"cannot use {error.filename}: {error.strerror}") from None
+        if not any(map(os.path.lexists, authority)):
+            _create_authority(folder)
+            files = authority + files
+        private, public = new_key()
+        _write(folder, name, Authority.read(*authority).sign(name, public, hosts, days), private)
     return files
+
+
+def new_key() -> tuple[bytes, bytes]:
+    """Its private and its public half, in PEM format."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    form = serialization.PublicFormat.SubjectPublicKeyInfo
+    return _private_pem(key), key.public_key().public_bytes(_PEM, form)
+
+
+def hosts_in(certificate_file: Path) -> list[str]:
+    with _using_files(), suppress(ValueError, x509.ExtensionNotFound):
+        certificate = x509.load_pem_x509_certificate(certificate_file.read_bytes())
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+        return [str(name.value) for name in names.value]
+    raise SpecError(f"{certificate_file} is not a certificate that names a host")
 
 
 def write_secret(path: Path, data: bytes) -> None:
@@ -59,31 +104,33 @@ def write_secret(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _create_authority(folder: Path) -> list[Path]:
+@contextmanager
+def _using_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SpecError(f"cannot use {error.filename}: {error.strerror}") from None
+
+
+def _create_authority(folder: Path) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     subject = _subject(f"Rainband CA {os.urandom(4).hex()}")
-    builder = _builder(subject, subject, key, _AUTHORITY_DAYS, is_authority=True)
-    _write(folder, "ca", builder.sign(key, hashes.SHA256()), key)
-    return [folder / "ca.pem", folder / "ca.key"]
+    builder = _builder(subject, subject, key.public_key(), _AUTHORITY_DAYS, is_authority=True)
+    _write(folder, "ca", builder.sign(key, hashes.SHA256()).public_bytes(_PEM), _private_pem(key))
 
 
-def _read_authority(folder: Path) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
-    try:
-        certificate = x509.load_pem_x509_certificate((folder / "ca.pem").read_bytes())
-        key = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
-        if isinstance(key, ec.EllipticCurvePrivateKey) and (
-            key.public_key() == certificate.public_key()
-        ):
-            return certificate, key
-    except (ValueError, TypeError):
-        pass
-    raise SpecError(f"ca.pem and ca.key in {folder} are not a pair that rainband certs made")
+def _load(public_key: bytes) -> ec.EllipticCurvePublicKey:
+    with suppress(ValueError, UnsupportedAlgorithm):
+        key = serialization.load_pem_public_key(public_key)
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key
+    raise SpecError("the public key must be of an elliptic curve, and in PEM format")
 
 
 def _builder(
     subject: x509.Name,
     issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    key: ec.EllipticCurvePublicKey,
     days: int,
     is_authority: bool,
 ) -> x509.CertificateBuilder:
@@ -96,12 +143,12 @@ def _builder(
         **dict.fromkeys((*unused, "encipher_only", "decipher_only"), False),
     )
     return (
-        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
+        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
         .not_valid_before(now - datetime.timedelta(days=1))  # clocks differ
         .not_valid_after(now + datetime.timedelta(days=days))
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
     )
 
 
@@ -118,9 +165,10 @@ def _alternative_name(host: str) -> x509.GeneralName:
     raise SpecError(f"{host!r} is not a host name or an IP address; leave out any port")
 
 
-def _write(
-    folder: Path, name: str, certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey
-) -> None:
-    pem, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    write_secret(folder / f"{name}.key", key.private_bytes(pem, form, serialization.NoEncryption()))
-    (folder / f"{name}.pem").write_bytes(certificate.public_bytes(pem))
+def _private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _write(folder: Path, name: str, certificate: bytes, key: bytes) -> None:
+    write_secret(folder / f"{name}.key", key)
+    (folder / f"{name}.pem").write_bytes(certificate)

@@ -16,9 +16,8 @@ CHUNK_BYTES = 1 << 20
 MAX_MESSAGE_BYTES = 32 << 20
 """Room for the blueprint of a model with very many tensors."""
 
-REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN to the cluster's token"
-
-_HEALTH_CHECK = "/grpc.health.v1.Health/Check"
+REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN, or use rainband login"
+HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _RETRY_SECONDS = 0.1
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -56,6 +55,7 @@ _CHANNEL_OPTIONS = [
 
 _CODES: dict[type[errors.RainbandError], grpc.StatusCode] = {
     errors.SpecError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
     errors.AuthError: grpc.StatusCode.UNAUTHENTICATED,
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.StateError: grpc.StatusCode.FAILED_PRECONDITION,
@@ -86,6 +86,8 @@ def error_of(error: grpc.RpcError, peer: str) -> errors.RainbandError:
         return errors.UnreachableError(f"cannot reach {peer}: {_link_fault(details)}")
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return errors.AuthError(f"{peer} refused the call: {details}")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.RainbandError(f"{peer} has an older Rainband, which cannot do this")
     kinds = (kind for kind, known in _CODES.items() if known == code)
     return next(kinds, errors.RainbandError)(details)
 
@@ -132,7 +134,7 @@ def await_reconnection(channel: grpc.Channel) -> None:
     """
     time.sleep(_RETRY_SECONDS)
     with suppress(grpc.RpcError, ValueError):  # the latter if the channel has been closed
-        check: Any = channel.unary_unary(_HEALTH_CHECK)
+        check: Any = channel.unary_unary(HEALTH_CHECK)
         check(b"", timeout=4 * _RETRY_SECONDS, wait_for_ready=True)
 
 
@@ -152,11 +154,6 @@ def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Secu
     except RuntimeError:
         reason = "the TLS key does not fit the certificate" if credentials else "the port is taken"
     raise errors.RainbandError(f"cannot listen on {address}: {reason}")
-
-
-def is_admitted(security: Security, call: grpc.HandlerCallDetails) -> bool:
-    """Every call needs the token, except the health check that probes make."""
-    return call.method == _HEALTH_CHECK or security.admits(call.invocation_metadata)
 
 
 class _CallDetails(NamedTuple):

@@ -947,6 +947,7 @@ class Node(_message.Message):
     PYTHON_FIELD_NUMBER: _builtins.int
     TORCH_FIELD_NUMBER: _builtins.int
     PACKAGES_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lasts as long as the node's process."""
     name: _builtins.str
@@ -971,6 +972,8 @@ class Node(_message.Message):
     python: _builtins.str
     """The versions of Python and PyTorch that it runs on."""
     torch: _builtins.str
+    machine: _builtins.str
+    """From the coordinator: the joined machine whose credential it attached with, if any."""
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The coordinator fills in the rest: the ids and the names of the runs that it serves, and
@@ -1008,10 +1011,11 @@ class Node(_message.Message):
         python: _builtins.str = ...,
         torch: _builtins.str = ...,
         packages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        machine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "machine", b"machine", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1025,12 +1029,15 @@ class Model(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     SPEC_JSON_FIELD_NUMBER: _builtins.int
     ADDED_AT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     spec_json: _builtins.str
     """The spec that its runs have by default."""
     added_at: _builtins.float
     """Seconds since the Unix epoch."""
+    owner: _builtins.str
+    """The user who added it first."""
     def __init__(
         self,
         *,
@@ -1038,10 +1045,11 @@ class Model(_message.Message):
         description: _builtins.str = ...,
         spec_json: _builtins.str = ...,
         added_at: _builtins.float = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_at", b"added_at", "description", b"description", "name", b"name", "spec_json", b"spec_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_at", b"added_at", "description", b"description", "name", b"name", "owner", b"owner", "spec_json", b"spec_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

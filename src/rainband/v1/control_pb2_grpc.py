@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ControlServiceStub(object):
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 
@@ -144,7 +145,8 @@ class ControlServiceStub(object):
 
 
 class ControlServiceServicer(object):
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 
@@ -412,7 +414,8 @@ def add_ControlServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ControlService(object):
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 

@@ -27,7 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ControlServiceStub:
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 
@@ -83,7 +84,8 @@ class ControlServiceStub:
 
 @_typing.type_check_only
 class ControlServiceAsyncStub(ControlServiceStub):
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 
@@ -135,7 +137,8 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """
 
 class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Every call carries the cluster's token as `authorization: Bearer TOKEN`.
+    """Every call carries a user's token, or the cluster's, as `authorization: Bearer TOKEN`. Only its
+    owner or an admin can change a run or a model, and only an admin can drain or back up.
     A `run` field takes a run's id, a unique prefix of it, or its name.
     """
 

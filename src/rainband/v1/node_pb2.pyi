@@ -430,6 +430,7 @@ class WorkerAssignment(_message.Message):
     LEAVE_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     RUN_NAME_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -442,6 +443,10 @@ class WorkerAssignment(_message.Message):
     held: _builtins.bool
     """Do not train yet: this trainer's data has not been accepted."""
     run_name: _builtins.str
+    credential: _builtins.str
+    """The token for all calls about this run. Empty while its servers are of the first release,
+    which know only the cluster's.
+    """
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the founder has done so."""
@@ -463,10 +468,11 @@ class WorkerAssignment(_message.Message):
         leave: _builtins.bool = ...,
         held: _builtins.bool = ...,
         run_name: _builtins.str = ...,
+        credential: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -528,6 +534,7 @@ class ShardAssignment(_message.Message):
     LAST_OLD_SEAT_FIELD_NUMBER: _builtins.int
     HAS_SPARE_FIELD_NUMBER: _builtins.int
     FRAGILE_STEP_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -548,6 +555,8 @@ class ShardAssignment(_message.Message):
     """With the optimizer on the workers: the step at which all of them were lost with their state.
     That may happen again, so training waits for a checkpoint there, and one step earlier.
     """
+    credential: _builtins.str
+    """The token for all calls about this run, both those that the server makes and those it takes."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -581,10 +590,11 @@ class ShardAssignment(_message.Message):
         last_old_seat: _builtins.int = ...,
         has_spare: _builtins.bool = ...,
         fragile_step: _builtins.int = ...,
+        credential: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class NodeServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -67,7 +68,8 @@ class NodeServiceStub(object):
 
 
 class NodeServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """
 
     def Attach(self, request_iterator, context):
         """A node's control stream. Both sides send state, not commands: each response is everything
@@ -156,7 +158,8 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService(object):
-    """Missing associated documentation comment in .proto file."""
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """
 
     @staticmethod
     def Attach(request_iterator,

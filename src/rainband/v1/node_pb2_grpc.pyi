@@ -27,6 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class NodeServiceStub:
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
@@ -51,6 +53,8 @@ class NodeServiceStub:
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_node_pb2.AttachRequest, _node_pb2.AttachResponse]  # type: ignore[assignment]
     """A node's control stream. Both sides send state, not commands: each response is everything
@@ -71,6 +75,8 @@ class NodeServiceAsyncStub(NodeServiceStub):
     RemoveReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]  # type: ignore[assignment]
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
+    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+
     @_abc_1.abstractmethod
     def Attach(
         self,

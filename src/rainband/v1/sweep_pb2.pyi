@@ -53,6 +53,7 @@ class Sweep(_message.Message):
     METRIC_FIELD_NUMBER: _builtins.int
     MAXIMIZES_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: _run_pb2.RunState.ValueType
@@ -63,6 +64,8 @@ class Sweep(_message.Message):
     metric: _builtins.str
     """The goal."""
     maximizes: _builtins.bool
+    owner: _builtins.str
+    """The user who submitted it."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many trials are in each state, by its name in lower case."""
@@ -83,10 +86,11 @@ class Sweep(_message.Message):
         metric: _builtins.str = ...,
         maximizes: _builtins.bool = ...,
         best: Global___Trial | None = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["best", b"best"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "owner", b"owner", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,19 +25,23 @@ from rainband_coordinator.operate.coordinator import Coordinator
 log = structlog.get_logger()
 
 
-@asynccontextmanager
-async def serving_console(
-    coordinator: Coordinator, listen: Address, security: Security
-) -> AsyncIterator[None]:
-    security.check_exposure(listen)
-    access = Access(security)
+def make_app(coordinator: Coordinator) -> web.Application:
+    access = Access(coordinator)
     app = web.Application(middlewares=[access.guard, rendering.explain_errors])
     app.on_response_prepare.append(rendering.add_headers)
     app.add_routes([*access.routes(), web.static("/static", Path(__file__).with_name("static"))])
     for pages in (RunPages, NodePages, SweepPages, ModelPages):
         app.add_routes(pages(coordinator).routes())
+    return app
+
+
+@asynccontextmanager
+async def serving_console(
+    coordinator: Coordinator, listen: Address, security: Security
+) -> AsyncIterator[None]:
+    security.check_exposure(listen)
     # No access log, since a link's key would be in it.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(make_app(coordinator), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         tls = _tls(security)

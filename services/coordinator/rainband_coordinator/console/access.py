@@ -7,8 +7,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rainband.rpc import passes
-from rainband.security import Security
-from rainband_coordinator.console.rendering import fields_of, page, see_other
+from rainband.security import offered_token
+from rainband_coordinator.accounts import identity
+from rainband_coordinator.console.rendering import fields_of, page, see_other, shown_to
+from rainband_coordinator.decide.callers import ADMIN, PEOPLE, Caller
+from rainband_coordinator.operate.coordinator import Coordinator
 
 _OPEN = ("/", "/sign-in", "/sign-out", "/static")
 _OWN_PATH = re.compile(r"/[a-z][\x21-\x7e]*")
@@ -16,9 +19,8 @@ _OWN_PATH = re.compile(r"/[a-z][\x21-\x7e]*")
 
 
 class Access:
-    def __init__(self, security: Security) -> None:
-        self._security = security
-        self._token = security.find_token() or ""
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -30,21 +32,23 @@ class Access:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._is_token(request.headers.get("Authorization", "")):
-            return await handler(request)  # no other site can make a browser send that header
-        if request.method not in ("GET", "HEAD") and not _is_from_our_page(request):
+        # No other site can make a browser send that header.
+        header = [("authorization", request.headers.get("Authorization", ""))]
+        caller = self._person_with(offered_token(header))
+        if not (caller or request.method in ("GET", "HEAD") or _is_from_our_page(request)):
             raise web.HTTPForbidden(text="This request did not come from the console's own pages.")
+        caller = caller or identity.in_session(self._coordinator, _session(request))
         resource = request.match_info.route.resource
-        is_open = resource is not None and resource.canonical in _OPEN
-        if is_open or self._has_session(request):
+        if not (caller or (resource is not None and resource.canonical in _OPEN)):
+            return await _ask_for_token(request.raw_path)
+        with shown_to(caller):
             return await handler(request)
-        return await _ask_for_token(request.raw_path)
 
     async def _open_link(self, request: web.Request) -> web.Response:
         key = request.query.get("key", "")
-        if passes.is_valid(key, self._token, passes.LINK, time.time()):
-            return self._admit(request, "/runs")
-        if self._has_session(request):
+        if passes.is_valid(key, self._coordinator.token, time.time()):
+            return self._admit(request, ADMIN, "/runs")
+        if identity.in_session(self._coordinator, _session(request)):
             return see_other("/runs")
         return await _ask_for_token(
             "/runs", "That link has run out, or is not whole." if key else ""
@@ -54,33 +58,36 @@ class Access:
         fields = await fields_of(request)
         wanted = fields.get("next", "")
         wanted = wanted if _OWN_PATH.fullmatch(wanted) else "/runs"
-        if self._is_token(f"Bearer {fields.get('token', '').strip()}"):
-            return self._admit(request, wanted)
-        return await _ask_for_token(wanted, "That is not this cluster's token.")
+        if person := self._person_with(fields.get("token", "").strip()):
+            return self._admit(request, person.name, wanted)
+        return await _ask_for_token(wanted, "That is not the token of anyone on this cluster.")
 
     async def _sign_out(self, request: web.Request) -> web.Response:
+        identity.close_session(self._coordinator, _session(request))
         response = see_other("/")
         response.del_cookie(_cookie(request))
         return response
 
-    def _admit(self, request: web.Request, path: str) -> web.Response:
+    def _admit(self, request: web.Request, user: str, path: str) -> web.Response:
+        identity.close_session(self._coordinator, _session(request))
         response = see_other(path)
         response.set_cookie(
             _cookie(request),
-            passes.issue(self._token, passes.SESSION, time.time()),
-            max_age=passes.SESSION.seconds,
+            identity.open_session(self._coordinator, user),
+            max_age=identity.SESSION_SECONDS,
             httponly=True,
             samesite="Lax",
             secure=request.secure,
         )
         return response
 
-    def _is_token(self, authorization: str) -> bool:
-        return self._security.admits([("authorization", authorization)])
+    def _person_with(self, token: str) -> Caller | None:
+        caller = identity.identify(self._coordinator, token)
+        return caller if caller and caller.role in PEOPLE else None
 
-    def _has_session(self, request: web.Request) -> bool:
-        offered = request.cookies.get(_cookie(request), "")
-        return passes.is_valid(offered, self._token, passes.SESSION, time.time())
+
+def _session(request: web.Request) -> str:
+    return request.cookies.get(_cookie(request), "")
 
 
 def _cookie(request: web.Request) -> str:

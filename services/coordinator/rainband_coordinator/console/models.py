@@ -17,7 +17,7 @@ from rainband.spec.messages import refuse
 from rainband.spec.modes import MODES
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator.console.form import Form
-from rainband_coordinator.console.rendering import fields_of, page, see_other, status_of
+from rainband_coordinator.console.rendering import fields_of, page, see_other, status_of, viewer
 from rainband_coordinator.console.runs import listing
 from rainband_coordinator.decide.records import Model
 from rainband_coordinator.operate import operations
@@ -66,7 +66,7 @@ class ModelPages:
             nonce = given.get("nonce") or secrets.token_hex()
             key = hashlib.sha256(json.dumps([nonce, changes]).encode()).hexdigest()
             submission = Submission(changes, None, model.name, key)
-            run = await operations.submit(self._coordinator, submission, _chunks(upload))
+            run = await operations.submit(self._coordinator, viewer(), submission, _chunks(upload))
         except RainbandError as error:
             await request.release()  # a browser reads no answer until it has sent everything
             problems = getattr(error, "problems", [("name" if is_taken else "", str(error))])

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from rainband_coordinator.console.rendering import fields_of, page, see_other
+from rainband_coordinator.console.rendering import fields_of, page, see_other, viewer
 from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator
 
@@ -23,5 +23,7 @@ class NodePages:
 
     async def _drain(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)
-        operations.drain(self._coordinator, fields.get("node", ""), fields.get("verb") == "undo")
+        operations.drain(
+            self._coordinator, viewer(), fields.get("node", ""), fields.get("verb") == "undo"
+        )
         return see_other("/nodes")

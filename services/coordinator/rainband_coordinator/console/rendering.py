@@ -3,6 +3,9 @@
 import asyncio
 import sqlite3
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -14,10 +17,11 @@ from aiohttp.typedefs import Handler
 
 from rainband import text
 from rainband.calls.run_report import scores
-from rainband.errors import NotFoundError, RainbandError, SpecError
+from rainband.errors import ForbiddenError, NotFoundError, RainbandError, SpecError
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written
+from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.serve.serving import storage_error
 
 _HEADERS = {
@@ -31,8 +35,28 @@ _HEADERS = {
 }
 
 
+_VIEWER: ContextVar[Caller | None] = ContextVar("viewer", default=None)
+
+
+@contextmanager
+def shown_to(caller: Caller | None) -> Iterator[None]:
+    """The block handles a request of theirs. Every template has them as `viewer`."""
+    before = _VIEWER.set(caller)
+    try:
+        yield
+    finally:
+        _VIEWER.reset(before)
+
+
+def viewer() -> Caller:
+    if (caller := _VIEWER.get()) is None:
+        raise web.HTTPUnauthorized
+    return caller
+
+
 async def page(template: str, status: int = 200, **values: object) -> web.Response:
     """Made in a thread, so `values` may hold no collection that the coordinator still changes."""
+    values["viewer"] = _VIEWER.get()
     html = await asyncio.to_thread(_TEMPLATES.get_template(f"{template}.html").render, values)
     body = html.encode(errors="backslashreplace")  # JSON can carry half a surrogate pair
     return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
@@ -57,7 +81,8 @@ def whole_number(value: str, what: str) -> int:
 
 
 def status_of(error: RainbandError) -> int:
-    return 404 if isinstance(error, NotFoundError) else 400 if isinstance(error, SpecError) else 409
+    known = {NotFoundError: 404, SpecError: 400, ForbiddenError: 403}
+    return next((status for kind, status in known.items() if isinstance(error, kind)), 409)
 
 
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -21,6 +21,7 @@ from rainband_coordinator.console.rendering import (
     page,
     see_other,
     status_of,
+    viewer,
     whole_number,
 )
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -111,11 +112,11 @@ class RunPages:
         }
         try:
             if (verb := fields.get("verb", "")) == "delete":
-                await operations.delete(self._coordinator, run.id)
+                await operations.delete(self._coordinator, viewer(), run.id)
                 return see_other("/runs")
             if verb not in changes:
                 raise SpecError(f"verb must be one of {', '.join(changes)} and delete")
-            operations.steer(self._coordinator, run.id, changes[verb])
+            operations.steer(self._coordinator, viewer(), run.id, changes[verb])
         except RainbandError as error:
             return await self._show(request, error)
         return see_other(f"/runs/{run.id}")

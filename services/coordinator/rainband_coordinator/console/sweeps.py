@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from aiohttp import web
 
 from rainband.errors import SpecError
-from rainband_coordinator.console.rendering import fields_of, page, see_other, whole_number
+from rainband_coordinator.console.rendering import fields_of, page, see_other, viewer, whole_number
 from rainband_coordinator.console.runs import MOST_COMPARED
 from rainband_coordinator.decide.trials import Trial
 from rainband_coordinator.operate.coordinator import Coordinator
@@ -71,9 +71,9 @@ class SweepPages:
         sweep = self._sweeps.find(request.match_info["sweep"])
         number = whole_number(fields["trial"], "trial") if "trial" in fields else None
         if fields.get("verb") == "stop":
-            operations.stop(self._coordinator, sweep.id, number)
+            operations.stop(self._coordinator, viewer(), sweep.id, number)
         elif fields.get("verb") == "restart" and number is not None:
-            operations.restart(self._coordinator, sweep.id, number)
+            operations.restart(self._coordinator, viewer(), sweep.id, number)
         else:
             raise SpecError("verb must be stop, or restart with a trial")
         return see_other(f"/sweeps/{sweep.id}?{request.rel_url.raw_query_string}".rstrip("?"))

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from rainband.errors import NotFoundError
+from rainband.errors import ForbiddenError, NotFoundError
 from rainband.job.release import LEVEL, RELEASES
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
@@ -87,6 +87,17 @@ class Cluster:
         self.nodes[node.id] = node
         if not node.is_worker:
             self._server_came_at = now
+
+    def check_newcomer(self, node: Node) -> None:
+        """A machine may take the place of its own nodes only."""
+        old = self.nodes.get(node.id)
+        if old and old.connected and node.machine not in ("", old.machine):
+            raise ForbiddenError(f"the id {node.id[:40]} is that of another machine's node")
+
+    def expel(self, machine: str, now: float) -> None:
+        for node in [node for node in self.nodes.values() if node.machine == machine]:
+            node.leaving = True  # so that no run is blamed for it
+            self._lose(node, now)
 
     def is_attached(self, node: Node) -> bool:
         """False once it has been taken for dead, or has opened a newer stream."""

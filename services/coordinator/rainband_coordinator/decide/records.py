@@ -13,6 +13,7 @@ from rainband.job.release import LEVEL, VERSION
 from rainband.spec import RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.text import node_state
+from rainband_coordinator.decide.callers import ADMIN
 
 
 class State(enum.StrEnum):
@@ -136,6 +137,7 @@ class Specified(Record):
     id: str
     name: str
     spec_json: str
+    owner: str = ADMIN
     digests: dict[str, str] = {}
     """The SHA-256 of each of its files. The first release kept none."""
 
@@ -236,6 +238,7 @@ class Node:
     python: str = ""
     torch: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)
+    machine: str = ""
     connected: bool = True
     leaving: bool = False
     drained: bool = False

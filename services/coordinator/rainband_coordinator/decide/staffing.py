@@ -214,8 +214,14 @@ class Staffing:
             return True
         if bool(spec.gpus_per_worker) > bool(to.spec.gpus_per_worker) or to.pool:
             return False
+        if life.run.owner != to.owner:
+            is_ahead = self._held_by(life.run.owner) > self._held_by(to.owner) + 1
+            return is_ahead and held > spec.min_workers
         is_richer = held > max(len(to.staying) + 1, spec.min_workers)
         return spec.priority < to.spec.priority or (spec.priority == to.spec.priority and is_richer)
+
+    def _held_by(self, owner: str) -> int:
+        return sum(len(life.run.staying) for life in self._lives if life.run.owner == owner)
 
     def _lend(self, life: Lifecycle) -> None:
         """What is still idle, because the runs that it was due to cannot use it."""
@@ -276,5 +282,6 @@ def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:
 def _first_of(others: Sequence[Run], run: Run) -> str:
     first = max(others, key=lambda other: other.spec.priority)
     rank = f" (priority {first.spec.priority})" if first.spec.priority > run.spec.priority else ""
+    rank = rank if first.owner == run.owner else f" (of {first.owner})"
     rest = f" and {counted(len(others) - 1, 'other run')}" if others[1:] else ""
     return f"{first.name}{rank}{rest}"

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from rainband.spec.sweep import SweepSpec
+from rainband_coordinator.decide.callers import ADMIN
 from rainband_coordinator.decide.records import ACTIVE, Progress, Record, Run, State
 
 OVER = (State.COMPLETED, State.STOPPED)
@@ -20,6 +21,7 @@ class Sweep(Record):
     name: str
     spec_json: str
     submitted_at: float
+    owner: str = ADMIN
     stopped: bool = False
     digests: dict[str, str] = Field(default_factory=dict)
 

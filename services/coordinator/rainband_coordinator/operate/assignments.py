@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from rainband.job.release import VERSION, spec_for
+from rainband.rpc import tokens
 from rainband.spec.limits import MAX_STARTED_THREADS
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
@@ -17,25 +18,29 @@ def nothing_to_do() -> pb.AttachResponse:
 
 
 def assignments(
-    cluster: Cluster, blueprint_of: Callable[[Run], Blueprint | None]
+    cluster: Cluster, blueprint_of: Callable[[Run], Blueprint | None], token: str
 ) -> defaultdict[str, pb.AttachResponse]:
-    """By node id."""
+    """By node id. `token` is the cluster's."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
     trainers = Counter(nodes[seat.node].cpu_pool for run in runs for seat in run.seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.seats or life.run.shards):
         run, blueprint = life.run, blueprint_of(life.run)
+        has_old_servers = run.shards and not run.server_level
+        credential = "" if has_old_servers else tokens.for_run(token, run.id)
         for number, seat in run.seats.items():
             node = nodes[seat.node]
             threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
             responses[node.id].work.CopyFrom(_work(life, number, node, blueprint, threads))
+            responses[node.id].work.credential = credential
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use.
             computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
             responses[node.id].shards.append(_shard(life, index, node, blueprint, threads))
+            responses[node.id].shards[-1].credential = credential
     return responses
 
 

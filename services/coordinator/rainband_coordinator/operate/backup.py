@@ -19,7 +19,7 @@ from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.returned import Returned
 from rainband_coordinator.store.run_files import FILES, RunFiles
 from rainband_coordinator.store.snapshot import snapshot
-from rainband_coordinator.store.state_folder import DATABASE, StateFolder
+from rainband_coordinator.store.state_folder import AUTHORITY, DATABASE, StateFolder
 
 _HEADROOM = 1_000
 """The nodes may outlive this coordinator, with seats and generations from after the copy."""
@@ -64,9 +64,11 @@ async def _pieces(folder: StateFolder, root: Path) -> AsyncGenerator[Piece, None
             if path.is_file() and path.parent.suffix != PARTIAL:
                 async for piece in _file(root, path):
                     yield piece
-    # Last, so that a copy that was cut short has none, and is refused.
-    async for piece in _file(root, root / DATABASE):
-        yield piece
+    # The database is last, so that a copy that was cut short has none, and is refused.
+    authority = root / AUTHORITY
+    for path in [*sorted(authority.glob("ca.*")), root / DATABASE]:
+        async for piece in _file(root, path):
+            yield piece
 
 
 def _prepare(path: Path) -> list[Run | Model | Sweep]:

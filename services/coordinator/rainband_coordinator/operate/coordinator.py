@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -49,8 +50,8 @@ class Signal:
 
 
 class Coordinator:
-    def __init__(self, folder: StateFolder, weights_folder: WeightsFolder) -> None:
-        self.folder, self.weights_folder = folder, weights_folder
+    def __init__(self, folder: StateFolder, weights_folder: WeightsFolder, token: str) -> None:
+        self.folder, self.weights_folder, self.token = folder, weights_folder, token
         self.database = folder.open_database()
         self.cluster = Cluster(self.database.runs.active(), time.monotonic())
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(nothing_to_do)
@@ -77,6 +78,11 @@ class Coordinator:
     def attach(self, node: Node) -> None:
         self._for_all(_LOSING, lambda cluster: cluster.attach(node, time.monotonic()))
         self.nodes_changed()
+
+    def expel(self, machine: str) -> None:
+        self._for_all(_LOSING, lambda cluster: cluster.expel(machine, time.monotonic()))
+        self.nodes_changed()
+        self.settle()
 
     def nodes_changed(self) -> None:
         """Left to the next tick, so that a thousand nodes arriving cost one reconciliation."""
@@ -190,7 +196,8 @@ class Coordinator:
             _ = life.run.spec
 
     def _plan(self) -> defaultdict[str, node_pb2.AttachResponse]:
-        return self._for_all("assign the run to nodes", lambda c: assignments(c, self.blueprint))
+        plan = partial(assignments, blueprint_of=self.blueprint, token=self.token)
+        return self._for_all("assign the run to nodes", plan)
 
     def _for_all(self, doing: str, act: Callable[[Cluster], T]) -> T:
         """If it raises, it is tried on a copy of each run alone, and those to blame fail."""

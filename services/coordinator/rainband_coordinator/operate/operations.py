@@ -10,6 +10,7 @@ from pathlib import PurePath
 from rainband.errors import LimitError, SpecError, StateError
 from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
+from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
@@ -22,19 +23,23 @@ MAX_DESCRIPTION = 2_000
 
 
 async def submit(
-    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
+    coordinator: Coordinator, caller: Caller, submission: Submission, chunks: AsyncIterator[Chunk]
 ) -> Run:
     async with intake.receive(coordinator, submission, chunks) as package:
         # Nothing is awaited from here on, so two tries of one submission cannot both pass.
         if earlier := coordinator.database.runs.submitted_with(submission.idempotency_key):
             return coordinator.find(earlier.id).run
-        with adding_run(coordinator, package, submission.idempotency_key) as run:
+        with adding_run(coordinator, caller.name, package, submission.idempotency_key) as run:
             return run
 
 
 @contextmanager
 def adding_run(
-    coordinator: Coordinator, package: Package, idempotency_key: str = "", pool: Pool | None = None
+    coordinator: Coordinator,
+    owner: str,
+    package: Package,
+    idempotency_key: str = "",
+    pool: Pool | None = None,
 ) -> Iterator[Run]:
     """The block is part of the transaction that stores the run. After it, the run is queued."""
     spec, run_id = package.spec, secrets.token_hex(6)
@@ -45,6 +50,7 @@ def adding_run(
         id=run_id,
         name=name,
         spec_json=spec.to_submission(),
+        owner=owner,
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
@@ -67,8 +73,11 @@ def list_runs(
     return [live[run.id].run if run.id in live else run for run in runs], str(rest or "")
 
 
-def steer(coordinator: Coordinator, reference: str, change: Callable[[Lifecycle], None]) -> Run:
+def steer(
+    coordinator: Coordinator, caller: Caller, reference: str, change: Callable[[Lifecycle], None]
+) -> Run:
     life = coordinator.find(reference)
+    caller.check_owns(life.run)
     change(life)
     coordinator.adopt(life)
     if life.dirty and coordinator.storage_fault:
@@ -77,18 +86,24 @@ def steer(coordinator: Coordinator, reference: str, change: Callable[[Lifecycle]
 
 
 def resume(
-    coordinator: Coordinator, reference: str, epochs: int | None, max_steps: int | None
+    coordinator: Coordinator,
+    caller: Caller,
+    reference: str,
+    epochs: int | None,
+    max_steps: int | None,
 ) -> Run:
     def extend(life: Lifecycle) -> None:
         stored = coordinator.blueprint(life.run)
         blueprint = decode.blueprint(stored) if stored else None
         life.extend(extension_of(life.run, blueprint, epochs, max_steps))
 
-    return steer(coordinator, reference, extend if epochs or max_steps else Lifecycle.resume)
+    change = extend if epochs or max_steps else Lifecycle.resume
+    return steer(coordinator, caller, reference, change)
 
 
-async def delete(coordinator: Coordinator, reference: str) -> None:
-    run_id, folder = coordinator.find(reference).run.id, coordinator.folder
+async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> None:
+    caller.check_owns(run := coordinator.find(reference).run)
+    run_id, folder = run.id, coordinator.folder
     try:
         _forget(coordinator, run_id)
     except sqlite3.OperationalError:  # not even the reserve has room, so the files must make some
@@ -113,7 +128,8 @@ def _forget(coordinator: Coordinator, run_id: str) -> None:
     coordinator.cluster.runs.pop(run.id, None)
 
 
-def drain(coordinator: Coordinator, reference: str, undo: bool) -> Node:
+def drain(coordinator: Coordinator, caller: Caller, reference: str, undo: bool) -> Node:
+    caller.check_admin("drain a node")
     node, database = coordinator.cluster.find_node(reference), coordinator.database
     coordinator.commit(lambda: (database.drains.remove if undo else database.drains.add)(node.id))
     node.drained = not undo
@@ -123,6 +139,7 @@ def drain(coordinator: Coordinator, reference: str, undo: bool) -> Node:
 
 async def add_model(
     coordinator: Coordinator,
+    caller: Caller,
     name: str,
     description: str,
     replace: bool,
@@ -137,11 +154,14 @@ async def add_model(
         old = database.models.named(name)
         if old and submission.idempotency_key and old.idempotency_key == submission.idempotency_key:
             return old
+        if old:
+            caller.check_owns(old)
         if old and not replace:
             raise StateError(f"there is already a model named {name!r}; add --replace")
         model = Model(
             id=secrets.token_hex(6),
             name=name,
+            owner=old.owner if old else caller.name,
             description=description,
             # Each run needs a name of its own.
             spec_json=package.spec.replace({"name": None}).to_submission(),
@@ -156,7 +176,7 @@ async def add_model(
     return model
 
 
-async def remove_model(coordinator: Coordinator, name: str) -> None:
-    model = coordinator.database.models.find(name)
+async def remove_model(coordinator: Coordinator, caller: Caller, name: str) -> None:
+    caller.check_owns(model := coordinator.database.models.find(name))
     coordinator.commit(lambda: coordinator.database.models.remove(name))
     await coordinator.folder.discard(coordinator.folder.model(model.id))

@@ -16,6 +16,7 @@ from rainband_coordinator.operate.export import exporting, read_whole
 from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
+from rainband_coordinator.serve.gate import caller_of
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.store.database.runs import Selection
 
@@ -23,6 +24,7 @@ from rainband_coordinator.store.database.runs import Selection
 class ControlService(ControlServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._caller = partial(caller_of, coordinator)
         self._history = coordinator.database.history
         self._models = coordinator.database.models
         self._describe = partial(describe, coordinator)
@@ -36,7 +38,9 @@ class ControlService(ControlServiceServicer):
             requests = aiter(requests)
             submission = copied(Submission, (await anext(requests, pb.SubmitRunRequest())).header)
             chunks = ((each.bundle, each.weights) async for each in requests)
-            run = await operations.submit(self._coordinator, submission, chunks)
+            run = await operations.submit(
+                self._coordinator, self._caller(context), submission, chunks
+            )
         return pb.SubmitRunResponse(run=self._describe(run))
 
     async def GetRun(self, request: pb.GetRunRequest, context: Context) -> pb.GetRunResponse:
@@ -61,6 +65,7 @@ class ControlService(ControlServiceServicer):
             yield pb.WatchRunResponse(run=sent)
             while True:
                 change = self._coordinator.progressed.next
+                self._caller(context)  # raises once the user has been removed
                 # The state is read before the events, so a final state comes after all of them.
                 run = self._coordinator.find(run.id).run
                 current, over = self._describe(run), run.state not in ACTIVE
@@ -97,7 +102,7 @@ class ControlService(ControlServiceServicer):
     ) -> pb.ResumeRunResponse:
         async with answering(context):
             length = request.epochs or None, request.max_steps or None
-            run = operations.resume(self._coordinator, request.run, *length)
+            run = operations.resume(self._coordinator, self._caller(context), request.run, *length)
         return pb.ResumeRunResponse(run=self._describe(run))
 
     async def ScaleRun(self, request: pb.ScaleRunRequest, context: Context) -> pb.ScaleRunResponse:
@@ -108,7 +113,7 @@ class ControlService(ControlServiceServicer):
         self, request: pb.DeleteRunRequest, context: Context
     ) -> pb.DeleteRunResponse:
         async with answering(context):
-            await operations.delete(self._coordinator, request.run)
+            await operations.delete(self._coordinator, self._caller(context), request.run)
         return pb.DeleteRunResponse()
 
     async def ReadMetrics(
@@ -156,7 +161,9 @@ class ControlService(ControlServiceServicer):
         self, request: pb.DrainNodeRequest, context: Context
     ) -> pb.DrainNodeResponse:
         async with answering(context):
-            node = operations.drain(self._coordinator, request.node, request.undo)
+            node = operations.drain(
+                self._coordinator, self._caller(context), request.node, request.undo
+            )
         work = self._coordinator.cluster.work()
         return pb.DrainNodeResponse(node=messages.encode_node(node, work[node.id], []))
 
@@ -170,6 +177,7 @@ class ControlService(ControlServiceServicer):
             header = (await anext(requests, pb.AddModelRequest())).header
             model = await operations.add_model(
                 self._coordinator,
+                self._caller(context),
                 header.name,
                 header.description,
                 header.replace,
@@ -194,7 +202,7 @@ class ControlService(ControlServiceServicer):
         self, request: pb.RemoveModelRequest, context: Context
     ) -> pb.RemoveModelResponse:
         async with answering(context):
-            await operations.remove_model(self._coordinator, request.name)
+            await operations.remove_model(self._coordinator, self._caller(context), request.name)
         return pb.RemoveModelResponse()
 
     # The whole state.
@@ -210,5 +218,5 @@ class ControlService(ControlServiceServicer):
         self, reference: str, change: Callable[[Lifecycle], None], context: Context
     ) -> run_pb2.Run:
         async with answering(context):
-            run = operations.steer(self._coordinator, reference, change)
+            run = operations.steer(self._coordinator, self._caller(context), reference, change)
         return self._describe(run)

@@ -25,6 +25,7 @@ def describe(coordinator: Coordinator, run: Run) -> run_pb2.Run:
         submitted_at=run.submitted_at,
         model_name=run.model_name,
         sweep_id=run.sweep_id,
+        owner=run.owner,
         reason="" if run.failure else reason,
         failure=run_pb2.Failure(message=run.failure.message) if run.failure else None,
     )

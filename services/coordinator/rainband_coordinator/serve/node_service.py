@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import TypeVar
 
 import structlog
@@ -21,6 +22,7 @@ from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
+from rainband_coordinator.serve.gate import caller_of
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.serve.stats import note_stats
 
@@ -31,6 +33,7 @@ News = TypeVar("News", pb.TrainerExit, pb.DataReport, pb.ShardReport)
 class NodeService(NodeServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._caller = partial(caller_of, coordinator)
         self._cluster = coordinator.cluster
 
     async def Attach(
@@ -41,6 +44,9 @@ class NodeService(NodeServiceServicer):
             node = messages.decode_node((await anext(requests, pb.AttachRequest())).node)
             if not node.id:
                 raise SpecError("the stream must open with the node's description")
+            caller = self._caller(context)
+            node.machine = "" if caller.is_admin else caller.name
+            self._cluster.check_newcomer(node)
             node.drained = node.id in coordinator.database.drains
         coordinator.attach(node)
         log.info("node attached", node=node.name, version=node.version)
@@ -63,12 +69,14 @@ class NodeService(NodeServiceServicer):
         self, requests: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
         async with answering(context):
-            await uploads.receive(self._coordinator, aiter(requests))
+            await uploads.receive(self._coordinator, self._caller(context), aiter(requests))
         return pb.UploadResponse()
 
     async def Download(
         self, request: pb.DownloadRequest, context: Context
     ) -> AsyncIterator[pb.DownloadResponse]:
+        async with answering(context):
+            self._caller(context).check_serves(request.run_id)
         opening = downloading(self._coordinator, request.run_id, request.file)
         async with answering(context), opening as file:
             fd, size = file.fileno(), os.fstat(file.fileno()).st_size
@@ -80,6 +88,7 @@ class NodeService(NodeServiceServicer):
         self, request: pb.ListReturnedRequest, context: Context
     ) -> pb.ListReturnedResponse:
         async with answering(context):
+            self._caller(context).check_serves(request.run_id)
             files, _ = await returned.list_files(self._coordinator, request.run_id)
         return pb.ListReturnedResponse(files=(decode.copied(File, file) for file in files))
 
@@ -89,6 +98,7 @@ class NodeService(NodeServiceServicer):
         async with answering(context):
             requests = aiter(requests)
             header = (await anext(requests, pb.PutReturnedRequest())).header
+            self._caller(context).check_serves(header.run_id)
             pieces = ((each.data, each.sha256) async for each in requests)
             file = await returned.put_file(
                 self._coordinator, header.run_id, header.name, header.size, header.replaces, pieces
@@ -99,6 +109,7 @@ class NodeService(NodeServiceServicer):
         self, request: pb.RemoveReturnedRequest, context: Context
     ) -> pb.RemoveReturnedResponse:
         async with answering(context):
+            self._caller(context).check_serves(request.run_id)
             file = decode.copied(ReturnedFile, request.file)
             await returned.remove_file(self._coordinator, request.run_id, file)
         return pb.RemoveReturnedResponse()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator
+from functools import partial
 
 from rainband.rpc.decode import copied, enum_number
 from rainband.v1 import sweep_pb2 as pb
@@ -11,6 +12,7 @@ from rainband_coordinator.decide.trials import Standings, Trial
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages
+from rainband_coordinator.serve.gate import caller_of
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.sweeps import operations
 
@@ -20,6 +22,7 @@ _PAGE = 200
 class SweepService(SweepServiceServicer):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._caller = partial(caller_of, coordinator)
         self._sweeps = coordinator.database.sweeps
 
     async def SubmitSweep(
@@ -29,7 +32,9 @@ class SweepService(SweepServiceServicer):
             requests = aiter(requests)
             submission = copied(Submission, (await anext(requests, pb.SubmitSweepRequest())).header)
             chunks = ((each.bundle, each.weights) async for each in requests)
-            sweep = await operations.submit(self._coordinator, submission, chunks)
+            sweep = await operations.submit(
+                self._coordinator, self._caller(context), submission, chunks
+            )
             standings = operations.standings(self._coordinator, sweep)
         return pb.SubmitSweepResponse(sweep=encode_sweep(standings))
 
@@ -57,21 +62,23 @@ class SweepService(SweepServiceServicer):
     ) -> pb.StopSweepResponse:
         async with answering(context):
             trial = request.trial if request.HasField("trial") else None
-            operations.stop(self._coordinator, request.sweep, trial)
+            operations.stop(self._coordinator, self._caller(context), request.sweep, trial)
         return pb.StopSweepResponse()
 
     async def RestartTrial(
         self, request: pb.RestartTrialRequest, context: Context
     ) -> pb.RestartTrialResponse:
         async with answering(context):
-            operations.restart(self._coordinator, request.sweep, request.trial)
+            operations.restart(
+                self._coordinator, self._caller(context), request.sweep, request.trial
+            )
         return pb.RestartTrialResponse()
 
     async def DeleteSweep(
         self, request: pb.DeleteSweepRequest, context: Context
     ) -> pb.DeleteSweepResponse:
         async with answering(context):
-            await operations.delete(self._coordinator, request.sweep)
+            await operations.delete(self._coordinator, self._caller(context), request.sweep)
         return pb.DeleteSweepResponse()
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from rainband.errors import RainbandError, SpecError, StateError
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
+from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, State
 from rainband_coordinator.operate.coordinator import Coordinator
@@ -17,10 +18,13 @@ from rainband_coordinator.store.checkpoints import Receipt
 from rainband_coordinator.store.durable import Draft, write_small
 
 
-async def receive(coordinator: Coordinator, requests: AsyncIterator[pb.UploadRequest]) -> None:
+async def receive(
+    coordinator: Coordinator, caller: Caller, requests: AsyncIterator[pb.UploadRequest]
+) -> None:
     header = (await anext(requests, pb.UploadRequest())).header
     if not header.WhichOneof("file"):
         raise SpecError("an upload must open with its header")
+    caller.check_serves(header.run_id)
     life = coordinator.find(header.run_id)
     _check_wanted(life, header)
     try:

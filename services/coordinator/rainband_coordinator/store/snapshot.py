@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-from rainband_coordinator.store.state_folder import DATABASE, FOLDERS, StateFolder
+from rainband_coordinator.store.state_folder import AUTHORITY, DATABASE, FOLDERS, StateFolder
 
 
 @asynccontextmanager
@@ -31,7 +31,8 @@ async def snapshot(folder: StateFolder) -> AsyncIterator[Path]:
 
 def _take(source: Path, database: sqlite3.Connection, root: Path) -> None:
     root.mkdir()
-    for parent, _, names in (each for name in FOLDERS for each in os.walk(source / name)):
+    folders = *FOLDERS, AUTHORITY
+    for parent, _, names in (each for name in folders for each in os.walk(source / name)):
         target = root / Path(parent).relative_to(source)
         target.mkdir(parents=True, exist_ok=True)
         for name in names:

@@ -1,6 +1,7 @@
 """The coordinator's `--state` folder.
 
-rainband.db            runs, events, measurements, registered models and sweeps
+rainband.db            runs, events, measurements, registered models, sweeps, users and machines
+tls/                   the CA that `rainband up --listen` made
 lock                   held by the coordinator that is using the folder
 reserve                room for the database, for when the disk is full
 incoming/              files that are still arriving, or on their way out
@@ -37,6 +38,7 @@ T = TypeVar("T")
 DATABASE = "rainband.db"
 FOLDERS = ("runs", "models", "sweeps")
 """Each holds a folder for each of the database's rows of that kind."""
+AUTHORITY = "tls"
 _LISTINGS_KEPT = 64
 
 

@@ -85,6 +85,6 @@ def _add_run(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> None:
     spec = sweep.spec.candidate(trial.point).spec.replace({"name": name})
     package = Package.stored_in(coordinator.folder.sweep(sweep.id), spec, sweep.digests)
     pool = Pool(sweep_id=sweep.id, trial=trial.number, size=sweep.spec.settings.pool_size)
-    with operations.adding_run(coordinator, package, pool=pool) as run:
+    with operations.adding_run(coordinator, sweep.owner, package, pool=pool) as run:
         trial.follow(run)
         coordinator.database.sweeps.put_trial(sweep.id, trial)

@@ -11,6 +11,7 @@ from rainband.errors import NotFoundError, StateError
 from rainband.node.machine import require_extra
 from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
+from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, State
 from rainband_coordinator.decide.trials import Standings, Sweep, Trial
@@ -20,7 +21,7 @@ from rainband_coordinator.operate.intake import Chunk, Submission
 
 
 async def submit(
-    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
+    coordinator: Coordinator, caller: Caller, submission: Submission, chunks: AsyncIterator[Chunk]
 ) -> Sweep:
     limits.check_spec_size(submission.spec_json)
     spec, table = SweepSpec.from_json(submission.spec_json), coordinator.database.sweeps
@@ -44,6 +45,7 @@ async def submit(
             name=name,
             spec_json=spec.to_json(),
             submitted_at=time.time(),
+            owner=caller.name,
             digests=package.digests,
         )
         folder = coordinator.folder.sweep(sweep_id)
@@ -63,10 +65,10 @@ def standings(coordinator: Coordinator, sweep: Sweep) -> Standings:
     return Standings.rank(sweep, trials)
 
 
-def stop(coordinator: Coordinator, reference: str, number: int | None) -> None:
+def stop(coordinator: Coordinator, caller: Caller, reference: str, number: int | None) -> None:
     """One trial, or all."""
     table = coordinator.database.sweeps
-    sweep = table.find(reference)
+    caller.check_owns(sweep := table.find(reference))
     trials = table.trials(sweep.id) if number is None else [_trial(coordinator, sweep, number)]
     unfinished = [trial for trial in trials if trial.state in (*ACTIVE, State.PAUSED)]
     if not unfinished:
@@ -85,13 +87,13 @@ def stop(coordinator: Coordinator, reference: str, number: int | None) -> None:
     coordinator.commit(write)
     for trial in unfinished:
         if trial.run_id:
-            operations.steer(coordinator, trial.run_id, Lifecycle.stop)
+            operations.steer(coordinator, caller, trial.run_id, Lifecycle.stop)
 
 
-def restart(coordinator: Coordinator, reference: str, number: int) -> None:
+def restart(coordinator: Coordinator, caller: Caller, reference: str, number: int) -> None:
     """The trial's old run stays, as one of the sweep's that no trial points to."""
     table = coordinator.database.sweeps
-    sweep = table.find(reference)
+    caller.check_owns(sweep := table.find(reference))
     old = _trial(coordinator, sweep, number)
     if old.state in ACTIVE:
         raise StateError(f"cannot restart trial {number}: it is {old.state}; stop it first")
@@ -100,14 +102,14 @@ def restart(coordinator: Coordinator, reference: str, number: int) -> None:
     coordinator.reassigned.fire()
 
 
-async def delete(coordinator: Coordinator, reference: str) -> None:
+async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> None:
     database = coordinator.database
-    sweep = database.sweeps.find(reference)
+    caller.check_owns(sweep := database.sweeps.find(reference))
     busy = any(life.run.sweep_id == sweep.id for life in coordinator.cluster.active)
     if busy or database.sweeps.next_to_start(sweep.id):
         raise StateError(f"cannot delete {sweep.name}: it is running; stop it first")
     for run_id in database.runs.ids_in_sweep(sweep.id):
-        await operations.delete(coordinator, run_id)
+        await operations.delete(coordinator, caller, run_id)
     coordinator.commit(lambda: database.sweeps.remove(sweep.id))
     await coordinator.folder.discard(coordinator.folder.sweep(sweep.id))
 

@@ -23,7 +23,7 @@ class FollowerHost(ShardHost):
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         super().__init__(assignment, context)
         self._leader = assignment.placement.addresses[0]
-        self._channel = open_channel(self._leader, context.security)
+        self._channel = open_channel(self._leader, self.security)
 
     def stage(self, caller: Caller, stage: pb.Stage) -> None:
         with self.lock:

@@ -82,8 +82,9 @@ class ShardHost(ABC):
         self._first_failure = threading.Lock()
         """Taken by whoever sets `failure`, and never given back."""
         self.log = log.bind(run=assignment.run_id, shard=assignment.shard, gen=self.generation)
+        self.security = context.security.for_run(assignment.credential)
         self._files = RunFiles(
-            context.coordinator, context.security, assignment.run_id, self.closed.is_set
+            context.coordinator, self.security, assignment.run_id, self.closed.is_set
         )
         self._background = ThreadPoolExecutor(1)
 

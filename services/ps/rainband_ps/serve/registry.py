@@ -1,11 +1,13 @@
 """The shards that this server holds, kept in step with what the coordinator assigns."""
 
 import gc
+import hmac
 import threading
 
 import structlog
 
-from rainband.errors import NotFoundError, StateError
+from rainband.errors import AuthError, NotFoundError, StateError
+from rainband.rpc.channels import REFUSAL
 from rainband.spec import RunSpec
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1.shard_pb2 import Hello
@@ -68,7 +70,9 @@ class Registry:
         with self._changed:
             return self._changed.wait_for(lambda: not self._hosts, timeout)
 
-    def find(self, hello: Hello) -> ShardHost:
+    def find(self, hello: Hello, credential: str | None) -> ShardHost:
+        """`credential` must be the run's, unless the caller has been admitted otherwise."""
+
         def arrived() -> bool:
             host = self._hosts.get(hello.run_id)
             return host is not None and host.generation >= hello.generation
@@ -77,6 +81,8 @@ class Registry:
             if not self._changed.wait_for(arrived, _ASSIGNMENT_SECONDS):
                 raise NotFoundError(f"this server holds no shard of run {hello.run_id[:40]!r}")
             host = self._hosts[hello.run_id]
+        if credential and not hmac.compare_digest(credential, host.assignment.credential):
+            raise AuthError(REFUSAL)
         if host.generation != hello.generation:
             raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
         return host

@@ -41,7 +41,7 @@ class Server:
         self._registry = Registry(ServerContext(coordinator, security, self._report_now))
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_STREAMS),
-            handlers=[ShardServicer(self._registry).handler()],
+            handlers=[ShardServicer(self._registry, security).handler()],
             interceptors=[RequireToken(security)],
             options=SERVER_OPTIONS,
         )

@@ -8,9 +8,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from rainband.errors import RainbandError, SpecError
-from rainband.rpc.channels import REFUSAL, is_admitted, status_of
-from rainband.security import Security
+from rainband.errors import ForbiddenError, RainbandError, SpecError
+from rainband.rpc import tokens
+from rainband.rpc.channels import HEALTH_CHECK, REFUSAL, status_of
+from rainband.security import Security, offered_token
 from rainband.tensors import wire
 from rainband.tensors.chunks import covered
 from rainband.tensors.shared_memory import Doorbell, dial
@@ -25,8 +26,8 @@ from rainband_ps.state.publisher import Outgoing
 
 
 class ShardServicer:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, security: Security) -> None:
+        self._registry, self._security = registry, security
 
     def handler(self) -> grpc.GenericRpcHandler:
         """`Train` takes and gives raw frames, so that chunks are not copied through protobuf."""
@@ -47,7 +48,7 @@ class ShardServicer:
             opening, _ = wire.decode(pb.TrainRequest, next(frames, b""))
             if not opening.HasField("hello"):
                 raise SpecError("the stream must open with hello")
-            host = self._registry.find(opening.hello)
+            host = self._find(opening.hello, context)
             if opening.hello.shard != host.assignment.shard:
                 raise SpecError(f"this is shard {host.assignment.shard} of the run")
             reply, inbox = host.greet(caller, opening.hello)
@@ -76,7 +77,7 @@ class ShardServicer:
     ) -> Iterator[pb.FollowResponse]:
         try:
             hello = next(requests, pb.FollowRequest()).hello
-            leader = self._registry.find(hello)
+            leader = self._find(hello, context)
             if not isinstance(leader, LeaderHost):
                 raise SpecError("only shard 0 has a commit log")
             log = leader.log_for(hello.shard)
@@ -91,7 +92,7 @@ class ShardServicer:
 
     def Excuse(self, request: pb.ExcuseRequest, context: grpc.ServicerContext) -> pb.ExcuseResponse:
         try:
-            leader = self._registry.find(request.hello)
+            leader = self._find(request.hello, context)
             if not isinstance(leader, LeaderHost):
                 raise SpecError("only shard 0 knows who is overdue")
             leader.excuse(request.hello.seat)
@@ -99,13 +100,27 @@ class ShardServicer:
             context.abort(*status_of(error))
         return pb.ExcuseResponse()
 
+    def _find(self, hello: pb.Hello, context: grpc.ServicerContext) -> ShardHost:
+        metadata = context.invocation_metadata()
+        if self._security.admits(metadata):
+            return self._registry.find(hello, None)
+        credential = offered_token(metadata)
+        if tokens.run_named_in(credential) != hello.run_id:
+            raise ForbiddenError("this credential is for another run")
+        return self._registry.find(hello, credential)
+
 
 class RequireToken(grpc.ServerInterceptor):
+    """A run's credential is checked later, since it may get here before the run's shard does."""
+
     def __init__(self, security: Security) -> None:
         self._security = security
 
     def intercept_service(self, proceed: Callable[..., Any], call: grpc.HandlerCallDetails) -> Any:
-        if is_admitted(self._security, call):
+        metadata = call.invocation_metadata
+        is_for_a_shard = call.method.startswith("/rainband.v1.ShardService/")
+        is_of_a_run = is_for_a_shard and tokens.run_named_in(offered_token(metadata))
+        if is_of_a_run or call.method == HEALTH_CHECK or self._security.admits(metadata):
             return proceed(call)
         return grpc.stream_stream_rpc_method_handler(
             lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)

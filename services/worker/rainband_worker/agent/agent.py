@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -140,7 +140,8 @@ class Agent:
         def abandoned() -> bool:
             return self._leaving or self._order_for(seat) is None
 
-        with closing(RunFiles(self._coordinator, self._security, seat.run_id, abandoned)) as files:
+        security = self._security.for_run(seat.credential)
+        with closing(RunFiles(self._coordinator, security, seat.run_id, abandoned)) as files:
             code = files.read("bundle")
         with folders.unpacked(code, self._work_dir) as folder:
             if not self._spawner.is_alive:
@@ -148,9 +149,9 @@ class Agent:
                 self._spawner = Spawner(self._node.device, self._work_dir)
             on_output = partial(self._on_output, seat.run_id)
             with closing(TrainerProcess(self._spawner, on_output)) as trainer:
-                settings = Settings(
-                    self._node.name, self._node.device, self._coordinator, self._security, folder
-                )
+                links = replace(self._security, token=None, token_file=None)
+                node = self._node
+                settings = Settings(node.name, node.device, self._coordinator, links, folder)
                 # Unlike pydantic's, this JSON can hold a path that is not UTF-8. The paths are
                 # absolute, since a project's trainer has another working directory.
                 text = json.dumps(asdict(settings), default=lambda path: str(path.absolute()))
@@ -167,7 +168,10 @@ class Agent:
             order = self._order_for(seat)
             if trainer.pid is not None and (order, self._leaving) != passed_on:
                 passed_on = order, self._leaving
-                trainer.send(_for_trainer(seat, *passed_on).SerializeToString())
+                message = _for_trainer(seat, *passed_on)
+                # The first release's coordinator and servers know no other.
+                message.credential = message.credential or self._security.find_token() or ""
+                trainer.send(message.SerializeToString())
             if order is not None:
                 wanted_at = time.monotonic()
             elif time.monotonic() - wanted_at > _EXIT_SECONDS:

@@ -22,6 +22,7 @@ from rainband_worker.agent.spawner import NUMBER, kill_group
 from rainband_worker.process import ending
 
 _SPAWNER = "rainband_worker.agent.spawner"
+_SECRETS = ("RAINBAND_TOKEN", "RAINBAND_TOKEN_FILE")
 _FROZEN_SECONDS = 5.0
 _INTERRUPT_SECONDS = 1.0
 _ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SECONDS + 1
@@ -30,8 +31,8 @@ _ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SE
 class Spawner:
     def __init__(self, device: str, work_dir: Path | None) -> None:
         self.socket, theirs = socket.socketpair()
-        # The user's code has no use for the token, and might print its environment.
-        environment = {key: value for key, value in os.environ.items() if key != "RAINBAND_TOKEN"}
+        # A trainer gets its run's own credential, and the user's code might print its environment.
+        environment = {key: value for key, value in os.environ.items() if key not in _SECRETS}
         # gRPC's fork handlers can hang a process that forks loaders, which never use gRPC.
         environment["GRPC_ENABLE_FORK_SUPPORT"] = "0"
         # Or else a set of strings, such as of class names, would have its own order on each worker.

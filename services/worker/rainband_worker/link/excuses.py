@@ -45,7 +45,8 @@ class Excuses:
         hello = pb.Hello(
             run_id=assignment.run_id, generation=placement.generation, seat=assignment.seat
         )
-        with open_channel(placement.addresses[0], self._security) as channel:
+        security = self._security.for_run(assignment.credential)
+        with open_channel(placement.addresses[0], security) as channel:
             while self._assignment().placement.generation == placement.generation:
                 if awaits_link():
                     # The session finds a dead link. A server of an earlier release lacks the call.

@@ -19,6 +19,7 @@ class Settings:
     device: str
     coordinator: Address
     security: Security
+    """Without a token. Each form of the assignment brings the one to use."""
     folder: Path
     """Holds the unpacked bundle."""
 

@@ -155,8 +155,8 @@ class Trainer:
     def _files(self) -> RunFiles:
         """Not before the last fork."""
         settings, feed = self._settings, self._feed
-        run_id = feed.current.run_id
-        return RunFiles(settings.coordinator, settings.security, run_id, lambda: feed.leaving)
+        run_id, security = feed.current.run_id, settings.security.for_run(feed.current.credential)
+        return RunFiles(settings.coordinator, security, run_id, lambda: feed.leaving)
 
     @cached_property
     def _origin(self) -> dict[str, Entry]:

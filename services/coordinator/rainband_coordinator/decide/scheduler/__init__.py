@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -62,9 +62,8 @@ def share_workers(
 ) -> dict[str, int]:
     """Each run's due, of `workers` of which `gpus` have a GPU. `runs` come oldest first.
 
-    A priority is served in full before the next lower one. Within it, each run gets its minimum
-    if that is still to be had, and then whichever has fewest gets the next worker. `options`
-    are the workers that a run can use, for those runs that are to be held to them.
+    Whichever user holds fewest makes the next claim. `options` are the workers that a run can use,
+    for those runs that are to be held to them.
     """
     shares = {run.id: 0 for run in runs}
     pooled: Counter[str] = Counter()
@@ -87,15 +86,37 @@ def share_workers(
         workers, gpus = workers - count, gpus - with_gpu
         return True
 
+    by_owner: defaultdict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        by_owner[run.owner].append(run)
+    claims = [_claims(own, grant) for own in by_owner.values()]
+    turns = [(0, age) for age in range(len(claims))]
+    while turns:
+        held, age = heapq.heappop(turns)
+        if granted := next(claims[age], 0):
+            heapq.heappush(turns, (held + granted, age))
+    return shares
+
+
+def _claims(runs: Sequence[Run], grant: Callable[[Run, int], bool]) -> Iterator[int]:
+    """Makes one user's claims in their order, and gives the size of each that is granted.
+
+    A priority is served in full before the next lower one. Within it, each run gets its minimum
+    if that is still to be had, and then whichever has fewest gets the next worker.
+    """
     ranked = sorted(runs, key=lambda run: -run.spec.priority)
     for _, equals in groupby(ranked, key=lambda run: run.spec.priority):
-        admitted = [run for run in equals if grant(run, run.spec.min_workers)]
-        growing = sorted((shares[run.id], age) for age, run in enumerate(admitted))
+        admitted = []
+        for run in equals:
+            if grant(run, run.spec.min_workers):
+                admitted.append(run)
+                yield run.spec.min_workers
+        growing = sorted((run.spec.min_workers, age) for age, run in enumerate(admitted))
         while growing:
             share, age = heapq.heappop(growing)
             if grant(admitted[age], 1):
                 heapq.heappush(growing, (share + 1, age))
-    return shares
+                yield 1
 
 
 @dataclass(frozen=True)

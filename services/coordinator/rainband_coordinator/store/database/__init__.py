@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rainband.errors import RainbandError
+from rainband_coordinator.store.database.accounts import Accounts
 from rainband_coordinator.store.database.drains import Drains
 from rainband_coordinator.store.database.history import History
 from rainband_coordinator.store.database.models import Models
@@ -54,6 +55,7 @@ class Database:
             self.models = Models(self._db)
             self.sweeps = Sweeps(self._db)
             self.drains = Drains(self._db)
+            self.accounts = Accounts(self._db)
             # SQLite checks its pages, and not what they hold. A run's record harms only that run.
             self.models.all()
             for sweep in self.sweeps.newest(None):

@@ -55,5 +55,24 @@ MIGRATIONS = [
     );
     CREATE INDEX trials_to_start ON trials (sweep, number) WHERE unstarted;
     """,
+    """
+    CREATE TABLE users (
+        name TEXT PRIMARY KEY COLLATE NOCASE,
+        is_admin INTEGER NOT NULL,
+        added_at REAL NOT NULL
+    );
+    CREATE TABLE machines (
+        name TEXT PRIMARY KEY COLLATE NOCASE,
+        joined_at REAL NOT NULL,
+        invitation TEXT NOT NULL
+    );
+    CREATE TABLE secrets (
+        digest TEXT PRIMARY KEY,
+        kind TEXT NOT NULL,
+        holder TEXT NOT NULL,
+        expires_at REAL NOT NULL,
+        uses REAL NOT NULL
+    );
+    """,
 ]
 """Script N takes the format from version N to N + 1. Released ones never change."""

@@ -188,7 +188,8 @@ class Driver(Driving):
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
-        session = self._session = Session(assignment.placement, layout, spec, settings.security)
+        security = settings.security.for_run(assignment.credential)
+        session = self._session = Session(assignment.placement, layout, spec, security)
         self._generation, self._lease = session.generation, pb.Work()
         self._review()
         hello = self._hello()

@@ -1,0 +1,1 @@
+"""Users and machines: how they come to belong to the cluster, and how they are known again."""

@@ -1,0 +1,48 @@
+"""The calls by which a machine or a person comes into a cluster."""
+
+import socket
+from contextlib import closing, suppress
+from pathlib import Path
+
+from rainband.calls.connection import CALL_SECONDS, Connection
+from rainband.errors import AuthError
+from rainband.job.release import LEVEL, VERSION
+from rainband.rpc import tokens
+from rainband.rpc.address import Address
+from rainband.rpc.invitation import Invitation
+from rainband.security import Security
+from rainband.v1 import access_pb2 as pb
+
+
+def redeem(invitation: Invitation, tls_ca: Path, name: str = "") -> str:
+    """Gives the new token. `name` is what a machine would like to be called."""
+    token = tokens.new(tokens.MACHINE if invitation.command == "join" else tokens.USER)
+    request = pb.RedeemRequest(secret=invitation.secret, token=token, name=name)
+    security = Security(token, tls_ca=tls_ca)
+    with closing(Connection(invitation.address, security, CALL_SECONDS)) as connection:
+        try:
+            connection.call(connection.access_stub.Redeem, request)
+        except AuthError as error:
+            raise AuthError(str(error).rpartition("refused the call: ")[2]) from None
+    return token
+
+
+def describe_caller(connection: Connection) -> pb.GetCallerResponse:
+    request = pb.GetCallerRequest()
+    reply: pb.GetCallerResponse = connection.call(connection.access_stub.GetCaller, request)
+    return reply
+
+
+def check_release(connection: Connection) -> None:
+    connection.call(connection.access_stub.Certify, pb.CertifyRequest(version=VERSION, level=LEVEL))
+
+
+def certify(connection: Connection, port: socket.socket, public: Address, key: bytes) -> bytes:
+    """A certificate for a server at `public`; empty unless calls to that arrive at `port`."""
+    request = pb.CertifyRequest(version=VERSION, level=LEVEL, address=str(public), public_key=key)
+    certificate: bytes = connection.call(connection.access_stub.Certify, request).certificate
+    port.settimeout(1.0 if certificate else 0.0)
+    # Behind a NAT, our address may be that of some other machine where the coordinator is.
+    with suppress(OSError), port.accept()[0]:
+        return certificate
+    return b""

@@ -1,0 +1,131 @@
+"""What an invitation admits, and the one line that each failure gets."""
+
+import socket
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import rainband
+from rainband.calls import admission
+from rainband.calls.connection import Connection
+from rainband.cli import main
+from rainband.rpc.address import Address
+from rainband.rpc.certificates import new_key
+from rainband.rpc.invitation import Invitation
+from rainband.v1 import access_pb2, control_pb2, node_pb2
+from rainband.v1.node_pb2_grpc import NodeServiceStub
+from tests.support.by_hand import Services
+
+
+@pytest.fixture
+def fails(capsys, tmp_path, monkeypatch):
+    """Gives the only line that the command prints."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+    def fails(*words):
+        with pytest.raises(SystemExit) as exit_:
+            main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        [line] = err.splitlines()
+        assert exit_.value.code
+        assert not out
+        return line
+
+    return fails
+
+
+@pytest.fixture
+def as_machine(team):
+    security = team.security(team.enrol("caller"))
+    with closing(Connection(Address.parse(team.cluster.address), security, 5)) as connection:
+        yield connection
+
+
+def test_a_damaged_or_misplaced_invitation(team, fails):
+    whole = team.admin.invite()
+    assert "not an invitation" in fails("join", team.cluster.address)
+    assert "not whole" in fails("join", whole[:-1])
+    assert "another version of Rainband" in fails("join", whole.replace("/join1", "/join2"))
+    assert "is for rainband join" in fails("login", whole)
+    mistyped = replace(Invitation.parse(whole), secret=bytes(16))
+    assert "cancelled, or is mistyped" in fails("join", mistyped)
+
+
+def test_an_invitation_that_is_over(team, fails):
+    assert "the invitation expired" in fails("join", team.admin.invite(hours=1e-9))
+    once, cancelled = team.admin.invite(uses=1), team.admin.invite()
+    team.enrol("first", once)
+    assert "used up" in fails("join", once)
+    team.admin.cancel_invitations()
+    assert "cancelled" in fails("join", cancelled)
+
+
+def test_the_wrong_cluster_never_gets_the_secret(team, fails, tmp_path):
+    invitation = Invitation.parse(team.admin.invite(uses=1))
+    assert "it has another CA" in fails("join", replace(invitation, pin=bytes(16)))
+    with Services(tmp_path) as services:
+        plain = Address.parse(services.coordinator().address)
+        assert "does not speak TLS" in fails("join", replace(invitation, address=plain))
+        assert "rainband up --listen" in fails("invite", "--address", plain)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = replace(invitation, address=Address(*closed.getsockname()))
+        assert "Connection refused; check that it runs" in fails("join", nowhere)
+    assert team.enrol("still-unused", str(invitation))
+
+
+def test_a_machine_of_a_later_release(team, fails, monkeypatch):
+    monkeypatch.setattr(admission, "LEVEL", admission.LEVEL + 1)
+    monkeypatch.setattr(admission, "VERSION", "9.0.0")
+    assert "has Rainband 9.0.0 and the coordinator 0." in fails("join", team.admin.invite())
+
+
+def test_machines_of_one_name_are_numbered(team):
+    for _ in range(2):
+        team.enrol("twin")
+    assert {"twin", "twin-2"} <= {machine.name for machine in team.bo.machines()}
+
+
+def test_a_login_gives_a_person_the_address_the_authority_and_a_token(
+    team, fails, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    invitation = team.admin.invite("eve")
+    with pytest.raises(SystemExit):
+        main(["login", invitation])
+    assert capsys.readouterr().out.endswith(" as eve\n")
+    assert "used up" in fails("login", invitation)
+    with rainband.Client() as eve, rainband.Client(token=team.tokens["bo"]) as bo:
+        assert (eve.whoami().name, bo.whoami().name) == ("eve", "bo")
+    assert (tmp_path / "rainband" / "login" / "token").stat().st_mode & 0o077 == 0
+    with Services(tmp_path, RAINBAND_TOKEN="other") as services:
+        elsewhere = services.coordinator().address
+        assert "token is missing or wrong" in fails("runs", "--address", elsewhere)
+    with pytest.raises(SystemExit):
+        main(["logout"])
+    assert not list(tmp_path.glob("rainband/login*"))
+
+
+def test_a_server_is_certified_only_if_calls_arrive_at_it(as_machine):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as ours,
+        socket.create_server(("127.0.0.1", 0)) as anothers,
+        socket.socket() as closed,
+    ):
+        closed.bind(("127.0.0.1", 0))
+        certified = [
+            bool(admission.certify(as_machine, ours, Address(*each.getsockname()), new_key()[1]))
+            for each in (closed, anothers, ours)
+        ]
+    assert certified == [False, False, True]
+
+
+def test_a_machine_cannot_pass_for_others(team, as_machine):
+    request = access_pb2.CertifyRequest(address="*.invalid:1", public_key=new_key()[1])
+    with pytest.raises(rainband.ForbiddenError, match="pass for others"):
+        as_machine.call(as_machine.access_stub.Certify, request)
+    attach = NodeServiceStub(as_machine._channel).Attach
+    opening = node_pb2.AttachRequest(node=control_pb2.Node(id=team.admin.nodes()[0].id))
+    with pytest.raises(rainband.ForbiddenError, match="another machine's node"):
+        as_machine.retry(lambda: next(attach(iter([opening]))), patience=0)

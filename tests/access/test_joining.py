@@ -1,0 +1,131 @@
+"""`rainband up --listen` and `rainband join`, as processes with a home each, on loopback."""
+
+import os
+import signal
+import socket
+import sqlite3
+import subprocess
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+import rainband
+from tests.chaos.rig import is_gone
+from tests.deploy.job import Job
+from tests.support.commands import SCRIPTS
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
+
+
+class Command:
+    def __init__(self, home, *words):
+        home.mkdir(exist_ok=True)
+        self._log = home / f"{len(list(home.glob('*.log')))}.log"
+        own = {name: str(home) for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME")}
+        with self._log.open("w") as file:
+            command = [SCRIPTS / "rainband", *map(str, words)]
+            self.process = subprocess.Popen(
+                command, stdout=file, stderr=file, cwd=home, env=os.environ | own
+            )
+
+    def line(self, part):
+        def printed():
+            is_over, text = self.process.poll() is not None, self._log.read_text()
+            found = [line for line in text.split("\n")[:-1] if part in line]
+            assert found or not is_over, text
+            return found
+
+        return wait_for(printed, timeout=120)[-1]
+
+    def service(self, module):
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if module in child.cmdline())
+
+    def end(self, number):
+        family = []
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.send_signal(number)
+        status = self.process.wait(120)
+        wait_for(lambda: all(map(is_gone, family)))
+        return status
+
+
+@pytest.fixture
+def start(tmp_path):
+    with ExitStack() as stack:
+
+        def start(home, *words):
+            command = Command(tmp_path / home, *words)
+            stack.callback(command.end, signal.SIGKILL)
+            return command
+
+        yield start
+
+
+@pytest.fixture
+def up(start):
+    """`up(*flags)` starts the head, on the same port each time."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        listen = f"127.0.0.1:{holder.getsockname()[1]}"
+        yield lambda *flags: start("head", "up", "--listen", listen, "--workers=0", *flags)
+
+
+def test_a_machine_outlasts_deaths_and_reboots_until_it_is_revoked(
+    start, up, tmp_path, monkeypatch
+):
+    head = up("--servers=0")
+    join = [*head.line("rainband join").split()[1:], "--name=box", "--port=0"]
+    box = start("box", *join)
+    assert box.line("has joined").endswith("with 1 worker and a server")
+    assert "has joined already" in start("box", *join).line("rainband:")
+
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "head"))
+    with rainband.Client() as client:  # it finds the address, the CA and the token
+        job = Job(tmp_path)
+        run = client.submit(job.spec, **{"checkpoint.interval": 1000})
+
+        def advance(step):
+            job.move_gate(step)
+            wait_for(lambda: (info := run.info()).steps == step and not info.reason, timeout=120)
+
+        advance(4)
+        box.service("rainband_worker").kill()
+        assert "box-worker-0 died: killed by signal 9" in box.line("starting it again")
+        advance(8)
+
+        box.process.terminate()
+        box.line("handing the work over")
+        job.move_gate(9)
+        assert box.process.wait(120) == 0
+        assert run.info().steps >= 8
+
+        # A power cut, after which the invitation is gone and the head is the last to start.
+        client.cancel_invitations()
+        client.backup(tmp_path / "copy")
+        head.end(signal.SIGKILL)
+        box = start("box", *join)
+        box.line("trying again until it answers")
+        head = up("--servers=0", "--state", tmp_path / "copy")
+        assert box.line("has joined").startswith("box has")
+        job.open_gate()
+        assert run.wait(120).state == "completed"
+        assert not [event for event in run.logs() if "rolling back" in event.text]
+
+        client.revoke_machine("box")
+        assert client.nodes() == []
+        assert "credential has been revoked" in box.line("rainband:")
+        assert box.process.wait(60) == 1
+        assert "has been revoked, and the invitation" in start("box", *join).line("rainband:")
+
+        anew = start("box", "join", client.invite(), "--name=box", "--advertise=127.0.0.1:1")
+        assert "so it runs no server" in anew.line("cannot reach this machine")
+        assert anew.line("has joined").endswith("with 1 worker")
+    assert head.end(signal.SIGTERM) == 0
+    assert not (tmp_path / "head" / "rainband" / "login").exists()
+    with closing(sqlite3.connect(tmp_path / "copy" / "rainband.db")) as database:
+        assert database.execute("SELECT * FROM drained").fetchall() == []
