@@ -138,6 +138,7 @@ def test_up_saves_its_runs_at_ctrl_c_and_continues_them(tmp_path, monkeypatch, c
         up()
         assert cli("show long --json").json["steps"] >= steps
         wait_for(lambda: "continuing from the checkpoint" in cli("logs long").out)
+        assert "lost" not in cli("logs long").out
     finally:
         for process in processes:
             process.kill()

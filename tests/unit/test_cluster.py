@@ -80,6 +80,19 @@ def test_a_restarted_coordinator_keeps_the_placement_while_its_nodes_return():
     assert not run.shards
 
 
+@pytest.mark.parametrize(("drained", "ending"), [(True, "left"), (False, "lost")])
+def test_a_worker_that_was_told_to_leave_before_a_restart_is_not_lost(drained, ending):
+    run = make_run()
+    before = start(run, workers=1)
+    before.nodes["w0"].drained = drained
+    before.reconcile(0)
+    cluster = Cluster([run], now=0)
+    cluster.attach(Node("new-w0", "w0", True), 0)
+    events = cluster.runs["a"].events
+    assert [event.text for event in events if event.kind == "worker_left"] == [ending]
+    assert any("was lost" in event.text for event in events) != drained
+
+
 def test_after_a_restart_of_everything_a_run_is_placed_once_a_worker_is_back():
     run = make_run(shards=2)
     start(run, workers=1, servers=2)

@@ -37,6 +37,9 @@ class Cluster:
         """Oldest first. Those that are not active stay until they have been stored."""
         self.nodes: dict[str, Node] = {}
         self._checked_at = self._server_came_at = now
+        seats = (seat for life in self.runs.values() for seat in life.run.seats.values())
+        self._let_go = {seat.node for seat in seats if seat.leaving}
+        """Workers that were told to leave before a restart, and have not been heard from since."""
         for life in self.runs.values():
             held = [(seat.node, seat.name, True) for seat in life.run.seats.values()]
             held += [(shard.node, shard.name, False) for shard in life.run.shards]
@@ -85,6 +88,7 @@ class Cluster:
                 self._lose(old, now)  # its successor is here, so there is no point in waiting
         node.deadline = now + SILENCE_SECONDS
         self.nodes[node.id] = node
+        self._let_go.discard(node.id)
         if not node.is_worker:
             self._server_came_at = now
 
@@ -140,6 +144,9 @@ class Cluster:
         heavy = (run for run in guests if _shard_memory(run) > _HEAVY * node.memory)
         heaviest = max(heavy, key=_shard_memory, default=None)
         for life in self.active:
+            for number, seat in list(life.run.seats.items()):
+                if seat.node == node.id and node.id in self._let_go:
+                    life.unseat(number, "left")
             life.lose_node(node, life.run is heaviest, now)
         del self.nodes[node.id]
 

@@ -4,6 +4,7 @@ import contextlib
 import shlex
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +14,13 @@ import typer
 import rainband
 from rainband.cli import flags, output
 from rainband.cli.admin.machines import INVITATION_HOURS
-from rainband.errors import SpecError
+from rainband.errors import SpecError, WaitTimeoutError
 from rainband.launch.interrupts import interruptible
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT, DEFAULT_COORDINATOR, Address
 from rainband.text import counted
+
+_FAREWELL_SECONDS = 5.0
+"""For workers to leave runs that have been saved already."""
 
 
 def up(
@@ -147,3 +151,9 @@ def _save_runs(cluster: "rainband.LocalCluster") -> None:
             for wait in (False, True):  # all are told first, or runs would move between them
                 for node in (node for node in own if node.role == role):
                     client.drain(node.id, wait=wait)
+        # Or the next `up` would find them seated, and take them for lost.
+        workers = [client.drain(node.id, wait=False) for node in own if node.role == "worker"]
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        with contextlib.suppress(WaitTimeoutError):
+            for node in (node for node in workers if node.runs):
+                client.drain(node.id, timeout=deadline - time.monotonic())
