@@ -3,122 +3,26 @@
 A real coordinator answers, in this process, about a run and nodes that the test has put there.
 """
 
-import asyncio
 import json
 import re
-import time
-from concurrent.futures import Future
-from contextlib import closing
-from threading import Thread
 
-import grpc
 import pytest
 from structlog.testing import capture_logs
 
 import rainband
 from rainband.calls.out_folder import OutFolder
 from rainband.calls.run_report import outcome
-from rainband.cli import main
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
 from rainband.records import Failure as ShownFailure
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1 import control_pb2, node_pb2
-from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
-from rainband.v1.node_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
-from rainband_coordinator.console import serving_console
-from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Failure, Intent, Node, Progress, Run, State
-from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.serve.control_service import ControlService
-from rainband_coordinator.store.state_folder import StateFolder
-from rainband_coordinator.store.weights_folder import WeightsFolder
-from tests.support.web import request
+from rainband_coordinator.decide.records import Failure, Intent, Progress, State
+from tests.support.stage import NAME
 
-NAME = "<b>[red]digits"
 MESSAGE, TRACEBACK = "ImportError: no <i>peft</i>", '  File "model.py", line 3, in <module>'
 FAULT = Failure(message=f"\x1b[31m{MESSAGE}", traceback=f"{TRACEBACK}\x07", node="worker-1")
-
-
-class ScriptedNodeService(NodeServiceServicer):
-    version = ""
-
-    async def Attach(self, requests, context):
-        yield node_pb2.AttachResponse(version=self.version)
-
-
-class Stage:
-    """Nothing reconciles, so `run` and the nodes stay as the test leaves them."""
-
-    def __init__(self, folder):
-        spec_json = rainband.RunSpec(model="model.py", workers=2).to_json()
-        self.run = Run(id="abc", name=NAME, spec_json=spec_json, submitted_at=time.time())
-        self.run.state = State.RUNNING
-        self.run.progress = Progress(steps=50, total_steps=90, eval={"loss": 0.5})
-        self.node_service, self._ready = ScriptedNodeService(), Future()
-        self._thread = Thread(target=asyncio.run, args=[self._serve(folder)])
-        self._thread.start()
-        self.address, self._link, self._stop = self._ready.result(60)
-
-    async def _serve(self, folder):
-        coordinator = Coordinator(StateFolder(folder), WeightsFolder(None), "token")
-        with coordinator.database.transaction():
-            coordinator.database.runs.add(self.run, "")
-        coordinator.cluster.runs["abc"] = Lifecycle(self.run)
-        coordinator.cluster.attach(Node("w0", "worker-0", True, version="<u>0.1", level=0), 0)
-        coordinator.cluster.attach(Node("w1", "worker-1", True), 0)
-        server, loop, stopped = grpc.aio.server(), asyncio.get_running_loop(), asyncio.Event()
-        add_ControlServiceServicer_to_server(ControlService(coordinator), server)
-        add_NodeServiceServicer_to_server(self.node_service, server)
-        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-        await server.start()
-        console = serving_console(coordinator, Address("127.0.0.1", 0), Security("token"))
-        with capture_logs() as logs:
-            await console.__aenter__()
-        self._ready.set_result(
-            (address, logs[0]["link"], lambda: loop.call_soon_threadsafe(stopped.set))
-        )
-        await stopped.wait()
-        await console.__aexit__(None, None, None)
-        await server.stop(None)
-        coordinator.database.close()
-
-    def close(self):
-        self._stop()
-        self._thread.join()
-
-    def info(self):
-        with rainband.Client() as client:
-            return client.run("abc").last_seen
-
-    def page(self, path):
-        response = request(self._link, path, Authorization="Bearer token")
-        assert response.status == 200
-        html = " ".join(response.content.decode().split())
-        assert not re.search("<[biu]>|<module>|[\x07\x1b]", html)
-        return html
-
-
-@pytest.fixture
-def stage(tmp_path, monkeypatch):
-    with closing(Stage(tmp_path / "state")) as stage:
-        monkeypatch.setenv("RAINBAND_ADDRESS", stage.address)
-        monkeypatch.setenv("RAINBAND_TOKEN", "token")
-        yield stage
-
-
-@pytest.fixture
-def cli(capsys):
-    def cli(arguments):
-        with pytest.raises(SystemExit) as exit_:
-            main(arguments.split())
-        out, err = capsys.readouterr()
-        assert exit_.value.code == 0, err
-        assert not re.search("[\x07\x1b]", out)
-        return out
-
-    return cli
 
 
 def summary(stage, folder):
