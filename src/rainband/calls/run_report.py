@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from rainband.records import Event, RunInfo
+from rainband.stats import WorkerStats
 from rainband.text import abridged, counted, duration, measurements, printable
 
 
@@ -53,6 +54,22 @@ def scores(run: RunInfo, width: int | None = None) -> str:
     text = measurements(run.eval)
     step = f" (at step {run.eval_step:,})" if text and run.eval_step is not None else ""
     return (abridged(text, width - len(step)) if width else text) + step
+
+
+def weights_step(run: RunInfo) -> int:
+    """Early stopping goes back to the best weights, so they may be older than the last step."""
+    return run.steps if run.best_step is None else run.best_step
+
+
+def ended_early(run: RunInfo) -> bool:
+    return run.state == "completed" and run.steps < run.total_steps
+
+
+def link_figures(worker: WorkerStats) -> list[str]:
+    """Its link's rate, and how busy that was."""
+    if worker.link_rate is None:
+        return ["-", "-"]
+    return [f"{worker.link_rate / 1e6:,.1f} Mbit/s", f"{worker.link_busy:.0%}"]
 
 
 def outcome(run: RunInfo) -> str:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rainband.calls.out_folder import strict_json
-from rainband.calls.run_report import scores
+from rainband.calls.run_report import ended_early, scores
 from rainband.records import RunInfo
 from rainband.text import abridged, measurements, printable, table
 
@@ -48,7 +48,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
             run.name,
             run.owner,
             run.state,
-            f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else "",
+            _steps(run),
             f"{len(run.workers)}/{run.most_workers}" * run.is_active,
             moment(run.submitted_at),
             remark_on(run),
@@ -57,6 +57,12 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
     ]
     heads = ["id", "name", "owner", "state", "steps", "workers", "submitted", "latest"]
     print_table(heads, rows, if_empty)
+
+
+def _steps(run: RunInfo) -> str:
+    if ended_early(run):
+        return f"{run.steps:,} (ended early)"
+    return f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else ""
 
 
 def remark_on(run: RunInfo) -> str:

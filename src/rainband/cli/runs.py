@@ -7,7 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.run_report import bench_report, failure_report, log_line, outcome, scores
+from rainband.calls.run_report import (
+    bench_report,
+    ended_early,
+    failure_report,
+    log_line,
+    outcome,
+    scores,
+    weights_step,
+)
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError
 from rainband.records import RunInfo
@@ -57,7 +65,8 @@ def show(
 
         output.say(RunSpec.from_dict(info.spec).to_yaml().rstrip())
     else:
-        speed = f"{info.samples_per_second:,.0f} a second"
+        speed = f"{info.samples_per_second:,.0f} a second on average"
+        early = " (ended early)" * ended_early(info)
         output.print_fields(
             {
                 "name": info.name,
@@ -71,7 +80,7 @@ def show(
                 "priority": info.spec.get("priority"),
                 "workers": f"{', '.join(info.workers) or 'none'} (at most {info.most_workers})",
                 "servers": ", ".join(info.servers),
-                "steps": info.total_steps and f"{info.steps:,} of {info.total_steps:,}",
+                "steps": info.total_steps and f"{info.steps:,} of {info.total_steps:,}{early}",
                 "samples": info.samples
                 and f"{info.samples:,} in {duration(info.seconds)}, {speed}",
                 "skipped": info.skipped,
@@ -91,7 +100,7 @@ def _ways_on(failed: RunInfo) -> str:
     if not failed.steps:
         return resume
     export = f"rainband export {failed.id} --out DIR"
-    return f"get its weights of step {failed.steps:,} with: {export}\n{resume}"
+    return f"get its weights of step {weights_step(failed):,} with: {export}\n{resume}"
 
 
 def watch(run: flags.Run, *, cluster: flags.Cluster) -> None:
@@ -144,6 +153,9 @@ def export(
     with cluster.client() as client, folder.claim():
         if folder.holds_run() and not overwrite:
             raise SpecError(f"{out} already holds a run; add --overwrite, or choose another --out")
-        output.say(f"model: {client.run(run).export(out, overwrite=True)}")
+        handle = client.run(run)
+        output.say(f"model: {handle.export(out, overwrite=True)}")
+        if (step := weights_step(info := handle.last_seen)) != info.steps:
+            output.remark(f"early stopping kept the weights of step {step:,}")
         if folder.files.path.is_dir():
             output.say(f"files: {folder.files.path}")

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import SUMMARY
+from rainband.calls.run_report import link_figures
 from rainband.cli import flags, output
 from rainband.errors import StateError
-from rainband.stats import ACTIVITIES, RunStats, WorkerStats, bottleneck
+from rainband.stats import ACTIVITIES, RunStats, bottleneck
 from rainband.text import printable, table
 
 
@@ -41,7 +42,7 @@ def stats(
             f"{w.seconds(a):.1f} s ({w.seconds(a) / (w.total_seconds or 1):.0%})"
             for a in ACTIVITIES
         ]
-        + _link(w)
+        + link_figures(w)
         for w in found.workers
     ]
     servers = [
@@ -56,12 +57,6 @@ def stats(
     print(table(["server", "applying", "receiving", "received", "sent"], servers), end="\n\n")
     print(f"staleness in updates: mean {found.mean_staleness:.2f}, most {found.max_staleness}")
     print(printable(advice))
-
-
-def _link(worker: WorkerStats) -> list[str]:
-    if worker.link_rate is None:
-        return ["-", "-"]
-    return [f"{worker.link_rate / 1e6:,.1f} Mbit/s", f"{worker.link_busy:.0%}"]
 
 
 def _find(run: str, cluster: flags.Cluster) -> tuple[RunStats | None, Mapping[str, Any]]:

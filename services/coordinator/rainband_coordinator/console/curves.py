@@ -12,11 +12,14 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import NamedTuple
 
+from rainband_coordinator.decide.records import Progress
 from rainband_coordinator.store.database.history import Columns, History
 
 MOST_STRETCHES = 256
 _REMEMBERED_RUNS = 32
 _SPEED_WINDOWS = 60
+_RECENT_SECONDS = 10.0
+_PROBED_STEPS = 32
 _SHORTEST_WINDOW = 0.25
 """In seconds. Replicas commit many steps in one instant, so speed needs a window of time."""
 
@@ -59,6 +62,16 @@ class Curves:
         if speeds := _throughput(samples, seconds):
             series["train", "throughput"] = speeds
         return dict(series)
+
+    def recent_speed(self, run: str, now: Progress) -> float:
+        """Samples per second over the last ten seconds of training, or somewhat more."""
+        for power in range(now.steps.bit_length()):
+            first = now.steps - 2**power
+            probed = self._history.columns(run, range(first, first + min(2**power, _PROBED_STEPS)))
+            for then in (point for own in probed if own.kind == "train" for point in own.values):
+                if (seconds := now.seconds - then.get("seconds", math.inf)) >= _RECENT_SECONDS:
+                    return (now.samples - then["samples"]) / seconds
+        return now.samples / now.seconds if now.seconds else 0.0
 
     async def _bring_up_to_date(self, run: str) -> _Digest:
         while True:  # the run may change at each pause, so each round looks afresh

@@ -1,10 +1,34 @@
 """The page of workers and servers."""
 
+from typing import NamedTuple
+
 from aiohttp import web
 
 from rainband_coordinator.console.rendering import fields_of, page, see_other, viewer
+from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator
+
+
+class Task(NamedTuple):
+    """What a node is doing for one run."""
+
+    verb: str
+    run: Run
+    reason: str = ""
+
+
+def _task(node: Node, run: Run) -> Task:
+    seat = next((seat for seat in run.seats.values() if seat.node == node.id), None)
+    if seat and seat.leaving:
+        return Task("leaving", run)
+    if run.intent and run.shards:
+        return Task("saving", run)
+    if seat and (seat.held or not run.origin):
+        return Task("preparing for", run)
+    if run.reason or not run.shards:
+        return Task("waiting in", run, run.reason)
+    return Task("training" if node.is_worker else "serving", run)
 
 
 class NodePages:
@@ -19,7 +43,9 @@ class NodePages:
         nodes = [node for node in cluster.nodes.values() if node.connected]
         nodes.sort(key=lambda node: (len(node.name), node.name))  # so 9 comes before 10
         benchings = {node.id: cluster.benchings(node) for node in nodes}
-        return await page("nodes", nodes=nodes, work=cluster.work(), benchings=benchings)
+        work = cluster.work()
+        tasks = {node.id: [_task(node, run) for run in work[node.id]] for node in nodes}
+        return await page("nodes", nodes=nodes, work=work, tasks=tasks, benchings=benchings)
 
     async def _drain(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)

@@ -8,12 +8,12 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from rainband.calls.run_report import log_line
-from rainband.errors import RainbandError, SpecError
+from rainband.calls.run_report import link_figures, log_line, weights_step
+from rainband.errors import NotFoundError, RainbandError, SpecError, StateError
 from rainband.records import LOG_KINDS, Event, RunInfo
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
-from rainband_coordinator.console import timeline
+from rainband_coordinator.console import compare, timeline
 from rainband_coordinator.console.charts import charts
 from rainband_coordinator.console.curves import Curves
 from rainband_coordinator.console.rendering import (
@@ -25,10 +25,10 @@ from rainband_coordinator.console.rendering import (
     whole_number,
 )
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Run, State
+from rainband_coordinator.decide.records import ACTIVE, Run, State
 from rainband_coordinator.operate import operations, returned
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.export import exporting, read_whole
+from rainband_coordinator.operate.export import exporting, has_weights, read_whole
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
 from rainband_coordinator.store.database.runs import Selection
@@ -36,6 +36,7 @@ from rainband_coordinator.store.database.runs import Selection
 MOST_COMPARED = 8
 _PAGE = 50
 _LOG_LINES = 200
+_GOALS = {"pause": [State.PAUSED], "resume": [*ACTIVE, State.COMPLETED], "stop": [State.STOPPED]}
 
 
 class RunPages:
@@ -43,6 +44,7 @@ class RunPages:
         self._coordinator = coordinator
         self._history = coordinator.database.history
         self._curves = Curves(self._history)
+        self._bundles = compare.Bundles(coordinator.folder)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -71,9 +73,25 @@ class RunPages:
         wanted = list(dict.fromkeys(request.query.getall("run", [])))
         if not 0 < len(wanted) <= MOST_COMPARED:
             raise SpecError(f"tick from 1 to {MOST_COMPARED} runs to compare them")
-        runs = [_info(self._coordinator, self._coordinator.find(each).run) for each in wanted]
-        drawn = charts([(run.name, await self._curves.of(run.id)) for run in runs])
-        return await page("compare", runs=runs, charts=drawn, differences=_differences(runs))
+        found, missing = {}, []
+        for reference in wanted:
+            try:
+                run = self._coordinator.find(reference).run
+                found[run.id] = run
+            except NotFoundError as error:
+                missing.append(error)
+        if not (runs := list(found.values())):
+            raise missing[0]
+        listings = [await self._bundles.listing(run) for run in runs]
+        return await page(
+            "compare",
+            charts=charts([(run.name, await self._curves.of(run.id)) for run in runs]),
+            runs=[_info(self._coordinator, run) for run in runs],
+            missing=missing,
+            keys=compare.spec_differences(runs) | compare.weights_differences(runs),
+            code=compare.code_differences(listings),
+            unread=[run.name for run, own in zip(runs, listings, strict=True) if own is None],
+        )
 
     async def _show(
         self, request: web.Request, refusal: RainbandError | None = None
@@ -91,10 +109,18 @@ class RunPages:
             refusal=refusal,
             run=info,
             intent=run.intent,
+            has_weights=has_weights(run),
+            weights_step=weights_step(info),
+            speed=self._curves.recent_speed(run.id, run.progress) if info.is_active else None,
             charts=charts([(run.name, series)]),
             stays=timeline.stays(moves, time.time()),
             activities=ACTIVITIES,
             bottleneck=info.stats and bottleneck(info.stats, info.spec),
+            links={
+                worker.name: link_figures(worker)
+                for worker in (info.stats.workers if info.stats else ())
+                if worker.link_rate is not None
+            },
             lines=[line for own in self._log(run.id, skipped) for line in own],
             spec_json=run.spec_json,
             files=files,
@@ -103,7 +129,7 @@ class RunPages:
 
     async def _steer(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)
-        run = self._coordinator.find(request.match_info["run"]).run
+        reference, verb = request.match_info["run"], fields.get("verb", "")
         changes: dict[str, Callable[[Lifecycle], None]] = {
             "pause": Lifecycle.pause,
             "resume": Lifecycle.resume,
@@ -111,14 +137,25 @@ class RunPages:
             "scale": lambda life: life.scale(whole_number(fields.get("workers", ""), "workers")),
         }
         try:
-            if (verb := fields.get("verb", "")) == "delete":
+            run = self._coordinator.find(reference).run
+        except NotFoundError:
+            if verb == "delete" and "seen" in fields:
+                return see_other("/runs")
+            raise
+        try:
+            if verb == "delete":
                 await operations.delete(self._coordinator, viewer(), run.id)
                 return see_other("/runs")
             if verb not in changes:
                 raise SpecError(f"verb must be one of {', '.join(changes)} and delete")
             operations.steer(self._coordinator, viewer(), run.id, changes[verb])
         except RainbandError as error:
-            return await self._show(request, error)
+            # It has got there since the page was drawn, as by the first half of a double click.
+            is_done = (
+                run.state in _GOALS.get(verb, ()) and fields.get("seen", run.state) != run.state
+            )
+            if not (is_done and isinstance(error, StateError)):
+                return await self._show(request, error)
         return see_other(f"/runs/{run.id}")
 
     async def _whole_log(self, request: web.Request) -> web.StreamResponse:
@@ -133,7 +170,7 @@ class RunPages:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         async with exporting(self._coordinator, request.match_info["run"]) as (run, chunks):
-            name = f"{run.name}-step-{run.progress.steps}.safetensors"
+            name = f"{run.name}-step-{weights_step(_info(self._coordinator, run))}.safetensors"
             return await _attachment(request, name, chunks)
 
     async def _download_file(self, request: web.Request) -> web.StreamResponse:
@@ -180,21 +217,3 @@ def listing(coordinator: Coordinator, which: Selection, request: web.Request) ->
 def _info(coordinator: Coordinator, run: Run) -> RunInfo:
     """As the SDK would give it."""
     return decode.run_info(describe(coordinator, run))
-
-
-def _differences(runs: list[RunInfo]) -> dict[str, list[object]]:
-    """The dotted keys on which their specs disagree, with each run's value."""
-    specs: list[dict[str, object]] = []
-    for run in runs:
-        specs.append({})
-        for key, value in run.spec.items():
-            inner = value if isinstance(value, dict) else {"": value}
-            specs[-1] |= {f"{key}.{name}".rstrip("."): leaf for name, leaf in inner.items()}
-    keys = dict.fromkeys(key for spec in specs for key in spec if key != "name")
-    differences = {}
-    for key in keys:
-        # That only one mode has a key says no more than that the modes differ.
-        values = [spec.get(key) for spec in specs if key in spec or not key.startswith("mode.")]
-        if any(value != values[0] for value in values):
-            differences[key] = [spec.get(key) for spec in specs]
-    return differences

@@ -57,6 +57,13 @@ async def exporting(
         yield run, off_the_loop(_join(blueprint, sources, frozen))
 
 
+def has_weights(run: Run) -> bool:
+    """Whether `exporting` would find trained ones, or could have the shards save them."""
+    if run.saved is None:
+        return False
+    return bool(run.saved.progress.steps or (run.shards and run.progress.steps))
+
+
 async def _newest_whole(
     stack: AsyncExitStack, files: RunFiles, blueprint: Blueprint
 ) -> tuple[Opened, dict[int, Index], DamagedError | None]:

@@ -15,9 +15,12 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     """List the workers and parameter servers, and what each is doing."""
     with cluster.client() as client:
         found = sorted(client.nodes(), key=lambda node: (node.role, len(node.name), node.name))
-    if as_json:
-        output.print_json([asdict(node) for node in found])
-        return
+        if as_json:
+            output.print_json([asdict(node) for node in found])
+            return
+        active = client.runs(None, states=["queued", "running"])
+    waiting = {run.name for run in active if run.reason}
+    any_joined = any(node.machine for node in found)
     rows = [
         [
             node.id[:12],
@@ -27,15 +30,16 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
             node.version,
             node.python,
             node.torch,
+            *[node.machine or "-"] * any_joined,
             node.device or node.address,
             str(node.cpus),
             f"{node.memory / 1e9:,.1f} GB",
-            _runs(node),
+            _runs(node, waiting),
         ]
         for node in found
     ]
     heads = ["id", "name", "role", "state", "version", "python", "torch"]
-    heads += ["at", "cpus", "memory", "runs"]
+    heads += [*["machine"] * any_joined, "at", "cpus", "memory", "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
 
 
@@ -65,9 +69,10 @@ def drain(
     output.say(f"{found.name} is {_state(found)}")
 
 
-def _runs(node: Node) -> str:
+def _runs(node: Node, waiting: set[str]) -> str:
+    runs = ", ".join(name + " (waiting)" * (name in waiting) for name in node.run_names)
     benchings = ", ".join(node.benched_for)
-    parts = ", ".join(node.run_names), benchings and f"benched for {benchings}"
+    parts = runs, benchings and f"benched for {benchings}"
     return "; ".join(filter(None, parts))
 
 

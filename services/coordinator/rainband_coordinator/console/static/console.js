@@ -1,5 +1,6 @@
 // Keeps a page current, and sends the form without losing what was entered or chosen.
 import { showReadings } from "./readings.js";
+import { keepTicks, showTicks } from "./ticks.js";
 
 const main = document.querySelector("main");
 const offline = document.querySelector("#offline");
@@ -60,6 +61,7 @@ async function stayCurrent() {
       if (response.status === 401) return location.reload();
       if (response.status >= 500) throw new Error(response.statusText);
       morph(main, await mainOf(response));
+      showTicks();
       offline.hidden = true;
     } catch {
       offline.hidden = false;
@@ -91,6 +93,11 @@ function complain(textContent) {
   document.querySelector("#complaints").replaceChildren(line);
 }
 
+// The second half of a double click could land on the next page, where Resume has become Pause.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("form[method=post] button")) event.preventDefault();
+});
+
 document.addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
@@ -107,4 +114,5 @@ document.querySelector("#field-upload")?.addEventListener("change", ({ target })
 
 inLocalTime(main);
 showReadings();
+keepTicks();
 stayCurrent();
