@@ -93,8 +93,8 @@ test-protocol: $(INSTALLED) ## Lint the protos, compare them with each release's
 	@$(call require,buf grpcurl)
 	$(BIN)/pytest tests/protocol_tools $(ARGS)
 
-test-console: $(DEV_INSTALLED) ## Drive the console in headless Chromium, which must be on PATH
-	$(BIN)/pytest tests/browser $(ARGS)
+test-console: $(DEV_INSTALLED) ## Drive the console over http and https in Chromium, which must be on PATH
+	printf '%s\n' http https | xargs -P 2 -I SCHEME env TEST_CONSOLE=SCHEME $(BIN)/pytest tests/browser $(ARGS)
 
 screenshots: $(DEV_INSTALLED) ## Picture every page of the console in build/screenshots
 	$(BIN)/python -m tests.browser.gallery build/screenshots

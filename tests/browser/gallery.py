@@ -17,7 +17,12 @@ from tests.support.pages import ROOT
 from tests.support.waiting import wait_for
 
 DIGITS = ROOT / "examples" / "digits.py"
-SCREENS = {"wide": (1280, "light"), "narrow": (390, "light"), "dark": (1280, "dark")}
+SCREENS = {
+    "wide": (1280, "light"),
+    "narrow": (390, "light"),
+    "dark": (1280, "dark"),
+    "narrow-dark": (390, "dark"),
+}
 
 
 class Camera:
@@ -52,6 +57,17 @@ def make_history(cluster, client):
     modes = ("synchronous", "downpour", "elastic", "averaging")
     runs = [client.submit("digits", name=f"digits-{mode}", mode=mode) for mode in modes]
     broken = client.submit("digits", name="too-narrow", params={"width": "narrow"})
+    with rainband.Client(cluster.address, token=client.add_user("ada")) as ada:
+        early = ada.submit(
+            "digits",
+            name="digits-early",
+            epochs=300,
+            early_stopping={"patience": 2},
+            transport="grpc",
+        )
+        early.wait()
+    other = client.submit(ROOT / "tests/support/models/counting.py", workers=9, min_workers=9)
+    other.pause()
     sweep = client.sweep(ROOT / "examples" / "digits_sweep.yaml")
     for each in (*runs, broken, sweep):
         each.wait()
@@ -69,6 +85,8 @@ def make_history(cluster, client):
         "nodes": "/nodes",
         "runs": "/runs",
         "run-failed": f"/runs/{broken.id}",
+        "run-early": f"/runs/{early.id}",
+        "compare-unlike": f"/compare?run={early.id}&run={other.id}&run={broken.id}&run=gone",
         "compare": "/compare?" + "&".join(f"run={each.id}" for each in runs),
         "sweeps": "/sweeps",
         "sweep": f"/sweeps/{sweep.id}",

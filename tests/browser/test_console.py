@@ -6,12 +6,13 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 import safetensors.torch
 import torch
 from playwright.sync_api import expect
 
 import rainband
-from tests.browser.conftest import LONG, SPIKE
+from tests.browser.conftest import LONG, OVER_TLS, SPIKE
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
@@ -159,6 +160,7 @@ def test_a_sweeps_trials_sort_and_ticked_runs_share_a_chart(page, client, tmp_pa
     expect(page.locator("th.key")).to_have_text(["solver.lr"])
 
 
+@pytest.mark.skipif(OVER_TLS, reason="storing the points takes long, and TLS changes nothing")
 def test_a_million_points_draw_as_a_few_hundred_and_keep_their_spike(page):
     assert len(page.goto("/runs/long").body()) < 50_000
     assert 128 <= page.locator(".line").evaluate("line => line.points.length") <= 256
@@ -175,7 +177,7 @@ def test_without_the_token_nothing_shows(stranger, cluster):
         assert "worker-0" not in stranger.content()
     stranger.get_by_label("token").fill("wrong")
     press(stranger, "Sign in")
-    expect(stranger.get_by_role("alert")).to_contain_text("not this cluster's token")
+    expect(stranger.get_by_role("alert")).to_contain_text("not the token of anyone")
     stranger.get_by_label("token").fill(cluster.token)
     press(stranger, "Sign in")
     expect(stranger.locator("h1")).to_have_text("long completed")
