@@ -69,7 +69,7 @@ for step in run.steps():
     ("code", "mode", "message"),
     [
         ("unused = rainband.prepare", "synchronous", "fit.py ended without calling rainband.prep"),
-        (f"more = {{}}\n{PREPARE}{LOOP}", "downpour", "a script steps its own optimizer"),
+        (f"more = {{}}\n{PREPARE}{LOOP}", {"sync_freq": 0}, "a script steps its own optimizer"),
         (
             f"more = {{'decay': torch.optim.lr_scheduler.StepLR(optimizer, 1)}}\n{PREPARE}{LOOP}",
             "elastic",

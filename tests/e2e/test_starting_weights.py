@@ -77,17 +77,18 @@ def test_a_mismatch_names_the_keys_and_shapes(refusal, tmp_path):
     )
 
 
-def test_a_pickled_module_is_refused_with_the_way_to_save_it(refusal, tmp_path):
+def test_a_pickled_module_is_refused_with_the_way_to_save_it(client, tmp_path):
     torch.save(nn.Linear(4, 2), tmp_path / "whole.pt")
-    message = refusal(tmp_path / "whole.pt")
-    assert message.startswith("whole.pt is neither")
-    assert message.endswith("save it with torch.save(model.state_dict(), path)")
+    advice = r"^whole.pt is neither.*save it with torch.save\(model.state_dict\(\), path\)$"
+    with pytest.raises(rainband.SpecError, match=advice):
+        client.submit(write_model(tmp_path), weights=tmp_path / "whole.pt")
 
 
-def test_a_truncated_file_is_refused(refusal, tmp_path):
+def test_a_truncated_file_is_refused(client, tmp_path):
     path = tmp_path / "start.safetensors"
     path.write_bytes(safetensors.torch.save(nn.Linear(4, 2).state_dict())[:-4])
-    assert refusal(path).startswith("start.safetensors is neither a whole safetensors file")
+    with pytest.raises(rainband.SpecError, match="is neither a whole safetensors file"):
+        client.submit(write_model(tmp_path), weights=path)
 
 
 def test_a_bare_tensor_is_refused(refusal, tmp_path):

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from rainband.calls.code_checks import check_model_file, check_script
 from rainband.calls.project import survey
 from rainband.errors import SpecError
 from rainband.job import bundle
+from rainband.job.code_checks import check_model_file, check_script
 from rainband.job.requirements import unmet
 from rainband.job.sources import find_sources
 from rainband.node.machine import installed_packages

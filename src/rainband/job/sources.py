@@ -4,7 +4,7 @@ import ast
 import os
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
 _INSTALLED = {"node_modules", "site-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
@@ -29,10 +29,10 @@ def find_sources(model: Path) -> list[Path]:
     return sorted(found)
 
 
-def parse(path: Path) -> ast.Module:
+def parse(path: PurePath, source: bytes) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the worker that compiles the file will show them
-        return ast.parse(path.read_bytes(), str(path))
+        return ast.parse(source, str(path))
 
 
 def is_environment(folder: Path) -> bool:
@@ -45,7 +45,7 @@ def is_environment(folder: Path) -> bool:
 def _imported_names(path: Path, root: Path) -> set[str]:
     """The first component of each name that the file imports from outside its own package."""
     try:
-        tree = parse(path)
+        tree = parse(path, path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return set()  # a broken neighbour matters only if it is imported, and then it says so
     depth = len(path.relative_to(root).parts)

@@ -185,18 +185,23 @@ class Solver(Parent):
         """The share of the rate that warm-up allows at `step`, from 0."""
         return min(1.0, (step + 1) / self.warmup_steps) if self.warmup_steps else 1.0
 
-    def check_overrides(self, own_optimizer: bool, own_scheduler: bool) -> None:
-        """Refuse keys that the model file's `build_optimizer` or `build_scheduler` would ignore."""
+    def check_overrides(self, own_optimizer: bool, own_scheduler: bool, function: str = "") -> None:
+        """Refuse keys that the model file's `build_optimizer` or `build_scheduler` would ignore.
+
+        `function` is the one that it has in their place, if it has.
+        """
         owners: dict[str, str] = {}
         if own_optimizer:
-            owners |= dict.fromkeys(self._given("type", *_OPTIMIZER_KEYS), "build_optimizer")
+            keys = self._given("type", *_OPTIMIZER_KEYS)
+            owners |= dict.fromkeys(keys, function or "build_optimizer")
         if own_scheduler:
-            owners |= dict.fromkeys(self._given("lr_policy", *_POLICY_KEYS), "build_scheduler")
+            keys = self._given("lr_policy", *_POLICY_KEYS)
+            owners |= dict.fromkeys(keys, function or "build_scheduler")
         problems = []
-        for key, function in owners.items():
+        for key, owner in owners.items():
             sentence = (
-                f"solver.{key} would have no effect, because the model file defines {function}; "
-                f"remove it, or set params.{key} and read it from {function}'s params argument"
+                f"solver.{key} would have no effect, because the model file defines {owner}; "
+                f"remove it, or set params.{key} and read it from {owner}'s params argument"
             )
             problems.append((f"solver.{key}", sentence))
         if problems:

@@ -148,6 +148,8 @@ class Specified(Record):
 
 class Run(Specified):
     submitted_at: float
+    submitted_json: str = ""
+    """The spec before anything was filled in, less `params`. The first release kept none."""
     state: State = State.QUEUED
     failure: Failure | None = None
     progress: Progress = Progress()

@@ -2,20 +2,24 @@
 
 import asyncio
 import shutil
+import zipfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
-from rainband.job import bundle
+from rainband.job import bundle, sources
+from rainband.job.code_checks import Overrides
 from rainband.spec import RunSpec, limits
 from rainband.spec.code import place_in_bundle
 from rainband.spec.documents.json_text import parse_json
 from rainband.spec.files import check_same_code
-from rainband.spec.messages import refuse
+from rainband.spec.messages import Problem, refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
-from rainband_coordinator.decide.records import Model
+from rainband.tensors.weights_file import UNREADABLE, is_unreadable
+from rainband_coordinator.decide.records import ACTIVE
+from rainband_coordinator.operate.bases import Base, of_model
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
 from rainband_coordinator.store.durable import Draft, link
@@ -24,13 +28,16 @@ from rainband_coordinator.store.run_files import FILES
 Chunk = tuple[bytes, bytes]
 """More of the bundle, and more of the weights."""
 
+_MOST_PARSED_BYTES = 200_000
+"""Of a model file. Parsing holds up everything else."""
+
 
 @dataclass(frozen=True)
 class Submission:
     """What comes before the files."""
 
     spec_json: str
-    """For a registered model, only the keys that differ from its own."""
+    """For a registered model or another `Base`, only the keys that differ from its own."""
     weights_size: int | None = 0
     """None where the transport itself notices a file that was cut short."""
     model_name: str = ""
@@ -67,13 +74,15 @@ class Package:
 
 @asynccontextmanager
 async def receive(
-    coordinator: Coordinator, submission: Submission, chunks: AsyncIterator[Chunk]
+    coordinator: Coordinator,
+    submission: Submission,
+    chunks: AsyncIterator[Chunk],
+    base: Base | None = None,
 ) -> AsyncIterator[Package]:
-    """The files last as long as the block."""
-    model = (
-        coordinator.database.models.find(submission.model_name) if submission.model_name else None
-    )
-    spec = _read_spec(submission, model)
+    """The files last as long as the block. `base` takes the place of the submission's model."""
+    if base is None and submission.model_name:
+        base = of_model(coordinator, coordinator.database.models.find(submission.model_name))
+    spec = _read_spec(submission, base)
     limits.check_numbers(spec.to_dict())
     if spec.project:
         place_in_bundle(spec.code_file, spec.project)  # raises now what every worker would
@@ -88,56 +97,106 @@ async def receive(
         is_whole = submission.weights_size in (None, weights.size)
         if not is_whole or (weights.size and not spec.weights_file):
             raise SpecError("the file that `weights` names did not arrive whole")
-        as_registered = model and not weights.size and spec.weights == model.spec.weights
-        if not as_registered:
+        as_in_base = base and not weights.size and spec.weights == base.spec.weights
+        if not as_in_base:
             await _copy_from_the_cluster(coordinator, spec.weights or "", weights)
         await weights.sync()
         drafts = {"bundle": code} | ({"weights": weights} if weights.size else {})
         files = {name: draft.path for name, draft in drafts.items()}
         digests = {name: draft.sha256 for name, draft in drafts.items()}
-        if model is None:
+        if base is None:
             await asyncio.to_thread(lambda: bundle.check(code.path.read_bytes()))
             await code.sync()
+            await _check_contents(spec, files)
         else:
-            names = ["bundle", "weights"] if as_registered and spec.weights else ["bundle"]
-            files |= await _verified_files(coordinator, model, names)
+            names = ["bundle", "weights"] if as_in_base and spec.weights else ["bundle"]
             del digests["bundle"]
-            digests |= {name: model.digests[name] for name in names if name in model.digests}
-        if spec.weights and "weights" not in files:
-            raise _bad_weights(spec.weights, "the file is empty, or was not sent")
-        yield Package(spec, files, digests, submission.model_name)
+            digests |= {name: base.digests[name] for name in names if name in base.digests}
+            try:
+                files |= {name: await _verified(coordinator, base, name) for name in names}
+                await _check_contents(spec, files)
+            finally:  # which would also explain a file that is missing
+                base.check_still_there()
+        yield Package(spec, files, digests, base.model_name if base else "")
 
 
-async def _verified_files(
-    coordinator: Coordinator, model: Model, names: list[str]
-) -> dict[str, Path]:
-    folder = coordinator.folder
-    files = {name: folder.model(model.id) / FILES[name] for name in names}
-    try:
-        for name, path in files.items():
-            await folder.verifier.check(f"model {model.name}", path, model.digests.get(name))
-    finally:  # which would also explain a file that is missing
-        if coordinator.database.models.find(model.name).id != model.id:
-            raise StateError(f"the model {model.name!r} was replaced meanwhile; try again")
-    return files
+async def check_weights(
+    coordinator: Coordinator, base: Base, weights: str, chunks: AsyncIterator[Chunk]
+) -> None:
+    """Refuses what `receive` would, for a submission that has other mistakes. It copies nothing."""
+    with coordinator.folder.draft() as draft:
+        async for _, more in chunks:
+            await draft.write(more)
+        path = draft.path if draft.size else None
+        with _finding(weights):
+            if path is None and weights == base.spec.weights:
+                path = await _verified(coordinator, base, "weights")
+            elif weights.startswith(FROM_COORDINATOR):
+                path = coordinator.weights_folder.find(weights.removeprefix(FROM_COORDINATOR))
+            elif weights.startswith(FROM_RUN):
+                run = coordinator.find(weights.removeprefix(FROM_RUN)).run
+                if run.state not in ACTIVE:  # one that is training would save them first
+                    async with exporting(coordinator, run.id):
+                        pass
+                return
+        if problems := await _weights_problems(weights, path):
+            raise refuse(problems)
 
 
-def _read_spec(submission: Submission, model: Model | None) -> RunSpec:
+async def overrides_in(bundle_file: Path, spec: RunSpec) -> Overrides:
+    """A model file that cannot be read here is left to the workers, whose Python may be newer."""
+    if spec.script:
+        return Overrides()
+    name = place_in_bundle(spec.code_file, spec.project)
+
+    def read() -> bytes:
+        with zipfile.ZipFile(bundle_file) as archive, archive.open(str(name)) as file:
+            return file.read(_MOST_PARSED_BYTES + 1)
+
+    with suppress(Exception):  # zips and the parser have many kinds of their own
+        if len(source := await asyncio.to_thread(read)) <= _MOST_PARSED_BYTES:
+            return Overrides.of(sources.parse(name, source))
+    return Overrides()
+
+
+async def _check_contents(spec: RunSpec, files: dict[str, Path]) -> None:
+    problems = (await overrides_in(files["bundle"], spec)).problems(dict(spec.solver))
+    if spec.weights:
+        problems += await _weights_problems(spec.weights, files.get("weights"))
+    if problems:
+        raise refuse(problems)
+
+
+async def _weights_problems(weights: str, path: Path | None) -> list[Problem]:
+    if path is None:
+        return [_bad_weights(weights, "the file is empty, or was not sent")]
+    if await asyncio.to_thread(is_unreadable, path):
+        return [("weights", f"{PurePosixPath(weights).name} {UNREADABLE}")]
+    return []
+
+
+async def _verified(coordinator: Coordinator, base: Base, name: str) -> Path:
+    owner, path = f"{base.kind} {base.name}", base.folder / FILES[name]
+    await coordinator.folder.verifier.check(owner, path, base.digests.get(name))
+    return path
+
+
+def _read_spec(submission: Submission, base: Base | None) -> RunSpec:
     limits.check_spec_size(submission.spec_json)
-    if model is None:
+    if base is None:
         if not submission.spec_json:
             raise SpecError("a submission must open with its header")
         return RunSpec.from_json(submission.spec_json)
     changes = parse_json(submission.spec_json or "{}")
     if not isinstance(changes, dict):
         raise SpecError('the changes to a model\'s spec must be an object, such as {"epochs": 3}')
-    spec = model.spec.replace(changes)
-    check_same_code(model.name, model.spec, spec)
+    spec = base.spec.replace(changes)
+    check_same_code(base.name, base.spec, spec)
     return spec
 
 
 async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: Draft) -> None:
-    try:
+    with _finding(weights):
         if weights.startswith(FROM_RUN):
             async with exporting(coordinator, weights.removeprefix(FROM_RUN)) as (run, chunks):
                 if run.reason:
@@ -148,9 +207,15 @@ async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: 
             await draft.copy(
                 coordinator.weights_folder.find(weights.removeprefix(FROM_COORDINATOR))
             )
+
+
+@contextmanager
+def _finding(weights: str) -> Iterator[None]:
+    try:
+        yield
     except (NotFoundError, StateError) as error:
-        raise _bad_weights(weights, str(error)) from None
+        raise refuse([_bad_weights(weights, str(error))]) from None
 
 
-def _bad_weights(weights: str, fault: str) -> SpecError:
-    return refuse([("weights", f"weights is {weights}; {fault}")])
+def _bad_weights(weights: str, fault: str) -> Problem:
+    return "weights", f"weights is {weights}; {fault}"

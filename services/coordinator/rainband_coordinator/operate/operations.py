@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import PurePath
 
 from rainband.errors import LimitError, SpecError, StateError
+from rainband.job.code_checks import mode_problems
 from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
+from rainband.spec.messages import refuse
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
-from rainband_coordinator.operate import intake
+from rainband_coordinator.operate import bases, intake
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Package, Submission
 from rainband_coordinator.store.database.runs import Selection
@@ -23,12 +25,18 @@ MAX_DESCRIPTION = 2_000
 
 
 async def submit(
-    coordinator: Coordinator, caller: Caller, submission: Submission, chunks: AsyncIterator[Chunk]
+    coordinator: Coordinator,
+    caller: Caller,
+    submission: Submission,
+    chunks: AsyncIterator[Chunk],
+    base: bases.Base | None = None,
 ) -> Run:
-    async with intake.receive(coordinator, submission, chunks) as package:
+    async with intake.receive(coordinator, submission, chunks, base) as package:
         # Nothing is awaited from here on, so two tries of one submission cannot both pass.
         if earlier := coordinator.database.runs.submitted_with(submission.idempotency_key):
             return coordinator.find(earlier.id).run
+        if problems := mode_problems(package.spec):
+            raise refuse(problems)
         with adding_run(coordinator, caller.name, package, submission.idempotency_key) as run:
             return run
 
@@ -44,12 +52,12 @@ def adding_run(
     """The block is part of the transaction that stores the run. After it, the run is queued."""
     spec, run_id = package.spec, secrets.token_hex(6)
     name = spec.name or f"{package.model_name or PurePath(spec.code_file).stem}-{run_id[:6]}"
-    if coordinator.database.runs.named(name):
-        raise StateError(f"there is already a run named {name!r}; choose another name")
+    check_name_is_free(coordinator, name)
     run = Run(
         id=run_id,
         name=name,
         spec_json=spec.to_submission(),
+        submitted_json=bases.to_remember(spec),
         owner=owner,
         submitted_at=time.time(),
         model_name=package.model_name,
@@ -60,6 +68,11 @@ def adding_run(
         coordinator.database.runs.add(run, idempotency_key)
         yield run
     coordinator.adopt(Lifecycle(run))
+
+
+def check_name_is_free(coordinator: Coordinator, name: str) -> None:
+    if coordinator.database.runs.named(name):
+        raise StateError(f"there is already a run named {name!r}; choose another name")
 
 
 def list_runs(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
+from rainband.tensors.weights_file import UNREADABLE, is_safetensors
 
 _LISTED = 8
 
@@ -37,15 +38,12 @@ def _parse(data: bytes, name: str) -> dict[str, Tensor]:
     """By content, whatever the file is called."""
     state: Any
     try:
-        if data[8:9] == b"{":
+        if is_safetensors(data):
             state = safetensors.torch.load(data)
         else:
             state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except Exception:  # each reader has many kinds of its own
-        raise ModelError(
-            f"{name} is neither a whole safetensors file nor a plain PyTorch state dict; "
-            "save it with torch.save(model.state_dict(), path)"
-        ) from None
+        raise ModelError(f"{name} {UNREADABLE}") from None
     if not isinstance(state, Mapping):
         raise ModelError(f"{name} holds a {type(state).__name__}, not a state dict")
     # A training checkpoint usually keeps the state dict under one of these.

@@ -10,6 +10,7 @@ from torch import nn
 from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.blueprint import Blueprint
+from rainband.job.code_checks import SCRIPT_STEPS_ITSELF
 from rainband.job.plan import Plan
 from rainband.spec import Mode, RunSpec, Synchronous
 from rainband.spec.limits import check_numbers
@@ -86,10 +87,7 @@ class Setup:
     def check(self, mode: Mode, workers_step: bool) -> None:
         """Refuses what a run in this mode could not train as PyTorch would."""
         if self.plan.spec.script and mode.sends_gradients and not workers_step:
-            raise ModelError(
-                "a script steps its own optimizer, so the servers cannot; use mode synchronous "
-                "with optimizer_on workers, or mode diloco, elastic or averaging"
-            )
+            raise ModelError(SCRIPT_STEPS_ITSELF)
         if not workers_step:
             check_trainable(mode, self.solver, self.hooks)
         for name, value in self.model.state_dict().items():

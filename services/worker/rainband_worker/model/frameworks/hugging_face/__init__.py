@@ -15,7 +15,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, RandomSampler
 
-from rainband.errors import ModelError, SpecError
+from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.plan import Plan
 from rainband_worker.model.batches import in_hand
@@ -70,11 +70,7 @@ class TrainerAdapter:
 
     def follow(self, plan: Plan) -> None:
         """Supplies what depends on the number of steps."""
-        try:
-            plan.spec.solver.check_overrides(own_optimizer=True, own_scheduler=True)
-        except SpecError as error:
-            text = str(error).replace("build_optimizer", "build_trainer")
-            raise SpecError(text.replace("build_scheduler", "build_trainer")) from None
+        plan.spec.solver.check_overrides(True, True, function="build_trainer")
         keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in self._file.keys)
         self._file.keys |= keys
         self._steps_per_epoch = plan.steps_per_epoch

@@ -1,15 +1,53 @@
 """What reading a model file or a script can tell, before any process is started for it."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rainband.errors import SpecError
 from rainband.job import sources
-from rainband.spec import RunSpec
+from rainband.job.unset import unset_keys
+from rainband.spec import Downpour, RunSpec, Synchronous
+from rainband.spec.messages import Problem, bad_value, refuse
+from rainband.spec.solver import Solver
+
+SCRIPT_STEPS_ITSELF = (
+    "a script steps its own optimizer, so the servers cannot; use mode synchronous "
+    "with optimizer_on workers, or mode diloco, elastic or averaging"
+)
 
 _REQUIRED = {"build_model": "an nn.Module", "train_data": "a dataset"}
 _DYNAMIC = {"globals", "exec", "vars", "locals", "setattr"}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What a model file surely decides in the solver's place. Its worker finds any other."""
+
+    optimizer: bool = False
+    scheduler: bool = False
+    function: str = ""
+    """The one that builds both, if they have none of their own."""
+
+    @classmethod
+    def of(cls, tree: ast.Module) -> "Overrides":
+        surely, bound = _surely_functions(tree), set(_names_bound(tree))
+        may_be_a_helper = bound >= _REQUIRED.keys() or "*" in bound
+        if "build_trainer" in surely and not may_be_a_helper:
+            return cls(True, True, "build_trainer")
+        return cls("build_optimizer" in surely, "build_scheduler" in surely)
+
+    def problems(self, solver: Mapping[str, Any]) -> list[Problem]:
+        """With these keys of the solver, whether or not their values are valid."""
+        given = {key: value for key, value in solver.items() if key in Solver.model_fields}
+        try:
+            unchecked = Solver.model_construct(**given)
+            unchecked.check_overrides(self.optimizer, self.scheduler, self.function)
+        except SpecError as error:
+            return error.problems
+        return []
 
 
 def check_script(path: Path, travelling: Iterable[Path]) -> None:
@@ -38,19 +76,27 @@ def check_model_file(path: Path, spec: RunSpec) -> None:
     ]
     if missing:
         raise SpecError(f"{path} must define {', and '.join(missing)}")
-    surely = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    surely |= {
-        alias.asname or alias.name
-        for node in tree.body
-        if isinstance(node, ast.ImportFrom)
-        for alias in node.names
-    }
-    spec.solver.check_overrides("build_optimizer" in surely, "build_scheduler" in surely)
+    if problems := Overrides.of(tree).problems(dict(spec.solver)):
+        raise refuse(problems)
+
+
+def mode_problems(spec: RunSpec) -> list[Problem]:
+    """With a mode that the spec names, which a script cannot change."""
+    if not spec.script or "mode.type" in unset_keys(spec):
+        return []
+    match spec.mode:
+        case Downpour():
+            return [bad_value("mode.type", "downpour", SCRIPT_STEPS_ITSELF)]
+        case Synchronous(sync_freq=0):
+            return [bad_value("mode.sync_freq", 0, SCRIPT_STEPS_ITSELF)]
+        case Synchronous(optimizer_on="servers"):
+            return [bad_value("mode.optimizer_on", "servers", SCRIPT_STEPS_ITSELF)]
+    return []
 
 
 def _parse(path: Path) -> ast.Module:
     try:
-        return sources.parse(path)
+        return sources.parse(path, path.read_bytes())
     except SyntaxError as error:
         line = f", line {error.lineno}" if error.lineno else ""
         code = f"\n    {error.text.strip()[:200]}" if error.text else ""
@@ -67,6 +113,18 @@ def _calls_prepare(tree: ast.Module) -> bool:
             case ast.ImportFrom(module="rainband") if any(a.name == "prepare" for a in node.names):
                 return True
     return False
+
+
+def _surely_functions(tree: ast.Module) -> set[str]:
+    """Those that its top level defines or imports, and that nothing can unset afterwards."""
+    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
+    names |= {alias.asname or alias.name for node in imports for alias in node.names}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.Constant(value=str(name)):
+                names.discard(name)  # a constant may be a key of globals()
+    return names
 
 
 def _names_bound(tree: ast.Module) -> Iterator[str]:
