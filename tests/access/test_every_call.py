@@ -114,6 +114,8 @@ ROUTES = [
     (PEOPLE, "/model", "/model?name={model}", None),
     (PEOPLE, "/new", "/new?model={model}", None),
     (PEOPLE, "/new", "/new?model={model}", {"workers": "none"}),
+    (PEOPLE, "/new", "/new?run={run}", None),
+    (PEOPLE, "/new", "/new?run={run}", {"workers": "none"}),
 ]
 """Who is admitted, the route, a path on it, and the form that is posted if it is a POST."""
 
@@ -263,3 +265,11 @@ def test_who_may_use_the_console(team, credentials, admitted, expected, route, p
         return status not in (401, 403)
 
     assert admitted(attempt) == expected
+
+
+def test_a_run_that_is_run_again_is_the_viewers(team, placed, tmp_path):
+    adas, bo = Belongings(team, write_model(tmp_path), placed), team.sign_in(team.tokens["bo"])
+    again = team.request(f"/new?run={adas.run}", {}, **bo).headers["Location"]
+    assert team.bo.run(again.removeprefix("/runs/")).info().owner == "bo"
+    for path in ("/models", f"/model?name={adas.model}"):
+        assert b"by ada" in team.request(path, **bo).content

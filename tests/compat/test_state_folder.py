@@ -1,5 +1,7 @@
 """Today's services open the state folder that a release left, and finish what is in it."""
 
+from functools import partial
+
 import pytest
 from safetensors.torch import load_file
 
@@ -124,3 +126,13 @@ def test_the_shortcuts_of_the_sdk_still_reach_their_keys(cluster):
     spec = cluster.finish(run.name).last_seen.spec
     mode, solver = spec["mode"], spec["solver"]
     assert (mode["type"], mode["alpha"], mode["sync_freq"], solver["lr"]) == (*keys.values(),)
+
+
+def test_each_of_its_runs_can_be_run_again(cluster):
+    send = partial(request, cluster.console_link(), Authorization=f"Bearer {TOKEN}")
+    for run in cluster.client.runs():
+        path = f"/new?run={run.id}"
+        assert send(path).status == 200
+        started = send(path, {"workers": "9", "other": "min_workers=9"})  # so it only waits
+        assert started.status == 303, run.name
+        cluster.client.run(started.headers["Location"].removeprefix("/runs/")).stop()

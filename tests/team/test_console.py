@@ -1,5 +1,7 @@
 """The console over HTTP. `tests/browser` drives it in a browser."""
 
+import html
+import re
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -7,11 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 
+from rainband import SpecError
 from tests.support.commands import write_model
 from tests.support.web import request
 
 START = {"weight": torch.full((2, 4), 0.25), "bias": torch.ones(2)}
 MULTIPART = "multipart/form-data; boundary=cut"
+OWN_OPTIMIZER = "def build_optimizer(model): return torch.optim.SGD(model.parameters(), lr=0)"
+NEVER_STARTS = {"workers": 9, "min_workers": 9}
 
 
 @pytest.fixture
@@ -36,10 +41,31 @@ def started(client, response):
     return client.run(response.headers["Location"].removeprefix("/runs/"))
 
 
-def upload(name, data, end=b"\r\n--cut--\r\n"):
+def upload(name, data, end=b"\r\n--cut--\r\n", fields=()):
     head = '--cut\r\nContent-Disposition: form-data; name="{}"{}\r\n\r\n'
-    text = head.format("name", "") + f"{name}\r\n" + head.format("upload", '; filename="w"')
-    return text.encode() + data + end
+    parts = (f"{head.format(key, '')}{text}\r\n" for key, text in dict(fields, name=name).items())
+    return ("".join(parts) + head.format("upload", '; filename="w"')).encode() + data + end
+
+
+def complaints(response):
+    """The first beside each field that has one."""
+    found = re.findall(
+        r'id="about-([^"]+)"><p class="error"[^>]*>([^<]*)', response.content.decode()
+    )
+    return {name: html.unescape(text) for name, text in found}
+
+
+def as_shown(response):
+    """The form's fields, as a browser would send them untouched."""
+    page = response.content.decode()
+    patterns = (
+        r'<input (?!type="radio")[^>]*name="([^"]+)"[^>]* value="([^"]*)"',
+        r'<input type="radio"[^>]*name="([^"]+)" value="([^"]*)" checked',
+        r'<select [^>]*name="([^"]+)"(?:(?!</select>).)*?value="([^"]*)" selected',
+        r'<textarea [^>]*name="([^"]+)"[^>]*>([^<]*)',
+    )
+    found = (pair for pattern in patterns for pair in re.findall(pattern, page, re.DOTALL))
+    return {name: html.unescape(text) for name, text in found}
 
 
 def test_every_page_shows_with_the_token_and_none_without(client, member, stranger, model):
@@ -104,6 +130,71 @@ def test_weights_are_uploaded_whole_or_chosen(client, member, model, weights_fol
         torch.testing.assert_close(run.wait(60).state_dict(), START)
 
 
+def test_what_would_fail_is_refused_all_at_once(client, member, weights_folder, tmp_path):
+    client.add_model("own", write_model(tmp_path, OWN_OPTIMIZER))
+    client.submit("own", name="taken", **NEVER_STARTS).stop()
+    (weights_folder / "notes.pt").write_text("These are not weights.")
+    send = partial(member, "/new?model=own")
+    wrong = {"solver.lr": "0.1", "batch_size": "many", "other": "min_workers=2"}
+    found = complaints(send(body=upload("taken", b"notes", fields=wrong), Content_Type=MULTIPART))
+    assert found.keys() == {*wrong, "name", "upload"}
+    assert "the model file defines build_optimizer" in found["solver.lr"]
+    assert found["upload"].startswith("w is neither a whole safetensors file")
+    for weights, complaint in (
+        ("coordinator:notes.pt", "notes.pt is neither"),
+        ("coordinator:none.pt", "no such file"),
+        ("run:taken", "no trained weights"),
+    ):
+        for more in ({"name": "free"}, {"name": "taken"}, {"seed": "x"}):
+            response = send({"weights": weights} | more)
+            assert (response.status, complaint in complaints(response)["weights"]) == (400, True)
+            assert ("name" in complaints(response)) == ("taken" in more.values())
+    with pytest.raises(SpecError, match=r"solver.lr would have no effect.*\n.*notes.pt is neither"):
+        client.submit("own", name="free", lr=0.1, weights="coordinator:notes.pt")
+    with pytest.raises(SpecError, match=r"notes\.pt is neither"):
+        client.add_model("bad", "model.py", weights=weights_folder / "notes.pt")
+    assert [run.name for run in client.runs(model="own")] == ["taken"]
+    client.remove_model("own")
+
+
+def test_a_run_is_run_again_from_its_own_code_and_weights(client, member, tmp_path):
+    safetensors.torch.save_file(START, "start")
+    client.add_model("gone", write_model(tmp_path, OWN_OPTIMIZER), weights="start", batch_size=32)
+    first = client.submit("gone", name="<i>first", precision="bf16").wait(60)
+    client.add_model("gone", write_model(tmp_path, "1 / 0"), replace=True)
+    path = f"/new?run={first.id}"
+    page = member(path)
+    shown = as_shown(page)
+    assert b"<i>" not in page.content
+    expected = {"name": "<i>first-again", "batch_size": "32", "other": "precision=bf16"}
+    expected |= {"solver.lr": "", "epochs": "", "synchronous.optimizer_on": "auto"}
+    assert expected.items() <= shown.items()
+    again = started(client, member(path, shown))
+    client.remove_model("gone")
+    assert as_shown(member(f"/new?run={again.id}"))["name"] == "<i>first-again-2"
+    client.run(first.id).delete()
+    torch.testing.assert_close(again.wait(60).state_dict(), START)
+    assert again.info().spec == first.spec | {"name": "<i>first-again"}
+    assert client.runs(model="gone") == []
+
+
+def test_a_trial_and_a_script_that_never_began_are_run_again(client, member, tmp_path):
+    space = {"sweep": {"space": {"seed": [7]}}}
+    sweep = client.sweep({"model": str(write_model(tmp_path)), "name": "tried"} | space)
+    [trial] = sweep.wait(60).trials
+    (tmp_path / "fit.py").write_text("import rainband\nrainband.prepare()")
+    script = client.submit("fit.py", script=True, project=".", args=["a b"], **NEVER_STARTS)
+    for run, own in ((client.run(trial.run_name), {"seed": "7"}), (script, {"seed": ""})):
+        shown = as_shown(member(path := f"/new?run={run.id}"))
+        assert own.items() <= shown.items()
+        again = started(client, member(path, shown))
+        differences = as_shown(member(f"/new?run={again.id}")).items() ^ shown.items()
+        assert dict(differences).keys() == {"name", "nonce"}
+    assert len(sweep.info().trials) == 1
+    with pytest.raises(SpecError, match="a script steps its own optimizer"):
+        client.submit("fit.py", script=True, mode="downpour")
+
+
 @pytest.mark.parametrize(
     ("path", "form", "status", "complaint"),
     [
@@ -113,6 +204,7 @@ def test_weights_are_uploaded_whole_or_chosen(client, member, model, weights_fol
         ("/compare", None, 400, "from 1 to 8 runs"),
         ("/sweeps?rows=many", None, 400, "whole number"),
         ("/new?model=none", {}, 404, "no registered model"),
+        ("/new?run=none", None, 404, "no run"),
         ("/nodes", {"node": "none"}, 404, "no node"),
     ],
 )

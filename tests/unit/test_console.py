@@ -1,22 +1,19 @@
-"""What the console works out before it draws: curves, axes, stays, passes and the form."""
+"""What the console works out before it draws: curves, axes, stays and passes."""
 
 import asyncio
 import math
 import random
 from contextlib import closing
-from itertools import chain
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rainband import RunSpec, SpecError
 from rainband.records import Point
 from rainband.rpc import passes
 from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import Axis
 from rainband_coordinator.console.curves import MOST_STRETCHES, Curves
-from rainband_coordinator.console.form import Form
 from rainband_coordinator.decide.records import Event
 from rainband_coordinator.store.database import Database
 from rainband_coordinator.store.database.history import Stored
@@ -115,75 +112,3 @@ def test_a_pass_serves_one_token_until_it_runs_out():
     assert not passes.is_valid(link, "another", 1_000)
     for forged in (f"9{link}", "", ".", "é.é"):
         assert not passes.is_valid(forged, "token", 1_000)
-
-
-SPEC = RunSpec(
-    model="model.py",
-    workers=4,
-    mode={"type": "averaging", "sync_freq": 7},
-    solver={"type": "sgd", "momentum": 0.9},
-    params={"width": 8, "tag": "007", "flag": "no", "net": {"depth": [1, 2]}, "a.b": 1},
-)
-
-
-def filled(**changes):
-    """Every field as the page offers it."""
-    form = Form(SPEC)
-    fields = [*form.basics, *chain(*form.groups.values(), *form.modes.values())]
-    offered = {field.name: field.initial for field in fields}
-    return offered | {name.replace("__", "."): text for name, text in changes.items()}
-
-
-def test_the_form_changes_only_what_was_changed():
-    assert Form(SPEC).changes(filled(name=" ", weights="", other="\r\n")) == {}
-    given = filled(
-        name="007",
-        workers="",
-        solver__type="adam",
-        solver__momentum="",
-        solver__lr=" 1e-3 ",
-        params__tag='"008"',
-        params__net="{depth: [3]}",
-        other="compression = int8\r\n\r\nparams.extra=a=b",
-    )
-    spec = SPEC.replace(Form(SPEC).changes(given))
-    assert (spec.name, spec.workers, spec.compression) == ("007", 1, "int8")
-    assert spec.solver == RunSpec(model="m", solver={"type": "adam", "lr": 0.001}).solver
-    assert spec.params == SPEC.params | {"tag": "008", "net": {"depth": [3]}, "extra": "a=b"}
-
-
-def test_the_form_offers_each_value_of_save_updater():
-    form = Form(SPEC)
-    [field] = [each for each in form.modes["averaging"] if each.label == "save_updater"]
-    forms = [filled(mode__type="averaging", averaging__save_updater=c) for c in field.choices]
-    chosen = [SPEC.replace(form.changes(given)).mode.save_updater for given in forms]
-    assert chosen == [False, True, "local"]
-
-
-def test_only_the_chosen_modes_keys_count():
-    given = filled(mode__type="elastic", elastic__alpha="0.2", averaging__sync_freq="wrong")
-    mode = SPEC.replace(Form(SPEC).changes(given)).mode
-    assert (mode.type, mode.alpha, mode.sync_freq) == ("elastic", 0.2, 0)
-
-
-@pytest.mark.parametrize(
-    ("changes", "field", "complaint"),
-    [
-        ({"mode__type": "elastic", "elastic__alpha": "1.5"}, "elastic.alpha", "between 0 and 1"),
-        ({"mode__type": "fast"}, "mode.type", "it must be synchronous"),
-        ({"solver__type": "adam"}, "solver.momentum", "does not apply"),
-        ({"solver__lr_policy": "exp"}, "solver.gamma", "is missing"),
-        ({"params__net": "{depth: [1"}, "params.net", "not valid YAML"),
-        ({"params__net": "{depth: [no]}"}, "params.net", "two ways"),
-        ({"name": "a\tb"}, "name", "printable"),
-        ({"other": "epocs=3"}, "other", "did you mean epochs"),
-        ({"other": "epochs"}, "other", "KEY=VALUE"),
-        ({"other": "Batch-Size=1", "batch_size": "2"}, "other", "given twice"),
-    ],
-)
-def test_a_mistake_stands_beside_its_field(changes, field, complaint):
-    form, given = Form(SPEC), filled(**changes)
-    with pytest.raises(SpecError) as caught:
-        form.changes(given)
-    [(where, [sentence])] = form.place(caught.value.problems, given).items()
-    assert (where, complaint in sentence) == (field, True), sentence

@@ -121,10 +121,10 @@ def test_the_form_sets_only_what_is_filled_in():
         "seed": "0",
         "workers": "2",
     }
-    assert form.changes(shown | {"mode.type": ""}) == {}
+    assert form.read(shown | {"mode.type": ""}) == ({}, [])
     typed = {"batch_size": "64", "seed": "", "args": "'c d' 010", "mode.type": "synchronous"}
     code = {"batch_size": 8, "seed": 5, "workers": 4, "mode": "downpour"}
-    run = spec.replace(form.changes(shown | typed)).over(code)
+    run = spec.replace(form.read(shown | typed)[0]).over(code)
     assert (run.batch_size, run.seed, run.workers, run.args) == (64, 5, 2, ["c d", "010"])
     assert run.mode.type == "synchronous"
     assert spec.over(code).mode.type == "downpour"

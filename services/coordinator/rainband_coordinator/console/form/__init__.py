@@ -1,16 +1,14 @@
 """The New Training form: its fields, which come from the spec's model, and what they change."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
-from typing import Any, Literal, get_args, get_origin
-
-from pydantic import BaseModel
+from typing import Any
 
 from rainband.errors import SpecError
+from rainband.job.code_checks import Overrides
 from rainband.job.unset import left_to_the_script, unset_keys
 from rainband.spec import RunSpec, messages
 from rainband.spec.files import parse_value
@@ -18,15 +16,26 @@ from rainband.spec.messages import Problem
 from rainband.spec.modes import MODES
 from rainband.spec.overrides import DEFAULTED, KeyPath, join
 from rainband.spec.run import SECTIONS
+from rainband.spec.section import Section
+from rainband_coordinator.console.form.fields import Field, field_of, written
+from rainband_coordinator.console.form.mistakes import find_mistakes
+
+__all__ = ["OTHER_KEYS", "UPLOAD", "Form", "written"]
 
 OTHER_KEYS = "other"
 """The field for lines of KEY=VALUE."""
+UPLOAD = "upload"
+"""The field for a file of weights. Its text is the file's name."""
 
+_CODE = ("model", "script", "project")
+_NEVER_A_LINE = (*_CODE, "name", "weights", "mode", "params", "args")
+_OVERRIDDEN_HINT = "Leave it empty: the model file decides."
 _PARAM_HINT = "Empty is None."
 _ARGS_HINT = "The script's own, as on a command line."
 _BASICS = {
     "workers": "Most workers",
     "gpus_per_worker": "GPUs per worker",
+    "compression": "Compression",
     "collect_stats": "Time breakdown",
 }
 _GROUPS = {
@@ -53,30 +62,19 @@ _GROUPS = {
 }
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str
-    """In the form. It differs from `key` for a mode's keys, which several modes may share."""
-    key: str
-    label: str
-    initial: str
-    default: object = None
-    """What the key becomes if the field is emptied."""
-    hint: str = ""
-    choices: tuple[str, ...] = ()
-
-
 class Form:
-    """For a run of the registered model that has this spec."""
+    """For a run that starts from this spec: a registered model's, or another run's."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        self.spec = spec
+    def __init__(self, spec: RunSpec, overrides: Overrides | None = None) -> None:
+        self.spec, self._overrides = spec, overrides or Overrides()
+        self._overridden = dict(self._overrides.problems({key: 0 for key, _ in spec.solver}))
         self._unset = left_to_the_script(spec)
         self.mode = "" if "mode.type" in self._unset else spec.mode.type
         """Empty if the script is free to choose it."""
         self.basics = [self._field(key, label) for key, label in _BASICS.items()]
         if spec.script:
             arguments = shlex.join(spec.args or [])
+            arguments = arguments if arguments.isprintable() else written(spec.args)
             self.basics.append(Field("args", "args", "Arguments", arguments, hint=_ARGS_HINT))
         self.groups = {
             title: [self._field(key, label) for key, label in labels.items()]
@@ -88,38 +86,45 @@ class Form:
             if re.fullmatch(r"[\w-]+", name)
         ]
         self.modes = {name: list(self._mode_fields(name)) for name in MODES}
+        self._lines = {line.key: line for line in self._keys_without_a_field(spec, "")}
+        self.other = "\n".join(f"{line.key}={line.initial}" for line in self._lines.values())
 
-    def changes(self, given: Mapping[str, str]) -> dict[str, Any]:
-        """The dotted keys that differ from the model's own. The spec must accept them."""
+    def read(self, given: Mapping[str, str]) -> tuple[dict[str, Any], list[Problem]]:
+        """The dotted keys that differ from the spec's own, and every mistake in the form."""
         changes: dict[str, Any] = {}
         problems: list[Problem] = []
         seen: set[KeyPath] = set()
-        try:
-            for key, value in list(self._read(given, problems)):
+        for key, value in list(self._read(given, problems)):
+            try:
                 paths = SECTIONS.settings({key: value}).keys()  # in their one proper spelling
-                for path in paths & seen:
-                    problems.append((OTHER_KEYS, f"{join(path)} is given twice; keep one"))
-                seen |= paths
-                changes[key] = value
-            changed = self.spec.replace(changes)
-            if self.spec.script and (emptied := self._emptied(given)):
-                changes[DEFAULTED] = sorted(unset_keys(changed) | emptied)
-        except SpecError as error:
-            problems += error.problems
-        if problems:
-            raise messages.refuse(problems)
-        return changes
+            except SpecError as error:
+                problems += [(OTHER_KEYS, sentence) for _, sentence in error.problems]
+                continue
+            for path in paths & seen:
+                problems.append((OTHER_KEYS, f"{join(path)} is given twice; keep one"))
+            if any(path[0] in _CODE for path in paths):
+                problems.append((OTHER_KEYS, f"{key} cannot be set here, since the code stays"))
+                continue
+            seen |= paths
+            changes[key] = value
+        kept = {key for key, _ in _typed(given.get(OTHER_KEYS, self.other))} | set(map(join, seen))
+        deleted = {key: line.default for key, line in self._lines.items() if key not in kept}
+        changes = deleted | changes
+        problems += find_mistakes(self.spec, changes, self._overrides, dict(problems))
+        if not problems and (emptied := self._emptied(given) | deleted.keys()):
+            changes[DEFAULTED] = sorted(unset_keys(self.spec.replace(changes)) | emptied)
+        return changes, problems
 
     def place(self, problems: list[Problem], given: Mapping[str, str]) -> dict[str, list[str]]:
         """By the name of the field that each belongs beside, or "" for none."""
         names = {field.key: field.name for field in self._fields(given)}
-        names |= {key: key for key in ("name", "weights", "mode.type", OTHER_KEYS)}
-        typed = [line.partition("=")[0].strip() for line in given.get(OTHER_KEYS, "").splitlines()]
-        names |= dict.fromkeys(filter(None, typed), OTHER_KEYS)
+        names |= {key: key for key in ("", "name", "mode.type")}
+        names["weights"] = UPLOAD if UPLOAD in given else "weights"
+        names |= {key: OTHER_KEYS for key, _ in _typed(given.get(OTHER_KEYS, "")) if key}
         placed: dict[str, list[str]] = {}
         for key, sentence in problems:
             outer = ".".join(key.partition("[")[0].split(".")[:2])
-            placed.setdefault(names.get(key) or names.get(outer, ""), []).append(sentence)
+            placed.setdefault(names.get(key, names.get(outer, OTHER_KEYS)), []).append(sentence)
         return placed
 
     def _read(
@@ -129,18 +134,19 @@ class Form:
             yield "name", name
         if (mode := given.get("mode.type", self.mode)) != self.mode:
             yield "mode.type", mode
-        if (weights := given.get("weights", self.spec.weights) or None) != self.spec.weights:
+        if UPLOAD in given:
+            yield "weights", f"uploaded/{given[UPLOAD]}"
+        elif (weights := given.get("weights", self.spec.weights) or None) != self.spec.weights:
             yield "weights", weights
         texts = []
         for field in self._fields(given):
             if (text := given.get(field.name, field.initial).strip()) != field.initial:
                 texts.append((field.key, text, field.default))
-        for line in filter(str.strip, given.get(OTHER_KEYS, "").splitlines()):
-            key, equals, text = (part.strip() for part in line.partition("="))
-            if key and equals:
+        for key, text in _typed(given.get(OTHER_KEYS, "")):
+            if not key:
+                problems.append((OTHER_KEYS, f"{messages.show(text)} must have the form KEY=VALUE"))
+            elif key not in self._lines or text != self._lines[key].initial:
                 texts.append((key, text, None))
-            else:
-                problems.append((OTHER_KEYS, f"{messages.show(line)} must have the form KEY=VALUE"))
         for key, text, default in texts:
             try:
                 is_command_line = key == "args" and not text.startswith("[")
@@ -158,15 +164,31 @@ class Form:
 
     def _field(self, key: str, label: str) -> Field:
         section = key.rpartition(".")[0]
-        field = _field(getattr(self.spec, section) if section else self.spec, key, label)
+        field = field_of(getattr(self.spec, section) if section else self.spec, key, label)
+        if key in self._overridden:
+            field = replace(field, hint=_OVERRIDDEN_HINT)
         return self._for_a_script(field, is_set=key not in self._unset)
 
     def _mode_fields(self, name: str) -> Iterator[Field]:
         is_own = name == self.spec.mode.type
         mode = self.spec.mode if is_own else MODES[name]()
         for key in (key for key in type(mode).model_fields if key != "type"):
-            field = _field(mode, f"mode.{key}", key, name)
+            field = field_of(mode, f"mode.{key}", key, name)
             yield self._for_a_script(field, is_set=is_own and field.key not in self._unset)
+
+    def _keys_without_a_field(self, section: Section, prefix: str) -> Iterator[Field]:
+        """Those that the spec sets. A section that is off by default comes and goes as one."""
+        skipped = {*_NEVER_A_LINE, *(field.key for field in self._fields({}))}
+        unset = unset_keys(self.spec)
+        for name, value in section:
+            key, default = prefix + name, type(section).model_fields[name].default
+            if key in skipped or key in unset or value is None:
+                continue
+            if isinstance(value, Section) and default is not None:
+                yield from self._keys_without_a_field(value, f"{key}.")
+            elif value != default or self.spec.script:
+                plain = value.model_dump() if isinstance(value, Section) else value
+                yield Field(key, key, key, written(plain), default)
 
     def _for_a_script(self, field: Field, is_set: bool) -> Field:
         """An empty field leaves its key to the script, so it must not show Rainband's default."""
@@ -180,36 +202,8 @@ class Form:
         return {field.key for field in fields if not given.get(field.name, field.initial).strip()}
 
 
-def written(value: object) -> str:
-    """A value as someone would type it."""
-    if value is None:
-        return ""
-    is_plain = isinstance(value, str) and value[:1].isalpha() and value.isprintable()
-    if is_plain and type(parse_value(str(value), "")) is str and value == str(value).strip():
-        return str(value)
-    return json.dumps(value)
-
-
-def _field(section: BaseModel, key: str, label: str, mode: str = "") -> Field:
-    own = key.rpartition(".")[2]
-    about = type(section).model_fields[own]
-    choices = tuple(_choices(about.annotation))
-    return Field(
-        name=f"{mode}.{own}" if mode else key,
-        key=key,
-        label=label,
-        initial=written(getattr(section, own)),
-        default=about.default,
-        hint=(about.description or "").replace("`", ""),
-        choices=("", *choices) if choices and about.default is None else choices,
-    )
-
-
-def _choices(annotation: object) -> Iterator[str]:
-    if annotation is bool:
-        yield from ("false", "true")
-    elif get_origin(annotation) is Literal:
-        yield from get_args(annotation)
-    else:
-        for inner in get_args(annotation):
-            yield from _choices(inner)
+def _typed(lines: str) -> Iterator[tuple[str, str]]:
+    """Each key and its text. A line of any other form comes whole, under no key."""
+    for line in filter(str.strip, lines.splitlines()):
+        key, equals, text = (part.strip() for part in line.partition("="))
+        yield (key, text) if key and equals else ("", line)
