@@ -29,16 +29,19 @@ class Changes:
         self.weights = Weights(inventory.parameters, inventory.tables, audits_weights)
         self.untrained = Untrained(model, inventory, read_origin)
 
-    def take(self, audit: bool = False) -> Amendments:
-        """Then comes `undo` or `keep`. An `audit` looks at every value, and not only for signs."""
-        untrained = self.untrained.take(audit)
+    def take(self, audit: bool = False, after_batch: bool = False) -> Amendments:
+        """Then comes `undo` or `keep`. An `audit` looks at every value, and not only for signs.
+
+        A worker's first batches are audited, however many steps it has sat out before them.
+        """
+        untrained = self.untrained.take(audit, after_batch)
         self._mend()
-        edits = self.weights.take()
+        edits = self.weights.take(after_batch)
         self.weights.is_audit_due |= audit
         return Amendments(edits, untrained, self.untrained.with_gradients & untrained.keys())
 
-    def take_back(self, audit: bool = False) -> Amendments:
-        taken = self.take(audit)
+    def take_back(self, audit: bool = False, after_batch: bool = False) -> Amendments:
+        taken = self.take(audit, after_batch)
         self.weights.undo()
         self.untrained.undo()
         return taken

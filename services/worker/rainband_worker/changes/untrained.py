@@ -2,10 +2,12 @@
 extra state. They may change their shapes, and a buffer may come and go."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -26,6 +28,8 @@ _AUDIT_SECONDS = 10.0
 _AUDIT_SHARE = 0.002
 
 Values = Mapping[str, Tensor | None]
+_Occasion = Literal["batch", "step", "other"]
+"""Different code runs before each, so each has first audits of its own."""
 
 
 @dataclass
@@ -56,7 +60,8 @@ class Untrained:
             if tensor.nbytes <= SMALL_BYTES and not isinstance(tensor, nn.Parameter)
         }
         self._origin = {name: _copy(inventory.frozen[name]) for name in self._unsigned}
-        self._scans, self._next_audit = 0, 0.0
+        self._scans: Counter[_Occasion] = Counter()
+        self._next_audit = 0.0
         self._mark(inventory.frozen)
         self._outline, self._current = Outline(model), inventory.frozen
 
@@ -67,7 +72,7 @@ class Untrained:
             self._outline = Outline(self._model) if self._outline.is_plain else self._outline
         return self._current
 
-    def take(self, audit: bool) -> dict[str, Tensor | None]:
+    def take(self, audit: bool, after_batch: bool) -> dict[str, Tensor | None]:
         """Copies of those that differ from the baseline, and of what goes with them."""
         tensors = self.current()
         self.with_gradients.update(
@@ -75,7 +80,7 @@ class Untrained:
             for name, t in tensors.items()
             if t.requires_grad and t.is_leaf and t.grad is not None
         )
-        changed = self._scan(tensors, audit)
+        changed = self._scan(tensors, "batch" if after_batch else "other", audit)
         for name in () if self.copied_buffer else filter(tensors.__contains__, changed):
             if tensors[name].is_floating_point() and not isinstance(tensors[name], nn.Parameter):
                 self.copied_buffer = name
@@ -103,7 +108,7 @@ class Untrained:
     def settle(self) -> None:
         """Values are kept only where a batch is likely to change them too."""
         tensors = self.current()
-        for name in self._scan(tensors, audit=False, trusts_signs=True):
+        for name in self._scan(tensors, "step", audit=False):
             if name in self.with_gradients and name not in self._by_batch:
                 raise ModelError(
                     f"{name} is stepped on one worker's gradient, because the run's optimizer does "
@@ -136,11 +141,10 @@ class Untrained:
             install(self._model, values.items(), self._inventory)
             self._mark(self.current(), values)
 
-    def _scan(
-        self, tensors: Mapping[str, Tensor], audit: bool, trusts_signs: bool = False
-    ) -> list[str]:
-        now, self._scans = time.monotonic(), self._scans + 1
-        audit = audit or self._scans <= _FIRST_AUDITS or now > self._next_audit
+    def _scan(self, tensors: Mapping[str, Tensor], after: _Occasion, audit: bool) -> list[str]:
+        now, trusts_signs = time.monotonic(), after == "step"
+        self._scans[after] += 1
+        audit = audit or self._scans[after] <= _FIRST_AUDITS or now > self._next_audit
         changed = [name for name in self._marks if name not in tensors]
         for name, tensor in tensors.items():
             if (mark := self._marks.get(name)) is None:

@@ -56,7 +56,7 @@ class Weights:
                 self._before[name] = data_of(self._parameters[name]).to("cpu", copy=True)
             self._audit_seconds = 2 * (time.monotonic() - now)
 
-    def take(self) -> dict[str, Edit]:
+    def take(self, after_batch: bool) -> dict[str, Edit]:
         self.check_tables()
         edits, self._edited = {}, []
         for name, parameter in self._parameters.items() if self.is_watching else ():
@@ -65,7 +65,7 @@ class Weights:
                 edits[name] = edit
         if self.is_watching and self._audit_seconds:
             rest = max(_AUDIT_SECONDS, self._audit_seconds / _AUDIT_SHARE)
-            self._audits, self._next_audit = self._audits + 1, time.monotonic() + rest
+            self._audits, self._next_audit = self._audits + after_batch, time.monotonic() + rest
             self.is_audit_due, self._audit_seconds = False, 0.0
         self._before = {name: self._before[name] for name in self._edited}
         self.is_watching = False

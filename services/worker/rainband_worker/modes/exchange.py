@@ -95,7 +95,7 @@ class Exchange(Pusher, ABC):
         source: Difference | None = None,
         fragments: Sequence[int] = (),
     ) -> pb.Push:
-        amendments = self.replica.changes.take()
+        amendments = self.replica.changes.take(after_batch=True)
         push = super().send(session, part, flat, source, fragments)
         if not push.diverged:
             if self.kept and (state := self.kept.encode()):

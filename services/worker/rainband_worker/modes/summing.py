@@ -93,7 +93,7 @@ class StepPush(Pusher):
 
     def take_changes(self) -> None:
         """Once the user's code is through with it. Each batch begins with the run's own model."""
-        if amendments := self.replica.changes.take_back():
+        if amendments := self.replica.changes.take_back(after_batch=True):
             self._amendments.append((amendments, self._latest))
 
     def send_changes(self, session: Session, push: pb.Push) -> None:
