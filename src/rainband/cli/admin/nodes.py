@@ -18,7 +18,8 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
         if as_json:
             output.print_json([asdict(node) for node in found])
             return
-        active = client.runs(None, states=["queued", "running"])
+        is_any_busy = any(node.runs for node in found)
+        active = client.runs(states=["queued", "running"]) if is_any_busy else []
     waiting = {run.name for run in active if run.reason}
     any_joined = any(node.machine for node in found)
     rows = [
