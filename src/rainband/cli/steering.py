@@ -62,7 +62,8 @@ def stop(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> 
     """End a run for good, keeping the weights that it has reached."""
     with cluster.client() as client:
         handle = client.run(run)
-        handle.stop()
+        if handle.stop().state == "queued" and handle.last_seen.sweep_id:
+            output.remark("it is queued to be evaluated for its sweep; stop it again to skip that")
         _report_rest(handle, wait, "stopping")
 
 

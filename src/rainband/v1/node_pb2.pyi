@@ -535,6 +535,7 @@ class ShardAssignment(_message.Message):
     HAS_SPARE_FIELD_NUMBER: _builtins.int
     FRAGILE_STEP_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
+    AWAITS_EVALUATION_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -557,6 +558,8 @@ class ShardAssignment(_message.Message):
     """
     credential: _builtins.str
     """The token for all calls about this run, both those that the server makes and those it takes."""
+    awaits_evaluation: _builtins.bool
+    """With HALT_STOP: the final evaluation waits for a worker, where there is none yet."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -591,10 +594,11 @@ class ShardAssignment(_message.Message):
         has_spare: _builtins.bool = ...,
         fragile_step: _builtins.int = ...,
         credential: _builtins.str = ...,
+        awaits_evaluation: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_evaluation", b"awaits_evaluation", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -132,6 +132,9 @@ class Cluster:
     def reconcile(self, now: float) -> None:
         for life in self.active:
             screen(life, self.nodes, now)
+        served = {life.run.sweep_id for life in self.active if life.run.seats and life.run.shards}
+        for life in self.active:
+            life.await_evaluation(life.run.sweep_id in served, now)
         staff(self.active, self.nodes, now)
         for life in self.active:
             choose_founder(life, self.nodes)

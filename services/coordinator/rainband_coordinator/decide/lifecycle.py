@@ -26,6 +26,8 @@ from rainband_coordinator.decide.strikes import Strikes
 
 MAX_SHARD_FAILURES = 5
 MAX_SERVER_LOSSES = 8
+EVALUATION_WAIT_SECONDS = 60.0
+"""A stopped trial goes unevaluated once its sweep has had no nodes for this long."""
 _URGENCY = (Intent.MOVE, Intent.PAUSE, Intent.STOP, Intent.FAIL)
 _GOALS = {Intent.PAUSE: State.PAUSED, Intent.STOP: State.STOPPED, Intent.FAIL: State.FAILED}
 
@@ -51,6 +53,7 @@ class Lifecycle:
         self.dismissed_at: dict[int, float] = {}
         """By seat."""
         self._has_salvaged = False
+        self._unserved_since: float | None = None
         self.save_step = 0
         """Someone is waiting for a checkpoint of this step, or of a later one."""
 
@@ -58,11 +61,12 @@ class Lifecycle:
 
     def pause(self) -> None:
         self._require("pause", *ACTIVE)
-        if self.run.intent == Intent.STOP:
+        if self.run.intent == Intent.STOP or self.run.awaits_evaluation:
             raise StateError(f"cannot pause {self.run.name}: it is being stopped")
         self.halt(Intent.PAUSE)
 
     def stop(self) -> None:
+        """A trial that `awaits_evaluation` has been stopped once, and now waits no longer."""
         self._require("stop", *ACTIVE, State.PAUSED)
         self.halt(Intent.STOP)
 
@@ -295,6 +299,16 @@ class Lifecycle:
         """There is no server or worker for that generation, and a pause or stop does not wait."""
         self._halted()
 
+    def await_evaluation(self, is_served: bool, now: float) -> None:
+        """`is_served` says that a trial of its sweep has nodes, so that its own turn will come."""
+        if is_served or not self.run.awaits_evaluation:
+            self._unserved_since = None
+        elif self._unserved_since is None:
+            self._unserved_since = now
+        elif now - self._unserved_since > EVALUATION_WAIT_SECONDS and not self.run.is_ending:
+            self.tell("notice", "no worker or server is free, so it stops without an evaluation")
+            self.halt(Intent.STOP)
+
     def is_current(self, generation: int) -> bool:
         return bool(self.run.shards) and generation == self.run.generation
 
@@ -414,8 +428,23 @@ class Lifecycle:
             run.progress = run.saved.progress
         self._unplace()
         intent, run.intent = run.intent, None
-        if intent in _GOALS:
+        if intent == Intent.STOP and self._needs_score:
+            for seat in list(run.seats):
+                self.unseat(seat, "stopped")
+            run.awaits_evaluation = True
+            self._requeue()
+            self.tell("notice", "evaluating its weights before it stops, for the sweep's ranking")
+        elif intent in _GOALS:
             self._enter(_GOALS[intent])
+
+    @property
+    def _needs_score(self) -> bool:
+        """A trial is ranked by the weights that it ends with. It gets one generation for that."""
+        run, progress = self.run, self.run.progress
+        if not (run.pool and progress.steps) or run.awaits_evaluation or run.has_eval_data is False:
+            return False
+        # The first release did not mark a paused run's evaluation as a periodic one.
+        return not progress.eval or progress.eval_step is not None or run.state == State.PAUSED
 
     def _enter(self, state: State) -> None:
         run = self.run
@@ -424,6 +453,7 @@ class Lifecycle:
             for seat in list(run.seats):
                 self.unseat(seat, str(state))
             run.shards, run.restore, run.intent, run.reason = [], None, None, ""
+            run.awaits_evaluation = False
         if state == State.FAILED:
             run.failure, run.failing, run.benched = run.failing, None, {}
             run.progress = run.saved.progress if run.saved else run.progress

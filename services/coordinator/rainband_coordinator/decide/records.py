@@ -193,6 +193,13 @@ class Run(Specified):
     """Where the workers' state was last lost with all of them."""
     is_extendable: bool = False
     """It has completed, and its last checkpoint holds all that more steps would need."""
+    awaits_evaluation: bool = False
+    """A trial that was stopped unevaluated. It trains no more, and ends once it has a score."""
+
+    @property
+    def has_eval_data(self) -> bool | None:
+        """None until a worker has described the data, which the first release's do not."""
+        return self.camps[0].view.samples[1] > 0 if self.camps else None
 
     @property
     def is_ending(self) -> bool:

@@ -80,6 +80,8 @@ def _shard(
         assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
         if run.intent:
             assignment.halt = pb.HALT_STOP if run.intent == Intent.STOP else pb.HALT_PAUSE
+        elif run.awaits_evaluation:
+            assignment.halt, assignment.awaits_evaluation = pb.HALT_STOP, True
         assignment.save_step = life.save_step
         assignment.saved_file = run.saved.files[0] if run.saved else ""
         assignment.last_old_seat = run.last_old_seat

@@ -39,6 +39,7 @@ class Instructions:
     last_old_seat: int = 0
     has_spare: bool = False
     fragile_step: int = 0
+    awaits_evaluation: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Leader:
         sequencer.reseat(instructions.seats, instructions.last_seat, now)
         sequencer.roster.has_spare = instructions.has_spare
         sequencer.saver.confirm(instructions.saved_commit)
+        sequencer.await_evaluation(instructions.awaits_evaluation)
         if instructions.pause:
             sequencer.pause()
         elif instructions.stop:

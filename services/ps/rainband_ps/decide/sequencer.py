@@ -95,7 +95,7 @@ class Sequencer:
         """The session that is to have the last word."""
         self._asked_at: float | None = None
         self._told_done: set[int] = set()
-        self._is_told_to_stop = self._is_push_waiting = False
+        self._is_told_to_stop = self._is_push_waiting = self._awaits_evaluation = False
         self._check_something_counted()
         if self._is_trained:
             self._end_training()
@@ -118,6 +118,12 @@ class Sequencer:
         """Takes a checkpoint, unless one has been taken at `step` or later."""
         if self._phase in _LIVE:
             self.saver.save_if_older(step, self.tally.steps, now)
+
+    def await_evaluation(self, awaits: bool) -> None:
+        """Whether even a stop for good waits for a worker to turn up."""
+        if awaits != self._awaits_evaluation:
+            self._awaits_evaluation = awaits
+            self._end_if_finished()
 
     def stop(self, now: float, for_good: bool = False) -> None:
         """Ends training; the generation ends after the final evaluation.
@@ -448,8 +454,8 @@ class Sequencer:
     def _end_if_finished(self) -> None:
         self.news += 1
         present = self.roster.members.keys()
-        # A run that is being stopped does not wait for a worker to turn up.
-        may_wait = self._is_trained and not self._is_told_to_stop
+        # A run that is being stopped does not wait for a worker to turn up, unless it is told to.
+        may_wait = (self._is_trained and not self._is_told_to_stop) or self._awaits_evaluation
         evaluated = not self.is_evaluating or not (may_wait or present)
         wound_up = not (self._blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)

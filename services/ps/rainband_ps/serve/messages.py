@@ -62,6 +62,7 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
         last_old_seat=assignment.last_old_seat,
         has_spare=assignment.has_spare,
         fragile_step=assignment.fragile_step,
+        awaits_evaluation=assignment.awaits_evaluation,
     )
 
 
