@@ -212,12 +212,16 @@ class Trial:
     run_id: str | None = None
     run_name: str | None = None
     score: float | None = None
-    """The goal's metric, as last evaluated."""
+    """The goal's metric, as last evaluated. Once it is over: that of its last weights, or None."""
     eval: Mapping[str, float] = field(default_factory=dict)
     steps: int = 0
     total_steps: int = 0
     seconds: float = 0.0
     failure: str | None = None
+    eval_step: int | None = None
+    """While `eval` is only a periodic evaluation, and not the final one: its step."""
+    reason: str = ""
+    """Why it waits, or why it cannot be the best although it is over."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,11 +238,13 @@ class SweepInfo:
     counts: Mapping[str, int]
     """Of its trials, by state."""
     best: Trial | None
-    """Among those that are over."""
+    """Among those that are over, and whose runs have not been deleted."""
     trials: tuple[Trial, ...] = field(default=(), repr=False)
     """Best first. A listing leaves them out."""
     owner: str = ""
     """The user who submitted it. A coordinator of the first release does not say."""
+    notes: tuple[str, ...] = ()
+    """Sentences that say why there is no `best`, or which trials the choice leaves out."""
 
     @property
     def is_active(self) -> bool:

@@ -71,12 +71,15 @@ class Sweep:
         return last
 
     def stop(self, trial: int | None = None) -> None:
-        """Stops one trial, or all. Each keeps what it has reached. Returns at once."""
+        """Stops one trial, or all, and returns at once. Each evaluates and keeps its weights."""
         request = pb.StopSweepRequest(sweep=self.id, trial=trial and _checked(trial))
         self._connection.call(self._connection.sweep_stub.StopSweep, request, done_if=StateError)
 
     def restart(self, trial: int) -> None:
-        """Queues a trial again, to start from the beginning. `Run.resume` would continue it."""
+        """Queues a trial again, to start from the beginning. `Run.resume` would continue it.
+
+        Its result leaves the ranking. Its old run stays, with the weights.
+        """
         request = pb.RestartTrialRequest(sweep=self.id, trial=_checked(trial))
         self._connection.call(self._connection.sweep_stub.RestartTrial, request, done_if=StateError)
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import signal
 import subprocess
 
@@ -85,7 +86,9 @@ def test_on_two_workers_two_run_and_the_rest_outlast_a_coordinator_restart(
     brake.touch()
     sweep = client.sweep(write_sweep())
     wait_for(lambda: sweep.info().counts == {"running": 2, "queued": 4})
-    assert "2 running, 4 queued" in cli(f"sweeps show {sweep.name}").out
+    shown = cli(f"sweeps show {sweep.name}").out
+    assert shown.endswith("2 running, 4 queued\nowner: admin\n")
+    assert shown.count("waiting for room: the cluster has 2 workers") == 4
     rig.end("coordinator")
     rig.await_whole()
     assert sweep.info().counts == {"running": 2, "queued": 4}
@@ -141,10 +144,89 @@ def test_trials_fail_stop_and_restart_singly(write_sweep, rig, client, cli, brak
         sweep.info()
 
 
+ENDLESS = {"epochs": 1_000_000, "eval": {"interval": 3, "batches": 1}, "batch_size": 8}
+OWN_LOOP = """
+def train_loop(run):
+    for inputs, labels in run.batches():
+        loss = nn.functional.cross_entropy(run.model(inputs), labels)
+        loss.backward()
+        run.step(loss)
+    if run.is_lead:
+        (run.files / "last.txt").write_text("done")
+"""
+
+
+def begun(client, sweep):
+    return client.run(wait_for(lambda: [t for t in sweep.info().trials if t.steps > 3])[0].run_id)
+
+
+@pytest.mark.parametrize(
+    ("mode", "code"),
+    [
+        ({"optimizer_on": "servers"}, ""),
+        ({"optimizer_on": "workers"}, ""),
+        *(
+            pytest.param(mode, code, marks=pytest.mark.long)
+            for mode, code in [
+                ({"optimizer_on": "servers"}, OWN_LOOP),
+                ({"optimizer_on": "workers"}, OWN_LOOP),
+                *(({"type": t}, "") for t in ("downpour", "elastic", "averaging", "diloco")),
+            ]
+        ),
+    ],
+    ids=lambda value: next(iter(value.values())) if isinstance(value, dict) else bool(value),
+)
+def test_a_paused_trial_that_is_stopped_is_scored_by_its_weights(
+    write_sweep, client, tmp_path, mode, code
+):
+    model_file = write_model(tmp_path, code)
+    sweep = client.sweep(write_sweep({"space": {"seed": [1]}}, mode=mode, workers=2, **ENDLESS))
+    run = begun(client, sweep)
+    run.pause()
+    paused = run.wait(60)
+    weights = paused.state_dict()
+    sweep.stop()
+    info = sweep.wait(60)
+    assert (info.state, info.best.steps, info.best.eval_step) == ("stopped", paused.steps, None)
+    torch.testing.assert_close(run.state_dict(), weights, rtol=0, atol=0)
+    inputs, labels = runpy.run_path(str(model_file))["eval_data"]().tensors
+    outputs = torch.nn.functional.linear(inputs, weights["weight"], weights["bias"])
+    loss = torch.nn.functional.cross_entropy(outputs, labels).item()
+    assert info.best.score == pytest.approx(loss, rel=1e-4)
+    run.save_files(tmp_path)
+    assert (tmp_path / "files" / "last.txt").exists() == bool(code)
+
+
+def test_a_stopped_trial_without_eval_data_wins_and_its_restart_is_warned_of(
+    write_sweep, client, cli, brake, tmp_path
+):
+    write_model(tmp_path, MODEL + "del eval_data")
+    sweep = client.sweep(
+        write_sweep({"space": {"epochs": [1, 1_000_000]}}, name="plain", solver={"lr": 0.1})
+    )
+
+    def is_ahead():
+        first, second = sweep.info().trials
+        return second.state == "completed" and first.score and first.score < second.score / 4
+
+    wait_for(is_ahead)
+    sweep.stop()
+    best = sweep.wait(60).best
+    assert (best.number, best.score) == (2, client.run("plain-2").info().loss)
+    brake.touch()
+    assert "the best so far, is no longer ranked" in cli("sweeps restart plain 2").err
+    sweep.stop(2)
+    brake.unlink()
+    assert sweep.wait(60).state == "completed"
+    assert "its weights are in the run plain-2" in cli("sweeps show plain").out
+    client.run("plain-2").delete()
+    assert not sweep.info().notes
+
+
 def test_a_bayesian_sweep_tries_nothing_twice_and_ends_with_its_space(write_sweep, cli):
     space = {"solver.lr": [0.3, 0.01], "epochs": {"low": 1, "high": 2}}
     write_sweep({"strategy": "bayesian", "trials": 6, "goal": "acc", "space": space}, name="tpe")
-    assert "no trial has a finite acc; they report loss" in cli("sweep sweep.json").out
+    assert "no trial reports acc, which is the sweep's goal; they" in cli("sweep sweep.json").out
     trials = cli("sweeps show tpe --json").json["trials"]
     assert sorted(tuple(t["values"].values()) for t in trials) == [
         (0.01, 1),

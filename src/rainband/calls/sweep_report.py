@@ -15,9 +15,7 @@ STATE = ".rainband/sweep"
 """The embedded cluster's, which is kept until the results have been written."""
 _STATES = ("completed", "running", "queued", "paused", "stopped", "failed")
 # What a spreadsheet would take for a formula, or turn into a number, a date or a truth value.
-_NOT_TEXT = re.compile(
-    r"\s*[=+\-@].*|[\t\r].*|\d[\d\s.,:/%e+-]*|true|false", re.DOTALL | re.IGNORECASE
-)
+_NOT_TEXT = re.compile(r"\s*[=+\-@].*|\t.*|\d[\d\s.,:/%e+-]*|true|false", re.DOTALL | re.IGNORECASE)
 
 
 def holds_sweep(folder: Path) -> bool:
@@ -47,7 +45,7 @@ def ranking(sweep: SweepInfo, most: int | None = None) -> str:
             *(abridged(_shown(trial.values.get(key, "")), 24) for key in keys),
             f"{trial.steps:,}/{trial.total_steps:,}" if trial.total_steps else "",
             trial.run_name or "",
-            abridged(trial.failure or ""),
+            abridged(trial.failure or trial.reason, 80),
         ]
         for rank, trial in enumerate(sweep.trials, 1)
         if trial.number in kept
@@ -61,23 +59,35 @@ def verdict(sweep: SweepInfo) -> str:
         lines.append(
             f"best: trial {best.number}, {sweep.metric} {best.score:.4g}: {describe(best)}"
         )
-    elif "completed" in sweep.counts:
-        known = ", ".join(_metrics(sweep.trials)) or "only the training loss"
-        lines.append(f"no trial has a finite {sweep.metric}; they report {known}")
-    return printable("\n".join(lines))
+    return printable("\n".join([*lines, *sweep.notes]))
+
+
+def restart_warning(sweep: SweepInfo, number: int) -> str | None:
+    """What restarting that trial takes out of the ranking, if anything."""
+    trial = next((trial for trial in sweep.trials if trial.number == number), None)
+    if trial is None or trial.score is None:
+        return None
+    was_best = ", the best so far," if sweep.best and sweep.best.number == number else ""
+    return (
+        f"trial {number}'s {sweep.metric} of {trial.score:.4g}{was_best} is no longer ranked; "
+        + (trial.reason or f"its weights stay in the run {trial.run_name}")
+    )
 
 
 def trials_csv(sweep: SweepInfo) -> bytes:
     keys = list(sweep.spec["sweep"]["space"])
     others = [name for name in _metrics(sweep.trials) if name != sweep.metric]
     heads = ["rank", "trial", "state", *keys, sweep.metric, *others]
-    rows: list[Sequence[object]] = [[*heads, "steps", "seconds", "run", "failure"]]
+    rows: list[Sequence[object]] = [
+        [*heads, "steps", "seconds", "run", "failure", "eval_step", "reason"]
+    ]
     rows += (
         [
             *(None if trial.score is None else rank, trial.number, trial.state),
             *map(trial.values.get, keys),
             *(trial.score, *map(trial.eval.get, others)),
             *(trial.steps, round(trial.seconds, 3), trial.run_name, trial.failure),
+            *(trial.eval_step, trial.reason),
         ]
         for rank, trial in enumerate(sweep.trials, 1)
     )
@@ -88,9 +98,10 @@ def trials_csv(sweep: SweepInfo) -> bytes:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return f"'{value}" if _NOT_TEXT.fullmatch(value) else value
-    return value if value is None else _shown(value)
+    if value is None:
+        return None
+    text = printable(_shown(value))  # first, since an escape sequence could hide a formula
+    return f"'{text}" if isinstance(value, str) and _NOT_TEXT.fullmatch(text) else text
 
 
 def _shown(value: object) -> str:

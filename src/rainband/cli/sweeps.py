@@ -18,6 +18,7 @@ from rainband.errors import RunFailedError, SpecError, StateError
 from rainband.launch.interrupts import interruptible
 from rainband.launch.progress import is_terminal
 from rainband.records import SweepInfo
+from rainband.text import printable
 
 if TYPE_CHECKING:
     from rainband.spec.sweep import SweepSpec
@@ -67,7 +68,8 @@ def sweep(
         handle = stack.enter_context(host.client()).sweep(spec)
         interrupted = _follow_or_stop(handle)
         info = handle.export(out, overwrite=True)
-    if state.exists() and info.best is None and "completed" in info.counts:
+    has_weights = any(t.steps and t.state in ("completed", "stopped") for t in info.trials)
+    if state.exists() and info.best is None and has_weights:
         output.remark(
             f"no trial is best, so all are kept; see them with: rainband up --state {state}"
         )
@@ -105,6 +107,8 @@ def show(sweep: flags.Sweep, *, as_json: flags.Json = False, cluster: flags.Clus
         output.print_json(asdict(info))
     else:
         print(report.ranking(info), report.verdict(info), sep="\n\n")
+        if info.owner:
+            output.say(f"owner: {info.owner}")
 
 
 def watch(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
@@ -132,7 +136,7 @@ def stop(
     trial: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only this trial.")] = None,
     cluster: flags.Cluster,
 ) -> None:
-    """Stop a sweep's trials. Each keeps what it has reached."""
+    """Stop a sweep's trials. Each keeps and evaluates what it has reached."""
     with cluster.client() as client:
         handle = client.find_sweep(sweep)
         handle.stop(trial)
@@ -140,9 +144,13 @@ def stop(
 
 
 def restart(sweep: flags.Sweep, trial: TrialNumber, *, cluster: flags.Cluster) -> None:
-    """Run one trial again, from the beginning."""
+    """Run one trial again, from the beginning. Its result leaves the ranking; its run stays."""
     with cluster.client() as client:
-        client.find_sweep(sweep).restart(trial)
+        handle = client.find_sweep(sweep)
+        warning = report.restart_warning(handle.info(), trial)
+        handle.restart(trial)
+    if warning:
+        output.remark(warning)
     output.say(f"trial {trial} is queued")
 
 
@@ -187,7 +195,9 @@ def _as_table(sweep: "rainband.Sweep") -> SweepInfo:
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         console.show_cursor()
         for info in sweep.watch():
-            text = f"{report.ranking(info, max(console.height - 5, 1))}\n\n{report.tally(info)}"
+            most = max(console.height - 5 - len(info.notes), 1)
+            text = f"{report.ranking(info, most)}\n\n{report.tally(info)}"
+            text = "\n".join([text, *map(printable, info.notes)])
             live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
     return info
 
@@ -200,6 +210,7 @@ def _as_lines(sweep: "rainband.Sweep") -> SweepInfo:
                 states[trial.number] = trial.state
                 scored = trial.score is not None and trial.state != "running"
                 result = f"{info.metric} {trial.score:.4g}" if scored else trial.failure
+                result = result or ("" if trial.state == "running" else trial.reason)
                 news = f"trial {trial.number} {trial.state} ({report.describe(trial)})"
                 output.remark(f"{news}: {result}" if result else news)
     return info

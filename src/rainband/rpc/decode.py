@@ -78,6 +78,7 @@ def sweep_info(sweep: sweep_pb2.Sweep, trials: Iterable[sweep_pb2.Trial] = ()) -
         counts=dict(sorted(sweep.counts.items())),
         best=_trial(sweep.best) if sweep.HasField("best") else None,
         trials=tuple(map(_trial, trials)),
+        notes=tuple(sweep.notes),
     )
 
 
@@ -94,6 +95,8 @@ def _trial(trial: sweep_pb2.Trial) -> Trial:
         total_steps=trial.progress.total_steps,
         seconds=trial.progress.seconds,
         failure=trial.failure or None,
+        eval_step=trial.progress.eval_step if trial.progress.HasField("eval_step") else None,
+        reason=trial.reason,
     )
 
 

@@ -54,10 +54,13 @@ class Sweep(_message.Message):
     MAXIMIZES_FIELD_NUMBER: _builtins.int
     BEST_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: _run_pb2.RunState.ValueType
-    """RUNNING while any trial is queued or running. FAILED if every trial failed."""
+    """RUNNING while any trial is queued or running. FAILED if every trial failed. STOPPED if a trial
+    is, and either the whole sweep was stopped or none has completed.
+    """
     spec_json: _builtins.str
     submitted_at: _builtins.float
     """Seconds since the Unix epoch."""
@@ -72,7 +75,11 @@ class Sweep(_message.Message):
 
     @_builtins.property
     def best(self) -> Global___Trial:
-        """Of those that are over. Absent until one has a score."""
+        """Of those that are over and have not been deleted. Absent until one has a score."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sentences for people: why there is no best trial, or which ones the choice leaves out."""
 
     def __init__(
         self,
@@ -87,10 +94,11 @@ class Sweep(_message.Message):
         maximizes: _builtins.bool = ...,
         best: Global___Trial | None = ...,
         owner: _builtins.str = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["best", b"best"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "owner", b"owner", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "notes", b"notes", "owner", b"owner", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,6 +116,7 @@ class Trial(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: _run_pb2.RunState.ValueType
@@ -117,9 +126,13 @@ class Trial(_message.Message):
     """Empty until it starts. The run may have been deleted since."""
     run_name: _builtins.str
     score: _builtins.float
-    """The goal's metric, as last evaluated, if it is finite."""
+    """The goal's metric, as last evaluated, if it is finite. Once the trial is over, it is that of
+    its last weights, or absent.
+    """
     failure: _builtins.str
     """Why it failed."""
+    reason: _builtins.str
+    """Why it waits, or why it cannot be the best although it is over."""
     @_builtins.property
     def progress(self) -> _run_pb2.Progress: ...
     def __init__(
@@ -133,10 +146,11 @@ class Trial(_message.Message):
         score: _builtins.float | None = ...,
         progress: _run_pb2.Progress | None = ...,
         failure: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "progress", b"progress", "score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "failure", b"failure", "number", b"number", "progress", b"progress", "run_id", b"run_id", "run_name", b"run_name", "score", b"score", "state", b"state", "values_json", b"values_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "failure", b"failure", "number", b"number", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "run_name", b"run_name", "score", b"score", "state", b"state", "values_json", b"values_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
     _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015

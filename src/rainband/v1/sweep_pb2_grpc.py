@@ -100,7 +100,8 @@ class SweepServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RestartTrial(self, request, context):
-        """Queues a trial that is not active again, to start from the beginning as a new run.
+        """Queues a trial that is not active again, to start from the beginning as a new run. Its old
+        run stays, and is no longer ranked.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,7 +42,9 @@ class SweepServiceStub:
     StopSweep: _grpc.UnaryUnaryMultiCallable[_sweep_pb2.StopSweepRequest, _sweep_pb2.StopSweepResponse]
     """Stops trials, which keep what they have reached. Returns at once."""
     RestartTrial: _grpc.UnaryUnaryMultiCallable[_sweep_pb2.RestartTrialRequest, _sweep_pb2.RestartTrialResponse]
-    """Queues a trial that is not active again, to start from the beginning as a new run."""
+    """Queues a trial that is not active again, to start from the beginning as a new run. Its old
+    run stays, and is no longer ranked.
+    """
     DeleteSweep: _grpc.UnaryUnaryMultiCallable[_sweep_pb2.DeleteSweepRequest, _sweep_pb2.DeleteSweepResponse]
     """Removes a sweep that is not active, with all its runs."""
 
@@ -60,7 +62,9 @@ class SweepServiceAsyncStub(SweepServiceStub):
     StopSweep: _aio.UnaryUnaryMultiCallable[_sweep_pb2.StopSweepRequest, _sweep_pb2.StopSweepResponse]  # type: ignore[assignment]
     """Stops trials, which keep what they have reached. Returns at once."""
     RestartTrial: _aio.UnaryUnaryMultiCallable[_sweep_pb2.RestartTrialRequest, _sweep_pb2.RestartTrialResponse]  # type: ignore[assignment]
-    """Queues a trial that is not active again, to start from the beginning as a new run."""
+    """Queues a trial that is not active again, to start from the beginning as a new run. Its old
+    run stays, and is no longer ranked.
+    """
     DeleteSweep: _aio.UnaryUnaryMultiCallable[_sweep_pb2.DeleteSweepRequest, _sweep_pb2.DeleteSweepResponse]  # type: ignore[assignment]
     """Removes a sweep that is not active, with all its runs."""
 
@@ -105,7 +109,9 @@ class SweepServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sweep_pb2.RestartTrialRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sweep_pb2.RestartTrialResponse, _abc.Awaitable[_sweep_pb2.RestartTrialResponse]]:
-        """Queues a trial that is not active again, to start from the beginning as a new run."""
+        """Queues a trial that is not active again, to start from the beginning as a new run. Its old
+        run stays, and is no longer ranked.
+        """
 
     @_abc_1.abstractmethod
     def DeleteSweep(

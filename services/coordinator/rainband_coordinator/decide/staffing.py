@@ -258,6 +258,9 @@ class Staffing:
         if barred:
             cause = abridged(barred[-1][1].message, 200)
             notes.append(f"{_are([node for node, _ in barred])} benched ({cause})")
+        if not (notes or run.seats) and self._pooled[run.sweep_id] >= run.pool_size:
+            pool = counted(int(run.pool_size), "worker")
+            return f"waiting for workers: other trials hold the sweep's pool of {pool}"
         others = [other for other in holders if other is not run]
         if others and len(workers) - unable - len(barred) >= spec.min_workers:
             notes.append(

@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from pydantic import Field
 
-from rainband.spec.sweep import SweepSpec
+from rainband.spec.sweep import Goal, SweepSpec
+from rainband.text import abridged, listed
 from rainband_coordinator.decide.callers import ADMIN
 from rainband_coordinator.decide.records import ACTIVE, Progress, Record, Run, State
 
@@ -30,6 +32,14 @@ class Sweep(Record):
         return SweepSpec.from_json(self.spec_json)
 
 
+class Result(Record):
+    """What a trial had reached when it was restarted."""
+
+    run_id: str
+    run_name: str
+    score: float
+
+
 class Trial(Record):
     """It keeps a copy of its run's results, so that deleting the run leaves the sweep whole."""
 
@@ -44,17 +54,72 @@ class Trial(Record):
     failure: str = ""
     deleted: bool = False
     """Its run has been, and with it the weights."""
+    has_eval_data: bool | None = None
+    """None until that is known. The first release did not keep it."""
+    earlier: Result | None = None
+    """The best of its runs from before a restart, for as long as that run is kept."""
+    wait: str = Field(default="", exclude=True)
+    """What it is waiting for just now."""
 
     def follow(self, run: Run) -> None:
         self.state, self.run_id, self.run_name = run.state, run.id, run.name
         self.progress, self.failure = run.progress, run.failure.message if run.failure else ""
+        self.has_eval_data, self.wait = run.has_eval_data, run.reason
+        if run.awaits_evaluation:
+            self.wait = "; ".join(filter(None, [run.reason, "it stops once it is evaluated"]))
+
+    def restarted(self, goal: Goal) -> "Trial":
+        results = [self.earlier] if self.earlier else []
+        if (score := self.score(goal.metric)) is not None and self.is_kept:
+            results.append(Result(run_id=self.run_id, run_name=self.run_name, score=score))
+        earlier = min(results, key=lambda result: _cost(goal, result.score), default=None)
+        return Trial(number=self.number, point=self.point, values=self.values, earlier=earlier)
+
+    @property
+    def is_kept(self) -> bool:
+        """It is over, and its weights can be had."""
+        return self.state in OVER and not self.deleted
+
+    @property
+    def is_waiting(self) -> bool:
+        """As opposed to training or evaluating, which a run that has begun is not always doing."""
+        return self.state == State.RUNNING and self.wait.startswith("waiting")
+
+    @property
+    def is_unevaluated(self) -> bool:
+        """It was stopped, and any evaluation that it has is not that of its last weights."""
+        progress = self.progress
+        is_stale = progress.eval_step is not None if progress.eval else bool(self.has_eval_data)
+        return self.state == State.STOPPED and progress.steps > 0 and is_stale
+
+    @property
+    def metrics(self) -> Mapping[str, float]:
+        """Without `eval_data`, the last step's loss stands in for an evaluation."""
+        progress = self.progress
+        is_never_evaluated = self.has_eval_data is False or self.state == State.COMPLETED
+        if not progress.eval and is_never_evaluated and progress.loss is not None:
+            return {"loss": progress.loss}
+        return progress.eval
 
     def score(self, metric: str) -> float | None:
-        """A run that completes without evaluating has no `eval_data`; its last loss stands in."""
-        unevaluated = {"loss": self.progress.loss} if self.state == State.COMPLETED else {}
-        value = (self.progress.eval or unevaluated).get(metric)
-        usable = value is not None and math.isfinite(value) and self.state != State.FAILED
-        return value if usable else None
+        if self.state == State.FAILED or self.is_unevaluated:
+            return None
+        value = self.metrics.get(metric)
+        return value if value is not None and math.isfinite(value) else None
+
+    def reason(self, metric: str) -> str:
+        """Why it waits, or why it cannot be the best although it is over."""
+        if self.state in ACTIVE:
+            return self.wait
+        if self.deleted:
+            return "its run was deleted"
+        if self.is_unevaluated:
+            return "it was stopped without an evaluation"
+        if self.state in OVER and self.metrics and self.score(metric) is None:
+            return (
+                f"its {metric} is not finite" if metric in self.metrics else f"it has no {metric}"
+            )
+        return ""
 
 
 @dataclass(frozen=True)
@@ -68,10 +133,14 @@ class Standings:
     def rank(cls, sweep: Sweep, trials: list[Trial]) -> "Standings":
         """Those without a score come last, the unstarted last of all. Ties keep their order."""
         goal = sweep.spec.settings.goal
+        # Of the first release's trials, only those that completed show that there is no such data.
+        if {bool(t.progress.eval) for t in trials if t.state == State.COMPLETED} == {False}:
+            for trial in trials:
+                trial.has_eval_data = bool(trial.has_eval_data)
 
         def place(trial: Trial) -> tuple[bool, bool, float]:
             score = trial.score(goal.metric)
-            return not trial.run_id, score is None, (score or 0) * (-1 if goal.maximizes else 1)
+            return not trial.run_id, score is None, _cost(goal, score or 0)
 
         return cls(sweep, sorted(trials, key=place))
 
@@ -86,12 +155,75 @@ class Standings:
             return State.RUNNING
         if State.PAUSED in states:
             return State.PAUSED
-        if self.sweep.stopped:
+        if State.STOPPED in states and (self.sweep.stopped or State.COMPLETED not in states):
             return State.STOPPED
         return State.FAILED if states == {State.FAILED} else State.COMPLETED
 
     @property
     def best(self) -> Trial | None:
-        metric = self.sweep.spec.settings.goal.metric
-        kept = (trial for trial in self.trials if trial.state in OVER and not trial.deleted)
-        return next((trial for trial in kept if trial.score(metric) is not None), None)
+        return next((trial for trial, _ in self._finishers() if trial.is_kept), None)
+
+    @property
+    def notes(self) -> list[str]:
+        """Why there is no best trial, or why it may not be the one that a reader expects."""
+        found = self._missing_metric(), self._deleted(), self._restarted(), self._unevaluated()
+        return [note for note in found if note]
+
+    @property
+    def _goal(self) -> Goal:
+        return self.sweep.spec.settings.goal
+
+    def _finishers(self) -> Iterator[tuple[Trial, float]]:
+        """Those with a final score, best first."""
+        for trial in self.trials:
+            if trial.state in OVER and (score := trial.score(self._goal.metric)) is not None:
+                yield trial, score
+
+    def _beats_the_best(self, score: float) -> bool:
+        best = next((theirs for trial, theirs in self._finishers() if trial.is_kept), None)
+        return best is None or _cost(self._goal, score) < _cost(self._goal, best)
+
+    def _missing_metric(self) -> str:
+        metric = self._goal.metric
+        measured = [trial.metrics for trial in self.trials if trial.metrics]
+        if not measured or any(math.isfinite(each.get(metric, math.nan)) for each in measured):
+            return ""
+        if metric in (names := {name for each in measured for name in each}):
+            return f"no trial has a finite {metric}"
+        known = abridged(listed(sorted(names), most=8), 300)
+        if not any(trial.progress.eval for trial in self.trials):
+            known = "only the training loss, since the model has no eval_data"
+        return f"no trial reports {metric}, which is the sweep's goal; they report {known}"
+
+    def _deleted(self) -> str:
+        trial, score = next(self._finishers(), (None, 0.0))
+        if trial is None or not self._beats_the_best(score):
+            return ""
+        return (
+            f"trial {trial.number} had the best {self._goal.metric}, {score:.4g}, but its run was "
+            "deleted; restart it to get such weights again"
+        )
+
+    def _restarted(self) -> str:
+        results = [(trial.number, trial.earlier) for trial in self.trials if trial.earlier]
+        if not results:
+            return ""
+        number, result = min(results, key=lambda pair: _cost(self._goal, pair[1].score))
+        if not self._beats_the_best(result.score):
+            return ""
+        return (
+            f"trial {number} had {self._goal.metric} {result.score:.4g} before it was restarted; "
+            f"that is no longer ranked, and its weights are in the run {result.run_name}"
+        )
+
+    def _unevaluated(self) -> str:
+        numbers = sorted(t.number for t in self.trials if t.is_unevaluated and not t.deleted)
+        if not numbers:
+            return ""
+        trials = f"{'trials' if numbers[1:] else 'trial'} {listed(list(map(str, numbers)))}"
+        return f"{trials} stopped without an evaluation, and so cannot be ranked"
+
+
+def _cost(goal: Goal, score: float) -> float:
+    """Lower is better."""
+    return -score if goal.maximizes else score

@@ -93,6 +93,7 @@ def encode_sweep(standings: Standings) -> pb.Sweep:
         metric=goal.metric,
         maximizes=goal.maximizes,
         best=encode_trial(best, goal.metric) if best else None,
+        notes=standings.notes,
     )
 
 
@@ -103,5 +104,6 @@ def encode_trial(trial: Trial, metric: str) -> pb.Trial:
         state=enum_number(RunState, trial.state),
         values_json=json.dumps(trial.values),
         score=trial.score(metric),
+        reason=trial.reason(metric),
         progress=messages.encode_progress(trial.progress),
     )

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from rainband.errors import SpecError
 from rainband.spec.sweep import Candidate, Settings, SweepSpec
 from rainband.spec.sweep.space import draws
+from rainband.text import counted
 from rainband_coordinator.decide.records import Run, State
 from rainband_coordinator.decide.trials import OVER, Trial
 
@@ -20,6 +21,17 @@ def has_room(settings: Settings, active: Sequence[Run], wanted: int, workers: in
         return not active
     held = sum(run.most_workers for run in active)
     return held + wanted <= min(settings.pool_size or workers, workers)
+
+
+def why_unstarted(settings: Settings, active: Sequence[Run], workers: int) -> str:
+    """For the trials that have no run yet."""
+    if not active:
+        return "waiting to start"
+    if settings.execution == "sequential":
+        return "waiting for its turn: the trials run one at a time"
+    if settings.pool_size and settings.pool_size <= workers:
+        return f"waiting for room in the pool of {counted(settings.pool_size, 'worker')}"
+    return f"waiting for room: the cluster has {counted(workers, 'worker')}"
 
 
 def choose(spec: SweepSpec, trials: Sequence[Trial], number: int) -> Candidate | None:

@@ -12,6 +12,7 @@ from rainband_coordinator.operate import operations
 from rainband_coordinator.operate.coordinator import Coordinator, cause_of
 from rainband_coordinator.operate.intake import Package
 from rainband_coordinator.sweeps.choices import choose, has_room
+from rainband_coordinator.sweeps.operations import occupancy
 
 log = structlog.get_logger()
 
@@ -51,10 +52,8 @@ async def _advance(coordinator: Coordinator, sweep: Sweep) -> bool:
 
 
 async def _start(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> bool:
-    cluster = coordinator.cluster
     wanted = sweep.spec.candidate(trial.point).spec.workers if trial.point else 1
-    runs = [life.run for life in cluster.active if life.run.sweep_id == sweep.id]
-    workers = sum(node.is_worker and node.takes_work for node in cluster.nodes.values())
+    runs, workers = occupancy(coordinator, sweep)
     if not has_room(sweep.spec.settings, runs, wanted, workers):
         return False
     if trial.point is None:

@@ -13,11 +13,12 @@ from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, State
+from rainband_coordinator.decide.records import ACTIVE, Run, State
 from rainband_coordinator.decide.trials import Standings, Sweep, Trial
 from rainband_coordinator.operate import intake, operations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Submission
+from rainband_coordinator.sweeps.choices import why_unstarted
 
 
 async def submit(
@@ -57,11 +58,21 @@ async def submit(
     return sweep
 
 
+def occupancy(coordinator: Coordinator, sweep: Sweep) -> tuple[list[Run], int]:
+    """The sweep's active runs, and how many workers the cluster has."""
+    cluster = coordinator.cluster
+    runs = [life.run for life in cluster.active if life.run.sweep_id == sweep.id]
+    return runs, sum(node.is_worker and node.takes_work for node in cluster.nodes.values())
+
+
 def standings(coordinator: Coordinator, sweep: Sweep) -> Standings:
     trials = coordinator.database.sweeps.trials(sweep.id)
+    in_line = why_unstarted(sweep.spec.settings, *occupancy(coordinator, sweep))
     for trial in trials:
         if life := coordinator.cluster.runs.get(trial.run_id):
             trial.follow(life.run)
+        elif not trial.run_id:
+            trial.wait = in_line
     return Standings.rank(sweep, trials)
 
 
@@ -98,7 +109,10 @@ def restart(coordinator: Coordinator, caller: Caller, reference: str, number: in
     if old.state in ACTIVE:
         raise StateError(f"cannot restart trial {number}: it is {old.state}; stop it first")
     with coordinator.database.transaction():
-        table.put_trial(sweep.id, Trial(number=number, point=old.point, values=old.values))
+        table.put_trial(sweep.id, old.restarted(sweep.spec.settings.goal))
+        if sweep.stopped and all(each.state != State.STOPPED for each in table.trials(sweep.id)):
+            sweep.stopped = False
+            table.save(sweep)
     coordinator.reassigned.fire()
 
 

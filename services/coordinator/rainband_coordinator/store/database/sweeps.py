@@ -62,6 +62,9 @@ class Sweeps(Named[Sweep]):
             if deleted and trial.state == State.PAUSED:
                 trial.state = State.STOPPED
             self.put_trial(run.sweep_id, trial)
+        elif trial and deleted and trial.earlier and trial.earlier.run_id == run.id:
+            trial.earlier = None
+            self.put_trial(run.sweep_id, trial)
 
     def trials(self, sweep_id: str) -> list[Trial]:
         return self._trials("sweep = ? ORDER BY number", sweep_id)
