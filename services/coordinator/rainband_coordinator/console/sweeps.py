@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from aiohttp import web
 
@@ -45,7 +46,7 @@ class SweepPages:
         keys = sorted({key for trial in standings.trials for key in trial.values})
         columns: dict[str, Callable[[Trial], object]] = {
             "trial": lambda trial: trial.number,
-            "state": lambda trial: trial.state,
+            "state": lambda trial: "waiting" if trial.is_waiting else trial.state,
             "score": lambda trial: trial.score(goal.metric),
             "progress": lambda trial: trial.progress.steps,
             "time": lambda trial: trial.progress.seconds or None,
@@ -61,6 +62,8 @@ class SweepPages:
             goal=goal,
             keys=keys,
             order=order,
+            sort_link=partial(_sort_link, request, order),
+            may_steer=viewer().may_change(sweep.owner),
             trials=trials[: _shown(request)],
             more=_more(request, len(trials)),
             leaders=kept[:MOST_COMPARED],
@@ -95,6 +98,10 @@ def _sorted(trials: Sequence[Trial], columns: Columns, order: str) -> list[Trial
     filled = [trial for trial in trials if read(trial) is not None]
     filled.sort(key=place, reverse=order.startswith("-"))
     return filled + [trial for trial in trials if read(trial) is None]
+
+
+def _sort_link(request: web.Request, order: str, column: str) -> object:
+    return request.rel_url.update_query(sort=f"-{column}" if order == column else column)
 
 
 def _shown(request: web.Request) -> int:
