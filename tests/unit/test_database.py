@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from rainband.errors import NotFoundError
+from rainband.records import Point
 from rainband_coordinator.decide.records import Event, State
 from rainband_coordinator.store.database import MIGRATIONS, Database
 from rainband_coordinator.store.database.history import KEPT_LINES
@@ -72,3 +73,10 @@ def test_a_database_of_the_first_format_opens_with_its_runs(tmp_path):
     with closing(Database(tmp_path / "old.db")) as database:
         assert pages(database, 5) == [["old"]]
         assert database.runs.active()[0].most_workers == 1
+
+
+def test_two_evaluations_of_one_step_are_each_news_once(database):
+    both = [Point("eval", 5, {"loss": 0.5}), Point("eval", 5, {"loss": 0.4})]
+    with database.transaction():
+        assert [database.history.add_points("run", both) for _ in range(2)] == [both, []]
+        assert list(database.history.points("run")) == [both[1:]]

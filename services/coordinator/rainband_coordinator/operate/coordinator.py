@@ -157,7 +157,7 @@ class Coordinator:
             with self.database.transaction():
                 if after is not None:
                     self.database.history.drop_points_after(run.id, after)
-                fresh = [p for p in points if self.database.history.add_point(run.id, p)]
+                fresh = self.database.history.add_points(run.id, points)
                 evaluations = (
                     Event(run.id, "eval", step=p.step, values=p.values)
                     for p in fresh

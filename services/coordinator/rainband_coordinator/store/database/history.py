@@ -105,6 +105,24 @@ class History:
         ).fetchone()
         return row[0] if row else 0
 
+    def add_points(self, run: str, points: Iterable[Point]) -> list[Point]:
+        """Gives those that were not there already.
+
+        A final evaluation replaces a periodic one of its step, and the two may then come again.
+        """
+        points = list(points)
+        last = {(point.step, point.kind): point for point in points}
+        wanted = (
+            point
+            for point in points
+            if (final := last[point.step, point.kind]) is point or not self._holds(run, final)
+        )
+        return [point for point in wanted if self.add_point(run, point)]
+
+    def _holds(self, run: str, point: Point) -> bool:
+        query = "SELECT 1 FROM points WHERE (run, step, kind, measured) = (?, ?, ?, ?)"
+        return bool(self._db.execute(query, _row(run, point)).fetchall())
+
     def add_point(self, run: str, point: Point) -> bool:
         """False if the same point was there already."""
         self._at_stake.add(run)
@@ -112,7 +130,7 @@ class History:
             # SQLite before 3.35 needs the conflict's columns named.
             "INSERT INTO points VALUES (?, ?, ?, ?) ON CONFLICT (run, step, kind) DO UPDATE"
             " SET measured = excluded.measured WHERE measured != excluded.measured",
-            (run, point.step, point.kind, json.dumps(point.values, sort_keys=True)),
+            _row(run, point),
         )
         self.on_change(run, point.step)
         return cursor.rowcount > 0
@@ -163,3 +181,7 @@ class History:
 
 def _of(kinds: Collection[str]) -> str:
     return f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
+
+
+def _row(run: str, point: Point) -> tuple[str, int, str, str]:
+    return run, point.step, point.kind, json.dumps(point.values, sort_keys=True)
