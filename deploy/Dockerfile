@@ -1,11 +1,11 @@
-# From the repository's root, with a target of coordinator, ps, worker or client:
+# From the repository's root, with a target of coordinator, ps, worker, join or client:
 #
 #   docker build -f deploy/Dockerfile --target worker -t rainband-worker .
 #   docker build -f deploy/Dockerfile --target worker -t rainband-worker:cuda --build-arg VARIANT=cuda .
 
 # Any Debian-like image whose python3 is 3.11 or newer and has venv.
 ARG BASE=python:3.12-slim
-# cpu or cuda, for the worker. The other targets never use a GPU.
+# cpu or cuda, for worker and join. The other targets never use a GPU.
 ARG VARIANT=cpu
 
 FROM ${BASE} AS environment
@@ -73,11 +73,19 @@ USER 10001:10001
 EXPOSE 7471
 ENTRYPOINT ["rainband-ps"]
 
-FROM torch-${VARIANT} AS worker
+FROM torch-${VARIANT} AS training
 # What your model files import, such as "scikit-learn transformers".
 ARG PACKAGES=
 # Naming the torch that is there keeps them from replacing it.
 RUN --mount=source=deploy/wheels,target=/wheels pip install "$(pip freeze | grep '^torch==')" $PACKAGES
 RUN --mount=from=package,source=/package,target=/package pip install --no-deps /package/*.whl
 USER 10001:10001
+
+# With a volume at /var/lib/rainband, a new container is the same machine to the cluster.
+FROM training AS join
+HEALTHCHECK NONE
+ENTRYPOINT ["rainband", "join", "--state", "/var/lib/rainband/machine"]
+
+FROM training AS worker
+COPY --chmod=755 deploy/worker-with-server /usr/local/bin/
 ENTRYPOINT ["rainband-worker"]
