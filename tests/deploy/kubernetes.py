@@ -57,37 +57,69 @@ def control_plane(folder):
         yield shell
 
 
+def containers_of(pod):
+    """Sidecars first, as a kubelet starts them."""
+    sidecars = pod["spec"].get("initContainers", [])
+    assert all(each["restartPolicy"] == "Always" for each in sidecars)
+    return [*sidecars, *pod["spec"]["containers"]]
+
+
+@contextmanager
 def run_pod(docker, kubernetes, pod, network, folder, *more):
-    """Starts the pod's container as its spec says, under the names that DNS would give it."""
+    """Starts the pod's containers as its spec says, under the names that DNS would give it.
+
+    Gives their ids, in the order of `containers_of`.
+    """
     meta, spec = pod["metadata"], pod["spec"]
-    [container] = spec["containers"]
-    fields = {"metadata.name": meta["name"]}
-    variables = {
-        each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
-        for each in container["env"]
-    }
-    flags = [f"--env={name}={value}" for name, value in variables.items()]
-    flags += ["--read-only", "--cap-drop=ALL", f"--user={spec['securityContext']['runAsUser']}"]
-    if service := spec.get("subdomain"):
-        flags += [f"--network-alias={service}"]
-        flags += [f"--network-alias={spec['hostname']}.{service}.{meta['namespace']}.svc"]
-    volumes = {volume["name"]: volume for volume in spec["volumes"]}
-    for mount in container["volumeMounts"]:
-        source = folder / meta["name"] / mount["name"]
+    place = [f"--network={network}", *(f"--network-alias={n}" for n in _names(kubernetes, pod))]
+    volumes = {}
+    for volume in spec["volumes"]:
+        volumes[volume["name"]] = source = folder / meta["name"] / volume["name"]
         source.mkdir(parents=True)
         source.chmod(0o777)
-        if secret := volumes[mount["name"]].get("secret"):
-            for name, data in read_secret(
-                kubernetes, meta["namespace"], secret["secretName"]
-            ).items():
+        if secret := volume.get("secret"):
+            files = read_secret(kubernetes, meta["namespace"], secret["secretName"])
+            for name, data in files.items():
                 (source / name).write_bytes(data)
-        flags += [f"--volume={source}:{mount['mountPath']}"]
-    arguments = [
-        re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], word) for word in container["args"]
-    ]
+    limits = ["--read-only", "--cap-drop=ALL", f"--user={spec['securityContext']['runAsUser']}"]
+    with ExitStack() as stack:
+        started = []
+        for container in containers_of(pod):
+            words = _command(container, {"metadata.name": meta["name"]}, volumes)
+            started.append(stack.enter_context(docker.container(*limits, *place, *more, *words)))
+            place = [f"--network=container:{started[0]}"]
+            if spec["shareProcessNamespace"]:
+                place += [f"--pid=container:{started[0]}"]
+        yield started
+
+
+def _names(kubernetes, pod):
+    """A pod has a name in a Service's domain only if that Service selects it."""
+    meta, spec = pod["metadata"], pod["spec"]
+    if not (service := spec.get("subdomain")):
+        return []
+    get = ["kubectl", "-n", meta["namespace"], "get", "service", service, "-o", "json"]
+    assert kubernetes.json(*get)["spec"]["selector"].items() <= meta["labels"].items()
+    return [service, f"{spec['hostname']}.{service}.{meta['namespace']}.svc"]
+
+
+def _command(container, fields, volumes):
+    variables = {}
+
+    def expand(text):
+        return re.sub(r"\$\((\w+)\)", lambda found: variables[found[1]], text)
+
+    for each in container["env"]:
+        text = each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        variables[each["name"]] = expand(text)
     [program] = container["command"]
-    flags += [f"--entrypoint={program}", f"--network={network}", f"--name={meta['name']}", *more]
-    return docker("docker", "run", "--detach", *flags, container["image"], *arguments)
+    return [
+        *(f"--env={name}={value}" for name, value in variables.items()),
+        *(f"--volume={volumes[m['name']]}:{m['mountPath']}" for m in container["volumeMounts"]),
+        f"--entrypoint={program}",
+        container["image"],
+        *map(expand, container["args"]),
+    ]
 
 
 def read_secret(kubernetes, namespace, name):

@@ -1,17 +1,20 @@
 """The chart, against a real API server. Its pods' containers are then run by Docker."""
 
-import json
 import tempfile
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+from tests.deploy.cluster import await_joining, find_pair, invitation, log_in, nodes
 from tests.deploy.job import Job
-from tests.deploy.kubernetes import control_plane, read_secret, run_pod
+from tests.deploy.kubernetes import containers_of, control_plane, read_secret, run_pod
+from tests.deploy.shell import Shell
 from tests.support.pages import ROOT
 from tests.support.waiting import wait_for
 
 CHART = ROOT / "deploy" / "helm" / "rainband"
+INVITING = ["tls.secret=tls", "tls.clientAuth=false", "tls.caKeySecret=ca"]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +23,7 @@ def kubernetes():
         yield shell
 
 
-def install(kubernetes, namespace, *settings):
+def install(kubernetes, namespace, *settings, count=5):
     """Gives the pods, which have passed the strictest level of Pod Security."""
     values = ["rainband", CHART, "-n", namespace, *(f"--set={each}" for each in settings)]
     kubectl = ["kubectl", "-n", namespace]
@@ -39,7 +42,7 @@ def install(kubernetes, namespace, *settings):
 
     def pods():
         found = kubernetes.json(*kubectl, "get", "pods", "-o", "json")["items"]
-        return found if len(found) == 5 else None
+        return found if len(found) == count else None
 
     return wait_for(pods, timeout=120)
 
@@ -60,47 +63,113 @@ def test_gpu_and_tls_values_are_accepted_and_an_upgrade_keeps_the_token(kubernet
     assert read_secret(kubernetes, "gpu", "rainband-token") == token
 
 
+def test_an_upgrade_can_put_servers_beside_the_workers_and_open_the_cluster(kubernetes):
+    # As with --reuse-values from a chart that lacked these settings.
+    absent = ["servers.besideWorkers=null", "tls.caKeySecret=null", "coordinator.serviceType=null"]
+    install(kubernetes, "upgrade", *absent)
+    settings = ",".join([*INVITING, "servers.besideWorkers=true,coordinator.serviceType=NodePort"])
+    upgrade = ["helm", "upgrade", "rainband", CHART, "-n", "upgrade", "--reuse-values"]
+    assert "rainband invite" in kubernetes(*upgrade, f"--set={settings}")
+
+    def get(kind):
+        found = kubernetes.json("kubectl", "-n", "upgrade", "get", kind, "-o", "json")["items"]
+        return {each["metadata"]["name"]: each["spec"] for each in found}
+
+    assert not get("deployments")
+    wait_for(lambda: {"rainband-workers-0", "rainband-workers-1"} <= get("pods").keys())
+    assert get("services")["rainband-coordinator"]["type"] == "NodePort"
+    _, from_clients = get("networkpolicies")["rainband-ingress"]["ingress"]
+    assert {each["port"] for each in from_clients["ports"]} == {7470, 7471, 7480}
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--set=tls.caKeySecret=ca,tls.clientAuth=false", "needs tls.secret"),
+        ("--set=tls.caKeySecret=ca,tls.secret=tls", "tls.clientAuth=false"),
+        ("--set=coordinator.serviceType=LoadBalancer", "in the clear"),
+        ("--set=servers.besideWorkers=true --kube-version=1.28.0", "Kubernetes 1.29"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(flags, complaint):
+    refused = Shell()("helm", "template", CHART, *flags.split(), check=False)
+    assert refused.returncode == 1
+    assert complaint in refused.stderr
+
+
+def make_secrets(kubernetes, namespace, folder):
+    """Those that `INVITING` names. Gives a client's variables for them."""
+    hosts = ["rainband-coordinator", f"*.rainband-servers.{namespace}.svc", "127.0.0.1"]
+    kubernetes("rainband", "certs", "--out", folder, *hosts)
+    files = {"ca.crt": "ca.pem", "tls.crt": "node.pem", "tls.key": "node.key"}
+    create = ["kubectl", "-n", namespace, "create", "secret", "generic"]
+    kubernetes(*create, "tls", *(f"--from-file={key}={folder / n}" for key, n in files.items()))
+    kubernetes(*create, "ca", f"--from-file={folder / 'ca.key'}")
+    variables = ("RAINBAND_TLS_CA", "RAINBAND_TLS_CERT", "RAINBAND_TLS_KEY")
+    return {key: folder / name for key, name in zip(variables, files.values(), strict=True)}
+
+
+@contextmanager
+def running(docker, kubernetes, pods, folder, **variables):
+    """Gives an admin's shell, once every container would pass its readiness probe."""
+    namespace = pods[0]["metadata"]["namespace"]
+    with ExitStack() as stack:
+        docker("docker", "network", "create", namespace)
+        stack.callback(docker, "docker", "network", "rm", namespace)
+        probes = []
+        for pod in pods:
+            more = f"--volume={folder}:/data"
+            if "coordinator" in pod["metadata"]["name"]:
+                more = "--publish=127.0.0.1:7470:7470"  # as kubectl port-forward does
+            ids = stack.enter_context(run_pod(docker, kubernetes, pod, namespace, folder, more))
+            for container, spec in zip(ids, containers_of(pod), strict=True):
+                probe = spec["readinessProbe"]["grpc"]
+                assert probe["service"] == "ready"  # which is what our own probe asks for
+                probes.append([f"--env=RAINBAND_HEALTH=:{probe['port']}", container])
+        for probe in probes:
+            command = ["docker", "exec", *probe, "python", "-m", "rainband.probe"]
+            wait_for(lambda command=command: docker.succeeds(*command), 180)
+        token = read_secret(kubernetes, namespace, "rainband-token")["token"].decode()
+        yield Shell(docker.host, RAINBAND_TOKEN=token, **variables)
+
+
 @pytest.mark.parametrize("namespace", ["plain", "secure"])
 def test_the_pods_commands_and_variables_make_a_cluster_that_trains(
-    kubernetes, docker, folder, undisturbed, monkeypatch, request, namespace
+    kubernetes, docker, folder, undisturbed, namespace
 ):
     pods = install(kubernetes, namespace, *(["tls.secret=tls"] if namespace == "secure" else []))
-    client = {
-        "RAINBAND_TOKEN": read_secret(kubernetes, namespace, "rainband-token")["token"].decode()
-    }
-    if namespace == "secure":
-        hosts = ["rainband-coordinator", "*.rainband-servers.secure.svc", "127.0.0.1"]
-        kubernetes("rainband", "certs", "--out", folder, *hosts)
-        files = {"ca.crt": "ca.pem", "tls.crt": "node.pem", "tls.key": "node.key"}
-        sources = (f"--from-file={key}={folder / name}" for key, name in files.items())
-        kubernetes("kubectl", "-n", namespace, "create", "secret", "generic", "tls", *sources)
-        for variable, name in zip(("CA", "CERT", "KEY"), files.values(), strict=True):
-            client[f"RAINBAND_TLS_{variable}"] = folder / name
-    monkeypatch.setattr(docker, "variables", docker.variables | client)
+    tls = make_secrets(kubernetes, namespace, folder) if namespace == "secure" else {}
+    with running(docker, kubernetes, pods, folder, **tls) as admin:
+        names = {pod["metadata"]["name"] for pod in pods} - {"rainband-coordinator-0"}
+        assert {node["name"] for node in admin.json("rainband", "nodes", "--json")} == names
+        job = Job(folder, seen_as="/data")
+        job.submit(admin, "--shards", 2)
+        assert len(job.advance(2, workers=2)["servers"]) == 2
+        job.finish(undisturbed)
 
-    docker("docker", "network", "create", namespace)
-    request.addfinalizer(lambda: docker("docker", "network", "rm", namespace))
-    for pod in pods:
-        is_coordinator = "coordinator" in pod["metadata"]["name"]
-        more = ["--publish=127.0.0.1:7470:7470"] if is_coordinator else [f"--volume={folder}:/data"]
-        name = run_pod(docker, kubernetes, pod, namespace, folder, *more)
-        request.addfinalizer(lambda name=name: docker("docker", "rm", "--force", name))
-        request.addfinalizer(
-            lambda name=name: print(docker("docker", "logs", name, check=False).stderr)
-        )
-    names = {pod["metadata"]["name"] for pod in pods}
-    for name in names:  # it asks on the port, and for the service, that the readiness probe names
-        wait_for(
-            lambda n=name: docker.succeeds("docker", "exec", n, "python", "-m", "rainband.probe"),
-            180,
-        )
-    assert {json.dumps(pod["spec"]["containers"][0]["readinessProbe"]["grpc"]) for pod in pods} == {
-        '{"port": 7472, "service": "ready"}'
-    }
-    nodes = docker.json("rainband", "nodes", "--json")
-    assert {node["name"] for node in nodes} == names - {"rainband-coordinator-0"}
 
-    job = Job(folder, seen_as="/data")
-    job.submit(docker, "--shards", 2)
-    assert len(job.advance(2, workers=2)["servers"]) == 2
-    job.finish(undisturbed)
+def test_workers_with_a_server_each_and_a_joined_machine_train_for_an_invited_user(
+    kubernetes, docker, folder, undisturbed
+):
+    beside = ["servers.besideWorkers=true", "servers.replicas=0"]
+    pods = install(kubernetes, "team", *INVITING, *beside, count=3)
+    assert ["ca" in {v["name"] for v in pod["spec"]["volumes"]} for pod in pods] == [
+        True,
+        False,
+        False,
+    ]
+    tls = make_secrets(kubernetes, "team", folder)
+    with running(docker, kubernetes, pods, folder, **tls) as admin:
+        assert nodes(admin, "server").keys() == {f"rainband-workers-{n}-server" for n in (0, 1)}
+        worker, server = find_pair(admin, folder, "/data")
+        assert server == f"{worker}-server"
+
+        ada = log_in(admin, docker.host, folder / "ada", "--advertise=127.0.0.1")
+        join = ["--network=team", f"--volume={folder}:/data", "rainband-join", invitation(admin)]
+        with docker.container(*join) as container:
+            assert await_joining(lambda: docker.logs(container))[1] == "1 worker and a server"
+            job = Job(folder, seen_as="/data")
+            job.submit(ada, "--shards", 3)
+            assert len(job.advance(2, workers=3)["servers"]) == 3
+            job.finish(undisturbed)
+            assert job.info()["owner"] == "ada"

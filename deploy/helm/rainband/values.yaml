@@ -15,8 +15,14 @@ tls:
   secret: ""
   # Admit only callers that have a certificate from that CA.
   clientAuth: true
+  # A Secret with the ca.key from `rainband certs`, which only the coordinator mounts. With it the
+  # cluster takes invitations, for `rainband join` and `rainband login`. It needs clientAuth: false.
+  caKeySecret: ""
 
 coordinator:
+  # LoadBalancer or NodePort opens it to callers outside Kubernetes. Those need TLS, and an entry
+  # in networkPolicy.clients.
+  serviceType: ClusterIP
   storage:
     size: 20Gi
     className: ""
@@ -28,7 +34,11 @@ coordinator:
   tolerations: []
 
 servers:
+  # In pods of their own.
   replicas: 2
+  # One more in each worker's pod, with the resources and env below. The workers are then a
+  # StatefulSet, whose pods have names that a certificate can hold. It needs Kubernetes 1.29.
+  besideWorkers: false
   # A server finds its memory from its limit, and refuses shards that would not fit.
   resources:
     requests: {cpu: "2", memory: 4Gi}
@@ -62,7 +72,8 @@ workers:
 
 networkPolicy:
   enabled: true
-  # Who else may reach the coordinator. kubectl port-forward needs no entry.
+  # Who else may reach the coordinator, and with tls.caKeySecret the servers too, such as:
+  # - ipBlock: {cidr: 10.0.0.0/16}. kubectl port-forward needs no entry.
   clients:
     - podSelector:
         matchLabels: {rainband-client: "true"}

@@ -1,4 +1,5 @@
-{{/* Each of these takes a dict of `root`, `role`, and where needed `own`, the role's values. */}}
+{{/* Each of these takes a dict of `root`, `role`, and where needed `own`, the role's values.
+A container that shares its pod has `healthPort`, `metricsPort` and `nameSuffix` too. */}}
 
 {{- define "rainband.selector" -}}
 app.kubernetes.io/name: rainband
@@ -41,6 +42,7 @@ tolerations: {{ toJson .own.tolerations }}
 
 {{- define "rainband.container" -}}
 {{- $image := .root.Values.image -}}
+{{- $health := .healthPort | default 7472 -}}
 name: {{ .program }}
 image: "{{ $image.registry }}rainband-{{ .program }}:{{ $image.tag | default .root.Chart.AppVersion }}{{ if .own.gpu }}-cuda{{ end }}"
 imagePullPolicy: {{ $image.pullPolicy }}
@@ -50,27 +52,48 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 startupProbe:
-  grpc: {port: 7472}
+  grpc: {port: {{ $health }}}
   periodSeconds: 2
   failureThreshold: 90
 livenessProbe:
-  grpc: {port: 7472}
+  grpc: {port: {{ $health }}}
   timeoutSeconds: 10
   failureThreshold: 6
 readinessProbe:
-  grpc: {port: 7472, service: ready}
+  grpc: {port: {{ $health }}, service: ready}
   timeoutSeconds: 5
+{{- end }}
+
+{{- define "rainband.server" -}}
+{{ include "rainband.container" . }}
+args:
+  - --listen
+  - ":7471"
+  {{- if .root.Values.tls.secret }}
+  # Certificates cannot name a pod's address, which is otherwise better: DNS may be stale.
+  - --advertise
+  - $(POD_NAME).{{ .root.Release.Name }}-servers.{{ .root.Release.Namespace }}.svc
+  {{- end }}
+env:
+  {{- include "rainband.env" . | nindent 2 }}
+ports:
+  - {name: grpc, containerPort: 7471}
+  - {name: metrics{{ .nameSuffix }}, containerPort: {{ .metricsPort | default 9470 }}}
+resources: {{ toJson .own.resources }}
+volumeMounts:
+  {{- include "rainband.mounts" . | nindent 2 }}
 {{- end }}
 
 {{- define "rainband.env" -}}
 {{- $tls := .root.Values.tls -}}
 - {name: RAINBAND_TOKEN_FILE, value: /etc/rainband/token/token}
-- {name: RAINBAND_HEALTH, value: ":7472"}
-- {name: RAINBAND_METRICS, value: ":9470"}
+- {name: RAINBAND_HEALTH, value: ":{{ .healthPort | default 7472 }}"}
+- {name: RAINBAND_METRICS, value: ":{{ .metricsPort | default 9470 }}"}
 {{- if ne .role "coordinator" }}
 - {name: RAINBAND_COORDINATOR, value: "{{ .root.Release.Name }}-coordinator:7470"}
-- name: RAINBAND_NAME
+- name: POD_NAME
   valueFrom: {fieldRef: {fieldPath: metadata.name}}
+- {name: RAINBAND_NAME, value: "$(POD_NAME){{ .nameSuffix }}"}
 {{- end }}
 {{- if $tls.secret }}
 - {name: RAINBAND_TLS_CA, value: /etc/rainband/tls/ca.crt}

@@ -1,9 +1,18 @@
 {{- $it := dict "root" . "role" "coordinator" "program" "coordinator" "own" .Values.coordinator -}}
+{{- $tls := .Values.tls -}}
+{{- $serviceType := $it.own.serviceType | default "ClusterIP" -}}
+{{- if and $tls.caKeySecret (or (not $tls.secret) $tls.clientAuth) }}
+{{- fail "tls.caKeySecret needs tls.secret, and tls.clientAuth=false: whoever is invited has no certificate" }}
+{{- end }}
+{{- if and (ne $serviceType "ClusterIP") (not $tls.secret) }}
+{{- fail "this coordinator.serviceType needs tls.secret, or tokens would leave Kubernetes in the clear" }}
+{{- end -}}
 apiVersion: v1
 kind: Service
 metadata:
   {{- include "rainband.metadata" $it | nindent 2 }}
 spec:
+  type: {{ $serviceType }}
   # After a restart, nodes have ten seconds to come back, which probes would use up.
   publishNotReadyAddresses: true
   selector:
@@ -32,6 +41,9 @@ spec:
           args: [--listen, ":7470", --http, ":7480", --state, /var/lib/rainband/state]
           env:
             {{- include "rainband.env" $it | nindent 12 }}
+            {{- if $tls.caKeySecret }}
+            - {name: RAINBAND_TLS_CA_KEY, value: /etc/rainband/ca/ca.key}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 7470}
             - {name: console, containerPort: 7480}
@@ -40,8 +52,15 @@ spec:
           volumeMounts:
             {{- include "rainband.mounts" $it | nindent 12 }}
             - {name: state, mountPath: /var/lib/rainband}
+            {{- if $tls.caKeySecret }}
+            - {name: ca, mountPath: /etc/rainband/ca, readOnly: true}
+            {{- end }}
       volumes:
         {{- include "rainband.volumes" $it | nindent 8 }}
+        {{- with $tls.caKeySecret }}
+        - name: ca
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
   volumeClaimTemplates:
     - metadata: {name: state}
       spec:

@@ -17,10 +17,10 @@ spec:
       ports: [{port: 7470}, {port: 7471}]
     {{- with .Values.networkPolicy.clients }}
     - from: {{ toJson . }}
-      ports: [{port: 7470}, {port: 7480}]
+      ports: [{port: 7470}, {port: 7480}{{ if $.Values.tls.caKeySecret }}, {port: 7471}{{ end }}]
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}
-      ports: [{port: 9470}]
+      ports: [{port: 9470}{{ if $.Values.servers.besideWorkers }}, {port: 9471}{{ end }}]
     {{- end }}
 {{- end }}

@@ -8,7 +8,12 @@ spec:
   # Training goes on while the coordinator is down, although no server is ready then.
   publishNotReadyAddresses: true
   selector:
+    {{- if $it.own.besideWorkers }}
+    # Every pod of the release, so that the workers' pods have names in this domain too.
+    {{- include "rainband.selector" (dict "root" .) | nindent 4 }}
+    {{- else }}
     {{- include "rainband.selector" $it | nindent 4 }}
+    {{- end }}
   ports:
     - {name: grpc, port: 7471, appProtocol: grpc}
 ---
@@ -29,22 +34,6 @@ spec:
     spec:
       {{- include "rainband.pod" $it | nindent 6 }}
       containers:
-        - {{- include "rainband.container" $it | nindent 10 }}
-          args:
-            - --listen
-            - ":7471"
-            {{- if .Values.tls.secret }}
-            # Certificates cannot name a pod's address, which is otherwise better: DNS may be stale.
-            - --advertise
-            - $(RAINBAND_NAME).{{ .Release.Name }}-servers.{{ .Release.Namespace }}.svc
-            {{- end }}
-          env:
-            {{- include "rainband.env" $it | nindent 12 }}
-          ports:
-            - {name: grpc, containerPort: 7471}
-            - {name: metrics, containerPort: 9470}
-          resources: {{ toJson $it.own.resources }}
-          volumeMounts:
-            {{- include "rainband.mounts" $it | nindent 12 }}
+        - {{- include "rainband.server" $it | nindent 10 }}
       volumes:
         {{- include "rainband.volumes" $it | nindent 8 }}

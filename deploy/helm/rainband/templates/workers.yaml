@@ -1,16 +1,25 @@
 {{- $it := dict "root" . "role" "workers" "program" "worker" "own" .Values.workers -}}
 {{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict $it.own.gpu -}}
+{{- $beside := .Values.servers.besideWorkers -}}
+{{- if and $beside (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail "servers.besideWorkers needs sidecar containers, which came with Kubernetes 1.29" }}
+{{- end -}}
 apiVersion: apps/v1
-kind: Deployment
+kind: {{ if $beside }}StatefulSet{{ else }}Deployment{{ end }}
 metadata:
   {{- include "rainband.metadata" $it | nindent 2 }}
 spec:
   {{- if not (kindIs "invalid" $it.own.replicas) }}
   replicas: {{ $it.own.replicas }}
   {{- end }}
+  {{- if $beside }}
+  serviceName: {{ .Release.Name }}-servers
+  podManagementPolicy: Parallel
+  {{- else }}
   strategy:
     # A new pod could not start before an old one has given up its GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 25%}
+  {{- end }}
   selector:
     matchLabels:
       {{- include "rainband.selector" $it | nindent 6 }}
@@ -20,6 +29,13 @@ spec:
     spec:
       {{- include "rainband.pod" $it | nindent 6 }}
       terminationGracePeriodSeconds: {{ $it.own.gracePeriodSeconds }}
+      {{- if $beside }}
+      {{- $server := dict "root" . "role" "servers" "program" "ps" "own" .Values.servers "healthPort" 7473 "metricsPort" 9471 "nameSuffix" "-server" }}
+      # A sidecar ends after the worker, and the last worker of a run needs a server to save it.
+      initContainers:
+        - {{- include "rainband.server" $server | nindent 10 }}
+          restartPolicy: Always
+      {{- end }}
       containers:
         - {{- include "rainband.container" $it | nindent 10 }}
           args: [--device, {{ ternary "cuda" "cpu" $it.own.gpu }}]
