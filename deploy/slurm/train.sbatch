@@ -5,8 +5,9 @@
 #       train.sbatch OUT MODEL.py|SPEC.yaml [flags of `rainband train`]
 #
 # Each task is a worker, and `workers` is set to their number. OUT must be on a file system that
-# all nodes share. SERVERS is how many nodes also run a parameter server. A job that is requeued
-# carries on from its last checkpoint, and one that nears its time limit saves and requeues itself.
+# all nodes share. SERVERS is how many nodes also run a parameter server, or `all` for one beside
+# every worker. A job that is requeued carries on from its last checkpoint, and one that nears its
+# time limit saves and requeues itself.
 #
 #SBATCH --job-name=rainband
 #SBATCH --requeue
@@ -20,6 +21,7 @@ cluster=$out/cluster
 name=job
 workers=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
 servers=${SERVERS:-$((SLURM_JOB_NUM_NODES < 2 ? 1 : 2))}
+[[ $servers != all ]] || servers=$SLURM_JOB_NUM_NODES
 
 # In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK

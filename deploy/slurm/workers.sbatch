@@ -1,11 +1,19 @@
 #!/bin/bash
 # Lends workers to a standing cluster, one for each task, for as long as Slurm allows.
 #
-#   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...    # and any RAINBAND_TLS_*
+#   export RAINBAND_INVITATION=...    # the last word of what `rainband invite` prints
 #   sbatch --array 1-8 --partition preemptible --gpus-per-task 1 workers.sbatch
 #
+# In place of an invitation, give it the cluster's address and token:
+#
+#   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...    # and any RAINBAND_TLS_*
+#
+# With SERVERS=all, each node also runs a parameter server. Without an invitation, that needs
+# RAINBAND_INSECURE=1, or a RAINBAND_TLS_CERT that names the node's NodeAddr.
+#
 # A minute before the time limit, or at preemption in a partition with a GraceTime, a worker hands
-# in its batch and leaves. Otherwise Slurm kills it, and others compute that batch again.
+# in its batch and leaves, and a server hands over its runs. Otherwise Slurm kills them, and the
+# cluster recovers as from any death.
 #
 #SBATCH --job-name=rainband-workers
 #SBATCH --requeue
@@ -13,17 +21,57 @@
 #SBATCH --signal=TERM@60
 set -euo pipefail
 
-: "${RAINBAND_COORDINATOR:?set it to the HOST:PORT of the coordinator}"
+[[ -n ${RAINBAND_INVITATION-} ]] ||
+    : "${RAINBAND_COORDINATOR:?set it to the HOST:PORT of the coordinator, or set RAINBAND_INVITATION}"
 
 # In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 # Tasks that see several GPUs take one each.
-start_worker() {
+choose_gpu() {
     IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
     ((${#gpus[@]} < 2)) || export CUDA_VISIBLE_DEVICES=${gpus[SLURM_LOCALID % ${#gpus[@]}]}
+}
+
+start_worker() {
+    choose_gpu
     exec rainband-worker --name "$SLURMD_NODENAME-$SLURM_JOB_ID.$SLURM_PROCID"
 }
-export -f start_worker
 
-srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c start_worker
+start_server() {
+    if [[ -n ${RAINBAND_TLS_CERT-} ]]; then
+        RAINBAND_ADVERTISE=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+        export RAINBAND_ADVERTISE
+    fi
+    unset RAINBAND_METRICS RAINBAND_HEALTH  # a worker on this node has those ports
+    exec rainband-ps --name "$SLURMD_NODENAME-$SLURM_JOB_ID.server" --listen :0
+}
+
+# A task takes the first of its node's credentials that no other has locked. So later jobs come back
+# as the same machines, and the cluster's list of those does not grow with every job.
+join_cluster() {
+    local folder=${XDG_STATE_HOME:-$HOME/.local/state}/rainband/slurm slot server=--no-server
+    mkdir -p "$folder" || exit
+    for ((slot = 0; ; slot++)); do
+        exec 9>> "$folder/$SLURMD_NODENAME-$slot.lock" || exit
+        flock --nonblock --conflict-exit-code 100 9 && break
+        (($? == 100)) || exit 1
+    done
+    [[ ${SERVERS-} != all || $SLURM_LOCALID != 0 ]] || server=--server
+    choose_gpu
+    XDG_STATE_HOME=$folder/$SLURMD_NODENAME-$slot \
+        exec rainband join --name "$SLURMD_NODENAME" --workers 1 "$server"
+}
+export -f choose_gpu start_worker start_server join_cluster
+
+step=(srun --no-kill --kill-on-bad-exit=0 --wait=0)
+if [[ -n ${RAINBAND_INVITATION-} ]]; then
+    "${step[@]}" bash -c join_cluster
+elif [[ ${SERVERS-} == all ]]; then
+    nodes=$SLURM_JOB_NUM_NODES
+    "${step[@]}" --overlap --nodes "$nodes" --ntasks "$nodes" --gres none bash -c start_server &
+    "${step[@]}" --overlap bash -c start_worker
+    wait $!
+else
+    "${step[@]}" bash -c start_worker
+fi

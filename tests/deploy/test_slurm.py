@@ -1,15 +1,17 @@
 """The two batch scripts, on a Slurm cluster of three nodes."""
 
+import copy
 import os
 import re
 import socket
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
 from benchmarks import links
+from tests.deploy.cluster import invitation, nodes
 from tests.deploy.job import WORKERS, Job
 from tests.deploy.shell import Shell
 from tests.support.commands import write_model
@@ -129,6 +131,24 @@ def test_a_job_trains_and_resumes_when_it_is_requeued_and_at_its_time_limit(
     assert "error" not in log.rpartition("job completed")[2]
 
 
+def test_a_job_can_have_a_server_on_every_node(slurm, folder, undisturbed):
+    job = Job(folder)
+    words = [SCRIPTS / "train.sbatch", "out", job.spec, "--shards=3"]
+    job_id = submit(slurm, folder, "--nodes=3", "--export=ALL,SERVERS=all", *words)
+    reach(job, 1)
+    files = {"token-file": "token", "tls-ca": "ca.pem"}
+    files |= {"tls-cert": "node.pem", "tls-key": "node.key"}
+    flags = [f"--{flag}={folder}/out/cluster/certs/{name}" for flag, name in files.items()]
+    flags += [f"--address={NODES['node1']}:{20000 + int(job_id)}"]
+    found = slurm.json("rainband", "nodes", "--json", *flags)
+    hosts = [node["address"].partition(":")[0] for node in found if node["role"] == "server"]
+    assert hosts == list(NODES.values())
+    job.open_gate()
+    assert ending(slurm, folder, job_id) == ("COMPLETED", "0")
+    assert "shards were asked for" not in (folder / "job.log").read_text()
+    job.check(folder / "out", undisturbed)
+
+
 def test_a_job_exits_with_the_runs_status(slurm, folder):
     write_model(folder, "def build_model(): raise KeyError('no')")
     job_id = submit(slurm, folder, SCRIPTS / "train.sbatch", "out", "model.py")
@@ -154,3 +174,75 @@ def test_lent_workers_join_a_standing_cluster_and_leave_when_warned(
         job.finish(undisturbed)
         assert "was lost" not in job.logs()
     assert ending(slurm, folder, lent) == ("COMPLETED", "0")
+
+
+@contextmanager
+def head(slurm, folder):
+    """A standing cluster with TLS, one worker and one server. Gives its admin's shell."""
+    admin = copy.copy(slurm)
+    admin.variables = slurm.variables | {"XDG_CONFIG_HOME": folder / "head"}
+    up = ["up", "--listen=0.0.0.0:7470", "--workers=1", "--servers=1", "--state", folder / "state"]
+    with admin.daemon(log := folder / "up.log", "rainband", *up):
+        wait_for(lambda: "rainband join" in log.read_text(), 180)
+        yield admin
+
+
+def lend(slurm, folder, *flags, **variables):
+    exported = ",".join(["ALL", *(f"{name}={value}" for name, value in variables.items())])
+    return submit(slurm, folder, *flags, f"--export={exported}", SCRIPTS / "workers.sbatch")
+
+
+def train_while_two_nodes_come_and_go(slurm, admin, folder, lent, undisturbed):
+    wait_for(lambda: len(nodes(admin, "server")) == 3, 180)
+    job = Job(folder)
+    job.submit(admin, "--shards=3")
+    assert len(job.advance(8, workers=3)["servers"]) == 3
+    slurm("scancel", "--signal=TERM", lent)
+    job.advance(20, workers=1)
+    assert ending(slurm, folder, lent) == ("COMPLETED", "0")
+    job.finish(undisturbed)
+    assert "was lost" not in job.logs()
+
+
+def test_lent_nodes_can_bring_a_server_each_which_hands_over_when_warned(
+    slurm, folder, undisturbed
+):
+    with head(slurm, folder) as admin:
+        tls = folder / "state" / "tls"
+        admin("rainband", "certs", "--out", tls, *NODES.values())
+        lent = lend(
+            slurm,
+            folder,
+            "--nodes=2",
+            SERVERS="all",
+            RAINBAND_COORDINATOR="127.0.0.1",
+            RAINBAND_TOKEN=admin("rainband", "users", "add", "slurm", "--admin"),
+            RAINBAND_TLS_CA=tls / "ca.pem",
+            RAINBAND_TLS_CERT=tls / "node.pem",
+            RAINBAND_TLS_KEY=tls / "node.key",
+        )
+        train_while_two_nodes_come_and_go(slurm, admin, folder, lent, undisturbed)
+
+
+def test_invited_nodes_leave_in_good_order_when_warned(slurm, folder, undisturbed):
+    with head(slurm, folder) as admin:
+        invited = {"RAINBAND_INVITATION": invitation(admin), "XDG_STATE_HOME": folder / "nodes"}
+        lent = lend(slurm, folder, "--nodes=2", SERVERS="all", **invited)
+        train_while_two_nodes_come_and_go(slurm, admin, folder, lent, undisturbed)
+
+
+def test_each_task_is_a_machine_that_later_jobs_bring_back(slurm, folder):
+    with head(slurm, folder) as admin:
+        invited = {"RAINBAND_INVITATION": invitation(admin), "XDG_STATE_HOME": folder / "nodes"}
+        tasks = ["--nodelist=node1", "--nodes=1", "--ntasks=2", "--overcommit"]
+        for asked, servers in (("all", 2), ("", 1)):
+            lent = lend(slurm, folder, *tasks, "--open-mode=truncate", SERVERS=asked, **invited)
+            wait_for(lambda: len(nodes(admin, "worker")) == 3, 180)
+            wait_for(lambda: (folder / "job.log").read_text().count("has joined") == 2, 180)
+            assert len(nodes(admin, "server")) == servers
+            machines = admin.json("rainband", "machines", "--json")
+            assert {machine["name"] for machine in machines} == {"node1", "node1-2"}
+            slurm("scancel", "--signal=TERM", lent)
+            assert ending(slurm, folder, lent) == ("COMPLETED", "0")
+            wait_for(lambda: len(nodes(admin, "worker")) == 1)
+            admin("rainband", "invite", "--cancel")
