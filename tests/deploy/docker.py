@@ -27,6 +27,8 @@ class Docker(Shell):
         with ExitStack() as stack:
             host, neighbour = stack.enter_context(links.network(2, name="docker"))
             run = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rb-")))
+            # The engine leaves this mounted once a container has had the host's network.
+            stack.callback(Shell(), "umount", run / "netns" / "default", check=False)
             socket = f"unix://{run}/docker.sock"
             docker = cls(
                 host, DOCKER_HOST=socket, DOCKER_BUILDKIT="1", DOCKER_CONFIG=run / "config"
