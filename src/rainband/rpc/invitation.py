@@ -69,7 +69,7 @@ class Invitation:
         try:
             shown = _certificates_at(self.address)
         except (ssl.SSLError, ConnectionResetError):
-            raise AuthError(f"{stranger}: it does not speak TLS") from None
+            raise UnreachableError(f"{stranger}: it does not speak TLS") from None
         except OSError as error:
             raise UnreachableError(
                 f"cannot reach the coordinator at {self.address}: {error.strerror or error}; "
