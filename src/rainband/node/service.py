@@ -58,12 +58,18 @@ def configure_logging(service: str) -> None:
     )
 
 
+_tethered = threading.Event()
+
+
 def on_shutdown(handler: Callable[[], object]) -> None:
-    """Calls `handler` at the first SIGTERM or SIGINT. A second signal ends the process."""
+    """Calls `handler` at the first SIGTERM or SIGINT. A second signal ends the process.
+
+    Not a tethered one: Slurm signals all of a task's processes, and then its launcher does too.
+    """
 
     def first_signal(*_: object) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number, (lambda *_: None) if _tethered.is_set() else signal.SIG_DFL)
         # In a thread, since the interrupted code may hold a lock that the handler takes.
         threading.Thread(target=handler, daemon=True).start()
 
@@ -79,6 +85,7 @@ def exit_with_launcher() -> None:
             pass
         os._exit(0)
 
+    _tethered.set()
     threading.Thread(target=wait, daemon=True).start()
 
 
