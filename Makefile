@@ -71,7 +71,7 @@ demo: $(INSTALLED) ## Train the digits example on 2 workers
 test: $(INSTALLED) ## Run the tests; ARGS goes to pytest, as in ARGS="-k elastic"
 	$(BIN)/pytest $(IN_TWO) $(ARGS)
 
-test-long: $(INSTALLED) ## Run the tests that mostly start, kill and restart processes
+test-long: $(INSTALLED) ## Run the simulations, and the tests that mostly start, kill and restart processes
 	$(BIN)/pytest $(IN_TWO) -m "long and not slow" $(ARGS)
 
 test-slow: $(INSTALLED) ## Test installs, other frameworks, pretrained and very large models; downloads distilgpt2

@@ -1,6 +1,7 @@
 import gc
 import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.chaos.rig import Rig
 from tests.support.transport import TRANSPORT
 from tests.support.waiting import pause_all
 
+SIMULATIONS = Path(__file__).with_name("simulation")
 USERS_CODE = {"test_awkward_models", "test_idioms", "test_like_a_script", "test_losses"}
 
 
@@ -36,6 +38,8 @@ def pytest_collection():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The tests of a shared cluster mostly wait, so `make test` runs two, and the rest beside."""
+    for item in (item for item in items if item.path.is_relative_to(SIMULATIONS)):
+        item.add_marker(pytest.mark.long)
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         group = item.path.stem
         if "standing_rig" in item.fixturenames:

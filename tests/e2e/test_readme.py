@@ -1,7 +1,7 @@
 """The README's commands and snippets, in its order.
 
-`make test` is what runs this, and `test_install.py` has its `pip install .`. The lines for
-several machines are in `tests/deploy/test_team.py`.
+`test_install.py` has its `pip install .`, and its lines for several machines are in
+`tests/deploy/test_team.py`.
 """
 
 import json
@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
+
 from tests.support.commands import SCRIPTS
 from tests.support.pages import ROOT, blocks, page, run_shell
 from tests.support.web import request
@@ -20,6 +22,7 @@ MAKE, TRAIN, UP, SUBMIT, *_ = blocks("README.md", "sh")
 MODEL, LOAD = blocks("README.md", "python")
 
 
+@pytest.mark.long
 def test_the_demo_learns_the_digits(tmp_path):
     demo, test = (shlex.split(line, comments=True) for line in MAKE.splitlines())
     assert test == ["make", "test"]
@@ -29,6 +32,7 @@ def test_the_demo_learns_the_digits(tmp_path):
     assert json.loads(summary.read_text())["eval"]["accuracy"] > 0.95
 
 
+@pytest.mark.long
 def test_the_model_trains_loads_and_goes_to_a_standing_cluster(tmp_path, monkeypatch):
     (tmp_path / "model.py").write_text(MODEL)
     assert "completed" in run_shell(TRAIN, tmp_path)

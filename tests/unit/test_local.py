@@ -46,7 +46,7 @@ def test_a_start_that_takes_too_long_names_who_is_missing():
 
 @pytest.mark.usefixtures("services")
 def test_a_child_that_dies_is_started_again(monkeypatch):
-    monkeypatch.setattr(LocalCluster, "_wait_until_ready", lambda *_: None)
+    monkeypatch.setattr(LocalCluster, "_list_ready", lambda cluster, _: cluster.pids)
     notices = queue.SimpleQueue()
     with LocalCluster(on_notice=notices.put) as cluster:
         first = cluster.pids

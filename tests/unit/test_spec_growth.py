@@ -76,6 +76,7 @@ OF_SIZE = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("action", OF_SIZE.values(), ids=OF_SIZE)
 def test_eight_times_the_items_take_about_eight_times_the_work(action):
     action(2)  # caches are filled once
