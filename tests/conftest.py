@@ -11,7 +11,11 @@ from tests.support.transport import TRANSPORT
 from tests.support.waiting import pause_all
 
 SIMULATIONS = Path(__file__).with_name("simulation")
-USERS_CODE = {"test_awkward_models", "test_idioms", "test_like_a_script", "test_losses"}
+SECOND_CLUSTER = {
+    *("test_awkward_models", "test_idioms", "test_like_a_script", "test_losses"),
+    *("test_model_errors", "test_optimizer_on_workers", "test_own_loop", "test_sparse"),
+}
+"""Chosen so that the two processes of `make test` end at about the same time."""
 
 
 def pytest_addoption(parser):
@@ -43,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
         group = item.path.stem
         if "standing_rig" in item.fixturenames:
-            group = "users-code" if group in USERS_CODE else "shared-cluster"
+            group = "second-cluster" if group in SECOND_CLUSTER else "shared-cluster"
         elif "team" in item.fixturenames:
             group = "access"
         item.add_marker(pytest.mark.xdist_group(group))
