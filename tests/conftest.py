@@ -3,6 +3,7 @@ import os
 from contextlib import closing
 from pathlib import Path
 
+import grpc
 import pytest
 
 import rainband
@@ -26,6 +27,11 @@ def pytest_configure():
     # A trainer that has the machine to itself gets every CPU, and its idle OpenMP threads would
     # spin on those that the servers and the test need. OpenMP reads this when torch is imported.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # Unit tests fork as a trainer does, and gRPC's fork handlers abort one child in a hundred
+    # while a cluster's channel is open. gRPC reads this once; what the tests start must not get it.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+        grpc.insecure_channel("127.0.0.1:0").close()
 
 
 @pytest.hookimpl(wrapper=True)
