@@ -1,56 +1,18 @@
 """`rainband up --listen` and `rainband join`, as processes with a home each, on loopback."""
 
-import os
 import signal
 import socket
 import sqlite3
-import subprocess
 from contextlib import ExitStack, closing
 
-import psutil
 import pytest
 
 import rainband
-from tests.chaos.rig import is_gone
 from tests.deploy.job import Job
-from tests.support.commands import SCRIPTS
+from tests.support.homes import Command
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
-
-
-class Command:
-    def __init__(self, home, *words):
-        home.mkdir(exist_ok=True)
-        self._log = home / f"{len(list(home.glob('*.log')))}.log"
-        own = {name: str(home) for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME")}
-        with self._log.open("w") as file:
-            command = [SCRIPTS / "rainband", *map(str, words)]
-            self.process = subprocess.Popen(
-                command, stdout=file, stderr=file, cwd=home, env=os.environ | own
-            )
-
-    def line(self, part):
-        def printed():
-            is_over, text = self.process.poll() is not None, self._log.read_text()
-            found = [line for line in text.split("\n")[:-1] if part in line]
-            assert found or not is_over, text
-            return found
-
-        return wait_for(printed, timeout=120)[-1]
-
-    def service(self, module):
-        children = psutil.Process(self.process.pid).children()
-        return next(child for child in children if module in child.cmdline())
-
-    def end(self, number):
-        family = []
-        if self.process.poll() is None:
-            family = psutil.Process(self.process.pid).children(recursive=True)
-            self.process.send_signal(number)
-        status = self.process.wait(120)
-        wait_for(lambda: all(map(is_gone, family)))
-        return status
 
 
 @pytest.fixture

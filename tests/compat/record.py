@@ -7,6 +7,7 @@ once for each release, and commit the new folder: the tests find it by themselve
 old release again to make a test pass. `releases/43e789b` is the first release's.
 """
 
+import datetime
 import io
 import json
 import os
@@ -19,18 +20,24 @@ import tempfile
 import zipfile
 from contextlib import chdir, closing
 from pathlib import Path
+from unittest import mock
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 
 import rainband
 from tests.compat import outputs, surface
-from tests.compat.recorded import FOLDER, RECORDED_IN
+from tests.compat.recorded import ANY_HOST, FOLDER, RECORDED_IN
 from tests.compat.reopened import Reopened
 from tests.support.commands import run_train, train_command
+from tests.support.homes import Command
 from tests.support.pages import ROOT
 from tests.support.waiting import wait_for
 
 MODELS = Path(__file__).with_name("models")
 EPOCH_STEPS = 8
 SHAPE = {"workers": 2, "batch_size": 4, "epochs": 2, "eval": {"interval": 2}}
+DILOCO = {"type": "diloco", "sync_freq": 4, "delay": 1, "mix": 0.5, "outer_momentum": 0.5}
 PAUSED = {
     "synchronous": {"deterministic": True, "shards": 2, "params": {"sparse": True}},
     "downpour": {
@@ -45,6 +52,8 @@ PAUSED = {
         "params": {"adam": True},
     },
     "early-stopping": {"early_stopping": {"metric": "error", "patience": 100}},
+    "diloco": {"mode": DILOCO | {"fragments": 1}, "shards": 2},
+    "diloco-fragments": {"mode": DILOCO | {"fragments": 2}, "shards": 2},
 }
 SOLVED = SHAPE | {"deterministic": True, "solver": {"type": "sgd", "lr": 0.25, "momentum": 0.5}}
 FAILING = {"batch_size": 4, "checkpoint": {"interval": 1}}
@@ -87,7 +96,7 @@ def record(code, target):
         cluster.start_nodes()
         write_lines(target / "outputs.txt", outputs.describe(cluster, kept / "reported"))
         trials = cluster.finish_sweep("search").trials
-        for name in [*PAUSED, *(trial.run_name for trial in trials)]:
+        for name in [*PAUSED, "script", *(trial.run_name for trial in trials)]:
             cluster.finish(name).export(kept / "finished" / name)
     pack(kept, target / "state.zip", private)
 
@@ -104,7 +113,18 @@ def fill_state(state):
     models = shutil.copytree(MODELS, RECORDED_IN / "models")
     exact, counting = models / "exact.py", models / "counting.py"
     os.environ["SECONDS_PER_BATCH"] = "0.3"
-    with rainband.LocalCluster(2, 2, state) as cluster, cluster.client() as client:
+    make_lasting_authority(state / "tls")
+    with (
+        rainband.LocalCluster(2, 2, state, listen="127.0.0.1:0") as cluster,
+        cluster.client() as client,
+    ):
+        admit_team(client, state.parent)
+        with (
+            mock.patch.dict(os.environ, XDG_CONFIG_HOME=str(state.parent / "homes/ada")),
+            rainband.Client() as ada,
+        ):
+            keys = SHAPE | {"name": "script", "deterministic": True, "shards": 2}
+            pause_in_the_middle(ada.submit(rainband.RunSpec(script=models / "script.py", **keys)))
         client.submit(exact, name="failed", params={"fail_at": 3}, **FAILING).wait()
         first = client.submit(exact, name="first", **SOLVED)
         first.wait()
@@ -127,7 +147,44 @@ def fill_state(state):
         wait_for(lambda: client.runs(1)[0].name == "search-3")
     del os.environ["SECONDS_PER_BATCH"]
     tidy(state)
+    for path in state.glob("tls/head.*"):  # they name this host's addresses, and are made anew
+        path.unlink()
     return cluster.token
+
+
+def make_lasting_authority(folder):
+    """The release's own CA, signed again with dates that suit any clock."""
+    assert Command(RECORDED_IN / "admin", "certs", "--out", folder).process.wait() == 0
+    for name in ("node.pem", "node.key", "token"):
+        (folder / name).unlink()
+    made = x509.load_pem_x509_certificate((folder / "ca.pem").read_bytes())
+    key = serialization.load_pem_private_key((folder / "ca.key").read_bytes(), None)
+    dates = [datetime.datetime(year, 1, 1, tzinfo=datetime.UTC) for year in (2000, 2200)]
+    builder = x509.CertificateBuilder(made.issuer, made.subject, key.public_key())
+    builder = builder.serial_number(made.serial_number)
+    builder = builder.not_valid_before(dates[0]).not_valid_after(dates[1])
+    for extension in made.extensions:
+        builder = builder.add_extension(extension.value, extension.critical)
+    lasting = builder.sign(key, hashes.SHA256())
+    (folder / "ca.pem").write_bytes(lasting.public_bytes(serialization.Encoding.PEM))
+
+
+def admit_team(client, kept):
+    """Ada logs in, and a machine joins and leaves. Two more invitations stay open."""
+    homes, invitations = kept / "homes", kept / "invitations"
+    homes.mkdir()
+    invitations.mkdir()
+    assert Command(homes / "ada", "login", client.invite("ada")).process.wait() == 0
+    (invitations / "used").write_text(used := client.invite(uses=1))
+    box = Command(homes / "box", "join", used, "--name=box", "--port=0")
+    box.line("has joined")
+    assert box.end(signal.SIGTERM) == 0
+    (invitations / "machine").write_text(client.invite())
+    (invitations / "person").write_text(client.invite("bo"))
+    for log in list(homes.rglob("*.log")):
+        log.unlink()
+    [state] = (homes / "box/rainband").iterdir()
+    state.rename(state.with_name(f"{ANY_HOST}-{state.name.rpartition('-')[2]}"))
 
 
 def pause_in_the_middle(run):

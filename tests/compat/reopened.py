@@ -65,7 +65,7 @@ class Reopened(ExitStack):
     def report(self, folder):
         """Writes all that can be asked of the stored state. `answers.json` has it by command."""
         client = self.client
-        commands = ["runs", "models", "sweeps"]
+        commands = ["runs", "models", "sweeps", "users", "machines"]
         commands += [f"models show {model.name}" for model in client.models()]
         answers = {}
         for info in client.runs():

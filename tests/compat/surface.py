@@ -49,6 +49,8 @@ INTERNAL = {
     "rainband.sweep_handle.Sweep()",
     "rainband.sweep_handle.read_sweep",
 }
+# These are between the services, which are all of one release.
+INTERNAL_PROTOS = {"node", "shard"}
 PROTOCOL_METHODS = {"__enter__", "__exit__", "__getitem__", "__len__"}
 SPELLINGS = [
     ("mode", "sync", "mode.type"),
@@ -87,7 +89,8 @@ def sdk():
     for name in MODULES:
         yield from module_facts(import_module(name))
     for stub in pkgutil.iter_modules(rainband.v1.__path__):
-        yield f"rainband.v1.{stub.name}"
+        if stub.name.partition("_")[0] not in INTERNAL_PROTOS:
+            yield f"rainband.v1.{stub.name}"
 
 
 def module_facts(module):

@@ -1,8 +1,11 @@
 """Today's `rainband train --resume` finishes a run that was interrupted under a release."""
 
+import json
+
 import pytest
 from safetensors.torch import load_file
 
+from rainband.job.sealed import seal
 from tests.compat.comparing import assert_keeps, assert_same_bits
 from tests.compat.outputs import exported_fields, read
 from tests.compat.recorded import RECORDED_IN, unpack
@@ -19,7 +22,8 @@ def test_an_interrupted_run_resumes_and_ends_as_the_release_ended_it(
     # As if it had been started here. A project that has moved is known by the digest of its zip,
     # which another build of zlib would not repeat.
     bookmark = out / ".rainband/run.json"
-    bookmark.write_text(bookmark.read_text().replace(f"{RECORDED_IN}/interrupted", str(tmp_path)))
+    moved = json.loads(bookmark.read_text().replace(f"{RECORDED_IN}/interrupted", str(tmp_path)))
+    bookmark.write_bytes(seal(moved) if moved.pop("checksum", "") else json.dumps(moved).encode())
     stopped_at, history = read(out / "summary.json")["steps"], read(out / "metrics.jsonl")
 
     done = run_train("spec.json", "--out", "out", "--resume")

@@ -39,6 +39,8 @@ def test_listings_logs_metrics_and_exports_are_what_the_release_gave(cluster, fo
         released, today = reported / file, folder / "today" / file
         if file.suffix == ".safetensors":
             assert_same_bits(released, load_file(today))
+        elif file.suffix == ".txt":
+            assert today.read_text() == released.read_text()
         else:
             assert_keeps(outputs.read(released), outputs.read(today), str(file))
 
@@ -59,6 +61,8 @@ def test_the_console_shows_everything_in_it(cluster):
 
 def finish_paused(cluster, folder, name):
     """Gives the run, once it has done every step once, kept its history and left out no field."""
+    if not (folder / "finished" / name).exists():
+        pytest.skip(f"this release could not make the run {name}")
     run = cluster.client.run(name)
     assert run.last_seen.state == "paused"
     assert 0 < run.last_seen.steps < STEPS
@@ -91,6 +95,22 @@ def test_a_downpour_run_goes_on_with_the_state_of_adam(cluster, folder):
 def test_a_run_of_replicas_ends_where_the_release_did(cluster, folder, mode):
     weights = finish_paused(cluster, folder, mode).state_dict()
     assert_close(folder / f"finished/{mode}/model.safetensors", weights)
+
+
+@pytest.mark.parametrize("name", ["diloco", "diloco-fragments"])
+def test_a_diloco_run_goes_on_with_its_outer_momentum(cluster, folder, name):
+    """With one fragment, the result does not depend on how the weights are cut. With two, it
+    depends on which weights each fragment has."""
+    weights = finish_paused(cluster, folder, name).state_dict()
+    assert_close(folder / f"finished/{name}/model.safetensors", weights)
+
+
+def test_a_script_goes_on_with_all_that_it_kept_and_its_files(cluster, folder):
+    weights = finish_paused(cluster, folder, "script").state_dict()
+    assert set(weights["counts"].tolist()) == {2 / 8}
+    assert_same_bits(folder / "finished/script/model.safetensors", weights)
+    steps = (folder / "exported/script/files/steps.txt").read_text().split()
+    assert steps == [str(step) for step in range(1, STEPS + 1)]
 
 
 def test_early_stopping_returns_to_the_best_weights_from_before_the_pause(cluster, folder):
