@@ -161,7 +161,7 @@ class Node:
     """The names of the runs that it is benched for."""
     python: str = ""
     torch: str = ""
-    """The versions that it runs on. A node of the first release does not say."""
+    """The versions that it runs on."""
     machine: str = ""
     """The joined machine that it runs on. Empty if it holds the cluster's own token."""
 

@@ -98,8 +98,8 @@ class Security:
         return token is not None and hmac.compare_digest(offered_token(metadata), token)
 
     def for_run(self, credential: str) -> "Security":
-        """With an assignment's credential in place of the token, if it has one."""
-        return replace(self, token=credential, token_file=None) if credential else self
+        """With an assignment's credential in place of the token."""
+        return replace(self, token=credential, token_file=None)
 
     def check_exposure(self, listen: "Address") -> None:
         if not (self.tls_cert or listen.is_loopback or self.insecure):

@@ -10,6 +10,8 @@ import rainband
 from rainband.calls import admission
 from rainband.calls.connection import Connection
 from rainband.cli import main
+from rainband.job.release import VERSION
+from rainband.node.attachment import Attachment
 from rainband.rpc.address import Address
 from rainband.rpc.certificates import new_key
 from rainband.rpc.invitation import Invitation
@@ -75,10 +77,26 @@ def test_the_wrong_cluster_never_gets_the_secret(team, fails, tmp_path):
     assert team.enrol("still-unused", str(invitation))
 
 
-def test_a_machine_of_a_later_release(team, fails, monkeypatch):
-    monkeypatch.setattr(admission, "LEVEL", admission.LEVEL + 1)
-    monkeypatch.setattr(admission, "VERSION", "9.0.0")
-    assert "has Rainband 9.0.0 and the coordinator 0." in fails("join", team.admin.invite())
+@pytest.mark.parametrize("release", ["0.2.0", "9.0.0"])
+def test_a_machine_of_another_release(team, fails, monkeypatch, release):
+    monkeypatch.setattr(admission, "VERSION", release)
+    refusal = fails("join", team.admin.invite())
+    assert f"this machine has Rainband {release} and the coordinator has {VERSION}" in refusal
+
+
+@pytest.mark.parametrize("role", [control_pb2.ROLE_WORKER, control_pb2.ROLE_SERVER])
+@pytest.mark.parametrize(("told", "named"), [("", "0.1.0"), ("0.2.0", "0.2.0"), ("9.0.0", "9.0.0")])
+def test_a_node_of_another_release_is_refused_and_told_what_to_do(team, role, told, named):
+    node = control_pb2.Node(id="other", name="box", role=role, version=told)
+    address, security = Address.parse(team.cluster.address), team.security(team.cluster.token)
+    attachment = Attachment(address, security, node, lambda _: node_pb2.AttachRequest(), print)
+    with closing(attachment), pytest.raises(rainband.ForbiddenError) as refusal:
+        attachment.run()
+    assert str(refusal.value) == (
+        f"box has Rainband {named} and the coordinator has {VERSION}, but a cluster runs one "
+        "release; upgrade whichever is older, and start box again"
+    )
+    assert "box" not in [node.name for node in team.admin.nodes()]
 
 
 def test_machines_of_one_name_are_numbered(team):
@@ -122,10 +140,13 @@ def test_a_server_is_certified_only_if_calls_arrive_at_it(as_machine):
 
 
 def test_a_machine_cannot_pass_for_others(team, as_machine):
-    request = access_pb2.CertifyRequest(address="*.invalid:1", public_key=new_key()[1])
+    request = access_pb2.CertifyRequest(
+        version=VERSION, address="*.invalid:1", public_key=new_key()[1]
+    )
     with pytest.raises(rainband.ForbiddenError, match="pass for others"):
         as_machine.call(as_machine.access_stub.Certify, request)
     attach = NodeServiceStub(as_machine._channel).Attach
-    opening = node_pb2.AttachRequest(node=control_pb2.Node(id=team.admin.nodes()[0].id))
+    node = control_pb2.Node(id=team.admin.nodes()[0].id, version=VERSION)
+    opening = node_pb2.AttachRequest(node=node)
     with pytest.raises(rainband.ForbiddenError, match="another machine's node"):
         as_machine.retry(lambda: next(attach(iter([opening]))), patience=0)

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import links
+from rainband.job.release import VERSION
 from tests.deploy.shell import Shell
 from tests.support.pages import ROOT, page
 from tests.support.waiting import wait_for
@@ -74,7 +75,7 @@ class Docker(Shell):
             self._make_base()
         self._download_wheels()
         for target in ("coordinator", "ps", "worker", "join", "client"):
-            tags = ["-t", f"rainband-{target}", "-t", f"rainband-{target}:0.2.0"]
+            tags = ["-t", f"rainband-{target}", "-t", f"rainband-{target}:{VERSION}"]
             arguments = ["--build-arg", "BASE=rainband-base", "--build-arg", "OFFLINE=1"]
             file = ROOT / "deploy" / "Dockerfile"
             self("docker", "build", "-f", file, "--target", target, *tags, *arguments, ROOT)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rainband.job.release import VERSION
 from tests.deploy.cluster import await_joining, find_pair, invitation, log_in, nodes
 from tests.deploy.job import Job
 from tests.deploy.kubernetes import containers_of, control_plane, read_secret, run_pod
@@ -55,7 +56,7 @@ def test_gpu_and_tls_values_are_accepted_and_an_upgrade_keeps_the_token(kubernet
     assert "fsGroup" not in worker["spec"]["securityContext"]  # it would rewrite the data's owners
     assert container["resources"]["limits"] == {"cpu": "2", "nvidia.com/gpu": "1"}
     assert (container["image"], container["args"]) == (
-        "rainband-worker:0.2.0-cuda",
+        f"rainband-worker:{VERSION}-cuda",
         ["--device", "cuda"],
     )
     token = read_secret(kubernetes, "gpu", "rainband-token")

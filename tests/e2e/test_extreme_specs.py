@@ -25,8 +25,6 @@ pytestmark = pytest.mark.long
 
 TOKEN = "for-this-test-only"
 LARGEST = 2**63 - 1
-FIRST_MODES = "synchronous", "downpour", "elastic", "averaging"
-"""The seat speaks as a worker of the first release does."""
 
 
 class Cluster(ExitStack):
@@ -53,7 +51,7 @@ class Cluster(ExitStack):
     def schedule(self, spec, samples):
         """Submits the run, and gives it once its seat has been told where its shard is."""
         run = self.client.submit(spec)
-        wait_for(lambda: self.seat.assignment.run_id == run.id)
+        wait_for(lambda: self.seat.assignment.run_id == run.id and self.seat.assignment.founder)
         group = run_pb2.ParameterGroup(parameters=[0], values_json=json.dumps(GROUP))
         blueprint = run_pb2.Blueprint(
             parameters=[run_pb2.TensorSpec(name="w", dtype="F32", shape=[8])],
@@ -123,7 +121,7 @@ def test_valid_specs_are_scheduled_listed_and_reopened_and_harm_nothing(cluster)
     assert {"threads", "epochs", "solver.lr", "mode.n_push"} <= NUMBERS.keys()
     chance, totals = random.Random(0), {}
     for number in range(24):
-        spec = extreme_spec(chance, cluster.model, but=["min_workers"], modes=FIRST_MODES)
+        spec = extreme_spec(chance, cluster.model, but=["min_workers"])
         run = cluster.schedule(spec, chance.choice([1, 1000, 10**9, LARGEST]))
         totals[run.id] = run.info().total_steps
         assert 0 < totals[run.id] <= LARGEST, spec

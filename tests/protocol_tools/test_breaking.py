@@ -17,12 +17,12 @@ def buf_breaking(folder, release):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=110)
 
 
-def edited(folder, old, new):
+def edited(folder, old, new, name="control"):
     shutil.copy(ROOT / "buf.yaml", folder)
-    control = shutil.copytree(ROOT / "protos", folder / "protos") / "rainband/v1/control.proto"
-    text = control.read_text()
+    proto = shutil.copytree(ROOT / "protos", folder / "protos") / f"rainband/v1/{name}.proto"
+    text = proto.read_text()
     assert old in text
-    control.write_text(text.replace(old, new))
+    proto.write_text(text.replace(old, new))
     return folder
 
 
@@ -35,6 +35,12 @@ def test_a_renamed_call_is_caught(release, tmp_path):
     done = buf_breaking(edited(tmp_path, "rpc PauseRun(", "rpc SuspendRun("), release)
     assert done.returncode != 0
     assert '"PauseRun"' in done.stdout
+
+
+@pytest.mark.parametrize("name", ["node", "shard"])
+def test_the_internal_protos_are_free_to_change(release, tmp_path, name):
+    done = buf_breaking(edited(tmp_path, "\nservice ", "\nservice Other", name), release)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_a_new_field_passes(release, tmp_path):

@@ -24,11 +24,11 @@ NUMBERS = {
 }
 
 
-def extreme_spec(chance, model, but=(), modes=MODES):
+def extreme_spec(chance, model, but=()):
     """About half of the keys that apply are set: to their highest, their lowest, or between."""
     spec = RunSpec(
         model=model,
-        mode=chance.choice(list(modes)),
+        mode=chance.choice(list(MODES)),
         solver={"type": chance.choice(["sgd", "adam", "rmsprop"])} | chance.choice(POLICIES),
         compression=chance.choice(["none", "topk"]),
     )

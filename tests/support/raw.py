@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 import rainband
+from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment, RunFiles
 from rainband.rpc.address import Address
 from rainband.rpc.channels import CHUNK_BYTES, open_channel
@@ -60,10 +61,16 @@ class Seat:
         self.assignment = node_pb2.WorkerAssignment()
         self._leaving = False
         name = f"raw-{uuid.uuid4().hex[:8]}"
-        node = control_pb2.Node(id=name, name=name, role=control_pb2.ROLE_WORKER, device="cuda:0")
+        node = control_pb2.Node(
+            id=name, name=name, role=control_pb2.ROLE_WORKER, device="cuda:0", version=VERSION
+        )
         self._attachment = Attachment(address, security, node, self._report, self._obey)
         self._thread = threading.Thread(target=self._attachment.run, daemon=True)
         self._thread.start()
+
+    @property
+    def is_approved(self):
+        return self.assignment.seat and not self.assignment.held
 
     def leave(self):
         self._leaving = True
@@ -71,10 +78,14 @@ class Seat:
         self._thread.join()
 
     def _report(self, first):
-        return node_pb2.AttachRequest(leaving=self._leaving)
+        seat = self.assignment
+        data = node_pb2.DataReport(run_id=seat.run_id, seat=seat.seat) if seat.held else None
+        return node_pb2.AttachRequest(leaving=self._leaving, data=data)
 
     def _obey(self, response):
         self.assignment = response.work
+        if self.assignment.held:
+            self._attachment.report_now()
 
 
 class Stream:
@@ -178,12 +189,14 @@ class RawRun(contextlib.ExitStack):
             spec = rainband.RunSpec(
                 model=write_model(folder), gpus_per_worker=1, solver={"type": "sgd"}, **spec
             )
+            if getattr(spec.mode, "optimizer_on", None) == "auto":  # a seat has no optimizer
+                spec = spec.replace({"mode.optimizer_on": "servers"})
             self.run = client.submit(spec)
             self.seats = [Seat(Address.parse(address), self._security) for _ in range(spec.workers)]
             for seat in self.seats:
                 stack.callback(seat.leave)
             stack.callback(self._end)
-            wait_for(lambda: all(seat.assignment.seat for seat in self.seats))
+            wait_for(lambda: all(seat.is_approved for seat in self.seats))
             self.seats.sort(key=lambda seat: seat.assignment.seat)
             self._found(Address.parse(address), tensor, elements)
             self.push(stack.pop_all())
@@ -228,7 +241,8 @@ class RawRun(contextlib.ExitStack):
             optimizers=[run_pb2.OptimizerSpec(name="SGD", groups=[group])],
             train_samples=10**9,
         )
-        founding = node_pb2.Founding(seat=self.seats[0].assignment.seat, blueprint=blueprint)
+        [founder] = wait_for(lambda: [s.assignment for s in self.seats if s.assignment.founder])
+        founding = node_pb2.Founding(seat=founder.seat, blueprint=blueprint)
         origin = safetensors.numpy.save({"weights/w": np.zeros(elements, np.float32)})
         chunks = [origin[at : at + CHUNK_BYTES] for at in range(0, len(origin), CHUNK_BYTES)]
         files = RunFiles(address, self._security, self.run.id, lambda: True)

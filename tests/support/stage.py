@@ -55,7 +55,7 @@ class Stage:
         with coordinator.database.transaction():
             coordinator.database.runs.add(self.run, "")
         coordinator.cluster.runs["abc"] = Lifecycle(self.run)
-        coordinator.cluster.attach(Node("w0", "worker-0", True, version="<u>0.1", level=0), 0)
+        coordinator.cluster.attach(Node("w0", "worker-0", True, version="<u>0.1"), 0)
         coordinator.cluster.attach(Node("w1", "worker-1", True), 0)
         server, stopped = grpc.aio.server(), asyncio.Event()
         add_ControlServiceServicer_to_server(ControlService(coordinator), server)

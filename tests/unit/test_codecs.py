@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from rainband.errors import SpecError
 from rainband.job.blueprint import TensorSpec
-from rainband.job.release import level_needed
 from rainband.spec import RunSpec
 from rainband.tensors import chunks, positions, wire
 from rainband.tensors.codecs import Bf16, Int4, Int8, PlainTopK, TopK, mean_codec, pull_codec
@@ -100,11 +99,6 @@ def test_what_comes_back_under_topk_has_room_for_every_workers_choice():
         == 0.08
     )
     assert mean_codec(many).id == pull_codec(many).id == pb.CODEC_INT4
-
-
-def test_int4_needs_todays_nodes_and_topk_does_not():
-    specs = (RunSpec(model="m.py", mode="elastic", compression=c) for c in ("int4", "topk"))
-    assert list(map(level_needed, specs)) == [1, 0]
 
 
 @by_codec

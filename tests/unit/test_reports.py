@@ -5,9 +5,9 @@ A real coordinator answers, in this process, about a run and nodes that the test
 
 import json
 import re
+from contextlib import closing
 
 import pytest
-from structlog.testing import capture_logs
 
 import rainband
 from rainband.calls.out_folder import OutFolder
@@ -109,18 +109,17 @@ def test_a_failed_run_offers_to_resume_and_to_export_what_it_has(stage, cli, ste
     assert ("Its weights of step 50 can be downloaded" in html) == bool(steps)
 
 
-@pytest.mark.parametrize(("told", "version"), [("", "0.1.0"), (VERSION,) * 2, ("9.0.0",) * 2])
-def test_a_node_logs_the_coordinators_release_and_warns_of_an_older_one(stage, told, version):
-    stage.node_service.version = told
+@pytest.mark.parametrize(("told", "named"), [("", "0.1.0"), ("0.2.0", "0.2.0"), ("9.0.0", "9.0.0")])
+def test_a_node_takes_no_orders_from_a_coordinator_of_another_release(stage, told, named):
+    stage.node_service.version, orders = told, []
     attachment = Attachment(
         Address.parse(stage.address),
         Security("token"),
-        control_pb2.Node(role=control_pb2.ROLE_WORKER),
+        control_pb2.Node(name="box", role=control_pb2.ROLE_WORKER),
         lambda _: node_pb2.AttachRequest(),
-        lambda _: attachment.close(),
+        orders.append,
     )
-    with capture_logs() as logs:
+    both = f"box has Rainband {VERSION} and the coordinator has {named}"
+    with closing(attachment), pytest.raises(rainband.StateError, match=both):
         attachment.run()
-    attached, *warnings = logs
-    assert attached["coordinator_version"] == version
-    assert ["upgrade it" in each["event"] for each in warnings] == ([] if told else [True])
+    assert orders == []

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from rainband.errors import SpecError
-from rainband.job.release import level_needed
 from rainband.spec import Averaging, Downpour, Elastic, Synchronous, load_spec, parse_setting
 
 MODEL = "model: m.py\n"
@@ -35,7 +34,6 @@ def test_save_updater_is_a_flag_or_local(load, text, value):
     in_flag = load(MODEL + "mode: averaging", dict([parse_setting(f"mode.save_updater={text}")]))
     assert in_file.mode.save_updater == in_flag.mode.save_updater == value
     assert load(in_file.to_yaml()).mode == in_file.mode
-    assert level_needed(in_file) == (value == "local")
 
 
 def refusal(call, *arguments, **keys):

@@ -2,6 +2,6 @@ apiVersion: v2
 name: rainband
 description: Parameter-server training for plain PyTorch models.
 type: application
-version: 0.2.0
-appVersion: "0.2.0"
+version: 0.3.0
+appVersion: "0.3.0"
 kubeVersion: ">=1.27.0-0"  # for gRPC probes

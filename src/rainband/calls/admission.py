@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rainband.calls.connection import CALL_SECONDS, Connection
 from rainband.errors import AuthError
-from rainband.job.release import LEVEL, VERSION
+from rainband.job.release import VERSION
 from rainband.rpc import tokens
 from rainband.rpc.address import Address
 from rainband.rpc.invitation import Invitation
@@ -34,12 +34,12 @@ def describe_caller(connection: Connection) -> pb.GetCallerResponse:
 
 
 def check_release(connection: Connection) -> None:
-    connection.call(connection.access_stub.Certify, pb.CertifyRequest(version=VERSION, level=LEVEL))
+    connection.call(connection.access_stub.Certify, pb.CertifyRequest(version=VERSION))
 
 
 def certify(connection: Connection, port: socket.socket, public: Address, key: bytes) -> bytes:
     """A certificate for a server at `public`; empty unless calls to that arrive at `port`."""
-    request = pb.CertifyRequest(version=VERSION, level=LEVEL, address=str(public), public_key=key)
+    request = pb.CertifyRequest(version=VERSION, address=str(public), public_key=key)
     certificate: bytes = connection.call(connection.access_stub.Certify, request).certificate
     port.settimeout(1.0 if certificate else 0.0)
     # Behind a NAT, our address may be that of some other machine where the coordinator is.

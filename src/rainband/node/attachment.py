@@ -9,8 +9,8 @@ from typing import TypeVar
 import grpc
 import structlog
 
-from rainband.errors import AuthError, RainbandError, UnreachableError
-from rainband.job.release import LEVEL, RELEASES
+from rainband.errors import AuthError, RainbandError, StateError, UnreachableError
+from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import FOLDER, ReturnedFile
 from rainband.rpc.address import Address
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
@@ -63,7 +63,7 @@ class Attachment:
         timer.start()
 
     def run(self) -> None:
-        """Returns after `close`. Raises if the coordinator refuses the token."""
+        """Returns after `close`. Raises if the token is refused, or the releases differ."""
         stub = NodeServiceStub(self._channel)
         complaint = None
         while not self._closed.is_set():
@@ -71,8 +71,9 @@ class Attachment:
             try:
                 for count, response in enumerate(stub.Attach(self._requests(ended))):
                     if count == 0:
+                        self._check_release(response.version)
                         complaint, self.is_attached = None, True
-                        self._log_arrival(response.version or RELEASES[0])
+                        log.info("attached", node=self._node.name)
                     self._obey(response)
             except grpc.RpcError as failure:
                 error = error_of(failure, self._peer)
@@ -87,10 +88,10 @@ class Attachment:
             if not self._closed.is_set():
                 await_reconnection(self._channel)
 
-    def _log_arrival(self, version: str) -> None:
-        log.info("attached", node=self._node.name, coordinator_version=version)
-        if version in RELEASES[:LEVEL]:
-            log.warning("the coordinator is of an older release; upgrade it before its nodes")
+    def _check_release(self, coordinators: str) -> None:
+        """Not every release's coordinator refuses a node of another."""
+        if conflict := release_conflict(self._node.name, VERSION, coordinators):
+            raise StateError(conflict)
 
     def _requests(self, ended: threading.Event) -> Iterator[pb.AttachRequest]:
         yield pb.AttachRequest(node=self._node)

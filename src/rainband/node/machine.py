@@ -19,7 +19,7 @@ import psutil
 from packaging.utils import canonicalize_name
 
 from rainband.errors import SpecError
-from rainband.job.release import LEVEL, VERSION
+from rainband.job.release import VERSION
 from rainband.text import encodable
 from rainband.v1.control_pb2 import ROLE_WORKER, Node, Role
 
@@ -41,7 +41,6 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
         host=f"{zlib.crc32(repr((machine, _network())).encode()):08x}",
         memory=available_memory(),
         version=VERSION,
-        level=LEVEL,
         python=platform.python_version(),
         torch=installed_packages(name="torch").get("torch", ""),
         packages=installed_packages() if role == ROLE_WORKER else {},

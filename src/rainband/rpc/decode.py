@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -32,9 +33,16 @@ def _prefix(enum: Any) -> Any:
 def copied(kind: type[T], source: object, /, **given: object) -> T:
     """A record or a message. Each field that is not `given` is the source's of the same name."""
     described: Any = kind
-    is_message = issubclass(kind, Message)
-    names = described.DESCRIPTOR.fields_by_name if is_message else described.__dataclass_fields__
-    return kind(**{name: getattr(source, name) for name in names if name not in given}, **given)
+    taken = {name: getattr(source, name) for name in _fields(described) if name not in given}
+    return kind(**taken, **given)
+
+
+@cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    """The public protos keep a field that has lost its use, and mark it as deprecated."""
+    if not issubclass(kind, Message):
+        return tuple(kind.__dataclass_fields__)
+    return tuple(each.name for each in kind.DESCRIPTOR.fields if not each.GetOptions().deprecated)
 
 
 def run_info(run: run_pb2.Run) -> RunInfo:

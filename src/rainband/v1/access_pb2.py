@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rainband/v1/access.proto\x12\x0brainband.v1\"8\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\x10\n\x08\x61\x64\x64\x65\x64_at\x18\x03 \x01(\x01\"9\n\x07Machine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tjoined_at\x18\x02 \x01(\x01\x12\r\n\x05nodes\x18\x03 \x03(\t\"\x12\n\x10GetCallerRequest\"i\n\x11GetCallerResponse\x12!\n\x04user\x18\x01 \x01(\x0b\x32\x11.rainband.v1.UserH\x00\x12\'\n\x07machine\x18\x02 \x01(\x0b\x32\x14.rainband.v1.MachineH\x00\x42\x08\n\x06\x63\x61ller\"\x12\n\x10ListUsersRequest\"5\n\x11ListUsersResponse\x12 \n\x05users\x18\x01 \x03(\x0b\x32\x11.rainband.v1.User\"?\n\x0e\x41\x64\x64UserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\r\n\x05token\x18\x03 \x01(\t\"\x11\n\x0f\x41\x64\x64UserResponse\"!\n\x11RemoveUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12RemoveUserResponse\"_\n\rInviteRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0c\n\x04uses\x18\x04 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\"$\n\x0eInviteResponse\x12\x12\n\ninvitation\x18\x01 \x01(\t\"\x1a\n\x18\x43\x61ncelInvitationsRequest\"\x1b\n\x19\x43\x61ncelInvitationsResponse\"<\n\rRedeemRequest\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x10\n\x0eRedeemResponse\"U\n\x0e\x43\x65rtifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\npublic_key\x18\x04 \x01(\x0c\"&\n\x0f\x43\x65rtifyResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x15\n\x13ListMachinesRequest\">\n\x14ListMachinesResponse\x12&\n\x08machines\x18\x01 \x03(\x0b\x32\x14.rainband.v1.Machine\"$\n\x14RevokeMachineRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15RevokeMachineResponse2\x99\x06\n\rAccessService\x12J\n\tGetCaller\x12\x1d.rainband.v1.GetCallerRequest\x1a\x1e.rainband.v1.GetCallerResponse\x12J\n\tListUsers\x12\x1d.rainband.v1.ListUsersRequest\x1a\x1e.rainband.v1.ListUsersResponse\x12\x44\n\x07\x41\x64\x64User\x12\x1b.rainband.v1.AddUserRequest\x1a\x1c.rainband.v1.AddUserResponse\x12M\n\nRemoveUser\x12\x1e.rainband.v1.RemoveUserRequest\x1a\x1f.rainband.v1.RemoveUserResponse\x12\x41\n\x06Invite\x12\x1a.rainband.v1.InviteRequest\x1a\x1b.rainband.v1.InviteResponse\x12\x62\n\x11\x43\x61ncelInvitations\x12%.rainband.v1.CancelInvitationsRequest\x1a&.rainband.v1.CancelInvitationsResponse\x12\x41\n\x06Redeem\x12\x1a.rainband.v1.RedeemRequest\x1a\x1b.rainband.v1.RedeemResponse\x12\x44\n\x07\x43\x65rtify\x12\x1b.rainband.v1.CertifyRequest\x1a\x1c.rainband.v1.CertifyResponse\x12S\n\x0cListMachines\x12 .rainband.v1.ListMachinesRequest\x1a!.rainband.v1.ListMachinesResponse\x12V\n\rRevokeMachine\x12!.rainband.v1.RevokeMachineRequest\x1a\".rainband.v1.RevokeMachineResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18rainband/v1/access.proto\x12\x0brainband.v1\"8\n\x04User\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\x10\n\x08\x61\x64\x64\x65\x64_at\x18\x03 \x01(\x01\"9\n\x07Machine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tjoined_at\x18\x02 \x01(\x01\x12\r\n\x05nodes\x18\x03 \x03(\t\"\x12\n\x10GetCallerRequest\"i\n\x11GetCallerResponse\x12!\n\x04user\x18\x01 \x01(\x0b\x32\x11.rainband.v1.UserH\x00\x12\'\n\x07machine\x18\x02 \x01(\x0b\x32\x14.rainband.v1.MachineH\x00\x42\x08\n\x06\x63\x61ller\"\x12\n\x10ListUsersRequest\"5\n\x11ListUsersResponse\x12 \n\x05users\x18\x01 \x03(\x0b\x32\x11.rainband.v1.User\"?\n\x0e\x41\x64\x64UserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\r\n\x05token\x18\x03 \x01(\t\"\x11\n\x0f\x41\x64\x64UserResponse\"!\n\x11RemoveUserRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x14\n\x12RemoveUserResponse\"_\n\rInviteRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x10\n\x08is_admin\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0c\n\x04uses\x18\x04 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\"$\n\x0eInviteResponse\x12\x12\n\ninvitation\x18\x01 \x01(\t\"\x1a\n\x18\x43\x61ncelInvitationsRequest\"\x1b\n\x19\x43\x61ncelInvitationsResponse\"<\n\rRedeemRequest\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x10\n\x0eRedeemResponse\"Y\n\x0e\x43\x65rtifyRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x11\n\x05level\x18\x02 \x01(\rB\x02\x18\x01\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x12\n\npublic_key\x18\x04 \x01(\x0c\"&\n\x0f\x43\x65rtifyResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"\x15\n\x13ListMachinesRequest\">\n\x14ListMachinesResponse\x12&\n\x08machines\x18\x01 \x03(\x0b\x32\x14.rainband.v1.Machine\"$\n\x14RevokeMachineRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15RevokeMachineResponse2\x99\x06\n\rAccessService\x12J\n\tGetCaller\x12\x1d.rainband.v1.GetCallerRequest\x1a\x1e.rainband.v1.GetCallerResponse\x12J\n\tListUsers\x12\x1d.rainband.v1.ListUsersRequest\x1a\x1e.rainband.v1.ListUsersResponse\x12\x44\n\x07\x41\x64\x64User\x12\x1b.rainband.v1.AddUserRequest\x1a\x1c.rainband.v1.AddUserResponse\x12M\n\nRemoveUser\x12\x1e.rainband.v1.RemoveUserRequest\x1a\x1f.rainband.v1.RemoveUserResponse\x12\x41\n\x06Invite\x12\x1a.rainband.v1.InviteRequest\x1a\x1b.rainband.v1.InviteResponse\x12\x62\n\x11\x43\x61ncelInvitations\x12%.rainband.v1.CancelInvitationsRequest\x1a&.rainband.v1.CancelInvitationsResponse\x12\x41\n\x06Redeem\x12\x1a.rainband.v1.RedeemRequest\x1a\x1b.rainband.v1.RedeemResponse\x12\x44\n\x07\x43\x65rtify\x12\x1b.rainband.v1.CertifyRequest\x1a\x1c.rainband.v1.CertifyResponse\x12S\n\x0cListMachines\x12 .rainband.v1.ListMachinesRequest\x1a!.rainband.v1.ListMachinesResponse\x12V\n\rRevokeMachine\x12!.rainband.v1.RevokeMachineRequest\x1a\".rainband.v1.RevokeMachineResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rainband.v1.access_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_CERTIFYREQUEST'].fields_by_name['level']._loaded_options = None
+  _globals['_CERTIFYREQUEST'].fields_by_name['level']._serialized_options = b'\030\001'
   _globals['_USER']._serialized_start=41
   _globals['_USER']._serialized_end=97
   _globals['_MACHINE']._serialized_start=99
@@ -64,17 +66,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REDEEMRESPONSE']._serialized_start=755
   _globals['_REDEEMRESPONSE']._serialized_end=771
   _globals['_CERTIFYREQUEST']._serialized_start=773
-  _globals['_CERTIFYREQUEST']._serialized_end=858
-  _globals['_CERTIFYRESPONSE']._serialized_start=860
-  _globals['_CERTIFYRESPONSE']._serialized_end=898
-  _globals['_LISTMACHINESREQUEST']._serialized_start=900
-  _globals['_LISTMACHINESREQUEST']._serialized_end=921
-  _globals['_LISTMACHINESRESPONSE']._serialized_start=923
-  _globals['_LISTMACHINESRESPONSE']._serialized_end=985
-  _globals['_REVOKEMACHINEREQUEST']._serialized_start=987
-  _globals['_REVOKEMACHINEREQUEST']._serialized_end=1023
-  _globals['_REVOKEMACHINERESPONSE']._serialized_start=1025
-  _globals['_REVOKEMACHINERESPONSE']._serialized_end=1048
-  _globals['_ACCESSSERVICE']._serialized_start=1051
-  _globals['_ACCESSSERVICE']._serialized_end=1844
+  _globals['_CERTIFYREQUEST']._serialized_end=862
+  _globals['_CERTIFYRESPONSE']._serialized_start=864
+  _globals['_CERTIFYRESPONSE']._serialized_end=902
+  _globals['_LISTMACHINESREQUEST']._serialized_start=904
+  _globals['_LISTMACHINESREQUEST']._serialized_end=925
+  _globals['_LISTMACHINESRESPONSE']._serialized_start=927
+  _globals['_LISTMACHINESRESPONSE']._serialized_end=989
+  _globals['_REVOKEMACHINEREQUEST']._serialized_start=991
+  _globals['_REVOKEMACHINEREQUEST']._serialized_end=1027
+  _globals['_REVOKEMACHINERESPONSE']._serialized_start=1029
+  _globals['_REVOKEMACHINERESPONSE']._serialized_end=1052
+  _globals['_ACCESSSERVICE']._serialized_start=1055
+  _globals['_ACCESSSERVICE']._serialized_end=1848
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
@@ -359,8 +364,17 @@ class CertifyRequest(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     version: _builtins.str
-    """As in `Node`. A machine of a later release than the coordinator's is refused."""
-    level: _builtins.int
+    """As in `Node`. A machine of another release than the coordinator's is refused."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def level(self) -> _builtins.int:
+        """Unused."""
+
+    @level.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def level(self, value: _builtins.int) -> None:
+        """Unused."""
+
     address: _builtins.str
     """HOST:PORT, where the machine listens during this call. Empty if it wants no server."""
     public_key: _builtins.bytes

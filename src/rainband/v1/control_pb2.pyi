@@ -18,6 +18,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _EventKind:
@@ -965,9 +970,17 @@ class Node(_message.Message):
     host: _builtins.str
     """Nodes with the same value reach each other without a network."""
     version: _builtins.str
-    """Its release of Rainband. The first release does not say."""
-    level: _builtins.int
-    """Rises with each release whose nodes need more of each other. The first release has 0."""
+    """Its release of Rainband, which must be the coordinator's."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def level(self) -> _builtins.int:
+        """Unused."""
+
+    @level.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def level(self, value: _builtins.int) -> None:
+        """Unused."""
+
     drained: _builtins.bool
     python: _builtins.str
     """The versions of Python and PyTorch that it runs on."""

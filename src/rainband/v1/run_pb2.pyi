@@ -17,6 +17,11 @@ if sys.version_info >= (3, 11):
 else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class _RunState:
@@ -496,8 +501,16 @@ class Failure(_message.Message):
     """Trying again cannot help."""
     before_training: _builtins.bool
     """From a trainer: it had yet to ask for its first batch."""
-    server_level: _builtins.int
-    """From a trainer: the run has turned out to need servers of this `Node.level`."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_level(self) -> _builtins.int:
+        """Unused."""
+
+    @server_level.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def server_level(self, value: _builtins.int) -> None:
+        """Unused."""
+
     def __init__(
         self,
         *,

@@ -8,7 +8,6 @@ import time
 from dataclasses import dataclass, replace
 
 from rainband.errors import AuthError, ForbiddenError, NotFoundError, SpecError, StateError
-from rainband.job.release import LEVEL, VERSION
 from rainband.rpc.address import Address
 from rainband.rpc.certificates import Authority, hosts_in
 from rainband.rpc.invitation import SECRET_BYTES, Invitation, pin_of
@@ -90,13 +89,6 @@ class Admission:
                 accounts.add_machine(machine, secret)
                 users.give_token(accounts, Kind.MACHINE, machine.name, token)
             accounts.put(secret, replace(invitation, uses=invitation.uses - 1), now)
-
-    def check_release(self, version: str, level: int) -> None:
-        if level > LEVEL:
-            raise StateError(
-                f"this machine has Rainband {abridged(version)} and the coordinator {VERSION}; "
-                "upgrade the coordinator first, or install its version here"
-            )
 
     async def certify(self, machine: str, server: Address, key: bytes, caller_host: str) -> bytes:
         """Empty if the server cannot be reached from here."""

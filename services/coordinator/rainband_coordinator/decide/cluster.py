@@ -6,10 +6,8 @@ seats and shards in line with them.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 from rainband.errors import ForbiddenError, NotFoundError
-from rainband.job.release import LEVEL, RELEASES
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
 from rainband_coordinator.decide.scheduler import Refusal, choose_servers, memory_needed
@@ -137,7 +135,7 @@ class Cluster:
             life.await_evaluation(life.run.sweep_id in served, now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            choose_founder(life, self.nodes)
+            choose_founder(life)
             if not life.run.is_ending:
                 life.run.reason = life.run.reason or waiting_reason(life, now)
             self._place(life, now)
@@ -174,7 +172,7 @@ class Cluster:
         elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
             choice = self._choose_servers(run)
             if not isinstance(choice, Refusal):
-                life.place(choice, min(self.nodes[choice[0].node].level, LEVEL))
+                life.place(choice)
             elif choice.too_large and not run.generation:
                 life.fail(Failure(message=choice.reason))
             else:
@@ -186,20 +184,9 @@ class Cluster:
             run.reason = run.reason or "waiting for its workers to reconnect"
 
     def _choose_servers(self, run: Run) -> list[ShardPlace] | Refusal:
-        """All of one release: the newest that has room."""
         assert run.origin is not None
         hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
-        load, choice = self._load(besides=run), Refusal("waiting for a parameter server")
-        if self.servers:
-            choice = Refusal(f"{choice.reason} of release {RELEASES[run.server_level]} or later")
-        for level in range(LEVEL, run.server_level - 1, -1):
-            if servers := [s for s in self.servers if min(s.level, LEVEL) == level]:
-                places = choose_servers(run.spec, run.origin, servers, load, hosts)
-                if not isinstance(places, Refusal):
-                    return places
-                is_last_word = places.too_large and len(servers) == len(self.servers)
-                choice = replace(places, too_large=is_last_word)
-        return choice
+        return choose_servers(run.spec, run.origin, self.servers, self._load(besides=run), hosts)
 
     def _may_find_servers(self, run: Run) -> bool:
         is_any_away = any(not (node.is_worker or node.connected) for node in self.nodes.values())

@@ -1,7 +1,6 @@
 """The life of one run: every change of its state, and what people are told about it."""
 
 from rainband.errors import SpecError, StateError
-from rainband.job.release import LEVEL
 from rainband.text import counted
 from rainband_coordinator.decide.bench import Bench
 from rainband_coordinator.decide.census import Census
@@ -113,8 +112,8 @@ class Lifecycle:
     def seat(self, node: Node) -> None:
         run = self.run
         run.last_seat += 1
-        # The first release's workers do not describe their data, so its runs have no camps.
-        held = node.level > 0 and bool(run.camps or not run.origin)
+        # A stored run may have begun with no word of its data, and so have nothing to compare with.
+        held = bool(run.camps or not run.origin)
         is_early = not run.progress.frontier
         run.seats[run.last_seat] = Seat(node=node.id, name=node.name, held=held, is_early=is_early)
         self.tell("worker_joined", node=node.name)
@@ -163,11 +162,7 @@ class Lifecycle:
             return
         failure.node = held.name
         self.failed_at = now
-        if failure.server_level > run.server_level:
-            run.server_level = failure.server_level
-            self.tell("notice", f"{failure.message}, so the run is moving to one")
-            self.halt(Intent.MOVE)
-        elif failure.fatal or run.failing:
+        if failure.fatal or run.failing:
             self.give_up(failure)
         else:
             # One that cannot even start is of no use, and others would wait for it each time.
@@ -192,16 +187,14 @@ class Lifecycle:
         run = self.run
         return run.founder if run.founder in run.seats and not run.origin else None
 
-    def found(self, origin: Origin, total_steps: int, spec_json: str, level: int = LEVEL) -> None:
-        """`level` is the founder's."""
+    def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
         run = self.run
         self._respecify(spec_json)
-        run.origin, run.worker_level = origin, level
+        run.origin = origin
         run.progress = Progress(total_steps=total_steps)
         run.restore = run.saved = self.origin_checkpoint()
         self.dirty = True
-        if not (level and run.camps):
-            run.camps = []
+        if not run.camps:
             for seat in run.seats:
                 self.approve(seat)
 
@@ -265,11 +258,9 @@ class Lifecycle:
         self.tell("notice", "more servers are up; spreading out over them")
         self._halted()
 
-    def place(self, servers: list[ShardPlace], level: int) -> None:
-        """Older servers than these could not read the checkpoints that they will write."""
+    def place(self, servers: list[ShardPlace]) -> None:
         run = self.run
         run.generation += 1
-        run.server_level = level
         run.shards = servers
         run.saved_commit, self.dirty = 0, True
         self.shard_reason = "loading the weights onto the servers"
@@ -417,8 +408,7 @@ class Lifecycle:
 
     def _complete(self) -> None:
         run = self.run
-        # The first release's servers save a completed run's weights alone.
-        run.is_extendable = run.spec.checkpoint.resumable and run.server_level > 0
+        run.is_extendable = run.spec.checkpoint.resumable
         self._enter(State.FAILED if run.failing else State.COMPLETED)
 
     def _halted(self) -> None:

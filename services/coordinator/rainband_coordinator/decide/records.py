@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from rainband.job.release import LEVEL, VERSION
+from rainband.job.release import VERSION
 from rainband.spec import RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.text import node_state
@@ -38,6 +38,8 @@ class Intent(enum.StrEnum):
 
 
 class Record(BaseModel):
+    """A stored field that it does not have is dropped as it is loaded."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants", protected_namespaces=())
 
 
@@ -62,7 +64,6 @@ class Failure(Record):
     node: str = ""
     fatal: bool = False
     before_training: bool = False
-    server_level: int = 0
 
 
 class Seat(Record):
@@ -182,9 +183,6 @@ class Run(Specified):
     has_random_data: bool = False
     benched: dict[str, Failure] = {}
     """By worker's id."""
-    worker_level: int = 0
-    server_level: int = 0
-    """The least `Node.level` that can take part."""
     failing: Failure | None = None
     """What it will fail with, once it has been saved."""
     sound: Checkpoint | None = None
@@ -198,7 +196,7 @@ class Run(Specified):
 
     @property
     def has_eval_data(self) -> bool | None:
-        """None until a worker has described the data, which the first release's do not."""
+        """None until a worker has described the data. A stored run may have begun without that."""
         return self.camps[0].view.samples[1] > 0 if self.camps else None
 
     @property
@@ -243,7 +241,6 @@ class Node:
     memory: int = 0
     host: str = ""
     version: str = VERSION
-    level: int = LEVEL
     python: str = ""
     torch: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)

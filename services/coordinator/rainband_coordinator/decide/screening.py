@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from rainband.job.release import LEVEL
 from rainband.text import duration, listed
 from rainband_coordinator.decide.bench import sign
 from rainband_coordinator.decide.census import Outcome, difference
@@ -35,15 +34,12 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         _show_bench(life, now)
 
 
-def choose_founder(life: Lifecycle, nodes: Mapping[str, Node]) -> None:
-    """Only workers of its release or a later one can join, so there must be enough of those."""
+def choose_founder(life: Lifecycle) -> None:
     run = life.run
     if run.origin or run.founder in run.seats:
         return
-    new = [number for number, seat in run.seats.items() if nodes[seat.node].level >= LEVEL]
-    old = [number for number in run.seats if number not in new]
-    for number in new if len(new) >= run.spec.min_workers or not old else old:
-        if not run.seats[number].held:
+    for number, seat in run.seats.items():
+        if not seat.held:
             run.founder, life.dirty = number, True
             return
 

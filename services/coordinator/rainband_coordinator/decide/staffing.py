@@ -4,17 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rainband.job.release import level_needed
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
-from rainband_coordinator.decide.scheduler import (
-    has_device,
-    is_new_enough,
-    lacks,
-    share_workers,
-    suits,
-)
+from rainband_coordinator.decide.scheduler import has_device, lacks, share_workers, suits
 from rainband_coordinator.decide.scheduler.matching import Matching
 
 HAND_OVER_SECONDS = 60.0
@@ -32,9 +25,7 @@ def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> 
 def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
     run = life.run
     for number, seat in list(run.seats.items()):
-        if nodes[seat.node].level < run.worker_level:
-            life.unseat(number, "of an older release")
-        elif not seat.leaving and nodes[seat.node].drained:
+        if not seat.leaving and nodes[seat.node].drained:
             life.dismiss(number, now)
         elif seat.leaving and now - life.dismissed_at.setdefault(number, now) > HAND_OVER_SECONDS:
             life.unseat(number, "too slow to leave")
@@ -64,7 +55,7 @@ class Staffing:
         ]
         # GPUs are given out last, and so are workers that some run has benched.
         suspects = {worker for life in lives for worker in life.run.benched}
-        workers.sort(key=lambda node: (node.has_gpu, node.id in suspects, -node.level))
+        workers.sort(key=lambda node: (node.has_gpu, node.id in suspects))
         self._idle = [node for node in workers if node.id not in seats]
         self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
         self._pooled: Counter[str] = Counter()
@@ -129,13 +120,13 @@ class Staffing:
     def _fitness(self, run: Run) -> _Fitness:
         """Worked out once for all runs with the same needs, such as a sweep's."""
         spec = run.spec
-        needs = run.worker_level, level_needed(spec), spec.gpus_per_worker, *(spec.requires or ())
+        needs = spec.gpus_per_worker, *(spec.requires or ())
         if needs not in self._known:
             fitness = self._known[needs] = _Fitness()
             for key, node in self._by_ease.items():
                 if suits(node, run):
                     fitness.able[key] = node
-                elif node.connected and has_device(node, spec) and is_new_enough(node, run):
+                elif node.connected and has_device(node, spec):
                     fitness.short.setdefault(tuple(lacks(node, spec)), []).append(node)
         return self._known[needs]
 
@@ -161,9 +152,9 @@ class Staffing:
         return node.id in self._able[run.id] and self._is_open_to(run, node)
 
     def _could_start(self, life: Lifecycle) -> bool:
-        """As far as releases, packages and the bench go."""
+        """As far as packages and the bench go."""
         run = life.run
-        if not (run.worker_level or run.benched or level_needed(run.spec)):
+        if not (run.benched or run.spec.requires):
             return True
         seated = {seat.node for seat in run.seats.values()}
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))
@@ -244,12 +235,10 @@ class Staffing:
         workers = [node for node in self._workers if has_device(node, spec)]
         seated = {seat.node for seat in run.seats.values()}
         barred, notes = [], []
-        if old := [node for node in workers if not is_new_enough(node, run)]:
-            notes.append(f"{_are(old)} of an older release")
         short = self._fitness(run).short
         for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
             notes.append(f"{_are(nodes, 'lacks', 'lack')} {abridged(listed(missing), 200)}")
-        unable = len(old) + sum(map(len, short.values()))
+        unable = sum(map(len, short.values()))
         for node in (node for node in workers if node.id not in seated):
             if (failure := bench.latest_failure(node.id)) and bench.is_benched(node.id):
                 barred.append((node, failure))

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from rainband.job.release import VERSION, spec_for
+from rainband.job.release import VERSION
 from rainband.rpc import tokens
 from rainband.spec.limits import MAX_STARTED_THREADS
 from rainband.v1 import node_pb2 as pb
@@ -27,32 +27,31 @@ def assignments(
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.seats or life.run.shards):
         run, blueprint = life.run, blueprint_of(life.run)
-        has_old_servers = run.shards and not run.server_level
-        credential = "" if has_old_servers else tokens.for_run(token, run.id)
+        credential = tokens.for_run(token, run.id)
         for number, seat in run.seats.items():
             node = nodes[seat.node]
             threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
-            responses[node.id].work.CopyFrom(_work(life, number, node, blueprint, threads))
+            responses[node.id].work.CopyFrom(_work(life, number, blueprint, threads))
             responses[node.id].work.credential = credential
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use.
             computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
-            responses[node.id].shards.append(_shard(life, index, node, blueprint, threads))
+            responses[node.id].shards.append(_shard(life, index, blueprint, threads))
             responses[node.id].shards[-1].credential = credential
     return responses
 
 
 def _work(
-    life: Lifecycle, number: int, node: Node, blueprint: Blueprint | None, threads: int
+    life: Lifecycle, number: int, blueprint: Blueprint | None, threads: int
 ) -> pb.WorkerAssignment:
     run, seat = life.run, life.run.seats[number]
     return pb.WorkerAssignment(
         run_id=run.id,
         run_name=run.name,
         seat=number,
-        spec_json=spec_for(node.level, run.spec_json),
+        spec_json=run.spec_json,
         founder=number == life.founder,
         blueprint=blueprint,
         placement=_placement(run) if run.shards else None,
@@ -63,14 +62,14 @@ def _work(
 
 
 def _shard(
-    life: Lifecycle, index: int, node: Node, blueprint: Blueprint | None, threads: int
+    life: Lifecycle, index: int, blueprint: Blueprint | None, threads: int
 ) -> pb.ShardAssignment:
     run = life.run
     assignment = pb.ShardAssignment(
         run_id=run.id,
         shard=index,
         placement=_placement(run),
-        spec_json=spec_for(node.level, run.spec_json),
+        spec_json=run.spec_json,
         blueprint=blueprint,
         restore=run.restore.files if run.restore else (),
         threads=threads,

@@ -3,7 +3,6 @@
 import json
 
 from rainband.job.plan import Plan
-from rainband.job.release import LEVEL, level_needed
 from rainband.rpc import decode
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
@@ -27,8 +26,6 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
         predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
         if predates_the_key and not founding.needs_workers:
             side, why = "servers", "an earlier release stored the run"
-        elif spec.mode.optimizer_on == "auto" and not founding.can_step:
-            side, why = "servers", "its first worker cannot run one"
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
     origin = Origin(
@@ -36,9 +33,6 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
         sha256=sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
-    level = min(cluster.nodes[run.seats[founding.seat].node].level, LEVEL)
-    life.found(origin, plan.total_steps, spec.to_json(), level)
-    is_new = blueprint.awaits_last_word or blueprint.joins_outputs
-    run.server_level = max(run.server_level, level_needed(spec), LEVEL * is_new)
+    life.found(origin, plan.total_steps, spec.to_json())
     for line in (summary, *founding.remarks):
         life.tell("notice", line)

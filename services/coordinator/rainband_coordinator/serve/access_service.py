@@ -2,7 +2,8 @@
 
 from urllib.parse import unquote
 
-from rainband.errors import NotFoundError
+from rainband.errors import NotFoundError, StateError
+from rainband.job.release import VERSION, release_conflict
 from rainband.rpc.address import Address
 from rainband.rpc.decode import copied
 from rainband.v1 import access_pb2 as pb
@@ -73,7 +74,8 @@ class AccessService(AccessServiceServicer):
     async def Certify(self, request: pb.CertifyRequest, context: Context) -> pb.CertifyResponse:
         response = pb.CertifyResponse()
         async with answering(context):
-            self._admission.check_release(request.version, request.level)
+            if conflict := release_conflict("this machine", request.version, VERSION):
+                raise StateError(conflict)
             if request.address:
                 peer = Address.parse(unquote(context.peer()).partition(":")[2])
                 response.certificate = await self._admission.certify(

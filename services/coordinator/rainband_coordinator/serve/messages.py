@@ -3,7 +3,6 @@
 import sys
 
 from rainband.errors import SpecError
-from rainband.job.release import RELEASES
 from rainband.rpc.decode import copied, enum_number, enum_word
 from rainband.v1 import control_pb2, node_pb2, run_pb2
 from rainband_coordinator.decide.records import (
@@ -22,7 +21,7 @@ from rainband_coordinator.store.database.history import Stored
 def decode_node(node: control_pb2.Node) -> Node:
     is_worker = node.role == control_pb2.ROLE_WORKER
     place = node.address, node.device, max(node.cpus, 1), node.cpu_pool, node.memory, node.host
-    release = node.version or RELEASES[0], node.level, node.python, node.torch
+    release = node.version, node.python, node.torch
     # A thousand workers mostly have the same few hundred packages.
     packages = {sys.intern(name): sys.intern(version) for name, version in node.packages.items()}
     return Node(node.id, node.name, is_worker, *place, *release, packages)

@@ -9,9 +9,11 @@ from typing import TypeVar
 
 import structlog
 
-from rainband.errors import NotFoundError, SpecError
+from rainband.errors import ForbiddenError, NotFoundError, SpecError
+from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import ReturnedFile
 from rainband.rpc import decode
+from rainband.text import abridged
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import File
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
@@ -44,6 +46,9 @@ class NodeService(NodeServiceServicer):
             node = messages.decode_node((await anext(requests, pb.AttachRequest())).node)
             if not node.id:
                 raise SpecError("the stream must open with the node's description")
+            if conflict := release_conflict(abridged(node.name), node.version, VERSION):
+                log.warning("node refused", node=node.name, reason=conflict)
+                raise ForbiddenError(conflict)  # at any other refusal, a node would try again
             caller = self._caller(context)
             node.machine = "" if caller.is_admin else caller.name
             self._cluster.check_newcomer(node)

@@ -168,10 +168,7 @@ class Agent:
             order = self._order_for(seat)
             if trainer.pid is not None and (order, self._leaving) != passed_on:
                 passed_on = order, self._leaving
-                message = _for_trainer(seat, *passed_on)
-                # The first release's coordinator and servers know no other.
-                message.credential = message.credential or self._security.find_token() or ""
-                trainer.send(message.SerializeToString())
+                trainer.send(_for_trainer(seat, *passed_on).SerializeToString())
             if order is not None:
                 wanted_at = time.monotonic()
             elif time.monotonic() - wanted_at > _EXIT_SECONDS:

@@ -11,11 +11,9 @@ from multiprocessing.connection import Connection
 import torch
 
 from rainband.errors import DataError, LimitError, ModelError, RainbandError, SpecError
-from rainband.job.release import LEVEL
 from rainband.spec import RunSpec
 from rainband.text import encodable
 from rainband.v1 import node_pb2
-from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.model_file import headline, users_traceback
 from rainband_worker.model.seeds import own_generators
 from rainband_worker.process import workplace
@@ -44,7 +42,6 @@ def run_trainer(control: Connection) -> None:
         )
         is_refusal = isinstance(error, ModelError | SpecError | LimitError)
         outcome.failure.fatal = is_refusal and not is_local
-        outcome.failure.server_level = LEVEL if isinstance(error, OutdatedServer) else 0
     except torch.OutOfMemoryError as error:
         asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
         outcome.failure.message = (

@@ -142,7 +142,6 @@ class Trainer:
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=encodable(setup.what_needs_workers(self._settings.folder)),
-            can_step=True,
             remarks=map(encodable, setup.describe()),
             spec_json=self._spec.over(setup.file.keys).to_json() if setup.file.keys else "",
         )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
-from rainband.job.release import level_needed
 from rainband.job.requirements import unmet
 from rainband.spec import Averaging, Diloco, RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
@@ -31,17 +30,12 @@ def has_device(worker: Node, spec: RunSpec) -> bool:
     return worker.has_gpu or not spec.gpus_per_worker
 
 
-def is_new_enough(worker: Node, run: Run) -> bool:
-    return worker.level >= max(run.worker_level, level_needed(run.spec))
-
-
 def lacks(worker: Node, spec: RunSpec) -> list[str]:
     return unmet(spec.requires, worker.packages, worker.python) if spec.requires else []
 
 
 def suits(worker: Node, run: Run) -> bool:
-    spec = run.spec
-    return is_new_enough(worker, run) and has_device(worker, spec) and not lacks(worker, spec)
+    return has_device(worker, run.spec) and not lacks(worker, run.spec)
 
 
 def memory_needed(spec: RunSpec, origin: Origin) -> int:
@@ -144,8 +138,6 @@ def choose_side(
         return "servers", "the model has sparse tables"
     if spec.mode.deterministic:  # its bits must not depend on the cluster that it happens to get
         return "servers", "the run is deterministic, and its model file needs nothing else"
-    if min((max(n.level for n in nodes) for nodes in (workers, servers) if nodes), default=1) < 1:
-        return "servers", "the cluster is being upgraded"
     if spec.gpus_per_worker != 0 and any(worker.has_gpu for worker in workers):
         return "workers", "they have GPUs"
     if len({node.host for node in (*workers, *servers)}) > 1:
