@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import timing
 import workload
 from layouts import Places
 from safetensors.torch import save_file
@@ -20,8 +21,11 @@ import rainband
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples" / "fashion_mnist"
-_RAINBAND = (sys.executable, "-P", "-m", "rainband")
-"""Unlike the installed command, this works from the source tree too."""
+TRANSPORT = "network"
+"""Between hosts. They share their processes, so shared memory would get round the links. A server
+beside a worker goes without it too, and is reached over that host's loopback."""
+_MODULE = (sys.executable, "-P", "-m")
+"""Unlike the installed commands, this works from the source tree too."""
 _MOST_SECONDS = 900
 _LAST_LINES = 40
 
@@ -42,6 +46,8 @@ class Cluster:
     spec: Mapping[str, object] = field(default_factory=dict)
     """Keys of every run here."""
     services: Mapping[str, Service] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What a client needs in its environment, apart from the token."""
 
     def command(self, params: dict, steps: int, spec: dict) -> list[str]:
         """A model of the workload's gets its recipe. Any other file must bring its own."""
@@ -49,6 +55,7 @@ class Cluster:
         if "model" in params:
             recipe = workload.recipe(params)
             own = {"batch_size": recipe.batch_size, "solver": recipe.solver}
+            own["precision"] = recipe.precision
         defaults = {
             "model": workload.__file__,
             "params": params,
@@ -60,13 +67,13 @@ class Cluster:
             **self.spec,
         }
         (scratch / "spec.json").write_text(json.dumps(defaults | spec))
-        words = [*_RAINBAND, "train", scratch / "spec.json", "--out", scratch / "out"]
+        words = [*_MODULE, "rainband", "train", scratch / "spec.json", "--out", scratch / "out"]
         address = ["--address", self.address] if self.address else []
         return [*self.prefix, *map(str, words), *address]
 
     def train(self, params: dict, steps: int, spec: dict, settings: Sequence[str] = ()) -> Path:
         """Gives the out folder. Beside it, `train.log` has what the command printed."""
-        environment = os.environ | {"RAINBAND_TOKEN": self.token}
+        environment = {**os.environ, **self.variables, "RAINBAND_TOKEN": self.token}
         command = self.command(params, steps, spec) + [f"--set={each}" for each in settings]
         done = subprocess.run(
             command,
@@ -81,14 +88,21 @@ class Cluster:
             raise RuntimeError(f"rainband train failed:\n{done.stderr}")
         return Path(params["scratch"]) / "out"
 
-    def speed(self, params: dict, steps: int, warmup: int, spec: dict) -> float:
-        """Samples a second after the warm-up."""
-        lines = (self.train(params, steps, spec) / "metrics.jsonl").read_text().splitlines()
+    def progress(
+        self, params: dict, steps: int, spec: dict, settings: Sequence[str] = ()
+    ) -> list[timing.Point]:
+        """Trains, and gives the end of each step."""
+        # Saving the optimizer's state would only add to the wait after the last step.
+        out = self.train(params, steps, {"checkpoint": {"resumable": False}} | spec, settings)
+        lines = (out / "metrics.jsonl").read_text().splitlines()
         points = [json.loads(line)["values"] for line in lines]
         if len(points) != steps:
             raise RuntimeError(f"only {len(points)} of {steps} steps were applied")
-        first, last = points[warmup - 1], points[-1]
-        return (last["samples"] - first["samples"]) / (last["seconds"] - first["seconds"])
+        return [timing.Point(point["seconds"], point["samples"]) for point in points]
+
+    def speed(self, params: dict, steps: int, warmup: int, spec: dict) -> float:
+        """Samples a second after the warm-up."""
+        return timing.speeds(self.progress(params, steps, spec), warmup)[0]
 
 
 @contextmanager
@@ -99,29 +113,30 @@ def one_host(workers: int = 2, gpus_per_worker: int | None = None) -> Iterator[C
 
 
 @contextmanager
-def on_hosts(places: Places) -> Iterator[Cluster]:
-    """If anything fails meanwhile, the end of each service's log is printed."""
+def on_hosts(places: Places, transport: str = TRANSPORT, gpus: int = 0) -> Iterator[Cluster]:
+    """The workers share that many GPUs. After a failure, the end of each log is printed."""
     address, token = f"{places.coordinator.address}:7470", secrets.token_hex()
-    settings = {"RAINBAND_TOKEN": token, "RAINBAND_INSECURE": "1", "RAINBAND_TETHERED": "1"}
+    settings = {"RAINBAND_TOKEN": token, "RAINBAND_TETHERED": "1"}
     services: dict[str, Service] = {}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, command in _commands(places, address, folder / "state").items():
+        security = _certify(places, folder / "certs") if places.tls else {"RAINBAND_INSECURE": "1"}
+        for name, command in _commands(places, address, folder / "state", gpus).items():
             log = folder / f"{name}.log"
             process = subprocess.Popen(
                 command,
-                env=os.environ | settings,
+                env=os.environ | settings | security,
                 stdin=subprocess.PIPE,
                 stderr=stack.enter_context(log.open("w")),
             )
             services[name] = Service(stack.enter_context(process), log)
-        # The hosts share their processes, so shared memory would get round the links.
-        spec = {"transport": "grpc", "shards": len(places.servers)}
+        for service in services.values():  # so that they all end at once, and not in turn
+            stack.callback(service.process.stdin.close)
+        spec = {"transport": transport, "shards": len(places.servers)}
         try:
             _await_attached(services)
-            yield Cluster(
-                address, token, places.coordinator.prefix, len(places.workers), spec, services
-            )
+            prefix, workers = places.coordinator.prefix, len(places.workers)
+            yield Cluster(address, token, prefix, workers, spec, services, security)
         except Exception:
             for name, service in services.items():
                 lines = service.log.read_text().splitlines()[-_LAST_LINES:]
@@ -141,15 +156,27 @@ def prepare_data(folder: Path) -> str:
     return str(folder / "data.safetensors")
 
 
-def _commands(places: Places, address: str, state: Path) -> dict[str, list]:
-    serve = [SCRIPTS / "rainband-coordinator", "--listen", address, "--state", state]
+def _certify(places: Places, folder: Path) -> dict[str, str]:
+    """Gives the variables that turn TLS on."""
+    addresses = [host.address for host in (places.coordinator, *places.servers)]
+    command = [*_MODULE, "rainband", "certs", "--out", folder, *addresses]
+    subprocess.run(command, check=True, capture_output=True)
+    files = {"CA": "ca.pem", "CERT": "node.pem", "KEY": "node.key"}
+    return {f"RAINBAND_TLS_{role}": str(folder / name) for role, name in files.items()}
+
+
+def _commands(places: Places, address: str, state: Path, gpus: int) -> dict[str, list]:
+    serve = [*_MODULE, "rainband_coordinator", "--listen", address, "--state", state]
     commands = {"coordinator": [*places.coordinator.prefix, *serve]}
     for role, hosts in (("worker", places.workers), ("ps", places.servers)):
         for number, host in enumerate(hosts):
             name = f"{role}-{number}"
             flags = ["--coordinator", address, "--name", name]
-            flags += ["--listen", f"{host.address}:0"] if role == "ps" else []
-            commands[name] = [*host.prefix, SCRIPTS / f"rainband-{role}", *flags]
+            if role == "ps":
+                flags += ["--listen", f"{host.address}:0"]
+            else:
+                flags += ["--device", f"cuda:{number % gpus}" if gpus else "cpu"]
+            commands[name] = [*host.prefix, *_MODULE, f"rainband_{role}", *flags]
     return commands
 
 

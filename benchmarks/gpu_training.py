@@ -10,6 +10,7 @@ With --cpu it trains tiny models on the CPU, which checks the script and no more
 """
 
 import argparse
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -77,7 +78,10 @@ def main() -> int:
                 params = {"model": model, "small": args.cpu, "gpu": not args.cpu}
                 speeds = take_turns(pair, params, args.repeats)
                 name = "1 worker" if workers == 1 else f"{workers} workers"
-                bar = plots.Bar.compare(name, label, *speeds, None if args.cpu else target)
+                ratios = [own / other for own, other in zip(*speeds, strict=True)]
+                figures = tuple(f"{statistics.median(each):,.0f} samples/s" for each in speeds)
+                goal = None if args.cpu else target
+                bar = plots.Bar(name, label, ratios, figures, goal, is_peer=False, is_cost=False)
                 print(bar.row(model), flush=True)
                 all_met &= bar.is_met
     return 0 if all_met else 1

@@ -1,11 +1,15 @@
-"""Which process is on which host, in the benchmarks on slow links."""
+"""Which process is on which host, and what joins the hosts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 import links
 from links import Host
+
+_NAMES = (f"rainband{number}" for number in count())
+"""Several layouts may stand at once."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,14 @@ class Places:
     workers: tuple[Host, ...]
     coordinator: Host
     servers: tuple[Host, ...]
+    tls: bool = False
+
+
+@dataclass(frozen=True)
+class OneHost:
+    """All processes are on this machine as it is, with one server."""
+
+    workers: int
 
 
 @dataclass(frozen=True)
@@ -21,20 +33,27 @@ class Layout:
 
     workers: int
     servers: int
-    link: str
+    link: str | None
     servers_beside_workers: bool = False
     round_trip_ms: int = 0
+    mtu: int = links.USUAL_MTU
+    tls: bool = False
+    """For Rainband. DDP always sends in the clear."""
 
     @contextmanager
     def build(self) -> Iterator[Places]:
-        count = self.workers + 1 + (0 if self.servers_beside_workers else self.servers)
-        with links.network(count, link=self.link, round_trip_ms=self.round_trip_ms) as hosts:
+        size = self.workers + 1 + (0 if self.servers_beside_workers else self.servers)
+        with links.network(size, next(_NAMES), self.link, self.round_trip_ms, self.mtu) as hosts:
             workers, (coordinator, *others) = hosts[: self.workers], hosts[self.workers :]
             servers = workers[: self.servers] if self.servers_beside_workers else others
-            yield Places(tuple(workers), coordinator, tuple(servers))
+            yield Places(tuple(workers), coordinator, tuple(servers), self.tls)
 
 
 TWO_ON_GIGABIT = Layout(2, 2, links.GIGABIT)
+TWO_ON_TEN_GIGABIT = Layout(2, 2, links.TEN_GIGABIT, mtu=links.JUMBO_MTU)
+TWO_ON_TEN_GIGABIT_TLS = replace(TWO_ON_TEN_GIGABIT, tls=True)
+# One worker alone would have nothing to send.
+TWO_UNSHAPED_TLS = Layout(2, 1, None, mtu=links.JUMBO_MTU, tls=True)
 # With four workers on two cores, faster links than these would measure the CPU.
 FOUR_BESIDE = Layout(4, 4, links.HUNDRED_MEGABIT, servers_beside_workers=True)
 FOUR_APART = Layout(4, 4, links.HUNDRED_MEGABIT)

@@ -1,7 +1,8 @@
-"""Hosts on one machine, each a network namespace behind its own slow link. Needs root."""
+"""Hosts on one machine, each a network namespace behind its own shaped link. Needs root."""
 
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,10 +12,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+TEN_GIGABIT = "rate 10gbit burst 2500kb latency 20ms"
 GIGABIT = "rate 1gbit burst 256kb latency 20ms"
 HUNDRED_MEGABIT = "rate 100mbit burst 128kb latency 20ms"
 TWENTY_MEGABIT = "rate 20mbit burst 32kb latency 20ms"
+USUAL_MTU, JUMBO_MTU = 1500, 9000
 _DELAY_PROGRAMS = ("vde_switch", "wirefilter", "sysctl")
+_TCP_AND_IP_BYTES, _ETHERNET_BYTES = 52, 14
 _START_SECONDS = 30
 _CLONE_NEWNET = 0x40000000
 
@@ -37,11 +41,15 @@ def available(with_delay: bool = False) -> bool:
 
 @contextmanager
 def network(
-    count: int, name: str = "rainband", link: str = GIGABIT, round_trip_ms: int = 0
+    count: int,
+    name: str = "rainband",
+    link: str | None = GIGABIT,
+    round_trip_ms: int = 0,
+    mtu: int = USUAL_MTU,
 ) -> Iterator[list[Host]]:
     """The switch is in a namespace too, so nothing is connected to the machine's own network.
 
-    The round trip is that between any two hosts.
+    The round trip is that between any two hosts. With no `link`, nothing limits the rate.
     """
     switch = f"{name}-{os.getpid()}"
     hosts = [Host(f"{switch}-{number}", f"10.74.70.{number + 1}") for number in range(count)]
@@ -54,7 +62,8 @@ def network(
             _run(f"ip netns exec {switch} sysctl -qw net.unix.max_dgram_qlen=4096")
         for number, host in enumerate(hosts):
             own, port = host.namespace, f"port{number}"
-            _run(f"ip -n {switch} link add {port} type veth peer name eth0 netns {own}")
+            pair = f"{port} mtu {mtu} type veth peer name eth0 mtu {mtu} netns {own}"
+            _run(f"ip -n {switch} link add {pair}")
             bridge = "switch"
             if round_trip_ms:  # there and back, a packet passes two hosts' lines twice
                 bridge = stack.enter_context(_delay_line(switch, number, round_trip_ms / 4))
@@ -62,7 +71,8 @@ def network(
             _run(f"ip -n {own} address add {host.address}/24 dev eth0")
             for device in ("lo", "eth0"):
                 _run(f"ip -n {own} link set {device} up")
-            shape(host, link)
+            if link:
+                shape(host, link)
         yield hosts
 
 
@@ -71,6 +81,13 @@ def shape(host: Host, link: str) -> None:
     switch, _, number = host.namespace.rpartition("-")
     for namespace, device in ((switch, f"port{number}"), (host.namespace, "eth0")):
         _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {link}")
+
+
+def payload_rate(link: str, mtu: int) -> float:
+    """The bytes a second that TCP can carry on such a link."""
+    count, prefix = re.findall(r"rate (\d+)([mg])bit", link)[0]
+    bits = int(count) * {"m": 1e6, "g": 1e9}[prefix]
+    return bits / 8 * (mtu - _TCP_AND_IP_BYTES) / (mtu + _ETHERNET_BYTES)
 
 
 def enter(host: Host) -> None:

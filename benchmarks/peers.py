@@ -13,12 +13,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+import timing
 import torch
 import torch.distributed as dist
 import workload
@@ -32,10 +33,13 @@ from torch.nn.parallel import DistributedDataParallel
 from rainband.node.machine import ask_for_huge_pages, keep_freed_memory
 
 _MOST_SECONDS = 900
+_CONNECTIONS = 4
+"""Between two ranks of gloo, which cannot fill a fast link with one. Elsewhere four are
+no slower."""
 Step = Callable[[list[torch.Tensor]], None]
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["peers", "torch._dynamo"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["peers", "torch._dynamo"])
 
 
 @dataclass(frozen=True)
@@ -50,48 +54,64 @@ class Job:
     local_workers: int = 2
     to_accuracy: bool = False
     """Follow a cosine schedule, and report the test accuracy in place of the speed."""
+    stretches: int = 1
+    """The steps after the warm-up are timed in so many parts."""
 
     @property
     def workers(self) -> int:
         return len(self.hosts) or self.local_workers
 
-    def speed(self, finished: Iterable[float]) -> float:
-        """Samples a second after the warm-up, from the moment at which each batch was done."""
-        measured = sorted(finished)[self.workers * self.warmup - 1 :]
-        samples = (len(measured) - 1) * workload.recipe(self.params).batch_size
-        return samples / (measured[-1] - measured[0])
+    def speeds(self, finished: Iterable[float]) -> list[float]:
+        """Samples a second in each stretch, from the moment at which each batch was done."""
+        points = timing.of_batches(finished, self.workers, workload.recipe(self.params).batch_size)
+        return timing.speeds(points, self.warmup, self.stretches)
 
 
 def run(job: Job) -> float:
     """Samples a second after the warm-up."""
+    return measure(job)[0]
+
+
+def measure(job: Job) -> list[float]:
+    """Samples a second in each stretch."""
     ask_for_huge_pages()
     count = job.workers + (job.peer == "rpc")
-    results, taken = _CONTEXT.SimpleQueue(), _CONTEXT.Value("i", 0)
-    start = _CONTEXT.Barrier(job.workers)
+    results, taken = CONTEXT.SimpleQueue(), CONTEXT.Value("i", 0)
+    start = CONTEXT.Barrier(job.workers)
     processes = [
-        _CONTEXT.Process(target=_process, args=(job, rank, start, taken, results))
+        CONTEXT.Process(target=_process, args=(job, rank, start, taken, results))
         for rank in range(count)
     ]
     for process in processes:
         process.start()
-    for process in processes:
-        process.join(_MOST_SECONDS)
-        process.kill()
-        process.join()
-    if any(process.exitcode for process in processes):
-        raise RuntimeError(f"the peer {job.peer} failed")
+    await_all(processes, job.peer)
     if job.to_accuracy:
-        return results.get()
-    return job.speed(moment for _ in range(job.workers) for moment in results.get())
+        return [results.get()]
+    return job.speeds(moment for _ in range(job.workers) for moment in results.get())
+
+
+def await_all(processes: list[BaseProcess], peer: str) -> None:
+    """One that fails ends the others, which would wait for it."""
+    running = {process.sentinel: process for process in processes}
+    try:
+        while running:
+            ended = [running.pop(each) for each in wait(list(running), _MOST_SECONDS)]
+            for process in ended:
+                process.join()
+            if not ended or any(process.exitcode for process in ended):
+                raise RuntimeError(f"the peer {peer} failed")
+    finally:
+        for process in running.values():
+            process.kill()
+            process.join()
 
 
 def _process(job: Job, rank: int, start, taken, results) -> None:
     warnings.filterwarnings("ignore", "You are using a Backend")  # from inside torch's RPC
     if job.hosts:
         enter(job.hosts[rank])
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["TP_SOCKET_IFNAME"] = (
-        "eth0" if job.hosts else "lo"
-    )
+    os.environ["TP_SOCKET_IFNAME"] = interface = "eth0" if job.hosts else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = ",".join([interface] * _CONNECTIONS)
     if on_gpu := job.params.get("gpu"):
         torch.cuda.set_device(rank % torch.cuda.device_count())
     model, optimizer = prepare(job.params)
@@ -106,6 +126,7 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
         dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.workers)
     if rank < job.workers:
         step, finished = _make_step(job, model, optimizer), []
+        marks = timing.marks(job.warmup, job.steps, job.stretches)
         start.wait()
         for batch in batches(job, rank):
             if job.peer == "rpc":  # no barrier, so a fast worker takes more of the batches
@@ -119,7 +140,7 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
                 factor = (1 + math.cos(math.pi * number / job.steps)) / 2
                 optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * factor
             step(batch)
-            if on_gpu and number + 1 in (job.warmup, job.steps):  # in between, it may run ahead
+            if on_gpu and number + 1 in marks:  # in between, it may run ahead
                 torch.cuda.synchronize()
             finished.append(time.monotonic())
         results.put(workload.accuracy(model, job.params) if job.to_accuracy else finished)
@@ -152,18 +173,21 @@ def batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
 def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     parameters, network = list(model.parameters()), model
     clip_norm = workload.recipe(job.params).clip_norm
-    bf16 = partial(torch.autocast, "cuda", torch.bfloat16)
-    precision = bf16 if job.params.get("gpu") else nullcontext
+    device, is_bf16 = parameters[0].device.type, workload.recipe(job.params).precision == "bf16"
     averager = PeriodicModelAverager(period=8) if job.peer == "averager" else None
     if job.peer.startswith("ddp"):
-        network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        # The seed has made the weights alike, and BatchNorm trains without the others' statistics.
+        warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older releases lack its new name
+        network = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, broadcast_buffers=False, init_sync=False
+        )
         if job.peer == "ddp-fp16":
             network.register_comm_hook(None, fp16_compress_hook)
 
     def step(batch: list[torch.Tensor]) -> None:
         if job.params.get("gpu"):
             batch = [tensor.pin_memory().cuda(non_blocking=True) for tensor in batch]
-        with precision():
+        with torch.autocast(device, torch.bfloat16, enabled=is_bf16):
             loss = workload.compute_loss(network, batch, job.params)
         loss.backward()
         if clip_norm:

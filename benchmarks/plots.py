@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HEADER = (
-    "| scene | contestant | samples/s | against | samples/s | ratio | range | target |\n"
+    "| scene | contestant | figure | against | figure | ratio | range | target |\n"
     + "| --- " * 8
     + "|"
 )
@@ -16,24 +16,12 @@ class Bar:
     label: str
     peer: str
     ratios: list[float]
-    rates: tuple[float, float]
+    figures: tuple[str, str]
+    """Each side's median, with its unit."""
     target: float | None
     is_peer: bool
-
-    @classmethod
-    def compare(
-        cls,
-        label: str,
-        peer: str,
-        ours: list[float],
-        theirs: list[float],
-        target: float | None,
-        is_peer: bool = False,
-    ) -> "Bar":
-        """From each side's speed in each repeat."""
-        ratios = [own / other for own, other in zip(ours, theirs, strict=True)]
-        rates = statistics.median(ours), statistics.median(theirs)
-        return cls(label, peer, ratios, rates, target, is_peer)
+    is_cost: bool
+    """Less is better, so the target is the most that the ratio may be."""
 
     @property
     def median(self) -> float:
@@ -41,13 +29,16 @@ class Bar:
 
     @property
     def is_met(self) -> bool:
-        return self.median >= (self.target or 0)
+        if self.target is None:
+            return True
+        return self.median <= self.target if self.is_cost else self.median >= self.target
 
     def row(self, scene: str) -> str:
-        target = f"{self.target}{'' if self.is_met else ', **missed**'}" if self.target else ""
+        bound, verdict = "≤" if self.is_cost else "≥", "met" if self.is_met else "**missed**"
+        target = f"{bound} {self.target}, {verdict}" if self.target else ""
         return (
-            f"| {scene} | {self.label} | {self.rates[0]:,.0f} | {self.peer} | {self.rates[1]:,.0f} "
-            f"| {self.median:.2f} | {min(self.ratios):.2f}–{max(self.ratios):.2f} | {target} |"
+            f"| {scene} | {self.label} | {self.figures[0]} | {self.peer} | {self.figures[1]} "
+            f"| {self.median:.2f} | {min(self.ratios):.2f} to {max(self.ratios):.2f} | {target} |"
         )
 
 

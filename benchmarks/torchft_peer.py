@@ -32,7 +32,7 @@ def run(job: peers.Job, places: Places) -> float:
     with training(job, places, min_workers=job.workers) as workers:
         wait(workers)
     entries = journal.read(job.params["scratch"])
-    return job.speed(entry.moment for entry in entries if entry.kind == "step")
+    return job.speeds(entry.moment for entry in entries if entry.kind == "step")[0]
 
 
 def wait(workers: list[subprocess.Popen]) -> None:

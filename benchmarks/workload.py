@@ -1,7 +1,8 @@
 """The models, data and recipe of the speed benchmarks: a model file, which the peers import too.
 
 S is an MLP of 0.9 MB, C is two convolutions and two dense layers, M is an MLP of 7.4 MB, L is an
-MLP of 40 MB, and XL is L made ten times as large by more layers. `shapes.py` has those for a GPU.
+MLP of 40 MB, and XL is L made ten times as large by more layers. MLP-67 and MLP-107 are named for
+their megabytes. `shapes.py` has the models for a GPU.
 """
 
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import journal
+import server_clock
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -19,7 +21,14 @@ from shapes import SHAPES
 from torch import nn
 from torch.utils.data import TensorDataset
 
-WIDTHS = {"S": [256, 128], "M": [1024] * 2, "L": [2048] * 3, "XL": [2048] * 24}
+WIDTHS = {
+    "S": [256, 128],
+    "M": [1024] * 2,
+    "L": [2048] * 3,
+    "XL": [2048] * 24,
+    "MLP-67": [2240] * 4,
+    "MLP-107": [2048] * 7,
+}
 
 
 class Recipe(NamedTuple):
@@ -28,6 +37,7 @@ class Recipe(NamedTuple):
     """Its name in `torch.optim`."""
     settings: dict[str, float]
     clip_norm: float | None = None
+    precision: str = "fp32"
 
     @property
     def solver(self) -> dict:
@@ -39,8 +49,9 @@ SGD = Recipe(64, "SGD", {"lr": 0.05, "momentum": 0.9})
 ADAMW = Recipe(8, "AdamW", {"lr": 0.001}, clip_norm=1.0)
 RECIPES = {
     "M": ADAMW,
-    "ResNet-50": SGD._replace(batch_size=256),
-    "GPT-2": ADAMW._replace(batch_size=16),
+    "MLP-107": SGD._replace(batch_size=4),  # only its server is measured
+    "ResNet-50": ADAMW._replace(batch_size=64, precision="bf16"),
+    "GPT-2": ADAMW._replace(precision="bf16"),
 }
 
 
@@ -84,6 +95,8 @@ def compute_loss(model: nn.Module, batch: list[torch.Tensor], params: dict) -> t
         time.sleep(params["sleep"])
     if "delay" in params and _is_straggler(params["scratch"]):
         time.sleep(params["delay"])
+    if "server_pid" in params:
+        server_clock.note(params["scratch"], params["server_pid"])
     if "stamp" in params:
         with Path(params["stamp"]).open("a") as file:
             print(time.time(), file=file)
