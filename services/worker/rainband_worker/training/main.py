@@ -1,6 +1,7 @@
 """A trainer's process, from its settings to the word of how it ended."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -11,6 +12,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from rainband.errors import DataError, LimitError, ModelError, RainbandError, SpecError
+from rainband.node.gpus import only_this_gpu
 from rainband.spec import RunSpec
 from rainband.text import encodable
 from rainband.v1 import node_pb2
@@ -60,6 +62,8 @@ def run_trainer(control: Connection) -> None:
 def _train(settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None]) -> None:
     try:
         handle(signal.SIGHUP, _drop_work)
+        if RunSpec.from_json(feed.current.spec_json).gpus_per_worker == 0:
+            os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
         own_generators.begin(settings.folder)
         Trainer(settings, feed, on_begin).train()
     finally:
