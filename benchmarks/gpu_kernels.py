@@ -19,7 +19,7 @@ from functools import partial
 import torch
 
 from rainband.tensors.codecs import Bf16, Int4, Int8, TopK
-from rainband_worker.device.device import Gpu
+from rainband_worker.device.device import STAGED_BUCKET_BYTES
 from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
@@ -42,7 +42,7 @@ def cases(count: int, device: str) -> list[Case]:
     halves, levels, level = bf16.encode(x), int8.encode(x), 1 + 4 / 256
     nibbles, nibble = int4.encode(x), 1 / 2 + 4 / 256
     elastic, momentum = Change(centre, 0.25, moves=True), Momentum(velocity, centre, 0.9, 0.0)
-    size = Gpu.bucket_bytes // x.element_size()
+    size = STAGED_BUCKET_BYTES // x.element_size()
     buckets = list(zip(x.split(size), residual.split(size), strict=True))
 
     def in_buckets(kernels: Kernels) -> object:
@@ -62,7 +62,7 @@ def cases(count: int, device: str) -> list[Case]:
         Case("bf16 with feedback", 14, lambda k: k.encode(bf16, x, residual)),
         Case("int8 with feedback", 12 + level, lambda k: k.encode(int8, x, residual), 2),
         Case(
-            f"int8 with feedback, a launch for each {Gpu.bucket_bytes >> 20} MiB as in a push",
+            f"int8 with feedback, a launch for each {STAGED_BUCKET_BYTES >> 20} MiB as in a push",
             12 + level,
             in_buckets,
             of_copy=0.5,
@@ -71,9 +71,9 @@ def cases(count: int, device: str) -> list[Case]:
         Case("int4 with feedback", 12 + nibble, lambda k: k.encode(int4, x, residual), 2),
         # PyTorch does the selecting, so this has no target.
         Case("topk at 1% with feedback, in 2 MiB", 12, selecting, of_copy=0, compiles=False),
-        Case("decoding bf16", 10, lambda k: k.decoders[bf16.id].decode(halves, out, True)),
-        Case("decoding int8", 8 + level, lambda k: k.decoders[int8.id].decode(levels, out, True)),
-        Case("decoding int4", 8 + nibble, lambda k: k.decoders[int4.id].decode(nibbles, out, True)),
+        Case("decoding bf16", 10, lambda k: k.decode(bf16, halves, out, True)),
+        Case("decoding int8", 8 + level, lambda k: k.decode(int8, levels, out, True)),
+        Case("decoding int4", 8 + nibble, lambda k: k.decode(int4, nibbles, out, True)),
         Case("squared norm", 4, lambda k: k.squared_norm(x)),
     ]
 

@@ -33,7 +33,9 @@ def submit(client: rainband.Client, **spec: object) -> rainband.TrainingRun:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "light.py"
         model.write_text("def build_model(): ...\ndef train_data(): ...\n")
-        return client.submit(rainband.RunSpec(model=model, solver={"type": "sgd"}, **spec))
+        run = rainband.RunSpec(model=model, solver={"type": "sgd"}, **spec)
+        is_open = run.mode.type == "synchronous"  # and a light worker has no optimizer
+        return client.submit(run.replace({"mode.optimizer_on": "servers"}) if is_open else run)
 
 
 class LightWorker:

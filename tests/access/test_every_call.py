@@ -74,7 +74,6 @@ RPCS = {
     },
     "ShardService": {
         "Train": (OF_THE_RUN, {"hello": HELLO}),
-        "Follow": (OF_THE_RUN, {"hello": HELLO}),
         "Excuse": (OF_THE_RUN, {"hello": HELLO}),
     },
     "SweepService": {

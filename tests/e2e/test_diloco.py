@@ -35,7 +35,8 @@ def fragment_numbers(count):
     numbers = Flat(layout.whole)
     for shard in range(SHARDS):
         for number, span in enumerate(layout.fragments(layout.shard(shard, SHARDS), count)):
-            numbers.within(span).regions[0].fill_(number)
+            for region in numbers.within(span).regions:
+                region.fill_(number)
     return torch.cat(numbers.pieces)
 
 

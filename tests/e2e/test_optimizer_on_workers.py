@@ -135,17 +135,18 @@ def build_model():
 def compute_loss(model, batch):
     return (model["w"] * torch.linspace(1, 2, 20_000)).sum()
 """
-    keys = {"solver": {"type": "sgd", "lr": 1}, "epochs": None, "max_steps": 100, "workers": 1}
+    keys = {"solver": {"type": "sgd", "lr": 1}, "epochs": None, "max_steps": 100, "workers": 2}
     keys |= {"topk_fraction": 0.15} if compression == "topk" else {}
     run = finish(
-        code, "workers", compression=compression, collect_stats=True, min_workers=1, **keys
+        code, "workers", compression=compression, collect_stats=True, min_workers=2, **keys
     )
     error = (run.state_dict()["w"] + 100 * torch.linspace(1, 2, 20_000)).abs().max()
     assert error < {"topk": 30, "int4": 0.3}.get(compression, 0.03)
     servers = run.info().stats.servers
-    whole = 20_480 * 4
+    back = 2 if compression == "topk" else 1  # the mean has room for both workers' choices
+    whole = 2 * 20_480 * 4  # for both workers
     assert 0 < sum(s.bytes_in for s in servers) < most_bytes * 100 * whole
-    assert 0 < sum(s.bytes_out for s in servers) - whole < most_bytes * 100 * whole  # a first pull
+    assert 0 < sum(s.bytes_out for s in servers) < back * most_bytes * 100 * whole
 
 
 NEEDS = {

@@ -83,6 +83,7 @@ BAD_FIELDS = {
     "beyond a float": ("groups_json", f'[{{"lr": {10**400}}}]', "group values"),
     "endless nesting": ("groups_json", "[" * 100_000, "group values"),
     "the parameters": ("groups_json", '[{"params": []}]', "group values"),
+    "alone": ("is_alone", True, "only the push of a whole step that workers apply"),
     "the implementation": ("groups_json", '[{"differentiable": true}]', "group values"),
 }
 
@@ -183,12 +184,13 @@ def test_a_pull_that_is_read_during_pushes_holds_one_version(cluster):
         wait_for(lambda: raw.seats[1].assignment.HasField("placement"))
         reader.ask(hello=raw.hello(raw.seats[1]))
         writer = raw.session(0)
-        reply = reader.ask(pull=pb.Pull(fetch=pb.Fetch()))
+        reader.send(turn=pb.Turn(fetch=pb.Fetch()))
+        assert reader.read() is None
         assert [writer.push(), writer.push()] == [pb.VERDICT_ACCEPTED] * 2
-        assert (reply.version, np.count_nonzero(reader.read_weights(reply))) == (0, 0)
-        reply = reader.ask(pull=pb.Pull(fetch=pb.Fetch()))
-        assert reply.version == 2
-        assert (reader.read_weights(reply) == 2).all()
+        assert reader.reply().version == 0
+        assert np.array_equal(reader.weights(), np.zeros(12 << 20))
+        assert reader.ask(turn=pb.Turn(fetch=pb.Fetch())).version == 2
+        assert np.array_equal(reader.weights(), np.full(12 << 20, 2))
 
 
 def test_a_flood_of_chunks_does_not_grow_the_servers_memory(cluster):

@@ -86,7 +86,7 @@ def compile_all(capability):
             kernels.accumulate(x, x, switch, Momentum(x, x, 0.9, 0.1 * switch))
     x = torch.zeros(8)
     for codec, add in product((Bf16(), Int8(), Int4()), (False, True)):
-        kernels.decoders[codec.id].decode(codec.encode(x), x, add)
+        kernels.decode(codec, codec.encode(x), x, add)
     for codec in (Bf16(), Int8(), Int4()):
         for residual, change in [
             *product([x], [None, Change(x), Change(x, 0.5, moves=True)]),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rainband.tensors import positions
-from rainband.tensors.codecs import Bf16, Int4, Int8, PlainTopK, TopK
+from rainband.tensors.codecs import DENSE, Bf16, Int4, Int8, TopK
 from rainband_worker.device.kernels import Change, Kernels, Momentum
 from rainband_worker.device.kernels.fused import FusedKernels
 
@@ -119,13 +119,13 @@ def test_encoding(make, device, codec, feedback, moves):
             assert_same(whole, expected + tensors[2], roundings=8, scale=scale)
 
 
-@by_codec
+@pytest.mark.parametrize("codec", DENSE.values(), ids=lambda codec: type(codec).__name__)
 @pytest.mark.parametrize("add", [False, True], ids=["set", "add"])
 def test_decoding_pytorchs_bytes(make, device, codec, add):
     data, out = codec.encode(make()), make()
     copies = Copies(device, out)
     codec.decode(data, out, add)
-    FUSED.decoders[codec.id].decode(data.to(device), *copies.tensors, add)
+    FUSED.decode(codec, data.to(device), *copies.tensors, add)
     copies.assert_match(out, roundings=device == "cuda")
 
 
@@ -135,14 +135,6 @@ def test_positions_of_every_width_are_packed_alike(device, kept):
     size = 4 + 4 * positions.words(kept, 5000)
     data = FUSED.encode(codec, values.to(device), None).cpu()
     assert torch.equal(data[:size], codec.encode(values)[:size])
-
-
-def test_the_first_releases_topk_takes_the_fused_change(device):
-    x, centre = torch.tensor([[1.0, 9.0, 3.0, 4.0], [1.0, 1.0, 1.0, 1.0]], device=device)
-    out = torch.empty(4)
-    codec = PlainTopK(0.25)
-    codec.decode(FUSED.encode(codec, x, None, Change(centre, 0.5, moves=True)).cpu(), out)
-    assert (out.tolist(), x.tolist()) == ([0, 4, 0, 0], [1, 5, 2, 2.5])
 
 
 @pytest.mark.usefixtures("gpu")

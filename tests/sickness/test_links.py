@@ -19,7 +19,7 @@ def test_a_link_that_breaks_before_the_first_commit_costs_a_rollback(rig, counti
     trial.run.pause()
     trial.run.wait(60)
     [address] = [node.address for node in rig.client.nodes() if node.name == leader]
-    hello = pb.Hello(run_id=trial.run.id, generation=2, shard=1)
+    hello = pb.Hello(run_id=trial.run.id, generation=2, follower=1)
     with (
         open_channel(address, Security(rig.cluster.token)) as channel,
         frozen([rig.process(follower)]),
@@ -27,7 +27,7 @@ def test_a_link_that_breaks_before_the_first_commit_costs_a_rollback(rig, counti
         trial.run.resume()
         assert wait_for(lambda: trial.run.info().servers) == (leader, follower)
         # The test takes the follower's place on the link, so the commit never reaches it.
-        link = ShardServiceStub(channel).Follow(iter([pb.FollowRequest(hello=hello)]), timeout=30)
+        link = ShardServiceStub(channel).Train(iter([pb.TrainRequest(hello=hello)]), timeout=30)
         next(link)
         link.cancel()
     trial.open_gate()

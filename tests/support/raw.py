@@ -92,7 +92,7 @@ class Stream:
     """One `Train` call. A refusal is raised, as `grpc.RpcError`, by the read that follows it."""
 
     def __init__(self, channel):
-        self._requests = SimpleQueue()
+        self._requests, self._chunks = SimpleQueue(), {}
         self._call = ShardServiceStub(channel).Train(iter(self._requests.get, None), timeout=90)
 
     def close(self):
@@ -110,17 +110,24 @@ class Stream:
 
     def ask(self, **fields):
         self.send(**fields)
-        return next(self._call).reply
+        return self.reply()
 
-    def read_weights(self, reply):
-        [part] = reply.parts
-        weights, missing = bytearray(part.size), part.size
-        while missing:
-            response = next(self._call)
-            data, offset = response.data, response.chunk.offset
-            weights[offset : offset + len(data)] = data
-            missing -= len(data)
-        return np.frombuffer(weights, np.float32)
+    def read(self):
+        """The next reply; None if it was a chunk, which is kept for `weights`."""
+        response = next(self._call)
+        if response.HasField("chunk"):
+            self._chunks[response.chunk.offset] = response.data
+        return response.reply if response.HasField("reply") else None
+
+    def reply(self):
+        while (reply := self.read()) is None:
+            pass
+        return reply
+
+    def weights(self):
+        """Those that have come since the last call."""
+        chunks, self._chunks = self._chunks, {}
+        return np.frombuffer(b"".join(chunks[offset] for offset in sorted(chunks)), np.float32)
 
 
 class Session:
@@ -152,24 +159,26 @@ class Session:
     def stage(self, push):
         for shard, stream in enumerate(self.streams[1:], start=1):
             part = stream.send_part(self.gradient(shard))
-            stream.ask(stage=pb.Stage(sequence=push.sequence, parts=[part]))
+            stream.send(stage=pb.Stage(sequence=push.sequence, parts=[part]))
 
     def push(self, push=None):
         """A whole turn, which adds 1 to every weight if it counts. Gives the verdict."""
         push = push or self.next_push()
         self.stage(push)
         self.streams[0].send_part(self.gradient(0))
-        reply = self.streams[0].ask(turn=pb.Turn(push=push, want=pb.WANT_WORK))
+        reply = self.streams[0].ask(turn=pb.Turn(push=push, want=pb.WANT_WORK, with_stages=True))
         for stream in self.streams[1:]:
-            stream.ask(pull=pb.Pull(commit=reply.commit))
+            stream.reply()
         self.leased = reply.work.batches
         return reply.verdict
 
     def values(self):
         """The distinct values among the weights of all shards."""
-        pull = pb.Pull(commit=self.streams[0].ask(turn=pb.Turn()).commit, fetch=pb.Fetch())
-        shares = [stream.read_weights(stream.ask(pull=pull)) for stream in self.streams]
-        return np.unique(np.concatenate(shares)).tolist()
+        first, *others = self.streams
+        first.ask(turn=pb.Turn(fetch=pb.Fetch(), with_stages=True))
+        for stream in others:
+            stream.ask(stage=pb.Stage(fetch=pb.Fetch()))
+        return np.unique(np.concatenate([stream.weights() for stream in self.streams])).tolist()
 
 
 class RawRun(contextlib.ExitStack):

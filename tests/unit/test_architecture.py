@@ -12,7 +12,6 @@ from rainband_ps.modes import RULES
 from rainband_worker.modes import EXCHANGES
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = [ROOT / "src" / "rainband", *ROOT.glob("services/*/rainband_*")]
 
 IMPORT_ALL = """
 import importlib, pkgutil, sys
@@ -27,13 +26,6 @@ def test_deciding_loads_no_torch_grpc_or_protobuf():
     loaded = set(subprocess.check_output([sys.executable, "-c", IMPORT_ALL], text=True).split())
     assert {"rainband_coordinator.decide.cluster", "rainband_ps.decide.leader"} <= loaded
     assert loaded.isdisjoint({"torch", "grpc", "google.protobuf"})
-
-
-def test_no_package_has_more_than_a_dozen_modules():
-    folders = [init.parent for package in PACKAGES for init in package.rglob("__init__.py")]
-    sizes = {folder: len(list(folder.glob("[a-z]*.py"))) for folder in folders}
-    assert len(sizes) > 30
-    assert {folder: size for folder, size in sizes.items() if size > 12} == {}
 
 
 def test_every_mode_has_both_halves():

@@ -12,14 +12,17 @@ from rainband.errors import SpecError
 from rainband.job.blueprint import TensorSpec
 from rainband.spec import RunSpec
 from rainband.tensors import chunks, positions, wire
-from rainband.tensors.codecs import Bf16, Int4, Int8, PlainTopK, TopK, mean_codec, pull_codec
-from rainband.tensors.flat import Flat, bytes_of
+from rainband.tensors.codecs import Bf16, Int4, Int8, TopK, mean_codec, pull_codec
+from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.state.mirror import Mirror
+from rainband_worker.device.device import Device
+from rainband_worker.device.flat import DeviceFlat
+from rainband_worker.link.downlink import Destination
 
-CODECS = [Bf16(), Int8(), Int4(), TopK(0.1), PlainTopK(0.1)]
-PACKED = {"codec": pb.CODEC_PACKED_TOPK, "offset": 2048, "size": 12}
+CODECS = [Bf16(), Int8(), Int4(), TopK(0.1)]
+PACKED = {"codec": pb.CODEC_TOPK, "offset": 2048, "size": 12}
 seeded = settings(derandomize=True, max_examples=25, deadline=None)
 by_codec = pytest.mark.parametrize("codec", CODECS, ids=lambda codec: type(codec).__name__)
 
@@ -59,7 +62,6 @@ def test_topk_keeps_exactly_the_largest(values, fraction):
     keep = min(max(round(len(values) * fraction), 1), len(values))
     expected, largest = torch.zeros_like(values), values.abs().topk(keep).indices
     expected[largest] = values[largest]
-    assert torch.equal(round_trip(PlainTopK(fraction), values), expected)
     packed, half_a_level = (
         round_trip(TopK(fraction), values),
         max(expected.abs().tolist() or [0]) / 254,
@@ -120,7 +122,6 @@ def test_the_bytes_are_as_the_protocol_defines_them():
     values = torch.tensor([0.0, -127.0, 63.0, 1.0])
     assert bytes_of(Bf16().encode(values))[6:] == b"\x80\x3f"
     assert bytes_of(Int8().encode(values)) == struct.pack("<f4b", 1.0, 0, -127, 63, 1)
-    assert bytes_of(PlainTopK(0.25).encode(values)) == struct.pack("<if", 1, -127.0)
     # Positions 1 and 2: their low bits 1 and 0, and then marks at 0 + 0 and 1 + 1.
     packed = struct.pack("<IIf2b", 2, 0b101_0_1, 1.0, -127, 63)
     assert bytes_of(TopK(0.5).encode(values)) == packed
@@ -139,15 +140,21 @@ def test_a_value_that_is_not_finite_stays_so(codec, poison):
 def mixed_flat():
     shapes = {"F32": 600_000, "BF16": 50, "F64": 70}
     specs = [TensorSpec(name=dtype, dtype=dtype, shape=[n]) for dtype, n in shapes.items()]
-    return Flat(Layout(specs).whole)
+    return DeviceFlat(Layout(specs).whole, Device())
 
 
-def receive(frames, flat):
+def unpack(chunk, data, flat):
+    """As a worker on a CPU does."""
+    into = Destination({chunk.part: flat})
+    (room := into.room(flat.span, chunk, len(data)))[:] = data
+    into.take(flat.span, chunk, room)
+
+
+def receive(pulled, flat):
     size = 0
-    for frame in frames:
-        response, data = wire.decode(pb.TrainResponse, frame)
-        chunks.unpack(response.chunk, data, flat)
-        size += len(frame)
+    for chunk, data in pulled:
+        unpack(chunk, data, flat)
+        size += len(data)
     return size
 
 
@@ -157,16 +164,16 @@ def test_a_chain_of_int8_pulls_follows_the_weights_without_drifting():
     for piece in weights.pieces:
         piece.normal_()
     mirror = Mirror(weights, 0, Int8(), wire.WEIGHTS)
-    receive(mirror.frames(None, 0), follower)
+    receive(mirror.chunks(None, 0), follower)
     for version in range(1, 21):
         mirror.finish()
         for piece in weights.pieces:
             piece.add_(torch.randn_like(piece), alpha=1e-3)
-        assert receive(mirror.frames(version - 1, version), follower) < 0.27 * weights.span.size
+        assert receive(mirror.chunks(version - 1, version), follower) < 0.27 * weights.span.size
     # Half a level of one step's change, where int8 weights themselves would be off by 1e-2.
     assert (follower.pieces[0] - weights.pieces[0]).abs().max() < 3e-5
     assert all(map(torch.equal, follower.pieces[1:], weights.pieces[1:]))
-    receive(mirror.frames(3, 20), latecomer)
+    receive(mirror.chunks(3, 20), latecomer)
     assert torch.equal(latecomer.raw, follower.raw)
 
 
@@ -177,32 +184,30 @@ def test_what_a_pull_leaves_out_comes_with_later_ones(codec, share, pulls):
     torch.manual_seed(0)
     weights, follower, latecomer = mixed_flat(), mixed_flat(), mixed_flat()
     mirror = Mirror(weights, 0, codec, wire.WEIGHTS)
-    receive(mirror.frames(None, 0), follower)
+    receive(mirror.chunks(None, 0), follower)
     mirror.finish()
     change, errors = weights.pieces[0].normal_(), []
     for version in range(1, pulls + 1):
-        assert receive(mirror.frames(version - 1, version), follower) < share * weights.span.size
+        assert receive(mirror.chunks(version - 1, version), follower) < share * weights.span.size
         errors.append((follower.pieces[0] - change).abs().max())
     assert errors[0] > 0.1
     assert errors[-1] < 1e-4
-    receive(mirror.frames(None, pulls), latecomer)
+    receive(mirror.chunks(None, pulls), latecomer)
     assert torch.equal(latecomer.raw, follower.raw)
 
 
-@pytest.mark.parametrize("codec", [None, *CODECS], ids=lambda codec: type(codec).__name__)
-@pytest.mark.parametrize("most", [1024, 32 << 10])
-def test_a_bucket_that_is_cut_into_chunks_arrives_as_the_whole_one_does(codec, most):
+@by_codec
+def test_encoded_values_that_are_cut_decode_as_the_whole_ones_do(codec):
     span = Layout([TensorSpec(name="weight", dtype="F32", shape=[70_001])]).whole
-    sent, whole, cut = Flat(span), Flat(span), Flat(span)
-    sent.pieces[0].normal_()
+    values, whole, cut = torch.randn(span.size // 4), *torch.empty(2, span.size // 4)
     [bucket] = chunks.buckets(span, codec)
-    data = bytes_of(codec.encode(bucket.values(sent.raw))) if codec else sent.memory
-    chunks.unpack(bucket.describe("gradient"), data, whole)
-    for chunk, piece in bucket.chunks("gradient", data, most):
-        assert len(piece) <= 1.04 * most or isinstance(codec, TopK | PlainTopK)
-        chunks.unpack(chunk, piece, cut)
-    assert whole.pieces[0].any()
-    assert torch.equal(cut.raw, whole.raw)
+    encoded = chunks.Encoded.read(bucket.describe("gradient"), bytes_of(codec.encode(values)), span)
+    encoded.decode(whole)
+    for start in range(0, len(values), 4096):
+        stop = min(start + 4096, len(values))
+        encoded.cut(start, stop).decode(cut[start:stop])
+    assert whole.any()
+    assert torch.equal(cut, whole)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +216,6 @@ def test_a_bucket_that_is_cut_into_chunks_arrives_as_the_whole_one_does(codec, m
         ({"codec": pb.CODEC_BF16, "offset": 0, "size": 8}, bytes(4), "does not cover float32"),
         ({"codec": pb.CODEC_BF16, "offset": 2050, "size": 8}, bytes(4), "does not cover float32"),
         ({"codec": pb.CODEC_INT8, "offset": 2048, "size": 8}, bytes(5), "5 bytes where 6 belong"),
-        ({"codec": pb.CODEC_TOPK, "offset": 2048, "size": 8}, struct.pack("<if", 2, 1), "outside"),
         ({"codec": pb.CODEC_INT4, "offset": 2048, "size": 12}, bytes(5), "5 bytes where 6 belong"),
         (PACKED, b"", "0 bytes where 4 belong"),
         (PACKED, struct.pack("<i", 4), "keeps 4 of its 3"),
@@ -220,9 +224,13 @@ def test_a_bucket_that_is_cut_into_chunks_arrives_as_the_whole_one_does(codec, m
         (PACKED, struct.pack("<IIfb", 1, 0b11_0, 1, 1), "2 positions for 1 values"),
         (PACKED, struct.pack("<IIfb", 1, 0b10_1, 1, 1), "outside"),
         ({"codec": 99, "offset": 2048, "size": 8}, bytes(4), "codec 99 is unknown"),
-        ({"codec": pb.CODEC_TOPK, "offset": 2048, "size": 2**40}, b"", "ends at byte"),
+        (
+            {"codec": pb.CODEC_TOPK, "offset": 2048, "size": 2**40},
+            b"",
+            "do not lie within one stripe",
+        ),
     ],
 )
 def test_a_chunk_that_does_not_fit_is_refused(chunk, data, complaint):
     with pytest.raises(SpecError, match=complaint):
-        chunks.unpack(pb.Chunk(part="gradient", **chunk), memoryview(data), mixed_flat())
+        unpack(pb.Chunk(part="gradient", **chunk), data, mixed_flat())

@@ -37,7 +37,7 @@ def outcome(decode, kind, frame):
 @seeded
 @given(kinds, chunks, payloads)
 def test_protobuf_reads_what_we_write(kind, chunk, data):
-    frame = wire.encode_chunk(chunk, memoryview(data))
+    frame = wire.encode(*wire.chunk_frame((chunk, memoryview(data))))
     assert kind.FromString(frame) == kind(chunk=chunk, data=data)
 
 
@@ -75,8 +75,8 @@ def test_noise_after_the_data_tag_reads_as_in_protobuf(kind, noise):
 @pytest.mark.parametrize("size", [0, 1, CHUNK_BYTES, CHUNK_BYTES + 1, 3 * CHUNK_BYTES - 1])
 def test_a_part_is_cut_into_chunks_that_say_where_they_belong(size):
     data = random.Random(0).randbytes(size)
-    messages = [TrainRequest.FromString(f) for f in wire.encode_part("gradient", memoryview(data))]
-    assert [message.chunk for message in messages] == [
+    pieces = list(wire.cut("gradient", data))
+    assert [chunk for chunk, _ in pieces] == [
         Chunk(part="gradient", offset=offset) for offset in range(0, size, CHUNK_BYTES)
     ]
-    assert b"".join(message.data for message in messages) == data
+    assert b"".join(piece for _, piece in pieces) == data

@@ -4,6 +4,8 @@ Batches are numbered from 0 across the whole run. Everything here is a function 
 the size of the data alone, so every process works it out for itself and gets the same answer.
 """
 
+from collections.abc import Sequence
+
 from rainband.errors import DataError
 from rainband.spec import RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER
@@ -43,6 +45,10 @@ class Plan:
         """The batches of `count` steps from `step` on, as far as the run goes."""
         stop = min(self.first_batch(step + count), self.total_batches)
         return range(self.first_batch(step), stop)
+
+    def is_step(self, batches: Sequence[int]) -> bool:
+        """Whether they are all of one step's, and no others."""
+        return bool(batches) and sorted(batches) == list(self.batches_of(self.step_of(batches[0])))
 
     def epoch_of(self, batch: int) -> int:
         return batch // self.batches_per_epoch

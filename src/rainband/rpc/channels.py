@@ -19,6 +19,7 @@ MAX_MESSAGE_BYTES = 32 << 20
 REFUSAL = "the token is missing or wrong; set RAINBAND_TOKEN, or use rainband login"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 _RETRY_SECONDS = 0.1
+_PING_SECONDS, _DEAD_LINK_SECONDS = 5, 15
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.max_frame_size", 4 << 20),
@@ -28,9 +29,9 @@ _OPTIONS = [
     ("grpc.experimental.tcp_max_read_chunk_size", 4 << 20),
     # Heartbeats to the coordinator find a dead node first. These pings find a dead link that
     # the coordinator cannot see. gRPC's own threads answer them, so a long step is no matter.
-    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_time_ms", _PING_SECONDS * 1000),
     # This is also TCP_USER_TIMEOUT: Linux ends a link on which no byte is acknowledged for so long.
-    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.keepalive_timeout_ms", _DEAD_LINK_SECONDS * 1000),
     # An answer queues behind all that is on its way, so its lateness says little about a slow link.
     ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -138,22 +139,51 @@ def await_reconnection(channel: grpc.Channel) -> None:
         check(b"", timeout=4 * _RETRY_SECONDS, wait_for_ready=True)
 
 
-def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:
-    """Makes the server listen, and returns the address with the port that it got."""
-    credentials = security.server_credentials()
+def watch_link(connection: socket.socket) -> None:
+    """Has Linux end a connection of our own over a dead link, as soon as it ends gRPC's."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_KEEPIDLE, _PING_SECONDS),
+        (socket.TCP_KEEPINTVL, _PING_SECONDS),
+        (socket.TCP_USER_TIMEOUT, _DEAD_LINK_SECONDS * 1000),
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def listen(address: Address, security: Security) -> socket.socket:
+    """A wildcard stands for both IPv4 and IPv6, as it does in gRPC."""
     security.check_exposure(address)
+    takes_both = address.is_wildcard and socket.has_dualstack_ipv6()
+    host = "::" if takes_both else address.host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        # gRPC reports no reason, and is content with one address of a name that has several.
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server((address.host, address.port), family=family).close()
-        if credentials is None:
-            return Address(address.host, server.add_insecure_port(str(address)))
-        return Address(address.host, server.add_secure_port(str(address), credentials))
+        return socket.create_server(
+            (host, address.port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_both
+        )
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
+        raise errors.RainbandError(f"cannot listen on {address}: {reason}") from None
+
+
+def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:
+    """Makes the server listen, and returns the address with the port that it got."""
+    # gRPC reports no reason, and is content with one address of a name that has several.
+    listen(address, security).close()
+    return Address(address.host, add_port(server, str(address), address, security))
+
+
+def add_port(
+    server: grpc.Server | grpc.aio.Server, target: str, address: Address, security: Security
+) -> int:
+    """`target` is in gRPC's notation, and serves the callers of `address`."""
+    credentials = security.server_credentials()
+    try:
+        if credentials is None:
+            return server.add_insecure_port(target)
+        return server.add_secure_port(target, credentials)
     except RuntimeError:
         reason = "the TLS key does not fit the certificate" if credentials else "the port is taken"
-    raise errors.RainbandError(f"cannot listen on {address}: {reason}")
+        raise errors.RainbandError(f"cannot listen on {address}: {reason}") from None
 
 
 class _CallDetails(NamedTuple):

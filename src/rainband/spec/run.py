@@ -40,6 +40,7 @@ _BEFORE_THE_CODE = {
 """The keys that are needed before any of the run's code has run."""
 
 Compression = Literal["none", "bf16", "int8", "int4", "topk"]
+Transport = Literal["auto", "network", "grpc"]
 
 
 class Eval(Section):
@@ -151,9 +152,10 @@ class RunSpec(Parent):
         description="Starting weights: a safetensors file or a PyTorch state dict. On a cluster, "
         "also run:RUN or coordinator:PATH.",
     )
-    transport: Annotated[Literal["auto", "grpc"], one_of(("auto", "grpc"))] = Field(
+    transport: Annotated[Transport, one_of(get_args(Transport))] = Field(
         default="auto",
-        description="auto uses shared memory between a worker and a server on one host.",
+        description="auto uses shared memory on one host, and a direct lane wherever one can be "
+        "dialled. network uses only the lane, and grpc neither.",
     )
     compression: Annotated[Compression, one_of(get_args(Compression))] = Field(
         default="none", description="A lossy encoding of pushes and of what comes back."

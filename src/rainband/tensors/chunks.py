@@ -1,114 +1,118 @@
-"""How a flat buffer is cut into chunks, and how a chunk, encoded or not, gets into one."""
+"""How a flat buffer is cut into chunks, and what a chunk holds once it has arrived."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.rpc.channels import CHUNK_BYTES
-from rainband.tensors import wire
-from rainband.tensors.codecs import DECODERS, Codec, Levels, PlainTopK, TopK
-from rainband.tensors.flat import DTYPES, Flat, bytes_of, tensor_of
+from rainband.tensors.codecs import DENSE, Codec, Dense, TopK, check_size
+from rainband.tensors.flat import DTYPES, Flat, bytes_of
 from rainband.tensors.layout import Span
+from rainband.tensors.wire import Chunked
 from rainband.v1 import shard_pb2 as pb
 
-_ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES  # at most 1 MiB once encoded, and it stays in cache
+ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES
+"""It is at most 1 MiB once encoded, and stays in the cache meanwhile."""
 
 
 @dataclass(frozen=True, slots=True)
 class Bucket:
-    """The bytes of a span that are encoded together. They travel as one chunk, or as several."""
+    """The bytes of a span that are encoded together."""
 
     offset: int
     size: int
     codec: Codec | None
     dtype: torch.dtype = torch.float32
 
-    def values(self, raw: Tensor, start: int = 0) -> Tensor:
-        """`start` is where the span begins in `raw`."""
-        return raw[start + self.offset : start + self.offset + self.size].view(self.dtype)
+    def values(self, raw: Tensor) -> Tensor:
+        return raw[self.offset : self.offset + self.size].view(self.dtype)
 
     def describe(self, part: str, add: bool = False) -> pb.Chunk:
         if self.codec is None:
             return pb.Chunk(part=part, offset=self.offset)
         return pb.Chunk(part=part, offset=self.offset, codec=self.codec.id, size=self.size, add=add)
 
-    def chunks(
-        self, part: str, data: memoryview, most: int
-    ) -> Iterator[tuple[pb.Chunk, memoryview]]:
-        """Cuts the bucket's encoded `data` into chunks of about `most` bytes, a power of two."""
-        codec = self.codec
-        if len(data) <= most or _selects(codec):
-            yield self.describe(part), data
-            return
-        shrink = 4 * codec.per_byte if isinstance(codec, Levels) else 2 if codec else 1
-        stride = min(most * shrink, _ENCODED_BUCKET_BYTES)
+    def cut(self, most: int) -> Iterator["Bucket"]:
+        """Into chunks of about `most` bytes, a power of two. `topk` chooses among all of them."""
+        codec, stride = self.codec, self.size
+        if not isinstance(codec, TopK):
+            stride = most * (codec.shrink if isinstance(codec, Dense) else 1)
         for start in range(0, self.size, stride):
-            stop = min(start + stride, self.size)
-            if isinstance(codec, Levels):
-                own = codec.cut(data, self.size // 4, start // 4, stop // 4)
-            else:
-                own = data[start // shrink : stop // shrink]
-            yield Bucket(self.offset + start, stop - start, self.codec).describe(part), own
+            yield Bucket(self.offset + start, min(stride, self.size - start), codec, self.dtype)
 
 
-def buckets(span: Span, codec: Codec | None, at_least: int = 0) -> list[Bucket]:
+def buckets(span: Span, codec: Codec | None) -> list[Bucket]:
     """Only float32 is encoded: other dtypes were chosen for their width."""
     found = []
     for region in span.regions:
         own = codec if region.dtype == "F32" else None
-        stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
-        if not _selects(own):
-            stride = max(stride, at_least)
+        stride, end = ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
         for at in range(region.start, end, stride):
             found.append(Bucket(at, min(stride, end - at), own, DTYPES[region.dtype]))
     return found
 
 
-def _selects(codec: Codec | None) -> bool:
-    """It chooses among the values of a bucket, and its positions span all of it."""
-    return isinstance(codec, TopK | PlainTopK)
-
-
-def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[bytes]:
-    """Lazily, and without error feedback."""
+def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[Chunked]:
+    """Lazily, and without error feedback. Each chunk is a copy, so the flat may change later."""
     for bucket in buckets(flat.span, codec):
-        if bucket.codec is None:
-            data = flat.memory[bucket.offset : bucket.offset + bucket.size]
-        else:
-            data = bytes_of(bucket.codec.encode(bucket.values(flat.raw)))
-        yield wire.encode_chunk(bucket.describe(part), data)
+        values = bucket.values(flat.raw)
+        data = bucket.codec.encode(values) if bucket.codec else values.clone()
+        yield bucket.describe(part), bytes_of(data)
 
 
-def covered(chunk: pb.Chunk, data: memoryview) -> int:
+def covered(chunk: pb.Chunk, data_size: int) -> int:
     """How many bytes of its part a chunk stands for."""
-    return chunk.size if chunk.codec else len(data)
+    return chunk.size if chunk.codec else data_size
 
 
-def unpack(
-    chunk: pb.Chunk,
-    data: memoryview,
-    flat: Flat,
-    start: int = 0,
-    decoders: Mapping[int, Codec] = DECODERS,
-    carry: Callable[[memoryview], Tensor] = tensor_of,
-) -> None:
-    """Puts the chunk into the share of `flat` that begins at byte `start`."""
-    offset, size = start + chunk.offset, covered(chunk, data)
-    if offset + size > flat.span.size:
-        raise SpecError(
-            f"a chunk ends at byte {offset + size} of {chunk.part}, which has {flat.span.size}"
-        )
-    if not chunk.codec:
-        flat.memory[offset : offset + size] = data
-        return
-    floats = (r for r in flat.span.regions if r.dtype == "F32" and offset % 4 == size % 4 == 0)
-    if not any(r.start <= offset and offset + size <= r.start + r.size for r in floats):
-        raise SpecError(f"an encoded chunk of {chunk.part} does not cover float32 values")
-    if chunk.codec not in decoders:
-        raise SpecError(f"codec {chunk.codec} is unknown")
-    decoders[chunk.codec].decode(
-        carry(data), Bucket(offset, size, None).values(flat.raw), chunk.add
-    )
+def scratch(size: int) -> memoryview:
+    """Room for a chunk that has no place in a flat buffer."""
+    return np.empty(size, np.uint8).data
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A chunk's float32 values, checked but not yet decoded."""
+
+    count: int
+    data: Tensor
+    codec: Dense | None = None
+    positions: Tensor | None = None
+    """Of `topk`, whose data is then the values at those."""
+
+    @classmethod
+    def read(cls, chunk: pb.Chunk, memory: memoryview, span: Span) -> "Encoded":
+        """It goes on using the memory. Raises SpecError for a chunk that does not fit the span."""
+        region = span.region_of(chunk.offset, chunk.size)
+        if region.dtype != "F32" or chunk.offset % 4 or chunk.size % 4:
+            raise SpecError(f"an encoded chunk of {chunk.part} does not cover float32 values")
+        count, data = chunk.size // 4, torch.from_numpy(np.frombuffer(memory, np.uint8))
+        if chunk.codec == TopK.id:
+            positions, values = TopK.unpack(data, count)
+            return cls(count, values, positions=positions)
+        if chunk.codec not in DENSE:
+            raise SpecError(f"codec {chunk.codec} is unknown")
+        check_size(data, DENSE[chunk.codec].size(count))
+        return cls(count, data, DENSE[chunk.codec])
+
+    def cut(self, start: int, stop: int) -> "Encoded":
+        if stop - start == self.count:
+            return self
+        if self.codec:
+            data = self.codec.cut(self.data, self.count, start, stop)
+            return Encoded(stop - start, data, self.codec)
+        assert self.positions is not None
+        inside = (self.positions >= start) & (self.positions < stop)
+        return Encoded(stop - start, self.data[inside], positions=self.positions[inside] - start)
+
+    def decode(self, out: Tensor, add: bool = False, weight: float = 1) -> None:
+        """Sets `out` to the values, or adds them to it with that weight."""
+        if self.codec:
+            self.codec.decode(self.data, out, add, weight)
+        else:
+            assert self.positions is not None
+            (out if add else out.zero_()).index_add_(0, self.positions, self.data, alpha=weight)

@@ -4,8 +4,11 @@
 added to the next, so that nothing is lost for good.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,14 +28,53 @@ class Codec(Protocol):
     id: pb.Codec.ValueType
 
     def encode(self, values: Tensor, residual: Tensor | None = None) -> Tensor:
-        """The bytes of `values + residual`. The residual becomes what they leave out."""
+        """The bytes of `values + residual`. The residual becomes what they leave out.
+
+        Values that are the residual themselves count once.
+        """
 
     def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
         """Sets `out` to the values, or adds them to it. Raises SpecError if they do not fit."""
 
 
-class Bf16:
-    id = pb.CODEC_BF16
+class Dense(ABC):
+    """A codec with a fixed rate, whose bytes can be cut and joined between any two blocks."""
+
+    id: pb.Codec.ValueType
+    shrink: int
+    """About how many times fewer bytes it takes, as a power of two."""
+
+    @abstractmethod
+    def encode(self, values: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, data: Tensor, out: Tensor, add: bool = False, weight: float = 1) -> None:
+        """What is added is multiplied by `weight`."""
+
+    @abstractmethod
+    def plane_sizes(self, count: int) -> list[int]:
+        """The bytes are these planes in turn, each of which goes through all of the values."""
+
+    def size(self, count: int) -> int:
+        return sum(self.plane_sizes(count))
+
+    def cut(self, data: Tensor, count: int, start: int, stop: int) -> Tensor:
+        """The bytes of some of the `count` values."""
+        if stop - start == count:
+            return data
+        planes = data.split(self.plane_sizes(count))
+        bounds = zip(planes, self.plane_sizes(start), self.plane_sizes(stop), strict=True)
+        parts = [plane[low:high] for plane, low, high in bounds]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def join(self, parts: Sequence[tuple[Tensor, int]], out: Tensor) -> None:
+        """The reverse, for bytes that are each given with their count."""
+        planes = zip(*(data.split(self.plane_sizes(count)) for data, count in parts), strict=True)
+        torch.cat([part for plane in planes for part in plane], out=out)
+
+
+class Bf16(Dense):
+    id, shrink = pb.CODEC_BF16, 2
 
     def encode(self, values: Tensor, residual: Tensor | None = None) -> Tensor:
         rounded = _with_feedback(values, residual).to(torch.bfloat16)
@@ -40,20 +82,22 @@ class Bf16:
             residual.sub_(rounded.float())
         return rounded.view(torch.uint8)
 
-    def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
-        check_size(data, 2 * len(out))
+    def decode(self, data: Tensor, out: Tensor, add: bool = False, weight: float = 1) -> None:
+        check_size(data, self.size(len(out)))
         if not len(out):
             return
         if add:
-            out.add_(data.view(torch.bfloat16).float())
+            out.add_(data.view(torch.bfloat16).float(), alpha=weight)
         else:
             out.copy_(data.view(torch.bfloat16))
 
+    def plane_sizes(self, count: int) -> list[int]:
+        return [2 * count]
 
-class Levels:
+
+class Levels(Dense):
     """Each block of values as whole multiples of a scale, from −`top` to `top`."""
 
-    id: pb.Codec.ValueType
     top: int
     per_byte: int
 
@@ -69,29 +113,27 @@ class Levels:
             residual.sub_(work.mul_(scales[:, None]).view(-1)[:count])
         return data
 
-    def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
+    def decode(self, data: Tensor, out: Tensor, add: bool = False, weight: float = 1) -> None:
         check_size(data, self.size(len(out)))
         scales, levels = self.split(data, len(out))
         values = _blocks(self._unpack(levels).float())
-        if not add and values.numel() == len(out):
-            torch.mul(values, scales[:, None], out=out.view(values.shape))
-        else:
+        if values.numel() != len(out) or (add and weight == 1):
+            # Two roundings, so that a sender can work out to the bit what its receivers hold.
             decoded = values.mul_(scales[:, None]).view(-1)[: len(out)]
-            (out.add_ if add else out.copy_)(decoded)
+            out.add_(decoded, alpha=weight) if add else out.copy_(decoded)
+        elif add:
+            out.view(values.shape).addcmul_(values, scales[:, None], value=weight)
+        else:
+            torch.mul(values, scales[:, None], out=out.view(values.shape))
 
-    def size(self, count: int) -> int:
-        return _scale_bytes(count) + -(-count // self.per_byte)
+    def plane_sizes(self, count: int) -> list[int]:
+        return [4 * -(-count // BLOCK), -(-count // self.per_byte)]
 
     def split(self, data: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The scales, and the bytes of the levels."""
-        boundary = _scale_bytes(count)
+        boundary, _ = self.plane_sizes(count)
         scales = data[:boundary].view(torch.float32) if count else data.float()
         return scales, data[boundary:].view(torch.int8)
-
-    def cut(self, data: memoryview, count: int, start: int, stop: int) -> memoryview:
-        """The bytes of some of the `count` values. `start` is the first of a block."""
-        levels = data[_scale_bytes(count) :][start // self.per_byte : -(-stop // self.per_byte)]
-        return memoryview(b"".join((data[_scale_bytes(start) : _scale_bytes(stop)], levels)))
 
     def _pack(self, levels: Tensor, out: Tensor) -> None:
         out.copy_(levels)
@@ -101,11 +143,11 @@ class Levels:
 
 
 class Int8(Levels):
-    id, top, per_byte = pb.CODEC_INT8, 127, 1
+    id, top, per_byte, shrink = pb.CODEC_INT8, 127, 1, 4
 
 
 class Int4(Levels):
-    id, top, per_byte = pb.CODEC_INT4, 7, 2
+    id, top, per_byte, shrink = pb.CODEC_INT4, 7, 2, 8
 
     def _pack(self, levels: Tensor, out: Tensor) -> None:
         pairs = levels.to(torch.int8).add_(8).view(torch.int16) if len(levels) else out
@@ -119,7 +161,7 @@ class Int4(Levels):
 class TopK:
     """The largest values as int8, with their positions packed."""
 
-    id = pb.CODEC_PACKED_TOPK
+    id = pb.CODEC_TOPK
     _values: Codec = Int8()
 
     def __init__(self, fraction: float = 1.0) -> None:
@@ -130,21 +172,25 @@ class TopK:
         return self._encode_largest(total, total.abs(), residual)
 
     def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
+        chosen, values = self.unpack(data, len(out))
+        (out if add else out.zero_()).index_add_(0, chosen, values)
+
+    @staticmethod
+    def unpack(data: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """The positions and their values. It is for the host, since it checks the positions."""
         check_size(data[:4], 4)
         kept = int(data[:4].view(torch.int32))
-        if not 0 <= kept <= len(out):
-            raise SpecError(f"a topk chunk keeps {kept} of its {len(out)} values")
-        boundary = 4 + 4 * positions.words(kept, len(out))
+        if not 0 <= kept <= count:
+            raise SpecError(f"a topk chunk keeps {kept} of its {count} values")
+        boundary, values = 4 + 4 * positions.words(kept, count), torch.empty(kept)
         check_size(data, boundary + Int8().size(kept))
-        if not add:
-            out.zero_()
-        if kept:
-            chosen = positions.unpack(data[4:boundary], kept, len(out))
-            self._values.decode(data[boundary:], values := out.new_empty(kept))
-            out.index_add_(0, chosen, values)
+        if not kept:
+            return values.long(), values
+        Int8().decode(data[boundary:], values)
+        return positions.unpack(data[4:boundary], kept, count), values
 
     def _encode_largest(self, total: Tensor, sizes: Tensor, residual: Tensor | None) -> Tensor:
-        chosen = _largest(sizes, self.fraction).sort().values
+        chosen = _largest(sizes, self.fraction)
         head = chosen.new_full([1], len(chosen), dtype=torch.int32).view(torch.uint8)
         if not len(chosen):
             return head
@@ -157,42 +203,10 @@ class TopK:
         return positions.pack(chosen, count)
 
 
-class PlainTopK:
-    """The largest values at 8 bytes each, which is all that the first release reads and writes."""
-
-    id = pb.CODEC_TOPK
-
-    def __init__(self, fraction: float = 1.0) -> None:
-        self._fraction = fraction
-
-    def encode(self, values: Tensor, residual: Tensor | None = None) -> Tensor:
-        total = _with_feedback(values, residual)
-        chosen = _largest(total.abs(), self._fraction)
-        data = torch.cat([chosen.int(), total[chosen].view(torch.int32)]).view(torch.uint8)
-        if residual is not None:
-            residual[chosen] = 0
-        return data
-
-    def decode(self, data: Tensor, out: Tensor, add: bool = False) -> None:
-        check_size(data, len(data) // 8 * 8)
-        if not add:
-            out.zero_()
-        if len(data):
-            chosen, values = data.view(torch.int32).chunk(2)
-            if chosen.min() < 0 or chosen.max() >= len(out):
-                raise SpecError(f"a topk chunk points outside its {len(out)} values")
-            out.index_add_(0, chosen, values.view(torch.float32))
-
-
 def push_codec(spec: RunSpec) -> Codec | None:
     topk = TopK(spec.topk_fraction)
     codecs: dict[str, Codec] = {"bf16": Bf16(), "int8": Int8(), "int4": Int4(), "topk": topk}
     return codecs.get(spec.compression)
-
-
-def unpacked(codec: Codec | None) -> Codec | None:
-    """The form in which a server of the first release can read it."""
-    return PlainTopK(codec.fraction) if isinstance(codec, TopK) else codec
 
 
 def pull_codec(spec: RunSpec) -> Codec | None:
@@ -215,9 +229,7 @@ def _with_room_for(pushes: int, spec: RunSpec) -> Codec | None:
     return TopK(fraction) if fraction <= _MOST_SELECTED else Int4()
 
 
-DECODERS: dict[int, Codec] = {
-    codec.id: codec for codec in (Bf16(), Int8(), Int4(), TopK(), PlainTopK())
-}
+DENSE: dict[int, Dense] = {codec.id: codec for codec in (Bf16(), Int8(), Int4())}
 
 
 def check_size(data: Tensor, expected: int) -> None:
@@ -226,11 +238,7 @@ def check_size(data: Tensor, expected: int) -> None:
 
 
 def _with_feedback(values: Tensor, residual: Tensor | None) -> Tensor:
-    return values if residual is None else residual.add_(values)
-
-
-def _scale_bytes(count: int) -> int:
-    return 4 * -(-count // BLOCK)
+    return values if residual is None or residual is values else residual.add_(values)
 
 
 def _blocks(values: Tensor) -> Tensor:
@@ -240,18 +248,17 @@ def _blocks(values: Tensor) -> Tensor:
 
 
 def _largest(sizes: Tensor, fraction: float) -> Tensor:
-    """Where that share of the largest is. A threshold from a sample first rules most out.
-
-    Not on a GPU, where counting the candidates would make the host wait.
-    """
+    """Where that share of the largest is, in rising order."""
     keep = min(max(round(len(sizes) * fraction), 1), len(sizes))
     stride = len(sizes) // _TOPK_SAMPLES | 1  # odd, so as not to follow one column of a matrix
+    # A threshold from a sample rules most out. On a GPU, counting the rest would be a wait.
     if sizes.is_cpu and stride > 1 and 4 * keep < len(sizes):
-        sample = sizes[::stride]
-        threshold = sample.topk(2 * keep // stride + 8, sorted=False).values.min()
-        candidates = sizes.gt(threshold).nonzero().view(-1)
+        array, rank = sizes.numpy(), 3 * keep // (2 * stride) + 8
+        threshold = np.partition(array[::stride], -rank)[-rank]
+        candidates = np.flatnonzero(array > threshold)
         if len(candidates) >= keep:
-            return candidates[sizes[candidates].topk(keep, sorted=False).indices]
+            best = np.argpartition(array[candidates], -keep)[-keep:]
+            return torch.from_numpy(np.sort(candidates[best]))
         if threshold == 0:  # the rest are zeros, which need not be sent
-            return candidates
-    return sizes.topk(keep, sorted=False).indices
+            return torch.from_numpy(candidates)
+    return sizes.topk(keep, sorted=False).indices.sort().values

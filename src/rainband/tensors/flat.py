@@ -1,5 +1,6 @@
 """Flat buffers as torch tensors. Only servers and trainers import this."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
@@ -57,14 +58,15 @@ class Vector:
 
     def within(self, span: Span) -> "Vector":
         """A view of a part of its own span."""
-        pairs = zip(self.span.regions, self.regions, strict=True)
-        own = {region.dtype: (self.span.start + region.start, values) for region, values in pairs}
-        views = []
+        origins, views = [region.origin for region in self.span.regions], []
         for region in span.regions:
-            (start, values), width = own[region.dtype], WIDTHS[region.dtype]
-            first = (span.start + region.start - start) // width
-            views.append(values[first : first + region.size // width])
+            number, width = bisect_right(origins, region.origin) - 1, WIDTHS[region.dtype]
+            first = (region.origin - origins[number]) // width
+            views.append(self.regions[number][first : first + region.size // width])
         return Vector(span, views)
+
+    def clone(self) -> "Vector":
+        return Vector(self.span, [region.clone() for region in self.regions])
 
     def assign(self, other: "Vector") -> None:
         if other is not self:
@@ -83,10 +85,6 @@ class Flat(Vector):
     @cached_property
     def memory(self) -> memoryview:
         return bytes_of(self.raw)
-
-    def within(self, span: Span) -> "Flat":
-        first = span.start - self.span.start
-        return Flat(span, self.raw[first : first + span.size])
 
     def clone(self) -> "Flat":
         return Flat(self.span, self.raw.clone())

@@ -1,11 +1,19 @@
-"""Where each tensor lies in a flat byte buffer, and how the buffer is cut into shards."""
+"""Where each tensor lies in a flat byte buffer, and how the buffer is striped over the shards.
+
+The buffer is cut into bands of whole tensors, and every band into a stripe for each shard. So
+whichever layers a backward pass has finished, all shards get their share of them. And a shard has
+at most one piece of a tensor, which follows that of the shard before, as checkpoints have it.
+"""
 
 import math
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 
+from rainband.errors import SpecError
 from rainband.job.blueprint import TensorSpec
 from rainband.tensors.tensorfile import WIDTHS
 
@@ -14,6 +22,9 @@ from rainband.tensors.tensorfile import WIDTHS
 TENSOR_ALIGNMENT = 256
 CUT_ALIGNMENT = 2048
 
+_MOST_BANDS, _SMALLEST_BAND = 64, 256 << 10
+"""More or smaller ones would cost more in messages than they gain in overlap."""
+
 
 @dataclass(frozen=True)
 class Region:
@@ -21,7 +32,10 @@ class Region:
 
     dtype: str
     start: int
+    """In its span."""
     size: int
+    origin: int
+    """In the whole buffer."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +52,25 @@ class Piece:
 
 @dataclass(frozen=True)
 class Span:
-    """A range of the buffer. Its regions count their bytes from its own start."""
+    """Some regions of the buffer, in its order and back to back."""
 
     start: int
+    """Of a fragment, in its shard's span."""
     size: int
     regions: tuple[Region, ...]
     pieces: tuple[Piece, ...]
+
+    def region_of(self, offset: int, size: int) -> Region:
+        """The one that holds all of these bytes of the span."""
+        if after := bisect_right(self._starts, offset):
+            region = self.regions[after - 1]
+            if offset + size <= region.start + region.size:
+                return region
+        raise SpecError(f"bytes {offset} to {offset + size} do not lie within one stripe")
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [region.start for region in self.regions]
 
 
 class Layout:
@@ -51,17 +78,16 @@ class Layout:
 
     def __init__(self, tensors: Iterable[TensorSpec]) -> None:
         self.tensors = list(tensors)
-        self._regions: list[Region] = []
+        self._bands: list[Region] = []
         self._starts = [0] * len(self.tensors)
         end = 0
-        for dtype in sorted({tensor.dtype for tensor in self.tensors}):
+        for band in _bands(self.tensors):
             start = end
-            for index, tensor in enumerate(self.tensors):
-                if tensor.dtype == dtype:
-                    self._starts[index] = end
-                    end = _round_up(end + max(byte_size(tensor), 1), TENSOR_ALIGNMENT)
+            for index in band:
+                self._starts[index] = end
+                end = _round_up(end + _room_for(self.tensors[index]), TENSOR_ALIGNMENT)
             end = _round_up(end, CUT_ALIGNMENT)
-            self._regions.append(Region(dtype, start, end - start))
+            self._bands.append(Region(self.tensors[band[0]].dtype, start, end - start, start))
         self.size = end
         self.whole = self.shard(0, 1)
 
@@ -72,32 +98,42 @@ class Layout:
 
     def shard(self, shard: int, shards: int, shares: Sequence[int] = ()) -> Span:
         """One of `shards`, even or in proportion to `shares`. A small model leaves some empty."""
-        units, cuts = self.size // CUT_ALIGNMENT, [0, *accumulate(shares or [1] * shards)]
-        low, high = (-(-units * cut // cuts[-1]) * CUT_ALIGNMENT for cut in cuts[shard : shard + 2])
-        return self._between(low, high)
+        cuts, stripes = [0, *accumulate(shares or [1] * shards)], []
+        for band in self._bands:
+            units = band.size // CUT_ALIGNMENT
+            low, high = (-(-units * cut // cuts[-1]) for cut in cuts[shard : shard + 2])
+            stripes.append(_part_of(band, low * CUT_ALIGNMENT, high * CUT_ALIGNMENT))
+        return self._span(0, stripes)
 
     def fragments(self, span: Span, count: int) -> list[Span]:
         """Equal parts of a shard. Whole tensors would not do, since one may be half the model."""
         units = span.size // TENSOR_ALIGNMENT
-        cuts = [span.start + units * n // (count or 1) * TENSOR_ALIGNMENT for n in range(count + 1)]
-        return [self._between(low, high) for low, high in pairwise(cuts)]
+        cuts = [units * n // (count or 1) * TENSOR_ALIGNMENT for n in range(count + 1)]
+        return [
+            self._span(low, (_part_of(r, low - r.start, high - r.start) for r in span.regions))
+            for low, high in pairwise(cuts)
+        ]
 
-    def _between(self, low: int, high: int) -> Span:
+    def _span(self, start: int, stripes: Iterable[Region]) -> Span:
         regions: list[Region] = []
-        for region in self._regions:
-            start, stop = max(region.start, low), min(region.start + region.size, high)
-            if start < stop:
-                regions.append(Region(region.dtype, start - low, stop - start))
-        numbers = {region.dtype: number for number, region in enumerate(regions)}
-        pieces = []
+        size = 0
+        for stripe in (stripe for stripe in stripes if stripe.size > 0):
+            last = regions[-1] if regions else None
+            if last and (last.dtype, last.origin + last.size) == (stripe.dtype, stripe.origin):
+                regions[-1] = replace(last, size=last.size + stripe.size)
+            else:
+                regions.append(replace(stripe, start=size))
+            size += stripe.size
+        pieces, origins = [], [region.origin for region in regions]
         for index, (tensor, origin) in enumerate(zip(self.tensors, self._starts, strict=True)):
-            start, stop = max(origin, low), min(origin + byte_size(tensor), high)
-            if start < stop or low <= origin < high:
-                width, number = WIDTHS[tensor.dtype], numbers[tensor.dtype]
-                first, count = (start - origin) // width, (stop - start) // width
-                at = (start - low - regions[number].start) // width
+            number = bisect_left(origins, origin + _room_for(tensor)) - 1
+            if number >= 0 and (region := regions[number]).origin + region.size > origin:
+                low, width = max(origin, region.origin), WIDTHS[tensor.dtype]
+                high = min(origin + byte_size(tensor), region.origin + region.size)
+                first, count = (low - origin) // width, (high - low) // width
+                at = (low - region.origin) // width
                 pieces.append(Piece(index, tensor.name, first, count, number, at))
-        return Span(low, high - low, tuple(regions), tuple(pieces))
+        return Span(start, size, tuple(regions), tuple(pieces))
 
 
 def rows_of(table: TensorSpec, shard: int, shards: int) -> range:
@@ -108,6 +144,31 @@ def rows_of(table: TensorSpec, shard: int, shards: int) -> range:
 
 def byte_size(tensor: TensorSpec) -> int:
     return math.prod(tensor.shape) * WIDTHS[tensor.dtype]
+
+
+def _bands(tensors: Sequence[TensorSpec]) -> list[list[int]]:
+    """They are filled from the last tensor on, as a backward pass goes. So a bias joins the band
+    of its own layer's weight, and does not hold back that of the next."""
+    enough = max(sum(map(byte_size, tensors)) // _MOST_BANDS, _SMALLEST_BAND)
+    bands: list[list[int]] = []
+    dtype, size = "", 0
+    for index in sorted(range(len(tensors)), key=lambda n: (tensors[n].dtype, n), reverse=True):
+        if size >= enough or tensors[index].dtype != dtype:
+            bands.append([])
+            dtype, size = tensors[index].dtype, 0
+        bands[-1].append(index)
+        size += byte_size(tensors[index])
+    return [band[::-1] for band in reversed(bands)]
+
+
+def _part_of(region: Region, low: int, high: int) -> Region:
+    low, high = max(low, 0), min(high, region.size)
+    return Region(region.dtype, region.start + low, high - low, region.origin + low)
+
+
+def _room_for(tensor: TensorSpec) -> int:
+    """An empty tensor gets a byte, so that it belongs to one shard."""
+    return max(byte_size(tensor), 1)
 
 
 def _round_up(value: int, unit: int) -> int:

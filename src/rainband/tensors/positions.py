@@ -4,6 +4,7 @@ A position takes about 2 + log2(count ÷ kept) bits, within a bit of the least p
 follows from those two numbers alone, so a GPU packs them without making the host wait.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,15 +37,15 @@ def pack(chosen: Tensor, count: int) -> Tensor:
 
 
 def unpack(data: Tensor, kept: int, count: int) -> Tensor:
-    """Raises SpecError unless the bytes hold `kept` positions below `count`."""
-    width = low_bits(kept, count)
-    shifts = torch.arange(32, device=data.device)
-    bits = (data[:, None] >> shifts[:8].byte()).bitwise_and_(1).view(-1)
-    marks = bits[kept * width :].nonzero().view(-1)
+    """On the host. Raises SpecError unless the bytes hold `kept` positions below `count`."""
+    width, bits = low_bits(kept, count), np.unpackbits(data.numpy(), bitorder="little")
+    marks = np.flatnonzero(bits[kept * width :].view(bool))
     if len(marks) != kept:
         raise SpecError(f"a topk chunk has {len(marks)} positions for {kept} values")
-    low = (bits[: kept * width].view(kept, width) << shifts[:width]).sum(dim=1)
-    chosen = (marks - torch.arange(kept, device=data.device)) << width | low
+    chosen = marks - np.arange(kept)
+    for bit in reversed(range(width)):
+        chosen <<= 1
+        chosen |= bits[bit : kept * width : width]
     if chosen.max() >= count:
         raise SpecError(f"a topk chunk points outside its {count} values")
-    return chosen
+    return torch.from_numpy(chosen)

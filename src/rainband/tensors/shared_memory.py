@@ -1,13 +1,8 @@
-"""Memory that a trainer shares with the servers on its host, and the doorbell that goes with it.
+"""Memory that a trainer shares with the servers on its host.
 
 A segment is an anonymous file (`memfd_create`), which a server opens through the trainer's entry
 in /proc. So only the same user can reach it, it needs no room in /dev/shm, and the kernel frees it
 with its last process, however that ends.
-
-With the tensors in shared memory, a turn is one small message each way, and passing those through
-gRPC's threads costs more than the update of a small model. So they move to the doorbell, a Unix
-socket. The messages are the same, and the gRPC stream still opens, authenticates and ends the
-session.
 """
 
 import ctypes
@@ -16,15 +11,11 @@ import mmap
 import os
 import re
 import secrets
-import socket
-import struct
 import sys
 import weakref
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from rainband.rpc.channels import MAX_MESSAGE_BYTES
 from rainband.v1 import shard_pb2 as pb
 
 # Linux's own numbers. A Python that was built against an old C library, as conda's is, has no
@@ -32,14 +23,7 @@ from rainband.v1 import shard_pb2 as pb
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS, _F_SEAL_SHRINK = 1033, 1034, 2
 _MAP_FIXED = 0x10
-_LENGTH = struct.Struct("<I")
-_CREDENTIALS = struct.Struct("iII")
-_CONNECT_SECONDS = 1.0
 _NAME = re.compile(r"rainband-[0-9a-f]{32}")
-
-
-def _new_name() -> str:
-    return f"rainband-{secrets.token_hex(16)}"
 
 
 def _anonymous_file(name: str) -> int:
@@ -78,7 +62,7 @@ class Segment:
     def _create(self) -> int:
         if sys.platform != "linux":
             raise OSError("shared memory needs Linux")
-        name = _new_name()
+        name = f"rainband-{secrets.token_hex(16)}"
         descriptor = _anonymous_file(name)
         self._close = weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)
@@ -102,69 +86,3 @@ def open_segment(offer: pb.Segment, size: int) -> mmap.mmap | None:
                 if ours and fcntl.fcntl(file, _F_GET_SEALS) & _F_SEAL_SHRINK:
                     return mmap.mmap(file.fileno(), size)
     return None
-
-
-class Doorbell:
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
-        self._socket = connection
-
-    def send(self, frame: bytes) -> None:
-        """A failure shows at the next read."""
-        with suppress(OSError):
-            self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
-
-    def frames(self) -> Iterator[bytes]:
-        """Ends when either side hangs up."""
-        with suppress(OSError), self._socket, self._socket.makefile("rb") as reader:
-            while len(head := reader.read(_LENGTH.size)) == _LENGTH.size:
-                (length,) = _LENGTH.unpack(head)
-                if length > MAX_MESSAGE_BYTES or len(frame := reader.read(length)) < length:
-                    return
-                yield frame
-
-    def hang_up(self) -> None:
-        """From any thread."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-
-class Listener:
-    """The trainer's side. Its name is abstract, so it leaves no file behind."""
-
-    def __init__(self) -> None:
-        self.offer = pb.Doorbell(name=_new_name(), pid=os.getpid())
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(f"\0{self.offer.name}")
-        self._socket.listen()
-        self._socket.settimeout(_CONNECT_SECONDS)
-
-    def accept(self, pid: int) -> Doorbell:
-        """Once the server with this process id has said that it is connected."""
-        while True:
-            connection, _ = self._socket.accept()
-            if _is_from(connection, pid):
-                return Doorbell(connection)
-            connection.close()
-
-    def close(self) -> None:
-        self._socket.close()
-
-
-def dial(offer: pb.Doorbell) -> Doorbell | None:
-    """The server's side. None if the trainer is not there, as in another network namespace."""
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(_CONNECT_SECONDS)
-    with suppress(OSError):
-        if _NAME.fullmatch(offer.name):
-            connection.connect(f"\0{offer.name}")
-            if _is_from(connection, offer.pid):
-                return Doorbell(connection)
-    connection.close()
-    return None
-
-
-def _is_from(connection: socket.socket, pid: int) -> bool:
-    """Any user can see an abstract name, so each side checks that the other is who it said."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return _CREDENTIALS.unpack(credentials)[:2] == (pid, os.geteuid())

@@ -1,14 +1,16 @@
-"""Tensor chunks on the `Train` stream, encoded and decoded without protobuf's copies.
+"""The messages of a `Train` stream, written and read without protobuf's copies of their chunks.
 
-The bytes on the wire are ordinary `TrainRequest` and `TrainResponse` messages. `data` is their
-first field, so we can write it straight from a tensor's memory and read it where it arrived.
+On gRPC they are ordinary `TrainRequest` and `TrainResponse` messages. `data` is their first field,
+so we can write it straight from a tensor's memory and read it where it arrived. On a lane the data
+follows its message, and is read straight into the memory that the message names.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from rainband.rpc.channels import CHUNK_BYTES
+from rainband.rpc.lane import Lane
 from rainband.v1.shard_pb2 import Chunk, Receipt, TrainRequest, TrainResponse
 
 TRAIN_METHOD = "/rainband.v1.ShardService/Train"
@@ -39,11 +41,18 @@ FROZEN = "frozen"
 MAX_OUTPUT_BYTES = 2_000_000_000
 """Of `predict`, that a worker may send ahead of one turn."""
 
-RECEIPT = TrainResponse(receipt=Receipt()).SerializeToString()
+Message = TypeVar("Message", TrainRequest, TrainResponse)
+Chunked = tuple[Chunk, memoryview]
+Frame = tuple[bytes, memoryview]
+"""A serialized message without its data, and that data."""
+Room = Callable[[Chunk, int], memoryview]
+"""Gives the memory for that many bytes of a chunk, or raises SpecError."""
+
+NO_DATA = memoryview(b"")
+RECEIPT: Frame = TrainResponse(receipt=Receipt()).SerializeToString(), NO_DATA
 
 _DATA_TAG = 0x0A  # field 1, length-delimited
-
-Message = TypeVar("Message", TrainRequest, TrainResponse)
+_FRAGMENT = re.compile(rf"({WEIGHTS}|{CHANGE})#([0-9]{{1,3}})")
 
 
 def fragment(part: str, number: int) -> str:
@@ -53,39 +62,72 @@ def fragment(part: str, number: int) -> str:
 
 def split_fragment(name: str) -> tuple[str, int | None]:
     """The reverse. Any other name is that of a whole part."""
-    match = re.fullmatch(rf"({WEIGHTS}|{CHANGE})#([0-9]{{1,3}})", name)
+    match = _FRAGMENT.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def encode_chunk(chunk: Chunk, data: memoryview) -> bytes:
-    """Reads as either message type, since both number these two fields alike."""
-    prefix = bytearray([_DATA_TAG])
-    length = len(data)
+def cut(part: str, data: memoryview | bytes) -> Iterator[Chunked]:
+    memory = memoryview(data)
+    for offset in range(0, len(memory), CHUNK_BYTES):
+        yield Chunk(part=part, offset=offset), memory[offset : offset + CHUNK_BYTES]
+
+
+def frame(message: TrainRequest | TrainResponse) -> Frame:
+    return message.SerializeToString(), NO_DATA
+
+
+def chunk_frame(chunked: Chunked) -> Frame:
+    """Reads as either message type, since both number their chunk and its data alike."""
+    chunk, data = chunked
+    return TrainRequest(chunk=chunk).SerializeToString(), data
+
+
+def encode(message: bytes, data: memoryview) -> bytes:
+    """A frame, for gRPC."""
+    if not data:
+        return message
+    prefix, length = bytearray([_DATA_TAG]), len(data)
     while length >= 0x80:
         prefix.append(length & 0x7F | 0x80)
         length >>= 7
     prefix.append(length)
-    return b"".join((prefix, data, TrainRequest(chunk=chunk).SerializeToString()))
+    return b"".join((prefix, data, message))
 
 
-def encode_part(part: str, data: memoryview | bytes) -> Iterator[bytes]:
-    memory = memoryview(data)
-    for offset in range(0, len(memory), CHUNK_BYTES):
-        yield encode_chunk(Chunk(part=part, offset=offset), memory[offset : offset + CHUNK_BYTES])
+def read_encoded(kind: type[Message], encoded: bytes, room: Room) -> tuple[Message, memoryview]:
+    """A message from gRPC. A chunk's data has been put into its room, which is given too."""
+    message, data = decode(kind, encoded)
+    if not (data or message.HasField("chunk")):
+        return message, NO_DATA
+    memory = room(message.chunk, len(data))
+    memory[:] = data
+    return message, memory
 
 
-def decode(kind: type[Message], frame: bytes) -> tuple[Message, memoryview]:
+def read_lane(kind: type[Message], lane: Lane, room: Room) -> tuple[Message, memoryview]:
+    """The same, for a lane's next message."""
+    encoded, size = lane.read_message()
+    message = kind.FromString(encoded)
+    if not (size or message.HasField("chunk")):
+        return message, NO_DATA
+    memory = room(message.chunk, size)
+    if size:
+        lane.read_data(memory)
+    return message, memory
+
+
+def decode(kind: type[Message], encoded: bytes) -> tuple[Message, memoryview]:
     """The message, and its `data`. Raises protobuf's DecodeError for anything else."""
-    if frame and frame[0] == _DATA_TAG:
+    if encoded and encoded[0] == _DATA_TAG:
         length = 0
-        for position, byte in enumerate(frame[1:6]):
+        for position, byte in enumerate(encoded[1:6]):
             length |= (byte & 0x7F) << (7 * position)
             if byte < 0x80:
                 start = position + 2
-                if start + length <= len(frame):
-                    message = kind.FromString(frame[start + length :])
+                if start + length <= len(encoded):
+                    message = kind.FromString(encoded[start + length :])
                     if not message.data:  # in protobuf a repeat of the field would win
-                        return message, memoryview(frame)[start : start + length]
+                        return message, memoryview(encoded)[start : start + length]
                 break
-    message = kind.FromString(frame)
+    message = kind.FromString(encoded)
     return message, memoryview(message.data)

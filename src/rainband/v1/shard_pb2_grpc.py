@@ -39,11 +39,6 @@ class ShardServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_shard__pb2.TrainRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_shard__pb2.TrainResponse.FromString,
                 _registered_method=True)
-        self.Follow = channel.stream_stream(
-                '/rainband.v1.ShardService/Follow',
-                request_serializer=rainband_dot_v1_dot_shard__pb2.FollowRequest.SerializeToString,
-                response_deserializer=rainband_dot_v1_dot_shard__pb2.FollowResponse.FromString,
-                _registered_method=True)
         self.Excuse = channel.unary_unary(
                 '/rainband.v1.ShardService/Excuse',
                 request_serializer=rainband_dot_v1_dot_shard__pb2.ExcuseRequest.SerializeToString,
@@ -56,22 +51,16 @@ class ShardServiceServicer(object):
 
     def Train(self, request_iterator, context):
         """One worker's stream to one shard. It opens with `hello`; after that the worker sends the
-        chunks of a push, if it has one, and then one verb, and reads the one reply with its
-        chunks before it sends again. Closing the stream to shard 0 gives up the worker's leases.
+        chunks of a push, if it has one, and then one verb. The answer is any number of chunks, and
+        then one reply. Closing the stream to shard 0 gives up the worker's leases.
 
-        A turn on several shards: `stage` on each other shard, `turn` on shard 0, and then `pull`
-        on each other shard with the commit that shard 0 answered.
+        A turn on several shards is `turn` on shard 0 and, at the same time, `stage` on each other.
 
         With the optimizer on the workers, a session has a second stream to each shard, on which it
         asks for one step's `mean` after another. So means come down while the push is still going up.
         In `diloco` it has one too, on which it pulls fragments.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
 
-    def Follow(self, request_iterator, context):
-        """Opened by each other shard to shard 0, which sends every commit in order.
+        Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,11 +81,6 @@ def add_ShardServiceServicer_to_server(servicer, server):
                     servicer.Train,
                     request_deserializer=rainband_dot_v1_dot_shard__pb2.TrainRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_shard__pb2.TrainResponse.SerializeToString,
-            ),
-            'Follow': grpc.stream_stream_rpc_method_handler(
-                    servicer.Follow,
-                    request_deserializer=rainband_dot_v1_dot_shard__pb2.FollowRequest.FromString,
-                    response_serializer=rainband_dot_v1_dot_shard__pb2.FollowResponse.SerializeToString,
             ),
             'Excuse': grpc.unary_unary_rpc_method_handler(
                     servicer.Excuse,
@@ -131,33 +115,6 @@ class ShardService(object):
             '/rainband.v1.ShardService/Train',
             rainband_dot_v1_dot_shard__pb2.TrainRequest.SerializeToString,
             rainband_dot_v1_dot_shard__pb2.TrainResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def Follow(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_stream(
-            request_iterator,
-            target,
-            '/rainband.v1.ShardService/Follow',
-            rainband_dot_v1_dot_shard__pb2.FollowRequest.SerializeToString,
-            rainband_dot_v1_dot_shard__pb2.FollowResponse.FromString,
             options,
             channel_credentials,
             insecure,

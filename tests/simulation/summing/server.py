@@ -4,6 +4,7 @@ from rainband.errors import StateError
 from rainband_ps.decide import commits
 from rainband_ps.decide.summing.leader import SummingLeader
 from rainband_ps.decide.summing.muster import Arrival, Muster
+from rainband_ps.decide.turns import Verdict
 from rainband_ps.serve.messages import decode_instructions
 from tests.simulation.summing.state import Mean
 
@@ -82,7 +83,9 @@ class First(Follower):
 
     def hand_in(self, session, turn, gradient):
         self.staged[session] = gradient
-        self.leader.hand_in(session, turn, self.world.now)
+        verdict = self.leader.hand_in(session, turn, self.world.now)
+        if verdict is Verdict.ACCEPTED and gradient.is_alone:  # which no commit carries
+            self._accept(gradient)
         self.turns[session] = turn
         self.flush()
 
@@ -103,12 +106,15 @@ class First(Follower):
         super().apply(commit)
         match commit:
             case commits.Accept(session):
-                self.accepted += (self.staged[session],)
-                self.world.audit.accepted(self.staged[session], self.steps)
+                self._accept(self.staged[session])
             case commits.Discard():
                 self.accepted = ()
             case commits.Seal(next_step) if next_step > len(self.steps):
                 self.steps, self.accepted = (*self.steps, Mean(self.accepted)), ()
+
+    def _accept(self, gradient):
+        self.accepted += (gradient,)
+        self.world.audit.accepted(gradient, self.steps)
 
 
 class Server:

@@ -34,7 +34,7 @@ class Session:
         self.is_closed = True
 
     def turn(self, turn, gradient, idle_seconds):
-        for index in reversed(range(self.shards if gradient else 1)):
+        for index in reversed(range(self.shards if gradient and not gradient.is_alone else 1)):
             yield from self._reach(index, pause=not index)
         self.first.hand_in(self.number, turn, gradient)
         give_up_at = self.world.now + idle_seconds

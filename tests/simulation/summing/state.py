@@ -12,6 +12,7 @@ class Gradient:
     batches: tuple[int, ...]
     based_on: tuple["Mean", ...]
     worker: str
+    is_alone: bool = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -37,7 +37,7 @@ def worlds():
 def test_the_result_holds_every_step_once_each_computed_on_the_one_before(worlds):
     for world in worlds:
         checks.check_completed(world)
-    assert_fired(worlds, *ALL_FAULTS, "spread", "late_save")
+    assert_fired(worlds, *ALL_FAULTS, "spread", "late_save", "alone")
     assert sum(bool(world.position.skipped) for world in worlds) >= 5
     assert len({(world.loop_steps, world.pacing.in_one_push) for world in worlds}) == 4
 

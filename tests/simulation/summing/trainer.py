@@ -24,7 +24,7 @@ class Trainer:
         self.uploads = deque()
         self.came_at_step = len(world.audit.furthest)
         self.is_done = self.in_step = self._stopping = self._said_leaving = False
-        self._landed, self._fingerprint = None, ()
+        self._landed, self._fingerprint, self._own = None, (), None
         self._hand_in_tries = step_driver._HAND_IN_TRIES
         self.leave()
 
@@ -126,15 +126,17 @@ class Trainer:
         results.append(batch)
         with self._surviving():
             if not self._batches or self._must_say_leaving:
-                self._results = []
+                self._results, is_alone = [], self._lease.is_alone and not self._batches
                 push = Push(
                     0,
                     [BatchResult(batch) for batch in results],
                     diverged=self.worker.sickness == "nan"
                     or not world.poisoned.isdisjoint(results),
                     compute_seconds=max(world.now - self._began, 0.1 * len(results)),
+                    is_alone=is_alone,
                 )
-                yield from self._turn(push, Gradient(tuple(results), self.state.weights, self.name))
+                self._own = Gradient(tuple(results), self.state.weights, self.name, is_alone)
+                yield from self._turn(push, self._own)
             if self._steps and not world.loop_steps and (yield from self._land()):
                 self._end_step()
 
@@ -208,12 +210,21 @@ class Trainer:
         self._lease, self._batches, self._order = work, list(work.batches), work.save
 
     def _ask_for_mean(self):
-        if self.session and self._told and self.session.mean_asked is None:
+        is_alone = self._steps[0].is_alone if self._steps else self._lease.is_alone
+        if self.session and self._told and not is_alone and self.session.mean_asked is None:
             self.session.mean_asked = self.state.step
 
     def _land(self):
-        assert self.session.mean_asked == self.state.step, "another step's mean was asked for"
-        if (mean := (yield from self.session.finish_mean())) is None:
+        is_alone, asked = self._steps[0].is_alone, self.session.mean_asked
+        assert asked == self.state.step or (is_alone and asked is None), "another step's mean"
+        mean = None if asked is None else (yield from self.session.finish_mean())
+        if is_alone:
+            mean = self.session.first.steps[self.state.step]
+            assert mean.pushes == (self._own,), "the worker no longer has its own gradient"
+            self.world.fired["alone"] += 1
+        elif mean and any(push.is_alone for push in mean.pushes):
+            raise AssertionError("the servers were asked for a gradient that they never had")
+        if mean is None:
             self.world.fired["mean_gone"] += 1
             if self._order:  # shard 0 waits for the checkpoint for as long as the session lasts
                 self.leave()

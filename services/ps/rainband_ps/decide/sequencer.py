@@ -367,7 +367,8 @@ class Sequencer:
     def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
         self._ledger.settle(batches)
         if not push.diverged:
-            self.log.emit(self._acceptance(session, push))
+            if push.has_tensors:
+                self.log.emit(self._acceptance(session, push))
             self._compare_rates(push.results[0])
             self._accepted += push.results
             if not self._pacing.all_or_nothing:

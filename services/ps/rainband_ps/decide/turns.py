@@ -44,6 +44,11 @@ class Push:
     fragments: Sequence[int] = ()
     """Those that are among its parts."""
     transfer: Transfer | None = None
+    is_alone: bool = False
+
+    @property
+    def has_tensors(self) -> bool:
+        return not (self.diverged or self.is_alone)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +98,7 @@ class Work:
     joins_outputs: bool = False
     rate_drops: int = 0
     carry: Carry | None = None
+    is_alone: bool = False
 
 
 class Want(enum.Enum):
@@ -128,6 +134,7 @@ class Step:
     mask: bytes
     point: Point | None
     groups_json: str = ""
+    is_alone: bool = False
 
 
 @dataclass(frozen=True, slots=True)

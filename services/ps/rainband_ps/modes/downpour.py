@@ -35,7 +35,7 @@ class DownpourRule(GradientRule):
                 self._widened.assign(gradient)
                 gradient = self._widened
             self.optimizer.step(gradient, accept.mask, self.rows.means(), update.groups_json)
-            self.centre.blend_buffers(staged.flats.get(wire.BUFFERS), 1 / update.live_workers)
+            self.centre.blend_buffers(staged.buffers, 1 / update.live_workers)
 
     def discard(self) -> None:
         self._pushes.clear()

@@ -32,7 +32,7 @@ class ElasticRule(Rule):
             change = staged.flats[self.part]
             for centre, d in zip(self.centre.master.regions, change.regions, strict=True):
                 centre.add_(d)
-            self.centre.blend_buffers(staged.flats.get(wire.BUFFERS), 1 / update.live_workers)
+            self.centre.blend_buffers(staged.buffers, 1 / update.live_workers)
 
     def discard(self) -> None:
         self._pushes.clear()

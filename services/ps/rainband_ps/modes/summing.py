@@ -12,6 +12,7 @@ from rainband.tensors.amendments import Amendments
 from rainband.tensors.codecs import mean_codec
 from rainband_ps.decide.commits import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
+from rainband_ps.decide.turns import Push
 from rainband_ps.state.centre import Centre
 from rainband_ps.state.inbox import Staged
 from rainband_ps.state.means import Means
@@ -29,10 +30,14 @@ class SummingRule(Rule):
         # How a worker's own sum rounds would depend on which batches it happened to get.
         lease = 1 if mode.deterministic else None
         self.pacing = Pacing(Barrier(steps=1), lease, in_one_push=not lease, all_or_nothing=True)
-        self.means = Means(Plan(spec, blueprint.train_samples), centre.span, mean_codec(spec))
+        self._plan = Plan(spec, blueprint.train_samples)
+        self.means = Means(self._plan, centre.span, mean_codec(spec))
+
+    def may_be_alone(self, push: Push) -> bool:
+        return self._plan.is_step([result.batch for result in push.results])
 
     def accept(self, accept: Accept, staged: Staged) -> None:
-        self.means.accept(accept, staged)
+        self.means.accept(accept, staged.buffers)
 
     def amend(self, amendments: Amendments) -> None:
         self.means.amend(amendments.encode())

@@ -6,9 +6,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from queue import Empty, SimpleQueue
 
 import structlog
 import torch
@@ -21,7 +22,7 @@ from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.spec import RunSpec
-from rainband.tensors.flat import Flat, stream_file
+from rainband.tensors.flat import Vector, stream_file
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
@@ -52,8 +53,6 @@ class Caller:
 
     is_active: Callable[[], bool]
     session: int = 0
-    pulls_whole: bool = False
-    """It is of the first release, which cannot decode the pulls of a `topk` run."""
     outputs: io.BytesIO = field(default_factory=io.BytesIO)
     """Those that will go with its next scores."""
 
@@ -87,6 +86,8 @@ class ShardHost(ABC):
             context.coordinator, self.security, assignment.run_id, self.closed.is_set
         )
         self._background = ThreadPoolExecutor(1)
+        self._signals: dict[int, SimpleQueue[int]] = {}
+        """By session, what other shards have said of its turn. It wakes no other session."""
 
     @property
     def is_serving(self) -> bool:
@@ -116,21 +117,17 @@ class ShardHost(ABC):
             self.wait(caller, self.ready.is_set)
             if hello.layout_checksum != self.shard.layout.checksum:
                 raise SpecError("the worker's parameters have other names, dtypes or shapes")
-            reply = self._open(caller, hello)
-            reply.gives_receipts = reply.reads_packed = True
-            caller.pulls_whole = self.plan.spec.compression == "topk" and not hello.reads_packed
-            return reply, self.shard.inbox(caller.session)
+            return self._open(caller, hello), self.shard.inbox(caller.session)
 
     def pull(self, caller: Caller, pull: pb.Pull) -> Outgoing | None:
         with self.lock:
             self.wait(caller, lambda: self.shard.commit >= pull.commit)
+            publisher = self.shard.publisher
             if pull.fragments:
-                return self.shard.publisher.fetch_fragments(caller.session, pull.fragments)
+                return publisher.fetch_fragments(caller.session, pull.fragments)
             if pull.HasField("snapshot"):
-                return self.shard.publisher.fetch_snapshot(
-                    pull.snapshot, self._into(caller, pull.fetch)
-                )
-            return self.let_go(caller, pull.fetch if pull.HasField("fetch") else None)
+                return publisher.fetch_snapshot(pull.snapshot, self._into(caller, pull.fetch))
+            return None
 
     def look_up(self, caller: Caller, lookup: pb.Lookup) -> Outgoing:
         snapshot = lookup.snapshot if lookup.HasField("snapshot") else None
@@ -145,7 +142,7 @@ class ShardHost(ABC):
             return None
         have = fetch.have if fetch.HasField("have") else None
         return self.shard.publisher.fetch(
-            caller.session, have, self._into(caller, fetch), fetch.exact or caller.pulls_whole
+            caller.session, have, self._into(caller, fetch), fetch.exact
         )
 
     def leave(self, caller: Caller) -> None:
@@ -157,6 +154,19 @@ class ShardHost(ABC):
         while not condition():
             self.lock.wait(POLL_SECONDS)
             self.check(caller)
+
+    def signal(self, session: int, number: int = 0) -> None:
+        if signals := self._signals.get(session):
+            signals.put(number)
+
+    def await_signals(self, caller: Caller, count: int, number: int = 0) -> None:
+        """Without the lock. Signals with another number are left over from a turn that failed."""
+        while count:
+            self.check(caller)
+            if (signals := self._signals.get(caller.session)) is None:
+                raise StateError(f"session {caller.session} is closed")
+            with suppress(Empty):
+                count -= signals.get(timeout=POLL_SECONDS) == number
 
     def check(self, caller: Caller) -> None:
         if not (self.is_serving and caller.is_active()):
@@ -173,6 +183,10 @@ class ShardHost(ABC):
         self.set_threads()
         started = time.perf_counter()
         self.shard.apply(commit)
+        if isinstance(commit, commits.Open):
+            self._signals[self.shard.commit] = SimpleQueue()
+        elif isinstance(commit, commits.Close):
+            del self._signals[commit.session]
         self.meter.add("applying_seconds", time.perf_counter() - started)
 
     def save(
@@ -215,7 +229,7 @@ class ShardHost(ABC):
     def _begin(self, position: RunPosition) -> None:
         """Called under the lock, once the shard is restored."""
 
-    def _into(self, caller: Caller, fetch: pb.Fetch) -> dict[str, Flat]:
+    def _into(self, caller: Caller, fetch: pb.Fetch) -> dict[str, Vector]:
         inbox = self.shard.inbox(caller.session)
         return {part: inbox.segment(part, name) for part, name in fetch.into.items()}
 

@@ -20,6 +20,8 @@ from rainband_ps.serve import messages
 from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
 from rainband_ps.state.publisher import Outgoing
 
+_COMMITS_AT_ONCE = 64
+
 
 class LeaderHost(ShardHost):
     _leader: Leader
@@ -27,21 +29,21 @@ class LeaderHost(ShardHost):
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         super().__init__(assignment, context)
         others = range(1, len(assignment.placement.addresses))
-        self._logs: dict[int, SimpleQueue[pb.FollowResponse | None]] = {
-            shard: SimpleQueue() for shard in others
-        }
+        self._logs: dict[int, SimpleQueue[pb.Log | None]] = {n: SimpleQueue() for n in others}
         self._following: set[int] = set()
         self._news = 0
 
     def turn(self, caller: Caller, message: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
         turn, session = messages.decode_turn(message, caller.outputs), caller.session
+        if turn.push and turn.push.has_tensors:
+            self.await_signals(caller, len(self._logs), turn.push.sequence)
         caller.outputs, arrived = io.BytesIO(), time.monotonic()
         with self.lock:
             self.wait(caller, lambda: self._leader.may_hand_in(session, turn, time.monotonic()))
             name, version = self._leader.name_of(session), self._leader.sequencer.version
-            if turn.push and not turn.push.diverged:
-                if not turn.last_word:
-                    self.shard.rule.check_push(turn.push)
+            if turn.push and not (turn.push.diverged or turn.last_word):
+                self.shard.rule.check_push(turn.push)
+            if turn.push and turn.push.has_tensors:
                 self.shard.stage(session, turn.push.sequence, message.push.parts, turn.last_word)
             verdict = self._leader.hand_in(session, turn, time.monotonic())
             if turn.push and verdict is Verdict.ACCEPTED:
@@ -50,6 +52,8 @@ class LeaderHost(ShardHost):
                 self.meter.hear(session, name, message.stats)
             self._flush()
             reply = messages.encode_answer(self.plan, self._await_answer(caller, turn), verdict)
+            if message.with_stages:
+                self._publish(pb.Log(answered=[session]))
             outgoing = self.let_go(caller, message.fetch if message.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
@@ -91,7 +95,7 @@ class LeaderHost(ShardHost):
                 self._leader.close(caller.session, time.monotonic())
                 self._flush()
 
-    def log_for(self, shard: int) -> Iterator[pb.FollowResponse]:
+    def log_for(self, shard: int) -> Iterator[pb.Log]:
         """Every commit from the first on. It can be read only once."""
         with self.lock:
             if shard not in self._logs:
@@ -99,7 +103,7 @@ class LeaderHost(ShardHost):
             if shard in self._following:
                 raise StateError(f"shard {shard}'s link to this generation has broken")
             self._following.add(shard)
-        return iter(self._logs[shard].get, None)
+        return _merged(self._logs[shard])
 
     def end_log(self, shard: int) -> None:
         self._logs[shard].put(None)
@@ -180,14 +184,17 @@ class LeaderHost(ShardHost):
         with self.failing("updating the weights"):
             while self.is_serving and (decided := leader.drain(time.monotonic())):
                 # The others get them first, so that all shards work at the same time.
-                for message in map(messages.encode_commit, decided if self._logs else ()):
-                    for log in self._logs.values():
-                        log.put(message)
+                if self._logs:
+                    self._publish(pb.Log(commits=map(messages.encode_commit, decided)))
                 for commit in decided:
                     self._carry_out(commit)
         if leader.news != self._news:
             self._news = leader.news
             self.lock.notify_all()
+
+    def _publish(self, entries: pb.Log) -> None:
+        for log in self._logs.values():
+            log.put(entries)
 
     def _carry_out(self, commit: commits.Commit) -> None:
         self.apply(commit)
@@ -203,3 +210,14 @@ class LeaderHost(ShardHost):
                 points=map(encode_point, points),
             )
             self.save(commit, part, {POSITION_KEY: saved.position.to_json()})
+
+
+def _merged(log: SimpleQueue[pb.Log | None]) -> Iterator[pb.Log]:
+    """Whatever has piled up goes as one message."""
+    merged = pb.Log()
+    for entries in iter(log.get, None):
+        merged.MergeFrom(entries)
+        if log.empty() or len(merged.commits) >= _COMMITS_AT_ONCE:
+            yield merged
+            merged = pb.Log()
+    yield merged

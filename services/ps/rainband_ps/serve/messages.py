@@ -38,11 +38,11 @@ _WANTS = {
 }
 
 
-def encode_commit(commit: Commit) -> pb.FollowResponse:
-    return pb.FollowResponse(**{type(commit).__name__.lower(): dataclasses.asdict(commit)})  # type: ignore[arg-type]
+def encode_commit(commit: Commit) -> pb.Commit:
+    return pb.Commit(**{type(commit).__name__.lower(): dataclasses.asdict(commit)})  # type: ignore[arg-type]
 
 
-def decode_commit(message: pb.FollowResponse) -> Commit:
+def decode_commit(message: pb.Commit) -> Commit:
     name = str(message.WhichOneof("kind"))
     body = getattr(message, name)
     fields = (f for f in body.DESCRIPTOR.fields if not f.has_presence or body.HasField(f.name))
@@ -117,6 +117,7 @@ def _decode_push(push: pb.Push) -> Push:
         push.norm,
         [n for part in push.parts if (n := wire.split_fragment(part.name)[1]) is not None],
         _decode_transfer(push.transfer) if push.HasField("transfer") else None,
+        push.is_alone,
     )
 
 
@@ -152,6 +153,7 @@ def _encode_step(step: Step) -> pb.Step:
         mask=step.mask,
         point=decode.encode_point(step.point) if step.point else None,
         groups_json=step.groups_json,
+        is_alone=step.is_alone,
     )
 
 
@@ -178,6 +180,7 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
         joins_outputs=work.joins_outputs,
         rate_drops=work.rate_drops,
         carry=pb.Carry(**dataclasses.asdict(work.carry)) if work.carry else None,
+        is_alone=work.is_alone,
     )
 
 

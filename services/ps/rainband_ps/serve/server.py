@@ -10,12 +10,13 @@ from rainband.node.health import announce
 from rainband.node.machine import describe_node, import_for_good, keep_freed_memory
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import Address, reachable_host
-from rainband.rpc.channels import SERVER_OPTIONS, bind
+from rainband.rpc.channels import SERVER_OPTIONS
 from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER
 from rainband_ps.serve import metrics
 from rainband_ps.serve.host import ServerContext
+from rainband_ps.serve.port import Port
 from rainband_ps.serve.registry import Registry
 from rainband_ps.serve.servicer import RequireToken, ShardServicer
 
@@ -41,12 +42,14 @@ class Server:
         self._registry = Registry(ServerContext(coordinator, security, self._report_now))
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_STREAMS),
-            handlers=[ShardServicer(self._registry, security).handler()],
             interceptors=[RequireToken(security)],
             options=SERVER_OPTIONS,
         )
         announce(self._server, "rainband.v1.ShardService")
-        bound = bind(self._server, listen, security)
+        self._port = Port(self._server, listen, security)
+        servicer = ShardServicer(self._registry, self._port, security)
+        self._server.add_generic_rpc_handlers([servicer.handler()])
+        bound = self._port.address
         if advertise:
             bound = Address.parse(advertise, default_port=bound.port)
         elif bound.is_wildcard:
@@ -61,6 +64,7 @@ class Server:
         # torch.optim would import this at the first step, and hold up heartbeats for seconds.
         import_for_good("torch._dynamo")
         self._server.start()
+        self._port.open()
         log.info("listening", address=self._node.address)
         monitoring.serve(
             lambda: metrics.collect(self._registry.meters()), lambda: self._attachment.is_attached

@@ -1,41 +1,36 @@
 """The gRPC face of a parameter server."""
 
-import os
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from rainband.errors import ForbiddenError, RainbandError, SpecError
+from rainband.errors import ForbiddenError, RainbandError, SpecError, UnreachableError
 from rainband.rpc import tokens
 from rainband.rpc.channels import HEALTH_CHECK, REFUSAL, status_of
+from rainband.rpc.lane import Lane
 from rainband.security import Security, offered_token
 from rainband.tensors import wire
-from rainband.tensors.chunks import covered
-from rainband.tensors.shared_memory import Doorbell, dial
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.serve.follower import FollowerHost
+from rainband_ps.serve import conversation
 from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
-from rainband_ps.serve.metrics import Meter
+from rainband_ps.serve.port import Port
 from rainband_ps.serve.registry import Registry
-from rainband_ps.state.inbox import Inbox
-from rainband_ps.state.publisher import Outgoing
 
 
 class ShardServicer:
-    def __init__(self, registry: Registry, security: Security) -> None:
-        self._registry, self._security = registry, security
+    def __init__(self, registry: Registry, port: Port, security: Security) -> None:
+        self._registry, self._port, self._security = registry, port, security
 
     def handler(self) -> grpc.GenericRpcHandler:
         """`Train` takes and gives raw frames, so that chunks are not copied through protobuf."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Train": grpc.stream_stream_rpc_method_handler(self.Train),
-            "Follow": grpc.stream_stream_rpc_method_handler(
-                self.Follow, pb.FollowRequest.FromString, pb.FollowResponse.SerializeToString
-            ),
             "Excuse": grpc.unary_unary_rpc_method_handler(
                 self.Excuse, pb.ExcuseRequest.FromString, pb.ExcuseResponse.SerializeToString
             ),
@@ -43,20 +38,18 @@ class ShardServicer:
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
 
     def Train(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller, host, doorbell = Caller(context.is_active), None, None
+        caller, host, lane = Caller(context.is_active), None, None
         try:
-            opening, _ = wire.decode(pb.TrainRequest, next(frames, b""))
+            opening = _next_request(frames)
             if not opening.HasField("hello"):
                 raise SpecError("the stream must open with hello")
-            host = self._find(opening.hello, context)
-            if opening.hello.shard != host.assignment.shard:
-                raise SpecError(f"this is shard {host.assignment.shard} of the run")
-            reply, inbox = host.greet(caller, opening.hello)
-            yield from _frames(reply, None)
-            if doorbell := (yield from _converse(host, caller, inbox, frames)):
-                context.add_callback(doorbell.hang_up)
-                for frame in _converse(host, caller, inbox, doorbell.frames()):
-                    doorbell.send(frame)
+            host = self._find(hello := opening.hello, context)
+            reply, converse = _greet(host, caller, hello)
+            lane = yield from self._reply_to_hello(reply, hello.wants_lane, frames)
+            if lane is None:
+                yield from starmap(wire.encode, converse(partial(_read_stream, frames)))
+            elif context.add_callback(lane.hang_up):
+                _write_lane(lane, converse(partial(_read_lane, lane)))
         except DecodeError:
             context.abort(*status_of(SpecError("the message is not a TrainRequest")))
         except RainbandError as error:
@@ -67,28 +60,10 @@ class ShardServicer:
                 host.fail("serving a worker: out of memory", fatal=False)
             raise
         finally:
-            if doorbell is not None:
-                doorbell.hang_up()
             if host is not None:
                 host.leave(caller)
-
-    def Follow(
-        self, requests: Iterator[pb.FollowRequest], context: grpc.ServicerContext
-    ) -> Iterator[pb.FollowResponse]:
-        try:
-            hello = next(requests, pb.FollowRequest()).hello
-            leader = self._find(hello, context)
-            if not isinstance(leader, LeaderHost):
-                raise SpecError("only shard 0 has a commit log")
-            log = leader.log_for(hello.shard)
-            if not context.add_callback(lambda: leader.end_log(hello.shard)):
-                return
-            for commit in log:
-                yield commit
-                if commit.HasField("measure") and (answer := next(requests, None)):
-                    leader.add_norm(hello.shard, answer.norm.blocks)
-        except RainbandError as error:
-            context.abort(*status_of(error))
+            if lane is not None:
+                lane.hang_up()
 
     def Excuse(self, request: pb.ExcuseRequest, context: grpc.ServicerContext) -> pb.ExcuseResponse:
         try:
@@ -99,6 +74,18 @@ class ShardServicer:
         except RainbandError as error:
             context.abort(*status_of(error))
         return pb.ExcuseResponse()
+
+    def _reply_to_hello(
+        self, reply: pb.Reply, offers_lane: bool, frames: Iterator[bytes]
+    ) -> Generator[bytes, None, Lane | None]:
+        """Gives the lane, if the caller has taken one."""
+        if not offers_lane:
+            yield pb.TrainResponse(reply=reply).SerializeToString()
+            return None
+        with self._port.expecting() as ticket:
+            reply.lane.CopyFrom(ticket.offer)
+            yield pb.TrainResponse(reply=reply).SerializeToString()
+            return ticket.redeem() if _next_request(frames).on_lane else None
 
     def _find(self, hello: pb.Hello, context: grpc.ServicerContext) -> ShardHost:
         metadata = context.invocation_metadata()
@@ -127,88 +114,54 @@ class RequireToken(grpc.ServerInterceptor):
         )
 
 
-def _converse(
-    host: ShardHost, caller: Caller, inbox: Inbox, frames: Iterator[bytes]
-) -> Generator[bytes, None, Doorbell | None]:
-    """Answers requests until they end, or until they move to the doorbell that is returned."""
-    session, means, meter = caller.session, host.shard.rule.means, host.meter
-    host.set_threads()
-    for request, data in map(partial(wire.decode, pb.TrainRequest), frames):
-        kind = request.WhichOneof("kind")
-        if kind in ("chunk", "stage", "turn"):
-            meter.receiving(session, kind == "chunk")
-        match kind:
-            case "chunk":
-                chunk = request.chunk
-                if chunk.wants_receipt:
-                    yield wire.RECEIPT
-                meter.add("bytes_in", len(data))
-                inbox.write(chunk, data)
-                if means and chunk.part == wire.GRADIENT:
-                    means.arrived(session, chunk.offset, covered(chunk, data))
-            case "offer":
-                values = inbox.gradient(request.offer.segment)
-                host.shard.means.offer(session, request.offer, values)
-            case "withdraw":
-                if means:
-                    means.release(session)
-                inbox.withdraw()
-            case "mean":
-                yield from _counted(meter, _mean(host, caller, inbox, request.mean))
-            case "share":
-                yield from _frames(pb.Reply(shared=inbox.share(request.share)), None)
-            case "doorbell":
-                doorbell = dial(request.doorbell)
-                yield from _frames(pb.Reply(server_pid=os.getpid() if doorbell else 0), None)
-                if doorbell:
-                    return doorbell
-            case _:
-                yield from _counted(meter, _frames(*_answer(host, caller, request)))
-    return None
+def _greet(
+    host: ShardHost, caller: Caller, hello: pb.Hello
+) -> tuple[pb.Reply, Callable[[conversation.Requests], Iterator[wire.Frame]]]:
+    """The reply, and what answers the requests after it."""
+    if hello.shard != host.assignment.shard:
+        raise SpecError(f"this is shard {host.assignment.shard} of the run")
+    if not hello.follower:
+        reply, inbox = host.greet(caller, hello)
+        return reply, partial(conversation.with_worker, host, caller, inbox)
+    if not isinstance(host, LeaderHost):
+        raise SpecError("only shard 0 has a commit log")
+    log = host.log_for(hello.follower)
+    return pb.Reply(), partial(conversation.with_follower, host, hello.follower, log)
+
+
+def _next_request(frames: Iterator[bytes]) -> pb.TrainRequest:
+    return pb.TrainRequest.FromString(next(frames, b""))
+
+
+def _read_stream(
+    frames: Iterator[bytes], room: wire.Room
+) -> Iterator[tuple[pb.TrainRequest, memoryview]]:
+    with suppress(grpc.RpcError):  # the caller has gone
+        yield from (wire.read_encoded(pb.TrainRequest, frame, room) for frame in frames)
+
+
+def _read_lane(lane: Lane, room: wire.Room) -> Iterator[tuple[pb.TrainRequest, memoryview]]:
+    while True:
+        try:
+            request = wire.read_lane(pb.TrainRequest, lane, room)
+        except OSError as error:
+            raise _broken(error) from None
+        yield request
+
+
+def _write_lane(lane: Lane, frames: Iterator[wire.Frame]) -> None:
+    for frame in frames:
+        try:
+            lane.send(*frame)
+        except OSError as error:
+            raise _broken(error) from None
+
+
+def _broken(error: OSError) -> UnreachableError:
+    """Bytes that the caller did not send end its stream, just as a cut does."""
+    return UnreachableError(f"the lane broke: {error.strerror or error}")
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     """PyTorch's allocator raises a plain RuntimeError, in the same words as the system."""
     return isinstance(error, MemoryError) or "allocate memory" in str(error)
-
-
-def _counted(meter: Meter, frames: Iterator[bytes]) -> Iterator[bytes]:
-    for frame in frames:
-        meter.add("bytes_out", len(frame))
-        yield frame
-
-
-def _mean(
-    host: ShardHost, caller: Caller, inbox: Inbox, request: pb.MeanRequest
-) -> Iterator[bytes]:
-    target = inbox.segment(wire.GRADIENT, request.segment) if request.segment else None
-    reply = yield from host.shard.means.send(request.step, target, partial(host.check, caller))
-    yield from _frames(reply, None)
-
-
-def _answer(
-    host: ShardHost, caller: Caller, request: pb.TrainRequest
-) -> tuple[pb.Reply, Outgoing | None]:
-    kind = request.WhichOneof("kind")
-    if kind == "turn" and isinstance(host, LeaderHost):
-        return host.turn(caller, request.turn)
-    if kind == "outputs" and isinstance(host, LeaderHost):
-        return host.carry_outputs(caller, request.outputs), None
-    if kind == "stage" and isinstance(host, FollowerHost):
-        host.stage(caller, request.stage)
-        return pb.Reply(), None
-    if kind == "lookup":
-        return pb.Reply(), host.look_up(caller, request.lookup)
-    if kind == "pull":
-        outgoing = host.pull(caller, request.pull)
-        return pb.Reply(commit=host.shard.commit), outgoing
-    raise SpecError(f"shard {host.assignment.shard} does not take {kind or 'an empty message'}")
-
-
-def _frames(reply: pb.Reply, outgoing: Outgoing | None) -> Iterator[bytes]:
-    if outgoing is not None:
-        outgoing.write_shared()
-        reply.version = outgoing.version
-        reply.parts.extend(outgoing.parts)
-    yield pb.TrainResponse(reply=reply).SerializeToString()
-    yield from outgoing or ()

@@ -49,7 +49,7 @@ class Centre:
         self.untrained: Tensors = {}
         """Those that the model's code has changed since the origin."""
         self.version = self.buffers_version = self.untrained_version = 0
-        self.fragments = [self.weights.within(fragment) for fragment in fragments]
+        self.fragments = [Flat(f, self.weights.raw[f.start : f.start + f.size]) for f in fragments]
         self.fragment_versions = [0] * len(fragments)
 
     def publish(self, fragments: Sequence[int] = ()) -> None:
@@ -103,8 +103,7 @@ class BufferMean:
         self._terms: dict[int, tuple[Flat | None, int]] = {}
 
     def add(self, accept: Accept, staged: Staged) -> None:
-        buffers = staged.flats.get(wire.BUFFERS)
-        self._terms[accept.first_batch] = buffers and buffers.clone(), accept.samples
+        self._terms[accept.first_batch] = staged.buffers and staged.buffers.clone(), accept.samples
 
     def apply(self) -> None:
         if any(buffers for buffers, _ in self._terms.values()):

@@ -3,12 +3,18 @@
 Workers say which batches a push holds before they send it. Once such offers cover the step, each
 range is averaged as soon as all of them have delivered it. That is a guess at which pushes shard 0
 will accept. If it proves wrong, the mean is worked out again, and its chunks replace those sent.
+
+The threads that wait to send the mean do the arithmetic, a chunk at a time and outside the lock.
+So it spreads over the server's cores, and never holds up the reading of a push.
 """
 
 import math
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,28 +23,23 @@ from rainband.errors import SpecError
 from rainband.job.plan import Plan
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
-from rainband.tensors.chunks import Bucket
+from rainband.tensors.chunks import ENCODED_BUCKET_BYTES, Bucket
 from rainband.tensors.codecs import Codec
-from rainband.tensors.flat import DTYPES, Flat, blend, bytes_of
-from rainband.tensors.layout import CUT_ALIGNMENT, Span
+from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of
+from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Accept
-from rainband_ps.state.inbox import Staged
+from rainband_ps.state.delivery import CELL, Delivery, Values, cells_of
 
 _POLL_SECONDS = 0.25
-_CELL = CUT_ALIGNMENT
-"""Ranges are sets of cells of this many bytes, held as the bits of an int."""
 
 
 @dataclass(eq=False)
 class _Term:
     first_batch: int
     weight: float
-    values: Flat
+    delivery: Delivery
     batches: frozenset[int] = frozenset()
-    arrived: int = 0
-    chunk_size: int = 0
-    """Of its largest chunk, which is what suits its worker's link."""
     buffers: Flat | None = None
     samples: int = 0
 
@@ -48,8 +49,9 @@ class _Mean:
     terms: list[_Term] = field(default_factory=list)
     """In batch order, so that the sum does not depend on the order of arrival."""
     values: Flat | None = None
-    done: int = 0
-    chunks: list[tuple[pb.Chunk, memoryview]] = field(default_factory=list)
+    begun: int = 0
+    """The cells that some thread has worked out, or is working on."""
+    chunks: list[wire.Chunked] = field(default_factory=list)
     is_sealed: bool = False
     buffers: Flat | None = None
     buffers_share: float = 0.0
@@ -61,61 +63,65 @@ class Means:
 
     def __init__(self, plan: Plan, span: Span, codec: Codec | None) -> None:
         self._plan, self._span, self._codec = plan, span, codec
-        self._all = _cells(0, span.size)
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        """There is a chunk to work out or to send."""
+        self._finished = threading.Condition(self._lock)
+        self._in_progress: list[_Mean] = []
+        """The mean of each chunk that is being worked out."""
+        self._deliveries: defaultdict[int, Delivery] = defaultdict(Delivery)
         self._offers: dict[int, _Term] = {}
-        """By session, oldest first. Their values lie in their sessions' inboxes."""
+        """By session, oldest first."""
         self._accepted: list[_Term] = []
         self._final: list[_Term] | None = None
         self._amendments = b""
         self._step = -1
         self._means: dict[int, _Mean] = {}
         self._spare: list[Flat] = []
-        # What encoding has left out, as of the last step and as of this one.
-        self._residuals = [Flat(span), Flat(span)] if codec else []
 
     # What a worker's stream brings.
 
-    def offer(self, session: int, offer: pb.Offer, values: Flat) -> None:
+    def offer(self, session: int, offer: pb.Offer) -> None:
         if not (offer.batches and 0 <= offer.weight < math.inf):
             raise SpecError("an offer needs batches, and a weight that is finite and 0 or more")
-        with self._changed:
+        with self._lock:
             self._offers.pop(session, None)
             if offer.step == self._step and self._final is None:
-                term = _Term(min(offer.batches), offer.weight, values, frozenset(offer.batches))
-                term.arrived = self._all if offer.segment else 0
-                self._offers[session] = term
+                batches, delivery = frozenset(offer.batches), self._deliveries[session]
+                self._offers[session] = _Term(min(batches), offer.weight, delivery, batches)
             self._guess()
 
-    def arrived(self, session: int, offset: int, size: int) -> None:
-        with self._changed:
-            if term := self._offers.get(session):
-                term.arrived |= _cells(offset, size)
-                term.chunk_size = max(term.chunk_size, size)
-                if term in self._means[self._step].terms:
-                    self._work_out(self._means[self._step])
+    def arrived(self, session: int, start: int, values: Values) -> None:
+        if not (self._codec or isinstance(values, Tensor)):
+            raise SpecError("this run's gradients are not compressed")
+        with self._lock:
+            self._deliveries[session].add(start, values)
+            if self._ready():
+                self._changed.notify()
 
     def release(self, session: int) -> None:
         """The session's inbox is about to be used again, or its worker has taken its offer back."""
-        with self._changed:
+        with self._lock:
+            self._deliveries.pop(session, None)
             if term := self._offers.pop(session, None):
                 if term in self._accepted:
-                    term.values = term.values.clone()
+                    term.delivery.leave_inbox()
+                    self._finished.wait_for(lambda: not self._in_progress)
                 else:
                     self._guess()
 
     # What the commit log says.
 
-    def accept(self, accept: Accept, staged: Staged) -> None:
-        values, buffers = staged.flats[wire.GRADIENT], staged.flats.get(wire.BUFFERS)
-        with self._changed:
+    def accept(self, accept: Accept, buffers: Flat | None) -> None:
+        with self._lock:
             term = self._offers.get(accept.session)
-            offered = term and (term.first_batch, term.weight, term.values)
-            if term is None or offered != (accept.first_batch, accept.weight, values):
-                term = _Term(accept.first_batch, accept.weight, values)
+            if term is None or (term.first_batch, term.weight) != (
+                accept.first_batch,
+                accept.weight,
+            ):
+                term = _Term(accept.first_batch, accept.weight, self._deliveries[accept.session])
                 self._offers[accept.session] = term
-            term.arrived, term.samples = self._all, accept.samples
-            term.buffers = buffers and buffers.clone()
+            term.samples, term.buffers = accept.samples, buffers and buffers.clone()
             self._accepted.append(term)
             self._guess()
 
@@ -123,21 +129,24 @@ class Means:
         self._amendments = amendments
 
     def update(self) -> None:
-        with self._changed:
-            self._final = self._accepted
+        with self._lock:
+            self._final = sorted(self._accepted, key=lambda term: term.first_batch)
 
     def discard(self) -> None:
-        with self._changed:
+        with self._lock:
             self._offers, self._accepted, self._final = {}, [], self._final or []
 
     def seal(self, next_step: int, oldest_step: int) -> None:
-        with self._changed:
+        with self._lock:
             if self._step in self._means:
-                final = sorted(self._final or [], key=lambda term: term.first_batch)
+                final = self._final = self._final or []
                 mean = self._mean_of(final)
+                while self._in_progress or self._ready():
+                    if not self._work():
+                        self._finished.wait()
                 mean.buffers, mean.buffers_share = _mean_buffers(final)
                 mean.amendments, self._amendments = self._amendments, b""
-                if mean.terms:
+                if mean.terms and self._codec:
                     self._residuals.reverse()
                 mean.terms, mean.is_sealed = [], True
             for step in [step for step in self._means if step < oldest_step]:
@@ -149,30 +158,29 @@ class Means:
     # What goes back.
 
     def send(
-        self, step: int, target: Flat | None, check: Callable[[], None]
-    ) -> Generator[bytes, None, pb.Reply]:
-        """The mean as frames, or written to `target`. `check` raises if the wait is pointless."""
+        self, step: int, target: Vector | None, check: Callable[[], None]
+    ) -> Generator[wire.Chunked, None, pb.Reply]:
+        """The mean as chunks, or written to `target`. `check` raises if the wait is pointless."""
         mean, sent, is_sealed = None, 0, False
         target = None if self._codec else target
         while not is_sealed:
-            with self._changed:
+            with self._lock:
                 if (latest := self._means.get(step)) is None:
                     return pb.Reply(gone=True)
                 mean, sent = latest, sent if latest is mean else 0
                 fresh, is_sealed = [] if target else mean.chunks[sent:], mean.is_sealed
-                if not (fresh or is_sealed):
-                    self._changed.wait(_POLL_SECONDS)
+                if not (fresh or is_sealed or self._work() or self._changed.wait(_POLL_SECONDS)):
                     check()
             sent += len(fresh)
-            yield from (wire.encode_chunk(chunk, data) for chunk, data in fresh)
+            yield from fresh
         assert mean is not None
         reply = pb.Reply(buffers_share=mean.buffers_share)
-        if target and mean.values and mean.done:
-            target.raw.copy_(mean.values.raw)
+        if target and mean.values and mean.begun:
+            target.assign(mean.values)
             reply.parts.add(name=wire.GRADIENT, size=self._span.size, shared=True)
         if mean.buffers:
-            yield from wire.encode_part(wire.BUFFERS, mean.buffers.memory)
-        yield from wire.encode_part(wire.AMENDMENTS, mean.amendments)
+            yield from wire.cut(wire.BUFFERS, mean.buffers.memory)
+        yield from wire.cut(wire.AMENDMENTS, mean.amendments)
         # If it was dropped meanwhile, its memory may have gone to a later step's.
         reply.gone = step not in self._means
         return reply
@@ -192,63 +200,86 @@ class Means:
         terms, mean = [term for term in cover if term.weight > 0], self._means[self._step]
         if terms != mean.terms:
             mean = self._means[self._step] = _Mean(terms, mean.values)
-        self._work_out(mean)
+            self._changed.notify_all()
         return mean
 
-    def _work_out(self, mean: _Mean) -> None:
-        ready = self._all & ~mean.done
+    def _ready(self) -> int:
+        """The cells of the open step that can be worked out now."""
+        mean = self._means.get(self._step)
+        # A wrong guess writes to the same memory, so it must have come to rest.
+        if not (mean and mean.terms) or any(each is not mean for each in self._in_progress):
+            return 0
+        ready = ~mean.begun
         for term in mean.terms:
-            ready &= term.arrived
-        if not (ready and mean.terms):
-            return
-        longest = min((term.chunk_size for term in mean.terms if term.chunk_size), default=0)
-        for bucket in self._buckets(ready, max(longest or CHUNK_BYTES, _CELL) // _CELL * _CELL):
-            terms = [(bucket.values(term.values.raw), term.weight) for term in mean.terms]
-            if bucket.codec:  # the mean itself is not kept: encoding makes it the new residual
-                before, after = (bucket.values(each.raw) for each in self._residuals)
-                _average(terms, after)
-                data = bytes_of(bucket.codec.encode(before, after))
-            else:
-                mean.values = mean.values or (self._spare or [Flat(self._span)]).pop()
-                _average(terms, bucket.values(mean.values.raw))
-                data = mean.values.memory[bucket.offset : bucket.offset + bucket.size]
+            ready &= term.delivery.cells
+        return ready
+
+    def _work(self) -> bool:
+        """Works out one chunk if there is one, and lets go of the lock meanwhile."""
+        if not (ready := self._ready()):
+            return False
+        mean, stop = self._means[self._step], ready.bit_length() * CELL
+        # No larger than any worker's own, each of which suits that worker's link.
+        start = max(term.delivery.start_of(stop - 1) for term in mean.terms)
+        start = max(start, stop - (ENCODED_BUCKET_BYTES if self._codec else CHUNK_BYTES))
+        dtype = self._span.region_of(start, stop - start).dtype
+        bucket = Bucket(start, stop - start, self._codec if dtype == "F32" else None, DTYPES[dtype])
+        if not (bucket.codec or mean.values):
+            mean.values = self._spare.pop() if self._spare else self._untouched_flat()
+        terms = [(term.delivery.between(start, stop), term.weight) for term in mean.terms]
+        flats = self._residuals if bucket.codec else [mean.values]
+        places = [bucket.values(flat.raw) for flat in flats if flat]
+        mean.begun |= cells_of(start, stop)
+        self._in_progress.append(mean)
+        self._lock.release()
+        try:
+            data = (
+                _encoded(terms, bucket.codec, *places) if bucket.codec else _plain(terms, *places)
+            )
+        except BaseException:
+            self._lock.acquire()
+            mean.begun &= ~cells_of(start, stop)
+            raise
+        else:
+            self._lock.acquire()
             mean.chunks.append((bucket.describe(wire.GRADIENT), data))
-        mean.done |= ready
-        self._changed.notify_all()
+        finally:
+            self._in_progress.remove(mean)
+            self._finished.notify_all()
+            self._changed.notify_all()
+        return True
 
-    def _buckets(self, cells: int, longest: int) -> Iterator[Bucket]:
-        for start, stop in _ranges(cells):
-            for region in self._span.regions:
-                codec, dtype = self._codec if region.dtype == "F32" else None, DTYPES[region.dtype]
-                end = min(stop, region.start + region.size)
-                for at in range(max(start, region.start), end, longest):
-                    yield Bucket(at, min(longest, end - at), codec, dtype)
+    @cached_property
+    def _residuals(self) -> list[Flat]:
+        """What encoding has left out, as of the last step and as of this one."""
+        return [Flat(self._span), Flat(self._span)]
 
-
-def _cells(offset: int, size: int) -> int:
-    """Those that lie wholly within the range."""
-    first, stop = -(-offset // _CELL), (offset + size) // _CELL
-    return ((1 << max(stop - first, 0)) - 1) << first
+    def _untouched_flat(self) -> Flat:
+        return Flat(self._span, torch.empty(self._span.size, dtype=torch.uint8))
 
 
-def _ranges(cells: int) -> Iterator[tuple[int, int]]:
-    """Each run of set bits, in bytes."""
-    while cells:
-        lowest = cells & -cells
-        after = (cells + lowest) & ~cells
-        yield (lowest.bit_length() - 1) * _CELL, (after.bit_length() - 1) * _CELL
-        cells &= -after
+def _encoded(
+    terms: list[tuple[Values, float]], codec: Codec, before: Tensor, after: Tensor
+) -> memoryview:
+    """The mean itself is not kept: with the residual `before`, encoding makes it the one after."""
+    total = sum(weight for _, weight in terms)
+    after.copy_(before)
+    for values, weight in terms:
+        if isinstance(values, Tensor):
+            after.add_(values, alpha=weight / total)
+        else:
+            values.decode(after, add=True, weight=weight / total)
+    return bytes_of(codec.encode(after, after))
 
 
-def _average(terms: list[tuple[Tensor, float]], out: Tensor) -> None:
+def _plain(terms: list[tuple[Values, float]], out: Tensor) -> memoryview:
     """Half precision is averaged in float32, and rounded once."""
     work = out if out.element_size() >= 4 else torch.empty_like(out, dtype=torch.float32)
-    (mean, total), *rest = terms
+    (mean, total), *rest = cast(list[tuple[Tensor, float]], terms)
     for values, weight in rest:
         total += weight
         mean = torch.lerp(mean.to(work.dtype), values.to(work.dtype), weight / total, out=work)
-    if mean is not out:
-        out.copy_(mean)
+    return bytes_of(out if mean is out else out.copy_(mean))
 
 
 def _mean_buffers(terms: list[_Term]) -> tuple[Flat | None, float]:

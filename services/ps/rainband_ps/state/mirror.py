@@ -22,37 +22,37 @@ class Mirror:
         self._buckets = buckets(weights.span, codec)
         self._version = version
         self._previous: int | None = None
-        self._frames: list[bytes] | None = None
+        self._chunks: list[wire.Chunked] | None = None
         """From the previous version to this one, as far as they have been needed."""
         self._lock = threading.Lock()
 
-    def frames(self, have: int | None, version: int) -> Iterator[bytes]:
+    def chunks(self, have: int | None, version: int) -> Iterator[wire.Chunked]:
         """Takes a worker to `version`, which is the weights' own until `finish` is called."""
         if version != self._version:
-            self._version, self._previous, self._frames = version, self._version, []
+            self._version, self._previous, self._chunks = version, self._version, []
         if have is not None and have == self._previous:
-            return map(self._frame, range(len(self._buckets)))
+            return map(self._chunk, range(len(self._buckets)))
         self.finish()
         return encode_flat(self._part, self._held)
 
     def finish(self) -> None:
         """To be called before the weights change."""
-        if self._frames is not None and self._buckets:
-            self._frame(len(self._buckets) - 1)
+        if self._chunks is not None and self._buckets:
+            self._chunk(len(self._buckets) - 1)
 
-    def _frame(self, index: int) -> bytes:
+    def _chunk(self, index: int) -> wire.Chunked:
         with self._lock:
-            assert self._frames is not None
-            while len(self._frames) <= index:
-                self._frames.append(self._encode(self._buckets[len(self._frames)]))
-            return self._frames[index]
+            assert self._chunks is not None
+            while len(self._chunks) <= index:
+                self._chunks.append(self._encode(self._buckets[len(self._chunks)]))
+            return self._chunks[index]
 
-    def _encode(self, bucket: Bucket) -> bytes:
+    def _encode(self, bucket: Bucket) -> wire.Chunked:
         if bucket.codec is None:
             where = slice(bucket.offset, bucket.offset + bucket.size)
-            data = self._held.memory[where] = self._weights.memory[where]
-            return wire.encode_chunk(bucket.describe(self._part), data)
+            data = self._held.memory[where] = memoryview(bytes(self._weights.memory[where]))
+            return bucket.describe(self._part), data
         held = bucket.values(self._held.raw)
         encoded = bucket.codec.encode(bucket.values(self._weights.raw) - held)
         bucket.codec.decode(encoded, held, add=True)
-        return wire.encode_chunk(bucket.describe(self._part, add=True), bytes_of(encoded))
+        return bucket.describe(self._part, add=True), bytes_of(encoded)

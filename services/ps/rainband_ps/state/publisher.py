@@ -7,7 +7,6 @@ from itertools import chain
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.spec import RunSpec
@@ -15,7 +14,7 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.chunks import encode_flat
 from rainband.tensors.codecs import Bf16, pull_codec
-from rainband.tensors.flat import Flat, bytes_of, tensor_of
+from rainband.tensors.flat import Flat, Vector, bytes_of, tensor_of
 from rainband.v1.shard_pb2 import Part
 from rainband_ps.state.centre import Centre, Snapshot, Tensors
 from rainband_ps.state.mirror import Mirror
@@ -32,16 +31,16 @@ class Outgoing:
     def __init__(self, version: int) -> None:
         self.version = version
         self.parts: list[Part] = []
-        self._unread: Iterator[bytes] = iter(())
-        self._frozen: deque[bytes] = deque()
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._unread: Iterator[wire.Chunked] = iter(())
+        self._frozen: deque[wire.Chunked] = deque()
+        self._copies: list[tuple[Vector, Vector]] = []
         self._lock = threading.Lock()
 
-    def add(self, part: Part, frames: Iterable[bytes] = ()) -> None:
+    def add(self, part: Part, chunks: Iterable[wire.Chunked] = ()) -> None:
         self.parts.append(part)
-        self._unread = chain(self._unread, frames)
+        self._unread = chain(self._unread, chunks)
 
-    def add_shared(self, part: Part, source: Tensor, target: Tensor) -> None:
+    def add_shared(self, part: Part, source: Vector, target: Vector) -> None:
         self.parts.append(part)
         self._copies.append((source, target))
 
@@ -50,20 +49,20 @@ class Outgoing:
         with self._lock:
             while self._copies:
                 source, target = self._copies.pop()
-                target.copy_(source)
+                target.assign(source)
 
     def freeze(self) -> None:
         self.write_shared()
         with self._lock:
             self._frozen.extend(self._unread)
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[wire.Chunked]:
         while True:
             with self._lock:
-                frame = self._frozen.popleft() if self._frozen else next(self._unread, None)
-            if frame is None:
+                chunk = self._frozen.popleft() if self._frozen else next(self._unread, None)
+            if chunk is None:
                 return
-            yield frame
+            yield chunk
 
 
 class Publisher:
@@ -82,7 +81,7 @@ class Publisher:
         self._outgoing: WeakSet[Outgoing] = WeakSet()
 
     def fetch(
-        self, session: int, have: int | None, into: Mapping[str, Flat], exact: bool
+        self, session: int, have: int | None, into: Mapping[str, Vector], exact: bool
     ) -> Outgoing:
         """What has changed since version `have`."""
         centre, outgoing = self._centre, Outgoing(self._centre.version)
@@ -101,7 +100,7 @@ class Publisher:
             _add_untrained(outgoing, centre.untrained)
         for name, value in self._rule.published().items():
             if isinstance(value, bytes):
-                outgoing.add(Part(name=name, size=len(value)), wire.encode_part(name, value))
+                outgoing.add(Part(name=name, size=len(value)), wire.cut(name, value))
             else:
                 _add(outgoing, name, value, into, self._state_codec)
         self._outgoing.add(outgoing)
@@ -115,7 +114,7 @@ class Publisher:
         self._outgoing.add(outgoing)
         return outgoing
 
-    def fetch_snapshot(self, snapshot: int, into: Mapping[str, Flat]) -> Outgoing:
+    def fetch_snapshot(self, snapshot: int, into: Mapping[str, Vector]) -> Outgoing:
         """Never encoded, so that an evaluation is of the real weights. Empty once it is over."""
         outgoing = Outgoing(self._centre.version)
         if kept := self.snapshots.get(snapshot):
@@ -132,7 +131,7 @@ class Publisher:
         values = table.read(table.rows(tensor_of(ids, torch.int64)), snapshot)
         if values is not None:
             data = bytes_of(values)
-            outgoing.add(Part(name=wire.ROWS, size=len(data)), wire.encode_part(wire.ROWS, data))
+            outgoing.add(Part(name=wire.ROWS, size=len(data)), wire.cut(wire.ROWS, data))
         return outgoing
 
     def snapshot(self, commit: int) -> None:
@@ -184,23 +183,19 @@ class Publisher:
         if key not in self._mirrors:
             self._mirrors[key] = Mirror(weights, version, self._codec, part)
         outgoing.add(
-            Part(name=part, size=weights.span.size), self._mirrors[key].frames(have, version)
+            Part(name=part, size=weights.span.size), self._mirrors[key].chunks(have, version)
         )
 
 
 def _add_untrained(outgoing: Outgoing, tensors: Tensors) -> None:
     data = Amendments(untrained={**tensors}).encode()
-    outgoing.add(
-        Part(name=wire.AMENDMENTS, size=len(data)), wire.encode_part(wire.AMENDMENTS, data)
-    )
+    outgoing.add(Part(name=wire.AMENDMENTS, size=len(data)), wire.cut(wire.AMENDMENTS, data))
 
 
 def _add(
-    outgoing: Outgoing, name: str, flat: Flat, into: Mapping[str, Flat], codec: Bf16 | None = None
+    outgoing: Outgoing, name: str, flat: Flat, into: Mapping[str, Vector], codec: Bf16 | None = None
 ) -> None:
     if name in into:
-        outgoing.add_shared(
-            Part(name=name, size=flat.span.size, shared=True), flat.raw, into[name].raw
-        )
+        outgoing.add_shared(Part(name=name, size=flat.span.size, shared=True), flat, into[name])
     elif flat.span.size or name != wire.BUFFERS:
         outgoing.add(Part(name=name, size=flat.span.size), encode_flat(name, flat, codec))

@@ -66,6 +66,11 @@ class Rule(ABC):
             raise SpecError("a batch's weight must be finite, and 0 or more")
         if len(push.mask) not in (0, self._parameters):
             raise SpecError(f"the mask has {len(push.mask)} bytes, not {self._parameters}")
+        if push.is_alone and not self.may_be_alone(push):
+            raise SpecError("only the push of a whole step that workers apply can be alone")
+
+    def may_be_alone(self, push: Push) -> bool:
+        return False
 
     def squared_norm(self) -> list[float]:
         """Of the round's gradient, in blocks. Needed only with `pacing.measures_norm`."""

@@ -1,6 +1,7 @@
 """One shard of one run: the state that the commit log drives."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from torch import Tensor
 
@@ -82,7 +83,7 @@ class Shard:
         self.commit += 1
         match commit:
             case commits.Open():
-                self._inboxes[self.commit] = Inbox(self.centre.span, self._span_of, self._limits())
+                self._inboxes[self.commit] = self._new_inbox(self.commit)
             case commits.Close(session):
                 self.unstage(session)
                 del self._inboxes[session]
@@ -129,6 +130,10 @@ class Shard:
         self.centre.load(tensors)
         self.rule.load(tensors)
         self._best.load(tensors)
+
+    def _new_inbox(self, session: int) -> Inbox:
+        forward = partial(self.rule.means.arrived, session) if self.rule.means else None
+        return Inbox(self.layout.whole, self.centre.span, self._span_of, self._limits(), forward)
 
     def _limits(self) -> dict[str, int]:
         """The parts of a push that have no fixed size, and the most that each can come to."""

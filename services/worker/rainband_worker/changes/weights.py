@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ _FIRST_AUDITS = 6
 _AUDIT_SECONDS = 10.0
 _AUDIT_SHARE = 0.002
 """Of the time, at most."""
+_AUDIT_ROOM, _HOST = 1 / 16, torch.device("cpu")
 _RESIDUE = 1e-6
 """What adding to a weight and taking that away again may leave."""
 
@@ -30,6 +31,7 @@ class Weights:
         audits: bool,
     ) -> None:
         self._parameters, self._tables = parameters, tables
+        self._place = _place_for_copies(list(parameters.values()))
         self._likely: set[str] = set()
         self._touches: Counter[str] = Counter()
         self._edited: list[str] = []
@@ -53,7 +55,7 @@ class Weights:
         self.is_audit_due |= self._audits < _FIRST_AUDITS or now > self._next_audit
         if self.is_audit_due and self._has_audits:
             for name in self._parameters.keys() - self._likely:
-                self._before[name] = data_of(self._parameters[name]).to("cpu", copy=True)
+                self._before[name] = data_of(self._parameters[name]).to(self._place, copy=True)
             self._audit_seconds = 2 * (time.monotonic() - now)
 
     def take(self, after_batch: bool) -> dict[str, Edit]:
@@ -129,6 +131,15 @@ class Weights:
         self._likely.add(name)
         places = (before != after).nonzero().view(-1)
         return Edit(places.cpu(), before[places].cpu(), after[places].cpu())
+
+
+def _place_for_copies(parameters: Sequence[Tensor]) -> torch.device:
+    """Their own device, unless an audit's copy would take room there that a batch may need."""
+    device, size = next((p.device for p in parameters), _HOST), sum(p.nbytes for p in parameters)
+    if device.type == "cuda":
+        fits = size <= _AUDIT_ROOM * torch.cuda.get_device_properties(device).total_memory
+        return device if fits else _HOST
+    return device
 
 
 def _is_restored(before: Tensor, after: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Where a trainer computes, and how bytes get between there and the host's memory."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import Any
@@ -9,24 +9,40 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError, RainbandError
-from rainband.tensors.flat import bytes_of
 from rainband_worker.device.kernels import is_interpreted, kernels_for
 
-Arrival = Callable[[], memoryview]
-"""Waits for a copy to the host, and gives its bytes. Any thread may call it."""
+Number = Tensor | float
+Arrival = Callable[[], Tensor]
+"""Waits for a copy to the host, and gives it. Any thread may call it."""
+
+STAGED_BUCKET_BYTES = 64 << 20  # a kernel on less ends sooner than the next can be launched
 
 
 class Device:
     """The CPU, where nothing needs to move."""
-
-    bucket_bytes = 0
-    """The least that is worth encoding at once. On a CPU, what stays in the cache is best."""
 
     def __init__(self, name: str = "cpu", staged: bool = False) -> None:
         self.torch = torch.device(name)
         self.kernels = kernels_for(self.torch)
         self.staged = staged
         """Whether a buffer has a second copy on the host, for the network to use."""
+        self.bucket_bytes = STAGED_BUCKET_BYTES if staged else 0
+        """What is worth copying or coding at once. On a CPU, what stays in the cache is best."""
+
+    def holds(self, value: object) -> bool:
+        """Whether to look at it would make the host wait."""
+        return self.staged and isinstance(value, Tensor) and value.device.type == self.torch.type
+
+    def fetch(self, numbers: Sequence[Number]) -> Callable[[], list[float]]:
+        """Starts one copy of them all. The function waits for it, in any thread."""
+        held = [torch.as_tensor(n).double().reshape(()) for n in numbers if self.holds(n)]
+        arrival = self.download(torch.stack(held).view(torch.uint8)) if held else None
+
+        def read() -> list[float]:
+            values = iter(arrival().view(torch.float64).tolist() if arrival else ())
+            return [next(values) if self.holds(n) else float(n) for n in numbers]
+
+        return read
 
     def host_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8)
@@ -38,27 +54,25 @@ class Device:
     def download(self, source: Tensor, host: Tensor | None = None) -> Arrival:
         """Starts a copy of the bytes as the work queued so far will leave them."""
         target = host.copy_(source) if self.staged and host is not None else source
-        return lambda: bytes_of(target)
+        return lambda: target
+
+    def upload(self, host: Tensor, target: Tensor | None = None) -> Tensor:
+        """To be called while `uploading`."""
+        if target is None:
+            return host.to(self.torch, non_blocking=True)
+        return target.copy_(host, non_blocking=True)
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
         """Copies and kernels inside run beside the computation, and are complete afterwards."""
         yield
 
-    def carry(self, data: memoryview) -> Tensor:
-        """The bytes, on the device. To be called while `uploading`."""
-        host = self.host_bytes(len(data))
-        bytes_of(host)[:] = data
-        return host.to(self.torch, non_blocking=True)
-
     def place(self, batch: Any) -> Any:
         return batch
 
 
 class Gpu(Device):
-    """Transfers go through pinned memory on a stream of their own, so they overlap compute."""
-
-    bucket_bytes = 64 << 20  # a kernel on less ends sooner than the next can be launched
+    """Transfers go through pinned memory, on a stream each way, so they overlap compute."""
 
     def __init__(self, name: str = "cuda:0") -> None:
         """An agent lets its trainers see only their own."""
@@ -69,7 +83,7 @@ class Gpu(Device):
             )
         super().__init__(name, staged=True)
         torch.cuda.set_device(self.torch)
-        self._copies = torch.cuda.Stream(self.torch)
+        self._downloads, self._uploads = (torch.cuda.Stream(self.torch) for _ in range(2))
 
     def host_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, pin_memory=size > 0)
@@ -85,26 +99,26 @@ class Gpu(Device):
 
     def download(self, source: Tensor, host: Tensor | None = None) -> Arrival:
         target = self.host_bytes(len(source)) if host is None else host
-        self._copies.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._copies):
+        self._downloads.wait_stream(torch.cuda.current_stream(self.torch))
+        with torch.cuda.stream(self._downloads):
             target.copy_(source, non_blocking=True)
-        source.record_stream(self._copies)
-        copied = self._copies.record_event()
+        source.record_stream(self._downloads)
+        copied = _event_on(self._downloads)
 
-        def arrival() -> memoryview:
+        def arrival() -> Tensor:
             copied.synchronize()
-            return bytes_of(target)
+            return target
 
         return arrival
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        self._copies.wait_stream(torch.cuda.current_stream())
+        self._uploads.wait_stream(torch.cuda.current_stream(self.torch))
         try:
-            with torch.cuda.stream(self._copies):
+            with torch.cuda.stream(self._uploads):
                 yield
         finally:
-            self._copies.synchronize()
+            _event_on(self._uploads).synchronize()
 
     def place(self, batch: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:
@@ -112,6 +126,13 @@ class Gpu(Device):
             return (tensor.pin_memory() if pinnable else tensor).to(self.torch, non_blocking=True)
 
         return map_batch(batch, move, lambda other: other.to(self.torch))
+
+
+def _event_on(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    """A thread that waits for it sleeps, where it would otherwise spin on a core."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(stream)
+    return event
 
 
 def open_device(has_gpu: bool) -> Device:

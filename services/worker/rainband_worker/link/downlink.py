@@ -1,4 +1,4 @@
-"""Where the parts of a pull go."""
+"""Where the parts of an answer go."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -7,19 +7,25 @@ from torch import Tensor
 
 from rainband.tensors import chunks, wire
 from rainband.tensors.amendments import Amendments
+from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
-from rainband_worker.link.stopwatch import Stopwatch
-from rainband_worker.link.stream import ShardStream
+from rainband_worker.device.landing import Arrived, Landing
+
+_BLOBS = (wire.EXTRAS, wire.AMENDMENTS, wire.ROWS)
 
 
 class Destination:
-    """`make` supplies the memory for a part that `flats` does not have yet."""
+    """Each shard's chunks may be put here by a thread of its own. They count after `flush`.
+
+    `make` supplies the memory for a part that `flats` does not have yet. A `span` is the share of a
+    part that the sender has.
+    """
 
     def __init__(
         self, flats: Mapping[str, DeviceFlat], make: Callable[[], DeviceFlat] | None = None
     ) -> None:
-        self.flats = dict(flats)
+        self._landings = {part: Landing(flat) for part, flat in flats.items()}
         self.blobs: dict[str, bytearray] = {}
         """The latest of each part that has no fixed size, until it is taken out."""
         self.kept: Tensor | None = None
@@ -27,11 +33,13 @@ class Destination:
         self._make = make
         self._lock = threading.Lock()
 
+    @property
+    def flats(self) -> dict[str, DeviceFlat]:
+        with self._lock:
+            return {part: landing.flat for part, landing in self._landings.items()}
+
     def flat(self, part: str) -> DeviceFlat:
-        with self._lock:  # each shard's share is read by a thread of its own
-            if part not in self.flats and self._make:
-                self.flats[part] = self._make()
-            return self.flats[part]
+        return self._landing(part).flat
 
     def take_amendments(self) -> Amendments | None:
         if (blob := self.blobs.pop(wire.AMENDMENTS, None)) is None:
@@ -40,37 +48,44 @@ class Destination:
         self.kept = amendments.untrained.pop(wire.KEPT, None)
         return amendments
 
-    def segments(self, stream: ShardStream) -> dict[str, str]:
-        """By part, the memory that this server can write to itself."""
-        names = {part: stream.segment_for(flat) for part, flat in self.flats.items()}
-        return {part: name for part, name in names.items() if name}
+    def room(self, span: Span, chunk: pb.Chunk, size: int) -> memoryview:
+        """Where a chunk's data is to be read to, before `take`."""
+        if chunk.codec or chunk.part in _BLOBS:
+            return chunks.scratch(size)
+        start = _origin(span, chunk, size)
+        return self.flat(chunk.part).memory[start : start + size]
 
-    def receive(self, stream: ShardStream, reply: pb.Reply, stopwatch: Stopwatch) -> None:
-        """Reads the chunks that follow a reply."""
-        if not reply.parts:
-            return
-        device = self.flat(wire.WEIGHTS).device
-        with device.uploading():
-            missing = 0
-            for part in reply.parts:
-                if part.shared:
-                    self.flat(part.name).upload(stream.span.start, part.size)
-                else:
-                    missing += part.size
-            while missing:
-                response, data = stream.read()
-                missing -= chunks.covered(response.chunk, data)
-                with stopwatch.timing("encoding" if response.chunk.codec else "network"):
-                    self.take(stream, response.chunk, data)
-
-    def take(self, stream: ShardStream, chunk: pb.Chunk, data: memoryview) -> None:
-        if chunk.part in (wire.EXTRAS, wire.AMENDMENTS):
+    def take(self, span: Span, chunk: pb.Chunk, data: memoryview) -> None:
+        if chunk.part in _BLOBS:
             if not chunk.offset:
                 self.blobs[chunk.part] = bytearray()
             self.blobs[chunk.part] += data
             return
-        flat = self.flat(wire.split_fragment(chunk.part)[0])
-        start = 0 if chunk.part in wire.UNCUT else stream.span_of(chunk.part).start
-        chunks.unpack(chunk, data, flat, start, flat.device.kernels.decoders, flat.device.carry)
-        if not chunk.codec:
-            flat.upload(start + chunk.offset, len(data))
+        size, landing = chunks.covered(chunk, len(data)), self._landing(chunk.part)
+        encoded = chunks.Encoded.read(chunk, data, span) if chunk.codec else None
+        landing.add(Arrived(_origin(span, chunk, size), size, encoded, chunk.add))
+        landing.flush(only_if_full=True)
+
+    def take_shared(self, span: Span, part: str) -> None:
+        """The server has written all of its share to the flat's segment."""
+        self._landing(part).add(*(Arrived(region.origin, region.size) for region in span.regions))
+
+    def flush(self) -> None:
+        """Once every shard has replied."""
+        for part in self.flats:
+            self._landing(part).flush()
+
+    def _landing(self, part: str) -> Landing:
+        part, _ = wire.split_fragment(part)
+        with self._lock:
+            if part not in self._landings and self._make:
+                self._landings[part] = Landing(self._make())
+            return self._landings[part]
+
+
+def _origin(span: Span, chunk: pb.Chunk, size: int) -> int:
+    """Where the chunk begins in the whole buffer."""
+    if chunk.part in wire.UNCUT:
+        return chunk.offset
+    region = span.region_of(chunk.offset, size)
+    return region.origin + chunk.offset - region.start

@@ -49,7 +49,7 @@ class Excuses:
         with open_channel(placement.addresses[0], security) as channel:
             while self._assignment().placement.generation == placement.generation:
                 if awaits_link():
-                    # The session finds a dead link. A server of an earlier release lacks the call.
+                    # The session finds a dead link.
                     with suppress(grpc.RpcError):
                         request = pb.ExcuseRequest(hello=hello)
                         ShardServiceStub(channel).Excuse(request, timeout=_CALL_SECONDS)

@@ -1,14 +1,11 @@
 """The batches since the last push. Their losses stay on the device until it is made."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from rainband.v1 import shard_pb2 as pb
+from rainband_worker.device.device import Device, Number
 from rainband_worker.model.objective import check_weight
-
-Number = Tensor | float
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,24 +18,15 @@ class Result:
 
 
 def read_results(
-    results: list[Result], squares: list[Tensor]
-) -> tuple[list[pb.BatchResult], float]:
-    """Also adds up the squared norms. It is the one point at which the host waits for a GPU."""
-    numbers = _to_host([*squares, *(n for result in results for n in (result.loss, result.weight))])
-    losses, weights = numbers[len(squares) :: 2], numbers[len(squares) + 1 :: 2]
+    device: Device, results: Sequence[Result], others: Sequence[Number]
+) -> tuple[list[pb.BatchResult], list[float]]:
+    """And those other numbers. It is the one point at which the host waits for a GPU's work."""
+    numbers = device.fetch([*others, *(n for r in results for n in (r.loss, r.weight))])()
+    losses, weights = numbers[len(others) :: 2], numbers[len(others) + 1 :: 2]
     messages = [
         pb.BatchResult(
             batch=r.batch, loss=loss, weight=check_weight(weight), rate=r.rate, samples=r.samples
         )
         for r, loss, weight in zip(results, losses, weights, strict=True)
     ]
-    return messages, sum(numbers[: len(squares)])
-
-
-def _to_host(numbers: list[Number]) -> list[float]:
-    remote = {i: n for i, n in enumerate(numbers) if isinstance(n, Tensor) and not n.is_cpu}
-    values = (
-        torch.stack([n.double().reshape(()) for n in remote.values()]).tolist() if remote else []
-    )
-    fetched = dict(zip(remote, values, strict=True))
-    return [fetched[i] if i in fetched else float(number) for i, number in enumerate(numbers)]
+    return messages, numbers[: len(others)]

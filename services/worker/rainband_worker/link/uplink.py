@@ -1,28 +1,23 @@
 """Sends the parts of a push to all shards, each bucket as soon as it is complete."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from rainband.errors import RainbandError
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
-from rainband.tensors.chunks import Bucket, buckets
+from rainband.tensors.chunks import Bucket
 from rainband.tensors.codecs import Bf16, Codec
 from rainband.tensors.flat import Flat
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.device import Arrival
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.device.kernels import Change
+from rainband_worker.link.route import Load, Route, Slot
 from rainband_worker.link.stopwatch import Stopwatch
 from rainband_worker.link.stream import ShardStream
-
-
-class OutdatedServer(RainbandError):
-    """The run must move to a server of this release."""
 
 
 @dataclass(frozen=True)
@@ -35,71 +30,18 @@ class Difference:
     moves: bool = False
 
 
-@dataclass
-class _Slot:
-    stream: ShardStream
-    start: int
-    """Of the span that the bucket lies in."""
-    bucket: Bucket
-    shared: bool
-    parameters: int = 0
-    """How many have bytes in the bucket."""
-
-    def of(self, flat: Flat) -> Tensor:
-        return self.bucket.values(flat.raw, self.start)
-
-
-class _Route:
-    """How one part gets to each shard."""
-
-    def __init__(
-        self,
-        streams: Sequence[ShardStream],
-        part: str,
-        flat: DeviceFlat,
-        codec: Codec | None,
-        computed: bool,
-    ) -> None:
-        spans = [stream.span_of(part) for stream in streams]
-        self.flat = flat
-        self.segments = [stream.segment_for(flat) for stream in streams]
-        # Shared memory on a CPU leaves nothing to do, unless the values are yet to be computed.
-        by_shard = [
-            [
-                _Slot(stream, span.start, bucket, bool(segment))
-                for bucket in reversed(buckets(span, codec, flat.device.bucket_bytes))
-            ]
-            for stream, span, segment in zip(streams, spans, self.segments, strict=True)
-            if computed or flat.device.staged or not segment
-        ]
-        # In turn, so that every server's link is busy from the start; and last first, which is the
-        # order in which a backward pass finishes them.
-        self.slots = [slot for slot in chain(*zip_longest(*by_shard)) if slot]
-        self.slots_of: list[list[int]] = [[] for _ in flat.span.pieces]
-        first_byte = flat.raw.data_ptr()
-        extents = [(p.data_ptr() - first_byte, p.nbytes) for p in flat.pieces]
-        for number, slot in enumerate(self.slots):
-            low = slot.start + slot.bucket.offset
-            for index, (start, size) in enumerate(extents):
-                if size and start < low + slot.bucket.size and low < start + size:
-                    self.slots_of[index].append(number)
-                    slot.parameters += 1
-        self.waiting: dict[int, int] = {}
-        """Of the push under way: by slot, the parameters that it still waits for."""
-
-
 class Uplink:
     def __init__(
         self, streams: Sequence[ShardStream], codec: Codec | None, stopwatch: Stopwatch
     ) -> None:
-        self.takes_amendments = True
-        self._streams, self.codec, self._stopwatch = streams, codec, stopwatch
-        self._routes: dict[str, _Route] = {}
+        self._streams, self._codec, self._stopwatch = streams, codec, stopwatch
+        self._routes: dict[str, Route] = {}
         self._residuals: dict[str, Flat] = {}
         """A part's fragments share one."""
         self._begun: set[str] = set()
         self._parts: list[list[pb.Part]] = [[] for _ in streams]
-        self._copying: list[Arrival] = []
+        self._last_copy: Arrival | None = None
+        """To shared memory. Copies end in the order in which they began."""
 
     def has_sent(self, part: str) -> bool:
         """Until then `offer` would have to talk to the servers, and so could fail."""
@@ -109,21 +51,31 @@ class Uplink:
         """What compression has held back so far."""
         return self._residuals.get(part)
 
-    def announce(self, offer: pb.Offer, gradient: DeviceFlat, is_whole: bool) -> None:
-        """To the servers that get chunks, before those; to the others once it `is_whole`."""
-        route = self._begin(wire.GRADIENT, gradient, computed=False)
+    def announce(
+        self, offer: pb.Offer, weight: Callable[[], list[float]], flat: DeviceFlat, is_whole: bool
+    ) -> None:
+        """To the servers that get chunks, before those; to the others once it `is_whole`.
+
+        The streams' own threads wait for the weight, which may be on its way from the device.
+        """
+
+        def frames(segment: str) -> Iterator[wire.Frame]:
+            request = pb.TrainRequest(offer=offer)
+            (request.offer.weight,), request.offer.segment = weight(), segment
+            yield wire.frame(request)
+
+        route = self._begin(wire.GRADIENT, flat, is_computed=False)
         if is_whole:
             self._await_copies()
         if not all(route.segments):  # or else there is no transfer for the mean to overlap
             for stream, segment in zip(self._streams, route.segments, strict=True):
                 if bool(segment) == is_whole:
-                    offer.segment = segment
-                    stream.send(pb.TrainRequest(offer=offer))
+                    stream.send_frames(frames(segment), is_slow=not is_whole)
 
     def offer(self, part: str, flat: DeviceFlat, parameter: int) -> None:
         """One parameter's bytes are final, while the backward pass goes on with the others."""
-        route = self._begin(part, flat, computed=False)
-        for number in route.slots_of[parameter]:
+        route = self._begin(part, flat, is_computed=False)
+        for number in route.loads_of[parameter]:
             route.waiting[number] -= 1
             if not route.waiting[number]:
                 self._send(part, route, number, None)
@@ -133,11 +85,10 @@ class Uplink:
 
         With a source, the flat is only the room for the bytes that travel unencoded.
         """
-        if isinstance(value, bytes) or part in wire.UNCUT:
-            data = value if isinstance(value, bytes) else value.download(0, value.span.size)()
-            self.send_blob(part, 0, data)
+        if isinstance(value, bytes):
+            self.send_blob(part, 0, value)
             return
-        route = self._begin(part, value, computed=source is not None)
+        route = self._begin(part, value, is_computed=source is not None)
         for number in list(route.waiting):
             self._send(part, route, number, source)
         for parts, stream, segment in zip(self._parts, self._streams, route.segments, strict=True):
@@ -145,12 +96,10 @@ class Uplink:
 
     def send_blob(self, part: str, shard: int, data: bytes | memoryview) -> None:
         """A part that is one shard's alone."""
-        self._streams[shard].send_frames(wire.encode_part(part, data))
+        self._streams[shard].send_frames(map(wire.chunk_frame, wire.cut(part, data)))
         self._parts[shard].append(pb.Part(name=part, size=len(data)))
 
     def amend(self, amendments: Amendments, everywhere: bool = True) -> None:
-        if amendments and not self.takes_amendments:
-            raise OutdatedServer("the code changes the model in a way that needs a newer server")
         if amendments:
             self.send_blob(wire.AMENDMENTS, 0, amendments.encode())
         if amendments.edits and everywhere and len(self._streams) > 1:
@@ -175,40 +124,46 @@ class Uplink:
         return parts
 
     def _await_copies(self) -> None:
-        while self._copying:
-            self._copying.pop()()
+        if arrival := self._last_copy:
+            self._last_copy = None
+            arrival()
 
-    def _begin(self, part: str, flat: DeviceFlat, computed: bool) -> _Route:
+    def _begin(self, part: str, flat: DeviceFlat, is_computed: bool) -> Route:
         if part not in self._routes:
-            codec = Bf16() if self.codec and part.startswith(wire.STATE) else self.codec
-            self._routes[part] = _Route(self._streams, part, flat, codec, computed)
-        route = self._routes[part]
+            codec = Bf16() if self._codec and part.startswith(wire.STATE) else self._codec
+            self._routes[part] = Route(self._streams, part, flat, codec, is_computed)
         if part not in self._begun:
             self._begun.add(part)
-            route.waiting = {number: slot.parameters for number, slot in enumerate(route.slots)}
-        return route
+            self._routes[part].begin()
+        return self._routes[part]
 
-    def _send(self, part: str, route: _Route, number: int, source: Difference | None) -> None:
+    def _send(self, part: str, route: Route, number: int, source: Difference | None) -> None:
         del route.waiting[number]
-        slot, flat, device = route.slots[number], route.flat, route.flat.device
-        bucket = slot.bucket
-        change = Change(slot.of(source.centre), source.alpha, source.moves) if source else None
-        if bucket.codec is None:
+        load = route.loads[number]
+        arrival = self._make(part, load, route.flat, source)
+
+        def data(slot: Slot, chunk: Bucket) -> memoryview:
+            return load.cut(arrival(), slot, chunk)
+
+        for slot in load.slots:
+            if slot.is_shared:
+                self._last_copy = arrival
+            else:
+                slot.stream.send_bucket(part, slot.bucket, partial(data, slot))
+
+    def _make(self, part: str, load: Load, flat: DeviceFlat, source: Difference | None) -> Arrival:
+        """Starts to get the load's bytes onto the host."""
+        device = flat.device
+        change = Change(load.of(source.centre), source.alpha, source.moves) if source else None
+        if load.codec is None:
             if source and change:
-                device.kernels.change(slot.of(source.replica), change, slot.of(flat))
-            arrival = flat.download(slot.start + bucket.offset, bucket.size)
-        else:
-            with self._stopwatch.timing("encoding"):
-                # State is a value and not a sum of changes, so it has no error to feed back.
-                whole, _ = wire.split_fragment(part)
-                if whole not in self._residuals and not part.startswith(wire.STATE):
-                    self._residuals[whole] = Flat(flat.span, torch.zeros_like(flat.raw))
-                residual = slot.of(self._residuals[whole]) if whole in self._residuals else None
-                values = slot.of(source.replica if source else flat)
-                arrival = device.download(
-                    device.kernels.encode(bucket.codec, values, residual, change)
-                )
-        if slot.shared:
-            self._copying.append(arrival)
-        else:
-            slot.stream.send_bucket(part, bucket, arrival)
+                device.kernels.change(load.of(source.replica), change, load.of(flat))
+            return flat.download(load.origin, load.size)
+        with self._stopwatch.timing("encoding"):
+            # State is a value and not a sum of changes, so it has no error to feed back.
+            whole, _ = wire.split_fragment(part)
+            if whole not in self._residuals and not part.startswith(wire.STATE):
+                self._residuals[whole] = Flat(flat.span, torch.zeros_like(flat.raw))
+            residual = load.of(self._residuals[whole]) if whole in self._residuals else None
+            values = load.of(source.replica if source else flat)
+            return device.download(device.kernels.encode(load.codec, values, residual, change))

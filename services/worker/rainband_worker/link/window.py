@@ -18,6 +18,8 @@ _FAST_RATE = 20e6
 """Above this, chunks last longer in proportion. What holds such a link back may be the CPU, and
 then small chunks would lower the rate, and so make themselves smaller still."""
 _SAMPLE_SECONDS = 0.1
+_SLACK_SECONDS = 0.02
+"""The link stays busy for so long when a thread at either end is kept waiting."""
 
 
 class Window:
@@ -64,4 +66,4 @@ class Window:
         wanted = 2 ** int(math.log2(max(rate * seconds, SMALLEST_CHUNK)))
         self.chunk_size = min(wanted, CHUNK_BYTES)
         # While this is what holds the rate down, each sample doubles it.
-        self._in_the_air = 2 * rate * self.round_trip
+        self._in_the_air = rate * (2 * self.round_trip + _SLACK_SECONDS)

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
-from rainband.tensors.flat import tensor_of
+from rainband.tensors.flat import bytes_of, tensor_of
 from rainband.tensors.optimizers import GroupValues
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.device.flat import DeviceFlat
@@ -41,22 +42,36 @@ class Pusher:
         fragments: Sequence[int] = (),
     ) -> pb.Push:
         """Sends the push of the batches so far, and takes it back if it proves not to be finite."""
-        uplink, kernels = session.uplink, self.replica.device.kernels
+        uplink, replica = session.uplink, self.replica
         for name in [wire.fragment(part, number) for number in fragments] or [part]:
             uplink.send(name, flat, source)
-        checked = source.replica if source else flat
-        results, self.results = self.results, []
-        squares = map(kernels.squared_norm, [*checked.regions, *self.replica.tables.values()])
-        batches, square = read_results(results, list(squares))
-        push = pb.Push(batches=batches, version=session.version, diverged=math.isnan(square))
-        push.norm = math.sqrt(square)
+        checked = [*(source.replica if source else flat).regions, *replica.tables.values()]
+        squares = list(map(replica.device.kernels.squared_norm, checked))
+        if not replica.buffer_span.size:
+            push, buffers = self.describe(part, squares)[0], None
+        else:
+            own = replica.gather_buffers()
+            arrival, differs = own.download(0, own.span.size), own.raw != replica.served_buffers.raw
+            push, (have_changed,) = self.describe(part, squares, differs.any())
+            buffers = bytes_of(arrival()) if have_changed else None
+        push.version = session.version
         if push.diverged:
             uplink.withdraw()
-        elif buffers := self.replica.changed_buffers():
-            uplink.send(wire.BUFFERS, buffers)
+        elif buffers:
+            uplink.send_blob(wire.BUFFERS, 0, buffers)
+        return push
+
+    def describe(
+        self, part: str, squares: Sequence[Tensor], *others: Tensor
+    ) -> tuple[pb.Push, list[float]]:
+        """The batches so far, whose push has these squared norms; and the values of the others."""
+        results, self.results = self.results, []
+        batches, numbers = read_results(self.replica.device, results, [*others, *squares])
+        square = sum(numbers[len(others) :])
+        push = pb.Push(batches=batches, diverged=math.isnan(square), norm=math.sqrt(square))
         if part == wire.GRADIENT:
             push.batches[-1].push_norm = push.norm
-        return push
+        return push, numbers[: len(others)]
 
 
 class Exchange(Pusher, ABC):
@@ -129,8 +144,12 @@ class Exchange(Pusher, ABC):
         """The lease has `left` batches after it."""
         return
 
-    def expect_backward(self, session: Session) -> None:
-        """The next backward pass is the lease's last, and nothing will touch its gradients."""
+    def expect_backward(self, session: Session, is_final: bool) -> None:
+        """The next backward pass is the lease's last. `Gradient.finish_early` has the rest."""
+        return
+
+    def abandon_batch(self, session: Session) -> None:
+        """The loop has been left, perhaps between a backward pass and its step."""
         return
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
@@ -172,14 +191,19 @@ class GradientExchange(Exchange):
             self.gradient.clear()
             self.replica.tables.clear()
 
-    def expect_backward(self, session: Session) -> None:
+    def expect_backward(self, session: Session, is_final: bool) -> None:
         if session.uplink.has_sent(wire.GRADIENT):
             offer = partial(session.uplink.offer, wire.GRADIENT, self.gradient.flat)
-            self.gradient.finish_early(offer)
+            self.gradient.finish_early(offer, is_final)
+
+    def abandon_batch(self, session: Session) -> None:
+        self.gradient.expect_nothing()
+        session.uplink.withdraw()
 
     def send_gradient(self, session: Session, values: list[GroupValues]) -> pb.Push:
         with session.stopwatch.timing("encoding"):
-            mask, tables = self.gradient.finish(), self.replica.tables
+            tables = self.replica.tables
+            self.gradient.finish()
             tables.collect()
             if self.gradient.reopened:
                 session.uplink.withdraw()
@@ -187,7 +211,7 @@ class GradientExchange(Exchange):
             if tables.parameters and not push.diverged:
                 for shard, rows in enumerate(tables.encode(session.shards)):
                     session.uplink.send_blob(wire.ROWS, shard, rows)
-        push.mask, push.groups_json = mask, json.dumps(values)
+        push.mask, push.groups_json = self.gradient.mask, json.dumps(values)
         return push
 
 

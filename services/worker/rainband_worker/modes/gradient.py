@@ -1,101 +1,154 @@
-"""Collects the parameters' gradients in a flat buffer, for a push."""
+"""Collects the parameters' gradients for a push, each as soon as the backward pass has it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.device.kernels import Momentum
 from rainband_worker.modes.replica import Replica
 
 
 class Gradient:
+    """It lies in a flat buffer, unless it is to stay with this worker."""
+
     def __init__(self, replica: Replica) -> None:
-        self._parameters = replica.parameters
-        self.flat = replica.new_flat()
-        self._kernels = replica.device.kernels
+        self._replica, self._parameters = replica, replica.parameters
+        self._device = replica.device
         self.momentum: Callable[[int], Momentum | None] = lambda index: None
         """By parameter: what to apply to its whole gradient before it is pushed."""
         self.share: float | None = None
         """If batches are averaged and not summed: the latest one's share of the weight so far."""
-        self._views = replica.views(self.flat)
-        self._present = bytearray(len(self._views))
-        """For each parameter, whether its view holds a gradient."""
+        self.totals: dict[int, Tensor] = {}
+        """By parameter, for those that have a gradient."""
+        self.stays = False
         self._finished: set[int] = set()
         self._early: Callable[[int], None] | None = None
-        self._accumulations: list[int] | None = [0] * len(self._views)
+        self._is_guess, self._may_guess = False, True
+        self._accumulations: list[int] | None = [0] * len(self._parameters)
         """Counted on the first batch. Reentrant checkpointing can make it more than one."""
-        self._settles_at_once = [False] * len(self._views)
+        self._settles_at_once = [False] * len(self._parameters)
         self.reopened = False
-        """A gradient grew after it had been passed on as final."""
+        """A gradient changed after it had been passed on as final."""
         for index, parameter in enumerate(self._parameters):
             parameter.register_post_accumulate_grad_hook(partial(self._accumulated, index))
 
-    def clear(self) -> None:
-        self._present = bytearray(len(self._views))
-        self._finished.clear()
-        self._early, self.reopened = None, False
+    @cached_property
+    def flat(self) -> DeviceFlat:
+        return self._replica.new_flat()
 
-    def finish_early(self, then: Callable[[int], None]) -> None:
-        """During the next backward pass, finishes each gradient as soon as it is there."""
-        # Not if the user has such hooks too, since theirs may read or change any gradient.
-        if all(len(p._post_accumulate_grad_hooks or ()) == 1 for p in self._parameters):
-            self._early = then
+    @property
+    def mask(self) -> bytes:
+        present = [index in self.totals for index in range(len(self._parameters))]
+        return b"" if all(present) else bytes(present)
+
+    def clear(self, stays: bool = False) -> None:
+        self.totals, self.stays = {}, stays
+        self._finished.clear()
+        self._early, self._is_guess, self.reopened = None, False, False
+
+    def finish_early(self, then: Callable[[int], None], is_final: bool) -> bool:
+        """During the next backward pass, finishes each gradient as soon as it is there.
+
+        Unless it `is_final`, the user's code may yet change it. It is then passed on as a guess,
+        which `finish` checks, and which needs it to be a plain copy. False if nothing will be.
+        """
+        # The user's own hooks of this kind may read or change any gradient.
+        is_final &= all(len(p._post_accumulate_grad_hooks or ()) == 1 for p in self._parameters)
+        is_copy = not (self.totals or any(map(self.momentum, range(len(self._parameters)))))
+        can = not (self.stays or self._finished) and (is_final or (self._may_guess and is_copy))
+        if can:
+            self._early, self._is_guess = then, not is_final
+        return can
+
+    def expect_nothing(self) -> None:
+        self._early = None
 
     @torch.no_grad()
     def add(self) -> None:
         """For a batch that is not the push's last. The first is copied, which spares a zeroing."""
+        self._early = None
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is not None:
                 self._take(index, parameter.grad, None)
-            elif self.share and self._present[index]:
-                self._views[index].mul_(1 - self.share)
+            elif self.share and index in self.totals:
+                self.totals[index].mul_(1 - self.share)
 
     @torch.no_grad()
-    def finish(self) -> bytes:
-        """Makes the buffer whole, and returns the push's mask."""
+    def finish(self) -> None:
+        """With the last batch's gradients, which are then the push's to keep."""
         self._early = None
         if self._accumulations is not None and any(self._accumulations):
             self._settles_at_once = [count == 1 for count in self._accumulations]
             self._accumulations = None
-        for index, (parameter, view) in enumerate(zip(self._parameters, self._views, strict=True)):
+        if self._is_guess and not self._guessed_right():
+            self.totals, self._finished, self.reopened = {}, set(), True
+        for index, parameter in enumerate(self._parameters):
+            grad, total = parameter.grad, self.totals.get(index)
             if index in self._finished:
-                if parameter.grad is not None:
-                    view.add_(parameter.grad, alpha=self.share or 1)
+                if grad is not None and not self._is_guess:
+                    self.totals[index].add_(grad, alpha=self.share or 1)
                     self.reopened, self._settles_at_once[index] = True, False
-            elif parameter.grad is not None:
-                self._take(index, parameter.grad, self.momentum(index))
-            elif self._present[index]:
-                if momentum := self.momentum(index):
-                    self._kernels.accumulate(view.view(-1), view.view(-1), False, momentum)
-                elif self.share:
-                    view.mul_(1 - self.share)
-            else:
-                view.zero_()
-        return b"" if all(self._present) else bytes(self._present)
+            elif grad is not None:
+                self._take(index, grad, self.momentum(index), is_last=True)
+            elif total is None:
+                if not self.stays:
+                    self._views[index].zero_()
+            elif momentum := self.momentum(index):
+                self._device.kernels.accumulate(total.view(-1), total.view(-1), False, momentum)
+            elif self.share:
+                total.mul_(1 - self.share)
+
+    @torch.no_grad()
+    def move_out(self) -> None:
+        """What was to stay has to be pushed after all."""
+        totals, self.stays = self.totals, False
+        self.totals = {index: self._views[index].copy_(total) for index, total in totals.items()}
+
+    @cached_property
+    def _views(self) -> list[Tensor]:
+        return self._replica.views(self.flat)
 
     def _accumulated(self, index: int, parameter: Tensor) -> None:
         if self._accumulations is not None:
             self._accumulations[index] += 1
         elif self._early and self._settles_at_once[index] and index not in self._finished:
             assert parameter.grad is not None
-            self._take(index, parameter.grad, self.momentum(index))
+            self._take(index, parameter.grad.detach(), self.momentum(index))
             self._finished.add(index)
-            parameter.grad = None  # the next layer's can then use its memory, which is in cache
+            if not self._is_guess:
+                parameter.grad = None  # the next layer's can then use its memory, which is in cache
             self._early(index)
 
-    def _take(self, index: int, grad: Tensor, momentum: Momentum | None) -> None:
-        view, add = self._views[index], bool(self._present[index])
-        grad = grad.to_dense() if grad.is_sparse else grad
+    def _guessed_right(self) -> bool:
+        """Code that has changed a gradient once, as by clipping it, is likely to do so again."""
+        gaps: list[Tensor] = []
+        for index in self._finished:
+            if (grad := self._parameters[index].grad) is None:
+                return False
+            gaps.append(torch.dist(self.totals[index], grad.to_dense()).float())
+        [gap] = self._device.fetch([torch.stack(gaps).sum() if gaps else 0.0])()
+        self._may_guess = not gap > 0
+        return gap == 0
+
+    def _take(
+        self, index: int, grad: Tensor, momentum: Momentum | None, is_last: bool = False
+    ) -> None:
+        grad, total = grad.to_dense() if grad.is_sparse else grad, self.totals.get(index)
+        add, share = total is not None, 1 if self.share is None else self.share
+        if total is None and self.stays and is_last and share == 1:
+            self.totals[index] = grad.detach().contiguous()
+            return
+        if total is None:
+            total = grad.new_empty(grad.shape) if self.stays else self._views[index]
         if momentum:
-            self._kernels.accumulate(grad.contiguous().view(-1), view.view(-1), add, momentum)
-        elif self.share is None:
-            (view.add_ if add else view.copy_)(grad)
+            self._device.kernels.accumulate(
+                grad.contiguous().view(-1), total.view(-1), add, momentum
+            )
         elif add:
-            view.lerp_(grad, self.share)
-        elif self.share < 1:
-            torch.mul(grad, self.share, out=view)
+            total.add_(grad) if self.share is None else total.lerp_(grad, share)
         else:
-            view.copy_(grad)
-        self._present[index] = 1
+            total.copy_(grad) if share == 1 else torch.mul(grad, share, out=total)
+        self.totals[index] = total

@@ -110,13 +110,6 @@ class Replica:
                     "with requires_grad=True, and freeze it for a while in the loop or a hook"
                 )
 
-    def changed_buffers(self) -> DeviceFlat | None:
-        """The module's buffers, unless they are the servers' own."""
-        if not self.inventory.buffers:
-            return None
-        own = self.gather_buffers()
-        return None if torch.equal(own.raw, self.served_buffers.raw) else own
-
     @torch.no_grad()
     def load_buffers(self, flat: Flat) -> None:
         if buffers := self.buffers:

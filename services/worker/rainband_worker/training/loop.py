@@ -1,7 +1,9 @@
 """The `run` object that a training loop is written on, and the built-in loop."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, SupportsFloat
@@ -13,7 +15,7 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.spec import Synchronous
 from rainband.text import encodable
-from rainband_worker.link.results import Number
+from rainband_worker.device.device import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import users_traceback
 from rainband_worker.model.objective import is_zero, weight_of
@@ -55,6 +57,8 @@ class TrainingRun:
         self.on_host: Any = None
         """The open micro-batch as it was loaded, unless a hook may have changed it."""
         self._whole = self._last = True
+        self._own_weights: deque[float | None] = deque(maxlen=2)
+        """Of the latest batches, while the loop calls `backward` itself; None if on the device."""
         self.has_begun, self._may_remark = False, setup.plan.spec.workers > 1
         self._once = _ONCE
         self._reads_gradients = any(type(h).after_batch is not Hook.after_batch for h in hooks)
@@ -165,6 +169,12 @@ class TrainingRun:
         self._conclude()
 
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
+        if self._open:
+            total = weight_of(weight, self._open[1], self._replica.device)
+            self._own_weights.append(None if isinstance(total, Tensor) else total)
+        self._end_batch(loss, weight)
+
+    def _end_batch(self, loss: SupportsFloat, weight: SupportsFloat | None) -> None:
         if self._open is None:
             raise ModelError(self._once)
         (batch, samples), self._open = self._open, None
@@ -172,7 +182,7 @@ class TrainingRun:
             hook.after_batch(batch, self.model)
         self._replica.check_frozen()
         self._solver.check_groups()
-        mean, total = _number("loss", loss), weight_of(weight, samples)
+        mean, total = _number("loss", loss), weight_of(weight, samples, self._replica.device)
         if not self._whole:
             self._sum.add(mean, total)
             if not self._last:
@@ -195,12 +205,18 @@ class TrainingRun:
         self._driver.note({encodable(name): _number(name, value) for name, value in values.items()})
 
     def learn(self, loss: Tensor, weight: SupportsFloat | None = None) -> None:
-        """As `loss.backward()` and then `step`, but the push can start during the former."""
-        if self._open and not is_zero(total := weight_of(weight, self._open[1])):
-            if self._whole and not self._reads_gradients:
-                self._driver.expect_backward(total)
-            loss.backward()
-        self.step(loss, weight)
+        """As `loss.backward()` and then `step`, but with nothing in between that needs checking."""
+        self._own_weights.clear()
+        device = self._replica.device
+        if self._open and not is_zero(total := weight_of(weight, self._open[1], device)):
+            with ExitStack() as stack:
+                if self._whole:
+                    self._driver.expect_backward(total, is_final=not self._reads_gradients)
+                elif self._last and not self._reads_gradients and self._has_no_gradients:
+                    total = stack.enter_context(self._sum.ending(total))
+                    self._driver.expect_backward(total, is_final=True)
+                loss.backward()
+        self._end_batch(loss, weight)
 
     def share(self) -> float:
         """The open micro-batch's part of the samples that make one update."""
@@ -228,6 +244,10 @@ class TrainingRun:
             self._export()
         elif self._setup.own_loop and self._has_result:
             self._mention_late_changes()
+
+    @property
+    def _has_no_gradients(self) -> bool:
+        return all(parameter.grad is None for parameter in self._replica.trained)
 
     def _begin(self, may_change: bool) -> None:
         was_begun, self.has_begun = self.has_begun, True
@@ -262,6 +282,9 @@ class TrainingRun:
                     replacement = hook.before_batch(batch, self.model)
                     batch = batch if replacement is None else replacement
                 self._open, self.on_host = (batch, samples), None if self._hooks else micro_batch
+                if self._whole and (weights := self._own_weights):
+                    guess = weights[0] if weights[0] == weights[-1] else None
+                    self._driver.expect_backward(guess, is_final=False)
                 yield batch
                 if self._open:
                     call = self._once.partition("(")[0]

@@ -1,12 +1,14 @@
 """Adds up the micro-batches of a batch that is computed a little at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rainband_worker.link.results import Number
+from rainband_worker.device.device import Number
 from rainband_worker.model.objective import is_zero
 
 
@@ -18,31 +20,56 @@ class MicroBatchSum:
         self._sums: dict[int, Tensor] = {}
         self._loss: Number = 0.0
         self._weight: Number = 0.0
+        self._total: Number | None = None
+        """The batch's weight, once its last backward pass has done the adding."""
 
     @torch.no_grad()
     def add(self, loss: Number, weight: Number) -> None:
         """Takes the gradients off the parameters."""
-        for index, parameter in enumerate(self._parameters):
+        if is_zero(weight):
+            for parameter in self._parameters:
+                parameter.grad = None
+            return
+        self._loss, self._weight = self._loss + _weighted(loss, weight), self._weight + weight
+        for index, parameter in enumerate(self._parameters if self._total is None else ()):
             grad, parameter.grad = parameter.grad, None
-            if grad is not None and not is_zero(weight):
-                wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-                weighted = _weighted(wide, weight)
-                total = self._sums.setdefault(index, weighted)
-                if total is not weighted:
-                    total.add_(weighted)
-        if not is_zero(weight):
-            self._loss, self._weight = self._loss + _weighted(loss, weight), self._weight + weight
+            if grad is not None:
+                self._sums[index] = self._plus(index, grad, weight)
+
+    @contextmanager
+    def ending(self, weight: Number) -> Iterator[Number]:
+        """For the last backward pass, which then leaves each parameter with the whole batch's
+        gradient as it goes, ready to be sent. Gives the batch's weight."""
+        self._total = total = self._weight + weight
+        share = _inverse(total)
+
+        def whole(index: int, grad: Tensor) -> Tensor:
+            return self._plus(index, grad, weight).mul_(share).to(grad.dtype)
+
+        with ExitStack() as hooks:
+            for index, parameter in enumerate(self._parameters):
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(partial(whole, index)))
+            yield total
 
     @torch.no_grad()
     def finish(self) -> tuple[Number, Number]:
         """Puts the whole batch's gradients on the parameters, and gives its loss and weight."""
-        sums, loss, weight = self._sums, self._loss, self._weight
-        self._sums, self._loss, self._weight = {}, 0.0, 0.0
+        sums, loss = self._sums, self._loss
+        weight = self._weight if self._total is None else self._total
+        self._sums, self._loss, self._weight, self._total = {}, 0.0, 0.0, None
         share = _inverse(weight)
         for index, total in sums.items():
             parameter = self._parameters[index]
             parameter.grad = total.mul_(share).to(parameter.dtype)
         return loss * share, weight
+
+    def _plus(self, index: int, grad: Tensor, weight: Number) -> Tensor:
+        """The parameter's sum so far, which it takes out, with one more gradient."""
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        weighted: Tensor = _weighted(wide, weight)
+        total = self._sums.pop(index, None)
+        return weighted if total is None else total.add_(weighted)
 
 
 def _weighted(value: Any, weight: Number) -> Any:

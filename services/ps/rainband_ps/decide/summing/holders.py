@@ -53,6 +53,16 @@ class Holders:
     def current_seats(self) -> list[int]:
         return [seat for seat, holder in self.by_seat.items() if self._log.reaches(holder.step)]
 
+    def is_only(self, seat: int) -> bool:
+        """No other worker has a seat, so none will ask for the mean of the open step."""
+        return {*self._seats, *self.by_seat} == {seat}
+
+    def leave_behind(self, seat: int) -> None:
+        """All but this one, which has taken a step alone although others came meanwhile."""
+        for other, holder in self.by_seat.items():
+            if other != seat:
+                holder.step = holder.loading = None
+
     def hear(self, seat: int, step: int | None, now: float) -> Holder:
         holder = self.by_seat.setdefault(seat, Holder())
         holder.step, holder.loading = None if holder.has_drifted else step, None

@@ -47,7 +47,7 @@ class SummingLeader(Leader):
         assert isinstance(sequencer.saver, WorkerSaver)
         self._saver, self._saved_file = sequencer.saver, ""
         self._saver.begin(muster.checkpoint)
-        self._generation = generation
+        self._plan, self._generation = plan, generation
         self._log = StepLog(plan, generation, muster.position, kept_steps)
         self._holders = Holders(self._log)
         self._masks: set[bytes] = set()
@@ -78,7 +78,8 @@ class SummingLeader(Leader):
         return session
 
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
-        holder = self._hear(self.sequencer.roster.members[session].seat, turn.position, now)
+        seat = self.sequencer.roster.members[session].seat
+        holder = self._hear(seat, turn.position, now)
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
         lead = self.sequencer.lead
         lead.is_minded |= turn.minds_lead
@@ -94,6 +95,9 @@ class SummingLeader(Leader):
             self._masks.clear()
         elif verdict is Verdict.ACCEPTED and turn.push and any(r.weight for r in turn.push.results):
             self._masks.add(turn.push.mask)
+        if verdict is Verdict.ACCEPTED and turn.push and turn.push.is_alone:
+            self._log.alone = self._log.next, seat
+            self._holders.leave_behind(seat)
         if self.sequencer.tally.steps > self._log.next:
             self._seal()
         return verdict
@@ -132,7 +136,8 @@ class SummingLeader(Leader):
             self._unsaved_since = self._unsaved_since or now
         is_overdue = now - (self._unsaved_since or now) > HAND_IN_SECONDS
         # A new worker builds the origin itself, but one that has trained cannot go back to it.
-        can_join = self._can_load() or (self._log.oldest == 0 and not self._holders.by_seat)
+        leads_on = self._log.oldest == 0 > self._log.alone[0]
+        can_join = self._can_load() or (leads_on and not self._holders.by_seat)
         if is_overdue or (nobody and not saver.under_way and (saver.ending or not can_join)):
             return Ending(
                 stopped=stopped, lost=saver.newest.frontier < sequencer.position().frontier
@@ -183,7 +188,7 @@ class SummingLeader(Leader):
                 return None
         is_over = not (sequencer.is_training or sequencer.is_evaluating) or bool(saver.ending)
         if in_step and sequencer.is_training and not sequencer.is_evaluating:
-            return sequencer.lease(session, now, self._ready())
+            return self._lease(session, now)
         # A stopped run needs only its weights, which the middle of a step leaves as they are.
         may_save = not in_step or (is_over and not self._is_pausing) or bool(sequencer.failure)
         if self._is_pausing and may_save:
@@ -203,9 +208,15 @@ class SummingLeader(Leader):
         elif sequencer.roster.shortfall(now) or self._waits_for_one(now):
             work = None
         else:
-            work = sequencer.lease(session, now, self._ready())
+            work = self._lease(session, now)
         if saver.is_wanted and may_save and (order := self._order_save(session, now)):
             return replace(work or Work(), save=order)
+        return work
+
+    def _lease(self, session: int, now: float) -> Work | None:
+        work = self.sequencer.lease(session, now, self._ready())
+        if work and self._holders.is_only(self.sequencer.roster.members[session].seat):
+            return replace(work, is_alone=self._plan.is_step(work.batches))
         return work
 
     @property
@@ -260,13 +271,15 @@ class SummingLeader(Leader):
         mask = b"" if b"" in masks else bytes(map(max, zip(*masks, strict=True)))
         point = sequencer.tally.latest if masks else None
         groups_json = sequencer.groups_json if masks else ""
-        step = Step(sequencer.position(), bool(masks), mask, point, groups_json)
+        is_alone = self._log.alone[0] == self._log.next
+        step = Step(sequencer.position(), bool(masks), mask, point, groups_json, is_alone)
         self._log.add(step, self._holders.needed_from(self._checkpoint_step()))
         sequencer.log.emit(commits.Seal(self._log.next, self._log.oldest))
 
     def _hear(self, seat: int, position: RunPosition | None, now: float) -> Holder:
         is_astray = position and position.reverted and not self.sequencer.tally.position.reverted
-        return self._holders.hear(seat, None if is_astray else self._log.step_of(position), now)
+        step = None if is_astray else self._log.step_of(position, seat)
+        return self._holders.hear(seat, step, now)
 
     def _holder(self, session: int) -> Holder:
         return self._holders.by_seat[self.sequencer.roster.members[session].seat]

@@ -22,18 +22,24 @@ class StepLog:
         self._steps: deque[Step] = deque()
         self.next = plan.step_of(start.frontier)
         """The step that is open."""
+        self.alone = -1, 0
+        """The latest step whose mean never left its one worker, and that worker's seat."""
 
     @property
     def oldest(self) -> int:
         return self.next - len(self._steps)
 
-    def step_of(self, position: RunPosition | None) -> int | None:
-        """How many steps that state has had; None unless it lies on this generation's path."""
+    def step_of(self, position: RunPosition | None, seat: int = 0) -> int | None:
+        """How many steps that state has had; None unless this generation leads on from it.
+
+        Across a step that a worker took alone, it does so only for that worker's `seat`.
+        """
         if position and (
             position.generation == self._generation
             or (position.generation, position.frontier) == self._start
         ):
-            return self._plan.step_of(position.frontier)
+            step = self._plan.step_of(position.frontier)
+            return step if step > self.alone[0] or (step, seat) == self.alone else None
         return None
 
     def reaches(self, step: int | None) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rainband.tensors import positions
-from rainband.tensors.codecs import DECODERS, Bf16, Codec, Int4, Int8, Levels, TopK, check_size
+from rainband.tensors.codecs import Bf16, Codec, Dense, Int4, Int8, Levels, TopK, check_size
 from rainband_worker.device.kernels import programs
 from rainband_worker.device.kernels.plain import Change, Kernels, Momentum
 
@@ -19,8 +19,8 @@ _ONE_AT_A_TIME = threading.Lock()
 class FusedCodec:
     """bf16, int8 or int4, with the same bytes as the PyTorch codec."""
 
-    def __init__(self, plain: Codec, program: int) -> None:
-        self.id, self._program = plain.id, program
+    def __init__(self, plain: Dense, program: int) -> None:
+        self.id, self._size, self._program = plain.id, plain.size, program
         self._levels = plain if isinstance(plain, Levels) else None
 
     def encode(
@@ -37,9 +37,6 @@ class FusedCodec:
             encoded, scales = self._split(data, len(out))
             _launch(programs.decode, len(out), [encoded, scales, out], self._program, add)
 
-    def _size(self, count: int) -> int:
-        return self._levels.size(count) if self._levels else 2 * count
-
     def _split(self, data: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
         if not self._levels:
             return data.view(torch.bfloat16), None
@@ -48,7 +45,7 @@ class FusedCodec:
 
 
 class FusedTopK(TopK):
-    """PyTorch still selects and sorts, moves the chosen values, and unpacks their positions."""
+    """PyTorch still selects and sorts, and gathers the chosen values."""
 
     _values = FusedCodec(Int8(), programs.INT8.value)
 
@@ -72,7 +69,6 @@ class FusedKernels(Kernels):
         self._codecs: dict[int, FusedCodec] = {
             plain.id: FusedCodec(plain, program.value) for plain, program in forms
         }
-        self.decoders = {**DECODERS, **self._codecs, TopK.id: FusedTopK()}
 
     def change(self, values: Tensor, change: Change, out: Tensor) -> None:
         _encode(values, change, None, out, None, programs.RAW.value)
@@ -82,9 +78,10 @@ class FusedKernels(Kernels):
     ) -> Tensor:
         if isinstance(codec, TopK):
             return FusedTopK(codec.fraction).encode(values, residual, change)
-        if codec.id not in self._codecs:
-            return super().encode(codec, values, residual, change)
         return self._codecs[codec.id].encode(values, residual, change)
+
+    def decode(self, codec: Dense, data: Tensor, out: Tensor, add: bool) -> None:
+        self._codecs[codec.id].decode(data, out, add)
 
     def accumulate(self, gradient: Tensor, out: Tensor, add: bool, momentum: Momentum) -> None:
         tensors: list[Tensor | None] = [gradient, out, momentum.velocity, momentum.weights]

@@ -4,13 +4,13 @@ All take one-dimensional, contiguous tensors of one length and dtype. Half preci
 in float32 and rounded once.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from rainband.tensors.codecs import DECODERS, Codec
+from rainband.tensors.codecs import Codec, Dense
 
 _CPU_TILE = 1 << 17
 """Several operations on this many elements cost one pass over memory, since they stay in cache."""
@@ -36,8 +36,6 @@ class Momentum:
 
 
 class Kernels:
-    decoders: Mapping[int, Codec] = DECODERS
-
     def change(self, values: Tensor, change: Change, out: Tensor) -> None:
         for x, centre, d in _tiles(values, change.centre, out):
             if x.element_size() < 4:
@@ -57,6 +55,9 @@ class Kernels:
             self.change(values, change, difference := torch.empty_like(values))
             values = difference
         return codec.encode(values, residual)
+
+    def decode(self, codec: Dense, data: Tensor, out: Tensor, add: bool) -> None:
+        codec.decode(data, out, add)
 
     def accumulate(self, gradient: Tensor, out: Tensor, add: bool, momentum: Momentum) -> None:
         """out = g with momentum, where g is the gradient, plus `out` if `add`."""

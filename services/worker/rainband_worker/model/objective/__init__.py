@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.text import encodable
+from rainband_worker.device.device import Device, Number
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.objective.default_loss import DefaultLoss
 from rainband_worker.model.objective.scoring import Scorer
@@ -124,14 +125,14 @@ class Objective:
         raise self._file.wrong("compute_loss" if self._is_own else "the model", loss, wanted)
 
 
-def weight_of(weight: Any, samples: int) -> Tensor | float:
-    """A tensor on a GPU stays there, unchecked, since reading it would make the host wait."""
+def weight_of(weight: Any, samples: int, device: Device | None = None) -> Number:
+    """A tensor that the device holds stays there, unchecked, so that the host need not wait."""
     if isinstance(weight, Tensor):
         if weight.numel() != 1:
             shape = tuple(weight.shape)
             raise ModelError(f"a batch's weight has shape {shape}; it must be a count")
-        weight = weight.detach()
-        if not weight.is_cpu:
+        weight = weight.detach() if weight.requires_grad else weight
+        if device and device.holds(weight):
             return cast(Tensor, weight)
     return check_weight(float(samples if weight is None else weight))
 

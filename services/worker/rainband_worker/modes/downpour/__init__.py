@@ -37,10 +37,10 @@ class DownpourExchange(GradientExchange):
         self._batch = batch
         super().begin(session, batch, left)
 
-    def expect_backward(self, session: Session) -> None:
+    def expect_backward(self, session: Session, is_final: bool) -> None:
         if not self.solver.clips:
             self._values(session)
-            super().expect_backward(session)
+            super().expect_backward(session, is_final)
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
         super().absorb(session, result, is_last)

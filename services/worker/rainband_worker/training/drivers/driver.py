@@ -17,10 +17,9 @@ from rainband.errors import AuthError, LimitError, RainbandError, SpecError, Unr
 from rainband.node.attachment import RunFiles
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
-from rainband_worker.link.results import Number
+from rainband_worker.device.device import Number
 from rainband_worker.link.session import Session
 from rainband_worker.link.stream import SessionLost
-from rainband_worker.link.uplink import OutdatedServer
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import AssignmentFeed, Settings
@@ -74,7 +73,8 @@ class Driver(Driving):
 
     def note(self, values: Mapping[str, Number]) -> None:
         if self._session:
-            self._session.note(self.step + 1, values)
+            read = self._replica.device.fetch(list(values.values()))
+            self._session.note(self.step + 1, list(values), read)
 
     def is_lead(self) -> bool:
         self._lead.is_minded = True
@@ -82,9 +82,7 @@ class Driver(Driving):
             with self._surviving():
                 self._connect()
         with self._surviving():
-            if (session := self._session) and session.is_lead is None:
-                raise OutdatedServer("the code has a lead or files, which needs a newer server")
-            if session and self.is_done and not session.is_lead:
+            if (session := self._session) and self.is_done and not session.is_lead:
                 session.turn(self._stamped(pb.Turn(want=pb.WANT_LEAD)))
         self._follow_lead()
         return self._lead.is_mine
@@ -101,7 +99,7 @@ class Driver(Driving):
         self._lead.flush_files()
         if session := self._session:
             with self._surviving():
-                session.turn(self._stamped(pb.Turn(wound_up=bool(session.is_lead))))
+                session.turn(self._stamped(pb.Turn(wound_up=session.is_lead)))
         # If only our link broke, shard 0 still awaits a lead's word, which a new trainer can give.
         if self._session or not self._feed.current.blueprint.awaits_lead:
             self.leave()
@@ -130,7 +128,7 @@ class Driver(Driving):
 
     def _follow_lead(self) -> None:
         if self._session:
-            self._lead.hear(bool(self._session.is_lead))
+            self._lead.hear(self._session.is_lead)
 
     def _between_steps(self) -> None:
         self._follow_lead()

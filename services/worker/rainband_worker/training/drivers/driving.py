@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from rainband_worker.link.results import Number
+from rainband_worker.device.device import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.kept import Kept
 from rainband_worker.model.stepper import Stepper
@@ -19,8 +19,11 @@ class Driving(Protocol):
     def next_batch(self) -> MicroBatches | None:
         """None when there are no more."""
 
-    def expect_backward(self, weight: Number) -> None:
-        """The next backward pass is the batch's last, and nothing will touch its gradients."""
+    def expect_backward(self, weight: Number | None, is_final: bool) -> None:
+        """The next backward pass is the batch's last, so its gradients may leave during it.
+
+        Unless it `is_final`, the user's code may yet change them, and the weight is a guess.
+        """
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         """The batch's gradients are on the parameters. True if that led to a push."""

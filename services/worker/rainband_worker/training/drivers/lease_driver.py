@@ -6,7 +6,8 @@ from torch import Tensor
 
 from rainband.job.blueprint import TensorSpec
 from rainband.v1 import shard_pb2 as pb
-from rainband_worker.link.results import Number, Result
+from rainband_worker.device.device import Number
+from rainband_worker.link.results import Result
 from rainband_worker.link.session import SentTurn, Session
 from rainband_worker.link.stream import SessionLost
 from rainband_worker.model.batches import MicroBatches
@@ -37,9 +38,9 @@ class LeaseDriver(Driver):
         self._exchange.begin(session, self._batch, len(self._lease.batches))
         return self._load_batch(session)
 
-    def expect_backward(self, weight: Number) -> None:
+    def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         if self._session and not self._lease.batches:
-            self._exchange.expect_backward(self._session)
+            self._exchange.expect_backward(self._session, is_final)
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         return self._absorb(self._result_of(loss, weight))
@@ -72,6 +73,7 @@ class LeaseDriver(Driver):
         self._stopping = True
         if (session := self._session) and session is self._joined and not self._lease.done:
             with self._surviving():
+                self._exchange.abandon_batch(session)
                 self._hand_in_the_rest(session)
                 with self._exchange.between_batches(session):
                     self._ask(session)

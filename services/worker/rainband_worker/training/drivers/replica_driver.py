@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rainband.tensors.flat import bytes_of
-from rainband_worker.link.results import Number, Result
+from rainband_worker.device.device import Number
+from rainband_worker.link.results import Result
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.kept import Kept

@@ -11,7 +11,8 @@ from rainband.rpc import decode
 from rainband.tensors.flat import stream_file
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import UploadHeader
-from rainband_worker.link.results import Number, Result
+from rainband_worker.device.device import Number
+from rainband_worker.link.results import Result
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
@@ -69,7 +70,7 @@ class StepDriver(Driver):
                     continue
                 if not self._steps:
                     self._begin_batch(session)
-                    self._push.begin()
+                    self._push.begin(self._lease.is_alone)
                     return self._load_batch(session)
                 if self._land(session):
                     break
@@ -89,9 +90,9 @@ class StepDriver(Driver):
             self._apply()
         return None
 
-    def expect_backward(self, weight: Number) -> None:
+    def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         if self._session and not self._lease.batches:
-            self._push.expect_backward(self._session, self._batch, weight)
+            self._push.expect_backward(self._session, self._batch, weight, is_final)
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         session = self._session
@@ -122,6 +123,8 @@ class StepDriver(Driver):
         self._push.close()
         self._lease.ClearField("batches")
         with self._surviving():
+            if self._session:  # the loop may have been left between a backward pass and its step
+                self._session.uplink.withdraw()
             if self._session and not (self._steps or self._lease.HasField("save")):
                 self._turn(self._session, pb.Turn())
         while self.begin_step():
@@ -212,19 +215,25 @@ class StepDriver(Driver):
         self._ask_for_mean()
 
     def _ask_for_mean(self) -> None:
-        if self._session and self._told and not self._session.means.is_waiting:
+        is_alone = self._steps[0].is_alone if self._steps else self._lease.is_alone
+        if self._session and self._told and not (is_alone or self._session.means.is_waiting):
             self._session.means.request(self._state.step, self._own.mean.destination)
 
     def _land(self, session: Session) -> bool:
         with session.stopwatch.timing("network"):
-            buffers_share = session.means.finish()
+            # One that was asked for before the step proved to be ours alone is empty.
+            buffers_share = session.means.finish() if session.means.is_waiting else None
+        if self._steps[0].is_alone:
+            self._own.land(self._steps.popleft(), self._push.take_outcome())
+            return True
         if buffers_share is None:  # we have fallen too far behind, as the next turn will show
             if self._lease.HasField("save"):  # shard 0 would wait for it while the session lasts
                 self.leave()
             self._steps.clear()
             self._lease, self._told = pb.Work(), None
             return False
-        self._own.land(self._steps.popleft(), buffers_share)
+        step = self._steps.popleft()
+        self._own.land(step, self._own.mean.outcome(step.mask, buffers_share))
         return True
 
     def _apply(self) -> None:

@@ -9,7 +9,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband_worker.model.seeds import derive, seed_all
 from rainband_worker.model.stepper import Stepper
 from rainband_worker.modes.replica import Replica
-from rainband_worker.modes.summing import StepMean, StepPush
+from rainband_worker.modes.summing import Outcome, StepMean, StepPush
 from rainband_worker.training.drivers.state import RunState
 from rainband_worker.training.setup import Setup
 
@@ -51,12 +51,12 @@ class Steps:
             self._is_settled = True
             self._replica.changes.settle()
 
-    def land(self, step: pb.Step, buffers_share: float) -> None:
-        """Its mean is in `mean.destination`, and goes onto the parameters."""
+    def land(self, step: pb.Step, outcome: Outcome) -> None:
+        """Its mean goes onto the parameters."""
         self.landed = step
         if self._replica.changes.weights.is_watching:  # what counts of them is in the step
             self._replica.changes.take_back()
-        self.mean.hand_out(step, buffers_share)
+        self.mean.hand_out(outcome, step.has_gradient)
         self.stepper.prepare(step.groups_json)
         self._seed_for("after")
 

@@ -15,7 +15,7 @@ from rainband.errors import ModelError, RainbandError
 from rainband.job import bundle
 from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, RunSpec, Synchronous
 from rainband.text import counted, printable, table
-from rainband_worker.link.results import Number
+from rainband_worker.device.device import Number
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import ModelFile, users_traceback
 from rainband_worker.model.seeds import own_generators

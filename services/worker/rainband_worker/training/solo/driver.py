@@ -15,11 +15,11 @@ from rainband.job.judging import is_out_of_patience, judge
 from rainband.job.position import RunPosition
 from rainband.records import Point
 from rainband.rpc.decode import encode_point
-from rainband.tensors import wire
 from rainband.text import measurements, printable
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.changes.signs import data_of
-from rainband_worker.link.results import Number, Result
+from rainband_worker.device.device import Number
+from rainband_worker.link.results import Result
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.inventory import Inventory, averaged_buffers
 from rainband_worker.modes.replica import Replica
@@ -85,12 +85,13 @@ class SoloDriver(Stepping):
             steps.push.take_changes()
             changes.resume()
         if self._left:
-            steps.push.begin()
+            steps.push.begin(is_alone=True)
             return self._setup.batches.take(self._left[0], [*self._left][1:])
         assert self._mean is not None
-        if self._mean.has_gradient and (amendments := steps.push.changes):
-            steps.mean.destination.blobs[wire.AMENDMENTS] = bytearray(amendments.encode())
-        steps.land(self._mean, buffers_share=self._mean.has_gradient)
+        outcome = steps.push.take_outcome()
+        if not self._mean.has_gradient:
+            outcome = replace(outcome, amendments=None, buffers_share=0)
+        steps.land(self._mean, outcome)
         return None
 
     def end_step(self) -> None:
@@ -107,7 +108,7 @@ class SoloDriver(Stepping):
             self.end_step()
         return None
 
-    def expect_backward(self, weight: Number) -> None:
+    def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         return
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
@@ -149,12 +150,11 @@ class SoloDriver(Stepping):
         return self._folder().absolute()
 
     def _take_mean(self) -> pb.Step:
-        push = self.steps.push
-        means = combine([{"loss": (float(r.loss), float(r.weight))} for r in push.results])
-        mask, is_finite = push.finish_alone(self.steps.mean.destination)
+        push = self.steps.push.finish_alone()
+        means = combine([{"loss": (batch.loss, batch.weight)} for batch in push.batches])
         self._position.frontier = self._plan.batches_of(self.step).stop
-        step = pb.Step(position_json=self._position.to_json(), mask=mask)
-        if means and is_finite and math.isfinite(loss := means["loss"].mean):
+        step = pb.Step(position_json=self._position.to_json(), mask=push.mask)
+        if means and not push.diverged and math.isfinite(loss := means["loss"].mean):
             step.has_gradient = True
             step.point.CopyFrom(encode_point(Point("train", self.step + 1, {"loss": loss})))
         elif means:
