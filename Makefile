@@ -56,7 +56,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
-	bench-slow-links bench-language
+	bench-slow-links bench-language bench-kernels
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -107,10 +107,12 @@ test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
 	@$(REQUIRE_GPU)
 	$(FROM_SOURCE) $(PYTHON) -m pytest --gpu tests/kernels --ignore tests/kernels/test_compiling.py $(ARGS)
 
-bench-gpu: ## Measure each kernel, then whole runs (with RUN_ARGS), on a GPU, from the source tree
+bench-gpu: ## Measure whole runs beside DDP on a GPU, from the source tree; needs root; ARGS=--list
+	$(FROM_SOURCE) $(PYTHON) benchmarks/speed.py --gpu $(ARGS)
+
+bench-kernels: ## Measure each kernel on a GPU, from the source tree
 	@$(REQUIRE_GPU)
-	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS); kernels=$$?; \
-	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_training.py $(RUN_ARGS) && exit $$kernels
+	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS)
 
 chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
 	$(BIN)/python -m tests.chaos $(ARGS)
@@ -141,7 +143,7 @@ check-protos: $(PROTOC_INSTALLED) ## Check that the generated stubs are current
 		echo "The stubs in $(STUBS) do not match protos/; run 'make protos'." >&2; exit 1; \
 	fi
 
-bench: $(DEV_INSTALLED) ## Measure throughput beside DDP and other peers, and draw docs/speed.svg
+bench: $(DEV_INSTALLED) ## Measure speed beside DDP and other peers, and draw docs/speed.svg; ARGS=--list
 	$(BIN)/python benchmarks/speed.py $(or $(ARGS),--plots docs)
 
 bench-recovery: $(INSTALLED) ## Time the pause after a worker or a server is killed, beside torchft; needs root

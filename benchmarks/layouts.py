@@ -58,3 +58,7 @@ TWO_UNSHAPED_TLS = Layout(2, 1, None, mtu=links.JUMBO_MTU, tls=True)
 FOUR_BESIDE = Layout(4, 4, links.HUNDRED_MEGABIT, servers_beside_workers=True)
 FOUR_APART = Layout(4, 4, links.HUNDRED_MEGABIT)
 FOUR_ON_TWENTY_MEGABIT = Layout(4, 1, links.TWENTY_MEGABIT)
+# These need more cores than two.
+FOUR_ON_GIGABIT = Layout(4, 4, links.GIGABIT)
+FOUR_ON_TEN_GIGABIT_TLS = replace(TWO_ON_TEN_GIGABIT_TLS, workers=4, servers=4)
+FOUR_BESIDE_ON_TEN_GIGABIT_TLS = replace(FOUR_ON_TEN_GIGABIT_TLS, servers_beside_workers=True)

@@ -5,8 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-_SAMPLES = 2048
+_SAMPLES = 1 << 15
+"""No run reaches the end of an epoch, which would make a replica mode exchange early."""
 _CLASSES = 1000
+
+
+def _random(limit: int, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    return torch.randint(limit, (count,), dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+
+def _windows(limit: int, size: int, stride: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A row for each sample. They overlap, so that many take little memory and time to make."""
+    return _random(limit, size + (_SAMPLES - 1) * stride, dtype).unfold(0, size, stride)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
@@ -53,8 +63,8 @@ class ResNet(nn.Module):
     def data(small: bool) -> TensorDataset:
         """Bytes, as a decoder gives them, so that the host's copies do not set the pace."""
         side = 32 if small else 224
-        pixels = torch.randint(256, (_SAMPLES, side, side, 3), dtype=torch.uint8)
-        return TensorDataset(pixels, torch.randint(_CLASSES, (_SAMPLES,)))
+        pixels = _windows(256, side * side * 3, side * 3, torch.uint8).unflatten(1, (side, side, 3))
+        return TensorDataset(pixels, _random(_CLASSES, _SAMPLES))
 
 
 class Block(nn.Module):
@@ -94,8 +104,8 @@ class Gpt(nn.Module):
     @classmethod
     def data(cls, small: bool) -> TensorDataset:
         vocabulary, length = cls._text(small)
-        text = torch.randint(vocabulary, (_SAMPLES, length + 1))
-        return TensorDataset(text[:, :-1].contiguous(), text[:, 1:].contiguous())
+        text = _windows(vocabulary, length + 1, 16)
+        return TensorDataset(text[:, :-1], text[:, 1:])
 
     @staticmethod
     def _text(small: bool) -> tuple[int, int]:

@@ -7,6 +7,7 @@ Scenes with links need root, and Debian's `iproute2`.
     python benchmarks/speed.py --list
     python benchmarks/speed.py --headline --repeats 3
     python benchmarks/speed.py apart --only int8 --repeats 1
+    python benchmarks/speed.py --gpu gpt-fast --only beside
 """
 
 import argparse
@@ -17,8 +18,10 @@ from pathlib import Path
 
 import contestant
 import cpu_scenes
+import gpu_scenes
 import links
 import plots
+import torch
 import torchft_peer
 import turns
 from layouts import Layout
@@ -32,6 +35,8 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="SCENE", help="default: all")
+    add("--gpu", action="store_true", help="the scenes for GPUs")
+    add("--rehearse", action="store_true", help="those, on the CPU with toys and without targets")
     add("--list", action="store_true", help="show the scenes and their contestants; run nothing")
     add("--only", action="append", default=[], metavar="NAME", help="that contestant and its peer")
     add("--headline", action="store_true", help="only the main contests")
@@ -41,7 +46,7 @@ def parse() -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for Rainband's runs")
     add("--plots", type=Path, metavar="DIR", help="draw the ratios of speeds there")
     args = parser.parse_args()
-    scenes = cpu_scenes.SCENES
+    scenes = gpu_scenes.SCENES if args.gpu or args.rehearse else cpu_scenes.SCENES
     if unknown := set(args.names) - set(scenes):
         parser.error(f"there is no scene {unknown.pop()!r}; --list shows them")
     chosen = {name: narrow(scenes[name], args) for name in args.names or scenes}
@@ -61,7 +66,7 @@ def positive(text: str) -> int:
 def narrow(scene: Scene, args: argparse.Namespace) -> Scene:
     """As the command line asks for it."""
     contests = [
-        each
+        replace(each, target=None) if args.rehearse else each
         for each in scene.contests
         if (each.is_headline or not args.headline)
         and (each.contestant.name in args.only or not args.only)
@@ -84,6 +89,16 @@ def playable(scene: Scene) -> Scene:
     return scene
 
 
+def count_gpus(args: argparse.Namespace) -> int:
+    """Those that the scenes are to use."""
+    if args.rehearse or not args.gpu:
+        return 0
+    if not torch.cuda.is_available():
+        sys.exit("There is no GPU that PyTorch can use; --rehearse plays these scenes on the CPU.")
+    print(f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}\n")
+    return torch.cuda.device_count()
+
+
 def main() -> int:
     args = parse()
     if args.list:
@@ -93,10 +108,13 @@ def main() -> int:
 
     scenes = [scene for scene in map(playable, args.scenes.values()) if scene.contests]
     results: list[tuple[Scene, list[plots.Bar]]] = []
-    options = Options(args.transport, 0, args.set)
+    options = Options(args.transport, count_gpus(args), args.set)
     try:
         with tempfile.TemporaryDirectory() as folder, Stages(options) as stages:
-            params = {"data": contestant.prepare_data(Path(folder))}
+            if args.gpu or args.rehearse:
+                params = {"gpu": bool(options.gpus), "small": args.rehearse}
+            else:
+                params = {"data": contestant.prepare_data(Path(folder))}
             for scene in scenes:
                 results.append((scene, turns.play(scene, params, stages)))
     finally:  # a failure in one scene does not cost the figures of those before it
