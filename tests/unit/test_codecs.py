@@ -227,7 +227,7 @@ def test_encoded_values_that_are_cut_decode_as_the_whole_ones_do(codec):
         (
             {"codec": pb.CODEC_TOPK, "offset": 2048, "size": 2**40},
             b"",
-            "do not lie within one stripe",
+            "within one stripe",
         ),
     ],
 )

@@ -24,9 +24,8 @@ def cut(layout, shards):
     return [layout.shard(shard, shards) for shard in range(shards)]
 
 
-shapes = st.sampled_from([[], [0], [3, 0], [512], [70_001]]) | st.lists(
-    st.integers(0, 90), max_size=2
-)
+odd_shapes = st.sampled_from([[], [0], [3, 0], [512], [70_001]])
+shapes = odd_shapes | st.lists(st.integers(0, 90), max_size=2)
 tensors = st.tuples(st.sampled_from(sorted(WIDTHS)), shapes)
 layouts = st.lists(tensors, max_size=8).map(lambda found: layout_of(*found))
 shard_counts = st.integers(1, 40)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, tensor
 
 from rainband.errors import ModelError
+from rainband_worker.device.device import Device
 from rainband_worker.model.objective import Objective, weight_of
 from tests.support.model_files import open_model
 
@@ -59,8 +60,9 @@ def test_a_pair_counts_by_its_labels(objective, logits, labels, weight, accuracy
 
 
 def test_a_weight_on_another_device_is_never_read(objective):
+    device = Device("meta", staged=True)
     batch = LOGITS.to("meta").requires_grad_(), CLASSES.to("meta")
-    assert weight_of(objective().loss(nn.Identity(), batch, whole)[1], 4).is_meta
+    assert weight_of(objective().loss(nn.Identity(), batch, whole)[1], 4, device).is_meta
     assert weight_of(objective().loss(nn.Identity(), batch, whole, (LOGITS, CLASSES))[1], 9) == 3
 
 
