@@ -15,7 +15,7 @@ from rainband.tensors.layout import Span
 from rainband.tensors.wire import Chunked
 from rainband.v1 import shard_pb2 as pb
 
-ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES
+_ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES
 """It is at most 1 MiB once encoded, and stays in the cache meanwhile."""
 
 
@@ -50,7 +50,7 @@ def buckets(span: Span, codec: Codec | None) -> list[Bucket]:
     found = []
     for region in span.regions:
         own = codec if region.dtype == "F32" else None
-        stride, end = ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
+        stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
         for at in range(region.start, end, stride):
             found.append(Bucket(at, min(stride, end - at), own, DTYPES[region.dtype]))
     return found

@@ -30,6 +30,7 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_BYTES_PER_THREAD = 4 << 20
 _WITHOUT_ARITHMETIC = {torch.uint16, torch.uint32, torch.uint64}
 _WITHOUT_ARITHMETIC |= {torch.float8_e4m3fn, torch.float8_e5m2}
 
@@ -88,6 +89,12 @@ class Flat(Vector):
 
     def clone(self) -> "Flat":
         return Flat(self.span, self.raw.clone())
+
+
+def use_threads(most: int, size: int) -> None:
+    """As many as a pass over that many bytes is worth waking. Each thread has its own count."""
+    if torch.get_num_threads() != (count := min(most, max(size // _BYTES_PER_THREAD, 1))):
+        torch.set_num_threads(count)
 
 
 def blend(own: Tensor, theirs: Tensor, fraction: float) -> None:

@@ -1134,7 +1134,7 @@ class Reply(_message.Message):
     session: _builtins.int
     """The rest comes from shard 0 alone. To `hello`: the commit that opened the session."""
     commit: _builtins.int
-    """The newest commit."""
+    """To `pull`: the newest commit."""
     verdict: Global___Verdict.ValueType
     live_workers: _builtins.int
     held_seconds: _builtins.float

@@ -210,8 +210,10 @@ class Trainer:
         self._lease, self._batches, self._order = work, list(work.batches), work.save
 
     def _ask_for_mean(self):
-        is_alone = self._steps[0].is_alone if self._steps else self._lease.is_alone
-        if self.session and self._told and not is_alone and self.session.mean_asked is None:
+        lease = self._lease
+        trains = lease.snapshot is None and not (lease.last_word or lease.done)
+        is_needed = not self._steps[0].is_alone if self._steps else trains and not lease.is_alone
+        if self.session and self._told and is_needed and self.session.mean_asked is None:
             self.session.mean_asked = self.state.step
 
     def _land(self):

@@ -35,8 +35,10 @@ def assignments(
             responses[node.id].work.credential = credential
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
-            # While workers wait at a barrier, their CPUs are the servers' to use.
-            computing = 0 if run.spec.mode.has_barriers else trainers[node.cpu_pool]
+            # While workers wait at a barrier, their CPUs are the servers' to use. But a sum is
+            # taken while they are still computing and sending.
+            are_waiting = run.spec.mode.has_barriers and not run.spec.mode.workers_step
+            computing = 0 if are_waiting else trainers[node.cpu_pool]
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
             responses[node.id].shards.append(_shard(life, index, blueprint, threads))
             responses[node.id].shards[-1].credential = credential

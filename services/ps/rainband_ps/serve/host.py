@@ -12,7 +12,6 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 import structlog
-import torch
 
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
 from rainband.job.plan import Plan
@@ -22,7 +21,7 @@ from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.spec import RunSpec
-from rainband.tensors.flat import Vector, stream_file
+from rainband.tensors.flat import Vector, stream_file, use_threads
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
@@ -37,7 +36,6 @@ log = structlog.get_logger()
 
 POLL_SECONDS = 0.25
 """How often a waiting handler checks that its caller is still there."""
-_BYTES_PER_THREAD = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -173,11 +171,10 @@ class ShardHost(ABC):
             raise StateError(f"generation {self.generation} of this shard has ended")
 
     def set_threads(self) -> None:
-        """For a thread that is about to compute. Each has a count of its own."""
-        worth_waking = max(self.shard.centre.span.size // _BYTES_PER_THREAD, 1)
-        threads = min(self.assignment.threads, worth_waking)
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
+        """For a thread that is about to compute."""
+        if means := self.shard.rule.means:
+            means.threads = self.assignment.threads
+        use_threads(self.assignment.threads, 0 if means else self.shard.centre.span.size)
 
     def apply(self, commit: commits.Commit) -> None:
         self.set_threads()

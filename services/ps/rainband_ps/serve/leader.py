@@ -155,8 +155,7 @@ class LeaderHost(ShardHost):
         caller.session = self._leader.open(hello.seat, hello.worker, position, time.monotonic())
         self._flush()
         is_lead = self._leader.is_lead(caller.session, time.monotonic())
-        commit = self._leader.sequencer.log.length
-        return pb.Reply(session=caller.session, commit=commit, is_lead=is_lead)
+        return pb.Reply(session=caller.session, is_lead=is_lead)
 
     def _begin(self, position: RunPosition) -> None:
         pacing, shards, now = self.shard.rule.pacing, 1 + len(self._logs), time.monotonic()

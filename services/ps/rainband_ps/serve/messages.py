@@ -135,7 +135,6 @@ def _decode_score(score: pb.Score, outputs: BinaryIO) -> Score:
 
 def encode_answer(plan: Plan, answer: Answer, verdict: Verdict | None) -> pb.Reply:
     return pb.Reply(
-        commit=answer.commit,
         verdict=pb.Verdict.Value(f"VERDICT_{verdict.name}") if verdict else pb.VERDICT_UNSPECIFIED,
         live_workers=answer.live_workers,
         work=_encode_work(plan, answer.work) if answer.work else None,

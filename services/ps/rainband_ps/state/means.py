@@ -11,9 +11,10 @@ So it spreads over the server's cores, and never holds up the reading of a push.
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import torch
@@ -23,15 +24,17 @@ from rainband.errors import SpecError
 from rainband.job.plan import Plan
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
-from rainband.tensors.chunks import ENCODED_BUCKET_BYTES, Bucket
+from rainband.tensors.chunks import Bucket
 from rainband.tensors.codecs import Codec
-from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of
+from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of, use_threads
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide.commits import Accept
 from rainband_ps.state.delivery import CELL, Delivery, Values, cells_of
 
 _POLL_SECONDS = 0.25
+_BYTES_AT_ONCE = 32 << 20
+"""Of pushes in shared memory, which have no chunks."""
 
 
 @dataclass(eq=False)
@@ -63,6 +66,8 @@ class Means:
 
     def __init__(self, plan: Plan, span: Span, codec: Codec | None) -> None:
         self._plan, self._span, self._codec = plan, span, codec
+        self.threads = 1
+        """The most that may compute at once."""
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         """There is a chunk to work out or to send."""
@@ -165,6 +170,9 @@ class Means:
         target = None if self._codec else target
         while not is_sealed:
             with self._lock:
+                while step > self._step:  # after a step that its worker took alone
+                    self._changed.wait(_POLL_SECONDS)
+                    check()
                 if (latest := self._means.get(step)) is None:
                     return pb.Reply(gone=True)
                 mean, sent = latest, sent if latest is mean else 0
@@ -176,6 +184,7 @@ class Means:
         assert mean is not None
         reply = pb.Reply(buffers_share=mean.buffers_share)
         if target and mean.values and mean.begun:
+            use_threads(max(self.threads // self._plan.spec.workers, 1), self._span.size)
             target.assign(mean.values)
             reply.parts.add(name=wire.GRADIENT, size=self._span.size, shared=True)
         if mean.buffers:
@@ -215,34 +224,32 @@ class Means:
         return ready
 
     def _work(self) -> bool:
-        """Works out one chunk if there is one, and lets go of the lock meanwhile."""
-        if not (ready := self._ready()):
+        """Works out one range if there is one, and lets go of the lock meanwhile."""
+        if len(self._in_progress) >= self.threads or not (ready := self._ready()):
             return False
         mean, stop = self._means[self._step], ready.bit_length() * CELL
-        # No larger than any worker's own, each of which suits that worker's link.
+        # No larger than any worker's own chunk, which suits that worker's link.
         start = max(term.delivery.start_of(stop - 1) for term in mean.terms)
-        start = max(start, stop - (ENCODED_BUCKET_BYTES if self._codec else CHUNK_BYTES))
+        start = max(start, stop - _BYTES_AT_ONCE)
         dtype = self._span.region_of(start, stop - start).dtype
         bucket = Bucket(start, stop - start, self._codec if dtype == "F32" else None, DTYPES[dtype])
-        if not (bucket.codec or mean.values):
-            mean.values = self._spare.pop() if self._spare else self._untouched_flat()
         terms = [(term.delivery.between(start, stop), term.weight) for term in mean.terms]
-        flats = self._residuals if bucket.codec else [mean.values]
-        places = [bucket.values(flat.raw) for flat in flats if flat]
+        if bucket.codec:
+            work = partial(_encoded, bucket, terms, *self._residuals)
+        else:
+            mean.values = mean.values or (self._spare or [self._untouched_flat()]).pop()
+            work = partial(_plain, bucket, terms, mean.values)
         mean.begun |= cells_of(start, stop)
         self._in_progress.append(mean)
-        self._lock.release()
+        threads = max(self.threads // len(self._in_progress), 1)
         try:
-            data = (
-                _encoded(terms, bucket.codec, *places) if bucket.codec else _plain(terms, *places)
-            )
+            with _released(self._lock):
+                use_threads(threads, bucket.size)
+                chunks = work()
+            mean.chunks += chunks
         except BaseException:
-            self._lock.acquire()
             mean.begun &= ~cells_of(start, stop)
             raise
-        else:
-            self._lock.acquire()
-            mean.chunks.append((bucket.describe(wire.GRADIENT), data))
         finally:
             self._in_progress.remove(mean)
             self._finished.notify_all()
@@ -258,28 +265,44 @@ class Means:
         return Flat(self._span, torch.empty(self._span.size, dtype=torch.uint8))
 
 
+@contextmanager
+def _released(lock: threading.Lock) -> Iterator[None]:
+    lock.release()
+    try:
+        yield
+    finally:
+        lock.acquire()
+
+
 def _encoded(
-    terms: list[tuple[Values, float]], codec: Codec, before: Tensor, after: Tensor
-) -> memoryview:
+    bucket: Bucket, terms: list[tuple[Values, float]], before: Flat, after: Flat
+) -> list[wire.Chunked]:
     """The mean itself is not kept: with the residual `before`, encoding makes it the one after."""
-    total = sum(weight for _, weight in terms)
-    after.copy_(before)
+    assert bucket.codec is not None
+    total, out = sum(weight for _, weight in terms), bucket.values(after.raw)
+    out.copy_(bucket.values(before.raw))
     for values, weight in terms:
         if isinstance(values, Tensor):
-            after.add_(values, alpha=weight / total)
+            out.add_(values, alpha=weight / total)
         else:
-            values.decode(after, add=True, weight=weight / total)
-    return bytes_of(codec.encode(after, after))
+            values.decode(out, add=True, weight=weight / total)
+    return [(bucket.describe(wire.GRADIENT), bytes_of(bucket.codec.encode(out, out)))]
 
 
-def _plain(terms: list[tuple[Values, float]], out: Tensor) -> memoryview:
+def _plain(bucket: Bucket, terms: list[tuple[Values, float]], into: Flat) -> list[wire.Chunked]:
     """Half precision is averaged in float32, and rounded once."""
+    out = bucket.values(into.raw)
     work = out if out.element_size() >= 4 else torch.empty_like(out, dtype=torch.float32)
     (mean, total), *rest = cast(list[tuple[Tensor, float]], terms)
     for values, weight in rest:
         total += weight
         mean = torch.lerp(mean.to(work.dtype), values.to(work.dtype), weight / total, out=work)
-    return bytes_of(out if mean is out else out.copy_(mean))
+    if mean is not out:
+        out.copy_(mean)
+    return [
+        (chunk.describe(wire.GRADIENT), into.memory[chunk.offset : chunk.offset + chunk.size])
+        for chunk in bucket.cut(CHUNK_BYTES)
+    ]
 
 
 def _mean_buffers(terms: list[_Term]) -> tuple[Flat | None, float]:

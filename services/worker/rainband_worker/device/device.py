@@ -64,8 +64,11 @@ class Device:
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Copies and kernels inside run beside the computation, and are complete afterwards."""
+        """Copies and kernels inside follow the work queued so far, and overlap what follows."""
         yield
+
+    def await_uploads(self) -> None:
+        return
 
     def place(self, batch: Any) -> Any:
         return batch
@@ -114,11 +117,11 @@ class Gpu(Device):
     @contextmanager
     def uploading(self) -> Iterator[None]:
         self._uploads.wait_stream(torch.cuda.current_stream(self.torch))
-        try:
-            with torch.cuda.stream(self._uploads):
-                yield
-        finally:
-            _event_on(self._uploads).synchronize()
+        with torch.cuda.stream(self._uploads):
+            yield
+
+    def await_uploads(self) -> None:
+        _event_on(self._uploads).synchronize()
 
     def place(self, batch: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:

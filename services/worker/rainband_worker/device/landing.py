@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rainband.tensors.chunks import Encoded
 from rainband.tensors.codecs import BLOCK
+from rainband.tensors.layout import Span
 from rainband_worker.device.device import Device
 from rainband_worker.device.flat import DeviceFlat
 
@@ -38,30 +39,40 @@ class Landing:
     def __init__(self, flat: DeviceFlat) -> None:
         self.flat = flat
         self._waiting: list[Arrived] = []
-        self._size = 0
+        self._size, self._has_uploaded = 0, False
         self._lock = threading.Lock()
 
-    def add(self, *arrivals: Arrived) -> None:
+    def add(self, arrived: Arrived) -> None:
+        """It never waits for the device, which may be busy with a backward pass."""
         if self.flat.device.staged:
             with self._lock:
-                self._waiting += arrivals
-                self._size += sum(arrived.size for arrived in arrivals)
-            return
-        for arrived in arrivals:
-            if arrived.encoded:
-                arrived.encoded.decode(self._values(arrived.start, arrived.size), arrived.add)
+                self._waiting.append(arrived)
+                self._size += arrived.size
+                if self._size >= self.flat.device.bucket_bytes:
+                    self._start_uploads()
+        elif arrived.encoded:
+            arrived.encoded.decode(self._values(arrived.start, arrived.size), arrived.add)
 
-    def flush(self, only_if_full: bool = False) -> None:
-        """Afterwards all that has been added is on the device."""
-        device = self.flat.device
-        if only_if_full and self._size < max(device.bucket_bytes, 1):
-            return
+    def add_shared(self, span: Span) -> None:
+        """Stripes that a server has written. With the other servers', they make one copy."""
         with self._lock:
-            waiting, self._waiting, self._size = self._waiting, [], 0
-            if waiting:
-                with device.uploading():
-                    for run in _runs(waiting):
-                        self._upload(run)
+            regions = span.regions if self.flat.device.staged else ()
+            self._waiting += [Arrived(region.origin, region.size) for region in regions]
+
+    def flush(self) -> bool:
+        """Starts the rest on its way to the device. False if nothing has come since the last."""
+        with self._lock:
+            self._start_uploads()
+            has_uploaded, self._has_uploaded = self._has_uploaded, False
+        return has_uploaded
+
+    def _start_uploads(self) -> None:
+        waiting, self._waiting, self._size = self._waiting, [], 0
+        if waiting:
+            self._has_uploaded = True
+            with self.flat.device.uploading():
+                for run in _runs(waiting):
+                    self._upload(run)
 
     def _upload(self, run: Sequence[Arrived]) -> None:
         first, device = run[0], self.flat.device
@@ -77,7 +88,7 @@ class Landing:
             return
         places = [e.positions + at // 4 for at, e in chunks if e and e.positions is not None]
         positions, values = _uploaded(places, device), _uploaded([v for v, _ in parts], device)
-        (out if first.add else out.zero_()).index_add_(0, positions, values)
+        Encoded(len(out), values, positions=positions).decode(out, first.add)
 
     def _values(self, start: int, size: int) -> Tensor:
         return self.flat.raw[start : start + size].view(torch.float32)

@@ -61,19 +61,19 @@ class Destination:
                 self.blobs[chunk.part] = bytearray()
             self.blobs[chunk.part] += data
             return
-        size, landing = chunks.covered(chunk, len(data)), self._landing(chunk.part)
+        size = chunks.covered(chunk, len(data))
         encoded = chunks.Encoded.read(chunk, data, span) if chunk.codec else None
-        landing.add(Arrived(_origin(span, chunk, size), size, encoded, chunk.add))
-        landing.flush(only_if_full=True)
+        self._landing(chunk.part).add(Arrived(_origin(span, chunk, size), size, encoded, chunk.add))
 
     def take_shared(self, span: Span, part: str) -> None:
         """The server has written all of its share to the flat's segment."""
-        self._landing(part).add(*(Arrived(region.origin, region.size) for region in span.regions))
+        self._landing(part).add_shared(span)
 
     def flush(self) -> None:
         """Once every shard has replied."""
-        for part in self.flats:
-            self._landing(part).flush()
+        busy = {flat.device for part, flat in self.flats.items() if self._landing(part).flush()}
+        for device in busy:
+            device.await_uploads()
 
     def _landing(self, part: str) -> Landing:
         part, _ = wire.split_fragment(part)

@@ -101,7 +101,9 @@ def _loads(slots: list[Slot], enough: int) -> list[Load]:
     """Last first, as a backward pass goes; and the shards in turn, so that no link lies idle."""
     loads: list[Load] = []
     for slot in sorted(slots, key=lambda slot: slot.origin):
-        if not (loads and loads[-1].size < enough and loads[-1].goes_on_with(slot)):
+        # The first layers' leave when the backward pass is over, so their loads are small.
+        has_room = loads and loads[-1].size < min(enough, max(loads[-1].origin, enough // 16))
+        if not (has_room and loads[-1].goes_on_with(slot)):
             loads.append(Load(slot.origin, slot.bucket.codec, slot.bucket.dtype))
         loads[-1].size += slot.bucket.size
         loads[-1].slots.insert(0, slot)

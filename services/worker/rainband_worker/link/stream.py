@@ -87,6 +87,7 @@ class ShardStream:
         """Chunks that cross a network follow the link's rate. `lock` guards the window."""
         if not self._is_local:
             self._window, self._room = window, threading.Condition(lock)
+            self._start_reading()  # for the receipts, and to notice a dead link
 
     def span_of(self, part: str) -> Span:
         _, fragment = wire.split_fragment(part)
@@ -114,8 +115,6 @@ class ShardStream:
 
     def send_bucket(self, part: str, bucket: Bucket, data: Callable[[Bucket], memoryview]) -> None:
         """`data` waits for the bytes of one of the bucket's chunks."""
-        if self._window:
-            self._start_reading()  # for the receipts
         self.send_frames(self._chunks(part, bucket, data), is_slow=True)
 
     def ask(self, request: pb.TrainRequest, into: Destination | None = None) -> None:

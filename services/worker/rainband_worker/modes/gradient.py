@@ -1,6 +1,7 @@
 """Collects the parameters' gradients for a push, each as soon as the backward pass has it."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 
 import torch
@@ -9,6 +10,16 @@ from torch import Tensor
 from rainband_worker.device.flat import DeviceFlat
 from rainband_worker.device.kernels import Momentum
 from rainband_worker.modes.replica import Replica
+
+
+class _OwnHook(partial[None]):
+    """So that it can be told from the user's."""
+
+
+def has_users_hooks(parameters: Iterable[Tensor]) -> bool:
+    """Of the kind that runs as each gradient is finished, and may read or change any of them."""
+    hooks = (hook for p in parameters for hook in (p._post_accumulate_grad_hooks or {}).values())
+    return not all(isinstance(hook, _OwnHook) for hook in hooks)
 
 
 class Gradient:
@@ -26,14 +37,15 @@ class Gradient:
         self.stays = False
         self._finished: set[int] = set()
         self._early: Callable[[int], None] | None = None
-        self._is_guess, self._may_guess = False, True
-        self._accumulations: list[int] | None = [0] * len(self._parameters)
-        """Counted on the first batch. Reentrant checkpointing can make it more than one."""
-        self._settles_at_once = [False] * len(self._parameters)
+        self._is_guess, self._may_guess = False, not replica.holds_much_back
+        self._repeating: set[int] = set()
+        """Those that have had several gradients in one pass, as with reentrant checkpointing."""
+        self._first_gradients: dict[int, weakref.ref[Tensor]] | None = {}
+        """Until the first push, which shows those without sending anything too early."""
         self.reopened = False
         """A gradient changed after it had been passed on as final."""
         for index, parameter in enumerate(self._parameters):
-            parameter.register_post_accumulate_grad_hook(partial(self._accumulated, index))
+            parameter.register_post_accumulate_grad_hook(_OwnHook(self._accumulated, index))
 
     @cached_property
     def flat(self) -> DeviceFlat:
@@ -47,7 +59,8 @@ class Gradient:
     def clear(self, stays: bool = False) -> None:
         self.totals, self.stays = {}, stays
         self._finished.clear()
-        self._early, self._is_guess, self.reopened = None, False, False
+        self._is_guess = self.reopened = False
+        self.expect_nothing()
 
     def finish_early(self, then: Callable[[int], None], is_final: bool) -> bool:
         """During the next backward pass, finishes each gradient as soon as it is there.
@@ -55,8 +68,7 @@ class Gradient:
         Unless it `is_final`, the user's code may yet change it. It is then passed on as a guess,
         which `finish` checks, and which needs it to be a plain copy. False if nothing will be.
         """
-        # The user's own hooks of this kind may read or change any gradient.
-        is_final &= all(len(p._post_accumulate_grad_hooks or ()) == 1 for p in self._parameters)
+        is_final &= not has_users_hooks(self._parameters)
         is_copy = not (self.totals or any(map(self.momentum, range(len(self._parameters)))))
         can = not (self.stays or self._finished) and (is_final or (self._may_guess and is_copy))
         if can:
@@ -64,12 +76,13 @@ class Gradient:
         return can
 
     def expect_nothing(self) -> None:
+        """Of the next backward pass, until `finish_early`."""
         self._early = None
 
     @torch.no_grad()
     def add(self) -> None:
         """For a batch that is not the push's last. The first is copied, which spares a zeroing."""
-        self._early = None
+        self.expect_nothing()
         for index, parameter in enumerate(self._parameters):
             if parameter.grad is not None:
                 self._take(index, parameter.grad, None)
@@ -79,10 +92,7 @@ class Gradient:
     @torch.no_grad()
     def finish(self) -> None:
         """With the last batch's gradients, which are then the push's to keep."""
-        self._early = None
-        if self._accumulations is not None and any(self._accumulations):
-            self._settles_at_once = [count == 1 for count in self._accumulations]
-            self._accumulations = None
+        self._early = self._first_gradients = None
         if self._is_guess and not self._guessed_right():
             self.totals, self._finished, self.reopened = {}, set(), True
         for index, parameter in enumerate(self._parameters):
@@ -90,7 +100,7 @@ class Gradient:
             if index in self._finished:
                 if grad is not None and not self._is_guess:
                     self.totals[index].add_(grad, alpha=self.share or 1)
-                    self.reopened, self._settles_at_once[index] = True, False
+                    self.reopened = True
             elif grad is not None:
                 self._take(index, grad, self.momentum(index), is_last=True)
             elif total is None:
@@ -112,10 +122,14 @@ class Gradient:
         return self._replica.views(self.flat)
 
     def _accumulated(self, index: int, parameter: Tensor) -> None:
-        if self._accumulations is not None:
-            self._accumulations[index] += 1
-        elif self._early and self._settles_at_once[index] and index not in self._finished:
-            assert parameter.grad is not None
+        assert parameter.grad is not None
+        if (first := self._first_gradients) is not None:
+            if index in first and first[index]() is parameter.grad:
+                self._repeating.add(index)
+            first[index] = weakref.ref(parameter.grad)
+        elif index in self._finished:
+            self._repeating.add(index)
+        elif self._early and index not in self._repeating:
             self._take(index, parameter.grad.detach(), self.momentum(index))
             self._finished.add(index)
             if not self._is_guess:
@@ -127,10 +141,11 @@ class Gradient:
         gaps: list[Tensor] = []
         for index in self._finished:
             if (grad := self._parameters[index].grad) is None:
+                self._may_guess = self.share == 0  # a batch with nothing in it says nothing
                 return False
             gaps.append(torch.dist(self.totals[index], grad.to_dense()).float())
         [gap] = self._device.fetch([torch.stack(gaps).sum() if gaps else 0.0])()
-        self._may_guess = not gap > 0
+        self._may_guess = not gap > 0 or not self._repeating.isdisjoint(self._finished)
         return gap == 0
 
     def _take(

@@ -36,6 +36,8 @@ class Replica:
         self._shared = spec.transport == "auto" and spec.compression == "none"
         self.pulls_changes = pull_codec(spec) is not None
         """A pull then adds to the last one, which must have been kept as it came."""
+        self.holds_much_back = spec.compression == "topk"
+        """Its residual is worth many steps, and would be lost with a push that is taken back."""
         self._flats: list[DeviceFlat] = []
         self.module = module
         self.parameters = list(inventory.parameters.values())

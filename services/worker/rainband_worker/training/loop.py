@@ -20,6 +20,7 @@ from rainband_worker.model.batches import MicroBatches
 from rainband_worker.model.model_file import users_traceback
 from rainband_worker.model.objective import is_zero, weight_of
 from rainband_worker.model.stepper.schedule_length import hold_at_its_end
+from rainband_worker.modes.gradient import has_users_hooks
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.drivers.driving import Driving, Stepping
 from rainband_worker.training.micro_batches import MicroBatchSum
@@ -212,7 +213,7 @@ class TrainingRun:
             with ExitStack() as stack:
                 if self._whole:
                     self._driver.expect_backward(total, is_final=not self._reads_gradients)
-                elif self._last and not self._reads_gradients and self._has_no_gradients:
+                elif self._last and self._may_add_during_backward():
                     total = stack.enter_context(self._sum.ending(total))
                     self._driver.expect_backward(total, is_final=True)
                 loss.backward()
@@ -245,9 +246,11 @@ class TrainingRun:
         elif self._setup.own_loop and self._has_result:
             self._mention_late_changes()
 
-    @property
-    def _has_no_gradients(self) -> bool:
-        return all(parameter.grad is None for parameter in self._replica.trained)
+    def _may_add_during_backward(self) -> bool:
+        """Not if the user's code is to see the last micro-batch's own gradient."""
+        trained = self._replica.trained
+        is_seen = self._reads_gradients or has_users_hooks(trained)
+        return not is_seen and all(parameter.grad is None for parameter in trained)
 
     def _begin(self, may_change: bool) -> None:
         was_begun, self.has_begun = self.has_begun, True

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from rainband_worker.device.device import Number
 from rainband_worker.model.objective import is_zero
@@ -43,13 +44,17 @@ class MicroBatchSum:
         self._total = total = self._weight + weight
         share = _inverse(total)
 
-        def whole(index: int, grad: Tensor) -> Tensor:
-            return self._plus(index, grad, weight).mul_(share).to(grad.dtype)
+        def whole(index: int, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
+            if (grad := grads[0]) is None:
+                return None
+            return (self._plus(index, grad, weight).mul_(share).to(grad.dtype),)
 
+        # A hook on the tensor itself would also see a nested `torch.autograd.grad`.
+        trained = (pair for pair in enumerate(self._parameters) if pair[1].requires_grad)
+        accumulators = {index: get_gradient_edge(each).node for index, each in trained}
         with ExitStack() as hooks:
-            for index, parameter in enumerate(self._parameters):
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(partial(whole, index)))
+            for index, node in accumulators.items():
+                hooks.enter_context(node.register_prehook(partial(whole, index)))
             yield total
 
     @torch.no_grad()

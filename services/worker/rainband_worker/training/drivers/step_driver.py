@@ -215,8 +215,10 @@ class StepDriver(Driver):
         self._ask_for_mean()
 
     def _ask_for_mean(self) -> None:
-        is_alone = self._steps[0].is_alone if self._steps else self._lease.is_alone
-        if self._session and self._told and not (is_alone or self._session.means.is_waiting):
+        lease = self._lease
+        trains = not (lease.HasField("snapshot") or lease.last_word or lease.done)
+        is_needed = not self._steps[0].is_alone if self._steps else trains and not lease.is_alone
+        if self._session and self._told and is_needed and not self._session.means.is_waiting:
             self._session.means.request(self._state.step, self._own.mean.destination)
 
     def _land(self, session: Session) -> bool:
