@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import rainband
-from tests.support.commands import write_model
+from tests.support.commands import AS_IF_IN_COMPANY, write_model
 from tests.support.transport import TRANSPORT
 
 SPEC = {"batch_size": 4, "epochs": 3, "workers": 3, "shards": 2, "shuffle": False}
@@ -128,13 +128,8 @@ def compute_loss(model, batch):
     ("compression", "most_bytes"), [("bf16", 0.55), ("int8", 0.3), ("int4", 0.14), ("topk", 0.08)]
 )
 def test_a_codec_shrinks_both_directions_and_loses_nothing(finish, compression, most_bytes):
-    """The gradient is constant, so what error feedback holds back is a few steps' worth at most.
-
-    A second worker might push too late, so the only one is made to push as if it had company.
-    """
+    """The gradient is constant, so what error feedback holds back is a few steps' worth at most."""
     code = """
-from rainband_worker.modes.summing import StepPush
-StepPush.begin = lambda self, is_alone, begin=StepPush.begin: begin(self, False)
 def build_model():
     return nn.ParameterDict({"w": nn.Parameter(torch.zeros(20_000))})
 def compute_loss(model, batch):
@@ -143,7 +138,12 @@ def compute_loss(model, batch):
     keys = {"solver": {"type": "sgd", "lr": 1}, "epochs": None, "max_steps": 100, "workers": 1}
     keys |= {"topk_fraction": 0.15} if compression == "topk" else {}
     run = finish(
-        code, "workers", compression=compression, collect_stats=True, min_workers=1, **keys
+        code + AS_IF_IN_COMPANY,
+        "workers",
+        compression=compression,
+        collect_stats=True,
+        min_workers=1,
+        **keys,
     )
     error = (run.state_dict()["w"] + 100 * torch.linspace(1, 2, 20_000)).abs().max()
     assert error < {"topk": 30, "int4": 0.3}.get(compression, 0.03)

@@ -101,6 +101,7 @@ def test_a_spoiled_chunk_costs_only_its_workers_session(rig, calm, tmp_path, har
 
 LOG_FAULTS = {
     "altered": {"spoil": lambda raw: flipped(raw, SIZES.size)},
+    "made to look longer": {"spoil": lambda raw: flipped(raw, 3, bit=1)},
     "cut": {"spoil": lambda raw: b"", "cuts": True},
 }
 
@@ -125,6 +126,19 @@ def test_one_worker_that_stands_for_three_sends_no_tensors(rig, tmp_path):
     trial.finish()
     assert 0 < rig.proxy.lane_bytes(UP) + rig.proxy.grpc_bytes(UP) < MODEL_BYTES / 10
     assert_equals_plain_pytorch(trial.run, STEPS, workers=3)
+
+
+@pytest.mark.parametrize("direction", [UP, DOWN])
+def test_a_frame_that_is_dropped_with_none_behind_it_is_noticed(rig, tmp_path, direction):
+    def suits(frame):
+        return frame.direction == direction and not rig.is_from_a_server(frame.connection)
+
+    trial = alone(rig, tmp_path, STEPS, workers=1)
+    trial.advance(MIDDLE)
+    rig.proxy.fault = fault = Fault(suits, lambda raw: b"")
+    trial.finish()
+    assert len(rig.proxy.lanes) > fault.lanes_before
+    assert_equals_plain_pytorch(trial.run, STEPS, workers=1)
 
 
 @pytest.mark.parametrize(("workers", "step"), [(1, MIDDLE), (3, MIDDLE), (1, STEPS - 1)])

@@ -26,6 +26,16 @@ eval_data = train_data
 
 """
 
+AS_IF_IN_COMPANY = """
+from rainband_worker.modes.summing import StepPush
+def _begin_in_company(self, is_alone, begin=StepPush.begin):
+    begin(self, is_alone=False)
+def build_hooks():
+    StepPush.begin = _begin_in_company
+    return []
+"""
+"""Makes a lone worker push. With a real second one, who computes what would depend on timing."""
+
 
 def write_model(folder, changes=""):
     """A classifier of 64 samples. A function in `changes` replaces the one of that name."""

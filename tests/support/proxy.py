@@ -121,7 +121,7 @@ class Proxy:
         yield _exactly(source, len(MARK) + (TICKET_BYTES if direction == UP else 0))
         while True:
             message_size, data_size = SIZES.unpack(head := _exactly(source, SIZES.size))
-            rest = message_size + TAG_BYTES + (data_size and data_size + TAG_BYTES)
+            rest = message_size + 2 * TAG_BYTES + (data_size and data_size + TAG_BYTES)
             frame = Frame(connection, direction, data_size, head + _exactly(source, rest))
             fault = self._fault_for(frame)
             yield fault.spoil(frame.raw) if fault else frame.raw

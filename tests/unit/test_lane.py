@@ -112,7 +112,7 @@ def test_the_plaintext_is_on_the_wire_only_without_a_seal(sender, reader, is_sea
 def test_equal_plaintexts_are_never_sealed_alike():
     offer, text = lane.new_offer(is_sealed=True), bytes(32)
     pieces = [raw for end in (caller, server) for raw in written(end, offer, 3 * [(text, text)])]
-    starts = SIZES.size, SIZES.size + len(text) + TAG_BYTES
+    starts = SIZES.size + TAG_BYTES, SIZES.size + len(text) + 2 * TAG_BYTES
     assert len({raw[start : start + len(text)] for raw in pieces for start in starts}) == 12
 
 
@@ -123,13 +123,13 @@ def test_a_frame_with_any_one_bit_changed_does_not_open():
             pieces = first, flipped(second, position, 1 << bit), third
             frames, cause = opened(server, offer, pieces)
             assert frames == FRAMES[:1], (position, bit)
-            assert cause == ALTERED or position < SIZES.size
+            assert cause == ALTERED
 
 
 def test_a_message_does_not_open_without_the_data_that_it_came_with():
     first, *_ = written(caller, offer := lane.new_offer(is_sealed=True))
     size = len(FRAMES[0][0])
-    pieces = SIZES.pack(size, 0), first[SIZES.size : SIZES.size + size + TAG_BYTES]
+    pieces = SIZES.pack(size, 0), first[SIZES.size : SIZES.size + size + 2 * TAG_BYTES]
     assert opened(server, offer, pieces) == ([], ALTERED)
 
 
@@ -170,9 +170,9 @@ def test_no_two_offers_share_a_key_or_a_ticket():
 def test_an_oversized_frame_is_refused_before_memory_is_taken(is_sealed, sizes):
     tracemalloc.start()
     try:
-        outcome = opened(server, lane.new_offer(is_sealed), [SIZES.pack(*sizes)])
+        outcome = opened(server, lane.new_offer(is_sealed), [SIZES.pack(*sizes), bytes(TAG_BYTES)])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert outcome == ([], "a frame is too large")
+    assert outcome == ([], ALTERED if is_sealed else "a frame is too large")
     assert peak < MAX_MESSAGE_BYTES / 4

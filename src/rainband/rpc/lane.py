@@ -5,9 +5,9 @@ tensor's memory and reads into it. The stream still authenticates the caller, ha
 and the keys, and ends the lane when it ends itself.
 
 The caller dials the server's own port, sends `MARK` and the ticket, and gets `MARK` back. Each
-frame is then two little-endian uint32 sizes, a protobuf message, and a chunk's data. With keys, the
-message and the data are each sealed by AES-GCM, which authenticates the sizes too. The nonce counts
-what that key has sealed, so a frame that is altered, replayed, dropped or moved does not open.
+frame is then two little-endian uint32 sizes, a protobuf message, and a chunk's data. With keys, AES-GCM
+authenticates the sizes, and seals the other two. The nonce counts the key's uses, so a frame that is
+altered, replayed or moved does not open, and nor does the one after a frame that is dropped.
 """
 
 import itertools
@@ -15,6 +15,7 @@ import secrets
 import socket
 import struct
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 
 from cryptography.exceptions import InvalidTag
@@ -30,6 +31,10 @@ TICKET_BYTES = 16
 _SIZES = struct.Struct("<II")
 _KEY_BYTES, _NONCE_BYTES, _TAG_BYTES = 32, 12, 16
 _DIAL_SECONDS = 5.0
+_SILENCE = struct.pack("ll", 5, 0)
+"""Seconds and microseconds."""
+
+_Bytes = memoryview | bytearray
 
 
 class Lane:
@@ -39,6 +44,7 @@ class Lane:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
+        self._on_silence: Callable[[], object] = _nothing
         # Not sooner, or a thread that is about to use it might get another file of that number.
         weakref.finalize(self, connection.close)
 
@@ -52,30 +58,35 @@ class Lane:
 
     def read_message(self) -> tuple[bytes, int]:
         """Also gives the size of its data, which must be read next unless that is 0."""
-        message_size, data_size = self._read_sizes()
-        self._fill(memoryview(message := bytearray(message_size)))
-        return bytes(message), data_size
+        message_size, data_size = _checked(self._read(_SIZES.size))
+        return bytes(self._read(message_size)), data_size
 
     def read_data(self, into: memoryview) -> None:
         self._fill(into)
+
+    def when_silent(self, callback: Callable[[], object]) -> None:
+        """A read calls it every few seconds while nothing comes."""
+        self._on_silence = callback
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _SILENCE)
 
     def hang_up(self) -> None:
         """From any thread."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        self._on_silence = _nothing
 
-    def _read_sizes(self) -> tuple[int, int]:
-        self._fill(memoryview(head := bytearray(_SIZES.size)))
-        message_size, data_size = _SIZES.unpack(head)
-        if message_size + data_size > MAX_MESSAGE_BYTES:
-            raise ConnectionError("a frame is too large")
-        return message_size, data_size
+    def _read(self, size: int) -> bytearray:
+        self._fill(memoryview(data := bytearray(size)))
+        return data
 
     def _fill(self, memory: memoryview) -> None:
         while memory:
-            if not (count := self._socket.recv_into(memory, 0, socket.MSG_WAITALL)):
-                raise ConnectionError("the connection was lost")
-            memory = memory[count:]
+            try:
+                if not (count := self._socket.recv_into(memory, 0, socket.MSG_WAITALL)):
+                    raise ConnectionError("the connection was lost")
+                memory = memory[count:]
+            except BlockingIOError:
+                self._on_silence()
 
 
 class _Direction:
@@ -97,32 +108,36 @@ class SealedLane(Lane):
     def __init__(self, connection: socket.socket, send_key: bytes, read_key: bytes) -> None:
         super().__init__(connection)
         self._out, self._in = _Direction(send_key), _Direction(read_key)
-        self._sizes, self._sealed_data = b"", memoryview(b"")
+        self._sealed_data = memoryview(b"")
 
     def send(self, message: bytes, data: memoryview) -> None:
         out, sizes = self._out, _SIZES.pack(len(message), len(data))
-        head = sizes + out.cipher.encrypt(out.nonce(), message, sizes)
+        head = sizes + out.cipher.encrypt(out.nonce(), b"", sizes)
+        head += out.cipher.encrypt(out.nonce(), message, None)
         frame = out.room(len(head) + _sealed_size(len(data)))
         frame[: len(head)] = head
         if data:
-            out.cipher.encrypt_into(out.nonce(), data, sizes, frame[len(head) :])
+            out.cipher.encrypt_into(out.nonce(), data, None, frame[len(head) :])
         self._socket.sendall(frame)
 
     def read_message(self) -> tuple[bytes, int]:
-        message_size, data_size = self._read_sizes()
-        self._sizes, boundary = _SIZES.pack(message_size, data_size), message_size + _TAG_BYTES
+        head = self._read(_SIZES.size + _TAG_BYTES)
+        # Before they are believed, or a raised one would have us wait for bytes that never come.
+        self._open(head[_SIZES.size :], bytearray(), sizes := head[: _SIZES.size])
+        message_size, data_size = _checked(sizes)
+        boundary = message_size + _TAG_BYTES
         self._fill(frame := self._in.room(boundary + _sealed_size(data_size)))
         self._sealed_data = frame[boundary:]
-        self._open(frame[:boundary], memoryview(message := bytearray(message_size)))
+        self._open(frame[:boundary], message := bytearray(message_size))
         return bytes(message), data_size
 
     def read_data(self, into: memoryview) -> None:
         """After an error, the memory holds nothing of use."""
         self._open(self._sealed_data, into)
 
-    def _open(self, sealed: memoryview, into: memoryview) -> None:
+    def _open(self, sealed: _Bytes, into: _Bytes, in_clear: _Bytes | None = None) -> None:
         try:
-            self._in.cipher.decrypt_into(self._in.nonce(), sealed, self._sizes, into)
+            self._in.cipher.decrypt_into(self._in.nonce(), sealed, in_clear, into)
         except InvalidTag:
             raise ConnectionError("a frame was altered on its way") from None
 
@@ -156,6 +171,17 @@ def dial(address: Address, offer: pb.Lane) -> Lane | None:
 
 def _lane(connection: socket.socket, send_key: bytes, read_key: bytes) -> Lane:
     return SealedLane(connection, send_key, read_key) if send_key else Lane(connection)
+
+
+def _nothing() -> None:
+    return
+
+
+def _checked(sizes: bytearray) -> tuple[int, int]:
+    message_size, data_size = _SIZES.unpack(sizes)
+    if message_size + data_size > MAX_MESSAGE_BYTES:
+        raise ConnectionError("a frame is too large")
+    return message_size, data_size
 
 
 def _sealed_size(data_size: int) -> int:

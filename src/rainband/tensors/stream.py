@@ -34,6 +34,7 @@ class Stream:
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._sending, self._outbox_room = threading.Lock(), threading.Semaphore(_QUEUED_FRAMES)
         self._ended = threading.Event()
+        self._has_pinged = False
         self._channel = open_channel(address, security)
         train: grpc.StreamStreamMultiCallable[bytes, bytes]
         train = self._channel.stream_stream(wire.TRAIN_METHOD)  # with no serializers
@@ -48,6 +49,8 @@ class Stream:
             dialled = lane.dial(self._address, reply.lane) if is_safe else None
             self.send(wire.frame(pb.TrainRequest(on_lane=dialled is not None)))
             self._lane = dialled
+            if dialled:
+                dialled.when_silent(self._ping)
             if self._ended.is_set():
                 self._end()
         return reply
@@ -70,11 +73,14 @@ class Stream:
         self, room: wire.Room = lambda _, size: scratch(size)
     ) -> tuple[pb.TrainResponse, memoryview]:
         """Raises a RainbandError that says why, once the stream has ended."""
-        if self._lane is not None:
+        while self._lane is not None:
+            self._has_pinged = False
             try:
-                return wire.read_lane(pb.TrainResponse, self._lane, room)
+                response, data = wire.read_lane(pb.TrainResponse, self._lane, room)
             except OSError as error:
                 raise self._give_up(error) from None
+            if not response.HasField("ping"):
+                return response, data
         try:
             encoded = next(self._call)
         except (grpc.RpcError, StopIteration):
@@ -92,6 +98,12 @@ class Stream:
     def close(self) -> None:
         self.cancel()
         self._channel.close()
+
+    def _ping(self) -> None:
+        """Once, since a server that holds a turn reads nothing until it has answered."""
+        if not (self._has_pinged or self._sending.locked()):
+            self._has_pinged = True
+            self.send(wire.frame(pb.TrainRequest(ping=pb.Ping())))
 
     def _give_up(self, fault: OSError) -> RainbandError:
         """On the lane. If the server ended it, the stream's status says why."""

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.lane import Lane
-from rainband.v1.shard_pb2 import Chunk, Receipt, TrainRequest, TrainResponse
+from rainband.v1.shard_pb2 import Chunk, Ping, Receipt, TrainRequest, TrainResponse
 
 TRAIN_METHOD = "/rainband.v1.ShardService/Train"
 
@@ -50,6 +50,7 @@ Room = Callable[[Chunk, int], memoryview]
 
 NO_DATA = memoryview(b"")
 RECEIPT: Frame = TrainResponse(receipt=Receipt()).SerializeToString(), NO_DATA
+ECHO: Frame = TrainResponse(ping=Ping()).SerializeToString(), NO_DATA
 
 _DATA_TAG = 0x0A  # field 1, length-delimited
 _FRAGMENT = re.compile(rf"({WEIGHTS}|{CHANGE})#([0-9]{{1,3}})")

@@ -193,6 +193,7 @@ class TrainRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     STAGED_FIELD_NUMBER: _builtins.int
     NORM_FIELD_NUMBER: _builtins.int
+    PING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
     on_lane: _builtins.bool
@@ -231,6 +232,8 @@ class TrainRequest(_message.Message):
 
     @_builtins.property
     def norm(self) -> Global___SquaredNorm: ...
+    @_builtins.property
+    def ping(self) -> Global___Ping: ...
     def __init__(
         self,
         *,
@@ -249,12 +252,13 @@ class TrainRequest(_message.Message):
         outputs: Global___Outputs | None = ...,
         staged: Global___Staged | None = ...,
         norm: Global___SquaredNorm | None = ...,
+        ping: Global___Ping | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "staged", "norm"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "staged", "norm", "ping"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -269,6 +273,7 @@ class TrainResponse(_message.Message):
     REPLY_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
+    PING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     @_builtins.property
     def chunk(self) -> Global___Chunk: ...
@@ -278,6 +283,8 @@ class TrainResponse(_message.Message):
     def receipt(self) -> Global___Receipt: ...
     @_builtins.property
     def log(self) -> Global___Log: ...
+    @_builtins.property
+    def ping(self) -> Global___Ping: ...
     def __init__(
         self,
         *,
@@ -286,16 +293,34 @@ class TrainResponse(_message.Message):
         reply: Global___Reply | None = ...,
         receipt: Global___Receipt | None = ...,
         log: Global___Log | None = ...,
+        ping: Global___Ping | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "log", b"log", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "kind", b"kind", "log", b"log", "ping", b"ping", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "kind", b"kind", "log", b"log", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "kind", b"kind", "log", b"log", "ping", b"ping", "receipt", b"receipt", "reply", b"reply"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "reply", "receipt", "log"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "reply", "receipt", "log", "ping"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___TrainResponse: _TypeAlias = TrainResponse  # noqa: Y015
+
+@_typing.final
+class Ping(_message.Message):
+    """Sent on a lane that has gone silent, and echoed. A sealed frame that was lost shows at the next."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ping: _TypeAlias = Ping  # noqa: Y015
 
 @_typing.final
 class Receipt(_message.Message):

@@ -36,6 +36,8 @@ def with_worker(
                     yield wire.RECEIPT
                 meter.add("bytes_in", len(data))
                 inbox.take(request.chunk, data)
+            case "ping":
+                yield wire.ECHO
             case "offer":
                 inbox.expect(request.offer.segment)
                 host.shard.means.offer(session, request.offer)
@@ -62,6 +64,8 @@ def with_follower(
                     leader.signal(request.staged.session, request.staged.sequence)
                 elif request.HasField("norm"):
                     leader.add_norm(shard, request.norm.blocks)
+                else:  # a ping
+                    leader.echo(shard)
         leader.end_log(shard)
 
     threading.Thread(target=listen, daemon=True).start()

@@ -105,6 +105,9 @@ class LeaderHost(ShardHost):
             self._following.add(shard)
         return _merged(self._logs[shard])
 
+    def echo(self, shard: int) -> None:
+        self._logs[shard].put(pb.Log())
+
     def end_log(self, shard: int) -> None:
         self._logs[shard].put(None)
 

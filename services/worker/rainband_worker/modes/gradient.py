@@ -122,7 +122,8 @@ class Gradient:
         return self._replica.views(self.flat)
 
     def _accumulated(self, index: int, parameter: Tensor) -> None:
-        assert parameter.grad is not None
+        if parameter.grad is None:  # a custom function may give none
+            return
         if (first := self._first_gradients) is not None:
             if index in first and first[index]() is parameter.grad:
                 self._repeating.add(index)
