@@ -101,7 +101,7 @@ def test_both_shards_get_the_last_layers_before_the_first_is_reached(
 
 
 EDITS = {
-    "clipping that sets in late": "nn.utils.clip_grad_norm_(model.parameters(), 99 - 98.9 * (step > 4))",
+    "late clipping": "nn.utils.clip_grad_norm_(model.parameters(), 99 - 98.9 * (step > 4))",
     "through data": "step > 3 and model[4].weight.grad.data.neg_()",
     "through NumPy": "model[4].weight.grad.numpy()[0, :9] += step > 3",
     "a layer left out": "model[4].weight.grad = None if step % 3 == 2 else model[4].weight.grad",

@@ -21,7 +21,7 @@ from rainband_ps.state.means import Means
 from tests.support.waiting import wait_for
 
 SIZE = 1300 * CELL
-"""In bytes: more than is worked out at once, encoded or not."""
+"""In bytes."""
 COUNT = SIZE // 4
 SPAN = Layout([TensorSpec(name="w", dtype="F32", shape=[COUNT])]).whole
 
@@ -108,7 +108,7 @@ def assert_is_the_mean(values, pushes, codec):
 @pytest.mark.parametrize("codec", [None, Int8()], ids=["raw", "int8"])
 def test_the_chunks_add_up_to_the_mean_though_an_offer_is_replaced(codec, session, seed):
     chance = random.Random(seed)
-    kept = [Push(chance, 1, 0, 1.0, 512, codec), Push(chance, 2, 2, 2.5, 9)]
+    kept = [Push(chance, 1, 0, 1.0, 512, codec), Push(chance, 2, 2, 2.5, 9, codec)]
     withdrawn = Push(chance, 3, 1, 4.0, 64, codec)
     stand_in = Push(chance, session, 1, chance.choice([4.0, 0.5]), 200, codec)
     receivers = [Receiver(), Receiver()]

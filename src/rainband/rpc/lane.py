@@ -5,9 +5,9 @@ tensor's memory and reads into it. The stream still authenticates the caller, ha
 and the keys, and ends the lane when it ends itself.
 
 The caller dials the server's own port, sends `MARK` and the ticket, and gets `MARK` back. Each
-frame is then two little-endian uint32 sizes, a protobuf message, and a chunk's data. With keys, AES-GCM
-authenticates the sizes, and seals the other two. The nonce counts the key's uses, so a frame that is
-altered, replayed or moved does not open, and nor does the one after a frame that is dropped.
+frame is then two little-endian uint32 sizes, a protobuf message, and a chunk's data. With keys,
+AES-GCM authenticates the sizes and seals the other two. The nonce counts the key's uses, so a frame
+that is altered, replayed or moved does not open, and nor does the one after a frame that is lost.
 """
 
 import itertools

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors.codecs import DENSE, Codec, Dense, TopK, check_size
 from rainband.tensors.flat import DTYPES, Flat, bytes_of
 from rainband.tensors.layout import Span
 from rainband.tensors.wire import Chunked
 from rainband.v1 import shard_pb2 as pb
 
-_ENCODED_BUCKET_BYTES = 2 * CHUNK_BYTES
-"""It is at most 1 MiB once encoded, and stays in the cache meanwhile."""
+BUCKET_BYTES = 4 << 20
+"""On the wire, or before `topk` chooses. Each costs about a quarter of a millisecond in Python."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +37,8 @@ class Bucket:
 
     def cut(self, most: int) -> Iterator["Bucket"]:
         """Into chunks of about `most` bytes, a power of two. `topk` chooses among all of them."""
-        codec, stride = self.codec, self.size
-        if not isinstance(codec, TopK):
-            stride = most * (codec.shrink if isinstance(codec, Dense) else 1)
+        codec = self.codec
+        stride = self.size if isinstance(codec, TopK) else most * _shrink(codec)
         for start in range(0, self.size, stride):
             yield Bucket(self.offset + start, min(stride, self.size - start), codec, self.dtype)
 
@@ -50,10 +48,14 @@ def buckets(span: Span, codec: Codec | None) -> list[Bucket]:
     found = []
     for region in span.regions:
         own = codec if region.dtype == "F32" else None
-        stride, end = _ENCODED_BUCKET_BYTES if own else CHUNK_BYTES, region.start + region.size
+        stride, end = BUCKET_BYTES * _shrink(own), region.start + region.size
         for at in range(region.start, end, stride):
             found.append(Bucket(at, min(stride, end - at), own, DTYPES[region.dtype]))
     return found
+
+
+def _shrink(codec: Codec | None) -> int:
+    return codec.shrink if isinstance(codec, Dense) else 1
 
 
 def encode_flat(part: str, flat: Flat, codec: Codec | None = None) -> Iterator[Chunked]:

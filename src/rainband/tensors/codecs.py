@@ -5,12 +5,13 @@ added to the next, so that nothing is lost for good.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rainband.errors import SpecError
 from rainband.spec import RunSpec
@@ -20,6 +21,8 @@ from rainband.v1 import shard_pb2 as pb
 BLOCK = 256
 """This many values share a scale."""
 SMALLEST_SCALE = 2.0**-126  # its inverse is still finite
+_BLOCKS_IN_CACHE = 1024
+"""Several operations on this many cost one pass over memory."""
 _TOPK_SAMPLES = 16_384
 _MOST_SELECTED = 1 / 3  # with their positions, more would take the bytes of all in int4
 
@@ -102,29 +105,57 @@ class Levels(Dense):
     per_byte: int
 
     def encode(self, values: Tensor, residual: Tensor | None = None) -> Tensor:
-        count, blocks = len(values), _blocks(_with_feedback(values, residual))
+        count = len(values)
+        if short := -count % BLOCK:
+            total = pad(_with_feedback(values, residual), (0, short))
+            data = self.encode(total, total)
+            if residual is not None:
+                residual.copy_(total[:count])
+            return self.cut(data, len(total), 0, count)
         data = values.new_empty(self.size(count), dtype=torch.uint8)
-        scales, levels = self.split(data, count)
-        work = blocks.abs()
-        torch.amax(work, dim=1, out=scales).div_(self.top).clamp_(min=SMALLEST_SCALE)
-        torch.mul(blocks, scales.reciprocal()[:, None], out=work).round_()
-        self._pack(work.view(-1)[: self.per_byte * len(levels)], levels)
-        if residual is not None:
-            residual.sub_(work.mul_(scales[:, None]).view(-1)[:count])
+        totals = _tiles(values if residual is None else residual)
+        for work, own, total, out in zip(
+            _scratch(values), _tiles(values), totals, self._tiles_of(data, count), strict=True
+        ):
+            if residual is not None and residual is not values:
+                total.add_(own)
+            self._round(total, work, *out, feeds_back=residual is not None)
         return data
 
     def decode(self, data: Tensor, out: Tensor, add: bool = False, weight: float = 1) -> None:
-        check_size(data, self.size(len(out)))
-        scales, levels = self.split(data, len(out))
-        values = _blocks(self._unpack(levels).float())
-        if values.numel() != len(out) or (add and weight == 1):
-            # Two roundings, so that a sender can work out to the bit what its receivers hold.
-            decoded = values.mul_(scales[:, None]).view(-1)[: len(out)]
-            out.add_(decoded, alpha=weight) if add else out.copy_(decoded)
-        elif add:
-            out.view(values.shape).addcmul_(values, scales[:, None], value=weight)
-        else:
-            torch.mul(values, scales[:, None], out=out.view(values.shape))
+        count = len(out)
+        check_size(data, self.size(count))
+        if short := -count % BLOCK:
+            padded = pad(data, (0, self.size(count + short) - len(data)))
+            self.decode(padded, values := out.new_empty(count + short))
+            out.add_(values[:count], alpha=weight) if add else out.copy_(values[:count])
+            return
+        for work, own, (scales, levels) in zip(
+            _scratch(out), _tiles(out), self._tiles_of(data, count), strict=True
+        ):
+            if add:
+                own.add_(work.copy_(self._unpack(levels)).mul_(scales), alpha=weight)
+            else:
+                own.copy_(self._unpack(levels)).mul_(scales)
+
+    def encode_sum(
+        self, terms: Sequence[tuple[Tensor, float]], before: Tensor, after: Tensor
+    ) -> Tensor:
+        """Of whole blocks' bytes with their weights, and the residual `before`.
+
+        It makes one pass over memory, and leaves the new residual in `after`.
+        """
+        count = len(after)
+        data = after.new_empty(self.size(count), dtype=torch.uint8)
+        coded = (self._tiles_of(each, count) for each in (data, *(each for each, _ in terms)))
+        for work, so_far, total, out, *pushed in zip(
+            _scratch(after), _tiles(before), _tiles(after), *coded, strict=True
+        ):
+            for (scales, levels), (_, weight) in zip(pushed, terms, strict=True):
+                work.copy_(self._unpack(levels))
+                so_far = torch.addcmul(so_far, work, scales, value=weight, out=total)
+            self._round(total, work, *out, feeds_back=True)
+        return data
 
     def plane_sizes(self, count: int) -> list[int]:
         return [4 * -(-count // BLOCK), -(-count // self.per_byte)]
@@ -134,6 +165,19 @@ class Levels(Dense):
         boundary, _ = self.plane_sizes(count)
         scales = data[:boundary].view(torch.float32) if count else data.float()
         return scales, data[boundary:].view(torch.int8)
+
+    def _tiles_of(self, data: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        scales, levels = self.split(data, count)
+        return zip(_tiles(scales, 1), _tiles(levels, BLOCK // self.per_byte), strict=True)
+
+    def _round(
+        self, total: Tensor, work: Tensor, scales: Tensor, levels: Tensor, feeds_back: bool
+    ) -> None:
+        torch.amax(torch.abs(total, out=work), dim=1, keepdim=True, out=scales)
+        scales.div_(self.top).clamp_min_(SMALLEST_SCALE)
+        self._pack(torch.mul(total, scales.reciprocal(), out=work).round_(), levels)
+        if feeds_back:
+            total.sub_(work.mul_(scales))
 
     def _pack(self, levels: Tensor, out: Tensor) -> None:
         out.copy_(levels)
@@ -150,7 +194,7 @@ class Int4(Levels):
     id, top, per_byte, shrink = pb.CODEC_INT4, 7, 2, 8
 
     def _pack(self, levels: Tensor, out: Tensor) -> None:
-        pairs = levels.to(torch.int8).add_(8).view(torch.int16) if len(levels) else out
+        pairs = levels.to(torch.int8).add_(8).view(torch.int16)
         out.copy_(pairs.bitwise_or_(pairs >> 4))
 
     def _unpack(self, data: Tensor) -> Tensor:
@@ -241,10 +285,18 @@ def _with_feedback(values: Tensor, residual: Tensor | None) -> Tensor:
     return values if residual is None or residual is values else residual.add_(values)
 
 
-def _blocks(values: Tensor) -> Tensor:
-    if short := -len(values) % BLOCK:
-        values = torch.nn.functional.pad(values, (0, short))
-    return values.view(-1, BLOCK)
+def _tiles(values: Tensor, width: int = BLOCK) -> Sequence[Tensor]:
+    """With a row for each block. A GPU takes all at once."""
+    rows = values.view(len(values) // width, width)
+    return rows.split(_BLOCKS_IN_CACHE if rows.is_cpu else len(rows)) if len(rows) else ()
+
+
+def _scratch(values: Tensor) -> list[Tensor]:
+    """The same memory for each of their tiles."""
+    blocks = len(values) // BLOCK
+    rows = min(blocks, _BLOCKS_IN_CACHE) if values.is_cpu else blocks
+    work, (whole, rest) = values.new_empty(rows, BLOCK), divmod(blocks, rows or 1)
+    return [work] * whole + [work[:rest]] * bool(rest)
 
 
 def _largest(sizes: Tensor, fraction: float) -> Tensor:

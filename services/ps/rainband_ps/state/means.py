@@ -22,10 +22,9 @@ from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.job.plan import Plan
-from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
-from rainband.tensors.chunks import Bucket
-from rainband.tensors.codecs import Codec
+from rainband.tensors.chunks import BUCKET_BYTES, Bucket, Encoded
+from rainband.tensors.codecs import DENSE, Codec, Levels
 from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of, use_threads
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
@@ -97,8 +96,9 @@ class Means:
             self._guess()
 
     def arrived(self, session: int, start: int, values: Values) -> None:
-        if not (self._codec or isinstance(values, Tensor)):
-            raise SpecError("this run's gradients are not compressed")
+        is_float32 = isinstance(values, Encoded) or values.dtype == torch.float32
+        if isinstance(values, Encoded) != bool(self._codec and is_float32):
+            raise SpecError("a chunk of the gradient does not follow the run's compression")
         with self._lock:
             self._deliveries[session].add(start, values)
             if self._ready():
@@ -278,15 +278,20 @@ def _encoded(
     bucket: Bucket, terms: list[tuple[Values, float]], before: Flat, after: Flat
 ) -> list[wire.Chunked]:
     """The mean itself is not kept: with the residual `before`, encoding makes it the one after."""
-    assert bucket.codec is not None
-    total, out = sum(weight for _, weight in terms), bucket.values(after.raw)
-    out.copy_(bucket.values(before.raw))
-    for values, weight in terms:
-        if isinstance(values, Tensor):
-            out.add_(values, alpha=weight / total)
-        else:
-            values.decode(out, add=True, weight=weight / total)
-    return [(bucket.describe(wire.GRADIENT), bytes_of(bucket.codec.encode(out, out)))]
+    codec, total = bucket.codec, sum(weight for _, weight in terms)
+    shares = [
+        (values, weight / total) for values, weight in cast(list[tuple[Encoded, float]], terms)
+    ]
+    old, new = bucket.values(before.raw), bucket.values(after.raw)
+    if isinstance(codec, Levels) and all(values.codec is DENSE[codec.id] for values, _ in shares):
+        data = codec.encode_sum([(values.data, share) for values, share in shares], old, new)
+    else:
+        assert codec is not None
+        new.copy_(old)
+        for values, share in shares:
+            values.decode(new, add=True, weight=share)
+        data = codec.encode(new, new)
+    return [(bucket.describe(wire.GRADIENT), bytes_of(data))]
 
 
 def _plain(bucket: Bucket, terms: list[tuple[Values, float]], into: Flat) -> list[wire.Chunked]:
@@ -301,7 +306,7 @@ def _plain(bucket: Bucket, terms: list[tuple[Values, float]], into: Flat) -> lis
         out.copy_(mean)
     return [
         (chunk.describe(wire.GRADIENT), into.memory[chunk.offset : chunk.offset + chunk.size])
-        for chunk in bucket.cut(CHUNK_BYTES)
+        for chunk in bucket.cut(BUCKET_BYTES)
     ]
 
 

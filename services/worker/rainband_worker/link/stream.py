@@ -12,10 +12,9 @@ from queue import SimpleQueue
 
 from rainband.errors import RainbandError
 from rainband.rpc.address import Address
-from rainband.rpc.channels import CHUNK_BYTES
 from rainband.security import Security
 from rainband.tensors import wire
-from rainband.tensors.chunks import Bucket
+from rainband.tensors.chunks import BUCKET_BYTES, Bucket
 from rainband.tensors.layout import Span
 from rainband.tensors.stream import Stream
 from rainband.v1 import shard_pb2 as pb
@@ -156,7 +155,7 @@ class ShardStream:
         self, part: str, bucket: Bucket, data_of: Callable[[Bucket], memoryview]
     ) -> Iterator[wire.Frame]:
         window = self._window
-        for piece in bucket.cut(window.chunk_size if window else CHUNK_BYTES):
+        for piece in bucket.cut(window.chunk_size if window else BUCKET_BYTES):
             chunk, data = piece.describe(part), data_of(piece)
             if window:
                 with self._room:
