@@ -24,9 +24,9 @@ def start(*runs_and_sizes):
 
 def test_a_run_waits_for_the_memory_that_another_is_using():
     first, second = make_run("a"), make_run("b")
-    cluster = start((first, MEMORY // 10), (second, MEMORY // 10))
+    cluster = start((first, MEMORY // 20), (second, MEMORY // 16))
     assert (first.state, second.state) == (State.RUNNING, State.QUEUED)
-    assert second.reason == "waiting for 0.6 GB on the servers, which other runs are using"
+    assert second.reason == "waiting for 0.8 GB on the servers, which other runs are using"
     cluster.runs["a"].fail(None)
     cluster.reconcile(0)
     assert second.state == State.RUNNING
@@ -38,13 +38,13 @@ def test_a_run_waits_for_the_memory_that_another_is_using():
 )
 def test_the_optimizer_state_that_averaging_keeps_on_the_servers_counts(save_updater, state):
     run = make_run(workers=2, mode={"type": "averaging", "save_updater": save_updater})
-    start((run, MEMORY // 10))
+    start((run, MEMORY // 20))
     assert run.state == state
 
 
 def test_servers_that_keep_dying_fail_the_largest_run_and_no_other():
     large, small = make_run("a"), make_run("b")
-    cluster = start((large, MEMORY // 10), (small, 1000))
+    cluster = start((large, MEMORY // 20), (small, 1000))
     for death in range(MAX_SERVER_LOSSES):
         assert large.state == small.state == State.RUNNING
         now = 2.0 * death

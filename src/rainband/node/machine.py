@@ -86,6 +86,13 @@ def keep_freed_memory() -> None:
             mallopt(mmap_threshold, 32 << 20)  # the most that it accepts
 
 
+def give_back_freed_memory() -> None:
+    """After something large that happens rarely, whose blocks other threads could never use."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def ask_for_huge_pages() -> None:
     """Before torch is imported. Lookups in a large table are otherwise mostly TLB misses."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

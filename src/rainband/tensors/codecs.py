@@ -119,7 +119,7 @@ class Levels(Dense):
         ):
             if residual is not None and residual is not values:
                 total.add_(own)
-            self._round(total, work, *out, feeds_back=residual is not None)
+            self._round(total, work, out, feeds_back=residual is not None)
         return data
 
     def decode(self, data: Tensor, out: Tensor, add: bool = False, weight: float = 1) -> None:
@@ -154,7 +154,7 @@ class Levels(Dense):
             for (scales, levels), (_, weight) in zip(pushed, terms, strict=True):
                 work.copy_(self._unpack(levels))
                 so_far = torch.addcmul(so_far, work, scales, value=weight, out=total)
-            self._round(total, work, *out, feeds_back=True)
+            self._round(total, work, out, feeds_back=True)
         return data
 
     def plane_sizes(self, count: int) -> list[int]:
@@ -171,8 +171,9 @@ class Levels(Dense):
         return zip(_tiles(scales, 1), _tiles(levels, BLOCK // self.per_byte), strict=True)
 
     def _round(
-        self, total: Tensor, work: Tensor, scales: Tensor, levels: Tensor, feeds_back: bool
+        self, total: Tensor, work: Tensor, out: tuple[Tensor, Tensor], feeds_back: bool
     ) -> None:
+        scales, levels = out
         torch.amax(torch.abs(total, out=work), dim=1, keepdim=True, out=scales)
         scales.div_(self.top).clamp_min_(SMALLEST_SCALE)
         self._pack(torch.mul(total, scales.reciprocal(), out=work).round_(), levels)

@@ -1695,16 +1695,20 @@ class Commit(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         WEIGHTS_ONLY_FIELD_NUMBER: _builtins.int
+        IS_LAST_FIELD_NUMBER: _builtins.int
         weights_only: _builtins.bool
         """Without the optimizer's state, which a finished run has no use for."""
+        is_last: _builtins.bool
+        """The generation ends here, so the state need not be copied."""
         def __init__(
             self,
             *,
             weights_only: _builtins.bool = ...,
+            is_last: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["weights_only", b"weights_only"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["is_last", b"is_last", "weights_only", b"weights_only"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from rainband.errors import ForbiddenError, NotFoundError
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
-from rainband_coordinator.decide.scheduler import Refusal, choose_servers, memory_needed
+from rainband_coordinator.decide.scheduler import Refusal, choose_servers
+from rainband_coordinator.decide.scheduler.memory import memory_needed
 from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 

@@ -65,6 +65,7 @@ class Forget:
 @dataclass(frozen=True, slots=True)
 class Save:
     weights_only: bool = False
+    is_last: bool = False
 
 
 @dataclass(frozen=True, slots=True)

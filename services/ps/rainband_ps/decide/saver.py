@@ -62,7 +62,7 @@ class Saver:
             self._save(step, now)
 
     def end(self, complete: bool, stopped: bool) -> None:
-        commit = self._log.emit(commits.Save(weights_only=complete and not self._is_resumable))
+        commit = self._log.emit(commits.Save(complete and not self._is_resumable, is_last=True))
         self.pending[commit] = SavePoint(self._position(), True, complete, stopped)
 
     def _save(self, step: int, now: float) -> None:

@@ -17,6 +17,7 @@ from rainband.errors import LimitError, RainbandError, SpecError, StateError
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.node.attachment import RunFiles
+from rainband.node.machine import give_back_freed_memory
 from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security
@@ -194,11 +195,14 @@ class ShardHost(ABC):
         part.commit = self.shard.commit
         if self.plan.spec.collect_stats:
             part.stats.CopyFrom(self.meter.read())
-        chunks = partial(stream_file, self.shard.state(save.weights_only), metadata)
+        tensors = self.shard.state(save)
 
         def upload() -> None:
             with self.failing("saving a checkpoint"):
+                chunks = partial(stream_file, tensors, metadata)
                 self._files.upload(node_pb2.UploadHeader(part=part), chunks)
+            tensors.clear()
+            give_back_freed_memory()
 
         self._background.submit(upload)
 
@@ -242,6 +246,8 @@ class ShardHost(ABC):
                 self._files, assignment.restore, self.blueprint, pieces, has_uncut
             )
             shard.load(tensors)
+            del tensors
+            give_back_freed_memory()
             with self.lock:
                 self.shard = shard
                 self._begin(position)

@@ -120,11 +120,13 @@ class Shard:
                 self._best.revert()
                 self.centre.publish()
 
-    def state(self, weights_only: bool = False) -> Tensors:
-        """A copy of all that a checkpoint needs."""
-        tensors = self.centre.state(weights_only) | ({} if weights_only else self.rule.state())
-        copies = {name: tensor.clone() for name, tensor in tensors.items()}
-        return copies | ({} if weights_only else self._best.state())  # which never changes
+    def state(self, save: commits.Save) -> Tensors:
+        """All that a checkpoint needs, in tensors that no later commit will change."""
+        tensors = self.centre.state(save.weights_only)
+        tensors |= {} if save.weights_only else self.rule.state()
+        if not save.is_last:
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        return tensors | ({} if save.weights_only else self._best.state())
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self.centre.load(tensors)

@@ -8,22 +8,17 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from rainband.job.requirements import unmet
-from rainband.spec import Averaging, Diloco, RunSpec, Synchronous
+from rainband.spec import RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
 from rainband_coordinator.decide.scheduler.matching import Matching
+from rainband_coordinator.decide.scheduler.memory import memory_needed
 
 BYTES_PER_SHARD = 8 << 20
 """Below this, another shard adds more latency than it takes off the transfer."""
 _BYTES_PER_LINK = 256 << 10
 """The same, where shards only sum and are reached over a network."""
-_COPIES = 5
-"""Of its slice that a server holds at the least, besides a push for each worker: the weights,
-their mean, optimizer state, and a checkpoint of weights and state on its way out."""
-_TABLE_COPIES = 2
-_UPDATER_PLANES = 2
-"""Adam's. With `save_updater`, each is pushed, averaged and published as the weights are."""
 
 
 def has_device(worker: Node, spec: RunSpec) -> bool:
@@ -36,16 +31,6 @@ def lacks(worker: Node, spec: RunSpec) -> list[str]:
 
 def suits(worker: Node, run: Run) -> bool:
     return has_device(worker, run.spec) and not lacks(worker, run.spec)
-
-
-def memory_needed(spec: RunSpec, origin: Origin) -> int:
-    """On all of its servers together, in bytes."""
-    copies = _COPIES + spec.workers
-    if isinstance(mode := spec.mode, Averaging | Diloco):
-        copies += mode.outer_momentum != 0
-    if isinstance(mode, Averaging) and mode.sends_updater:
-        copies += _UPDATER_PLANES * (spec.workers + 2)
-    return origin.model_bytes * copies + origin.table_bytes * _TABLE_COPIES
 
 
 def share_workers(

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,9 +12,10 @@ from torch import Tensor
 from rainband.errors import RainbandError
 from rainband.job.plan import Plan
 from rainband.job.position import POSITION_KEY, RunPosition
+from rainband.node.attachment import RunFiles
 from rainband.records import Point
 from rainband.tensors import wire
-from rainband.tensors.flat import read_file
+from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.tensorfile import read_index, shortfall
 from rainband_worker.changes.signs import digest
 from rainband_worker.model.kept import Kept
@@ -92,15 +94,19 @@ class RunState:
         self._changes.resume()
         return zlib.crc32(repr(sorted((k, digest(v)) for k, v in self._model().items())).encode())
 
-    def load(self, name: str, file: bytes) -> None:
+    def load(self, files: RunFiles, name: str) -> None:
         """Changes nothing unless the file has all of the model."""
-        index = read_index(lambda offset, size: file[offset : offset + size])
+        index = read_index(partial(files.read, name))
         shapes = {key: tensor.shape for key, tensor in self._tensors().items()}
         if any(key.startswith(_BEST) for key in index.entries):
             shapes |= {_BEST + key: shape for key, shape in shapes.items()}
         if fault := shortfall([index], shapes):
             raise RainbandError(f"the checkpoint in {name} {fault}")
-        tensors, metadata = read_file(file)
+        entries, metadata = index.entries.items(), index.metadata
+        tensors = {
+            key: torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for key, entry in entries
+        }
+        files.read_into(name, [(e.offset, bytes_of(tensors[key])) for key, e in entries if e.size])
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
         self.kept.load(json.loads(metadata.get(_KEPT_KEY, "{}")), tensors)

@@ -7,6 +7,7 @@ from functools import partial
 
 from rainband.errors import NotFoundError, UnreachableError
 from rainband.job.position import RunPosition
+from rainband.node.machine import give_back_freed_memory
 from rainband.rpc import decode
 from rainband.tensors.flat import stream_file
 from rainband.v1 import shard_pb2 as pb
@@ -267,8 +268,14 @@ class StepDriver(Driver):
         header.part.generation = session.generation
         lease.ClearField("save")
         weights_only = header.part.complete and not self._plan.spec.checkpoint.resumable
-        chunks = partial(stream_file, *self._state.copy(weights_only))
-        upload = self._uploads.submit(self._files.upload, header, chunks)
+        tensors, metadata = self._state.copy(weights_only)
+
+        def send() -> None:
+            self._files.upload(header, partial(stream_file, tensors, metadata))
+            tensors.clear()
+            give_back_freed_memory()
+
+        upload = self._uploads.submit(send)
         # Shard 0 waits for the checkpoint for as long as the session lasts.
         upload.add_done_callback(lambda done: session.close() if done.exception() else None)
 
@@ -276,6 +283,7 @@ class StepDriver(Driver):
         self._lease, self._fingerprint = pb.Work(), []
         # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
         with suppress(NotFoundError, UnreachableError):
-            self._state.load(file, self._files.read(file))
+            self._state.load(self._files, file)
+        give_back_freed_memory()
         if session.means.is_waiting:  # for the mean of a step that we have now passed
             self.leave()

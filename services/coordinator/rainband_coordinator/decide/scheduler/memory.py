@@ -1,0 +1,30 @@
+"""The most memory that a run takes on its servers, counted in copies of its model."""
+
+from rainband.spec import Averaging, Diloco, RunSpec
+from rainband_coordinator.decide.records import Origin
+
+_MEANS = 5
+"""Of a server that only sums: four that are kept, and the open step's."""
+_OPTIMIZER_STATE = 2
+"""Adam's."""
+_SNAPSHOTS = 3
+"""Two for evaluations, and one that has been freed but not yet used again."""
+_TABLE_COPIES = 2
+
+
+def memory_needed(spec: RunSpec, origin: Origin) -> int:
+    """On all of its servers together, in bytes."""
+    return origin.model_bytes * _copies(spec) + origin.table_bytes * _TABLE_COPIES
+
+
+def _copies(spec: RunSpec) -> int:
+    mode, workers = spec.mode.resolved(steps_per_epoch=1), spec.workers
+    if mode.workers_step:
+        return _MEANS + 2 * workers  # a push is copied aside when its worker makes another
+    pushed = 1 + _OPTIMIZER_STATE * (isinstance(mode, Averaging) and mode.sends_updater)
+    held = pushed + _OPTIMIZER_STATE * mode.sends_gradients + bool(spec.early_stopping)
+    held += isinstance(mode, Averaging | Diloco) and mode.outer_momentum != 0
+    mirrors = 0 if spec.compression == "none" else workers + 1
+    pulls = 2 if mode.has_barriers else workers  # that an update overtakes, and so must copy
+    # What it holds is copied for a checkpoint, and the pushes have a mean.
+    return 2 * held + pushed * (workers + 1 + pulls) + _SNAPSHOTS + mirrors
