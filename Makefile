@@ -52,7 +52,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) $(PROTOS)
 
 .DEFAULT_GOAL := help
-.PHONY: help install demo test test-long test-slow test-grpc test-kernels test-gpu test-protocol \
+.PHONY: help install demo test test-long test-slow test-network test-grpc test-kernels test-gpu test-protocol \
 	test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
@@ -83,8 +83,10 @@ test-environments: $(INSTALLED) ## Train on conda-forge's Python, and on the old
 	@$(call require,micromamba)
 	TEST_ENVIRONMENTS="$(abspath $(ENVIRONMENTS))" $(BIN)/pytest tests/environments $(ARGS)
 
-test-grpc: $(INSTALLED) ## Repeat the arithmetic and fault tests without shared memory
-	TEST_TRANSPORT=grpc $(BIN)/pytest $(IN_TWO) -m "not slow" $(FAULTS) $(ARITHMETIC) $(ARGS)
+test-network: ## Repeat the arithmetic and fault tests on lanes, without shared memory
+test-grpc: ## The same on gRPC alone
+test-network test-grpc: test-%: $(INSTALLED)
+	TEST_TRANSPORT=$* $(BIN)/pytest $(IN_TWO) -m "not slow" $(FAULTS) $(ARITHMETIC) $(ARGS)
 
 test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)

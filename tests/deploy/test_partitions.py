@@ -65,7 +65,7 @@ def partitioned(shell):
 
 def test_a_run_outlasts_partitions_and_strangers_are_refused(shells, folder, undisturbed):
     client, job = shells["client"], Job(folder)
-    job.submit(client, "--shards=2", "--set=transport=grpc")  # the hosts do share their memory
+    job.submit(client, "--shards=2", "--set=transport=network")  # the hosts share their memory
     job.advance(4, workers=3)
     with partitioned(shells["worker-1"]):
         job.advance(10, workers=2)

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import links
 from tests.deploy.shell import Shell
-from tests.support.commands import write_model
+from tests.support.commands import AS_IF_IN_COMPANY, write_model
 from tests.support.waiting import wait_for
 
 NAMES = ["coordinator", "server", "worker-0", "worker-1"]
@@ -85,14 +85,14 @@ class Scene:
 
     def _write_spec(self, optimizer_on):
         keys = {
-            "model": str(write_model(self._folder, MODEL)),
+            "model": str(write_model(self._folder, MODEL + AS_IF_IN_COMPANY)),
             "params": {"folder": str(self._folder)},
             "mode": {"type": "synchronous", "optimizer_on": optimizer_on},
             "solver": {"type": "sgd", "lr": 1e-6},  # a leap in the loss would get a second opinion
             "workers": 1,
             "batch_size": 1,
             "shuffle": False,
-            "transport": "grpc",  # the hosts do share their memory
+            "transport": "network",  # the hosts do share their memory
         }
         (self._folder / "spec.json").write_text(json.dumps(keys))
         return self._folder / "spec.json"

@@ -121,7 +121,7 @@ def test_the_worker_that_saves_for_a_joiner_may_die(following):
 
 
 def test_a_worker_may_die_while_its_step_is_half_summed(rig, counting):
-    trial = counting("summing", 60, transport="grpc").start()
+    trial = counting("summing", 60, transport="network").start()
     trial.advance(0, trainers=3)
     _, trainer = trial.advance(30, trainers=3).popitem()
     with frozen([rig.process(trial.run.info().servers[1])]):
@@ -188,7 +188,7 @@ def test_a_pause_keeps_all_that_the_loop_keeps(following):
 
 
 def test_a_frozen_worker_does_not_make_the_servers_grow(rig, counting):
-    trial = counting("summing", 450, batch_size=8192, checkpoint=NO_CHECKPOINTS, transport="grpc")
+    trial = counting("summing", 450, batch_size=8192, checkpoint=NO_CHECKPOINTS, transport="network")
     worker, _ = trial.start().advance(0, trainers=3).popitem()
     servers = [rig.process(name) for name in trial.run.info().servers]
     with frozen(rig.family(worker)):

@@ -1,4 +1,4 @@
-"""The transport of the tests' runs. `make test-grpc` repeats them without shared memory."""
+"""The transport of the tests' runs. `make test-network` and `make test-grpc` set another."""
 
 import os
 

@@ -142,7 +142,7 @@ def test_the_simulation_notices_a_muster_that_waits_for_nobody(monkeypatch):
 
 
 def test_the_simulation_notices_when_equal_steps_are_taken_for_equal_states(monkeypatch):
-    def step_of(self, position):
+    def step_of(self, position, seat=0):
         return self._plan.step_of(position.frontier) if position else None
 
     monkeypatch.setattr(StepLog, "step_of", step_of)
