@@ -59,7 +59,7 @@ def time_transfers(
     sys.stdout = sys.stderr  # the worker logs there, which would break the table
     with rainband.Client(address, token=token) as client:
         worker = LightWorker(address, token, "light", size // 4)
-        submit(client, mode="downpour", transport="grpc")
+        submit(client, mode="downpour", transport="network")
         worker.join()
     tcp = bare_tcp(server, size)
     seconds = {direction: ([], []) for direction in tcp}

@@ -70,7 +70,7 @@ def main() -> int:
 
     with rainband.LocalCluster(workers=0) as cluster, cluster.client() as client:
         worker = LightWorker(cluster.address, cluster.token, "light", size // 4)
-        submit(client, mode="downpour")
+        submit(client, mode="downpour", transport="network")
         worker.join()
         methods = {
             "bare TCP with `recv_into`": bare_tcp(size),
