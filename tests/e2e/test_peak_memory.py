@@ -28,8 +28,14 @@ def test_with_adam_checkpoints_and_evaluations(tmp_path, side):
     spec = rainband.RunSpec(
         model=write_model(tmp_path, MODEL),
         mode={"type": "synchronous", "optimizer_on": side},
-        workers=2, min_workers=2, batch_size=16, epochs=3, transport="network",
-        solver="adamw", eval={"interval": 4}, checkpoint={"interval": 4},
+        workers=2,
+        min_workers=2,
+        batch_size=16,
+        epochs=3,
+        transport="network",
+        solver="adamw",
+        eval={"interval": 4},
+        checkpoint={"interval": 4},
     )
     with rainband.LocalCluster(workers=2, servers=1) as cluster, cluster.client() as client:
         idle = peak(server := cluster.pids["server-0"])

@@ -188,7 +188,9 @@ def test_a_pause_keeps_all_that_the_loop_keeps(following):
 
 
 def test_a_frozen_worker_does_not_make_the_servers_grow(rig, counting):
-    trial = counting("summing", 450, batch_size=8192, checkpoint=NO_CHECKPOINTS, transport="network")
+    trial = counting(
+        "summing", 450, batch_size=8192, checkpoint=NO_CHECKPOINTS, transport="network"
+    )
     worker, _ = trial.start().advance(0, trainers=3).popitem()
     servers = [rig.process(name) for name in trial.run.info().servers]
     with frozen(rig.family(worker)):
