@@ -146,3 +146,47 @@ def build_model(build=build_model):
 @pytest.mark.parametrize("code", [NESTED, HOOKED], ids=["nested autograd.grad", "the user's hook"])
 def test_each_micro_batch_is_weighted_once(check, code):
     check(code, micro_batch_size=1)
+
+
+RUNS_OUT_OF_MEMORY = """
+def fail(_):
+    raise torch.OutOfMemoryError
+
+def loss_of(model, batch, fails=False):
+    hidden = model[:4](batch[0])
+    if fails:
+        hidden.register_hook(fail)
+    return nn.functional.cross_entropy(model[4:](hidden), batch[1])
+
+def is_large(batch):
+    return torch.equal(batch[0][-1], train_data().tensors[0][4 * {samples} - 1])
+
+def edit(model, step, seen=[]):
+    seen.append(step)
+    return 0 if {skips} and len(seen) == 4 * {samples} // {rows} else None
+
+def train_loop(run):
+    for step in run.steps():
+        for batch in step:
+            try:
+                step.backward(loss_of(run.model, batch, is_large(batch)))
+            except torch.OutOfMemoryError:
+                print("out of memory")
+                run.model.zero_grad()
+                step.backward(0, weight=0) if {skips} else step.backward(loss_of(run.model, batch))
+        run.optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("company", "micro_batch_size", "skips"),
+    [("", 4, True), (AS_IF_IN_COMPANY, 4, True), (AS_IF_IN_COMPANY, None, False)],
+    ids=["alone", "left out", "tried again"],
+)
+def test_a_backward_pass_that_raises_halfway_leaves_no_trace(
+    check, company, micro_batch_size, skips
+):
+    sizes = {"samples": SAMPLES, "rows": micro_batch_size or SAMPLES}
+    code = RUNS_OUT_OF_MEMORY.format(skips=skips, **sizes)
+    run = check(company + code, micro_batch_size=micro_batch_size, workers=1)
+    assert "out of memory" in [event.text for event in run.logs()]

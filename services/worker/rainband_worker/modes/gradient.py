@@ -56,6 +56,10 @@ class Gradient:
         present = [index in self.totals for index in range(len(self._parameters))]
         return b"" if all(present) else bytes(present)
 
+    @property
+    def has_finished_some(self) -> bool:
+        return bool(self._finished)
+
     def clear(self, stays: bool = False) -> None:
         self.totals, self.stays = {}, stays
         self._finished.clear()

@@ -79,6 +79,11 @@ class StepPush(Pusher):
             if total is not None:
                 self._announce(session, total, batch)
 
+    def give_up_backward(self) -> bool:
+        """True if some of that pass is in the push already."""
+        self._gradient.expect_nothing()
+        return self._gradient.has_finished_some
+
     def absorb(self, result: Result, is_last: bool) -> None:
         self._gradient.share, self._weight = self._adding(result.weight, is_last)
         self.results.append(result)

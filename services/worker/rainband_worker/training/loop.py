@@ -216,7 +216,11 @@ class TrainingRun:
                 elif self._last and self._may_add_during_backward():
                     total = stack.enter_context(self._sum.ending(total))
                     self._driver.expect_backward(total, is_final=True)
-                loss.backward()
+                try:
+                    loss.backward()
+                except Exception:  # a loop may catch it, as it does when memory runs out
+                    self._driver.give_up_backward()
+                    raise
         self._end_batch(loss, weight)
 
     def share(self) -> float:

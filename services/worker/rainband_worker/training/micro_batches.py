@@ -35,19 +35,24 @@ class MicroBatchSum:
         for index, parameter in enumerate(self._parameters if self._total is None else ()):
             grad, parameter.grad = parameter.grad, None
             if grad is not None:
-                self._sums[index] = self._plus(index, grad, weight)
+                own, earlier = _wide(grad, weight), self._sums.get(index)
+                self._sums[index] = own if earlier is None else earlier.add_(own)
 
     @contextmanager
     def ending(self, weight: Number) -> Iterator[Number]:
         """For the last backward pass, which then leaves each parameter with the whole batch's
-        gradient as it goes, ready to be sent. Gives the batch's weight."""
-        self._total = total = self._weight + weight
+        gradient as it goes, ready to be sent. Gives the batch's weight.
+
+        The sums change only once it has ended, since a loop may go on after a pass that raised.
+        """
+        total, left = self._weight + weight, dict(self._sums)
         share = _inverse(total)
 
         def whole(index: int, grads: tuple[Tensor | None]) -> tuple[Tensor] | None:
             if (grad := grads[0]) is None:
                 return None
-            return (self._plus(index, grad, weight).mul_(share).to(grad.dtype),)
+            own, earlier = _wide(grad, weight), left.pop(index, None)
+            return ((own if earlier is None else earlier + own).mul_(share).to(grad.dtype),)
 
         # A hook on the tensor itself would also see a nested `torch.autograd.grad`.
         trained = (pair for pair in enumerate(self._parameters) if pair[1].requires_grad)
@@ -56,6 +61,7 @@ class MicroBatchSum:
             for index, node in accumulators.items():
                 hooks.enter_context(node.register_prehook(partial(whole, index)))
             yield total
+        self._total, self._sums = total, left
 
     @torch.no_grad()
     def finish(self) -> tuple[Number, Number]:
@@ -69,12 +75,11 @@ class MicroBatchSum:
             parameter.grad = total.mul_(share).to(parameter.dtype)
         return loss * share, weight
 
-    def _plus(self, index: int, grad: Tensor, weight: Number) -> Tensor:
-        """The parameter's sum so far, which it takes out, with one more gradient."""
-        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        weighted: Tensor = _weighted(wide, weight)
-        total = self._sums.pop(index, None)
-        return weighted if total is None else total.add_(weighted)
+
+def _wide(grad: Tensor, weight: Number) -> Tensor:
+    """The weighted gradient, in float32 at least."""
+    weighted: Tensor = _weighted(grad.to(torch.promote_types(grad.dtype, torch.float32)), weight)
+    return weighted
 
 
 def _weighted(value: Any, weight: Number) -> Any:

@@ -25,6 +25,9 @@ class Driving(Protocol):
         Unless it `is_final`, the user's code may yet change them, and the weight is a guess.
         """
 
+    def give_up_backward(self) -> None:
+        """That pass has raised, so whatever has left during it must not count."""
+
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         """The batch's gradients are on the parameters. True if that led to a push."""
 

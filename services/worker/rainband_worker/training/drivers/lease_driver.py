@@ -42,6 +42,9 @@ class LeaseDriver(Driver):
         if self._session and not self._lease.batches:
             self._exchange.expect_backward(self._session, is_final)
 
+    def give_up_backward(self) -> None:
+        """Only a loop on `run.steps()` can go on after that, and its replica sends nothing yet."""
+
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         return self._absorb(self._result_of(loss, weight))
 

@@ -36,6 +36,8 @@ class StepDriver(Driver):
         self._push, self._state = own.push, own.state
         self.stepper, self.kept = own.stepper, own.state.kept
         self._said_leaving = self._has_batch = False
+        self._sends_early, self._is_spoilt = True, False
+        """A push is spoilt once it holds part of a backward pass that raised."""
         self._unsent: pb.Push | None = None
         self._steps: deque[pb.Step] = deque()
         """Those that are committed, and yet to be applied here. The lease is for after them."""
@@ -92,8 +94,12 @@ class StepDriver(Driver):
         return None
 
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
-        if self._session and not self._lease.batches:
+        if self._session and self._sends_early and not self._lease.batches:
             self._push.expect_backward(self._session, self._batch, weight, is_final)
+
+    def give_up_backward(self) -> None:
+        self._is_spoilt |= self._push.give_up_backward()
+        self._sends_early &= not self._is_spoilt  # so that the second try gets through
 
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         session = self._session
@@ -102,7 +108,10 @@ class StepDriver(Driver):
         samples = self._batches.size_of(self._batch)
         self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate, samples), is_last)
         with self._surviving():
-            self._unsent = self._push.finish(session) if is_last else None
+            if self._is_spoilt:
+                self.leave()  # the lease is then handed out again
+            elif is_last:
+                self._unsent = self._push.finish(session)
         self._replica.clear_gradients()
         self._has_batch = True
         if not self._own.loop_steps:  # or else the code after `step.backward` belongs to the batch
@@ -156,6 +165,7 @@ class StepDriver(Driver):
         super().leave()
         self._push.close()
         self._lease, self._told, self._unsent = pb.Work(), None, None
+        self._is_spoilt = False
         self._steps.clear()
 
     @property

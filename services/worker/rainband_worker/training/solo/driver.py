@@ -111,6 +111,9 @@ class SoloDriver(Stepping):
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         return
 
+    def give_up_backward(self) -> None:
+        return
+
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         batch, push = self._left.popleft(), self.steps.push
         samples = self._setup.batches.size_of(batch)
