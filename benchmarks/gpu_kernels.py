@@ -18,12 +18,13 @@ from functools import partial
 
 import torch
 
+from rainband.tensors.chunks import BUCKET_BYTES
 from rainband.tensors.codecs import Bf16, Int4, Int8, TopK
 from rainband_worker.device.device import STAGED_BUCKET_BYTES
 from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
-TOPK_SPAN = (2 << 20) // 4
+TOPK_SPAN = BUCKET_BYTES // 4
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def cases(count: int, device: str) -> list[Case]:
         ),
         Case("int4 with feedback", 12 + nibble, lambda k: k.encode(int4, x, residual), 2),
         # PyTorch does the selecting, so this has no target.
-        Case("topk at 1% with feedback, in 2 MiB", 12, selecting, of_copy=0, compiles=False),
+        Case("topk at 1% with feedback, by bucket", 12, selecting, of_copy=0, compiles=False),
         Case("decoding bf16", 10, lambda k: k.decode(bf16, halves, out, True)),
         Case("decoding int8", 8 + level, lambda k: k.decode(int8, levels, out, True)),
         Case("decoding int4", 8 + nibble, lambda k: k.decode(int4, nibbles, out, True)),

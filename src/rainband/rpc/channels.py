@@ -12,7 +12,7 @@ from rainband.rpc.address import Address
 from rainband.security import Security
 
 CHUNK_BYTES = 1 << 20
-"""Every large payload travels in chunks of this size; 256 KiB and 4 MiB were both slower."""
+"""Of files, and of the parts of a push that lie in no flat buffer."""
 MAX_MESSAGE_BYTES = 32 << 20
 """Room for the blueprint of a model with very many tensors."""
 

@@ -195,7 +195,7 @@ class TrainRequest(_message.Message):
     NORM_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """A chunk's bytes, up to 1 MiB. First, so that a reader can use them in place."""
+    """A chunk's bytes, up to 4 MiB. First, so that a reader can use them in place."""
     on_lane: _builtins.bool
     """Follows a reply that offers a lane, and says whether it has been dialled. Not answered."""
     @_builtins.property

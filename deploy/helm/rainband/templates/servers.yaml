@@ -15,7 +15,7 @@ spec:
     {{- include "rainband.selector" $it | nindent 4 }}
     {{- end }}
   ports:
-    - {name: grpc, port: 7471, appProtocol: grpc}
+    - {name: grpc, port: 7471, appProtocol: tcp}  # it carries lanes too
 ---
 apiVersion: apps/v1
 kind: StatefulSet
