@@ -68,7 +68,7 @@ def check(train, tmp_path):
 
     def check(keys, alpha, period, *, batches=36, live=3, optimizer=sgd, before_step=None, **spec):
         samples, keep = batches * BATCH_SIZE, spec.pop("keep", None)
-        if TRANSPORT == "grpc" and live > 1:  # the replay takes exchanges to be instantaneous
+        if TRANSPORT != "auto" and live > 1:  # the replay takes exchanges to be instantaneous
             keys = keys | {"overlap": False}
         spec = {"mode": {"type": "elastic", **keys}, "solver": SGD, "min_workers": live} | spec
         run, visits = record(train, tmp_path, {"samples": samples, "in_turn": live}, **spec)
