@@ -68,6 +68,11 @@ class Span:
                 return region
         raise SpecError(f"bytes {offset} to {offset + size} do not lie within one stripe")
 
+    def origin_of(self, offset: int, size: int) -> int:
+        """Where these bytes of the span begin in the whole buffer."""
+        region = self.region_of(offset, size)
+        return region.origin + offset - region.start
+
     @cached_property
     def _starts(self) -> list[int]:
         return [region.start for region in self.regions]

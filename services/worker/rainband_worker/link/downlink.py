@@ -85,7 +85,4 @@ class Destination:
 
 def _origin(span: Span, chunk: pb.Chunk, size: int) -> int:
     """Where the chunk begins in the whole buffer."""
-    if chunk.part in wire.UNCUT:
-        return chunk.offset
-    region = span.region_of(chunk.offset, size)
-    return region.origin + chunk.offset - region.start
+    return chunk.offset if chunk.part in wire.UNCUT else span.origin_of(chunk.offset, size)

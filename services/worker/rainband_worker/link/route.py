@@ -91,8 +91,7 @@ class Route:
 def _slots(stream: ShardStream, part: str, codec: Codec | None, is_shared: bool) -> list[Slot]:
     span, slots = stream.span_of(part), []
     for bucket in buckets(span, codec):
-        region = span.region_of(bucket.offset, bucket.size)
-        origin, end = region.origin + bucket.offset - region.start, bucket.offset + bucket.size
+        origin, end = span.origin_of(bucket.offset, bucket.size), bucket.offset + bucket.size
         slots.append(Slot(stream, bucket, origin, is_shared, end / span.size))
     return slots
 
