@@ -74,7 +74,7 @@ RPCS = {
     },
     "ShardService": {
         "Train": (OF_THE_RUN, {"hello": HELLO}),
-        "Excuse": (OF_THE_RUN, {"hello": HELLO}),
+        "Heartbeat": (OF_THE_RUN, {"hello": HELLO}),
     },
     "SweepService": {
         "SubmitSweep": (PEOPLE, {}),

@@ -28,9 +28,10 @@ class Contribution:
 class Shard:
     def __init__(self, world, assignment):
         self.world, self.assignment = world, assignment
+        self.name = assignment.placement.addresses[assignment.shard]
         self.generation = assignment.placement.generation
         self.history, self.best, position = world.checkpoints[assignment.restore[0]]
-        self.commit = 0
+        self.began_with, self.commit = self.history, 0
         self.staged, self.snapshots = {}, {}
         self.evaluated = []
         """The weights of every evaluation that was begun."""
@@ -108,7 +109,9 @@ class Server:
             yield
             if not (shard := self.shard):
                 continue
-            if not shard.leader and (first := world.shard_at(shard.assignment.placement, 0)):
+            if not shard.leader and (
+                first := world.shard_at(shard.assignment.placement, 0, self.name)
+            ):
                 for commit in first.log[shard.commit : shard.commit + world.random.randint(1, 4)]:
                     shard.apply(commit, first)
                 first.flush()
@@ -139,6 +142,10 @@ class Worker:
     def obey(self, response):
         self.assignment = response.work if response.HasField("work") else None
 
+    @property
+    def work(self):
+        return self.assignment
+
     def hang_up(self):
         """What the kernel does for a dead process, and what a broken link does to a live one."""
         if self.session:
@@ -150,10 +157,10 @@ class Worker:
         while True:
             yield
             if self.assignment and self.assignment.held:
-                self.world.report_data(self.assignment.seat)
+                self.world.report_data(self.name, self.assignment.seat)
                 continue
             if self.assignment and self.assignment.founder:
-                self.world.found()
+                self.world.found(self.name)
             if self.assignment and self.assignment.HasField("placement"):
                 try:
                     yield from self._take_part(self.assignment.seat, self.assignment.placement)
@@ -282,7 +289,7 @@ class Worker:
             now = self.assignment
             if not now or (now.seat, now.placement) != (self.seat, self.placement):
                 raise SessionLost
-            if shard := self.world.shard_at(self.placement, index):
+            if shard := self.world.shard_at(self.placement, index, self.name):
                 if self.first:
                     self.first.leader.name_of(self.session)
                 return shard

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 
 import pytest
@@ -68,9 +69,10 @@ class StreamingWorker(Worker):
         self.world.fired["flush"] += not work.batches
         while True:
             push = yield from self._train_and_stage(work)
-            if self.leaves_its_loop:
-                yield from self._turn(Turn(push=push))
-                return (yield from self._ask(Turn(Want.WORK, stop=True)))
+            if self.hands_in or self.leaves_its_loop:
+                yield from self._turn(Turn(push=push, hands_in=self.hands_in))
+                self.unsent, self.landings = defaultdict(tuple), []
+                return (yield from self._ask(Turn(Want.WORK, stop=self.leaves_its_loop)))
             goes_on = bool(following and following.batches and not push.diverged)
             ahead = Turn(push=replace(push, keep_leases=True), lease_ahead=True)
             verdict, answer = yield from self._turn(ahead if goes_on else Turn(Want.WORK, push))
@@ -90,7 +92,9 @@ class StreamingWorker(Worker):
         seconds = (self.world.now - began) or 0.01 * len(work.batches)
         for fragment in everything:
             self.unsent[fragment] += tuple(work.batches)
-        fragments = everything if self.leaves_its_loop else work.carry.fragments
+        self.world.trained.update(work.batches)
+        self.hands_in = bool(self.assignment and self.assignment.hand_in)
+        fragments = everything if self.hands_in or self.leaves_its_loop else work.carry.fragments
         yield from self._land(fragments)
         self.landings.append(work.carry)
         sequence, carried = next(self.sequences), {f: self.unsent.pop(f) for f in fragments}
@@ -119,6 +123,11 @@ class StreamingWorker(Worker):
 
 class StreamingWorld(World):
     worker_kind, shard_kind = StreamingWorker, FragmentedShard
+
+    @cached_property
+    def trained(self):
+        """How often each batch was."""
+        return Counter()
 
     def _make_spec(self, mode, workers, shards):
         spec, _ = make_spec("elastic", workers, shards, self.ending == "early_stopping")

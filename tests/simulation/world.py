@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from functools import cache
+from itertools import product
 
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
@@ -38,6 +39,9 @@ MODES = {
     "averaging": {"mode": {"type": "averaging", "sync_freq": 3}},
 }
 FAULTS = ["kill", "kill", "freeze", "hang_up", "join", "coordinator", "pause"]
+CUTS = ["cut_head", "cut_node", "cut_pair", "cut_pair", "cut_all"]
+HEAD = "coordinator"
+PROBE_SECONDS, DEAD_LINK_SECONDS = 6.0, 15.0
 EVAL_BATCHES = 6
 
 
@@ -86,6 +90,9 @@ class World:
         self.run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
         self.coordinator_down_until = 0.0
         self.nodes, self.attached = {}, {}
+        self.cuts = {}
+        """By pair of names: when the link was cut, and when its traffic flows again."""
+        self.probes = {}
         self.leaders = []
         """Shard 0 of each generation."""
         self.rollbacks = []
@@ -106,8 +113,9 @@ class World:
             if stop_from and tick >= stop_from and self._stop():
                 stop_from = None
             awake = [node for node in self.nodes.values() if node.frozen_until <= self.now]
+            self._use_links(awake)
             if self.coordinator_is_up:
-                self._coordinate(awake)
+                self._coordinate([node for node in awake if self.is_linked(node.name, HEAD)])
             if self.run.state in (State.COMPLETED, State.STOPPED):
                 history, *_, position = self.checkpoints[self.run.saved.files[0]]
                 return history, position
@@ -138,12 +146,22 @@ class World:
         del self.nodes[node.name]
         if node.is_worker:
             node.hang_up()
-        if self.cluster and node.name in self.attached:
+        if self.cluster and node.name in self.attached and self.is_linked(node.name, HEAD):
             self.cluster.detach(self.attached[node.name], self.now)
 
-    def shard_at(self, placement, index):
+    def is_linked(self, one, other):
+        return self.cuts.get(frozenset((one, other)), (0, 0))[1] <= self.now
+
+    def hears(self, name):
+        """Whether a message of that node's gets to a coordinator."""
+        record = self.attached.get(name)
+        is_up = self.coordinator_is_up and self.cluster and self.is_linked(name, HEAD)
+        return bool(is_up and record and self.cluster.is_attached(record))
+
+    def shard_at(self, placement, index, caller):
         server = self.nodes.get(placement.addresses[index])
-        if server and server.frozen_until <= self.now and server.shard:
+        is_up = server and server.frozen_until <= self.now and self.is_linked(caller, server.name)
+        if is_up and server.shard:
             return server.shard if server.shard.generation == placement.generation else None
         return None
 
@@ -151,28 +169,29 @@ class World:
     def coordinator_is_up(self):
         return self.coordinator_down_until <= self.now
 
-    def report_data(self, seat):
-        if self.cluster:
+    def report_data(self, name, seat):
+        if self.hears(name):
             self.life.dirty |= self.life.census.hear(seat, View(samples=(1, 1)))
 
     def report_concerns(self, first):
         sequencer = first.leader.sequencer
         assert not sequencer.failure
-        if self.now > self._reported_at + 1 and self.cluster:
+        if self.now > self._reported_at + 1 and self.hears(first.name):
+            first.flush()
             self._reported_at, told = self.now, first.leader.concerns(self.now)
             if self.life.is_current(first.generation):
                 self.life.concerns = copied(Concerns, told)
                 frontier = sequencer.position().frontier
                 self.run.progress = Progress(steps=sequencer.tally.steps, frontier=frontier)
 
-    def found(self):
-        if self.coordinator_is_up and self.cluster and self.run.origin is None:
+    def found(self, name):
+        if self.hears(name) and self.run.origin is None:
             origin = Origin(model_bytes=1, sha256="")
             self.life.found(origin, self.plan.total_steps, self.run.spec_json)
 
     def upload(self, shard, commit, state, point):
         """False if it has to be tried again."""
-        if not (self.coordinator_is_up and self.cluster):
+        if not self.hears(shard.name):
             return False
         if self.life.is_current(shard.generation):
             name = f"{shard.generation}-{commit}"
@@ -183,7 +202,8 @@ class World:
                 point = parts[0][1]
                 self.checkpoints[name] = *state, point.position
                 steps = encode_progress(self.plan, point.position).steps
-                saved = Checkpoint(name=name, files=[name], progress=Progress(steps=steps))
+                progress = Progress(steps=steps, frontier=point.position.frontier)
+                saved = Checkpoint(name=name, files=[name], progress=progress)
                 self.life.checkpointed(saved, commit, point.last, point.complete, point.stopped)
         return True
 
@@ -225,9 +245,15 @@ class World:
             record = self.attached.get(node.name)
             if record is None or not cluster.is_attached(record):
                 record = Node(node.name, node.name, node.is_worker, node.name, memory=10**9)
+                record.is_remote = any(fault in CUTS for fault in self.faults)
                 self.attached[node.name] = record
                 cluster.attach(record, self.now)
             cluster.heard(record, self.now)
+            links = {
+                each: self._fault_of(node.name, each) for each in self.probes.get(node.name, ())
+            }
+            life.dirty |= links != record.links
+            record.links = links
         cluster.expire(self.now)
         if self.run.state == State.PAUSED:
             life.resume()
@@ -246,6 +272,36 @@ class World:
         for node in awake:
             if self.random.random() < 0.7:  # so nodes hear of a change at different times
                 node.obey(self.assignments[node.name])
+                self.probes[node.name] = self.assignments[node.name].probes
+
+    def _fault_of(self, name, server):
+        """What a node's probe has found by now."""
+        since, until = self.cuts.get(frozenset((name, server)), (0, 0))
+        is_down = server not in self.nodes or since + PROBE_SECONDS < self.now < until
+        return f"cannot reach {server}" * is_down
+
+    def _use_links(self, awake):
+        """Trainers send their heartbeats, and TCP ends their sessions over a dead link."""
+        for node in awake:
+            if work := node.is_worker and node.work:
+                addresses = work.placement.addresses
+                first = addresses and self.shard_at(work.placement, 0, node.name)
+                if first and first.leader:
+                    first.leader.sequencer.roster.attendance.hear(work.seat, False, self.now)
+                for server in addresses if self.cuts else ():
+                    since, until = self.cuts.get(frozenset((node.name, server)), (0, 0))
+                    if since + DEAD_LINK_SECONDS < self.now < until:
+                        node.hang_up()
+
+    def _cut(self, fault, node):
+        """For 2 to 60 s. Each connection then takes its own time to notice that it is over."""
+        names, seconds = [*self.nodes, HEAD], 2 * 30 ** self.random.random()
+        ones = {"cut_head": [HEAD], "cut_all": names}.get(fault, [node.name])
+        others = [self.random.choice(names)] if fault == "cut_pair" else names
+        for one, other in product(ones, others):
+            if one != other:
+                late = self.random.uniform(0, min(seconds, 8))
+                self.cuts[frozenset((one, other))] = self.now, self.now + seconds + late
 
     def _inject(self, fault, node=None):
         node = node or self.random.choice(list(self.nodes.values()))
@@ -255,6 +311,8 @@ class World:
             self._add(type(node))
         elif fault == "freeze":
             node.frozen_until = self.now + self.random.uniform(1, 15)
+        elif fault in CUTS and all(until + 20 < self.now for _, until in self.cuts.values()):
+            self._cut(fault, node)
         elif fault == "hang_up" and node.is_worker:
             node.hang_up()
         elif fault == "join":

@@ -1,7 +1,7 @@
 """Who is overdue, and how waiting for a slow link bears on that."""
 
 from rainband_ps.decide.seats.attendance import OVERDUE_SECONDS, Attendance
-from rainband_worker.link.excuses import EXCUSE_SECONDS
+from rainband_worker.link.heartbeat import HEARTBEAT_SECONDS
 
 
 def away_with_a_batch(usual_seconds):
@@ -16,7 +16,7 @@ def away_with_a_batch(usual_seconds):
 
 def test_a_transfer_of_an_hour_makes_no_seat_overdue_but_excuses_no_other():
     attendance = away_with_a_batch(0.1)
-    for now in range(0, 3600, int(EXCUSE_SECONDS)):
+    for now in range(0, 3600, int(HEARTBEAT_SECONDS)):
         assert attendance.is_busy(1, now)
         attendance.excuse(1, now)
     assert attendance.overdue(3600) == [2]

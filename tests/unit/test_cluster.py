@@ -67,7 +67,7 @@ def test_a_coordinator_that_was_frozen_blames_no_node():
     cluster = start(make_run(), workers=1)
     assert not cluster.expire(now=600)
     run_clock(cluster, 600, 600 + SILENCE_SECONDS)
-    assert not cluster.nodes
+    assert not any(node.connected for node in cluster.nodes.values())
 
 
 def test_a_restarted_coordinator_keeps_the_placement_while_its_nodes_return():

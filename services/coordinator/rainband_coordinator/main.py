@@ -105,7 +105,12 @@ async def _serve(
     _monitor(coordinator, monitoring)
     clock = asyncio.gather(coordinator.keep_time(), conduct(coordinator))
     loop = asyncio.get_running_loop()
-    service.on_shutdown(lambda: loop.call_soon_threadsafe(clock.cancel))
+
+    async def shut_down() -> None:
+        await coordinator.see_nodes_off()
+        clock.cancel()
+
+    service.on_shutdown(lambda: asyncio.run_coroutine_threadsafe(shut_down(), loop))
     try:
         await clock
     except asyncio.CancelledError:

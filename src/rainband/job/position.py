@@ -36,6 +36,8 @@ class RunPosition:
     plateau_best: float | None = None
     on_plateau: int = 0
     cooldown: int = 0
+    is_mixed: bool = False
+    """Workers on unlike hardware have stepped together, so their weights may differ by rounding."""
 
     @property
     def rank(self) -> tuple[int, int, int, bool]:

@@ -12,6 +12,7 @@ import structlog
 from rainband.errors import AuthError, RainbandError, StateError, UnreachableError
 from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import FOLDER, ReturnedFile
+from rainband.node.probes import Probes
 from rainband.rpc.address import Address
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
 from rainband.rpc.decode import copied
@@ -46,6 +47,7 @@ class Attachment:
         self._node = node
         self._report = report
         self._obey = obey
+        self._probes = Probes(security, self.report_now)
         self.is_attached = False
         self._wake = threading.Event()
         self._closed = threading.Event()
@@ -74,6 +76,7 @@ class Attachment:
                         self._check_release(response.version)
                         complaint, self.is_attached = None, True
                         log.info("attached", node=self._node.name)
+                    self._probes.aim_at(response.probes)
                     self._obey(response)
             except grpc.RpcError as failure:
                 error = error_of(failure, self._peer)
@@ -99,7 +102,9 @@ class Attachment:
         while not ended.is_set():
             self._wake.clear()
             last = self._closed.is_set()
-            yield self._report(first)
+            report = self._report(first)
+            report.links.update(self._probes.links)
+            yield report
             if last:
                 return
             first = False

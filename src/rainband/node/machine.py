@@ -29,22 +29,29 @@ _CGROUPS = Path("/sys/fs/cgroup")
 def describe_node(role: Role.ValueType, name: str | None) -> Node:
     # Processes compete for CPUs if they run on the same ones and under the same quota.
     quota = _cpu_quota(_CGROUPS)
-    machine = _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
     limited_by = (socket.gethostname(), quota) if quota else None
     return Node(
         id=uuid.uuid4().hex,
         name=encodable(name or f"{socket.gethostname()}-{os.getpid()}"),
         role=role,
         cpus=available_cpus(),
-        cpu_pool=f"{zlib.crc32(repr(((machine, _affinity()), limited_by)).encode()):08x}",
-        # A container with a network of its own is another host.
-        host=f"{zlib.crc32(repr((machine, _network())).encode()):08x}",
+        cpu_pool=f"{zlib.crc32(repr(((_machine(), _affinity()), limited_by)).encode()):08x}",
+        host=host_id(),
         memory=available_memory(),
         version=VERSION,
         python=platform.python_version(),
         torch=installed_packages(name="torch").get("torch", ""),
         packages=installed_packages() if role == ROLE_WORKER else {},
     )
+
+
+def host_id() -> str:
+    """A container with a network of its own is another host."""
+    return f"{zlib.crc32(repr((_machine(), _network())).encode()):08x}"
+
+
+def _machine() -> str:
+    return _text(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
 def installed_packages(name: str | None = None) -> dict[str, str]:

@@ -49,12 +49,33 @@ Global___Halt: _TypeAlias = Halt  # noqa: Y015
 class AttachRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LinksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NODE_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    LINKS_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """The node has been told to shut down and takes no new work."""
     @_builtins.property
@@ -77,6 +98,10 @@ class AttachRequest(_message.Message):
     def data(self) -> Global___DataReport:
         """From a worker, once its trainer has built the model and opened the data."""
 
+    @_builtins.property
+    def links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By address, for each of the `probes` that has been tried: why it cannot be reached, or nothing."""
+
     def __init__(
         self,
         *,
@@ -86,10 +111,11 @@ class AttachRequest(_message.Message):
         output: Global___Output | None = ...,
         shards: _abc.Iterable[Global___ShardReport] | None = ...,
         data: Global___DataReport | None = ...,
+        links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "node", b"node", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "leaving", b"leaving", "node", b"node", "output", b"output", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "leaving", b"leaving", "links", b"links", "node", b"node", "output", b"output", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -217,13 +243,11 @@ class ShardReport(_message.Message):
     BEGINNING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     CONCERNS_FIELD_NUMBER: _builtins.int
-    CHOICE_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     reason: _builtins.str
     """What training is waiting for, in words, if it is."""
-    choice: _builtins.str
-    """The values that the mode has chosen from its measurements, and why, in words."""
     @_builtins.property
     def failure(self) -> _run_pb2.Failure: ...
     @_builtins.property
@@ -248,6 +272,10 @@ class ShardReport(_message.Message):
 
     @_builtins.property
     def concerns(self) -> Global___Concerns: ...
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The latest things that people should be told. Each report repeats them."""
+
     def __init__(
         self,
         *,
@@ -261,11 +289,11 @@ class ShardReport(_message.Message):
         beginning: Global___Beginning | None = ...,
         ending: Global___Ending | None = ...,
         concerns: Global___Concerns | None = ...,
-        choice: _builtins.str = ...,
+        notices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "choice", b"choice", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "notices", b"notices", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -302,6 +330,7 @@ class Concerns(_message.Message):
     IS_STRANDED_FIELD_NUMBER: _builtins.int
     UNSOUND_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
     stand_ins: _builtins.int
     """How many workers could be used beyond the run's own: to stand in, or for a second opinion."""
     is_stranded: _builtins.bool
@@ -316,6 +345,10 @@ class Concerns(_message.Message):
     def unsound(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """By seat: how its results differ from what others get from the same batches."""
 
+    @_builtins.property
+    def heard(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The seats whose trainers it has heard from in the last few seconds."""
+
     def __init__(
         self,
         *,
@@ -324,10 +357,11 @@ class Concerns(_message.Message):
         is_stranded: _builtins.bool = ...,
         unsound: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         dead_end: _builtins.str = ...,
+        heard: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,6 +428,7 @@ class AttachResponse(_message.Message):
     WORK_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    PROBES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The coordinator's release."""
     @_builtins.property
@@ -404,16 +439,21 @@ class AttachResponse(_message.Message):
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardAssignment]:
         """For a server, which drops every shard that is not listed."""
 
+    @_builtins.property
+    def probes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of servers that the node is to keep trying, and to report in `links`."""
+
     def __init__(
         self,
         *,
         work: Global___WorkerAssignment | None = ...,
         shards: _abc.Iterable[Global___ShardAssignment] | None = ...,
         version: _builtins.str = ...,
+        probes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probes", b"probes", "shards", b"shards", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -434,6 +474,8 @@ class WorkerAssignment(_message.Message):
     HELD_FIELD_NUMBER: _builtins.int
     RUN_NAME_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
+    HAND_IN_FIELD_NUMBER: _builtins.int
+    AT_ONCE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -448,6 +490,12 @@ class WorkerAssignment(_message.Message):
     run_name: _builtins.str
     credential: _builtins.str
     """The token for all calls about this run."""
+    hand_in: _builtins.bool
+    """The generation is about to end, so hand in after every batch."""
+    at_once: _builtins.bool
+    """From the agent, with `leave`: the worker is shutting down or has lost the seat, so the trainer
+    cannot wait for a server to take its state.
+    """
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the founder has done so."""
@@ -470,10 +518,12 @@ class WorkerAssignment(_message.Message):
         held: _builtins.bool = ...,
         run_name: _builtins.str = ...,
         credential: _builtins.str = ...,
+        hand_in: _builtins.bool = ...,
+        at_once: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "hand_in", b"hand_in", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -537,6 +587,10 @@ class ShardAssignment(_message.Message):
     FRAGILE_STEP_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
     AWAITS_EVALUATION_FIELD_NUMBER: _builtins.int
+    AWAY_FIELD_NUMBER: _builtins.int
+    REACHED_FIELD_NUMBER: _builtins.int
+    HURRY_FIELD_NUMBER: _builtins.int
+    IS_HEALING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -561,6 +615,12 @@ class ShardAssignment(_message.Message):
     """The token for all calls about this run, both those that the server makes and those it takes."""
     awaits_evaluation: _builtins.bool
     """With HALT_STOP: the final evaluation waits for a worker, where there is none yet."""
+    reached: _builtins.int
+    """With the optimizer on the workers: a frontier that some old seat is known to have reached."""
+    hurry: _builtins.bool
+    """With `halt`: a server is shutting down, so there are only seconds for the workers to hand in."""
+    is_healing: _builtins.bool
+    """A cut has just ended, so those that are `away` are probably about to come back."""
     @_builtins.property
     def placement(self) -> Global___Placement: ...
     @_builtins.property
@@ -574,6 +634,10 @@ class ShardAssignment(_message.Message):
         """The seats in use. One up to `last_seat` that is not among them is fenced off; a higher
         one is newer than this message.
         """
+
+    @_builtins.property
+    def away(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of `seats` that the coordinator cannot hear, or that cannot reach one of the shards."""
 
     def __init__(
         self,
@@ -596,10 +660,14 @@ class ShardAssignment(_message.Message):
         fragile_step: _builtins.int = ...,
         credential: _builtins.str = ...,
         awaits_evaluation: _builtins.bool = ...,
+        away: _abc.Iterable[_builtins.int] | None = ...,
+        reached: _builtins.int = ...,
+        hurry: _builtins.bool = ...,
+        is_healing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_evaluation", b"awaits_evaluation", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -76,8 +76,8 @@ class NodeServiceServicer(object):
         that the node should be doing, and each request is how that is going. So either side may
         restart or reconnect, and the first message puts them in step again.
 
-        A node sends at least every 2 seconds. One that falls silent is taken for dead. One of
-        another release is refused with PERMISSION_DENIED.
+        A node sends at least every 2 seconds. One that falls silent is away, and goes on with what it
+        was last told. One of another release is refused with PERMISSION_DENIED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,8 +41,8 @@ class NodeServiceStub:
     that the node should be doing, and each request is how that is going. So either side may
     restart or reconnect, and the first message puts them in step again.
 
-    A node sends at least every 2 seconds. One that falls silent is taken for dead. One of
-    another release is refused with PERMISSION_DENIED.
+    A node sends at least every 2 seconds. One that falls silent is away, and goes on with what it
+    was last told. One of another release is refused with PERMISSION_DENIED.
     """
     Upload: _grpc.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]
     """Stores one file of a checkpoint. The first message is the header."""
@@ -65,8 +65,8 @@ class NodeServiceAsyncStub(NodeServiceStub):
     that the node should be doing, and each request is how that is going. So either side may
     restart or reconnect, and the first message puts them in step again.
 
-    A node sends at least every 2 seconds. One that falls silent is taken for dead. One of
-    another release is refused with PERMISSION_DENIED.
+    A node sends at least every 2 seconds. One that falls silent is away, and goes on with what it
+    was last told. One of another release is refused with PERMISSION_DENIED.
     """
     Upload: _aio.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]  # type: ignore[assignment]
     """Stores one file of a checkpoint. The first message is the header."""
@@ -92,8 +92,8 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         that the node should be doing, and each request is how that is going. So either side may
         restart or reconnect, and the first message puts them in step again.
 
-        A node sends at least every 2 seconds. One that falls silent is taken for dead. One of
-        another release is refused with PERMISSION_DENIED.
+        A node sends at least every 2 seconds. One that falls silent is away, and goes on with what it
+        was last told. One of another release is refused with PERMISSION_DENIED.
         """
 
     @_abc_1.abstractmethod

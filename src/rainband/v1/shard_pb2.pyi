@@ -138,10 +138,15 @@ VERDICT_SKIPPED: Verdict.ValueType  # 4
 Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final
-class ExcuseRequest(_message.Message):
+class HeartbeatRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HELLO_FIELD_NUMBER: _builtins.int
+    AWAITS_LINK_FIELD_NUMBER: _builtins.int
+    awaits_link: _builtins.bool
+    """It is waiting for bytes to cross its link, whether to a shard or to the coordinator. That time
+    does not make its seat overdue.
+    """
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Only `run_id`, `generation` and `seat` are read, since the trainer may have no session yet."""
@@ -150,17 +155,18 @@ class ExcuseRequest(_message.Message):
         self,
         *,
         hello: Global___Hello | None = ...,
+        awaits_link: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_link", b"awaits_link", "hello", b"hello"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ExcuseRequest: _TypeAlias = ExcuseRequest  # noqa: Y015
+Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 
 @_typing.final
-class ExcuseResponse(_message.Message):
+class HeartbeatResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -172,7 +178,7 @@ class ExcuseResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ExcuseResponse: _TypeAlias = ExcuseResponse  # noqa: Y015
+Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
 
 @_typing.final
 class TrainRequest(_message.Message):
@@ -191,8 +197,7 @@ class TrainRequest(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     MEAN_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
-    STAGED_FIELD_NUMBER: _builtins.int
-    NORM_FIELD_NUMBER: _builtins.int
+    WORD_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 4 MiB. First, so that a reader can use them in place."""
@@ -227,11 +232,9 @@ class TrainRequest(_message.Message):
     @_builtins.property
     def outputs(self) -> Global___Outputs: ...
     @_builtins.property
-    def staged(self) -> Global___Staged:
-        """From a shard that follows the log. Neither is answered."""
+    def word(self) -> Global___Word:
+        """From a shard that follows the log. Not answered."""
 
-    @_builtins.property
-    def norm(self) -> Global___SquaredNorm: ...
     @_builtins.property
     def ping(self) -> Global___Ping: ...
     def __init__(
@@ -250,15 +253,14 @@ class TrainRequest(_message.Message):
         offer: Global___Offer | None = ...,
         mean: Global___MeanRequest | None = ...,
         outputs: Global___Outputs | None = ...,
-        staged: Global___Staged | None = ...,
-        norm: Global___SquaredNorm | None = ...,
+        word: Global___Word | None = ...,
         ping: Global___Ping | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "norm", b"norm", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "staged", b"staged", "turn", b"turn", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "staged", "norm", "ping"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "word", "ping"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -630,6 +632,7 @@ class Hello(_message.Message):
     WAS_LEAD_FIELD_NUMBER: _builtins.int
     WANTS_LANE_FIELD_NUMBER: _builtins.int
     FOLLOWER_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -647,6 +650,8 @@ class Hello(_message.Message):
     wants_lane: _builtins.bool
     follower: _builtins.int
     """From a shard, and not from a worker: the number of that shard."""
+    heard: _builtins.int
+    """With that: the `Log.count` that it has got to. The log goes on from there."""
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The latest points up to that position, which a lost server may not have reported."""
@@ -666,10 +671,11 @@ class Hello(_message.Message):
         was_lead: _builtins.bool = ...,
         wants_lane: _builtins.bool = ...,
         follower: _builtins.int = ...,
+        heard: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "heard", b"heard", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -752,12 +758,13 @@ class Turn(_message.Message):
     POSITION_JSON_FIELD_NUMBER: _builtins.int
     IN_STEP_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
-    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     LAST_WORD_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     WOUND_UP_FIELD_NUMBER: _builtins.int
     MINDS_LEAD_FIELD_NUMBER: _builtins.int
     WITH_STAGES_FIELD_NUMBER: _builtins.int
+    HANDS_IN_FIELD_NUMBER: _builtins.int
     want: Global___Want.ValueType
     lease_ahead: _builtins.bool
     """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
@@ -781,6 +788,8 @@ class Turn(_message.Message):
     """Its code has asked whether it is the lead, so the run should not leave the lead behind."""
     with_stages: _builtins.bool
     """Every other shard has been sent a `Stage`, and awaits word of the answer."""
+    hands_in: _builtins.bool
+    """From a replica that has heard that the generation is about to end, perhaps before shard 0 has."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
@@ -798,8 +807,10 @@ class Turn(_message.Message):
         """From `run.log`."""
 
     @_builtins.property
-    def fingerprint(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Now and then: a sample of its weights, which should be like every other worker's."""
+    def checksum(self) -> Global___Checksum:
+        """Of its weights at that position, which should be like every other worker's. Absent after a
+        step that it took alone.
+        """
 
     def __init__(
         self,
@@ -815,20 +826,45 @@ class Turn(_message.Message):
         position_json: _builtins.str = ...,
         in_step: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
-        fingerprint: _abc.Iterable[_builtins.float] | None = ...,
+        checksum: Global___Checksum | None = ...,
         last_word: _builtins.bool = ...,
         digest: _builtins.int = ...,
         wound_up: _builtins.bool = ...,
         minds_lead: _builtins.bool = ...,
         with_stages: _builtins.bool = ...,
+        hands_in: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "fetch", b"fetch", "fingerprint", b"fingerprint", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "minds_lead", b"minds_lead", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "digest", b"digest", "fetch", b"fetch", "hands_in", b"hands_in", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "minds_lead", b"minds_lead", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class Checksum(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    HARDWARE_FIELD_NUMBER: _builtins.int
+    values: _builtins.bytes
+    """As float32: each parameter's sum, and then each one's norm."""
+    hardware: _builtins.int
+    """Workers with the same value round alike."""
+    def __init__(
+        self,
+        *,
+        values: _builtins.bytes = ...,
+        hardware: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Checksum: _TypeAlias = Checksum  # noqa: Y015
 
 @_typing.final
 class Fetch(_message.Message):
@@ -1392,6 +1428,12 @@ class Log(_message.Message):
 
     COMMITS_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many entries shard 0 has sent in this generation, these included."""
+    heard: _builtins.int
+    """The `Word.count` that it has got to, from this shard."""
     @_builtins.property
     def commits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Commit]: ...
     @_builtins.property
@@ -1403,14 +1445,52 @@ class Log(_message.Message):
         *,
         commits: _abc.Iterable[Global___Commit] | None = ...,
         answered: _abc.Iterable[_builtins.int] | None = ...,
+        count: _builtins.int = ...,
+        heard: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "commits", b"commits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "commits", b"commits", "count", b"count", "heard", b"heard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Log: _TypeAlias = Log  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    """From another shard to shard 0. Each side keeps what it has sent until the other has `heard` it,
+    so after a cut a new stream goes on where the last one broke.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
+    NORM_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """Numbers this shard's words, from 1. A repeat is dropped."""
+    heard: _builtins.int
+    """As in `Hello`."""
+    @_builtins.property
+    def staged(self) -> Global___Staged: ...
+    @_builtins.property
+    def norm(self) -> Global___SquaredNorm: ...
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        heard: _builtins.int = ...,
+        staged: Global___Staged | None = ...,
+        norm: Global___SquaredNorm | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["norm", b"norm", "staged", b"staged"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "heard", b"heard", "norm", b"norm", "staged", b"staged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class SquaredNorm(_message.Message):

@@ -39,10 +39,10 @@ class ShardServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_shard__pb2.TrainRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_shard__pb2.TrainResponse.FromString,
                 _registered_method=True)
-        self.Excuse = channel.unary_unary(
-                '/rainband.v1.ShardService/Excuse',
-                request_serializer=rainband_dot_v1_dot_shard__pb2.ExcuseRequest.SerializeToString,
-                response_deserializer=rainband_dot_v1_dot_shard__pb2.ExcuseResponse.FromString,
+        self.Heartbeat = channel.unary_unary(
+                '/rainband.v1.ShardService/Heartbeat',
+                request_serializer=rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
 
 
@@ -66,9 +66,9 @@ class ShardServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Excuse(self, request, context):
-        """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
-        shard or to the coordinator. That time does not make its seat overdue.
+    def Heartbeat(self, request, context):
+        """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
+        coordinator cannot hear.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -82,10 +82,10 @@ def add_ShardServiceServicer_to_server(servicer, server):
                     request_deserializer=rainband_dot_v1_dot_shard__pb2.TrainRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_shard__pb2.TrainResponse.SerializeToString,
             ),
-            'Excuse': grpc.unary_unary_rpc_method_handler(
-                    servicer.Excuse,
-                    request_deserializer=rainband_dot_v1_dot_shard__pb2.ExcuseRequest.FromString,
-                    response_serializer=rainband_dot_v1_dot_shard__pb2.ExcuseResponse.SerializeToString,
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -126,7 +126,7 @@ class ShardService(object):
             _registered_method=True)
 
     @staticmethod
-    def Excuse(request,
+    def Heartbeat(request,
             target,
             options=(),
             channel_credentials=None,
@@ -139,9 +139,9 @@ class ShardService(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/rainband.v1.ShardService/Excuse',
-            rainband_dot_v1_dot_shard__pb2.ExcuseRequest.SerializeToString,
-            rainband_dot_v1_dot_shard__pb2.ExcuseResponse.FromString,
+            '/rainband.v1.ShardService/Heartbeat',
+            rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
+            rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,

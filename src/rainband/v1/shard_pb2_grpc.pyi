@@ -52,9 +52,9 @@ class ShardServiceStub:
 
     Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
     """
-    Excuse: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ExcuseRequest, _shard_pb2.ExcuseResponse]
-    """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
-    shard or to the coordinator. That time does not make its seat overdue.
+    Heartbeat: _grpc.UnaryUnaryMultiCallable[_shard_pb2.HeartbeatRequest, _shard_pb2.HeartbeatResponse]
+    """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
+    coordinator cannot hear.
     """
 
 @_typing.type_check_only
@@ -73,9 +73,9 @@ class ShardServiceAsyncStub(ShardServiceStub):
 
     Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
     """
-    Excuse: _aio.UnaryUnaryMultiCallable[_shard_pb2.ExcuseRequest, _shard_pb2.ExcuseResponse]  # type: ignore[assignment]
-    """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
-    shard or to the coordinator. That time does not make its seat overdue.
+    Heartbeat: _aio.UnaryUnaryMultiCallable[_shard_pb2.HeartbeatRequest, _shard_pb2.HeartbeatResponse]  # type: ignore[assignment]
+    """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
+    coordinator cannot hear.
     """
 
 class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -99,13 +99,13 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def Excuse(
+    def Heartbeat(
         self,
-        request: _shard_pb2.ExcuseRequest,
+        request: _shard_pb2.HeartbeatRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_shard_pb2.ExcuseResponse, _abc.Awaitable[_shard_pb2.ExcuseResponse]]:
-        """To shard 0, every few seconds while a trainer waits for bytes to cross its link, whether to a
-        shard or to the coordinator. That time does not make its seat overdue.
+    ) -> _typing.Union[_shard_pb2.HeartbeatResponse, _abc.Awaitable[_shard_pb2.HeartbeatResponse]]:
+        """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
+        coordinator cannot hear.
         """
 
 def add_ShardServiceServicer_to_server(servicer: ShardServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -13,6 +13,7 @@ class Follower:
     def __init__(self, world, assignment):
         self.world, self.placement = world, assignment.placement
         self.generation = assignment.placement.generation
+        self.name = assignment.placement.addresses[assignment.shard]
         self.commit = 0
         self.kept = range(0)
         """The steps whose means it has. The one after them is open."""
@@ -21,7 +22,7 @@ class Follower:
         pass
 
     def tick(self):
-        if first := self.world.shard_at(self.placement, 0):
+        if first := self.world.shard_at(self.placement, 0, self.name):
             for commit in first.log[self.commit : self.commit + self.world.random.randint(2, 8)]:
                 self.apply(commit)
 
@@ -80,6 +81,11 @@ class First(Follower):
     def close(self, session):
         self.leader.close(session, self.world.now)
         self.flush()
+
+    def may_hand_in(self, session, turn):
+        may = self.leader.may_hand_in(session, turn, self.world.now)
+        self.flush()
+        return may
 
     def hand_in(self, session, turn, gradient):
         self.staged[session] = gradient

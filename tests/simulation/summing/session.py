@@ -36,14 +36,23 @@ class Session:
     def turn(self, turn, gradient, idle_seconds):
         for index in reversed(range(self.shards if gradient and not gradient.is_alone else 1)):
             yield from self._reach(index, pause=not index)
+        while not self.first.may_hand_in(self.number, turn):
+            yield from self._reach(0)
         self.first.hand_in(self.number, turn, gradient)
         give_up_at = self.world.now + idle_seconds
-        while not (answer := self.first.answers.pop(self.number, None)):
+        trainer = self.trainer
+        while not (self._is_linked() and (answer := self.first.answers.pop(self.number, None))):
             yield
-            if self.trainer.is_leaving and self.world.now > give_up_at:
+            is_impatient = trainer.must_leave_at_once if turn.leaving else trainer.is_leaving
+            if trainer.uploads and turn.leaving:
+                give_up_at = self.world.now + idle_seconds
+            if is_impatient and self.world.now > give_up_at:
                 raise SessionLost
             self._check()
         return answer
+
+    def _is_linked(self):
+        return self.world.is_linked(self.trainer.name, self.first.name)
 
     def finish_mean(self):
         """None if a shard no longer keeps it."""
@@ -59,7 +68,7 @@ class Session:
         if pause:
             yield
         self._check()
-        while not (shard := self.world.shard_at(self.placement, index)):
+        while not (shard := self.world.shard_at(self.placement, index, self.trainer.name)):
             yield
             self._check()
         return shard

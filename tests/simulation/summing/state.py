@@ -13,6 +13,7 @@ class Gradient:
     based_on: tuple["Mean", ...]
     worker: str
     is_alone: bool = False
+    drift: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)

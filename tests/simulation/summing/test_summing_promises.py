@@ -1,6 +1,7 @@
 """Seeded schedules of faults with the optimizer on the workers, with a test per promise."""
 
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
 from tests.simulation.summing.worker import Worker
 from tests.simulation.summing.world import ALL_FAULTS, ORDERLY, SERVER_FAULTS, SummingWorld
+from tests.simulation.world import Hang
 
 
 def play(seeds, faults=ALL_FAULTS, ending=None, kind=SummingWorld):
@@ -141,6 +143,14 @@ def test_the_simulation_notices_a_muster_that_waits_for_nobody(monkeypatch):
         list(map(checks.check_nothing_held_is_lost, play(200, SERVER_FAULTS)))
 
 
+def check_steps_of_all_that_end():
+    for seed in range(400):
+        world = SummingWorld(seed, SERVER_FAULTS)
+        with suppress(Hang):
+            world.history, _ = world.play(faults=seed % 12)
+            checks.check_steps(world)
+
+
 def test_the_simulation_notices_when_equal_steps_are_taken_for_equal_states(monkeypatch):
     def step_of(self, position, seat=0):
         return self._plan.step_of(position.frontier) if position else None
@@ -148,4 +158,4 @@ def test_the_simulation_notices_when_equal_steps_are_taken_for_equal_states(monk
     monkeypatch.setattr(StepLog, "step_of", step_of)
     monkeypatch.setattr(Muster, "awaited", lambda self, instructions, now: [])
     with pytest.raises(AssertionError, match="a batch was computed on other weights"):
-        list(map(checks.check_steps, play(400, SERVER_FAULTS)))
+        check_steps_of_all_that_end()

@@ -4,15 +4,13 @@ from collections import deque
 from contextlib import contextmanager
 from copy import copy
 
-from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Want, Work
+from rainband_ps.decide.turns import BatchResult, Checksum, Push, Score, Turn, Want, Work
 from rainband_worker.training.assignment import Dismissed
 from rainband_worker.training.drivers import step_driver
 from rainband_worker.training.drivers.driver import IDLE_SECONDS
 from tests.simulation.nodes import SessionLost
 from tests.simulation.summing.session import Session
 from tests.simulation.summing.state import Gradient, State
-
-FINGERPRINT_STEPS = 3
 
 
 class Trainer:
@@ -24,7 +22,7 @@ class Trainer:
         self.uploads = deque()
         self.came_at_step = len(world.audit.furthest)
         self.is_done = self.in_step = self._stopping = self._said_leaving = False
-        self._landed, self._fingerprint, self._own = None, (), None
+        self._landed = self._checksum = self._own = None
         self._hand_in_tries = step_driver._HAND_IN_TRIES
         self.leave()
 
@@ -36,15 +34,19 @@ class Trainer:
 
     @property
     def is_leaving(self):
-        return self.is_withdrawn or self.worker.is_leaving or self.assignment.leave
+        return self.must_leave_at_once or self.assignment.leave
+
+    @property
+    def must_leave_at_once(self):
+        return self.is_withdrawn or self.worker.is_leaving
 
     def train(self):
         """Ends only by raising `Dismissed`."""
         while self.assignment.held or not self.assignment.HasField("blueprint"):
             if self.assignment.held:
-                self.world.report_data(self.assignment.seat)
+                self.world.report_data(self.name, self.assignment.seat)
             elif self.assignment.founder:
-                self.world.found()
+                self.world.found(self.name)
             yield from self._wait()
         yield from self._steps_loop() if self.world.loop_steps else self._built_in_loop()
         if not self.is_done:
@@ -108,9 +110,10 @@ class Trainer:
                 self.state.spoil()
             return
         self.state.advance(*landed)
+        self.world.drift_if_due(self)
         self.world.audit.applied(self.state)
-        is_due = self.state.step % FINGERPRINT_STEPS == 0
-        self._fingerprint = (1 + self.state.drift,) if is_due else ()
+        is_needed = not (self._steps or any(push.is_alone for push in landed[0].pushes))
+        self._checksum = Checksum((self.state.drift, 1.0)) if is_needed else None
         self._ask_for_mean()
 
     def _compute(self, batch):
@@ -135,7 +138,9 @@ class Trainer:
                     compute_seconds=max(world.now - self._began, 0.1 * len(results)),
                     is_alone=is_alone,
                 )
-                self._own = Gradient(tuple(results), self.state.weights, self.name, is_alone)
+                self._own = Gradient(
+                    tuple(results), self.state.weights, self.name, is_alone, self.state.drift
+                )
                 yield from self._turn(push, self._own)
             if self._steps and not world.loop_steps and (yield from self._land()):
                 self._end_step()
@@ -195,11 +200,10 @@ class Trainer:
             position=self._position(),
             in_step=self.in_step and self.world.loop_steps,
             leaving=leaving,
-            fingerprint=self._fingerprint,
+            checksum=self._checksum,
             last_word=last_word,
             digest=hash(self.state.drift),
         )
-        self._fingerprint = ()
         idle_seconds = step_driver._HAND_IN_SECONDS if leaving else IDLE_SECONDS
         answer = yield from self.session.turn(turn, gradient, idle_seconds)
         self._take(answer.work)
@@ -242,12 +246,12 @@ class Trainer:
     def _join(self):
         if self.session:
             return
-        if self.is_leaving and self.generation and self._hand_in_tries:
+        if self.must_leave_at_once and self.generation and self._hand_in_tries:
             self._hand_in_tries -= 1
         else:
-            yield from self._wait()
+            yield from self._wait(has_state=self.state.step > 0)
             while not self.generation:
-                yield from self._wait()
+                yield from self._wait(has_state=self.state.step > 0)
         self.session = Session(self.world, self)
         yield from self.session.open(self._position(), self.state.steps)
 
@@ -259,18 +263,18 @@ class Trainer:
 
     def _load(self, file):
         self._take(Work())
-        self._fingerprint = ()
+        self._checksum = None
         yield from self._sleep(self.world.transfer())
-        while not (self.world.coordinator_is_up or self.is_leaving):
+        while not (self.world.hears(self.name) or self.must_leave_at_once):
             yield
-        if saved := self.world.download(file):
+        if saved := self.world.download(self.name, file):
             self.state.load(saved)
         if self.session.mean_asked is not None:
             self.leave()
 
-    def _wait(self):
+    def _wait(self, has_state=False):
         yield
-        if self.is_leaving:
+        if self.must_leave_at_once if has_state else self.is_leaving:
             raise Dismissed
 
     def _sleep(self, seconds):

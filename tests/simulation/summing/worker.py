@@ -21,6 +21,10 @@ class Worker:
         if trainer := self.trainer:
             trainer.reassign(work if work and work.seat == trainer.assignment.seat else None)
 
+    @property
+    def work(self):
+        return self.trainer and self.trainer.assignment
+
     def hang_up(self):
         if self.trainer and self.trainer.session:
             self.trainer.session.close()
@@ -28,7 +32,7 @@ class Worker:
     def _live(self):
         while True:
             yield
-            self.world.report_exit(self.ended_seat)
+            self.world.report_exit(self.name, self.ended_seat)
             if self.is_leaving:
                 self.world.see_off(self)
             elif self.assignment and self.assignment.seat != self.ended_seat:
@@ -47,7 +51,7 @@ class Worker:
 
     def _upload(self, due, session, order, saved):
         world, trainer = self.world, self.trainer
-        if due <= world.now and (world.coordinator_is_up or trainer.is_leaving):
+        if due <= world.now and (world.hears(self.name) or trainer.must_leave_at_once):
             trainer.uploads.popleft()
             if not world.store(session, order, saved):
                 session.close()

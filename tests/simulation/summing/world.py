@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from rainband.job.blueprint import Blueprint
+from rainband.job.blueprint import Blueprint, TensorSpec
 from rainband.spec import RunSpec
 from rainband_coordinator.decide.records import Checkpoint, Progress, State
 from tests.simulation.summing.audit import Audit
@@ -13,9 +13,10 @@ from tests.simulation.world import World
 
 ORDERLY = ("join", "leave", "all_leave", "dismiss", "server_leaves", "pause")
 SERVER_FAULTS = ("kill_server", "kill_server", "kill_servers", "freeze_server", "hang_up", "join")
-WORKER_FAULTS = ("kill_worker", "kill_workers", "kill_saver", "freeze", "stall", "drift")
+WORKER_FAULTS = ("kill_worker", "kill_workers", "kill_saver", "freeze", "stall")
 ALL_FAULTS = (*ORDERLY, *SERVER_FAULTS, *WORKER_FAULTS, "coordinator", "fail_upload")
 KEPT_CHECKPOINTS = 2
+WEIGHT = TensorSpec("weight", "F32", (1,))
 
 
 @cache
@@ -39,7 +40,7 @@ class SummingWorld(World):
         self.checkpoints = {"origin": ORIGIN}
         self.loop_steps = self.random.random() < 0.5
         winds_up = self.loop_steps or self.random.random() < 0.5
-        self.blueprint = Blueprint(winds_up=winds_up, has_last_word=True)
+        self.blueprint = Blueprint(parameters=(WEIGHT,), winds_up=winds_up, has_last_word=True)
         self.kept_steps, self.most_kept = self.random.randint(2, 4), 0
         self.audit = Audit(self)
         self._due = []
@@ -56,35 +57,38 @@ class SummingWorld(World):
         """The seconds that a checkpoint takes to or from the coordinator."""
         return self.random.uniform(2, 8) if self.happens("slow_transfer", 0.15) else 0.0
 
+    def drift_if_due(self, trainer):
+        """It has just applied a step."""
+
     # What nodes tell the coordinator.
 
     def report(self, first, ending):
         life = self.life
-        if self.cluster and life.is_current(first.generation):
+        if self.hears(first.name) and life.is_current(first.generation):
             if life.run.begun != first.generation:
                 life.began(*first.leader.beginning)
             if ending:
                 self.fired["lost"] += ending.lost
                 life.ended(ending.complete, ending.stopped, ending.lost)
 
-    def report_exit(self, seat):
-        if self.cluster:
+    def report_exit(self, name, seat):
+        if self.hears(name):
             self.life.trainer_ended(seat, None, self.now)
 
     def store(self, session, order, saved):
         """False if the upload fails."""
-        if not (self.cluster and self.life.is_current(session.generation)):
+        if not (self.hears(session.trainer.name) and self.life.is_current(session.generation)):
             return False
         self.fired["late_save"] += session.is_closed
         name = f"{session.generation}-{order.number}"
         self.checkpoints[name] = saved
-        progress = Progress(steps=len(saved.steps))
+        progress = Progress(steps=len(saved.steps), frontier=saved.position.frontier)
         checkpoint = Checkpoint(name=name, files=[name], progress=progress)
         self.life.checkpointed(checkpoint, order.number, False, order.weights_only, False)
         return True
 
-    def download(self, file):
-        if self.coordinator_is_up and file in list(self.checkpoints)[-KEPT_CHECKPOINTS:]:
+    def download(self, name, file):
+        if self.hears(name) and file in list(self.checkpoints)[-KEPT_CHECKPOINTS:]:
             self.fired["load"] += 1
             return self.checkpoints[file]
         return None
@@ -167,8 +171,6 @@ class SummingWorld(World):
                     node.is_leaving = True
             case "dismiss" if self.cluster and self.run.staying:
                 self.life.dismiss(self.random.choice(self.run.staying), self.now)
-            case "drift" if node.trainer:
-                node.trainer.state.drift += self.random.uniform(0.1, 1)
             case _:
                 return super()._inject(fault, node)
         self.fired[fault] += 1

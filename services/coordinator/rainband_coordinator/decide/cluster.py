@@ -6,17 +6,21 @@ seats and shards in line with them.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 from rainband.errors import ForbiddenError, NotFoundError
+from rainband.text import abridged, listed
+from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, ShardPlace
+from rainband_coordinator.decide.reach import survey
+from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, Seat, ShardPlace
 from rainband_coordinator.decide.scheduler import Refusal, choose_servers
 from rainband_coordinator.decide.scheduler.memory import memory_needed
 from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 
 SILENCE_SECONDS = 6.0
-"""A node that is frozen or cut off is taken for dead after this."""
+"""A node that is frozen or cut off is away after this."""
 RECONNECT_SECONDS = 1.5
 """A stream that breaks most likely means a death, so the wait is shorter."""
 _SUMMING_RECONNECT_SECONDS = 0.25
@@ -40,11 +44,11 @@ class Cluster:
         self._let_go = {seat.node for seat in seats if seat.leaving}
         """Workers that were told to leave before a restart, and have not been heard from since."""
         for life in self.runs.values():
-            held = [(seat.node, seat.name, True) for seat in life.run.seats.values()]
-            held += [(shard.node, shard.name, False) for shard in life.run.shards]
-            for node, name, is_worker in held:
-                deadline = now + RESTART_SECONDS
-                self.nodes[node] = Node(node, name, is_worker, connected=False, deadline=deadline)
+            held: list[Seat | ShardPlace] = [*life.run.all_seats.values(), *life.run.shards]
+            for each in held:
+                node = self.nodes[each.node] = Node(each.node, each.name, isinstance(each, Seat))
+                node.is_remote, node.has_hung_up = each.is_remote, not each.is_remote
+                node.connected, node.deadline = False, now + RESTART_SECONDS
 
     @property
     def active(self) -> list[Lifecycle]:
@@ -60,7 +64,7 @@ class Cluster:
 
     def find_node(self, reference: str) -> Node:
         """By name, or by id or the start of one."""
-        nodes = [node for node in self.nodes.values() if node.connected]
+        nodes = [n for n in self.nodes.values() if n.connected or n.away_since is not None]
         matches = [node for node in nodes if node.name == reference]
         matches = matches or [node for node in nodes if node.id.startswith(reference)]
         if not (reference and matches):
@@ -73,7 +77,7 @@ class Cluster:
         """The runs that each node serves, by its id."""
         runs = defaultdict(list)
         for run in (life.run for life in self.active):
-            for node in [s.node for s in run.seats.values()] + [s.node for s in run.shards]:
+            for node in run.nodes:
                 runs[node].append(run)
         return runs
 
@@ -85,8 +89,11 @@ class Cluster:
         for old in list(self.nodes.values()):
             if old.name == node.name and old.id != node.id and not old.connected:
                 self._lose(old, now)  # its successor is here, so there is no point in waiting
+        was_away = node.id in self.nodes and self.nodes[node.id].away_since is not None
         node.deadline = now + SILENCE_SECONDS
         self.nodes[node.id] = node
+        for life in self.active:
+            life.welcome_back(node, was_away, now)
         self._let_go.discard(node.id)
         if not node.is_worker:
             self._server_came_at = now
@@ -103,14 +110,16 @@ class Cluster:
             self._lose(node, now)
 
     def is_attached(self, node: Node) -> bool:
-        """False once it has been taken for dead, or has opened a newer stream."""
-        return self.nodes.get(node.id) is node
+        """False once it is away, or has opened a newer stream."""
+        return self.nodes.get(node.id) is node and node.away_since is None
 
     def heard(self, node: Node, now: float) -> None:
         node.deadline = now + SILENCE_SECONDS
 
     def detach(self, node: Node, now: float) -> None:
-        node.connected = False
+        if not node.connected:
+            return
+        node.connected, node.has_hung_up = False, True
         only_sums = [run.spec.mode.workers_step for run in self.work()[node.id]]
         grace = RECONNECT_SECONDS
         if not node.is_worker and only_sums and all(only_sums):
@@ -118,17 +127,33 @@ class Cluster:
         node.deadline = min(node.deadline, now + (0 if node.leaving else grace))
 
     def expire(self, now: float) -> bool:
-        """To be called a few times a second. True if a node was lost."""
+        """To be called a few times a second. True if a node has gone."""
         stall, self._checked_at = now - self._checked_at, now
         if stall > _STALL_SECONDS:  # we were not listening, so their silence proves nothing
             for node in self.nodes.values():
                 node.deadline += stall
-        dead = [node for node in self.nodes.values() if node.deadline <= now]
-        for node in dead:
-            self._lose(node, now)
-        return bool(dead)
+                if node.away_since is not None:
+                    node.away_since += stall
+        gone = [n for n in self.nodes.values() if n.deadline <= now and n.away_since is None]
+        for node in gone:
+            is_dead = node.has_hung_up and (node.leaving or not node.is_remote)
+            if is_dead or node.id in self._let_go:
+                self._lose(node, now)
+            else:
+                node.connected, node.away_since = False, now
+                for life in self.active:
+                    life.miss(node)
+        return bool(gone)
 
     def reconcile(self, now: float) -> None:
+        servers = self.servers
+        for life in self.active:
+            life.dirty |= life.absences.note_time(now)
+            # Just after a cut, what the nodes say of their links may be out of date.
+            judged = [] if life.absences.is_healing else servers
+            reach, life.reach = life.reach, survey(life.run, self.nodes, judged)
+            life.dirty |= reach.cut_off.keys() != life.reach.cut_off.keys()
+        self._give_up_on_absent(now)
         for life in self.active:
             screen(life, self.nodes, now)
         served = {life.run.sweep_id for life in self.active if life.run.seats and life.run.shards}
@@ -140,11 +165,36 @@ class Cluster:
             if not life.run.is_ending:
                 life.run.reason = life.run.reason or waiting_reason(life, now)
             self._place(life, now)
+            life.run.reason = self._link_reason(life) or life.run.reason
 
-    def _lose(self, node: Node, now: float) -> None:
+    def _give_up_on_absent(self, now: float) -> None:
+        absent = {key: node for key, node in self.nodes.items() if node.away_since is not None}
+        for life in self.active:
+            if not absent or absent.keys().isdisjoint(life.run.nodes):
+                life.absences.note_full_house(life.run)
+                continue
+            for node in (absent[key] for key in life.run.nodes if key in absent):
+                if self._is_given_up(life, node, now):
+                    life.lose_node(node, life.run is self._heaviest_on(node), now)
+        for key in absent.keys() - self.work().keys() if absent else ():
+            self._lose(absent[key], now)
+
+    def _is_given_up(self, life: Lifecycle, node: Node, now: float) -> bool:
+        run, absences = life.run, life.absences
+        if node.id not in run.nodes:  # it went with the last one
+            return False
+        if node.is_worker:
+            return absences.gives_up_worker(run, node, life.concerns, now)
+        can_move = not isinstance(self._choose_servers(life), Refusal)
+        return absences.gives_up_server(run, node, self.nodes, can_move, now)
+
+    def _heaviest_on(self, node: Node) -> Run | None:
         guests = [] if node.is_worker or node.leaving else self.work()[node.id]
         heavy = (run for run in guests if _shard_memory(run) > _HEAVY * node.memory)
-        heaviest = max(heavy, key=_shard_memory, default=None)
+        return max(heavy, key=_shard_memory, default=None)
+
+    def _lose(self, node: Node, now: float) -> None:
+        heaviest = self._heaviest_on(node)
         for life in self.active:
             for number, seat in list(life.run.seats.items()):
                 if seat.node == node.id and node.id in self._let_go:
@@ -155,15 +205,14 @@ class Cluster:
     def _place(self, life: Lifecycle, now: float) -> None:
         run = life.run
         if run.shards:
-            if not run.intent and not all(self.nodes[s.node].takes_work for s in run.shards):
+            if why := self._why_place_anew(life, now):
+                life.place_anew(why)
+            elif not run.intent and not all(self.nodes[s.node].takes_work for s in run.shards):
                 life.halt(Intent.MOVE)
-            elif self._could_spread(life, now):
-                life.spread_out()
-                self._place(life, now)
-                return
+        if run.shards:
             if run.intent or not run.reason:  # a lack of workers is better explained from here
                 run.reason = self._shard_reason(life)
-        elif run.intent and not (life.workers_hold_state and self._may_find_servers(run)):
+        elif run.intent and not (life.workers_hold_state and self._may_find_servers(life, now)):
             life.halt_unsaved()
         elif run.origin is None:
             run.reason = run.reason or "waiting for its workers to reconnect"
@@ -171,7 +220,7 @@ class Cluster:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
         elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
-            choice = self._choose_servers(run)
+            choice = self._choose_servers(life)
             if not isinstance(choice, Refusal):
                 life.place(choice)
             elif choice.too_large and not run.generation:
@@ -184,14 +233,33 @@ class Cluster:
         else:
             run.reason = run.reason or "waiting for its workers to reconnect"
 
-    def _choose_servers(self, run: Run) -> list[ShardPlace] | Refusal:
+    def _choose_servers(self, life: Lifecycle) -> list[ShardPlace] | Refusal:
+        """Among those that its nodes reach, if it fits there."""
+        run, servers = life.run, self.servers
         assert run.origin is not None
         hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
-        return choose_servers(run.spec, run.origin, self.servers, self._load(besides=run), hosts)
+        choose = partial(choose_servers, run.spec, run.origin, load=self._load(run), hosts=hosts)
+        choice = choose([server for server in servers if server.id not in life.reach.shunned])
+        return choose(servers) if life.reach.shunned and isinstance(choice, Refusal) else choice
 
-    def _may_find_servers(self, run: Run) -> bool:
+    def _may_find_servers(self, life: Lifecycle, now: float) -> bool:
+        """To save what the workers hold, before the run is paused or ends."""
+        if not isinstance(self._choose_servers(life), Refusal):
+            return True
+        run = life.run
+        life.unplaced_at = now if life.unplaced_at is None else life.unplaced_at
+        is_unsaved = run.saved is not None and run.progress.frontier > run.saved.progress.frontier
         is_any_away = any(not (node.is_worker or node.connected) for node in self.nodes.values())
-        return is_any_away or not isinstance(self._choose_servers(run), Refusal)
+        return (is_unsaved or is_any_away) and now < life.unplaced_at + PATIENCE_SECONDS
+
+    def _why_place_anew(self, life: Lifecycle, now: float) -> str:
+        run, shunned = life.run, life.reach.shunned
+        unreached = [shard.name for shard in run.shards if shard.node in shunned]
+        if unreached and (run.spec.mode.workers_step or not run.intent):
+            choice = self._choose_servers(life)
+            if not isinstance(choice, Refusal) and shunned.isdisjoint(s.node for s in choice):
+                return f"moving off {listed(unreached)}, to servers that can be reached"
+        return "more servers are up; spreading out over them" * self._could_spread(life, now)
 
     def _could_spread(self, life: Lifecycle, now: float) -> bool:
         """Onto more servers, which costs only the step in hand where the workers keep the state."""
@@ -200,9 +268,9 @@ class Cluster:
             return False
         # One that is leaving may be handing the state in.
         steady = [worker.connected and worker.takes_work for worker in self.workers_of(run)]
-        if not (steady and all(steady) and len(run.staying) == len(run.seats)):
+        if not (steady and all(steady) and len(run.staying) == len(run.all_seats)):
             return False
-        choice = self._choose_servers(run)
+        choice = self._choose_servers(life)
         is_wider = not isinstance(choice, Refusal) and len(choice) > len(run.shards)
         return is_wider and now > self._server_came_at + _GATHER_SECONDS
 
@@ -211,6 +279,17 @@ class Cluster:
             if not self.nodes[shard.node].connected:
                 return f"waiting for {shard.name} to reconnect"
         return life.shard_reason
+
+    def _link_reason(self, life: Lifecycle) -> str:
+        """If too few of its workers are in touch."""
+        run, cut_off = life.run, life.reach.cut_off
+        is_short = len(run.seats.keys() - cut_off.keys()) < run.spec.min_workers
+        if run.state not in ACTIVE or not (is_short or life.concerns.is_stranded):
+            return ""
+        if seated := [number for number in cut_off if number in run.seats]:
+            return f"waiting for {run.seats[seated[0]].name}, which {cut_off[seated[0]]}"
+        names = abridged(listed([seat.name for seat in run.away.values()]), 200) if run.away else ""
+        return names and f"waiting for {names} to reconnect"
 
     def _load(self, besides: Run) -> Counter[str]:
         load: Counter[str] = Counter()

@@ -1,10 +1,14 @@
 """The life of one run: every change of its state, and what people are told about it."""
 
+from collections.abc import Sequence
+
 from rainband.errors import SpecError, StateError
 from rainband.text import counted
+from rainband_coordinator.decide.absence import Absences
 from rainband_coordinator.decide.bench import Bench
 from rainband_coordinator.decide.census import Census
 from rainband_coordinator.decide.extension import Extension
+from rainband_coordinator.decide.reach import Reach
 from rainband_coordinator.decide.records import (
     ACTIVE,
     Checkpoint,
@@ -40,8 +44,10 @@ class Lifecycle:
         self.dirty = True
         self.shard_reason = ""
         """What shard 0 last said it was waiting for."""
-        self._choice = ""
-        self.concerns = Concerns()
+        self._notices: Sequence[str] = ()
+        self.concerns, self.reach, self.absences = Concerns(), Reach(), Absences(run)
+        self.unplaced_at: float | None = None
+        """Since when it has been waiting for a server, to save what its workers hold."""
         self.bench, self.census, self.stalls = Bench(), Census(run), Stalls()
         self.failed_at = 0.0
         """When a trainer last did."""
@@ -115,7 +121,9 @@ class Lifecycle:
         # A stored run may have begun with no word of its data, and so have nothing to compare with.
         held = bool(run.camps or not run.origin)
         is_early = not run.progress.frontier
-        run.seats[run.last_seat] = Seat(node=node.id, name=node.name, held=held, is_early=is_early)
+        run.seats[run.last_seat] = Seat(
+            node=node.id, name=node.name, held=held, is_early=is_early, is_remote=node.is_remote
+        )
         self.tell("worker_joined", node=node.name)
 
     def approve(self, seat: int) -> None:
@@ -135,12 +143,42 @@ class Lifecycle:
         self.census.views.pop(seat, None)
         self.tell("worker_left", why, self.run.seats.pop(seat).name)
 
+    def unseat_all(self, why: str) -> None:
+        self.run.away = {}
+        for seat in list(self.run.seats):
+            self.unseat(seat, why)
+
+    def miss(self, node: Node) -> None:
+        """It is away."""
+        run = self.run
+        for number, seat in list(run.seats.items()):
+            if seat.node == node.id:
+                self.unseat(number, "lost")
+                if not seat.held:
+                    run.away[number] = seat
+        if node.id in run.nodes and not node.has_hung_up:
+            self.tell("notice", f"{node.name} does not answer, and may be cut off", node.name)
+
+    def welcome_back(self, node: Node, was_away: bool, now: float) -> None:
+        run = self.run
+        for number in [number for number, seat in run.away.items() if seat.node == node.id]:
+            run.seats = dict(sorted([*run.seats.items(), (number, run.away.pop(number))]))
+            self.tell("worker_joined", node=node.name)
+        for shard in run.shards:
+            if shard.node == node.id and shard.address != node.address:
+                shard.address = node.address
+                self.tell("notice", f"{node.name} is now at {node.address}", node.name)
+        if was_away and node.id in run.nodes:
+            self.absences.note_return(now)
+            self.tell("notice", f"{node.name} is back", node.name)
+
     def lose_node(self, node: Node, is_heaviest: bool, now: float) -> None:
         """The run that `is_heaviest` on a server is the one that may have exhausted its memory."""
         run = self.run
         self.bench.forget(node.id)
-        for number in [number for number, seat in run.seats.items() if seat.node == node.id]:
-            self.unseat(number, "lost")
+        for number in [number for number, seat in run.all_seats.items() if seat.node == node.id]:
+            if not run.away.pop(number, None):
+                self.unseat(number, "lost")
             self.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
         if any(shard.node == node.id for shard in run.shards):
             if is_heaviest:
@@ -204,7 +242,7 @@ class Lifecycle:
         if run.origin:
             self.tell("notice", "beginning again, with the data that most workers see")
         self._unplace()
-        run.origin = run.saved = None
+        run.origin, run.saved, run.away = None, None, {}
         run.progress, run.stats, run.fragile_step, run.last_old_seat = Progress(), {}, 0, 0
         if run.intent:
             self._halted()
@@ -254,15 +292,19 @@ class Lifecycle:
             run.fragile_step = reached
         self._halted()
 
-    def spread_out(self) -> None:
-        self.tell("notice", "more servers are up; spreading out over them")
-        self._halted()
+    def place_anew(self, why: str) -> None:
+        """On other servers, and with no step lost."""
+        self.tell("notice", why)
+        if self.run.spec.mode.workers_step:
+            self._drop_shards()
+        else:
+            self.halt(Intent.MOVE)
 
     def place(self, servers: list[ShardPlace]) -> None:
         run = self.run
         run.generation += 1
         run.shards = servers
-        run.saved_commit, self.dirty = 0, True
+        run.saved_commit, self.dirty, self.unplaced_at = 0, True, None
         self.shard_reason = "loading the weights onto the servers"
         if len(servers) < (run.spec.shards or 0):
             wanted = f"{run.spec.shards} shards were asked for"
@@ -284,10 +326,11 @@ class Lifecycle:
     def workers_hold_state(self) -> bool:
         """Between generations: a pause or a stop then takes one more, for them to save it."""
         run = self.run
-        return run.spec.mode.workers_step and any(seat <= run.last_old_seat for seat in run.seats)
+        is_any_old = any(seat <= run.last_old_seat for seat in run.all_seats)
+        return run.spec.mode.workers_step and is_any_old
 
     def halt_unsaved(self) -> None:
-        """There is no server or worker for that generation, and a pause or stop does not wait."""
+        """No server or worker has come for that generation."""
         self._halted()
 
     def await_evaluation(self, is_served: bool, now: float) -> None:
@@ -347,11 +390,12 @@ class Lifecycle:
         self.run.failing = self.run.failing or failure
         self._enter(State.FAILED)
 
-    def hear_choice(self, text: str) -> None:
-        """Shard 0 repeats it in every report."""
-        if text and text != self._choice:
-            self._choice = text
-            self.tell("notice", text)
+    def hear_notices(self, notices: Sequence[str]) -> None:
+        """Shard 0 repeats its latest in every report."""
+        for text in notices:
+            if text not in self._notices:
+                self.tell("notice", text)
+        self._notices = notices or self._notices
 
     def tell(self, kind: str, text: str = "", node: str = "", step: int | None = None) -> None:
         at = self.run.progress.steps if step is None else step
@@ -396,13 +440,16 @@ class Lifecycle:
         if self.run.spec.mode.workers_step:
             outcome = "the workers hold the model, and will go on with the servers that are up"
         self.tell("notice", f"{cause}; {outcome}")
+        self._drop_shards()
+
+    def _drop_shards(self) -> None:
         self._unplace()
         if self._workers_go_on or not self.workers_hold_state:
             self._halted()
 
     def _unplace(self) -> None:
         run = self.run
-        run.last_old_seat = max((n for n, seat in run.seats.items() if not seat.held), default=0)
+        run.last_old_seat = max((n for n, s in run.all_seats.items() if not s.held), default=0)
         run.shards, run.restore, self.dirty, self.save_step = [], None, True, 0
         self.concerns = Concerns()
 
@@ -419,8 +466,7 @@ class Lifecycle:
         self._unplace()
         intent, run.intent = run.intent, None
         if intent == Intent.STOP and self._needs_score:
-            for seat in list(run.seats):
-                self.unseat(seat, "stopped")
+            self.unseat_all("stopped")
             run.awaits_evaluation = True
             self._requeue()
             self.tell("notice", "evaluating its weights before it stops, for the sweep's ranking")
@@ -440,8 +486,7 @@ class Lifecycle:
         run = self.run
         run.state = state
         if state not in ACTIVE:
-            for seat in list(run.seats):
-                self.unseat(seat, str(state))
+            self.unseat_all(str(state))
             run.shards, run.restore, run.intent, run.reason = [], None, None, ""
             run.awaits_evaluation = False
         if state == State.FAILED:

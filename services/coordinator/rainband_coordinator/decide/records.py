@@ -74,6 +74,7 @@ class Seat(Record):
     """Its trainer may not train until its data has been accepted."""
     is_early: bool = False
     """It was given out before the first step."""
+    is_remote: bool = False
 
 
 class View(Record):
@@ -99,6 +100,7 @@ class ShardPlace(Record):
     address: str
     share: int = 1
     """Of the model, in proportion to the other shards'."""
+    is_remote: bool = False
 
 
 class Origin(Record):
@@ -156,6 +158,8 @@ class Run(Specified):
     progress: Progress = Progress()
     origin: Origin | None = None
     seats: dict[int, Seat] = {}
+    away: dict[int, Seat] = {}
+    """The seats of workers that are away. Their trainers go on, but count as no run's share."""
     last_seat: int = 0
     last_old_seat: int = 0
     """The last that was training when a generation ended, and so may hold its state."""
@@ -182,7 +186,7 @@ class Run(Specified):
     """The run's own comes first."""
     has_random_data: bool = False
     benched: dict[str, Failure] = {}
-    """By worker's id."""
+    """By node's id."""
     failing: Failure | None = None
     """What it will fail with, once it has been saved."""
     sound: Checkpoint | None = None
@@ -216,6 +220,15 @@ class Run(Specified):
         return self.worker_limit or self.spec.workers
 
     @property
+    def all_seats(self) -> dict[int, Seat]:
+        return self.seats | self.away
+
+    @property
+    def nodes(self) -> list[str]:
+        """The ids of all that serve it."""
+        return [seat.node for seat in self.all_seats.values()] + [s.node for s in self.shards]
+
+    @property
     def staying(self) -> list[int]:
         """The seats that have not been asked to leave, oldest first."""
         return [number for number, seat in self.seats.items() if not seat.leaving]
@@ -245,11 +258,18 @@ class Node:
     torch: str = ""
     packages: Mapping[str, str] = field(default_factory=dict)
     machine: str = ""
+    is_remote: bool = False
+    """A network lies between it and the coordinator, so only others can tell if it is dead."""
+    links: Mapping[str, str] = field(default_factory=dict)
+    """By address, for each server that it has tried: why it cannot reach that, or nothing."""
     connected: bool = True
+    has_hung_up: bool = False
+    """Its stream was closed, as by its death, and did not just fall silent."""
     leaving: bool = False
     drained: bool = False
     deadline: float = 0.0
-    """It is taken for dead unless it is heard from by then."""
+    """It is away unless it is heard from by then."""
+    away_since: float | None = None
 
     @property
     def takes_work(self) -> bool:
@@ -271,6 +291,7 @@ class Concerns:
     stand_ins: int = 0
     is_stranded: bool = False
     unsound: Mapping[int, str] = field(default_factory=dict)
+    heard: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from rainband.text import duration, listed
+from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.bench import sign
 from rainband_coordinator.decide.census import Outcome, difference
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -71,11 +72,16 @@ def _loading(life: Lifecycle) -> list[int]:
 
 def _watch_stalls(life: Lifecycle, now: float) -> None:
     run, stalls = life.run, life.stalls
+    cut_off = life.reach.cut_off
     overdue = [n for n in life.concerns.overdue if n in run.seats and not run.seats[n].held]
-    stalls.note(run.seats, _loading(life), overdue, run.progress.steps, now)
-    for number in stalls.hung(run.progress.steps, now):
+    stalls.note(run.seats, _loading(life), [*overdue, *cut_off], run.progress.steps, now)
+    step = run.progress.steps + run.is_ending  # a run that is to end will get no further
+    for number in stalls.outlived(cut_off, PATIENCE_SECONDS, step, now):
+        life.reject(number, f"it {cut_off[number]}", now)
+    for number in stalls.outlived(run.seats, HUNG_SECONDS, run.progress.steps, now):
         life.reject(number, f"its trainer has hung for over {duration(HUNG_SECONDS)}", now)
-    if stalls.outstayed(run.is_ending, life.concerns.is_stranded, now):
+    in_touch = not (cut_off or run.away)  # or else it may be the link, and not the code
+    if stalls.outstayed(in_touch and run.is_ending, in_touch and life.concerns.is_stranded, now):
         for number in (number for number in stalls.late if number in run.seats):
             name = run.seats[number].name
             life.tell("notice", f"{name}'s trainer does not answer, so it is being killed", name)
@@ -136,6 +142,7 @@ def _show_bench(life: Lifecycle, now: float) -> None:
         if not seat.held and life.stalls.age(number, now) > LOADING_SECONDS
     }
     benched = {worker: f for worker, f in life.bench.benched.items() if worker not in back}
+    benched |= life.reach.benched
     news = [failure for worker, failure in benched.items() if worker not in run.benched]
     if news and run.origin is None and now < life.failed_at + _UNTOLD_SECONDS:
         return

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rainband.text import abridged, counted, listed
+from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.decide.scheduler import has_device, lacks, share_workers, suits
 from rainband_coordinator.decide.scheduler.matching import Matching
 
 HAND_OVER_SECONDS = 60.0
-"""A trainer that was asked to leave loses its seat, and the batch in hand, after this long."""
+"""A trainer that was asked to leave loses its seat after this long, unless it is handing in."""
 _MOST_SHORTAGES = 3
 
 
@@ -27,10 +28,21 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
     for number, seat in list(run.seats.items()):
         if not seat.leaving and nodes[seat.node].drained:
             life.dismiss(number, now)
-        elif seat.leaving and now - life.dismissed_at.setdefault(number, now) > HAND_OVER_SECONDS:
+        elif seat.leaving and _has_outstayed(life, number, now):
             life.unseat(number, "too slow to leave")
     for number in run.staying[run.most_workers + life.stand_ins :]:
         life.dismiss(number, now)
+
+
+def _has_outstayed(life: Lifecycle, seat: int, now: float) -> bool:
+    """One that may hold the run's only state gets as long as a cut link would."""
+    run, concerns = life.run, life.concerns
+    if seat in concerns.heard and seat not in concerns.overdue:
+        life.dismissed_at[seat] = now  # it is in a batch or a transfer, however long that takes
+    is_holder = run.spec.mode.workers_step and not run.seats[seat].held
+    is_out_of_touch = not run.shards or seat not in concerns.heard
+    limit = PATIENCE_SECONDS if is_holder and is_out_of_touch else HAND_OVER_SECONDS
+    return now - life.dismissed_at.setdefault(seat, now) > limit
 
 
 @dataclass

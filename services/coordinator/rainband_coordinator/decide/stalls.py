@@ -1,6 +1,6 @@
 """The trainers of one run that are taking far too long, and how many stand-ins that is worth."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 LOADING_SECONDS = 15.0
@@ -56,9 +56,10 @@ class Stalls:
             count += 1
         return count
 
-    def hung(self, step: int, now: float) -> list[int]:
-        late = self.late.items()
-        return [seat for seat, at in late if step > at.step and now - at.since > HUNG_SECONDS]
+    def outlived(self, seats: Container[int], seconds: float, step: int, now: float) -> list[int]:
+        """Those of `seats` that have been late for so long, while the run went on without them."""
+        late = ((seat, at) for seat, at in self.late.items() if seat in seats)
+        return [seat for seat, at in late if step > at.step and now - at.since > seconds]
 
     def outstayed(self, is_ending: bool, is_stranded: bool, now: float) -> bool:
         """Whether the run can wait no longer for those that are late."""

@@ -10,6 +10,7 @@ from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.reach import probes
 from rainband_coordinator.decide.records import Intent, Node, Run
 
 
@@ -22,13 +23,13 @@ def assignments(
 ) -> defaultdict[str, pb.AttachResponse]:
     """By node id. `token` is the cluster's."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
-    trainers = Counter(nodes[seat.node].cpu_pool for run in runs for seat in run.seats.values())
+    trainers = Counter(nodes[s.node].cpu_pool for run in runs for s in run.all_seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
-    for life in (life for life in cluster.active if life.run.seats or life.run.shards):
+    for life in (life for life in cluster.active if life.run.nodes):
         run, blueprint = life.run, blueprint_of(life.run)
         credential = tokens.for_run(token, run.id)
-        for number, seat in run.seats.items():
+        for number, seat in run.all_seats.items():
             node = nodes[seat.node]
             threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
             responses[node.id].work.CopyFrom(_work(life, number, blueprint, threads))
@@ -41,14 +42,17 @@ def assignments(
             computing = 0 if are_waiting else trainers[node.cpu_pool]
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
             responses[node.id].shards.append(_shard(life, index, blueprint, threads))
+            responses[node.id].shards[-1].hurry = any(nodes[s.node].leaving for s in run.shards)
             responses[node.id].shards[-1].credential = credential
+    for node_id, addresses in probes(runs, nodes).items():
+        responses[node_id].probes.extend(addresses)
     return responses
 
 
 def _work(
     life: Lifecycle, number: int, blueprint: Blueprint | None, threads: int
 ) -> pb.WorkerAssignment:
-    run, seat = life.run, life.run.seats[number]
+    run, seat = life.run, life.run.all_seats[number]
     return pb.WorkerAssignment(
         run_id=run.id,
         run_name=run.name,
@@ -60,6 +64,7 @@ def _work(
         threads=min(threads, MAX_STARTED_THREADS),
         leave=seat.leaving,
         held=seat.held,
+        hand_in=bool(run.intent),
     )
 
 
@@ -77,7 +82,11 @@ def _shard(
         threads=threads,
     )
     if index == 0:
-        assignment.seats.extend(run.seats)
+        assignment.seats.extend(run.all_seats)
+        assignment.away.extend([*run.away, *life.reach.cut_off])
+        assignment.is_healing = life.absences.is_healing
+        # The last step that shard 0 reported may never have reached a worker.
+        assignment.reached = max(run.progress.frontier - run.spec.workers, 0)
         assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
         if run.intent:
             assignment.halt = pb.HALT_STOP if run.intent == Intent.STOP else pb.HALT_PAUSE

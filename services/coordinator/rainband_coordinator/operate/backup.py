@@ -77,8 +77,7 @@ def _prepare(path: Path) -> list[Run | Model | Sweep]:
         for life in map(Lifecycle, database.runs.active()):
             run = life.run
             life.tell("notice", "the cluster was started from a backup")
-            for seat in list(run.seats):
-                life.unseat(seat, "lost")
+            life.unseat_all("lost")
             with suppress(SpecError):  # such a run fails at the start
                 life.halt_unsaved()
             run.last_seat += _HEADROOM

@@ -48,9 +48,8 @@ def decode_view(report: node_pb2.DataReport) -> View:
 
 
 def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
-    return copied(
-        Concerns, concerns, overdue=list(concerns.overdue), unsound=dict(concerns.unsound)
-    )
+    overdue, heard = list(concerns.overdue), list(concerns.heard)
+    return copied(Concerns, concerns, overdue=overdue, unsound=dict(concerns.unsound), heard=heard)
 
 
 def decode_progress(progress: run_pb2.Progress) -> Progress:

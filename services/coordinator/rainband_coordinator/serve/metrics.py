@@ -29,6 +29,7 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
     counts = Counter(
         (node.is_worker, node.state(work[node.id]).replace("draining", "busy"))
         for node in cluster.nodes.values()
+        if node.connected
     )
     nodes = GaugeMetricFamily("rainband_nodes", "Attached nodes.", labels=["role", "state"])
     for role in ("worker", "server"):

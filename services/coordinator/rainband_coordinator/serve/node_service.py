@@ -12,6 +12,7 @@ import structlog
 from rainband.errors import ForbiddenError, NotFoundError, SpecError
 from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import ReturnedFile
+from rainband.node.machine import host_id
 from rainband.rpc import decode
 from rainband.text import abridged
 from rainband.v1 import node_pb2 as pb
@@ -51,6 +52,7 @@ class NodeService(NodeServiceServicer):
                 raise ForbiddenError(conflict)  # at any other refusal, a node would try again
             caller = self._caller(context)
             node.machine = "" if caller.is_admin else caller.name
+            node.is_remote = node.host != host_id()
             self._cluster.check_newcomer(node)
             node.drained = node.id in coordinator.database.drains
         coordinator.attach(node)
@@ -128,6 +130,9 @@ class NodeService(NodeServiceServicer):
                 if request.leaving and not node.leaving:
                     node.leaving = True
                     self._coordinator.nodes_changed()
+                if (links := dict(request.links)) != node.links:
+                    node.links = links
+                    self._coordinator.nodes_changed()
                 if request.HasField("output"):
                     self._take_output(node, request.output)
                 if request.HasField("exit"):
@@ -175,7 +180,7 @@ class NodeService(NodeServiceServicer):
             note_stats(life.run, holders.index(node.id), report.stats)
         if holders[0] == node.id:
             life.shard_reason = report.reason
-            life.hear_choice(report.choice)
+            life.hear_notices(list(report.notices))
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
                 concerns = messages.decode_concerns(report.concerns)

@@ -23,6 +23,8 @@ from rainband_ps.decide.turns import Answer, Turn, Verdict, Want, Work
 
 _POINTS_IN_DOUBT = 2_000
 """The newest points that were reported; they are sent again if the report may have been lost."""
+_HAND_IN_SECONDS, _HURRIED_SECONDS = 30.0, 10.0
+"""For which a generation's end waits for a replica's batch. A transfer gets longer, if it can."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Instructions:
     has_spare: bool = False
     fragile_step: int = 0
     awaits_evaluation: bool = False
+    away: Collection[int] = ()
+    reached: int = 0
+    hurry: bool = False
+    is_healing: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Concerns:
     stand_ins: int
     unsound: Mapping[int, str]
     dead_end: str
+    heard: Sequence[int]
     is_stranded: bool = False
 
 
@@ -68,7 +75,10 @@ class Leader:
         kind = StreamingSequencer if plan.mode.fragment_count else Sequencer
         self.sequencer = kind(plan, pacing, position, now, blueprint, self._saver_kind)
         self._slots = ExchangeSlots(pacing.max_exchanges)
-        self._shards = shards
+        self._shards, self._has_replicas = shards, not plan.mode.sends_gradients
+        self._halt: Instructions | None = None
+        """A pause or a stop that waits for the replicas."""
+        self._halt_since = math.inf
         self._norms: dict[int, Iterable[float]] = {}
         self._reported: deque[Point] = deque(maxlen=_POINTS_IN_DOUBT)
 
@@ -80,13 +90,16 @@ class Leader:
     def obey(self, instructions: Instructions, now: float) -> None:
         sequencer = self.sequencer
         sequencer.reseat(instructions.seats, instructions.last_seat, now)
-        sequencer.roster.has_spare = instructions.has_spare
+        sequencer.roster.has_spare, sequencer.roster.away = (
+            instructions.has_spare,
+            instructions.away,
+        )
         sequencer.saver.confirm(instructions.saved_commit)
         sequencer.await_evaluation(instructions.awaits_evaluation)
-        if instructions.pause:
-            sequencer.pause()
-        elif instructions.stop:
-            sequencer.stop(now, for_good=True)
+        if instructions.pause or instructions.stop:
+            self._halt, self._halt_since = instructions, min(self._halt_since, now)
+            self._wind_down()
+        self._keep_time(now)
         sequencer.save(instructions.save_step, now)
 
     def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
@@ -114,6 +127,8 @@ class Leader:
         """The first half of a turn. Its push must have been staged on every shard."""
         sequencer, verdict = self.sequencer, None
         self._attend(session, now)
+        if turn.hands_in:
+            self._wind_down()
         has_slot = self._slots.give_back(session) if turn.push or turn.want is Want.WORK else True
         if turn.last_word:
             sequencer.last_word(session, None if turn.push and turn.push.diverged else turn.push)
@@ -161,6 +176,7 @@ class Leader:
 
     def drain(self, now: float) -> list[Commit]:
         """The commits that are new. Applying them may lead to more."""
+        self._keep_time(now)
         if len(self._norms) == self._shards:
             squared, self._norms = math.fsum(chain(*self._norms.values())), {}
             self.sequencer.measured(math.sqrt(squared), now)
@@ -181,11 +197,46 @@ class Leader:
         """What the run is waiting for, if anything."""
         return self.sequencer.reason(now)
 
+    def notices(self) -> list[str]:
+        """The latest things that people should be told."""
+        return [choice] if (choice := self.sequencer.choice) else []
+
     def concerns(self, now: float) -> Concerns:
         sequencer, referee = self.sequencer, self.sequencer.referee
         unsound = {s: how for s, how in referee.unsound.items() if sequencer.roster.admits(s)}
         stand_ins = int(sequencer.is_training and referee.wants_stand_in(now))
-        return Concerns(sequencer.overdue(now), stand_ins, unsound, sequencer.failure or "")
+        heard = sequencer.roster.attendance.heard(now)
+        return Concerns(sequencer.overdue(now), stand_ins, unsound, sequencer.failure or "", heard)
+
+    def _wind_down(self) -> None:
+        if self._has_replicas and not self.sequencer.is_winding_down:
+            self.sequencer.is_winding_down = True
+            self.sequencer.news += 1
+
+    def _keep_time(self, now: float) -> None:
+        """Whatever is due, if only because time has passed."""
+        sequencer, roster = self.sequencer, self.sequencer.roster
+        if roster.note_absences(now):
+            sequencer.news += 1
+            for seat in roster.absent:
+                for session in roster.sessions_of(seat):
+                    self.close(session, now)
+        halt = self._halt
+        if halt and not any(self._is_handing_in(each, halt.hurry, now) for each in roster.members):
+            self._halt = None
+            if halt.pause:
+                sequencer.apply_what_is_in(now)
+                sequencer.pause()
+            else:
+                sequencer.stop(now, for_good=True)
+
+    def _is_handing_in(self, session: int, hurry: bool, now: float) -> bool:
+        roster, waited = self.sequencer.roster, now - self._halt_since
+        if not (self._has_replicas and self.sequencer.has_unsent(session)):
+            return False
+        if hurry or roster.is_overdue(session, now):
+            return waited < _HURRIED_SECONDS and not roster.is_overdue(session, now)
+        return waited < _HAND_IN_SECONDS or roster.is_excused(session, now)
 
     def _attend(self, session: int, now: float) -> None:
         roster = self.sequencer.roster

@@ -20,10 +20,6 @@ class Barrier:
     def is_update_due(self, ledger: Ledger, batches: range) -> bool:
         return ledger.frontier >= batches.stop
 
-    def applied(self, ledger: Ledger, batches: range) -> tuple[int, list[int]]:
-        """The ledger as of the last update: the open round counts for nothing."""
-        return batches.start, []
-
     def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
         """One batch from each coming step."""
         first, marked = plan.step_of(batches.stop), ledger.earmarked(session)
@@ -50,9 +46,6 @@ class FreeRunning:
 
     def is_update_due(self, ledger: Ledger, batches: range) -> bool:
         return True
-
-    def applied(self, ledger: Ledger, batches: range) -> tuple[int, list[int]]:
-        return ledger.frontier, sorted(ledger.settled)
 
     def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
         wanted = max(plan.spec.prefetch - len(ledger.earmarked(session)), 0)

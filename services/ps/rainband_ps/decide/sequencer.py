@@ -85,6 +85,8 @@ class Sequencer:
         self.news = 0
         """Rises whenever a worker that was told to wait should ask again."""
         self._round = pacing.rounds.next_round(plan, self._ledger)
+        self._applied = position.frontier, position.settled
+        """The ledger as of the last update."""
         self._accepted: list[BatchResult] = []
         self._spoiled = 0
         self.groups_json = ""
@@ -95,6 +97,8 @@ class Sequencer:
         """The session that is to have the last word."""
         self._asked_at: float | None = None
         self._told_done: set[int] = set()
+        self.is_winding_down = False
+        """The generation is about to end, so no more training batches are leased."""
         self._is_told_to_stop = self._is_push_waiting = self._awaits_evaluation = False
         self._check_something_counted()
         if self._is_trained:
@@ -108,6 +112,11 @@ class Sequencer:
         for session in self.roster.reseat(seats, last_seat, now):
             self.close(session)
         self.news += 1
+
+    def apply_what_is_in(self, now: float) -> None:
+        """Before training ends in the middle of a round: the replicas that have been pushed."""
+        if self.is_training and self._accepted and not self._pacing.all_or_nothing:
+            self._close_round(now)
 
     def pause(self) -> None:
         """Ends the generation at once, with a checkpoint."""
@@ -130,12 +139,11 @@ class Sequencer:
 
         A stop that is `for_good` is not rolled back, so it saves first, and it awaits no newcomer.
         """
+        self.apply_what_is_in(now)
         was_training, is_news = self.is_training, for_good and not self._is_told_to_stop
         self._is_told_to_stop |= for_good
         if was_training:
             self._phase = Phase.STOPPING
-            if self._accepted and not self._pacing.all_or_nothing:
-                self._close_round(now)  # on the replicas that are in
         if self.failure:
             if for_good:
                 self.pause()
@@ -214,7 +222,7 @@ class Sequencer:
         if scores and self._phase in _LIVE:
             self._evaluations.score(session, scores, now)
             if self._evaluations.failure:
-                self._fail(self._evaluations.failure)
+                self.fail(self._evaluations.failure)
             if self._evaluations.is_out_of_patience:
                 self._end_training()
             self._end_if_finished()
@@ -248,7 +256,7 @@ class Sequencer:
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
         """Training batches, for a session that holds nothing."""
-        if not self.is_training or self._evaluations.holds_training:
+        if not self.is_training or self.is_winding_down or self._evaluations.holds_training:
             return None
         self.tally.start(now)
         seat, referee = self.roster.members[session].seat, self.referee
@@ -272,6 +280,18 @@ class Sequencer:
         grant = self._dispatcher.grants.get(session)
         return grant.count if grant else 0
 
+    def has_unsent(self, session: int) -> bool:
+        """Whether its worker may have trained something that it has yet to push."""
+        return self.is_training and bool(self._ledger.held(session))
+
+    def redo_round(self) -> None:
+        """One of the pushes that have counted in it should not have."""
+        if self._phase is Phase.TRAINING and self._accepted:
+            self._ledger.reopen([result.batch for result in self._accepted])
+            self.log.emit(commits.Discard())
+            self._accepted = []
+            self.news += 1
+
     def patience(self, session: int) -> float:
         return self._dispatcher.patience(session)
 
@@ -282,6 +302,9 @@ class Sequencer:
             if not math.isfinite(norm):
                 self._spoil_round()
             self._close_round(now, norm)
+
+    def fail(self, reason: str) -> None:
+        self._phase, self.failure = Phase.FAILED, self.failure or reason
 
     # What to report.
 
@@ -321,7 +344,7 @@ class Sequencer:
 
     def position(self) -> RunPosition:
         """As of the last update: a round that is still open counts for nothing."""
-        frontier, settled = self._pacing.rounds.applied(self._ledger, self._round)
+        frontier, settled = self._applied
         return replace(self.tally.position, frontier=frontier, settled=settled)
 
     def reason(self, now: float) -> str:
@@ -352,7 +375,9 @@ class Sequencer:
         return self._blueprint.awaits_lead and not self.lead.has_wound_up
 
     def _may_extend(self, session: int, now: float) -> bool:
-        if not (self.is_training and self._ledger.held(session)) or self.roster.shortfall(now):
+        if not (self.is_training and self._ledger.held(session)):
+            return False
+        if self.is_winding_down or self.roster.shortfall(now):
             return False
         ledgers = (evaluation.ledger for evaluation in self._evaluations.open.values())
         has_case = bool(self.referee.case(self.roster.members[session].seat, now))
@@ -391,7 +416,7 @@ class Sequencer:
     def _compare_rates(self, result: BatchResult) -> None:
         rates = [result.rate, *(earlier.rate for earlier in self._accepted[:1])]
         if self._pacing.all_or_nothing and not math.isclose(rates[0], rates[-1], rel_tol=1e-6):
-            self._fail(
+            self.fail(
                 f"two workers set different rates for step {self._plan.step_of(result.batch)}, "
                 f"{rates[0]:g} and {rates[-1]:g}; work the rate out from run.step_index alone, or "
                 "set mode.optimizer_on to workers and change it in a hook's after_step"
@@ -413,13 +438,10 @@ class Sequencer:
             self._diverge(f"every result, up to step {self.tally.steps - 1},")
 
     def _diverge(self, which: str) -> None:
-        self._fail(
+        self.fail(
             f"training diverged: {which} held NaN or infinity; "
             "lower solver.lr, set solver.clip_norm, or check the data"
         )
-
-    def _fail(self, reason: str) -> None:
-        self._phase, self.failure = Phase.FAILED, self.failure or reason
 
     def _close_round(self, now: float, norm: float | None = None) -> None:
         if self._accepted:
@@ -429,6 +451,7 @@ class Sequencer:
         self.tally.apply(sorted(self._accepted, key=lambda result: result.batch), now)
         self.tally.skip(self._spoiled, now)
         self._accepted, self._spoiled = [], 0
+        self._applied = self._ledger.frontier, sorted(self._ledger.settled)
         self._round = self._pacing.rounds.next_round(self._plan, self._ledger)
         self._go_on(now)
 

@@ -60,6 +60,12 @@ class Score:
     outputs: bytes = b""
 
 
+@dataclass(frozen=True, slots=True)
+class Checksum:
+    values: Sequence[float]
+    hardware: int = 0
+
+
 class Verdict(enum.Enum):
     ACCEPTED = enum.auto()
     LATE = enum.auto()
@@ -120,11 +126,12 @@ class Turn:
     position: RunPosition | None = None
     in_step: bool = False
     leaving: bool = False
-    fingerprint: Sequence[float] = ()
+    checksum: Checksum | None = None
     last_word: bool = False
     digest: int = 0
     wound_up: bool = False
     minds_lead: bool = False
+    hands_in: bool = False
 
 
 @dataclass(frozen=True, slots=True)

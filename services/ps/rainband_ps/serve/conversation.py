@@ -11,6 +11,7 @@ from rainband.errors import RainbandError, SpecError, StateError
 from rainband.tensors import wire
 from rainband.tensors.chunks import scratch
 from rainband.v1 import shard_pb2 as pb
+from rainband_ps.serve.backlog import Feed
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
@@ -55,21 +56,19 @@ def with_worker(
 
 
 def with_follower(
-    leader: LeaderHost, shard: int, log: Iterator[pb.Log], requests: Requests
+    leader: LeaderHost, shard: int, feed: Feed, requests: Requests
 ) -> Iterator[wire.Frame]:
     def listen() -> None:
         with suppress(RainbandError, DecodeError):
             for request, _ in requests(lambda _, size: scratch(size)):
-                if request.HasField("staged"):
-                    leader.signal(request.staged.session, request.staged.sequence)
-                elif request.HasField("norm"):
-                    leader.add_norm(shard, request.norm.blocks)
+                if request.HasField("word"):
+                    leader.take_word(shard, request.word)
                 else:  # a ping
-                    leader.echo(shard)
-        leader.end_log(shard)
+                    feed.put(pb.Log())
+        feed.put(None)
 
     threading.Thread(target=listen, daemon=True).start()
-    yield from (wire.frame(pb.TrainResponse(log=entries)) for entries in log)
+    yield from (wire.frame(pb.TrainResponse(log=log)) for log in leader.followers.read(shard, feed))
     if not leader.closed.is_set():
         raise StateError(f"shard {shard}'s link to this generation has broken")
 

@@ -2,9 +2,10 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import closing
 
-from rainband.errors import RainbandError, StateError
+from rainband.errors import NotFoundError, StateError, UnreachableError
 from rainband.job.position import RunPosition
 from rainband.tensors import wire
 from rainband.tensors.stream import Stream, StreamEnded
@@ -12,16 +13,27 @@ from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
 from rainband_ps.serve import messages
+from rainband_ps.serve.backlog import Backlog
 from rainband_ps.serve.host import Caller, ServerContext, ShardHost
 from rainband_ps.state.publisher import Outgoing
 
-_CONNECT_SECONDS = 20.0
+_PATIENCE_SECONDS = 90.0
+"""For a link to shard 0 that does not work. Giving up may cost a rollback."""
+_RETRY_SECONDS = 0.1
+_ENTRIES_UNANSWERED = 256
+"""After so many with no word, shard 0 is told that it need not keep them."""
 
 
 class FollowerHost(ShardHost):
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         super().__init__(assignment, context)
         self._leader: Stream | None = None
+        self._telling = threading.Lock()
+        self._backlog: Backlog[pb.Word] = Backlog()
+        self._heard = self._answered = 0
+        """The log's entries that have been carried out; and of those, what shard 0 knows of."""
+        self._outage: tuple[float, str] | None = None
+        """Since when shard 0 has been out of reach, and why."""
 
     def stage(self, caller: Caller, stage: pb.Stage) -> Outgoing | None:
         """This shard's part in a turn, which lasts until shard 0 has answered it."""
@@ -29,7 +41,7 @@ class FollowerHost(ShardHost):
             with self.lock:
                 self.check(caller)
                 self.shard.stage(caller.session, stage.sequence, stage.parts, stage.last_word)
-            self._tell(staged=pb.Staged(session=caller.session, sequence=stage.sequence))
+            self._tell(pb.Word(staged=pb.Staged(session=caller.session, sequence=stage.sequence)))
         self.await_signals(caller, 1)
         with self.lock:
             self.check(caller)
@@ -40,6 +52,12 @@ class FollowerHost(ShardHost):
         if self._leader:
             self._leader.cancel()
 
+    def report(self, first: bool) -> node_pb2.ShardReport:
+        """It gives up only here, since that is of no use while the coordinator is away."""
+        if (outage := self._outage) and time.monotonic() > outage[0] + _PATIENCE_SECONDS:
+            self.fail(f"following shard 0: {outage[1]}", fatal=False)
+        return super().report(first)
+
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
         self.wait(caller, lambda: self.shard.commit >= hello.session)
         caller.session = hello.session
@@ -49,29 +67,8 @@ class FollowerHost(ShardHost):
         threading.Thread(target=self._follow, daemon=True).start()
 
     def _follow(self) -> None:
-        deadline = time.monotonic() + _CONNECT_SECONDS
         with self.failing("following shard 0"):
-            while not self.closed.is_set():
-                try:
-                    self._read_log()
-                except StreamEnded:
-                    return  # the generation is over, as the coordinator is about to tell us
-                except RainbandError as error:
-                    # The log is sent once, so a link that breaks later means a rollback.
-                    has_broken = self.shard.commit or isinstance(error, StateError)
-                    if has_broken or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.1)
-
-    def _read_log(self) -> None:
-        assignment = self.assignment
-        hello = pb.Hello(run_id=assignment.run_id, generation=self.generation)
-        hello.follower, hello.wants_lane = assignment.shard, self.plan.spec.transport != "grpc"
-        self._leader = Stream(assignment.placement.addresses[0], self.security)
-        with closing(self._leader) as leader:
-            leader.greet(hello)
-            while not self.closed.is_set():
-                log = leader.read()[0].log
+            for log in self._entries():
                 if log.commits:
                     with self.lock:
                         for message in log.commits:
@@ -79,14 +76,48 @@ class FollowerHost(ShardHost):
                         self.lock.notify_all()
                 for session in log.answered:
                     self.signal(session)
+                with self._telling:
+                    self._heard = log.count or self._heard
+                    self._backlog.forget_up_to(log.heard)
+                if self._heard >= self._answered + _ENTRIES_UNANSWERED:
+                    self._tell(pb.Word())
+
+    def _entries(self) -> Iterator[pb.Log]:
+        """Each once and in order, on as many streams as that takes."""
+        while self.is_serving:
+            try:
+                with closing(
+                    Stream(self.assignment.placement.addresses[0], self.security)
+                ) as stream:
+                    self._greet(stream)
+                    while self.is_serving:
+                        yield stream.read()[0].log
+            except StreamEnded:
+                return  # the generation is over, as the coordinator is about to tell us
+            except (UnreachableError, NotFoundError, StateError) as error:
+                self._outage = self._outage or (time.monotonic(), str(error))
+                time.sleep(_RETRY_SECONDS)
+
+    def _greet(self, stream: Stream) -> None:
+        assignment = self.assignment
+        hello = pb.Hello(run_id=assignment.run_id, generation=self.generation, heard=self._heard)
+        hello.follower, hello.wants_lane = assignment.shard, self.plan.spec.transport != "grpc"
+        stream.greet(hello)
+        with self._telling:
+            self._leader, self._outage = stream, None
+            for word in self._backlog.unheard:
+                stream.send(wire.frame(pb.TrainRequest(word=word)))
 
     def _carry_out(self, commit: commits.Commit) -> None:
         self.apply(commit)
         if isinstance(commit, commits.Measure):
-            self._tell(norm=pb.SquaredNorm(blocks=self.shard.rule.squared_norm()))
+            self._tell(pb.Word(norm=pb.SquaredNorm(blocks=self.shard.rule.squared_norm())))
         elif isinstance(commit, commits.Save):
             self.save(commit, node_pb2.CheckpointPart(), {})
 
-    def _tell(self, staged: pb.Staged | None = None, norm: pb.SquaredNorm | None = None) -> None:
-        assert self._leader is not None  # or no session would have opened
-        self._leader.send(wire.frame(pb.TrainRequest(staged=staged, norm=norm)))
+    def _tell(self, word: pb.Word) -> None:
+        with self._telling:
+            word.heard = self._answered = self._heard
+            self._backlog.add(word)
+            assert self._leader is not None  # or no entry would have come
+            self._leader.send(wire.frame(pb.TrainRequest(word=word)))

@@ -2,11 +2,9 @@
 
 import io
 import time
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from queue import SimpleQueue
 
-from rainband.errors import LimitError, SpecError, StateError
+from rainband.errors import LimitError
 from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
@@ -17,10 +15,9 @@ from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Leader
 from rainband_ps.decide.turns import Answer, Turn, Verdict
 from rainband_ps.serve import messages
+from rainband_ps.serve.backlog import Followers
 from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
 from rainband_ps.state.publisher import Outgoing
-
-_COMMITS_AT_ONCE = 64
 
 
 class LeaderHost(ShardHost):
@@ -28,15 +25,14 @@ class LeaderHost(ShardHost):
 
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
         super().__init__(assignment, context)
-        others = range(1, len(assignment.placement.addresses))
-        self._logs: dict[int, SimpleQueue[pb.Log | None]] = {n: SimpleQueue() for n in others}
-        self._following: set[int] = set()
+        self.followers = Followers(len(assignment.placement.addresses))
         self._news = 0
 
     def turn(self, caller: Caller, message: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
-        turn, session = messages.decode_turn(message, caller.outputs), caller.session
+        turn = messages.decode_turn(message, caller.outputs, len(self.blueprint.parameters))
+        session = caller.session
         if turn.push and turn.push.has_tensors:
-            self.await_signals(caller, len(self._logs), turn.push.sequence)
+            self.await_signals(caller, len(self.followers), turn.push.sequence)
         caller.outputs, arrived = io.BytesIO(), time.monotonic()
         with self.lock:
             self.wait(caller, lambda: self._leader.may_hand_in(session, turn, time.monotonic()))
@@ -53,7 +49,7 @@ class LeaderHost(ShardHost):
             self._flush()
             reply = messages.encode_answer(self.plan, self._await_answer(caller, turn), verdict)
             if message.with_stages:
-                self._publish(pb.Log(answered=[session]))
+                self.followers.publish(pb.Log(answered=[session]))
             outgoing = self.let_go(caller, message.fetch if message.HasField("fetch") else None)
         reply.held_seconds = time.monotonic() - arrived
         return reply, outgoing
@@ -83,10 +79,10 @@ class LeaderHost(ShardHost):
             return pb.Reply(gone=True)
         return pb.Reply(outputs=outputs[piece.offset : piece.offset + CHUNK_BYTES])
 
-    def excuse(self, seat: int) -> None:
+    def hear(self, seat: int, awaits_link: bool) -> None:
         with self.lock:
             if self.ready.is_set():
-                self._leader.sequencer.roster.attendance.excuse(seat, time.monotonic())
+                self._leader.sequencer.roster.attendance.hear(seat, awaits_link, time.monotonic())
 
     def leave(self, caller: Caller) -> None:
         super().leave(caller)
@@ -95,26 +91,15 @@ class LeaderHost(ShardHost):
                 self._leader.close(caller.session, time.monotonic())
                 self._flush()
 
-    def log_for(self, shard: int) -> Iterator[pb.Log]:
-        """Every commit from the first on. It can be read only once."""
-        with self.lock:
-            if shard not in self._logs:
-                raise SpecError(f"shard {shard} cannot follow this generation")
-            if shard in self._following:
-                raise StateError(f"shard {shard}'s link to this generation has broken")
-            self._following.add(shard)
-        return _merged(self._logs[shard])
-
-    def echo(self, shard: int) -> None:
-        self._logs[shard].put(pb.Log())
-
-    def end_log(self, shard: int) -> None:
-        self._logs[shard].put(None)
-
-    def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
-        with self.lock:
-            self._leader.add_norm(shard, blocks)
-            self._flush()
+    def take_word(self, shard: int, word: pb.Word) -> None:
+        if not self.followers.is_news(shard, word):
+            return
+        if word.HasField("staged"):
+            self.signal(word.staged.session, word.staged.sequence)
+        elif word.HasField("norm"):
+            with self.lock:
+                self._leader.add_norm(shard, word.norm.blocks)
+                self._flush()
 
     def reassign(self, assignment: node_pb2.ShardAssignment) -> None:
         with self.lock, self.failing("taking the coordinator's word"):
@@ -124,8 +109,7 @@ class LeaderHost(ShardHost):
 
     def close(self) -> None:
         super().close()
-        for shard in self._logs:
-            self.end_log(shard)
+        self.followers.close()
 
     def report(self, first: bool) -> node_pb2.ShardReport:
         report = super().report(first)
@@ -141,11 +125,12 @@ class LeaderHost(ShardHost):
         return report
 
     def _describe(self, report: node_pb2.ShardReport, first: bool) -> None:
+        self._flush()  # the time alone may have decided something
         position = self._leader.sequencer.position()
         report.progress.CopyFrom(messages.encode_progress(self.plan, position))
         report.points.extend(map(encode_point, self._leader.take_points(again=first)))
         report.reason = self._leader.reason(now := time.monotonic())
-        report.choice = self._leader.sequencer.choice
+        report.notices.extend(self._leader.notices())
         report.concerns.CopyFrom(node_pb2.Concerns(**asdict(self._leader.concerns(now))))
 
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:
@@ -161,7 +146,7 @@ class LeaderHost(ShardHost):
         return pb.Reply(session=caller.session, is_lead=is_lead)
 
     def _begin(self, position: RunPosition) -> None:
-        pacing, shards, now = self.shard.rule.pacing, 1 + len(self._logs), time.monotonic()
+        pacing, shards, now = self.shard.rule.pacing, 1 + len(self.followers), time.monotonic()
         self._leader = Leader(self.plan, pacing, position, shards, self.blueprint, now)
         self._obey()
 
@@ -186,17 +171,13 @@ class LeaderHost(ShardHost):
         with self.failing("updating the weights"):
             while self.is_serving and (decided := leader.drain(time.monotonic())):
                 # The others get them first, so that all shards work at the same time.
-                if self._logs:
-                    self._publish(pb.Log(commits=map(messages.encode_commit, decided)))
+                if self.followers:
+                    self.followers.publish(pb.Log(commits=map(messages.encode_commit, decided)))
                 for commit in decided:
                     self._carry_out(commit)
         if leader.news != self._news:
             self._news = leader.news
             self.lock.notify_all()
-
-    def _publish(self, entries: pb.Log) -> None:
-        for log in self._logs.values():
-            log.put(entries)
 
     def _carry_out(self, commit: commits.Commit) -> None:
         self.apply(commit)
@@ -212,14 +193,3 @@ class LeaderHost(ShardHost):
                 points=map(encode_point, points),
             )
             self.save(commit, part, {POSITION_KEY: saved.position.to_json()})
-
-
-def _merged(log: SimpleQueue[pb.Log | None]) -> Iterator[pb.Log]:
-    """Whatever has piled up goes as one message."""
-    merged = pb.Log()
-    for entries in iter(log.get, None):
-        merged.MergeFrom(entries)
-        if log.empty() or len(merged.commits) >= _COMMITS_AT_ONCE:
-            yield merged
-            merged = pb.Log()
-    yield merged

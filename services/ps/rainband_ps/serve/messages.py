@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from array import array
 from typing import BinaryIO, get_args
 
 from pydantic import TypeAdapter
@@ -18,6 +19,7 @@ from rainband_ps.decide.leader import Instructions
 from rainband_ps.decide.turns import (
     Answer,
     BatchResult,
+    Checksum,
     Push,
     Score,
     Step,
@@ -63,10 +65,14 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
         has_spare=assignment.has_spare,
         fragile_step=assignment.fragile_step,
         awaits_evaluation=assignment.awaits_evaluation,
+        away=assignment.away,
+        reached=assignment.reached,
+        hurry=assignment.hurry,
+        is_healing=assignment.is_healing,
     )
 
 
-def decode_turn(turn: pb.Turn, outputs: BinaryIO) -> Turn:
+def decode_turn(turn: pb.Turn, outputs: BinaryIO, parameters: int) -> Turn:
     outputs.seek(0)
     return Turn(
         _WANTS.get(turn.want, Want.NOTHING),
@@ -78,11 +84,12 @@ def decode_turn(turn: pb.Turn, outputs: BinaryIO) -> Turn:
         decode_position(turn.position_json),
         turn.in_step,
         turn.leaving,
-        list(turn.fingerprint),
+        _decode_checksum(turn.checksum, parameters) if turn.HasField("checksum") else None,
         turn.last_word,
         turn.digest,
         turn.wound_up,
         turn.minds_lead,
+        turn.hands_in,
     )
 
 
@@ -91,6 +98,12 @@ def decode_position(text: str) -> RunPosition | None:
         return _POSITION.validate_json(text) if text else None
     except ValueError:
         raise SpecError("position_json is not a position that shard 0 gave") from None
+
+
+def _decode_checksum(checksum: pb.Checksum, parameters: int) -> Checksum:
+    if len(checksum.values) != 8 * parameters:
+        raise SpecError("a checksum must have two float32 values for each parameter")
+    return Checksum(array("f", checksum.values), checksum.hardware)
 
 
 def _decode_push(push: pb.Push) -> Push:

@@ -31,8 +31,10 @@ class ShardServicer:
         """`Train` takes and gives raw frames, so that chunks are not copied through protobuf."""
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Train": grpc.stream_stream_rpc_method_handler(self.Train),
-            "Excuse": grpc.unary_unary_rpc_method_handler(
-                self.Excuse, pb.ExcuseRequest.FromString, pb.ExcuseResponse.SerializeToString
+            "Heartbeat": grpc.unary_unary_rpc_method_handler(
+                self.Heartbeat,
+                pb.HeartbeatRequest.FromString,
+                pb.HeartbeatResponse.SerializeToString,
             ),
         }
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
@@ -65,15 +67,17 @@ class ShardServicer:
             if lane is not None:
                 lane.hang_up()
 
-    def Excuse(self, request: pb.ExcuseRequest, context: grpc.ServicerContext) -> pb.ExcuseResponse:
+    def Heartbeat(
+        self, request: pb.HeartbeatRequest, context: grpc.ServicerContext
+    ) -> pb.HeartbeatResponse:
         try:
             leader = self._find(request.hello, context)
             if not isinstance(leader, LeaderHost):
-                raise SpecError("only shard 0 knows who is overdue")
-            leader.excuse(request.hello.seat)
+                raise SpecError("only shard 0 knows who is there")
+            leader.hear(request.hello.seat, request.awaits_link)
         except RainbandError as error:
             context.abort(*status_of(error))
-        return pb.ExcuseResponse()
+        return pb.HeartbeatResponse()
 
     def _reply_to_hello(
         self, reply: pb.Reply, offers_lane: bool, frames: Iterator[bytes]
@@ -125,8 +129,8 @@ def _greet(
         return reply, partial(conversation.with_worker, host, caller, inbox)
     if not isinstance(host, LeaderHost):
         raise SpecError("only shard 0 has a commit log")
-    log = host.log_for(hello.follower)
-    return pb.Reply(), partial(conversation.with_follower, host, hello.follower, log)
+    feed = host.followers.connect(hello.follower, hello.heard)
+    return pb.Reply(), partial(conversation.with_follower, host, hello.follower, feed)
 
 
 def _next_request(frames: Iterator[bytes]) -> pb.TrainRequest:

@@ -20,10 +20,10 @@ class SummingLeaderHost(LeaderHost):
     _muster: Muster | None
     """Until the generation's starting point is known. There is no `_leader` before that."""
 
-    def excuse(self, seat: int) -> None:
+    def hear(self, seat: int, awaits_link: bool) -> None:
         with self.lock:
             if self.ready.is_set() and self._muster is None:
-                super().excuse(seat)
+                super().hear(seat, awaits_link)
 
     def _begin(self, position: RunPosition) -> None:
         self._muster = Muster(position, time.monotonic())
@@ -62,6 +62,5 @@ class SummingLeaderHost(LeaderHost):
             return
         if ending := self._leader.ending(time.monotonic()):
             report.ending.CopyFrom(node_pb2.Ending(**asdict(ending)))
-        self._flush()
         report.beginning.step, report.beginning.worker = self._leader.beginning
         super()._describe(report, first)

@@ -193,5 +193,6 @@ def _for_trainer(
     message.CopyFrom(order or seat)
     if order is None:
         message.ClearField("placement")
-    message.leave |= leaving or order is None
+    message.at_once = leaving or order is None
+    message.leave |= message.at_once
     return message

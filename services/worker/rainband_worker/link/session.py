@@ -52,7 +52,7 @@ class Session:
     def __init__(
         self, placement: Placement, layout: Layout, spec: RunSpec, security: Security
     ) -> None:
-        self.generation = placement.generation
+        self.placement, self.generation = placement, placement.generation
         self.shards = count = len(placement.addresses)
         self._layout = layout
         self._collects_stats, self._wants_lanes = spec.collect_stats, spec.transport != "grpc"
@@ -79,6 +79,8 @@ class Session:
         self.version = 0
         """Of the weights last pulled from shard 0."""
         self.pulls_exactly = False
+        self.hands_in = False
+        """Each turn is to say that the generation is about to end."""
         self.live_workers = 1
         self.is_lead = False
         """As shard 0 last said."""
@@ -180,6 +182,7 @@ class Session:
             if fetches[0]:
                 turn.fetch.CopyFrom(fetches[0])
             self._add_reports(turn)
+            turn.hands_in = self.hands_in
             turn.with_stages = bool(stages and (into or turn.push.sequence))
             for stream, stage in zip(self._streams[1:], stages, strict=True):
                 if turn.with_stages:

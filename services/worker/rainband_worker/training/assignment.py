@@ -49,6 +49,10 @@ class AssignmentFeed:
     def leaving(self) -> bool:
         return self._told_to_leave or self.current.leave
 
+    @property
+    def must_leave_at_once(self) -> bool:
+        return self._told_to_leave or self.current.at_once
+
     def leave(self) -> None:
         """Safe in a signal handler."""
         self._told_to_leave = True
@@ -63,11 +67,19 @@ class AssignmentFeed:
         self.wait(lambda assignment: not assignment.held)
 
     def wait(
-        self, ready: Callable[[WorkerAssignment], object], timeout: float | None = None
+        self,
+        ready: Callable[[WorkerAssignment], object],
+        timeout: float | None = None,
+        has_state: bool = False,
     ) -> None:
+        """A trainer that `has_state` to hand in stays even if it was asked to leave, if it can."""
+
+        def gives_up() -> bool:
+            return self.must_leave_at_once if has_state else self.leaving
+
         with self._changed:
-            self._changed.wait_for(lambda: self.leaving or ready(self.current), timeout)
-        if self.leaving:
+            self._changed.wait_for(lambda: gives_up() or ready(self.current), timeout)
+        if gives_up():
             raise Dismissed
 
     def _listen(self) -> None:

@@ -20,7 +20,7 @@ from rainband.tensors.tensorfile import Entry, read_index
 from rainband.text import encodable
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.changes.untrained import install
-from rainband_worker.link.excuses import Excuses
+from rainband_worker.link.heartbeat import Heartbeat
 from rainband_worker.model.fingerprint import Sampling
 from rainband_worker.model.inventory import averaged_buffers, difference
 from rainband_worker.model.model_file import ModelFile, users_traceback
@@ -47,7 +47,7 @@ class Trainer:
         self._spec = RunSpec.from_json(feed.current.spec_json)
         self._driver: Driver | None = None
         self._run: TrainingRun | None = None
-        self._excuses = Excuses(settings.security, lambda: feed.current)
+        self._heartbeat = Heartbeat(settings.security, lambda: feed.current)
 
     def train(self) -> NoReturn:
         torch.set_num_threads(self._feed.current.threads)
@@ -58,7 +58,7 @@ class Trainer:
             self._run.finish()
             self._driver.wind_up()
         finally:
-            self._excuses.stop()
+            self._heartbeat.stop()
             if self._driver:
                 self._driver.close()
         raise Dismissed
@@ -82,7 +82,7 @@ class Trainer:
         sampling = Sampling(batches)  # it forks too
         setup = Setup(file, batches, has_gpu=settings.device != "cpu")
         feed.await_approval(*sampling.views())
-        self._excuses.start(partial(self._awaits_link, self._files))
+        self._heartbeat.start(partial(self._awaits_link, self._files))
         replica = self._join(setup)
         mode = setup.plan.mode
         kind = StepDriver if mode.workers_step else LeaseDriver
@@ -155,7 +155,7 @@ class Trainer:
         """Not before the last fork."""
         settings, feed = self._settings, self._feed
         run_id, security = feed.current.run_id, settings.security.for_run(feed.current.credential)
-        return RunFiles(settings.coordinator, security, run_id, lambda: feed.leaving)
+        return RunFiles(settings.coordinator, security, run_id, lambda: feed.must_leave_at_once)
 
     @cached_property
     def _origin(self) -> dict[str, Entry]:

@@ -174,7 +174,8 @@ def _least_loaded(
         large_enough = [s for s in by_load if (s.memory - load.get(s.id, 0)) * count >= total]
         if len(large_enough) >= count:
             return [
-                ShardPlace(node=s.id, name=s.name, address=s.address) for s in large_enough[:count]
+                ShardPlace(node=s.id, name=s.name, address=s.address, is_remote=s.is_remote)
+                for s in large_enough[:count]
             ]
     sizes = sorted((server.memory for server in servers), reverse=True)[:most]
     if any(

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 OVERDUE_SECONDS = 15.0
 _OVERDUE_FACTOR = 3
+SILENCE_SECONDS = 5.0
+"""Long enough for two heartbeats."""
 
 
 @dataclass
@@ -16,6 +18,7 @@ class _Seat:
     paces: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     """Seconds a batch, in its latest absences."""
     excused_at: float = -math.inf
+    heard_at: float = -math.inf
 
 
 class Attendance:
@@ -32,13 +35,23 @@ class Attendance:
         seat = self._seats.setdefault(number, _Seat(None))
         if seat.away_since is not None and seat.batches:
             seat.paces.append((now - seat.away_since) / seat.batches)
-        seat.away_since = None
+        seat.away_since, seat.heard_at = None, now
 
     def depart(self, number: int, batches: int, now: float) -> None:
         """Going away again, as when a session ends, does not excuse the time so far."""
         seat = self._seats.setdefault(number, _Seat(None))
         if seat.away_since is None:
             seat.away_since, seat.batches = now, batches
+
+    def hear(self, number: int, awaits_link: bool, now: float) -> None:
+        """A heartbeat."""
+        if seat := self._seats.get(number):
+            seat.heard_at = now
+        if awaits_link:
+            self.excuse(number, now)
+
+    def heard(self, now: float) -> list[int]:
+        return [n for n, seat in self._seats.items() if now - seat.heard_at <= SILENCE_SECONDS]
 
     def excuse(self, number: int, now: float) -> None:
         """Its trainer is waiting for its link or for others, which says nothing about its code."""

@@ -26,6 +26,10 @@ class Roster:
         self.attendance = Attendance()
         self.has_spare = False
         """The coordinator could seat one more worker."""
+        self.away: Collection[int] = ()
+        """The seats that the coordinator cannot vouch for."""
+        self.absent: set[int] = set()
+        """Those of them that have fallen silent here too. They may come back."""
         self._min_workers = min_workers
         self._seats: Collection[int] = ()
         self._last_seat = 0
@@ -46,6 +50,12 @@ class Roster:
     def sessions_of(self, seat: int) -> list[int]:
         return [session for session, member in self.members.items() if member.seat == seat]
 
+    def note_absences(self, now: float) -> bool:
+        """True if `absent` has changed."""
+        before = self.absent
+        self.absent = set(self.away).difference(self.attendance.heard(now) if self.away else ())
+        return self.absent != before
+
     def is_overdue(self, session: int, now: float) -> bool:
         return self.attendance.is_overdue(self.members[session].seat, now)
 
@@ -63,7 +73,7 @@ class Roster:
     def expects_another(self, besides: Set[int]) -> bool:
         """Whether a worker that has no session, and none of these seats, may yet turn up."""
         seated = {member.seat for member in self.members.values()}
-        return self.has_spare or bool(set(self._seats) - seated - besides)
+        return self.has_spare or bool(set(self._seats) - seated - besides - self.absent)
 
     def reseat(self, seats: Collection[int], last_seat: int, now: float) -> list[int]:
         """Takes the coordinator's list of seats, and returns the sessions that it fences off."""
@@ -77,7 +87,8 @@ class Roster:
         if present < self._min_workers:
             return f"waiting for workers: {present} ready, and min_workers is {self._min_workers}"
         if self._gathering and self._first_arrival is not None:
-            if present < len(self._seats) and now < self._first_arrival + GATHER_SECONDS:
-                return f"waiting for workers to load the model: {present} of {len(self._seats)}"
+            expected = len(set(self._seats) - self.absent)
+            if present < expected and now < self._first_arrival + GATHER_SECONDS:
+                return f"waiting for workers to load the model: {present} of {expected}"
             self._gathering = False
         return None

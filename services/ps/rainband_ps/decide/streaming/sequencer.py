@@ -59,10 +59,12 @@ class StreamingSequencer(Sequencer):
             self.roster.attendance.excuse(member.seat, now)
         return not is_open
 
-    def stop(self, now: float, for_good: bool = False) -> None:
+    def apply_what_is_in(self, now: float) -> None:
         if self.is_training:
             self._update(self._cargo.waiting, now)
-        super().stop(now, for_good)
+
+    def has_unsent(self, session: int) -> bool:
+        return super().has_unsent(session) or (self.is_training and session in self._cargo.owners())
 
     def open(self, seat: int, name: str, now: float) -> int:
         session = super().open(seat, name, now)
@@ -103,7 +105,9 @@ class StreamingSequencer(Sequencer):
         return work
 
     def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
-        if not self.is_training or self._evaluations.holds_training:
+        if self.is_winding_down and self.has_unsent(session):
+            return self._rounds.lease_apart(session, [], now)
+        if not self.is_training or self.is_winding_down or self._evaluations.holds_training:
             return None
         self.tally.start(now)
         seat = self.roster.members[session].seat

@@ -1,18 +1,15 @@
 """Which workers hold the run's state, and how long the rest may hold up the run to get it."""
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from rainband_ps.decide.seats.roster import Roster
 from rainband_ps.decide.summing.step_log import StepLog
 
-DRIFT = 1e-3
-"""The share by which a worker's sample of the weights may differ from another's."""
 _HOLD_UP_SECONDS = 2.0
 _LONGEST_HOLD_UP = 60.0
 _LONGEST_REST = 300.0
 _FORGIVEN_SECONDS = 60.0
-_FINGERPRINTS = 8
 
 
 @dataclass
@@ -35,11 +32,10 @@ class Holder:
 
 
 class Holders:
-    def __init__(self, log: StepLog) -> None:
-        self._log = log
+    def __init__(self, log: StepLog, roster: Roster) -> None:
+        self._log, self._roster = log, roster
         self.by_seat: dict[int, Holder] = {}
         self._seats: Collection[int] = ()
-        self._fingerprints: dict[int, Sequence[float]] = {}
         self._held_up_since: float | None = None
 
     def reseat(self, seats: Collection[int], last_seat: int) -> None:
@@ -47,11 +43,18 @@ class Holders:
         self.by_seat = {k: v for k, v in self.by_seat.items() if k in self._seats or k > last_seat}
 
     def current(self) -> list[Holder]:
-        """Those whose state is the run's, or can be brought up to it."""
-        return [holder for holder in self.by_seat.values() if self._log.reaches(holder.step)]
+        return [self.by_seat[seat] for seat in self.current_seats()]
 
     def current_seats(self) -> list[int]:
-        return [seat for seat, holder in self.by_seat.items() if self._log.reaches(holder.step)]
+        """Those that are here, and whose state is the run's or can be brought up to it."""
+        absent, holders = self._roster.absent, self.by_seat.items()
+        return [seat for seat, h in holders if self._log.reaches(h.step) and seat not in absent]
+
+    @property
+    def is_one_absent(self) -> bool:
+        """With a state that it may bring back."""
+        absent = (self.by_seat.get(seat) for seat in self._roster.absent)
+        return any(holder and holder.step is not None for holder in absent)
 
     def is_only(self, seat: int) -> bool:
         """No other worker has a seat, so none will ask for the mean of the open step."""
@@ -71,17 +74,6 @@ class Holders:
             if now > holder.rests_until + _FORGIVEN_SECONDS:
                 holder.attempts = 0
         return holder
-
-    def compare(self, holder: Holder, fingerprint: Sequence[float]) -> None:
-        """The first fingerprint of each step that is finite sets the standard."""
-        is_finite = all(map(math.isfinite, fingerprint))
-        if holder.step is not None and (is_finite or holder.step in self._fingerprints):
-            first = self._fingerprints.setdefault(holder.step, fingerprint)
-            if len(self._fingerprints) > _FINGERPRINTS:
-                del self._fingerprints[min(self._fingerprints)]
-            alike = is_finite and len(first) == len(fingerprint)
-            if not alike or math.dist(first, fingerprint) > DRIFT * math.hypot(*first):
-                holder.step, holder.has_drifted = None, True
 
     def may_join(self, holder: Holder, now: float) -> bool:
         """One that keeps falling behind is let back in ever more rarely, unless it is needed."""

@@ -12,14 +12,18 @@ from rainband.job.position import RunPosition
 from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Concerns, Instructions, Leader
 from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.summing.agreement import Agreement
 from rainband_ps.decide.summing.holders import Holder, Holders
 from rainband_ps.decide.summing.muster import Muster
+from rainband_ps.decide.summing.outvoted import Outvoted
 from rainband_ps.decide.summing.saver import WorkerSaver
 from rainband_ps.decide.summing.step_log import StepLog
 from rainband_ps.decide.turns import Answer, SaveOrder, Step, Turn, Verdict, Want, Work
 
 HAND_IN_SECONDS = 60.0
 """A run that is over or being paused waits this long for a worker that can save its state."""
+_LAST_VOTE_SECONDS = 10.0
+"""The result waits this long for other workers to bear it out."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,13 @@ class SummingLeader(Leader):
         self._saver.begin(muster.checkpoint)
         self._plan, self._generation = plan, generation
         self._log = StepLog(plan, generation, muster.position, kept_steps)
-        self._holders = Holders(self._log)
+        self._holders = Holders(self._log, sequencer.roster)
+        self._agreement = Agreement(sequencer.tally.position)
+        self._outvoted = Outvoted(sequencer, [tensor.name for tensor in blueprint.parameters])
+        self._last_vote_since: float | None = None
         self._masks: set[bytes] = set()
+        self._pushers: set[int] = set()
+        """The seats whose pushes have counted in the open step."""
         self._is_pausing, self._has_last_word = False, blueprint.has_last_word
         self._result: int | None = None
         """The digest of the model that is to be evaluated and saved."""
@@ -75,19 +84,30 @@ class SummingLeader(Leader):
     def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
         session = super().open(seat, name, position, now)
         self._hear(seat, position, now)
+        self._outvoted.names[seat] = name
         return session
+
+    def may_hand_in(self, session: int, turn: Turn, now: float) -> bool:
+        """No step is sealed, and no result chosen, while it is open whose weights stand."""
+        may, step = super().may_hand_in(session, turn, now), self._log.next
+        if self._vote(session, turn, now).step != step:
+            return may
+        if turn.last_word and not self._agreement.is_settled(step, self._voters(now)):
+            self._last_vote_since = self._last_vote_since or now
+            may &= now > self._last_vote_since + _LAST_VOTE_SECONDS
+        return may and not self._agreement.is_split(step)
 
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
         seat = self.sequencer.roster.members[session].seat
-        holder = self._hear(seat, turn.position, now)
+        holder = self._vote(session, turn, now)
+        if holder.has_drifted:
+            turn = replace(turn, push=None, scores=())
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
         lead = self.sequencer.lead
         lead.is_minded |= turn.minds_lead
         if lead.behind_since and not self._waits_for_lead(now):
             self.sequencer.news += 1
-        if turn.fingerprint:
-            self._holders.compare(holder, turn.fingerprint)
-        if turn.last_word:
+        if turn.last_word and not holder.has_drifted:
             holder.digest = turn.digest
             self._result = turn.digest if session == self.sequencer.speaker else self._result
         verdict = super().hand_in(session, turn, now)
@@ -95,6 +115,8 @@ class SummingLeader(Leader):
             self._masks.clear()
         elif verdict is Verdict.ACCEPTED and turn.push and any(r.weight for r in turn.push.results):
             self._masks.add(turn.push.mask)
+        if verdict is Verdict.ACCEPTED:
+            self._pushers.add(seat)
         if verdict is Verdict.ACCEPTED and turn.push and turn.push.is_alone:
             self._log.alone = self._log.next, seat
             self._holders.leave_behind(seat)
@@ -122,7 +144,8 @@ class SummingLeader(Leader):
         """To be asked a few times a second. Not None once the generation has no more to give."""
         saver, sequencer = self._saver, self.sequencer
         saver.give_up_unless_in(sequencer.roster.punctual(now))
-        is_saved, nobody = saver.newest == sequencer.position(), not self._holders.current()
+        is_saved, is_one_absent = saver.newest == sequencer.position(), self._holders.is_one_absent
+        nobody = not (self._holders.current() or is_one_absent)
         if self._is_pausing and (is_saved or nobody):
             sequencer.pause()
         complete, stopped = saver.ending or (False, False)
@@ -130,7 +153,12 @@ class SummingLeader(Leader):
             return Ending(complete, stopped)
         attendance = sequencer.roster.attendance
         is_one_busy = any(attendance.is_busy(seat, now) for seat in self._holders.current_seats())
-        if saver.under_way or is_one_busy or not (saver.ending or self._is_pausing):
+        if (
+            saver.under_way
+            or is_one_busy
+            or is_one_absent
+            or not (saver.ending or self._is_pausing)
+        ):
             self._unsaved_since = None
         else:
             self._unsaved_since = self._unsaved_since or now
@@ -147,11 +175,18 @@ class SummingLeader(Leader):
     def reason(self, now: float) -> str:
         if self._is_pausing:
             return "waiting for a worker to save the checkpoint"
+        if self._agreement.is_split(self._log.next):
+            return "waiting for more workers to say whose weights are right"
+        if self._holders.is_one_absent and not self._holders.current():
+            return "waiting for the worker that holds the latest steps"
         if self._holders.by_seat and not self._holders.current():
             return "loading the checkpoint onto the workers"
         if self._waits_for_lead(now):
             return "waiting for the lead worker's code"
         return super().reason(now)
+
+    def notices(self) -> list[str]:
+        return list(self._outvoted.notices)
 
     def concerns(self, now: float) -> Concerns:
         concerns, holders = super().concerns(now), self._holders
@@ -255,7 +290,8 @@ class SummingLeader(Leader):
         if self._saver.under_way or self._is_suspect(session, now):
             return None
         position = self.sequencer.position()
-        number = self._saver.order(session, position, self._log.next, now)
+        seat = self.sequencer.roster.members[session].seat
+        number = self._saver.order(session, seat, position, self._log.next, now)
         return SaveOrder(number, position, self.sequencer.is_complete, self._points_to_save())
 
     def _is_suspect(self, session: int, now: float) -> bool:
@@ -267,7 +303,7 @@ class SummingLeader(Leader):
 
     def _seal(self) -> None:
         sequencer, masks, self._masks = self.sequencer, self._masks, set()
-        sequencer.tally.position.generation = self._generation
+        sequencer.tally.position.generation, self._pushers = self._generation, set()
         mask = b"" if b"" in masks else bytes(map(max, zip(*masks, strict=True)))
         point = sequencer.tally.latest if masks else None
         groups_json = sequencer.groups_json if masks else ""
@@ -275,6 +311,35 @@ class SummingLeader(Leader):
         step = Step(sequencer.position(), bool(masks), mask, point, groups_json, is_alone)
         self._log.add(step, self._holders.needed_from(self._checkpoint_step()))
         sequencer.log.emit(commits.Seal(self._log.next, self._log.oldest))
+
+    def _vote(self, session: int, turn: Turn, now: float) -> Holder:
+        """Takes in where its worker is, and with what weights. A repeat changes nothing."""
+        seat = self.sequencer.roster.members[session].seat
+        holder, agreement = self._hear(seat, turn.position, now), self._agreement
+        if holder.step is not None:
+            agreement.add(holder.step, seat, turn.checksum)
+        for step in {self._log.next, holder.step or 0}:
+            if agreement.is_split(step) and (dissent := agreement.dissent(step, self._voters(now))):
+                if not dissent.is_rounding:
+                    self._outvoted.note(dissent, step)
+                for odd in dissent.seats if dissent.has_majority else ():
+                    self._outvote(odd)
+                self.sequencer.news += 1
+        return holder
+
+    def _voters(self, now: float) -> list[int]:
+        attendance = self.sequencer.roster.attendance
+        return [s for s in self._holders.current_seats() if not attendance.is_overdue(s, now)]
+
+    def _outvote(self, seat: int) -> None:
+        """It must take on the others' state, and nothing that it did with its own may count."""
+        if holder := self._holders.by_seat.get(seat):
+            holder.step, holder.digest, holder.has_drifted = None, None, True
+        self._agreement.withdraw(seat)
+        self._saver.distrust(seat)
+        if seat in self._pushers:
+            self.sequencer.redo_round()
+            self._masks, self._pushers = set(), set()
 
     def _hear(self, seat: int, position: RunPosition | None, now: float) -> Holder:
         is_astray = position and position.reverted and not self.sequencer.tally.position.reverted

@@ -28,7 +28,7 @@ class Muster:
         self.best = Arrival("", checkpoint)
         self.arrivals: dict[int, Arrival] = {}
         """By seat."""
-        self._deadline = now + SEARCH_SECONDS
+        self._deadline = self._search_ends = now + SEARCH_SECONDS
 
     def add(self, seat: int, arrival: Arrival, now: float) -> None:
         self.arrivals[seat] = arrival
@@ -37,8 +37,15 @@ class Muster:
             self._deadline = min(self._deadline, now + LATECOMER_SECONDS)
 
     def awaited(self, instructions: Instructions, now: float) -> list[int]:
-        """The seats that may yet bring something better. With none, `position` is final."""
-        if now >= self._deadline:
-            return []
-        old = (seat for seat in instructions.seats if seat <= instructions.last_old_seat)
-        return [seat for seat in old if seat not in self.arrivals]
+        """The seats that may yet bring something better. With none, `position` is final.
+
+        One that is away is awaited only if the run would otherwise go back.
+        """
+        old = [seat for seat in instructions.seats if seat <= instructions.last_old_seat]
+        missing, away = [seat for seat in old if seat not in self.arrivals], instructions.away
+        has_holder = any(self.arrivals[seat].position for seat in old if seat in self.arrivals)
+        if not has_holder or self.position.frontier < instructions.reached:
+            return [seat for seat in missing if seat in away or now < self._search_ends]
+        if instructions.is_healing:
+            return [seat for seat in missing if seat in away or now < self._deadline]
+        return [seat for seat in missing if seat not in away and now < self._deadline]

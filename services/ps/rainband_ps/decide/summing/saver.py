@@ -5,6 +5,8 @@ from collections.abc import Container
 from rainband.job.position import RunPosition
 from rainband_ps.decide.saver import Saver
 
+_NOTHING = RunPosition(generation=-1)
+
 
 class WorkerSaver(Saver):
     """Where `Saver` would take a checkpoint, this one notes that one is wanted."""
@@ -20,23 +22,35 @@ class WorkerSaver(Saver):
         self.urgent_steps: set[int] = set()
         """Nothing goes on from any of these until it has been saved."""
         self._ordered: dict[int, RunPosition] = {}
-        self._count = 0
+        self._count = self._newest_number = 0
+        self._numbers: dict[int, list[int]] = {}
+        """By seat, its latest two orders."""
 
     @property
     def under_way(self) -> RunPosition | None:
         return self._ordered[self._unconfirmed] if self._unconfirmed else None
 
-    def order(self, session: int, position: RunPosition, step: int, now: float) -> int:
+    def order(self, session: int, seat: int, position: RunPosition, step: int, now: float) -> int:
         """Gives the checkpoint's number, which stands for a commit."""
         self._unconfirmed = self._count = self._count + 1
         self._ordered[self._count], self._taker = position, session
+        self._numbers[seat] = [*self._numbers.get(seat, ())[-1:], self._count]
         self._step, self._time, self.is_wanted = step, now, False
         return self._count
 
     def confirm(self, commit: int) -> None:
         super().confirm(commit)
-        self.newest = self._ordered.get(commit, self.newest)
+        if commit in self._ordered:
+            self.newest, self._newest_number = self._ordered[commit], commit
         self._ordered = {number: each for number, each in self._ordered.items() if number > commit}
+
+    def distrust(self, seat: int) -> None:
+        """Its state has proved wrong, so what it has saved is no state of the run's."""
+        for number in self._numbers.pop(seat, ()):
+            if number == self._newest_number:
+                self.newest, self.is_wanted = _NOTHING, True
+            elif number in self._ordered:
+                self._ordered[number], self.is_wanted = _NOTHING, True
 
     def give_up_unless_in(self, sessions: Container[int]) -> None:
         if self._unconfirmed and self._taker not in sessions:

@@ -4,7 +4,6 @@ The driver owns the session and the lease. Whatever else needs the session is gi
 Its kinds have in common how they keep a session open, begin a batch, and act as the lead.
 """
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from rainband.errors import AuthError, LimitError, RainbandError, SpecError, UnreachableError
+from rainband.errors import AuthError, LimitError, RainbandError, SpecError
 from rainband.node.attachment import RunFiles
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
@@ -29,8 +28,6 @@ from rainband_worker.training.drivers.lead import Lead
 from rainband_worker.training.files import ReturnedFiles
 from rainband_worker.training.setup import Setup
 
-_UNREACHABLE_SECONDS = 30.0
-"""The coordinator replaces a dead server well within this; after it, the fault is our link's."""
 IDLE_SECONDS = 1.0
 """A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
 
@@ -52,7 +49,7 @@ class Driver(Driving):
         self._lead = Lead(
             partial(ReturnedFiles, seat.settings.folder.parent / "files", seat.remote)
         )
-        self._plan = setup.plan
+        self._plan, self._files = setup.plan, seat.remote
         self._session: Session | None = None
         self._generation = 0
         """Of the latest session."""
@@ -60,7 +57,6 @@ class Driver(Driving):
         """Its batches are removed as they are begun."""
         self._batch = 0
         self._threads = torch.get_num_threads()
-        self._idle_seconds = IDLE_SECONDS
         self._stopping = False
         self.is_done, self.step = False, 0
         seat.feed.review = self._review
@@ -167,22 +163,14 @@ class Driver(Driving):
             self._threads = threads
             torch.set_num_threads(threads)
 
-    def _connect(self) -> Session:
-        """Waits for a placement, and for its shards to answer."""
-        failing_since: dict[int, float] = {}
+    def _connect(self, has_state: bool = False) -> Session:
+        """Waits for a placement and its shards. A bad link is the coordinator's to mend."""
         while True:
-            self._feed.wait(lambda assignment: assignment.HasField("placement"))
-            assignment = self._feed.current
-            if not (generation := assignment.placement.generation):
-                continue
-            try:
-                return self._open(assignment)
-            except SessionLost as lost:
-                self._lose(lost)
-                waited = time.monotonic() - failing_since.setdefault(generation, time.monotonic())
-                if isinstance(lost.cause, UnreachableError) and waited > _UNREACHABLE_SECONDS:
-                    raise lost.cause from None
-            self._await_next_generation(timeout=0.2)
+            self._feed.wait(lambda now: now.HasField("placement"), has_state=has_state)
+            if (assignment := self._feed.current).placement.generation:
+                with self._surviving():
+                    return self._open(assignment)
+                self._await_next_generation(0.2, has_state)
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
@@ -198,8 +186,10 @@ class Driver(Driving):
         self._replica.shut_out_servers()
         return session
 
-    def _await_next_generation(self, timeout: float | None = None) -> None:
-        self._feed.wait(lambda now: now.placement.generation != self._generation, timeout)
+    def _await_next_generation(self, timeout: float | None = None, has_state: bool = False) -> None:
+        self._feed.wait(
+            lambda now: now.placement.generation != self._generation, timeout, has_state
+        )
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -216,8 +206,10 @@ class Driver(Driving):
 
     def _review(self) -> None:
         """Closes a session that the assignment has made pointless, which ends any wait on it."""
-        if (session := self._session) and (
-            session.generation != self._feed.current.placement.generation
-            or (self._feed.leaving and session.idle_seconds() > self._idle_seconds)
-        ):
+        session, feed = self._session, self._feed
+        if session and (session.placement != feed.current.placement or self._is_dawdling(session)):
             session.close()
+
+    def _is_dawdling(self, session: Session) -> bool:
+        """It is to leave, and is only waiting for work."""
+        return self._feed.leaving and session.idle_seconds() > IDLE_SECONDS

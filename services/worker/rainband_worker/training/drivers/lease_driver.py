@@ -64,12 +64,26 @@ class LeaseDriver(Driver):
             if self._feed.leaving:
                 self._hand_in_the_rest(session)
                 raise Dismissed
+            if self._feed.current.hand_in and isinstance(exchange, ReplicaExchange):
+                session.hands_in = True
+                self._give_back_lease(session)
+                return self._end_batch()
             if not self._lease.batches and self._lease.more:
                 self._lease = session.turn(pb.Turn(want=pb.WANT_MORE)).work
             if not self._lease.batches:
                 self._finish(session, exchange.hand_in(session, pb.WANT_WORK))
+        return self._end_batch()
+
+    def _end_batch(self) -> bool:
+        """True if it led to a push."""
         self._replica.clear_gradients()
-        return self._session is not None and not exchange.results
+        return self._session is not None and not self._exchange.results
+
+    def _give_back_lease(self, session: Session) -> None:
+        """Hands in what has been trained of it, and asks for whatever else there is to do."""
+        self._hand_in_the_rest(session)
+        with self._exchange.between_batches(session):
+            self._ask(session)
 
     def stop_run(self) -> None:
         self._replica.clear_gradients()
@@ -77,9 +91,7 @@ class LeaseDriver(Driver):
         if (session := self._session) and session is self._joined and not self._lease.done:
             with self._surviving():
                 self._exchange.abandon_batch(session)
-                self._hand_in_the_rest(session)
-                with self._exchange.between_batches(session):
-                    self._ask(session)
+                self._give_back_lease(session)
         self._await_batch()
 
     def take_result(self) -> bool:

@@ -25,7 +25,6 @@ _KEPT_KEY = "kept"
 _BEST = "best."
 _FROZEN = f"{wire.FROZEN}/"
 _RECENT_POINTS = 1_000
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 32, 16
 
 
 class RunState:
@@ -71,12 +70,6 @@ class RunState:
         self.position.frontier = after.frontier
         self.points.extend([point] if point else [])
         self.observe(after)
-
-    def fingerprint(self) -> list[float]:
-        parameters = self._replica.parameters
-        chosen = parameters[:: len(parameters) // _SAMPLED_TENSORS + 1]
-        samples = (p.detach().reshape(-1)[:: p.numel() // _SAMPLED_VALUES + 1] for p in chosen)
-        return torch.cat([sample.double() for sample in samples]).tolist()
 
     def copy(self, weights_only: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and the metadata of a checkpoint's file."""

@@ -1,6 +1,8 @@
 """The driver with the optimizer on the workers, each of which goes through every step."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -12,26 +14,26 @@ from rainband.rpc import decode
 from rainband.tensors.flat import stream_file
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import UploadHeader
+from rainband_worker.changes.checksum import start_checksum
 from rainband_worker.device.device import Number
 from rainband_worker.link.results import Result
 from rainband_worker.link.session import Session
 from rainband_worker.model.batches import MicroBatches
 from rainband_worker.modes.replica import Replica
 from rainband_worker.training.assignment import Dismissed
-from rainband_worker.training.drivers.driver import IDLE_SECONDS, Driver, Seat
+from rainband_worker.training.drivers.driver import Driver, Seat
 from rainband_worker.training.drivers.steps import Steps
 from rainband_worker.training.setup import Setup
 
-FINGERPRINT_STEPS = 50
 _HAND_IN_SECONDS = 20.0
-"""For which a trainer that is leaving waits to hear that the run can do without it."""
+"""For which a trainer that must leave at once waits to hear that the run can do without it."""
 _HAND_IN_TRIES = 3
 
 
 class StepDriver(Driver):
     def __init__(self, seat: Seat, setup: Setup, replica: Replica) -> None:
         super().__init__(seat, setup, replica)
-        self._files, self._uploads = seat.remote, ThreadPoolExecutor(1)
+        self._uploads = ThreadPoolExecutor(1)
         self._own = own = Steps(setup, replica)
         self._push, self._state = own.push, own.state
         self.stepper, self.kept = own.stepper, own.state.kept
@@ -43,8 +45,8 @@ class StepDriver(Driver):
         """Those that are committed, and yet to be applied here. The lease is for after them."""
         self._told: RunPosition | None = None
         """The run's position after those. None unless shard 0 has accepted our state."""
-        self._fingerprint: list[float] = []
-        self._hand_in_tries = _HAND_IN_TRIES
+        self._checksum: Callable[[], pb.Checksum] | None = None
+        self._hand_in_tries, self._uploaded_at = _HAND_IN_TRIES, 0.0
 
     @property
     def loss(self) -> float:
@@ -80,9 +82,13 @@ class StepDriver(Driver):
         return None
 
     def end_step(self) -> None:
-        if self._own.end():
-            is_due = self._state.step % FINGERPRINT_STEPS == 0
-            self._fingerprint = self._state.fingerprint() if is_due else []
+        landed, replica = self._own.landed, self._replica
+        if self._own.end() and landed:
+            # One that is catching up will have moved on before anyone sees it.
+            is_needed = not (landed.is_alone or self._steps)
+            self._checksum = (
+                start_checksum(replica.parameters, replica.device) if is_needed else None
+            )
             with self._surviving():
                 self._ask_for_mean()
 
@@ -215,9 +221,8 @@ class StepDriver(Driver):
     def _turn(self, session: Session, turn: pb.Turn) -> None:
         turn.want, turn.stop = pb.WANT_WORK, self._stopping
         turn.leaving = self._said_leaving = self._feed.leaving
-        turn.fingerprint.extend(self._fingerprint)
-        self._fingerprint = []
-        self._idle_seconds = _HAND_IN_SECONDS if turn.leaving else IDLE_SECONDS
+        if self._checksum:
+            turn.checksum.CopyFrom(self._checksum())
         sent = session.send_turn(self._stamped(turn))
         self._prefetch(session)
         reply = session.finish_turn(sent)
@@ -267,10 +272,20 @@ class StepDriver(Driver):
 
     def _join(self) -> Session:
         assignment = self._feed.current
-        if self._feed.leaving and assignment.HasField("placement") and self._hand_in_tries:
+        is_placed = assignment.HasField("placement")
+        if self._feed.must_leave_at_once and is_placed and self._hand_in_tries:
             self._hand_in_tries -= 1  # ours may be the last copy of the state
             return self._open(assignment)
-        return self._connect()
+        return self._connect(has_state=self._state.step > 0)
+
+    def _is_dawdling(self, session: Session) -> bool:
+        """Once it has said that it is leaving, shard 0 keeps it only for the sake of its state."""
+        if not self._said_leaving:
+            return super()._is_dawdling(session)
+        if self._files.is_transferring:
+            self._uploaded_at = time.monotonic()
+        idle = min(session.idle_seconds(), time.monotonic() - self._uploaded_at)
+        return self._feed.must_leave_at_once and idle > _HAND_IN_SECONDS
 
     def _save(self, session: Session, lease: pb.Work) -> None:
         """Copies the state now, and uploads it while training goes on."""
@@ -290,7 +305,7 @@ class StepDriver(Driver):
         upload.add_done_callback(lambda done: session.close() if done.exception() else None)
 
     def _load(self, session: Session, file: str) -> None:
-        self._lease, self._fingerprint = pb.Work(), []
+        self._lease, self._checksum = pb.Work(), None
         # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
         with suppress(NotFoundError, UnreachableError):
             self._state.load(self._files, file)

@@ -1,7 +1,7 @@
-"""Tells shard 0 when a trainer is waiting for its link, so that it is not taken to hang.
+"""Tells shard 0 that a trainer is alive, and whether it is waiting for its link.
 
-Shard 0 cannot see that for itself: the bytes may be for another shard or for the coordinator, and
-what it has sent may lie in buffers for a long time.
+Shard 0 cannot see the latter for itself: the bytes may be for another shard or for the coordinator,
+and what it has sent may lie in buffers for a long time.
 """
 
 import threading
@@ -16,12 +16,12 @@ from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
 from rainband.v1.shard_pb2_grpc import ShardServiceStub
 
-EXCUSE_SECONDS = 2.0
+HEARTBEAT_SECONDS = 2.0
 _CALL_SECONDS = 30.0
 
 
-class Excuses:
-    """They have a connection of their own, so that they do not queue behind a push."""
+class Heartbeat:
+    """It has a connection of its own, so that it does not queue behind a push."""
 
     def __init__(self, security: Security, assignment: Callable[[], WorkerAssignment]) -> None:
         self._security, self._assignment = security, assignment
@@ -34,24 +34,21 @@ class Excuses:
         self._stopped.set()
 
     def _run(self, awaits_link: Callable[[], bool]) -> None:
-        while not self._stopped.wait(EXCUSE_SECONDS):
-            assignment = self._assignment()
-            if assignment.placement.addresses and awaits_link():
-                self._excuse_in(assignment, awaits_link)
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
+            if (assignment := self._assignment()).placement.addresses:
+                with suppress(grpc.RpcError):  # the session finds a dead link for itself
+                    self._beat(assignment, awaits_link)
 
-    def _excuse_in(self, assignment: WorkerAssignment, awaits_link: Callable[[], bool]) -> None:
-        """For as long as its generation lasts."""
+    def _beat(self, assignment: WorkerAssignment, awaits_link: Callable[[], bool]) -> None:
+        """For as long as the placement and the connection last."""
         placement = assignment.placement
         hello = pb.Hello(
             run_id=assignment.run_id, generation=placement.generation, seat=assignment.seat
         )
         security = self._security.for_run(assignment.credential)
         with open_channel(placement.addresses[0], security) as channel:
-            while self._assignment().placement.generation == placement.generation:
-                if awaits_link():
-                    # The session finds a dead link.
-                    with suppress(grpc.RpcError):
-                        request = pb.ExcuseRequest(hello=hello)
-                        ShardServiceStub(channel).Excuse(request, timeout=_CALL_SECONDS)
-                if self._stopped.wait(EXCUSE_SECONDS):
+            while self._assignment().placement == placement:
+                request = pb.HeartbeatRequest(hello=hello, awaits_link=awaits_link())
+                ShardServiceStub(channel).Heartbeat(request, timeout=_CALL_SECONDS)
+                if self._stopped.wait(HEARTBEAT_SECONDS):
                     return

@@ -1,0 +1,131 @@
+"""Whether the workers hold the same weights after each step, and whose stand if they do not.
+
+Like hardware gives the same bits, so there any difference is a fault. Unlike hardware drifts apart
+by rounding, which is put right now and then, and is nobody's fault.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from rainband.job.position import RunPosition
+from rainband_ps.decide.turns import Checksum
+
+ALIKE, ROUNDING, GROSS = 1e-4, 1e-3, 5e-2
+"""Shares of a tensor's norm: the most on like hardware; and on unlike, now and then, and ever."""
+ROUNDING_STEPS = 50
+_KEPT_VOTES = 4
+
+
+@dataclass(frozen=True)
+class Dissent:
+    seats: Sequence[int]
+    """Those whose weights do not stand. With no majority, all who have spoken."""
+    tensor: int
+    """The first that differs."""
+    is_rounding: bool = False
+    has_majority: bool = True
+
+
+@dataclass
+class _Camp:
+    values: Sequence[float]
+    seats: list[int]
+
+    @property
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.values))
+
+    @property
+    def rank(self) -> tuple[int, bool, int]:
+        return len(self.seats), self.is_finite, -min(self.seats)
+
+
+@dataclass
+class _Vote:
+    camps: list[_Camp] = field(default_factory=list)
+    spoken: set[int] = field(default_factory=set)
+    hardware: set[int] = field(default_factory=set)
+    standard: _Camp | None = None
+
+
+class Agreement:
+    def __init__(self, position: RunPosition) -> None:
+        """`position` is the run's, which remembers for good that hardware has differed."""
+        self._position = position
+        self._votes: dict[int, _Vote] = {}
+
+    def add(self, step: int, seat: int, checksum: Checksum | None) -> None:
+        """A seat with no checksum abstains."""
+        vote = self._votes.setdefault(step, _Vote())
+        if len(self._votes) > _KEPT_VOTES:
+            del self._votes[min(self._votes)]
+        if seat not in vote.spoken and checksum:
+            vote.hardware.add(checksum.hardware)
+            self._position.is_mixed |= len(vote.hardware) > 1
+            camp = self._camp_of(checksum.values, vote, step)
+            camp.seats.append(seat)
+        vote.spoken.add(seat)
+
+    def withdraw(self, seat: int) -> None:
+        """It has been outvoted once, which accounts for whatever else it has said."""
+        for vote in self._votes.values():
+            for camp in vote.camps:
+                camp.seats = [each for each in camp.seats if each != seat]
+            vote.camps = [camp for camp in vote.camps if camp.seats or camp is vote.standard]
+
+    def is_split(self, step: int) -> bool:
+        return step in self._votes and len(self._votes[step].camps) > 1
+
+    def is_settled(self, step: int, voters: Collection[int]) -> bool:
+        """Whether those `voters` that have yet to speak could no longer change the outcome."""
+        vote = self._votes.get(step, _Vote())
+        silent, sizes = len(set(voters) - vote.spoken), [len(camp.seats) for camp in vote.camps]
+        return bool(vote.standard) or not silent or 2 * max(sizes, default=0) > sum(sizes) + silent
+
+    def dissent(self, step: int, voters: Collection[int]) -> Dissent | None:
+        """Each is given once, as soon as it is certain."""
+        if not (self.is_split(step) and self.is_settled(step, voters)):
+            return None
+        vote = self._votes[step]
+        best = vote.standard or max(vote.camps, key=lambda camp: camp.rank)
+        others = [camp for camp in vote.camps if camp is not best]
+        odd = [seat for camp in others for seat in camp.seats]
+        tensor = self._first_difference(best.values, others[0].values, self._tolerance(step))
+        is_rounding = self._position.is_mixed and all(
+            self._first_difference(best.values, camp.values, GROSS) is None for camp in others
+        )
+        rivals = sum(len(camp.seats) for camp in others if camp.is_finite)
+        stands = bool(vote.standard) or is_rounding or len(best.seats) > rivals
+        vote.standard, vote.camps = best, [best]
+        return Dissent(
+            odd if stands else sorted(best.seats + odd), tensor or 0, is_rounding, stands
+        )
+
+    def _camp_of(self, values: Sequence[float], vote: _Vote, step: int) -> _Camp:
+        for camp in vote.camps:
+            if self._first_difference(camp.values, values, self._tolerance(step)) is None:
+                return camp
+        vote.camps.append(_Camp(values, []))
+        return vote.camps[-1]
+
+    def _tolerance(self, step: int) -> float:
+        if not self._position.is_mixed:
+            return ALIKE
+        return GROSS if step % ROUNDING_STEPS else ROUNDING
+
+    def _first_difference(
+        self, ours: Sequence[float], theirs: Sequence[float], tolerance: float
+    ) -> int | None:
+        if ours == theirs:
+            return None
+        count = len(ours) // 2
+        for index in range(count):
+            pairs = [(ours[at], theirs[at]) for at in (index, count + index)]
+            sizes = [abs(value) for pair in pairs for value in pair if math.isfinite(value)]
+            allowed = tolerance * max(sizes, default=0)
+            # A long tensor's norm depends too much on how the hardware adds it up.
+            for one, other in pairs[:1] if self._position.is_mixed else pairs:
+                if not abs(one - other) <= allowed and (math.isfinite(one) or math.isfinite(other)):
+                    return index
+        return None

@@ -1,0 +1,41 @@
+"""When workers' weights differ: who is named, who is benched, and when the run fails."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from rainband.text import abridged, listed
+from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.summing.agreement import Dissent
+
+MOST_TIMES = 3
+_ADVICE = (
+    "code that changes the model outside a batch must do the same on every worker, from variables "
+    "that are kept; if it does, a machine is faulty"
+)
+
+
+class Outvoted:
+    def __init__(self, sequencer: Sequencer, tensors: Sequence[str]) -> None:
+        self._sequencer, self._tensors = sequencer, tensors
+        self.names: dict[int, str] = {}
+        """Of the workers, by seat."""
+        self._cases: list[int] = []
+        """The seat of each, or 0 for the lead, whose code may be meant to differ."""
+        self.notices: deque[str] = deque(maxlen=2 * MOST_TIMES)
+
+    def note(self, dissent: Dissent, step: int) -> None:
+        sequencer, lead = self._sequencer, self._sequencer.lead
+        names = abridged(listed([self.names[seat] for seat in dissent.seats]), 200)
+        where = f"after step {step:,}, first in {self._tensors[dissent.tensor]}"
+        if not dissent.has_majority:
+            sequencer.fail(f"{names} hold different weights {where}, with no majority; {_ADVICE}")
+            return
+        odd = f"the weights of {names} differ from the others' {where}"
+        self._cases += [0 if lead.is_minded and s == lead.seat else s for s in dissent.seats[:1]]
+        if len(self._cases) < MOST_TIMES:
+            self.notices.append(f"{odd}; the majority's stand, and replace them")
+        elif self._cases[0] and len(set(self._cases)) == 1:
+            sequencer.referee.unsound[self._cases[0]] = f"its weights keep differing, last {where}"
+            self._cases = []
+        else:
+            sequencer.fail(f"{odd}, and that keeps happening; {_ADVICE}")
