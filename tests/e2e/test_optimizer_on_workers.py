@@ -241,26 +241,39 @@ def test_after_step_follows_each_batch_of_a_replica(finish):
     assert weights.abs().max() == pytest.approx(0.4)
 
 
-def test_a_worker_that_drifts_is_brought_back_in_line(finish, tmp_path):
-    """One worker's weights are knocked off once. Afterwards each logs where its own have got to."""
-    code = f"""
-import os, time, rainband
+def knocking(when):
+    return f"""
+import os, rainband
+def is_first_to(path):
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    return True
 class Knock(rainband.Hook):
     def after_step(self, model):
-        time.sleep(0.002)
-        if self.run.step_index == 20:
-            try:
-                os.mkdir({str(tmp_path / "knocked")!r})
-                model.bias.data += 1  # which no gradient undoes, as the softmax does not see it
-            except FileExistsError:
-                pass
-        total = model.bias.sum()
-        self.run.log(mean=total, square=total**2)
+        step = self.run.step_index
+        if {when}:
+            model.bias.data += 1  # which no gradient undoes, as the softmax does not see it
 def build_hooks():
     return [Knock()]
 """
-    run = finish(code, solver=SGD, epochs=None, max_steps=150)
-    logged = {p.step: p.values for p in run.metrics() if p.kind == "log"}
-    spread = {step: values["square"] - values["mean"] ** 2 for step, values in logged.items()}
-    assert max(spread[step] for step in range(22, 50)) > 0.5
-    assert max(spread[step] for step in range(120, 150)) < 1e-4
+
+
+KNOCKED = {"solver": SGD, "epochs": None, "max_steps": 60}
+
+
+@pytest.mark.parametrize("step", [20, 59])
+def test_a_worker_whose_weights_change_is_outvoted_and_named(finish, tmp_path, step):
+    run = finish(knocking(f"step == {step} and is_first_to({str(tmp_path / 'a')!r})"), **KNOCKED)
+    [notice] = [event.text for event in run.logs() if "differ" in event.text]
+    assert f"after step {step + 1}, first in bias" in notice
+    wanted = finish(knocking("False"), **KNOCKED).state_dict()
+    torch.testing.assert_close(run.state_dict(), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("workers", "why"), [(2, "with no majority"), (3, "keeps happening")])
+def test_code_that_changes_only_the_leads_weights_fails_the_run(finish, workers, why):
+    keys = KNOCKED | {"workers": workers, "min_workers": workers, "max_steps": 5000}
+    run = finish(knocking("self.run.is_lead and step % 20 == 19"), state="failed", **keys)
+    assert f"first in bias, {'and that ' * (workers > 2)}{why}" in run.info().failure.message

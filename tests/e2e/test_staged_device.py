@@ -63,7 +63,7 @@ def test_a_step_waits_once_and_copies_and_codes_in_large_spans(
     costs = costs_of(**keys)
     assert costs.pop("downloaded") == pytest.approx(share * MODEL_BYTES, rel=0.03)
     assert costs.pop("waits") == 1
-    assert costs.pop("downloads") <= 6  # three spans, the buffers, the weight and the losses
+    assert costs.pop("downloads") <= 7  # three spans, buffers, weight, losses and checksum
     assert costs.pop("uploads") <= 2  # the mean and the buffers
     assert costs.pop("launches") <= most_launches
     assert not costs

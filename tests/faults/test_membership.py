@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.chaos.rig import WORKERS, frozen, is_gone
+from tests.chaos.rig import WORKERS, frozen
 from tests.support.waiting import wait_for
 
 
@@ -36,7 +36,7 @@ def test_the_same_crash_again_and_again_fails_the_run_with_the_users_traceback(c
     assert "rainband_worker" not in result.failure.traceback
 
 
-def test_a_frozen_worker_loses_its_leases_and_is_fenced_off(rig, counting):
+def test_a_frozen_worker_loses_its_leases_and_keeps_its_seat(rig, counting):
     trial = counting("downpour", 150).start()
     trial.advance(0, trainers=3)
     worker, trainer = trial.advance(30, trainers=3).popitem()
@@ -45,11 +45,10 @@ def test_a_frozen_worker_loses_its_leases_and_is_fenced_off(rig, counting):
         trial.advance(60, trainers=2)
         wait_for(lambda: {visit.batch for visit in trial.visits()} >= set(range(60)))
         before = computed_by(trial, trainer)
-    wait_for(lambda: is_gone(trainer))
-    # It finished the batch that it had in hand, which another had done meanwhile, and no more.
-    [stale] = computed_by(trial, trainer)[len(before) :]
+    assert trial.advance(90, trainers=3)[worker] == trainer
+    # It finished the batch that it had in hand, which another had done meanwhile.
+    stale = computed_by(trial, trainer)[len(before)]
     assert [visit.batch for visit in trial.visits()].count(stale) == 2
-    assert trial.advance(90, trainers=3)[worker] != trainer
     trial.finish()
     assert trial.miscounted() == {}
 

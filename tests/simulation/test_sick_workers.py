@@ -137,7 +137,10 @@ def test_a_run_in_which_all_hang_can_be_stopped(mode, seconds):
         world = make(seed, mode, seconds, "hangs", patients=4)
         world.stops_after = 1
         play(world)
-        assert world.run.state == State.STOPPED
+        # The replicas hand in before it stops, and theirs may be the run's last batches.
+        assert (
+            world.run.state == State.STOPPED or world.position.frontier == world.plan.total_batches
+        )
         longest_lease = seconds * max(3 * world.spec.workers, EVAL_BATCHES)
         assert world.now - world.stopped_at < 15 + 3 * longest_lease + ENDING_SECONDS + 20
         assert mode == "summing" or world.position.samples  # or else the state hangs with them

@@ -34,13 +34,15 @@ class Absences:
         was_healing, self.is_healing = self.is_healing, now < self._returned_at + HEALING_SECONDS
         return self.is_healing != was_healing
 
-    def gives_up_worker(self, run: Run, node: Node, concerns: Concerns, now: float) -> bool:
+    def gives_up_worker(
+        self, run: Run, node: Node, nodes: Mapping[str, Node], concerns: Concerns, now: float
+    ) -> bool:
         if node.drained:
             return True
         is_heard = any(seat.node == node.id and n in concerns.heard for n, seat in run.away.items())
         if self.is_healing or is_heard or _is_awaited(node, now):
             return False
-        is_dead = node.has_hung_up and bool(run.shards)
+        is_dead = node.has_hung_up and any(nodes[first.node].connected for first in run.shards[:1])
         return is_dead or run.is_ending or any(not each.held for each in run.seats.values())
 
     def gives_up_server(

@@ -184,7 +184,7 @@ class Cluster:
         if node.id not in run.nodes:  # it went with the last one
             return False
         if node.is_worker:
-            return absences.gives_up_worker(run, node, life.concerns, now)
+            return absences.gives_up_worker(run, node, self.nodes, life.concerns, now)
         can_move = not isinstance(self._choose_servers(life), Refusal)
         return absences.gives_up_server(run, node, self.nodes, can_move, now)
 
