@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,8 +34,8 @@ class Host:
         return ["ip", "netns", "exec", self.namespace]
 
 
-def available(with_delay: bool = False) -> bool:
-    programs = ("ip", "tc", *(_DELAY_PROGRAMS if with_delay else ()))
+def available(with_delay: bool = False, with_cuts: bool = False) -> bool:
+    programs = ("ip", "tc", *(_DELAY_PROGRAMS if with_delay else ()), *["nft"] * with_cuts)
     return os.geteuid() == 0 and all(map(shutil.which, programs))
 
 
@@ -81,6 +81,25 @@ def shape(host: Host, link: str) -> None:
     switch, _, number = host.namespace.rpartition("-")
     for namespace, device in ((switch, f"port{number}"), (host.namespace, "eth0")):
         _run(f"tc -n {namespace} qdisc replace dev {device} root tbf {link}")
+
+
+@contextmanager
+def cut(routes: Iterable[tuple[Host, Host]], verdict: str = "drop") -> Iterator[None]:
+    """For the block, what the first host of each pair sends to the second meets nft's `verdict`.
+
+    That happens where it arrives, since a sender's own firewall would tell the sender.
+    """
+    senders: dict[Host, list[str]] = {}
+    for sender, receiver in routes:
+        senders.setdefault(receiver, []).append(sender.address)
+    with ExitStack() as stack:
+        for receiver, addresses in senders.items():
+            nft = f"ip netns exec {receiver.namespace} nft"
+            rule = f"ip saddr {{ {', '.join(addresses)} }} {verdict}"
+            chain = f"chain in {{ type filter hook input priority 0; {rule}; }}"
+            _run(f"{nft} table ip cut {{ {chain}; }}")
+            stack.callback(_run, f"{nft} delete table ip cut")
+        yield
 
 
 def payload_rate(link: str, mtu: int) -> float:

@@ -1,61 +1,40 @@
 """Random faults against runs that count their samples: none may be lost, and no run may hang.
 
+Nor may a run go back behind a finished step, unless a process that held it was killed.
 A fault's pause is the longest time in which none of the other workers computed a batch.
 """
 
 import argparse
 import math
-import shutil
+import multiprocessing
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import closing
 from itertools import cycle
 from pathlib import Path
 from statistics import median
 
-from tests.chaos.faults import draw_faults, inflict, victims
-from tests.chaos.rig import MODES, SHARDS, CountingTrial, Rig
-from tests.support.waiting import wait_for
+from tests.chaos.faults import CUTS, KINDS, draw_faults
+from tests.chaos.network import NEEDS, can_cut
+from tests.chaos.rig import MODES, SHARDS
+from tests.chaos.series import Series, leave_signals_to_parent
 
-BATCHES_PER_FAULT = 240
-RESERVE = 900
-"""No fault starts with fewer batches left, so that the run outlasts the longest one."""
-PACE = 0.03
-KEYS = {
-    "model": "ailing.py",
-    "batch_size": 1,
-    "params": {"pace": PACE},
-    "checkpoint": {"interval": 25},
-}
+LONGEST_SERIES = 25
 TARGETS = {"kill worker": 0.5, "freeze worker": 10.0, "kill server": 5.0}
 
 
-def disturb(trial, faults, pauses):
-    """Inflicts as many of the faults as the run has room for, and says how many that was."""
-    trial.start().advance(0)
-    trial.open_gate()
-    done = 0
-    for fault in faults:
-        names = wait_for(lambda fault=fault: is_late(trial) or victims(trial, fault.role))
-        if is_late(trial):
-            break
-        name = names[fault.pick % len(names)]
-        print(f"  {fault.kind:30}{name:13}", end="", flush=True)
-        pauses[fault.kind].append(inflict(trial, fault, name))
-        print(f"{pauses[fault.kind][-1]:6.2f} s", flush=True)
-        done += 1
-    (trial.folder / "hurry").touch()
-    trial.finish()
-    print(f"  it met {len(trial.told('notice', 'damaged'))} damaged checkpoints", flush=True)
-    wrong = trial.miscounted()
-    assert not wrong, f"{len(wrong)} samples are miscounted, such as {list(wrong.items())[:5]}"
-    return done
-
-
-def is_late(trial):
-    return any(visit.batch > trial.batches - RESERVE for visit in trial.visits())
+def plan(options, folder):
+    """The same for any number of jobs, so that a series can be played again alone."""
+    faults = draw_faults(options.faults, options.seed, KINDS + CUTS if options.cuts else KINDS)
+    rounds = math.ceil(len(faults) / len(options.modes) / LONGEST_SERIES)
+    size = math.ceil(len(faults) / len(options.modes) / rounds)
+    shares = (faults[start : start + size] for start in range(0, len(faults), size))
+    return [
+        Series(number, mode, share, folder / f"series-{number}", options.cuts)
+        for number, (share, mode) in enumerate(zip(shares, cycle(options.modes)))
+        if not options.only or number in options.only
+    ]
 
 
 def report(pauses):
@@ -71,29 +50,51 @@ def report(pauses):
     return met
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--jobs", type=int, default=1, help="rigs that run side by side")
+    parser.add_argument("--only", type=int, nargs="+", metavar="SERIES", help="skip the others")
+    parser.add_argument(
+        "--no-cuts", dest="cuts", action="store_false", help="stay on loopback, which needs no root"
+    )
     options = parser.parse_args()
-    faults = draw_faults(options.faults, options.seed)
-    share = math.ceil(len(faults) / len(options.modes))
-    folder, pauses = Path(tempfile.mkdtemp(prefix="rainband-chaos-")), defaultdict(list)
+    if min(options.faults, options.jobs) < 1:
+        parser.error("--faults and --jobs must be 1 or more")
+    if options.cuts and not can_cut():
+        sys.exit(f"Cuts need {NEEDS}. For the other faults alone, add --no-cuts.")
+    return options
+
+
+def main():
+    options = parse_options()
+    folder = Path(tempfile.mkdtemp(prefix="rainband-chaos-"))
+    if not (planned := plan(options, folder)):
+        folder.rmdir()
+        sys.exit(f"there is no series {options.only[0]}")
     print(f"seed {options.seed}, {SHARDS} shards and a spare; a failure leaves logs in {folder}")
-    began = time.monotonic()
-    with closing(Rig(folder / "state")) as rig:
-        for number, mode in enumerate(cycle(options.modes)):
-            if not faults:
-                break
-            print(mode, flush=True)
-            batches = RESERVE + BATCHES_PER_FAULT * (min(share, len(faults)) + 1)
-            trial = CountingTrial(rig, folder / f"run-{number}", mode, batches, **KEYS)
-            del faults[: disturb(trial, faults[:share], pauses)]
-    print(f"\n{options.faults} faults in {time.monotonic() - began:.0f} s: none lost, none hung")
-    if not report(pauses):
+    began, pauses = time.monotonic(), defaultdict(list)
+    with multiprocessing.get_context("spawn").Pool(options.jobs, leave_signals_to_parent) as pool:
+        played = pool.map(Series.play, planned, chunksize=1)
+    for kind, seconds in (pause for series in played for pause in series.pauses):
+        pauses[kind].append(seconds)
+    met, failed = report(pauses), [series for series in played if series.failure]
+    total = f"{sum(map(len, pauses.values()))} faults in {time.monotonic() - began:.0f} s"
+    for series in failed:
+        print(f"\nseries {series.number} ({series.mode}) failed at {series.latest}")
+        print(f"{series.failure}\n  the services' logs: {series.folder}/state/logs")
+        print(f"  the runs' events and journals: {series.folder}/run-*")
+        print(f"  to play it again, add --only {series.number}")
+    if failed:
+        sys.exit(
+            f"\nseed {options.seed}: {len(failed)} of {len(played)} series failed; {total} passed"
+        )
+    folder.rmdir()
+    print(f"\nseed {options.seed}, {total}: none lost, none hung, no finished step taken twice")
+    if not met:
         sys.exit("a pause missed its target")
-    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The faults of the chaos script: signals, sick workers and damaged checkpoints."""
+"""The faults of the chaos script: signals, sick workers, damaged checkpoints and cut links."""
 
+import math
 import random
 import signal
 import time
@@ -16,7 +17,12 @@ from tests.support.waiting import wait_for
 RECOVERED = 30
 """Batches by the others, which is more than they can have had in hand in any mode."""
 LONG_FREEZE = 7.0
-"""A long freeze lasts until its victim has been taken for dead."""
+"""A long freeze lasts at least until its victim has been taken for dead."""
+SHORTEST, LONGEST = 2.0, 60.0
+"""Of a cut, in seconds."""
+PATIENCE = 180
+"""TCP tries ever more rarely during a cut, and a benched worker is too."""
+POLL = 0.1
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "freeze": signal.SIGSTOP}
 IN_TRAINING = "gives nan", "is wild", "raises", "hangs"
 ON_JOINING = "lacks a package", "sees half", "sees other contents"
@@ -43,6 +49,17 @@ KINDS = [
 ]
 
 
+CUTS = [
+    (action, role)
+    for action in ("cut", "half-cut")
+    for role in (
+        *("coordinator", "worker", "server"),
+        *("coordinator-worker", "coordinator-server", "worker-server", "server-server"),
+    )
+]
+"""Of one service from all others, or of a pair. A half-cut drops packets in one direction only."""
+
+
 class Fault(NamedTuple):
     action: str
     role: str
@@ -50,19 +67,58 @@ class Fault(NamedTuple):
     """Chooses among the possible victims."""
     long: bool
     """A freeze lasts, and a sick worker is cured without being started again."""
+    seconds: float
+    """Of a cut, or of a freeze that lasts."""
+    inward: bool
+    """A half-cut drops what is sent to its first victim, and not what that one sends."""
 
     @property
     def kind(self):
         return f"worker {self.action}" if self.role == "patient" else f"{self.action} {self.role}"
 
+    @property
+    def is_cut(self):
+        return (self.action, self.role) in CUTS
 
-def draw_faults(count, seed):
+    @property
+    def held_seconds(self):
+        """For which it lasts, whatever the run does."""
+        if self.action == "freeze" and self.long:
+            return max(self.seconds, LONG_FREEZE)
+        return self.seconds if self.is_cut else 0.0
+
+    def describe(self, names):
+        if self.is_cut:
+            arrow = "<->" if self.action == "cut" else "<-" if self.inward else "->"
+            first, second, *_ = *names, "all"
+            names = [first, arrow, second]
+        return " ".join(names) + (f", {self.held_seconds:.0f} s" if self.held_seconds else "")
+
+
+def draw_faults(count, seed, kinds):
     """From shuffled decks, each of which has every kind once."""
     generator, faults = random.Random(seed), []
+
+    def draw(kind):
+        pick, long, inward = generator.randrange(6), generator.random() < 0.25, generator.random()
+        seconds = math.exp(generator.uniform(math.log(SHORTEST), math.log(LONGEST)))
+        return Fault(*kind, pick, long, seconds, inward < 0.5)
+
     while len(faults) < count:
-        deck = generator.sample(KINDS, len(KINDS))
-        faults += [Fault(*kind, generator.randrange(6), generator.random() < 0.25) for kind in deck]
+        faults += map(draw, generator.sample(kinds, len(kinds)))
     return faults[:count]
+
+
+def choose(trial, fault):
+    """The names of its victim or its two victims, or none if it cannot be inflicted yet."""
+    names = []
+    for role in fault.role.split("-"):
+        if not (possible := victims(trial, role)):
+            return []
+        # A run may be down to one server, and then the second is an idle one.
+        possible = [n for n in possible if n not in names] or [n for n in SERVERS if n not in names]
+        names.append(possible[fault.pick % len(possible)])
+    return names
 
 
 def victims(trial, role):
@@ -70,9 +126,7 @@ def victims(trial, role):
     rig, info = trial.rig, trial.run.info()
     assert info.is_active, f"the run is {info.state}: {info.failure}"
     attached = rig.attached()
-    busy = {visit.pid for visit in trial.visits()[-RECOVERED:]}
-    trainers = {name: rig.trainer(name) for name in WORKERS if name in attached}
-    training = [name for name, t in trainers.items() if t and t.pid in busy and not is_gone(t)]
+    training = [name for name in _training(trial, -RECOVERED) if name in attached]
     if not (training and info.servers and attached >= set(info.servers)):
         return []
     if role == "coordinator":
@@ -87,9 +141,18 @@ def victims(trial, role):
     return training if len(training) > 1 else []
 
 
-def inflict(trial, fault, name):
+def _training(trial, since):
+    """The workers whose present trainers have computed a batch since that visit."""
+    busy = {visit.pid for visit in trial.visits()[since:]}
+    trainers = {name: trial.rig.trainer(name) for name in WORKERS}
+    return [name for name, t in trainers.items() if t and t.pid in busy and not is_gone(t)]
+
+
+def inflict(trial, fault, names):
     """Gives the pause, once the others are training again."""
-    trainer = trial.rig.trainer(name) if name in WORKERS else None
+    rig, name = trial.rig, names[0]
+    trainer = next((rig.trainer(each) for each in names if each in WORKERS), None)
+    servers_hold_state = not trial.spec.mode.workers_step
     first, began = len(trial.visits()), time.monotonic()
 
     def others(since):
@@ -97,25 +160,83 @@ def inflict(trial, fault, name):
 
     def await_training():
         since = len(trial.visits())
-        wait_for(lambda: len(others(since)) >= RECOVERED or not trial.run.last_seen.is_active)
+        _await(trial, "training to go on", lambda: len(others(since)) >= RECOVERED)
 
+    if trainer and (fault.action == "kill" or fault.role in ("patient", "checkpoint")):
+        trial.killed.add(trainer.pid)
+    restores = len(trial.told("notice", "continuing from"))
     if fault.role == "patient":
         with _sick(trial, fault, name, trainer):
             await_training()
     elif fault.role == "checkpoint":
-        _damage(trial, fault, trainer or trial.rig.process(name))
+        _damage(trial, fault, trainer or rig.process(name))
+    elif fault.is_cut:
+        _cut(trial, fault, names)
     elif fault.action == "freeze":
-        with frozen([trainer] if fault.role == "trainer" else trial.rig.family(name)):
-            await_training()
-            if fault.long:
-                time.sleep(max(began + LONG_FREEZE - time.monotonic(), 0))
+        with (
+            _slowed(trial, fault),
+            frozen([trainer] if fault.role == "trainer" else rig.family(name)),
+        ):
+            if fault.role == "server" and servers_hold_state:  # the run waits for what it holds
+                time.sleep(fault.held_seconds or LONG_FREEZE)
+            else:
+                await_training()
+                time.sleep(max(began + fault.held_seconds - time.monotonic(), 0))
     else:
-        _end(trainer if fault.role == "trainer" else trial.rig.process(name), SIGNALS[fault.action])
+        _end(trainer if fault.role == "trainer" else rig.process(name), SIGNALS[fault.action])
         if fault.role == "coordinator":
-            trial.rig.attached()  # returns once its successor answers
+            rig.attached()  # returns once its successor answers
+    destroys_steps = servers_hold_state and name in SERVERS and fault.action in ("kill", *DAMAGE)
+    if destroys_steps:
+        _await(trial, "a rollback", lambda: len(trial.told("notice", "continuing from")) > restores)
     await_training()
     moments = [began, *sorted(moment for moment in others(first) if moment > began)]
+    if destroys_steps:
+        _await_everyone(trial, _training(trial, first))
+        trial.excuse()
+    elif fault.is_cut or fault.action == "freeze":
+        # What the coordinator makes of a node's return must not be put down to the next fault.
+        with _slowed(trial, fault):
+            rig.await_whole(PATIENCE)
+            steps = trial.run.info().steps
+            _await(
+                trial, "the coordinator to hear of a step", lambda: trial.run.info().steps != steps
+            )
     return max((later - earlier for earlier, later in pairwise(moments)), default=0.0)
+
+
+def _await(trial, what, condition):
+    deadline = time.monotonic() + PATIENCE
+    while trial.run.last_seen.is_active and not condition():
+        assert time.monotonic() < deadline, (
+            f"waited {PATIENCE} s for {what}; the run says: {trial.run.info().reason!r}"
+        )
+        time.sleep(POLL)
+
+
+def _await_everyone(trial, workers):
+    """Until none of them can have a batch in hand from before now."""
+    for _ in range(2):
+        since = len(trial.visits())
+        _await(trial, f"{workers} to train", lambda s=since: {*workers} <= {*_training(trial, s)})
+
+
+@contextmanager
+def _slowed(trial, fault):
+    """Batches take longer during a fault that lasts, which would use up the run and the CPUs."""
+    if fault.held_seconds:
+        (trial.folder / "slow").touch()
+    yield
+    (trial.folder / "slow").unlink(missing_ok=True)
+
+
+def _cut(trial, fault, names):
+    rig, training = trial.rig, _training(trial, -RECOVERED)
+    ends = names[:1], names[1:] or list(rig.hosts)
+    with _slowed(trial, fault):
+        with rig.cut(*(reversed(ends) if fault.inward else ends), both_ways=fault.action == "cut"):
+            time.sleep(fault.seconds)
+        _await_everyone(trial, training)
 
 
 def _end(process, number=signal.SIGKILL):

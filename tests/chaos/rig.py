@@ -33,9 +33,12 @@ SHARDS = len(SERVERS) - 1
 class Rig:
     """By default three workers, servers for two shards, and a spare. What dies is started again."""
 
+    cluster_class = rainband.LocalCluster
+    extra_spec = EXTRA_SPEC
+
     def __init__(self, state=None, workers=WORKERS, servers=SERVERS, **options):
         self.notices, self.state, self.workers, self.servers = [], state, workers, servers
-        self.cluster = rainband.LocalCluster(
+        self.cluster = self.cluster_class(
             len(workers), len(servers), state, on_notice=self.notices.append, **options
         )
         self.client = self.cluster.client()
@@ -61,8 +64,8 @@ class Rig:
     def attached(self):
         return {node.name for node in self.client.nodes()}
 
-    def await_whole(self):
-        wait_for(lambda: self.attached() == {*self.workers, *self.servers})
+    def await_whole(self, timeout=60):
+        wait_for(lambda: self.attached() == {*self.workers, *self.servers}, timeout, 0.1)
 
     def end(self, name, number=signal.SIGKILL):
         """Signals a service, and gives the process that takes its place."""
@@ -125,7 +128,7 @@ class Trial:
             batch_size=batch_size,
             shuffle=False,
             **usual | spec,
-        ).replace(EXTRA_SPEC)
+        ).replace(getattr(rig, "extra_spec", EXTRA_SPEC))
 
     def start(self, run=None):
         """Submits the run, or follows one that was submitted with `spec`."""
