@@ -109,7 +109,23 @@ def draw_faults(count, seed, kinds):
     return faults[:count]
 
 
-def choose(trial, fault):
+def await_victims(trial, fault):
+    """Gives their names, or None if the run has ended. Batches are at their usual pace by then."""
+    names = None
+    while trial.run.last_seen.is_active and not names:
+        with slowed(trial):
+            _await(trial, f"a victim for {fault.kind}", lambda: _choose(trial, fault))
+        _await_visits(trial, RECOVERED)
+        names = _choose(trial, fault)
+    return names
+
+
+def _await_visits(trial, count):
+    enough = len(trial.visits()) + count
+    _await(trial, "training to go on", lambda: len(trial.visits()) >= enough)
+
+
+def _choose(trial, fault):
     """The names of its victim or its two victims, or none if it cannot be inflicted yet."""
     names = []
     for role in fault.role.split("-"):
@@ -124,7 +140,8 @@ def choose(trial, fault):
 def victims(trial, role):
     """The services that can be hit now. None while an earlier fault has left no one to go on."""
     rig, info = trial.rig, trial.run.info()
-    assert info.is_active, f"the run is {info.state}: {info.failure}"
+    if not info.is_active:
+        return []
     attached = rig.attached()
     training = [name for name in _training(trial, -RECOVERED) if name in attached]
     if not (training and info.servers and attached >= set(info.servers)):
@@ -174,7 +191,7 @@ def inflict(trial, fault, names):
         _cut(trial, fault, names)
     elif fault.action == "freeze":
         with (
-            _slowed(trial, fault),
+            slowed(trial, fault.held_seconds),
             frozen([trainer] if fault.role == "trainer" else rig.family(name)),
         ):
             if fault.role == "server" and servers_hold_state:  # the run waits for what it holds
@@ -196,7 +213,7 @@ def inflict(trial, fault, names):
         trial.excuse()
     elif fault.is_cut or fault.action == "freeze":
         # What the coordinator makes of a node's return must not be put down to the next fault.
-        with _slowed(trial, fault):
+        with slowed(trial):
             rig.await_whole(PATIENCE)
             steps = trial.run.info().steps
             _await(
@@ -222,9 +239,9 @@ def _await_everyone(trial, workers):
 
 
 @contextmanager
-def _slowed(trial, fault):
-    """Batches take longer during a fault that lasts, which would use up the run and the CPUs."""
-    if fault.held_seconds:
+def slowed(trial, is_wanted=True):
+    """Batches take longer meanwhile, since a long wait would use up the run and the CPUs."""
+    if is_wanted:
         (trial.folder / "slow").touch()
     yield
     (trial.folder / "slow").unlink(missing_ok=True)
@@ -233,7 +250,7 @@ def _slowed(trial, fault):
 def _cut(trial, fault, names):
     rig, training = trial.rig, _training(trial, -RECOVERED)
     ends = names[:1], names[1:] or list(rig.hosts)
-    with _slowed(trial, fault):
+    with slowed(trial):
         with rig.cut(*(reversed(ends) if fault.inward else ends), both_ways=fault.action == "cut"):
             time.sleep(fault.seconds)
         _await_everyone(trial, training)

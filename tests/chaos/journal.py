@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from tests.chaos.rig import CountingTrial
 
+_WITNESSES = {"synchronous": "Witness", "downpour": "Witness", "summing": "SteppingWitness"}
+
 
 class Sighting(NamedTuple):
     time: float
@@ -98,6 +100,7 @@ class WitnessedCountingTrial(Witnessed, CountingTrial):
     def __init__(self, rig, folder, mode, batches, *, pace, slowing=0.0, **spec):
         keys = {"batch_size": 1, "model": "witnessed.py", "params": {"pace": pace}}
         super().__init__(rig, folder, mode, batches, **keys, **spec)
-        rate = self.spec.solver.lr if self.spec.mode.sends_gradients else 0
-        self.spec = self.spec.replace({"params.rate": rate, "params.slowing": slowing})
+        witness = _WITNESSES.get(mode, "ReplicaWitness")
+        more = {"rate": self.spec.solver.lr, "slowing": slowing, "witness": witness}
+        self.spec = self.spec.replace({f"params.{key}": value for key, value in more.items()})
         self.has_stamps = self.mode == "synchronous"

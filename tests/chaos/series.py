@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from tests.chaos.faults import PATIENCE, POLL, Fault, choose, inflict
+from tests.chaos.faults import Fault, await_victims, inflict
 from tests.chaos.journal import WitnessedCountingTrial
 from tests.chaos.network import NetworkRig
 from tests.chaos.rig import WORKERS, Rig
-from tests.support.waiting import wait_for
 
 PACE, SLOWING = 0.03, 0.15
 """The seconds that a batch takes, and what is added during a fault that lasts."""
@@ -71,8 +70,8 @@ class Series:
     def _disturb(self, trial, faults):
         """Inflicts as many of the faults as the run has room for."""
         for fault in faults:
-            names = wait_for(lambda f=fault: _is_late(trial, f) or choose(trial, f), PATIENCE, POLL)
-            if _is_late(trial, fault):
+            names = await_victims(trial, fault)
+            if not names or _is_late(trial, fault):
                 return
             trial.check_nothing_lost()
             self.latest = f"{fault.kind} ({fault.describe(names)})"

@@ -36,9 +36,9 @@ class Witness(rainband.Hook):
         self._path, self._latest = Path(params["folder"], "journal.log"), None
 
     def before_batch(self, batch, model):
-        self.after_step(model)
+        self.look(model)
 
-    def after_step(self, model):
+    def look(self, model):
         if (seen := self._read(model)) != self._latest:
             self._latest = position, stamp = seen
             with self._path.open("a") as log:
@@ -47,6 +47,13 @@ class Witness(rainband.Hook):
     def _read(self, model):
         updates, stamp = model.clock.tolist()
         return round(updates), stamp
+
+
+class SteppingWitness(Witness):
+    """With the optimizer on the workers, a step is finished as soon as one of them has taken it."""
+
+    def after_step(self, model):
+        self.look(model)
 
 
 class ReplicaWitness(Witness):
@@ -60,7 +67,7 @@ class ReplicaWitness(Witness):
         self._may_be_foreign = torch.ones(params["samples"], dtype=torch.bool)
 
     def before_batch(self, batch, model):
-        self.after_step(model)
+        self.look(model)
         [samples] = batch
         self._may_be_foreign[samples] &= model["counts"][samples] != 0
 

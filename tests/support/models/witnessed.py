@@ -17,11 +17,11 @@ def build_model(params):
 
 
 def build_hooks(params):
-    return [witness.Witness(params) if params["rate"] else witness.ReplicaWitness(params)]
+    return [getattr(witness, params["witness"])(params)]
 
 
 def compute_loss(model, batch, params):
     loss = ailing.compute_loss(model, batch, params)
     if model.training and Path(params["folder"], "slow").exists():
         time.sleep(params["slowing"])
-    return loss + witness.tick(model.clock, params["rate"]) if params["rate"] else loss
+    return loss + witness.tick(model.clock, params["rate"])

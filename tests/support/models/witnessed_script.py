@@ -17,8 +17,8 @@ optimizer = parts.build_optimizer(model)
 run = rainband.prepare(model, parts.train_data(params), keep={"optimizer": optimizer})
 for step in run.steps():
     for batch in step:
-        witness.before_batch(batch, model)
+        witness.look(model)
         step.backward(parts.compute_loss(model, batch, params))
     optimizer.step()
     optimizer.zero_grad()
-    witness.after_step(model)
+    witness.look(model)
