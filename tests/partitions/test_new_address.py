@@ -11,7 +11,7 @@ from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT
 from tests.chaos.network import NETWORK_SPEC, START_SECONDS, CoordinatorProxy, await_nodes, network
 from tests.deploy.shell import Shell
 from tests.partitions.trials import conclude, train_on, until
-from tests.support.waiting import pause_all, wait_for
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -60,9 +60,7 @@ class JoinedMachines:
 @pytest.fixture
 def machines(namespaces, tmp_path):
     with ExitStack() as stack:
-        machines = JoinedMachines(tmp_path, stack)
-        yield machines
-        pause_all(machines.client)
+        yield JoinedMachines(tmp_path, stack)
 
 
 @pytest.mark.parametrize("kind", ["script", "servers"])

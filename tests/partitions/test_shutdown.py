@@ -26,8 +26,10 @@ class Machine:
     def start(self):
         self.rig = Rig(self._state, WORKERS, ["server-0"], restart=False)
 
-    def shut_down(self):
-        processes = [each for name in self.rig.cluster.pids for each in self.rig.family(name)]
+    def shut_down(self, spared):
+        """The `spared` services are killed once all others have ended."""
+        names = self.rig.cluster.pids.keys() - set(spared)
+        processes = [each for name in names for each in self.rig.family(name)]
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
@@ -50,12 +52,18 @@ def machine(shared_machine):
     pause_all(shared_machine.rig.client)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_only_the_batches_in_hand_are_trained_again(machine, training, mode):
+@pytest.mark.parametrize(
+    ("mode", "spared"),
+    [
+        *(pytest.param(mode, [], id=mode) for mode in MODES),
+        pytest.param("diloco", ["coordinator"], id="diloco, but not the coordinator"),
+    ],
+)
+def test_only_the_batches_in_hand_are_trained_again(machine, training, mode, spared):
     keys = {"mode.sync_freq": SYNC_FREQ} if mode == "diloco" else {}
     trial = training(machine.rig, mode, workers=len(WORKERS), shards=1, changes=keys)
     try:
-        machine.shut_down()
+        machine.shut_down(spared)
         before = [visit.batch for visit in trial.visits()]
     finally:
         machine.start()
