@@ -78,6 +78,8 @@ def main():
     began, pauses = time.monotonic(), defaultdict(list)
     with multiprocessing.get_context("spawn").Pool(options.jobs, leave_signals_to_parent) as pool:
         played = pool.map(Series.play, planned, chunksize=1)
+        pool.close()  # or they would get SIGTERM as they exit
+        pool.join()
     for kind, seconds in (pause for series in played for pause in series.pauses):
         pauses[kind].append(seconds)
     met, failed = report(pauses), [series for series in played if series.failure]
@@ -89,7 +91,7 @@ def main():
         print(f"  to play it again, add --only {series.number}")
     if failed:
         sys.exit(
-            f"\nseed {options.seed}: {len(failed)} of {len(played)} series failed; {total} passed"
+            f"\nseed {options.seed}: {len(failed)} of {len(played)} series failed, after {total}"
         )
     folder.rmdir()
     print(f"\nseed {options.seed}, {total}: none lost, none hung, no finished step taken twice")

@@ -21,6 +21,8 @@ class Sighting(NamedTuple):
     began: float
     position: int
     stamp: float
+    has_batch: int
+    """0 after a step, which may be an old one that a joiner applies to catch up."""
 
 
 def read_sightings(folder):
@@ -33,15 +35,15 @@ def read_sightings(folder):
 
 
 def older_weights(sightings):
-    """Than the same trainer has had before, or than any had had when this one began."""
+    """For a batch, than that trainer has had before, or than any had had when it began."""
     times = [each.time for each in sightings]
     furthest = [0, *accumulate((each.position for each in sightings), max)]
     latest = {}
     for each in sightings:
         before = latest.get(each.pid, furthest[bisect(times, each.began)])
-        if each.position < before:
+        if each.has_batch and each.position < before:
             yield f"trainer {each.pid} had the weights of {each.position} after those of {before}"
-        latest[each.pid] = each.position
+        latest[each.pid] = each.position if each.has_batch else max(each.position, before)
 
 
 def steps_taken_twice(sightings, killed=frozenset()):

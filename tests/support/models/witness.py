@@ -1,7 +1,7 @@
 """Writes down how far a run has come as its trainers see it, which `tests/chaos/journal.py` reads.
 
 `journal.log` in `params.folder` gets a line whenever a trainer's weights have moved on: the time,
-the process, when that began, the *position* and the *stamp*.
+the process, when that began, the *position*, the *stamp*, and whether a batch follows.
 
 Where gradients are applied, the model has a `clock` of two weights. The first counts the updates,
 and is the position. The second, the stamp, gets a gradient that is new each time that a batch is
@@ -38,11 +38,11 @@ class Witness(rainband.Hook):
     def before_batch(self, batch, model):
         self.look(model)
 
-    def look(self, model):
-        if (seen := self._read(model)) != self._latest:
-            self._latest = position, stamp = seen
+    def look(self, model, has_batch=True):
+        if (seen := (*self._read(model), int(has_batch))) != self._latest:
+            self._latest = seen
             with self._path.open("a") as log:
-                log.write(f"{time.monotonic()} {os.getpid()} {BEGAN} {position} {stamp}\n")
+                log.write(" ".join(map(str, (time.monotonic(), os.getpid(), BEGAN, *seen))) + "\n")
 
     def _read(self, model):
         updates, stamp = model.clock.tolist()
@@ -53,7 +53,7 @@ class SteppingWitness(Witness):
     """With the optimizer on the workers, a step is finished as soon as one of them has taken it."""
 
     def after_step(self, model):
-        self.look(model)
+        self.look(model, has_batch=False)
 
 
 class ReplicaWitness(Witness):

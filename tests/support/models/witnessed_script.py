@@ -21,4 +21,4 @@ for step in run.steps():
         step.backward(parts.compute_loss(model, batch, params))
     optimizer.step()
     optimizer.zero_grad()
-    witness.look(model)
+    witness.look(model, has_batch=False)
