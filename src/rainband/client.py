@@ -37,6 +37,7 @@ class Client:
     The address defaults to `RAINBAND_ADDRESS`, then to that of `rainband login`, then to this
     machine. Credentials that are not given come from `security`, which defaults to the
     `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables, and then from a login to the same address.
+    With no TLS, an address beyond loopback needs `insecure`, or `RAINBAND_INSECURE=1`.
     Watches and transfers wait `patience` seconds for a coordinator that has gone away.
     """
 
@@ -48,6 +49,7 @@ class Client:
         tls_ca: str | os.PathLike[str] | None = None,
         tls_cert: str | os.PathLike[str] | None = None,
         tls_key: str | os.PathLike[str] | None = None,
+        insecure: bool | None = None,
         security: Security | None = None,
         patience: float = 300.0,
     ) -> None:
@@ -62,6 +64,7 @@ class Client:
             tls_ca=Path(tls_ca) if tls_ca else security.tls_ca,
             tls_cert=Path(tls_cert) if tls_cert else security.tls_cert,
             tls_key=Path(tls_key) if tls_key else security.tls_key,
+            insecure=security.insecure if insecure is None else insecure,
         )
         if login and login.address == parsed:
             security = login.complete(security)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rainband.rpc.address import Address
 
 _HEADER = "authorization"
+_YES = ("1", "true", "t", "yes", "y", "on")
+"""As the commands read a flag's variable."""
 
 
 def config_folder() -> Path:
@@ -46,6 +48,7 @@ class Security:
     tls_key: Path | None = None
     require_client_cert: bool = False
     insecure: bool = False
+    """Without TLS, it may call and listen beyond loopback. With TLS it changes nothing."""
     tls_ca_key: Path | None = None
     """With it, a coordinator certifies the machines that join."""
 
@@ -68,6 +71,7 @@ class Security:
             tls_ca=path("TLS_CA"),
             tls_cert=path("TLS_CERT"),
             tls_key=path("TLS_KEY"),
+            insecure=os.environ.get("RAINBAND_INSECURE", "").strip().lower() in _YES,
         )
 
     def find_token(self) -> str | None:
@@ -106,6 +110,14 @@ class Security:
             raise SpecError(
                 f"listening on {listen} would send the token and the model in the clear; "
                 "give --tls-cert and --tls-key, or --insecure on a network that you trust"
+            )
+
+    def check_call(self, peer: "Address") -> None:
+        stays_here = peer.is_loopback or peer.is_wildcard
+        if not (self.tls_ca or self.tls_cert or stays_here or self.insecure):
+            raise SpecError(
+                f"calling {peer} would send the token in the clear; use rainband login or give "
+                "--tls-ca, or give --insecure (RAINBAND_INSECURE=1) on a network that you trust"
             )
 
     def channel_credentials(self) -> grpc.ChannelCredentials | None:

@@ -126,7 +126,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rainband.rpc.channels import open_channel
 from rainband.security import Security
 
-stub = health_pb2_grpc.HealthStub(open_channel(sys.argv[1], Security()))
+stub = health_pb2_grpc.HealthStub(open_channel(sys.argv[1], Security(insecure=True)))
 print(stub.Check(health_pb2.HealthCheckRequest(), timeout=30))
 """
 
@@ -154,10 +154,10 @@ def test_paced_streams_carry_the_same_numbers_as_loopback(train, tmp_path):
     model_file = write_model(tmp_path, changes)
     with Services(tmp_path) as services:
         coordinator = services.coordinator("--insecure", listen="198.51.100.1:0", under=ISOLATED)
-        flags = "--coordinator", coordinator.address
+        flags = "--coordinator", coordinator.address, "--insecure"
         inside = "nsenter", f"--net=/proc/{coordinator.process.pid}/ns/net"
         for _ in range(2):
-            services.start("ps", *flags, "--listen", "198.51.100.1:0", "--insecure", under=inside)
+            services.start("ps", *flags, "--listen", "198.51.100.1:0", under=inside)
             services.start("worker", *flags, under=inside)
         for side in ("servers", "workers"):
             keys = {"workers": 2, "shards": 2, "batch_size": 8, "transport": "grpc"}
@@ -166,7 +166,7 @@ def test_paced_streams_carry_the_same_numbers_as_loopback(train, tmp_path):
             spec, out = tmp_path / f"{side}.yaml", tmp_path / side
             spec.write_text(rainband.RunSpec(model=model_file, **keys).to_yaml())
             command = train_command(spec, "--address", coordinator.address, "--out", out)
-            subprocess.run([*inside, *command], check=True, timeout=110)
+            subprocess.run([*inside, *command, "--insecure"], check=True, timeout=110)
             expected = train(model_file, **keys).state_dict()
             torch.testing.assert_close(load_file(out / "model.safetensors"), expected)
 

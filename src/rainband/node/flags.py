@@ -55,12 +55,14 @@ class CallerFlags:
     tls_ca: Annotated[Path | None, flag("tls-ca", "The CA to trust.", "PEM")] = None
     tls_cert: Annotated[Path | None, flag("tls-cert", "Our certificate.", "PEM")] = None
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key.", "PEM")] = None
+    insecure: Annotated[bool, flag("insecure", "Allow links beyond loopback without TLS.")] = False
 
     def security(self) -> "Security":
         from rainband.security import Security  # imports gRPC, which `--help` need not wait for
 
         token = None if self.token_file else os.environ.get("RAINBAND_TOKEN") or None
-        return Security(token, self.token_file, self.tls_ca, self.tls_cert, self.tls_key)
+        tls = self.tls_ca, self.tls_cert, self.tls_key
+        return Security(token, self.token_file, *tls, insecure=self.insecure)
 
 
 @dataclass(frozen=True)
@@ -68,9 +70,6 @@ class ListenerFlags(CallerFlags):
     tls_client_auth: Annotated[
         bool, flag("tls-client-auth", "Admit only callers with a certificate from --tls-ca.")
     ] = False
-    insecure: Annotated[bool, flag("insecure", "Listen beyond loopback without TLS.")] = False
 
     def security(self) -> "Security":
-        return replace(
-            super().security(), require_client_cert=self.tls_client_auth, insecure=self.insecure
-        )
+        return replace(super().security(), require_client_cert=self.tls_client_auth)

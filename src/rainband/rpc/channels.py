@@ -119,6 +119,8 @@ def _link_fault(details: str) -> str:
 
 def open_channel(address: Address | str, security: Security) -> grpc.Channel:
     """A channel whose every call carries the token."""
+    address = Address.parse(address) if isinstance(address, str) else address
+    security.check_call(address)
     credentials = security.channel_credentials()
     target = f"dns:///{address}"  # so that a host called `unix` is still a host
     if credentials is None:
