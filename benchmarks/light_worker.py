@@ -42,7 +42,7 @@ class LightWorker:
     """Its model is one float32 vector of `elements` zeros, trained by plain SGD."""
 
     def __init__(self, address: str, token: str, name: str, elements: int) -> None:
-        self._address, self._security = Address.parse(address), Security(token)
+        self._address, self._security = Address.parse(address), Security(token, insecure=True)
         self._name, self._elements = name, elements
         self._assignment = node_pb2.WorkerAssignment()
         self._changed = threading.Condition()

@@ -57,7 +57,7 @@ def time_transfers(
 ) -> dict[str, tuple[list[float], list[float]]]:
     """On the worker's host. By direction, the seconds of Rainband and of bare TCP."""
     sys.stdout = sys.stderr  # the worker logs there, which would break the table
-    with rainband.Client(address, token=token) as client:
+    with rainband.Client(address, token=token, insecure=True) as client:
         worker = LightWorker(address, token, "light", size // 4)
         submit(client, mode="downpour", transport="network")
         worker.join()
