@@ -6,7 +6,8 @@
 #
 # In place of an invitation, give it the cluster's address and token:
 #
-#   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...    # and any RAINBAND_TLS_*
+#   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...
+#   export RAINBAND_TLS_CA=...    # or RAINBAND_INSECURE=1, if the cluster has no TLS
 #
 # With SERVERS=all, each node also runs a parameter server. Without an invitation, that needs
 # RAINBAND_INSECURE=1, or a RAINBAND_TLS_CERT that names the node's NodeAddr.
