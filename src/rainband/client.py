@@ -12,7 +12,7 @@ from rainband.calls.backup import back_up
 from rainband.calls.connection import Connection
 from rainband.calls.login import Login
 from rainband.calls.submission import Submission
-from rainband.errors import NotFoundError, SpecError, WaitTimeoutError
+from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.handle import Run
 from rainband.records import Machine, ModelInfo, Node, RunInfo, RunState, SweepInfo, User
 from rainband.rpc import decode, tokens
@@ -231,6 +231,15 @@ class Client:
     def whoami(self) -> User:
         """The user that this client's token stands for."""
         return decode.copied(User, describe_caller(self._connection).user)
+
+    def browser_ca(self) -> str:
+        """For a browser to import, in PEM format. It can vouch only for the coordinator's hosts."""
+        if not (pem := describe_caller(self._connection).browser_ca):
+            raise StateError(
+                "this coordinator does not have the key of a CA; if rainband certs made its "
+                "certificate NAME.pem, import the NAME-browser-ca.pem beside that"
+            )
+        return pem
 
     def users(self) -> list[User]:
         """`admin`, who is the cluster's own token, and then the others by name."""

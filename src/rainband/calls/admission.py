@@ -1,6 +1,7 @@
 """The calls by which a machine or a person comes into a cluster."""
 
 import socket
+import threading
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from rainband.rpc.address import Address
 from rainband.rpc.invitation import Invitation
 from rainband.security import Security
 from rainband.v1 import access_pb2 as pb
+
+_POLL_SECONDS = 0.05
 
 
 def redeem(invitation: Invitation, tls_ca: Path, name: str = "") -> str:
@@ -38,11 +41,20 @@ def check_release(connection: Connection) -> None:
 
 
 def certify(connection: Connection, port: socket.socket, public: Address, key: bytes) -> bytes:
-    """A certificate for a server at `public`; empty unless calls to that arrive at `port`."""
+    """A certificate for the public `key`; empty unless calls to `public` arrive at `port`."""
     request = pb.CertifyRequest(version=VERSION, address=str(public), public_key=key)
-    certificate: bytes = connection.call(connection.access_stub.Certify, request).certificate
-    port.settimeout(1.0 if certificate else 0.0)
-    # Behind a NAT, our address may be that of some other machine where the coordinator is.
-    with suppress(OSError), port.accept()[0]:
-        return certificate
-    return b""
+    answered = threading.Event()
+    showing = threading.Thread(target=_show_key, args=(port, key, answered))
+    showing.start()
+    try:
+        return bytes(connection.call(connection.access_stub.Certify, request).certificate)
+    finally:
+        answered.set()
+        showing.join()
+
+
+def _show_key(port: socket.socket, key: bytes, answered: threading.Event) -> None:
+    port.settimeout(_POLL_SECONDS)
+    while not answered.is_set():
+        with suppress(OSError), port.accept()[0] as caller:
+            caller.sendall(key)

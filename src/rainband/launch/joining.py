@@ -97,7 +97,9 @@ class JoinedMachine:
                 "for one, open that port or give --advertise"
             )
             return {}
-        flags = ["--listen", str(listen), "--advertise", str(public)]
+        flags = ["--listen", str(listen)]
+        if offer.advertise:  # without it, the server follows the machine's address
+            flags += ["--advertise", str(public)]
         for flag, name, data in (("cert", "server.pem", certificate), ("key", "server.key", key)):
             write_atomically(path := self._membership.folder / name, [data], mode=0o600)
             flags += [f"--tls-{flag}", str(path)]

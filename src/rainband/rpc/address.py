@@ -2,7 +2,8 @@
 
 import ipaddress
 import socket
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -12,16 +13,26 @@ COORDINATOR_PORT = 7470
 SERVER_PORT = 7471
 CONSOLE_PORT = 7480
 DEFAULT_COORDINATOR = f"127.0.0.1:{COORDINATOR_PORT}"
+MACHINE_DOMAIN = ".machine.rainband.invalid"
+"""Of the names in joined machines' certificates. No real host has one (RFC 6761)."""
 
 
 @dataclass(frozen=True)
 class Address:
     host: str
     port: int
+    tls_name: str = ""
+    """What the certificate there must name, in place of the host."""
 
     @classmethod
     def parse(cls, text: str, default_port: int = COORDINATOR_PORT) -> "Address":
-        """Reads `host`, `host:port`, `[::1]:port`, or `:port` for every interface."""
+        """Reads `host`, `host:port`, `[::1]:port`, or `:port` for every interface.
+
+        It also reads what `for_callers` gives.
+        """
+        tls_name, at, rest = text.partition("@")
+        if at and tls_name.endswith(MACHINE_DOMAIN):
+            return replace(cls.parse(rest, default_port), tls_name=tls_name)
         host, colon, port = text.strip().rpartition(":")
         if not colon or port.endswith("]"):
             host, port = text.strip(), str(default_port)
@@ -33,6 +44,11 @@ class Address:
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def for_callers(self) -> str:
+        """As a server tells it to the coordinator, which hands it on."""
+        return f"{self.tls_name}@{self}" if self.tls_name else str(self)
 
     @property
     def is_loopback(self) -> bool:
@@ -51,19 +67,20 @@ class Address:
         return self.host in ("0.0.0.0", "::")
 
 
-def reachable_host(coordinator: Address) -> str:
-    """This machine's address on the network that the coordinator is on. Sends no packet."""
-    try:
-        family, _, _, _, target = socket.getaddrinfo(
-            coordinator.host, coordinator.port, type=socket.SOCK_DGRAM
-        )[0]
+def host_towards(peer: Address) -> str:
+    """The address that a connection to `peer` would come from, or "" if there is no route."""
+    with suppress(OSError):
+        family, *_, target = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(target)  # for UDP this only asks the routing table
-            host = str(probe.getsockname()[0])
-        if not Address(host, 0).is_loopback:
-            return host
-    except OSError:
-        pass
+            return str(probe.getsockname()[0])
+    return ""
+
+
+def reachable_host(coordinator: Address) -> str:
+    """This machine's address on the network that the coordinator is on. Sends no packet."""
+    if (host := host_towards(coordinator)) and not Address(host, 0).is_loopback:
+        return host
     # The route says nothing about how other machines get here, so take the first live interface.
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     for name, addresses in psutil.net_if_addrs().items():

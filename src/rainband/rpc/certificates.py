@@ -1,6 +1,7 @@
 """A cluster's own certificate authority, and the certificates that it signs."""
 
 import datetime
+import hashlib
 import ipaddress
 import os
 import re
@@ -16,8 +17,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from rainband.errors import SpecError
+from rainband.rpc.address import MACHINE_DOMAIN
 
 DAYS = 825
+"""The longest life of a server's certificate that Apple's systems accept."""
 _AUTHORITY_DAYS = 3_650
 _PEM = serialization.Encoding.PEM
 _HOST_NAME = re.compile(r"(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
@@ -60,6 +63,20 @@ class Authority:
             builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
         return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
 
+    def for_browsers(self, hosts: Sequence[str]) -> str:
+        """This CA, in PEM format, in a form that can vouch for no other hosts.
+
+        The CA itself has no such limit, since callers keep it while the cluster's hosts change.
+        Both have one name and one key, so a certificate for these hosts is good under either.
+        """
+        subject = self.certificate.subject
+        builder = (
+            _builder(subject, subject, self.key.public_key(), _AUTHORITY_DAYS, is_authority=True)
+            .add_extension(_constraints(hosts), critical=True)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
+        )
+        return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM).decode()
+
 
 def issue(folder: Path, name: str, hosts: Sequence[str], days: int = DAYS) -> list[Path]:
     """Writes `NAME.pem` and `NAME.key`, and the authority if the folder has none yet.
@@ -91,12 +108,22 @@ def new_key() -> tuple[bytes, bytes]:
     return _private_pem(key), key.public_key().public_bytes(_PEM, form)
 
 
+def name_of_key(public_key: bytes) -> str:
+    """All that a joined machine is certified for. No other key is given the same."""
+    return hashlib.sha256(public_key).hexdigest()[:32] + MACHINE_DOMAIN
+
+
+def machine_name_in(certificate_file: Path) -> str:
+    """Empty unless it is a joined machine's."""
+    return next((host for host in hosts_in(certificate_file) if host.endswith(MACHINE_DOMAIN)), "")
+
+
 def hosts_in(certificate_file: Path) -> list[str]:
     with _using_files(), suppress(ValueError, x509.ExtensionNotFound):
         certificate = x509.load_pem_x509_certificate(certificate_file.read_bytes())
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
         return [str(name.value) for name in names.value]
-    raise SpecError(f"{certificate_file} is not a certificate that names a host")
+    return []
 
 
 def write_secret(path: Path, data: bytes) -> None:
@@ -134,7 +161,9 @@ def _builder(
     days: int,
     is_authority: bool,
 ) -> x509.CertificateBuilder:
-    now = datetime.datetime.now(datetime.UTC)
+    start = datetime.datetime.now(datetime.UTC) - datetime.timedelta(days=1)  # clocks differ
+    # Apple counts that day too, and the last second.
+    life = datetime.timedelta(days=days if days == DAYS else days + 1, seconds=-1)
     unused = ("content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
     usage = x509.KeyUsage(
         digital_signature=True,
@@ -144,12 +173,25 @@ def _builder(
     )
     return (
         x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
-        .not_valid_before(now - datetime.timedelta(days=1))  # clocks differ
-        .not_valid_after(now + datetime.timedelta(days=days))
+        .not_valid_before(start)
+        .not_valid_after(start + life)
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
     )
+
+
+def _constraints(hosts: Sequence[str]) -> x509.NameConstraints:
+    """A kind of name that is not mentioned would be free, and a domain stands for all below it."""
+    names = [_alternative_name(host) for host in hosts]
+    named = [name.value for name in names if isinstance(name, x509.DNSName)]
+    domains = [name.removeprefix("*.") for name in named]
+    networks = [ipaddress.ip_network(n.value) for n in names if isinstance(n, x509.IPAddress)]
+    bare = [top for top in domains if not any(name.endswith(f".{top}") for name in named)]
+    everywhere = [] if networks else [ipaddress.ip_network(n) for n in ("0.0.0.0/0", "::/0")]
+    permitted = [*map(x509.DNSName, domains or ["invalid"]), *map(x509.IPAddress, networks)]
+    excluded = [*(x509.DNSName(f".{top}") for top in bare), *map(x509.IPAddress, everywhere)]
+    return x509.NameConstraints(permitted, excluded or None)
 
 
 def _subject(name: str) -> x509.Name:

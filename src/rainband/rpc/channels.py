@@ -126,7 +126,8 @@ def open_channel(address: Address | str, security: Security) -> grpc.Channel:
     if credentials is None:
         channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
     else:
-        channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+        named = [("grpc.ssl_target_name_override", address.tls_name)] if address.tls_name else []
+        channel = grpc.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, *named])
     return grpc.intercept_channel(channel, _SendToken(security))
 
 

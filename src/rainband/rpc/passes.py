@@ -1,20 +1,22 @@
 """What a link to the console holds in place of the token: a signed date on which it runs out."""
 
 import hmac
+import secrets
 
-_SECONDS = 3_600
+SECONDS = 3_600
 
 
 def issue(token: str, now: float) -> str:
-    return _signed(token, str(int(now) + _SECONDS))
+    """Each works once, so no two are the same."""
+    return _signed(token, f"{int(now) + SECONDS}-{secrets.token_hex(4)}")
 
 
 def is_valid(offered: str, token: str, now: float) -> bool:
-    end = offered.partition(".")[0]
-    genuine = offered.isascii() and hmac.compare_digest(offered, _signed(token, end))
-    return genuine and now < int(end)
+    terms = offered.partition(".")[0]
+    genuine = offered.isascii() and hmac.compare_digest(offered, _signed(token, terms))
+    return genuine and now < int(terms.partition("-")[0])
 
 
-def _signed(token: str, end: str) -> str:
-    signature = hmac.new(token.encode(), f"console link {end}".encode(), "sha256")
-    return f"{end}.{signature.hexdigest()[:32]}"
+def _signed(token: str, terms: str) -> str:
+    signature = hmac.new(token.encode(), f"console link {terms}".encode(), "sha256")
+    return f"{terms}.{signature.hexdigest()[:32]}"

@@ -28,7 +28,8 @@ class Stream:
     """Any thread may send or cancel, and one at a time may read."""
 
     def __init__(self, address: str, security: Security) -> None:
-        self._address, self._peer = Address.parse(address), f"the server at {address}"
+        self._address = Address.parse(address)
+        self._peer = f"the server at {self._address}"
         self._needs_seal = bool(security.tls_ca or security.tls_cert)
         self._lane: lane.Lane | None = None
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()

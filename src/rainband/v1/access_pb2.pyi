@@ -99,6 +99,11 @@ class GetCallerResponse(_message.Message):
 
     USER_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    BROWSER_CA_FIELD_NUMBER: _builtins.int
+    browser_ca: _builtins.str
+    """For a user's browser, in PEM format: the cluster's CA, limited to the coordinator's own hosts.
+    Empty unless the coordinator has the CA's key.
+    """
     @_builtins.property
     def user(self) -> Global___User: ...
     @_builtins.property
@@ -108,10 +113,11 @@ class GetCallerResponse(_message.Message):
         *,
         user: Global___User | None = ...,
         machine: Global___Machine | None = ...,
+        browser_ca: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "machine", b"machine", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "machine", b"machine", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["browser_ca", b"browser_ca", "caller", b"caller", "machine", b"machine", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_caller: _TypeAlias = _typing.Literal["user", "machine"]  # noqa: Y015
     _WhichOneofArgType_caller: _TypeAlias = _typing.Literal["caller", b"caller"]  # noqa: Y015
@@ -376,7 +382,9 @@ class CertifyRequest(_message.Message):
         """Unused."""
 
     address: _builtins.str
-    """HOST:PORT, where the machine listens during this call. Empty if it wants no server."""
+    """HOST:PORT, where the machine listens during this call. Empty if it wants no server.
+    It must send `public_key` to whoever connects there.
+    """
     public_key: _builtins.bytes
     """In PEM format."""
     def __init__(
@@ -401,7 +409,7 @@ class CertifyResponse(_message.Message):
 
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     certificate: _builtins.bytes
-    """In PEM format. Empty if the address could not be reached."""
+    """In PEM format. Empty if the key did not come from the address."""
     def __init__(
         self,
         *,

@@ -143,6 +143,7 @@ class AccessServiceServicer(object):
 
     def Certify(self, request, context):
         """For a machine: a certificate for its parameter server, if the coordinator can reach that.
+        It names no address, but a host under machine.rainband.invalid that is made from the key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

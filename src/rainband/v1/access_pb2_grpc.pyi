@@ -49,7 +49,9 @@ class AccessServiceStub:
     Redeem: _grpc.UnaryUnaryMultiCallable[_access_pb2.RedeemRequest, _access_pb2.RedeemResponse]
     """Trades an invitation for a token. It is the one call here that needs no token."""
     Certify: _grpc.UnaryUnaryMultiCallable[_access_pb2.CertifyRequest, _access_pb2.CertifyResponse]
-    """For a machine: a certificate for its parameter server, if the coordinator can reach that."""
+    """For a machine: a certificate for its parameter server, if the coordinator can reach that.
+    It names no address, but a host under machine.rainband.invalid that is made from the key.
+    """
     ListMachines: _grpc.UnaryUnaryMultiCallable[_access_pb2.ListMachinesRequest, _access_pb2.ListMachinesResponse]
     """By name."""
     RevokeMachine: _grpc.UnaryUnaryMultiCallable[_access_pb2.RevokeMachineRequest, _access_pb2.RevokeMachineResponse]
@@ -76,7 +78,9 @@ class AccessServiceAsyncStub(AccessServiceStub):
     Redeem: _aio.UnaryUnaryMultiCallable[_access_pb2.RedeemRequest, _access_pb2.RedeemResponse]  # type: ignore[assignment]
     """Trades an invitation for a token. It is the one call here that needs no token."""
     Certify: _aio.UnaryUnaryMultiCallable[_access_pb2.CertifyRequest, _access_pb2.CertifyResponse]  # type: ignore[assignment]
-    """For a machine: a certificate for its parameter server, if the coordinator can reach that."""
+    """For a machine: a certificate for its parameter server, if the coordinator can reach that.
+    It names no address, but a host under machine.rainband.invalid that is made from the key.
+    """
     ListMachines: _aio.UnaryUnaryMultiCallable[_access_pb2.ListMachinesRequest, _access_pb2.ListMachinesResponse]  # type: ignore[assignment]
     """By name."""
     RevokeMachine: _aio.UnaryUnaryMultiCallable[_access_pb2.RevokeMachineRequest, _access_pb2.RevokeMachineResponse]  # type: ignore[assignment]
@@ -148,7 +152,9 @@ class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _access_pb2.CertifyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_access_pb2.CertifyResponse, _abc.Awaitable[_access_pb2.CertifyResponse]]:
-        """For a machine: a certificate for its parameter server, if the coordinator can reach that."""
+        """For a machine: a certificate for its parameter server, if the coordinator can reach that.
+        It names no address, but a host under machine.rainband.invalid that is made from the key.
+        """
 
     @_abc_1.abstractmethod
     def ListMachines(

@@ -5,11 +5,12 @@ import itertools
 import math
 import secrets
 import time
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
-from rainband.errors import AuthError, ForbiddenError, NotFoundError, SpecError, StateError
+from rainband.errors import AuthError, NotFoundError, SpecError, StateError
 from rainband.rpc.address import Address
-from rainband.rpc.certificates import Authority, hosts_in
+from rainband.rpc.certificates import Authority, hosts_in, name_of_key
 from rainband.rpc.invitation import SECRET_BYTES, Invitation, pin_of
 from rainband.security import Security
 from rainband.text import abridged, duration
@@ -41,9 +42,13 @@ class Admission:
         """The coordinator's, once it listens."""
         self._authority: Authority | None = None
         self._own_hosts: list[str] = []
+        self.browser_ca = ""
         if security.tls_ca and security.tls_ca_key and security.tls_cert:
             self._authority = Authority.read(security.tls_ca, security.tls_ca_key)
             self._own_hosts = hosts_in(security.tls_cert)
+            if not self._own_hosts:
+                raise SpecError(f"{security.tls_cert} is not a certificate that names a host")
+            self.browser_ca = self._authority.for_browsers(self._own_hosts)
 
     def invite(self, inviter: str, terms: Terms) -> Invitation:
         pin = pin_of(self._signer().pem)
@@ -90,19 +95,17 @@ class Admission:
                 users.give_token(accounts, Kind.MACHINE, machine.name, token)
             accounts.put(secret, replace(invitation, uses=invitation.uses - 1), now)
 
-    async def certify(self, machine: str, server: Address, key: bytes, caller_host: str) -> bytes:
-        """Empty if the server cannot be reached from here."""
-        is_local = Address(caller_host, 0).is_this_host
-        if server.host.startswith("*") or (server.host.lower() in self._own_hosts and not is_local):
-            raise ForbiddenError(f"with a certificate for {server.host}, it could pass for others")
-        certificate = self._signer().sign(f"machine {machine}"[:64], key, [server.host])
-        try:
+    async def certify(self, machine: str, server: Address, key: bytes) -> bytes:
+        """Empty unless it is that machine which answers at `server`."""
+        certificate = self._signer().sign(f"machine {machine}"[:64], key, [name_of_key(key)])
+        with suppress(OSError, EOFError):
             async with asyncio.timeout(_PROBE_SECONDS):
-                _, writer = await asyncio.open_connection(server.host, server.port)
-        except OSError:
-            return b""
-        writer.close()
-        return certificate
+                reader, writer = await asyncio.open_connection(server.host, server.port)
+                with closing(writer):
+                    # Behind a NAT, the machine's address may be that of another one here.
+                    if await reader.readexactly(len(key)) == key:
+                        return certificate
+        return b""
 
     def revoke(self, name: str) -> None:
         if (machine := self._accounts.machine(name)) is None:

@@ -12,6 +12,7 @@ from rainband_coordinator.accounts import identity
 from rainband_coordinator.console.rendering import fields_of, page, see_other, shown_to
 from rainband_coordinator.decide.callers import ADMIN, PEOPLE, Caller
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.store.database.accounts import Kind, Secret
 
 _OPEN = ("/", "/sign-in", "/sign-out", "/static")
 _OWN_PATH = re.compile(r"/[a-z][\x21-\x7e]*")
@@ -46,13 +47,22 @@ class Access:
 
     async def _open_link(self, request: web.Request) -> web.Response:
         key = request.query.get("key", "")
-        if passes.is_valid(key, self._coordinator.token, time.time()):
+        if self._use_up(key):
             return self._admit(request, ADMIN, "/runs")
         if identity.in_session(self._coordinator, _session(request)):
             return see_other("/runs")
-        return await _ask_for_token(
-            "/runs", "That link has run out, or is not whole." if key else ""
-        )
+        complaint = "That link has been used, has run out, or is not whole."
+        return await _ask_for_token("/runs", complaint if key else "")
+
+    def _use_up(self, key: str) -> bool:
+        """A link stays in the browser's history, where the next person would find it."""
+        coordinator, now = self._coordinator, time.time()
+        accounts = coordinator.database.accounts
+        if not passes.is_valid(key, coordinator.token, now) or accounts.look_up(key.encode()):
+            return False
+        used = Secret(Kind.USED_LINK, ADMIN, now + passes.SECONDS)
+        coordinator.commit(lambda: accounts.put(key.encode(), used, now))
+        return True
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)

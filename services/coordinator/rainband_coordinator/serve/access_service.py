@@ -1,7 +1,5 @@
 """The gRPC face of users, invitations and machines."""
 
-from urllib.parse import unquote
-
 from rainband.errors import NotFoundError, StateError
 from rainband.job.release import VERSION, release_conflict
 from rainband.rpc.address import Address
@@ -29,7 +27,8 @@ class AccessService(AccessServiceServicer):
             caller = caller_of(self._coordinator, context)
             if caller.role is not Role.MACHINE:
                 [user] = (u for u in users.everyone(self._accounts) if u.name == caller.name)
-                return pb.GetCallerResponse(user=copied(pb.User, user))
+                browser_ca = self._admission.browser_ca
+                return pb.GetCallerResponse(user=copied(pb.User, user), browser_ca=browser_ca)
             if (machine := self._accounts.machine(caller.name)) is None:
                 raise NotFoundError(f"there is no machine {caller.name!r}")
         return pb.GetCallerResponse(machine=self._describe(machine))
@@ -77,12 +76,10 @@ class AccessService(AccessServiceServicer):
             if conflict := release_conflict("this machine", request.version, VERSION):
                 raise StateError(conflict)
             if request.address:
-                peer = Address.parse(unquote(context.peer()).partition(":")[2])
                 response.certificate = await self._admission.certify(
                     caller_of(self._coordinator, context).name,
                     Address.parse(request.address),
                     request.public_key,
-                    peer.host,
                 )
         return response
 

@@ -1,4 +1,4 @@
-"""`rainband certs`."""
+"""`rainband certs` and `browser-ca`."""
 
 import secrets
 from contextlib import suppress
@@ -26,10 +26,21 @@ def certs(
 
     Without hosts, the certificate is for a worker or a person, who only make calls.
     """
-    from rainband.rpc.certificates import issue, write_secret
+    from rainband.calls.writing import write_atomically
+    from rainband.rpc.certificates import Authority, issue, write_secret
 
     written = issue(out, name, hosts or (), days)
+    if hosts:
+        limited = Authority.read(out / "ca.pem", out / "ca.key").for_browsers(hosts)
+        written.append(out / f"{name}-browser-ca.pem")
+        write_atomically(written[-1], [limited.encode()])
     with suppress(FileExistsError):
         write_secret(out / "token", f"{secrets.token_urlsafe(32)}\n".encode())
         written.append(out / "token")
     output.say("\n".join(map(str, written)))
+
+
+def browser_ca(*, cluster: flags.Cluster) -> None:
+    """Print a CA for your browser to import, which can vouch only for the console's hosts."""
+    with cluster.client() as client:
+        output.say(client.browser_ca().strip())

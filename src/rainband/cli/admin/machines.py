@@ -1,5 +1,7 @@
 """`rainband invite`, `join` and `machines`."""
 
+import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -94,6 +96,7 @@ def join(
     Ctrl-C or SIGTERM hands its work over. The same command brings it back, even once the
     invitation has expired.
     """
+    _hide_from_ps(invitation)
     from rainband.launch.joining import JoinedMachine, Offer
     from rainband.launch.membership import Membership, default_folder, host_name
     from rainband.node.machine import require_linux
@@ -111,6 +114,14 @@ def join(
 
         machine = JoinedMachine(membership, given, parsed.address, output.remark)
         machine.serve(Offer(workers, server, port, advertise, work_dir), announce)
+
+
+def _hide_from_ps(invitation: str) -> None:
+    """Every account can read a command line, so this starts afresh with it in a variable."""
+    if sys.platform == "linux" and invitation in sys.argv:
+        words = [word for word in sys.orig_argv[1:] if word != invitation]
+        variables = os.environ | {"RAINBAND_INVITATION": invitation}
+        os.execve(sys.executable, [sys.executable, *words], variables)
 
 
 def listing(context: typer.Context, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:

@@ -73,6 +73,7 @@ def login(
     with rainband.Client(str(parsed.address), security=Security()) as client:
         output.say(f"logged in to the cluster at {parsed.address} as {client.whoami().name}")
     output.remark(f"your token, for the console too, is in {stored.login_folder() / 'token'}")
+    output.remark("for your browser to trust the console, import what rainband browser-ca prints")
     output.remark("try: rainband submit MODEL.py")
 
 
