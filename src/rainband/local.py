@@ -129,7 +129,7 @@ class LocalCluster:
         return Client(self.address, security=Security(self.token, tls_ca=self.tls_ca))
 
     def console_link(self) -> str:
-        """Signs in whoever opens it within the hour."""
+        """Signs in the first to open it, within the hour."""
         if self._http is None:
             raise SpecError("this cluster has no console; start it with http_port=0")
         scheme, key = "https" if self.tls_ca else "http", passes.issue(self.token, time.time())

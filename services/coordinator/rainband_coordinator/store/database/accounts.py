@@ -16,6 +16,7 @@ class Kind(enum.StrEnum):
     SESSION = "session"
     JOIN = "join"
     LOGIN = "login"
+    USED_LINK = "used link"
 
 
 @dataclass(frozen=True)
