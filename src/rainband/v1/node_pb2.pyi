@@ -544,7 +544,7 @@ class Placement(_message.Message):
     """Rises with every placement; messages of any other generation are refused."""
     @_builtins.property
     def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """By shard."""
+        """By shard. A joined machine's is NAME@HOST:PORT, where NAME is what its certificate must name."""
 
     @_builtins.property
     def shares(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -272,6 +272,11 @@ class Node:
     away_since: float | None = None
 
     @property
+    def shown_address(self) -> str:
+        """Without the name in a joined machine's certificate, which is only for its callers."""
+        return self.address.rpartition("@")[2]
+
+    @property
     def takes_work(self) -> bool:
         return not (self.leaving or self.drained)
 

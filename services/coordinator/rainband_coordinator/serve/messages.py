@@ -35,6 +35,7 @@ def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb
         control_pb2.Node,
         node,
         role=role,
+        address=node.shown_address,
         runs=ids,
         run_names=names,
         benched_for=benched,
