@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +14,8 @@ from rainband.errors import AuthError, RainbandError, StateError, UnreachableErr
 from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import FOLDER, ReturnedFile
 from rainband.node.probes import Probes
-from rainband.rpc.address import Address
+from rainband.node.whereabouts import Whereabouts
+from rainband.rpc.address import Address, host_towards
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
 from rainband.rpc.decode import copied
 from rainband.security import Security
@@ -41,9 +43,12 @@ class Attachment:
         node: Node,
         report: Callable[[bool], pb.AttachRequest],
         obey: Callable[[pb.AttachResponse], None],
+        whereabouts: Whereabouts | None = None,
     ) -> None:
         self._peer = f"the coordinator at {coordinator}"
-        self._channel = open_channel(coordinator, security)
+        self._open_channel = partial(open_channel, coordinator, security)
+        self._channel = self._open_channel()
+        self._whereabouts = whereabouts or Whereabouts(partial(host_towards, coordinator))
         self._node = node
         self._report = report
         self._obey = obey
@@ -66,16 +71,21 @@ class Attachment:
 
     def run(self) -> None:
         """Returns after `close`. Raises if the token is refused, or the releases differ."""
-        stub = NodeServiceStub(self._channel)
         complaint = None
         while not self._closed.is_set():
+            if self._whereabouts.update():  # a connection from the old address is dead
+                self._channel.close()
+                self._channel = self._open_channel()
             ended = threading.Event()
             try:
-                for count, response in enumerate(stub.Attach(self._requests(ended))):
+                self._call = NodeServiceStub(self._channel).Attach(self._requests(ended))
+                for count, response in enumerate(self._call):
                     if count == 0:
                         self._check_release(response.version)
                         complaint, self.is_attached = None, True
                         log.info("attached", node=self._node.name)
+                        if self._whereabouts.is_outdated():  # it changed while we connected
+                            self._call.cancel()
                     self._probes.aim_at(response.probes)
                     self._obey(response)
             except grpc.RpcError as failure:
@@ -109,6 +119,8 @@ class Attachment:
                 return
             first = False
             self._wake.wait(_REPORT_SECONDS[self._node.role])
+            if not ended.is_set() and self._whereabouts.is_lost():
+                self._call.cancel()
 
 
 class RunFiles:

@@ -1,6 +1,8 @@
 """A running parameter server: its port, its shards and its link to the coordinator."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import grpc
 import structlog
@@ -9,7 +11,9 @@ from rainband.node.attachment import Attachment
 from rainband.node.health import announce
 from rainband.node.machine import describe_node, import_for_good, keep_freed_memory
 from rainband.node.monitoring import MonitoringFlags
+from rainband.node.whereabouts import Whereabouts
 from rainband.rpc.address import Address, reachable_host
+from rainband.rpc.certificates import machine_name_in
 from rainband.rpc.channels import SERVER_OPTIONS
 from rainband.security import Security
 from rainband.v1 import node_pb2
@@ -52,12 +56,15 @@ class Server:
         bound = self._port.address
         if advertise:
             bound = Address.parse(advertise, default_port=bound.port)
-        elif bound.is_wildcard:
-            bound = Address(reachable_host(coordinator), bound.port)
+        tls_name = machine_name_in(security.tls_cert) if security.tls_cert else ""
+        self._address = replace(bound, tls_name=tls_name)
         self._node = describe_node(ROLE_SERVER, name)
-        self._node.address = str(bound)
+        self._advertise(bound.host)
+        whereabouts = None
+        if bound.is_wildcard and not advertise:
+            whereabouts = Whereabouts(partial(reachable_host, coordinator), self._advertise)
         self._attachment = Attachment(
-            coordinator, security, self._node, self._report, self._registry.obey
+            coordinator, security, self._node, self._report, self._registry.obey, whereabouts
         )
 
     def run(self, monitoring: MonitoringFlags) -> None:
@@ -65,7 +72,7 @@ class Server:
         import_for_good("torch._dynamo")
         self._server.start()
         self._port.open()
-        log.info("listening", address=self._node.address)
+        log.info("listening", address=str(self._address))
         monitoring.serve(
             lambda: metrics.collect(self._registry.meters()), lambda: self._attachment.is_attached
         )
@@ -81,6 +88,10 @@ class Server:
         self._report_now()
         self._registry.is_empty(_HAND_OVER_SECONDS)
         self._attachment.close()
+
+    def _advertise(self, host: str) -> None:
+        self._address = replace(self._address, host=host)
+        self._node.address = self._address.for_callers
 
     def _report(self, first: bool) -> node_pb2.AttachRequest:
         request = self._registry.report(first)
