@@ -1,10 +1,15 @@
 """What an invitation admits, and the one line that each failure gets."""
 
 import socket
-from contextlib import closing
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import replace
+from urllib.parse import urlsplit
 
+import grpc
 import pytest
+from cryptography import x509
 
 import rainband
 from rainband.calls import admission
@@ -12,9 +17,12 @@ from rainband.calls.connection import Connection
 from rainband.cli import main
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
+from rainband.node.health import announce
 from rainband.rpc.address import Address
-from rainband.rpc.certificates import new_key
+from rainband.rpc.certificates import hosts_in, name_of_key, new_key
+from rainband.rpc.channels import HEALTH_CHECK, bind, open_channel
 from rainband.rpc.invitation import Invitation
+from rainband.security import Security
 from rainband.v1 import access_pb2, control_pb2, node_pb2
 from rainband.v1.node_pb2_grpc import NodeServiceStub
 from tests.support.by_hand import Services
@@ -126,25 +134,70 @@ def test_a_login_gives_a_person_the_address_the_authority_and_a_token(
 
 
 def test_a_server_is_certified_only_if_calls_arrive_at_it(as_machine):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as ours,
-        socket.create_server(("127.0.0.1", 0)) as anothers,
-        socket.socket() as closed,
-    ):
+    with socket.create_server(("127.0.0.1", 0)) as ours, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         certified = [
             bool(admission.certify(as_machine, ours, Address(*each.getsockname()), new_key()[1]))
-            for each in (closed, anothers, ours)
+            for each in (closed, ours)
         ]
-    assert certified == [False, False, True]
+    assert certified == [False, True]
 
 
-def test_a_machine_cannot_pass_for_others(team, as_machine):
-    request = access_pb2.CertifyRequest(
-        version=VERSION, address="*.invalid:1", public_key=new_key()[1]
-    )
-    with pytest.raises(rainband.ForbiddenError, match="pass for others"):
-        as_machine.call(as_machine.access_stub.Certify, request)
+def test_a_listener_that_does_not_show_the_key_earns_no_certificate(as_machine):
+    with socket.create_server(("127.0.0.1", 0)) as anothers:
+        address = str(Address(*anothers.getsockname()))
+        request = access_pb2.CertifyRequest(
+            version=VERSION, address=address, public_key=new_key()[1]
+        )
+        reply = as_machine.access_stub.Certify.future(request)
+        with anothers.accept()[0] as caller:
+            caller.sendall(new_key()[1])
+            assert not reply.result().certificate
+
+
+def test_a_machines_certificate_is_good_for_its_own_name_and_no_address(team, as_machine, tmp_path):
+    (key, public), files = new_key(), (tmp_path / "server.pem", tmp_path / "server.key")
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        files[0].write_bytes(
+            admission.certify(as_machine, port, Address(*port.getsockname()), public)
+        )
+    files[1].write_bytes(key)
+    assert hosts_in(files[0]) == [name_of_key(public)]
+    server, security = grpc.server(ThreadPoolExecutor(1)), team.security("token")
+    announce(server)
+    address = bind(server, Address("127.0.0.1", 0), Security(tls_cert=files[0], tls_key=files[1]))
+    server.start()
+
+    def answers_as(name):
+        called = replace(address, tls_name=name).for_callers
+        with open_channel(called, security) as channel, suppress(grpc.RpcError):
+            return bool(channel.unary_unary(HEALTH_CHECK)(b"", timeout=30))
+        return False
+
+    answers = [answers_as(name) for name in (name_of_key(public), name_of_key(new_key()[1]), "")]
+    server.stop(None)
+    assert answers == [True, False, False]
+
+
+def test_a_user_gets_a_limited_ca_under_which_the_console_is_trusted(team):
+    limited = team.ada.browser_ca()
+    extensions = x509.load_pem_x509_certificate(limited.encode()).extensions
+    permitted = extensions.get_extension_for_class(x509.NameConstraints).value.permitted_subtrees
+    assert len(permitted) == len(hosts_in(team.cluster.state / "tls" / "head.pem"))
+    assert team.request("/runs", tls=ssl.create_default_context(cadata=limited)).status == 401
+
+
+def test_a_sign_in_link_works_once(team):
+    first, second = (f"/?{urlsplit(team.cluster.console_link()).query}" for _ in range(2))
+    cookie = team.request(first).headers["Set-Cookie"].partition(";")[0]
+    assert team.request(first, Cookie=cookie).headers["Location"] == "/runs"
+    team.request("/sign-out", {"": ""}, Cookie=cookie, Sec_Fetch_Site="same-origin")
+    again = team.request(first, Cookie=cookie)
+    assert (again.status, b"has been used" in again.content) == (401, True)
+    assert team.request(second).status == 303
+
+
+def test_a_machine_cannot_take_anothers_node(team, as_machine):
     attach = NodeServiceStub(as_machine._channel).Attach
     node = control_pb2.Node(id=team.admin.nodes()[0].id, version=VERSION)
     opening = node_pb2.AttachRequest(node=node)

@@ -5,6 +5,7 @@ import socket
 import sqlite3
 from contextlib import ExitStack, closing
 
+import psutil
 import pytest
 
 import rainband
@@ -44,6 +45,7 @@ def test_a_machine_outlasts_deaths_and_reboots_until_it_is_revoked(
     join = [*head.line("rainband join").split()[1:], "--name=box", "--port=0"]
     box = start("box", *join)
     assert box.line("has joined").endswith("with 1 worker and a server")
+    assert join[1] not in psutil.Process(box.process.pid).cmdline()
     assert "has joined already" in start("box", *join).line("rainband:")
 
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "head"))

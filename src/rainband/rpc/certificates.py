@@ -119,6 +119,7 @@ def machine_name_in(certificate_file: Path) -> str:
 
 
 def hosts_in(certificate_file: Path) -> list[str]:
+    """Empty if it names none or is no certificate."""
     with _using_files(), suppress(ValueError, x509.ExtensionNotFound):
         certificate = x509.load_pem_x509_certificate(certificate_file.read_bytes())
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
