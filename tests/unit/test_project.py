@@ -1,6 +1,7 @@
 """Which of a project's files travel, and how they arrive."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from rainband.spec import limits
 from rainband.spec.code import Project, place_in_bundle
 from rainband_worker.process import workplace
 
+pytestmark = pytest.mark.filterwarnings("ignore:left out as")
 SCRIPT = "scripts/fit.py"
 PRIVATE = "-----BEGIN " + "PRIVATE KEY-----\\nMIIEvQIBADANBg"
 
@@ -56,14 +58,15 @@ def test_rules_above_count_only_in_a_repository_that_the_project_is_part_of(root
 
 
 def test_a_project_in_an_ignored_folder_keeps_the_other_rules(root):
-    write(root.parent, {".gitignore": "project/\ncredentials.json", ".git/HEAD": ""})
-    write(root, ["a.txt", "credentials.json"])
+    write(root.parent, {".gitignore": "project/\nnotes.txt", ".git/HEAD": ""})
+    write(root, ["a.txt", "notes.txt"])
     assert travelling(root) == {"a.txt"}
 
 
 def test_a_link_does_not_carry_a_secret(root):
-    write(root, [".env", ".aws/credentials", "hf.token"])
-    for name, target in {"env": ".env", "aws": ".aws", "plain.txt": "hf.token"}.items():
+    write(root, [".env", ".aws/credentials", "hf.token", "secrets/db"])
+    links = {"env": ".env", "aws": ".aws", "plain.txt": "hf.token", "db": "secrets/db"}
+    for name, target in links.items():
         (root / name).symlink_to(target)
     assert travelling(root) == set()
 
@@ -88,6 +91,69 @@ def test_secrets_and_environments_stay_unless_they_are_named(root):
     harmless = {"ca.pem", "out/.gitkeep"}
     assert travelling(root) == travelling(root, include=["*", "**/*"]) == harmless
     assert travelling(root, include=[".env", "a.key"]) == harmless | {".env", "a.key"}
+
+
+def test_secrets_are_told_from_a_models_files_by_name_or_by_content(root):
+    secrets = [
+        *("prod.env", "secrets.yaml", "credentials", "credentials.json", "kaggle.json"),
+        *("hf_token.txt", "kubeconfig", "Secrets.prod.yml", "client_secret_12-ab.apps.json"),
+        *("service-account.json", "ada_accessKeys.csv", "credentials (1).json", "api_key.txt"),
+        *("secrets.toml.bak", "terraform.tfstate", "kubeconfig-dev.yaml", "secrets/db", "_netrc"),
+    ]
+    harmless = {
+        *("tokenizer.json", "tokens.txt", "special_tokens_map.json", "token_counts.csv"),
+        *("secret_santa.csv", "env.yaml", "environment.yml", "kaggle.csv", "token_01.npy"),
+        *("credentials.py", "credentials.md", "lib/credentials/__init__.py", "envs/prod.yaml"),
+    }
+    write(root, [*secrets, *harmless])
+    write(root, {"run.sh": f"export HF=hf_{'a' * 34}", "k.yaml": f"client-key-data: {'A' * 60}"})
+    assert travelling(root) == harmless
+
+
+def test_the_user_hears_of_a_secret_that_stays_and_can_send_or_silence_it(root):
+    write(root, {".gitignore": "b.env", "a.env": "", "b.env": "", "c.env": "", "d.env": ""})
+    with pytest.warns(UserWarning, match=r"left out as secrets: a\.env\. Name .*project\.include"):
+        assert travelling(root, include="c.env", exclude="d.env") == {"c.env"}
+
+
+def test_gits_global_file_counts_wherever_the_settings_put_it(root, tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    write(tmp_path, {"git/ignore": "*.txt", "elsewhere": "/b[[:digit:]].md"})
+    write(root, {"a.txt": "", "b1.md": "", "kept.txt": "", ".gitignore": "!kept.txt"})
+    assert travelling(root) == {"b1.md", "kept.txt"}
+    subprocess.run(["git", "init", "-q", root], check=True)
+    assert travelling(root) == {"b1.md", "kept.txt"}
+    write(
+        tmp_path,
+        {".gitconfig": "[include]\npath = more", "more": "[core]\nexcludesFile = ~/elsewhere"},
+    )
+    assert travelling(root) == {"a.txt", "kept.txt"}
+    monkeypatch.setenv("PATH", "")
+    assert travelling(root) == {"b1.md", "kept.txt"}
+
+
+def test_without_a_project_private_code_travels_only_if_the_imports_lead_to_it(tmp_path):
+    wanted = {
+        "fit.py": "import rainband, nets\nfrom generated import tables\nrainband.prepare()",
+        "deploy.py": "import local_settings",
+        "nets/__init__.py": "from ._version import VERSION",
+        "nets/_version.py": "import credentials",
+        "nets/by_name.py": "",
+        "credentials.py": "",
+        "generated/tables.py": "",
+    }
+    ignored = ["generated/other.py", "local_settings.py", "nets/mine.py"]
+    secret = {"my_secrets.py": "", "upload.py": f"login('hf_{'a' * 34}')"}
+    write(tmp_path, wanted | secret | dict.fromkeys(ignored, "import tools") | {"tools/a.py": ""})
+    write(
+        tmp_path, {".gitignore": "local_*\ngenerated/\n_version.py", "nets/.gitignore": "mine.py"}
+    )
+    with pytest.warns(UserWarning, match=r"local_settings\.py.*import it by name in fit\.py"):
+        packed = Submission.prepare(RunSpec(script=tmp_path / "fit.py"))
+    assert set(bundle.sizes(packed.bundle)) == set(wanted)
+    reasons = dict.fromkeys(ignored, "git ignores it")
+    assert packed.left_out == reasons | dict.fromkeys(secret, "it looks like a secret")
 
 
 @pytest.mark.parametrize(

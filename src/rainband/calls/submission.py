@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rainband.calls.project import survey
+from rainband.calls.project.neighbours import pack_with_neighbours
 from rainband.errors import SpecError
 from rainband.job import bundle
 from rainband.job.code_checks import check_model_file, check_script
@@ -33,7 +34,7 @@ class Submission:
     """The file to send with it."""
     model_name: str = ""
     left_out: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """What stays behind of a project, and why."""
+    """What stays behind, and why."""
 
     @classmethod
     def of(
@@ -65,7 +66,7 @@ class Submission:
             packed = bundle.pack_project(Path(spec.project.root), contents.files)
             travelling, left_out = list(contents.files.values()), contents.left_out
         else:
-            packed, travelling, left_out = bundle.pack(code), [], {}
+            travelling, (packed, left_out) = [], pack_with_neighbours(code)
         if spec.script:
             check_script(code, travelling or find_sources(code))
         return cls(spec, packed, weights, left_out=left_out)

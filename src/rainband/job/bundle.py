@@ -20,11 +20,12 @@ _MAX_NAME_BYTES = 1_000
 _MAX_PART_BYTES = 255
 
 
-def pack(model_path: Path | str) -> bytes:
+def pack(model_path: Path | str, is_private: Callable[[Path], bool] = lambda _: False) -> bytes:
     """With its neighbours. The same sources always give the same bytes."""
     model = Path(model_path)
     with _reading():
-        files = {path.relative_to(model.parent).as_posix(): path for path in find_sources(model)}
+        sources = find_sources(model, is_private)
+        files = {path.relative_to(model.parent).as_posix(): path for path in sources}
         for name in (name for name in files if encodable(name) != name):
             raise SpecError(f"the name of {encodable(str(files[name]))} is not UTF-8; rename it")
         if excess := _excess(files, 3, _top):

@@ -3,27 +3,35 @@
 import ast
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path, PurePath
 
 _INSTALLED = {"node_modules", "site-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
-def find_sources(model: Path) -> list[Path]:
-    """The model file, the .py files beside it, and those of each local folder that they import."""
-    root = model.parent
-    found = {model, *_python_files(root)}
+def find_sources(model: Path, is_private: Callable[[Path], bool] = lambda _: False) -> list[Path]:
+    """The model file, the .py files beside it, and those of each local folder that they import.
+
+    A private file is among them only if the model file's imports lead to that very file.
+    """
+    root, imported = model.parent, _imported_files(model)
+
+    def travelling(files: list[Path]) -> list[Path]:
+        return [file for file in files if file in imported or not is_private(file)]
+
+    found = {model, *travelling(_python_files(root))}
     unread = list(found)
     seen: set[str] = set()
     while unread:
-        for name in _imported_names(unread.pop(), root) - seen:
+        for name in {module[0] for module in _imports(unread.pop(), root)} - seen:
             seen.add(name)
             folder = root / name
             # As in Python, `data.py` hides a plain folder called `data`, but not a package.
             if root / f"{name}.py" in found and not (folder / "__init__.py").exists():
                 continue
-            files = list(_folder_sources(folder, set()))
+            files = travelling(list(_folder_sources(folder, set())))
             found.update(files)
             unread.extend(files)
     return sorted(found)
@@ -42,20 +50,33 @@ def is_environment(folder: Path) -> bool:
     )
 
 
-def _imported_names(path: Path, root: Path) -> set[str]:
-    """The first component of each name that the file imports from outside its own package."""
+def _imported_files(model: Path) -> set[Path]:
+    """The model file, the local files that it imports by name, those that they do, and so on."""
+    root, found, unread = model.parent, {model}, [model]
+    while unread:
+        for module in _imports(unread.pop(), root):
+            for depth, name in enumerate(module):
+                folder = root.joinpath(*module[:depth])
+                files = {folder / f"{name}.py", folder / name / "__init__.py"} - found
+                unread += (new := list(filter(os.path.isfile, files)))
+                found.update(new)
+    return found
+
+
+def _imports(path: Path, root: Path) -> set[tuple[str, ...]]:
+    """The parts of each name that the file imports, counted from `root`."""
     try:
         tree = parse(path, path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return set()  # a broken neighbour matters only if it is imported, and then it says so
-    depth = len(path.relative_to(root).parts)
     names: list[str] = []
     for node in ast.walk(tree):
         match node:
             case ast.Import():
                 names += [alias.name for alias in node.names]
-            case ast.ImportFrom() if node.level in (0, depth):
-                names += [node.module] if node.module else [alias.name for alias in node.names]
+            case ast.ImportFrom():
+                start = "." * node.level + (f"{node.module}." if node.module else "")
+                names += [start + alias.name for alias in node.names]
             case ast.Call(
                 func=ast.Attribute(attr="import_module") | ast.Name(id="import_module"),
                 args=[
@@ -64,7 +85,12 @@ def _imported_names(path: Path, root: Path) -> set[str]:
                 ],
             ):
                 names.append(name)
-    return {first for name in names if (first := name.partition(".")[0]).isidentifier()}
+    place, modules = path.relative_to(root).parts, set[tuple[str, ...]]()
+    for name in names:
+        if (level := len(name) - len(name.lstrip("."))) <= len(place):
+            package = place[:-level] if level else ()
+            modules.add((*package, *takewhile(str.isidentifier, name[level:].split("."))))
+    return modules - {()}
 
 
 def _python_files(folder: Path) -> list[Path]:

@@ -9,7 +9,7 @@ from rainband.spec import RunSpec
 from rainband.spec.code import place_in_bundle
 from rainband.text import encodable
 
-_WHY_LEFT_OUT = "A project leaves out hidden files and what git ignores"
+_WHY_LEFT_OUT = "A project leaves out hidden files, secrets and what git ignores"
 
 
 def enter(folder: Path, spec: RunSpec) -> Path:
@@ -48,7 +48,7 @@ def _about_module(name: str, folder: Path, spec: RunSpec) -> str:
     own_code = (
         f"{_WHY_LEFT_OUT}: list it in project.include"
         if spec.project
-        else "Add --project DIR to send the whole folder"
+        else "Add --project DIR to send the whole folder; --dry-run shows what travels"
     )
     if package := sys.modules.get(top):
         homes = map(Path, getattr(package, "__path__", ()))

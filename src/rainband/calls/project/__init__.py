@@ -5,14 +5,15 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rainband.calls.project.patterns import GitRules, Pattern, first_match
-from rainband.calls.project.unwanted import holds_key, why_unwanted
+from rainband.calls.project.patterns import IGNORED, GitRules, Pattern, first_match
+from rainband.calls.project.secret_files import SECRET, holds_secret
+from rainband.calls.project.unwanted import why_unwanted
 from rainband.errors import SpecError
 from rainband.spec import limits
 from rainband.spec.code import Project
-from rainband.text import encodable
+from rainband.text import encodable, listed
 
-_IGNORED, _EXCLUDED = "git ignores it", "in project.exclude"
+_EXCLUDED = "in project.exclude"
 _ENOUGH = 3 * limits.MAX_BUNDLE_FILES
 """Files by which it is plain where the excess lies, so that a data set is not walked to its end."""
 
@@ -42,6 +43,12 @@ def survey(project: Project, code: Path) -> Contents:
             "that stays behind, start with that folder's path",
             stacklevel=2,
         )
+    if walk.surprises:
+        warnings.warn(
+            f"left out as secrets: {encodable(listed(walk.surprises, most=5))}. Name a file in "
+            "project.include to send it, or in project.exclude to silence this",
+            stacklevel=2,
+        )
     name = code.relative_to(root).as_posix()
     walk.found.left_out.pop(name, None)
     return Contents(dict(sorted((walk.found.files | {name: code}).items())), walk.found.left_out)
@@ -65,6 +72,8 @@ class _Walk:
         self._include, self._exclude = _patterns(project.include), _patterns(project.exclude)
         self.found = Contents()
         self.unused = list(self._include)
+        self.surprises: list[str] = []
+        """Secrets that the user has not said should stay."""
 
     def visit(self, folder: Path, standing: _Standing) -> None:
         ancestors = standing.ancestors | {folder.resolve()}
@@ -89,7 +98,7 @@ class _Walk:
         own = self._judge(path, name, is_folder, outer)
         if not is_folder and not own.reason:
             self.found.files[name] = path
-        by_name = own.reason not in (_IGNORED, _EXCLUDED, outer.reason)
+        by_name = own.reason not in (IGNORED, _EXCLUDED, outer.reason)
         is_sought = (pattern.leads_into(name, by_name) for pattern in self._include)
         if is_folder and (not own.reason or any(is_sought)):
             self.visit(path, own)
@@ -109,9 +118,11 @@ class _Walk:
         is_included = outer.is_included or bool(wanted)
         is_ignored = not is_included and outer.git.ignore(path, is_folder)
         reason = why_unwanted(path, is_folder, self._root, self._code)
-        reason = reason or ("" if wanted else outer.reason) or (_IGNORED if is_ignored else "")
-        if not (reason or is_folder) and holds_key(path):  # last, as it must open the file
-            reason = "a key"
+        reason = reason or ("" if wanted else outer.reason) or (IGNORED if is_ignored else "")
+        if not (reason or is_folder) and holds_secret(path):  # last, as it must open the file
+            reason = SECRET
+        if reason == SECRET != outer.reason and not is_ignored and path != self._code:
+            self.surprises.append(f"{name}/" if is_folder else name)
         return replace(outer, reason=reason, is_included=is_included)
 
 
