@@ -85,12 +85,14 @@ def test_a_server_started_by_hand_follows_its_address(hosts, tmp_path):
     with Services(tmp_path, RAINBAND_INSECURE=1) as services:
         address = services.coordinator(listen=f"{head.address}:0", under=head.prefix).address
         flags = "--coordinator", address, "--name=ps", "--listen=:7471"
-        services.start("ps", *flags, under=other.prefix)
+        server = services.start("ps", *flags, under=other.prefix)
         asking = head, "--address", address, "--insecure"
         wait_for(lambda: nodes(*asking) == {"ps": f"{other.address}:7471"}, timeout=120)
+        before = server.log.read_text().count('"attached"')
         move(other)
         # TCP by itself would take 15 s to give up on the old connection.
-        wait_for(lambda: nodes(*asking) == {"ps": f"{MOVED}:7471"}, timeout=12)
+        wait_for(lambda: server.log.read_text().count('"attached"') > before, timeout=12)
+        assert nodes(*asking) == {"ps": f"{MOVED}:7471"}
 
 
 def test_a_joined_machine_follows_its_address_and_serves_there(hosts, tmp_path):
