@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import grpc
 
 from rainband.errors import UnreachableError
+from rainband.rpc.address import Address
 from rainband.rpc.channels import HEALTH_CHECK, error_of, open_channel
 from rainband.security import Security
 
@@ -20,7 +22,8 @@ _CALLS_PER_CONNECTION = 20
 class Probes:
     def __init__(self, security: Security, on_change: Callable[[], None]) -> None:
         # A health check needs no token, and another machine's server must not see the node's.
-        self._security, self._on_change = security.for_run("none"), on_change
+        self._security = replace(security.for_run("none"), insecure=True)
+        self._on_change = on_change
         self._lock = threading.Lock()
         self._stops: dict[str, threading.Event] = {}
         self._faults: dict[str, str] = {}
@@ -64,12 +67,12 @@ class Probes:
 def _fault_of(channel: grpc.Channel, address: str, timeout: float) -> str:
     """One broken connection is no fault, if the next one works."""
     check: Any = channel.unary_unary(HEALTH_CHECK)
-    fault = ""
+    peer, fault = f"the server at {Address.parse(address)}", ""
     for seconds, is_retry in ((timeout, False), (_RETRY_SECONDS, True)):
         try:
             check(b"", timeout=seconds, wait_for_ready=is_retry)
         except grpc.RpcError as failure:
-            if isinstance(error := error_of(failure, f"the server at {address}"), UnreachableError):
+            if isinstance(error := error_of(failure, peer), UnreachableError):
                 fault = fault or str(error)
                 continue
         return ""

@@ -167,7 +167,7 @@ class Lifecycle:
         for shard in run.shards:
             if shard.node == node.id and shard.address != node.address:
                 shard.address = node.address
-                self.tell("notice", f"{node.name} is now at {node.address}", node.name)
+                self.tell("notice", f"{node.name} is now at {node.shown_address}", node.name)
         if was_away and node.id in run.nodes:
             self.absences.note_return(now)
             self.tell("notice", f"{node.name} is back", node.name)
