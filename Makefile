@@ -53,7 +53,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-long test-slow test-network test-grpc test-kernels test-gpu test-protocol \
-	test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
+	test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
 	bench-slow-links bench-language bench-kernels
@@ -88,6 +88,10 @@ test-grpc: ## The same on gRPC alone
 test-network test-grpc: test-%: $(INSTALLED)
 	TEST_TRANSPORT=$* $(BIN)/pytest $(IN_TWO) -m "not slow" $(FAULTS) $(ARITHMETIC) $(ARGS)
 
+test-partitions: $(INSTALLED) ## Cut links, close ports and shut everything down in mid-run; needs root
+	@$(call require,ip nft tc nsenter)
+	$(BIN)/pytest $(IN_TWO) tests/partitions $(ARGS)
+
 test-kernels: $(DEV_INSTALLED) ## Run the Triton kernels in the interpreter, and compile them
 	$(BIN)/pytest tests/kernels $(ARGS)
 
@@ -116,7 +120,7 @@ bench-kernels: ## Measure each kernel on a GPU, from the source tree
 	@$(REQUIRE_GPU)
 	$(FROM_SOURCE) $(PYTHON) benchmarks/gpu_kernels.py $(ARGS)
 
-chaos: $(INSTALLED) ## Inflict 100 random faults and report the pauses; or ARGS="--faults 12"
+chaos: $(INSTALLED) ## Inflict 100 random faults and cuts, as root; or ARGS="--faults 300 --jobs 3"
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 soak: $(INSTALLED) ## Check that memory and open files stay level; or ARGS="--steps 2000 --runs 10"
