@@ -4,18 +4,15 @@ No sockets, files or clock: events come in with the time, and `reconcile` brings
 seats and shards in line with them.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
 
 from rainband.errors import ForbiddenError, NotFoundError
 from rainband.text import abridged, listed
-from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
-from rainband_coordinator.decide.records import ACTIVE, Failure, Intent, Node, Run, Seat, ShardPlace
-from rainband_coordinator.decide.scheduler import Refusal, choose_servers
-from rainband_coordinator.decide.scheduler.memory import memory_needed
+from rainband_coordinator.decide.records import ACTIVE, Node, Run, Seat, ShardPlace
 from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 
@@ -30,8 +27,6 @@ RESTART_SECONDS = 10.0
 _STALL_SECONDS = 1.0
 _HEAVY = 1 / 16
 """A shard that needs less of a server's memory is never blamed for that server's death."""
-_GATHER_SECONDS = 1.0
-"""Servers that arrive within this of each other cost a run one move."""
 
 
 class Cluster:
@@ -153,7 +148,8 @@ class Cluster:
             judged = [] if life.absences.is_healing else servers
             reach, life.reach = life.reach, survey(life.run, self.nodes, judged)
             life.dirty |= reach.cut_off.keys() != life.reach.cut_off.keys()
-        self._give_up_on_absent(now)
+        placing = Placing(self.active, self.nodes, servers, self._server_came_at, now)
+        self._give_up_on_absent(placing, now)
         for life in self.active:
             screen(life, self.nodes, now)
         served = {life.run.sweep_id for life in self.active if life.run.seats and life.run.shards}
@@ -164,34 +160,33 @@ class Cluster:
             choose_founder(life)
             if not life.run.is_ending:
                 life.run.reason = life.run.reason or waiting_reason(life, now)
-            self._place(life, now)
+            placing.place(life)
             life.run.reason = self._link_reason(life) or life.run.reason
 
-    def _give_up_on_absent(self, now: float) -> None:
+    def _give_up_on_absent(self, placing: Placing, now: float) -> None:
         absent = {key: node for key, node in self.nodes.items() if node.away_since is not None}
         for life in self.active:
             if not absent or absent.keys().isdisjoint(life.run.nodes):
                 life.absences.note_full_house(life.run)
                 continue
             for node in (absent[key] for key in life.run.nodes if key in absent):
-                if self._is_given_up(life, node, now):
+                if self._is_given_up(life, node, placing, now):
                     life.lose_node(node, life.run is self._heaviest_on(node), now)
         for key in absent.keys() - self.work().keys() if absent else ():
             self._lose(absent[key], now)
 
-    def _is_given_up(self, life: Lifecycle, node: Node, now: float) -> bool:
+    def _is_given_up(self, life: Lifecycle, node: Node, placing: Placing, now: float) -> bool:
         run, absences = life.run, life.absences
         if node.id not in run.nodes:  # it went with the last one
             return False
         if node.is_worker:
             return absences.gives_up_worker(run, node, self.nodes, life.concerns, now)
-        can_move = not isinstance(self._choose_servers(life), Refusal)
-        return absences.gives_up_server(run, node, self.nodes, can_move, now)
+        return absences.gives_up_server(run, node, self.nodes, placing.can_place(life), now)
 
     def _heaviest_on(self, node: Node) -> Run | None:
         guests = [] if node.is_worker or node.leaving else self.work()[node.id]
-        heavy = (run for run in guests if _shard_memory(run) > _HEAVY * node.memory)
-        return max(heavy, key=_shard_memory, default=None)
+        heavy = (run for run in guests if shard_memory(run) > _HEAVY * node.memory)
+        return max(heavy, key=shard_memory, default=None)
 
     def _lose(self, node: Node, now: float) -> None:
         heaviest = self._heaviest_on(node)
@@ -201,84 +196,6 @@ class Cluster:
                     life.unseat(number, "left")
             life.lose_node(node, life.run is heaviest, now)
         del self.nodes[node.id]
-
-    def _place(self, life: Lifecycle, now: float) -> None:
-        run = life.run
-        if run.shards:
-            if why := self._why_place_anew(life, now):
-                life.place_anew(why)
-            elif not run.intent and not all(self.nodes[s.node].takes_work for s in run.shards):
-                life.halt(Intent.MOVE)
-        if run.shards:
-            if run.intent or not run.reason:  # a lack of workers is better explained from here
-                run.reason = self._shard_reason(life)
-        elif run.intent and not (life.workers_hold_state and self._may_find_servers(life, now)):
-            life.halt_unsaved()
-        elif run.origin is None:
-            run.reason = run.reason or "waiting for its workers to reconnect"
-        elif run.restore is None or now < life.shard_strikes.not_before:
-            run.reason = "checking the last checkpoint"
-        # After everything has restarted, old seats would have it settle for the first server back.
-        elif any(self.nodes[seat.node].connected for seat in run.seats.values()):
-            choice = self._choose_servers(life)
-            if not isinstance(choice, Refusal):
-                life.place(choice)
-            elif choice.too_large and not run.generation:
-                life.fail(Failure(message=choice.reason))
-            else:
-                run.reason = choice.reason
-                for other in self.active if choice.is_crowded else ():
-                    if other.run.shards and not other.run.seats:  # it may be waiting for ours
-                        other.halt(Intent.MOVE)
-        else:
-            run.reason = run.reason or "waiting for its workers to reconnect"
-
-    def _choose_servers(self, life: Lifecycle) -> list[ShardPlace] | Refusal:
-        """Among those that its nodes reach, if it fits there."""
-        run, servers = life.run, self.servers
-        assert run.origin is not None
-        hosts = {worker.host for worker in self.workers_of(run) if worker.connected}
-        choose = partial(choose_servers, run.spec, run.origin, load=self._load(run), hosts=hosts)
-        choice = choose([server for server in servers if server.id not in life.reach.shunned])
-        return choose(servers) if life.reach.shunned and isinstance(choice, Refusal) else choice
-
-    def _may_find_servers(self, life: Lifecycle, now: float) -> bool:
-        """To save what the workers hold, before the run is paused or ends."""
-        if not isinstance(self._choose_servers(life), Refusal):
-            return True
-        run = life.run
-        life.unplaced_at = now if life.unplaced_at is None else life.unplaced_at
-        is_unsaved = run.saved is not None and run.progress.frontier > run.saved.progress.frontier
-        is_any_away = any(not (node.is_worker or node.connected) for node in self.nodes.values())
-        return (is_unsaved or is_any_away) and now < life.unplaced_at + PATIENCE_SECONDS
-
-    def _why_place_anew(self, life: Lifecycle, now: float) -> str:
-        run, shunned = life.run, life.reach.shunned
-        unreached = [shard.name for shard in run.shards if shard.node in shunned]
-        if unreached and (run.spec.mode.workers_step or not run.intent):
-            choice = self._choose_servers(life)
-            if not isinstance(choice, Refusal) and shunned.isdisjoint(s.node for s in choice):
-                return f"moving off {listed(unreached)}, to servers that can be reached"
-        return "more servers are up; spreading out over them" * self._could_spread(life, now)
-
-    def _could_spread(self, life: Lifecycle, now: float) -> bool:
-        """Onto more servers, which costs only the step in hand where the workers keep the state."""
-        run = life.run
-        if run.intent or not run.spec.mode.workers_step or run.begun != run.generation:
-            return False
-        # One that is leaving may be handing the state in.
-        steady = [worker.connected and worker.takes_work for worker in self.workers_of(run)]
-        if not (steady and all(steady) and len(run.staying) == len(run.all_seats)):
-            return False
-        choice = self._choose_servers(life)
-        is_wider = not isinstance(choice, Refusal) and len(choice) > len(run.shards)
-        return is_wider and now > self._server_came_at + _GATHER_SECONDS
-
-    def _shard_reason(self, life: Lifecycle) -> str:
-        for shard in life.run.shards:
-            if not self.nodes[shard.node].connected:
-                return f"waiting for {shard.name} to reconnect"
-        return life.shard_reason
 
     def _link_reason(self, life: Lifecycle) -> str:
         """If too few of its workers are in touch."""
@@ -290,14 +207,3 @@ class Cluster:
             return f"waiting for {run.seats[seated[0]].name}, which {cut_off[seated[0]]}"
         names = abridged(listed([seat.name for seat in run.away.values()]), 200) if run.away else ""
         return names and f"waiting for {names} to reconnect"
-
-    def _load(self, besides: Run) -> Counter[str]:
-        load: Counter[str] = Counter()
-        for run in (life.run for life in self.active if life.run is not besides):
-            for shard in run.shards:
-                load[shard.node] += _shard_memory(run)
-        return load
-
-
-def _shard_memory(run: Run) -> int:
-    return memory_needed(run.spec, run.origin) // len(run.shards) if run.origin else 0

@@ -36,8 +36,6 @@ _MAX_CAUSE = 1_000
 _TICK_SECONDS = 0.1
 _SIGNAL_SECONDS = 2.0
 """When everything is told to shut down at once, the nodes have said so within this."""
-_FAREWELL_SECONDS = 25.0
-"""Kubernetes and Slurm kill what is left after 30."""
 _QUIET_TICKS = 4
 """Between reconciliations for what only time changes, such as a failed trainer's rest."""
 
@@ -81,10 +79,13 @@ class Coordinator:
 
     async def see_nodes_off(self) -> None:
         """Before shutting down. Nodes that got the same signal have work to hand in first."""
-        began = time.monotonic()
-        while (waited := time.monotonic() - began) < _FAREWELL_SECONDS:
-            busy = [self.cluster.nodes[node] for node in self.cluster.work()]
-            if not (busy and waited < _SIGNAL_SECONDS) and not any(node.leaving for node in busy):
+        deadline = time.monotonic() + _SIGNAL_SECONDS
+        while True:
+            work = self.cluster.work()
+            busy = [
+                node for node in self.cluster.nodes.values() if node.connected and work[node.id]
+            ]
+            if not any(node.leaving or time.monotonic() < deadline for node in busy):
                 return
             await asyncio.sleep(_TICK_SECONDS)
 

@@ -92,6 +92,10 @@ class ShardHost(ABC):
     def is_serving(self) -> bool:
         return not (self.closed.is_set() or self.failure)
 
+    @property
+    def is_saving(self) -> bool:
+        return self.ready.is_set() and self._files.is_transferring
+
     def start(self) -> None:
         self._background.submit(self._restore)
 

@@ -66,6 +66,10 @@ class Registry:
     def meters(self) -> dict[str, Meter]:
         return {run: host.meter for run, host in self._hosts.items()}
 
+    @property
+    def is_saving(self) -> bool:
+        return any(host.is_saving for host in self._hosts.values())
+
     def is_empty(self, timeout: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: not self._hosts, timeout)

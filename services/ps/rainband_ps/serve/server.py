@@ -86,7 +86,9 @@ class Server:
         """Gives the coordinator time to checkpoint our runs and move them elsewhere."""
         self._leaving = True
         self._report_now()
-        self._registry.is_empty(_HAND_OVER_SECONDS)
+        while not self._registry.is_empty(_HAND_OVER_SECONDS):
+            if not (self._attachment.is_attached and self._registry.is_saving):
+                break
         self._attachment.close()
 
     def _advertise(self, host: str) -> None:
