@@ -1,5 +1,6 @@
 """Seeded schedules of cut links: while a live process holds finished steps, none is thrown away."""
 
+import math
 from itertools import pairwise
 
 import pytest
@@ -12,7 +13,7 @@ from tests.simulation.summing.test_summing_promises import assert_fired
 from tests.simulation.summing.test_summing_promises import play as play_summing
 from tests.simulation.summing.world import ALL_FAULTS, SummingWorld
 from tests.simulation.test_promises import check_every_batch_once
-from tests.simulation.world import CUTS, FAULTS, MODES, World
+from tests.simulation.world import CUTS, FAULTS, HEAD, MODES, World
 
 NOBODY_DIES = (*CUTS, "freeze", "join")
 
@@ -63,6 +64,25 @@ def test_diloco_loses_no_outer_step_to_a_cut(mode):
     assert_fired(worlds, *CUTS)
 
 
+def test_a_pause_is_saved_by_a_worker_that_can_reach_the_coordinator():
+    class HalfCutWorld(LongerWorld):
+        def _make_spec(self, mode, workers, shards):
+            return super()._make_spec(mode, 2, shards)
+
+        def _first_nodes(self):
+            return [self.worker_kind, self.worker_kind, self.server_kind]
+
+        def drift_if_due(self, trainer):
+            if trainer.state.step == 10 and not self.cuts:
+                self.cuts[frozenset((trainer.name, HEAD))] = self.now, math.inf
+                self.life.pause()
+
+    worlds = list(play_summing(20, (), kind=HalfCutWorld))
+    for world in worlds:
+        checks.check_nothing_is_lost(world)
+        assert world.fired["paused"]
+
+
 def trained_twice_in_diloco(faults):
     worlds = list(play(test_diloco.StreamingWorld, "explicit", faults, 40))
     assert_fired(worlds, *faults, times=20)
@@ -83,8 +103,10 @@ def test_cuts_together_with_deaths_keep_every_other_promise():
 
 
 def test_the_simulation_notices_when_silence_is_taken_for_death(monkeypatch):
-    monkeypatch.setattr(Absences, "gives_up_worker", lambda *_: True)
-    monkeypatch.setattr(Absences, "gives_up_server", lambda *_: True)
+    def all_that_are_away(self, run, nodes, *_):
+        return [nodes[key] for key in run.nodes if nodes[key].away_since is not None]
+
+    monkeypatch.setattr(Absences, "given_up", all_that_are_away)
     with pytest.raises(AssertionError, match="a step that had been applied was recomputed"):
         list(map(checks.check_nothing_is_lost, play_summing(150, CUTS, kind=LongerWorld)))
     with pytest.raises(AssertionError, match="an update that a live server held was dropped"):

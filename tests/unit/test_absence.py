@@ -202,9 +202,12 @@ def test_with_no_other_server_the_run_waits_and_says_why_and_can_be_stopped():
     scene.wait(3600)
     assert (scene.seats, list(scene.run.benched)) == ({1: "w0"}, ["s0"])
     assert scene.run.reason == "waiting for w0, which cannot reach s0"
+    scene.run.progress = Progress(steps=60)  # as over connections that are still open
     scene.life.stop()
-    scene.wait(1)
-    assert not scene.seats
+    scene.wait(PATIENCE_SECONDS - 1)
+    assert scene.seats
+    scene.wait(2)
+    assert (scene.seats, scene.run.intent) == ({}, Intent.STOP)
 
 
 @pytest.mark.parametrize(("overdue", "seats"), [([], {1: "w0"}), ([1], {})])
@@ -218,10 +221,57 @@ def test_a_worker_that_is_to_leave_may_take_any_time_to_hand_in_but_not_to_hang(
 
 def test_a_pause_with_no_server_waits_a_while_for_one_to_save_the_steps():
     scene = Scene(ON_WORKERS, "w0 s0")
-    scene.cluster.nodes["s0"].drained = True
     scene.wait(SILENCE_SECONDS + 1, silent="s0")
+    scene.cluster.nodes["s0"].drained = True
+    scene.wait(1)
     scene.life.pause()
     scene.wait(PATIENCE_SECONDS - 1)
     assert (scene.run.state, scene.run.reason) == (State.RUNNING, "waiting for a parameter server")
     scene.wait(2)
     assert scene.run.state == State.PAUSED
+
+
+def test_a_server_that_is_being_drained_is_awaited_like_any_other():
+    scene = Scene(ON_SERVERS, "w0 s0 s1")
+    scene.cluster.nodes["s0"].drained = True
+    scene.wait(PATIENCE_SECONDS, silent="s0")
+    assert (scene.servers, scene.run.intent) == (["s0"], Intent.MOVE)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "closed", "servers"),
+    [("w0 s0 s1", "s0", ["s1"]), ("w0 s0", "s0", ["s0"]), ("w0 w1 s0 s1", "s0 w0", ["s0"])],
+    ids=["a kill", "nobody to take its place", "a reset on the way"],
+)
+def test_a_closed_connection_is_a_death_only_alone_and_with_a_successor(nodes, closed, servers):
+    scene = Scene(ON_SERVERS, nodes, workers=nodes.count("w"))
+    for name in closed.split():
+        scene.cluster.detach(scene.cluster.nodes[name], scene.now)
+    scene.wait(5)
+    assert scene.servers == servers
+
+
+def test_a_worker_that_keeps_coming_and_going_does_not_keep_a_dead_server_in_its_place():
+    scene = Scene(ON_WORKERS, "w0 w1 s0 s1", workers=2)
+    for turn in range(4):
+        scene.wait(SILENCE_SECONDS + 1, silent="w1" if turn == 0 else "w1 s0")
+        scene.attach("w1")
+        scene.wait(3)
+    assert scene.servers == ["s1"]
+
+
+def test_where_each_worker_misses_another_server_the_run_takes_one_that_some_worker_reaches():
+    scene = Scene(ON_WORKERS, "w0 w1 s0 s1", workers=2, shards=2)
+    scene.says("w0", s0=False, s1=True)
+    scene.says("w1", s0=True, s1=False)
+    scene.wait(5)
+    assert (scene.servers, list(scene.life.reach.cut_off)) == (["s0"], [1])
+
+
+@pytest.mark.parametrize(("holders", "away"), [([1, 2], []), ([1], [1])])
+def test_a_pause_gives_up_a_worker_that_only_shard_0_hears_if_another_has_the_state(holders, away):
+    scene = Scene(ON_WORKERS, "w0 w1 s0", workers=2)
+    scene.life.concerns = Concerns(heard=[1, 2], holders=holders)
+    scene.life.pause()
+    scene.wait(LONG, silent="w0")
+    assert list(scene.run.away) == away

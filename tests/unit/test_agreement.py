@@ -11,21 +11,21 @@ from rainband_ps.decide.turns import Checksum
 from rainband_worker.changes.checksum import start_checksum
 from rainband_worker.device.device import Device
 
-SEATS = (1, 2, 3)
+SEATS, LAST = (1, 2, 3), 999
 
 
 def weights(change=lambda tensors: None):
     generator = torch.Generator().manual_seed(0)
     tensors = [torch.randn(shape, generator=generator) / 50 for shape in [(64,), (512, 512)]]
-    tensors += [torch.zeros(8), torch.ones(300).bfloat16()]
+    tensors += [torch.zeros(8), torch.ones(300).bfloat16(), torch.ones(4096), torch.zeros(0)]
     change(tensors)
     return tensors
 
 
-def vote(*models, step=1, hardware=(0, 0, 0), voters=None):
-    agreement = Agreement(RunPosition())
+def vote(*models, step=1, hardware=(0, 0, 0), voters=None, agreement=None):
+    agreement = agreement or Agreement(RunPosition(), LAST)
     for seat, model, kind in zip(SEATS, models, hardware, strict=False):
-        values = array("f", start_checksum(model, Device())().values)
+        values = tuple(array("f", start_checksum(model, Device())().values))
         agreement.add(step, seat, Checksum(values, kind))
     return agreement.dissent(step, voters or SEATS[: len(models)])
 
@@ -75,5 +75,18 @@ def test_unlike_hardware_may_drift_apart_and_is_put_right_now_and_then_with_no_b
     models, unlike = (weights(), rounded(1e-2)), (0, 1)
     assert vote(*models, hardware=unlike) is None
     assert vote(*models, hardware=unlike, step=ROUNDING_STEPS) == Dissent([2], 1, is_rounding=True)
+    assert vote(*models, hardware=unlike, step=LAST).is_rounding
     flipped = weights(lambda tensors: tensors[1][7, 7].add_(1))
     assert not vote(weights(), flipped, hardware=unlike).has_majority
+
+
+def test_a_tensor_with_a_large_sum_is_held_to_its_norm():
+    odd = weights(lambda tensors: tensors[4][0].add_(0.1))
+    assert vote(weights(), weights(), odd) == Dissent([3], tensor=4)
+
+
+def test_hardware_that_differed_for_a_moment_is_held_to_the_same_bits_again():
+    agreement, odd = Agreement(RunPosition(), LAST), weights(CHANGES["one value"])
+    assert vote(weights(), weights(), hardware=(0, 1), agreement=agreement) is None
+    assert vote(weights(), weights(), step=2, agreement=agreement) is None
+    assert vote(weights(), weights(), odd, step=3, agreement=agreement) == Dissent([3], tensor=1)

@@ -331,6 +331,7 @@ class Concerns(_message.Message):
     UNSOUND_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
     HEARD_FIELD_NUMBER: _builtins.int
+    HOLDERS_FIELD_NUMBER: _builtins.int
     stand_ins: _builtins.int
     """How many workers could be used beyond the run's own: to stand in, or for a second opinion."""
     is_stranded: _builtins.bool
@@ -349,6 +350,10 @@ class Concerns(_message.Message):
     def heard(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The seats whose trainers it has heard from in the last few seconds."""
 
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With the optimizer on the workers: the seats that hold the run's state."""
+
     def __init__(
         self,
         *,
@@ -358,10 +363,11 @@ class Concerns(_message.Message):
         unsound: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         dead_end: _builtins.str = ...,
         heard: _abc.Iterable[_builtins.int] | None = ...,
+        holders: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "holders", b"holders", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,10 @@ from tests.simulation.summing.world import SummingWorld
 class DriftingWorld(SummingWorld):
     epochs = 4
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.kept_steps = 8  # so that nobody falls out, and there is always a majority
+
     def _make_spec(self, mode, workers, shards):
         return super()._make_spec(mode, 3 + workers // 4, shards)
 
@@ -51,6 +55,19 @@ def test_the_majority_stands_and_the_odd_one_is_named_once():
     # Its gradient counts only where it was the first to end all of a step's batches, alone.
     for mean in (mean for world in worlds for mean in world.history):
         assert len({push.drift for push in mean.pushes}) <= 1
+
+
+def test_a_pause_saves_no_weights_that_the_others_have_not_borne_out():
+    class PausedWorld(DriftingWorld):
+        def drift_if_due(self, trainer):
+            if trainer.state.step == 5 and not self.fired["drift"]:
+                trainer.state.drift = self.fired["drift"] = 1
+                self.life.pause()
+
+    worlds = list(play(60, (), kind=PausedWorld))
+    for world in worlds:
+        assert not world.checkpoints[world.run.saved.files[0]].drift
+    assert_fired(worlds, "paused")
 
 
 def test_the_simulation_notices_when_the_odd_ones_checkpoint_is_trusted(monkeypatch):

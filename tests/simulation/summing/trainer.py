@@ -148,6 +148,7 @@ class Trainer:
     def _stop_run(self):
         if self._landed:
             self._end_step()
+            self._checksum = None
         self.in_step, self._stopping = False, True
         self._results, self._batches = [], []
         with self._surviving():
@@ -263,7 +264,7 @@ class Trainer:
 
     def _load(self, file):
         self._take(Work())
-        self._checksum = None
+        self._checksum, self.state.is_sound = None, False
         yield from self._sleep(self.world.transfer())
         while not (self.world.hears(self.name) or self.must_leave_at_once):
             yield

@@ -5,7 +5,7 @@ that nobody else has. The run's other nodes are the witnesses of whether it is s
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from rainband_coordinator.decide.records import Concerns, Node, Run
 
@@ -19,55 +19,72 @@ class Absences:
     def __init__(self, run: Run) -> None:
         self._last_old_seat = run.last_seat
         """The newest at the time when a node went away. Later ones hold nothing yet."""
-        self._returned_at = -math.inf
+        self._returns: dict[str, float] = {}
+        self._healed_at = -math.inf
         self.is_healing = False
         """A node has just come back, so the rest are awaited a little longer."""
 
     def note_full_house(self, run: Run) -> None:
         self._last_old_seat = run.last_seat
 
-    def note_return(self, now: float) -> None:
-        self._returned_at = now
+    def note_return(self, node: Node, now: float) -> None:
+        """One that keeps coming and going must not keep the run waiting for the others."""
+        if now > self._returns.get(node.id, -math.inf) + PATIENCE_SECONDS:
+            self._returns[node.id], self._healed_at = now, now + HEALING_SECONDS
 
     def note_time(self, now: float) -> bool:
         """True if `is_healing` has changed."""
-        was_healing, self.is_healing = self.is_healing, now < self._returned_at + HEALING_SECONDS
+        was_healing, self.is_healing = self.is_healing, now < self._healed_at
         return self.is_healing != was_healing
 
-    def gives_up_worker(
-        self, run: Run, node: Node, nodes: Mapping[str, Node], concerns: Concerns, now: float
-    ) -> bool:
-        if node.drained:
-            return True
-        is_heard = any(seat.node == node.id and n in concerns.heard for n, seat in run.away.items())
-        if self.is_healing or is_heard or _is_awaited(node, now):
-            return False
-        is_dead = node.has_hung_up and any(nodes[first.node].connected for first in run.shards[:1])
-        return is_dead or run.is_ending or any(not each.held for each in run.seats.values())
-
-    def gives_up_server(
-        self, run: Run, node: Node, nodes: Mapping[str, Node], can_move: bool, now: float
-    ) -> bool:
+    def given_up(
+        self, run: Run, nodes: Mapping[str, Node], concerns: Concerns, can_move: bool, now: float
+    ) -> list[Node]:
         """`can_move` says that the servers that are up could take the run."""
-        if node.drained:
-            return True
-        present = {n: nodes[s.node] for n, s in run.seats.items() if nodes[s.node].connected}
-        [address] = [shard.address for shard in run.shards if shard.node == node.id]
-        faults = [worker.links[address] for worker in present.values() if address in worker.links]
-        is_reached, can_move = "" in faults, can_move and bool(present)
+        away = [nodes[key] for key in run.nodes if nodes[key].away_since is not None]
         if self.is_healing:
-            return False
-        if can_move and run.spec.mode.workers_step and not (is_reached and run.away):
-            # It holds nothing. But the run must not leave most of its workers training elsewhere.
-            here = sum(number <= self._last_old_seat for number in present)
-            there = len(run.all_seats) - len(present)
-            if here >= there or any(nodes[shard.node].connected for shard in run.shards):
-                return True
-        if is_reached or _is_awaited(node, now):
-            return False
-        return can_move or run.is_ending or (node.has_hung_up and bool(faults))
+            return [node for node in away if node.drained]
+        # Connections that close on several machines at once were more likely reset on the way.
+        is_a_kill = len({node.host for node in away if node.has_hung_up}) == 1
+        overdue = {
+            node.id
+            for node in away
+            if (node.has_hung_up and is_a_kill) or now >= (node.away_since or 0) + PATIENCE_SECONDS
+        }
+        lost = {
+            *(node.id for node in away if node.drained),
+            *self._servers_lost(run, nodes, overdue, can_move),
+            *overdue.intersection(_workers_not_needed(run, concerns)),
+        }
+        return [node for node in away if node.id in lost]
+
+    def _servers_lost(
+        self, run: Run, nodes: Mapping[str, Node], overdue: set[str], can_move: bool
+    ) -> Iterator[str]:
+        present = {n: nodes[s.node] for n, s in run.seats.items() if nodes[s.node].connected}
+        can_move = can_move and bool(present)
+        # The run must not move, and leave most of its workers training with the old servers.
+        here = sum(number <= self._last_old_seat for number in present)
+        is_any_here = any(nodes[shard.node].connected for shard in run.shards)
+        has_quorum = is_any_here or here >= len(run.all_seats) - len(present)
+        for shard in (each for each in run.shards if nodes[each.node].away_since is not None):
+            is_reached = any(worker.links.get(shard.address) == "" for worker in present.values())
+            holds_nothing = run.spec.mode.workers_step and not (is_reached and run.away)
+            is_dead = shard.node in overdue and not is_reached
+            if (holds_nothing and can_move and has_quorum) or (
+                is_dead and (can_move or run.is_ending)
+            ):
+                yield shard.node
 
 
-def _is_awaited(node: Node, now: float) -> bool:
-    assert node.away_since is not None
-    return not node.has_hung_up and now < node.away_since + PATIENCE_SECONDS
+def _workers_not_needed(run: Run, concerns: Concerns) -> Iterator[str]:
+    """One that shard 0 still hears is training. It goes only if the run's end waits for it."""
+    has_others = any(not seat.held for seat in run.seats.values())
+    is_over = run.is_ending or 0 < run.progress.total_steps <= run.progress.steps
+    is_held_here = not (
+        run.spec.mode.workers_step and run.seats.keys().isdisjoint(concerns.holders)
+    )
+    heard = set(concerns.heard)
+    for number, seat in run.away.items():
+        if (is_over and is_held_here) if number in heard else (has_others or run.is_ending):
+            yield seat.node

@@ -6,6 +6,7 @@ seats and shards in line with them.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from rainband.errors import ForbiddenError, NotFoundError
 from rainband.text import abridged, listed
@@ -135,7 +136,8 @@ class Cluster:
             if is_dead or node.id in self._let_go:
                 self._lose(node, now)
             else:
-                node.connected, node.away_since = False, now
+                # From here on, to drain it is to give it up.
+                node.connected, node.away_since, node.drained = False, now, False
                 for life in self.active:
                     life.miss(node)
         return bool(gone)
@@ -144,9 +146,9 @@ class Cluster:
         servers = self.servers
         for life in self.active:
             life.dirty |= life.absences.note_time(now)
-            # Just after a cut, what the nodes say of their links may be out of date.
-            judged = [] if life.absences.is_healing else servers
-            reach, life.reach = life.reach, survey(life.run, self.nodes, judged)
+            reach, life.reach = life.reach, survey(life.run, self.nodes, servers)
+            if life.absences.is_healing:  # what the nodes say of their links may be out of date
+                life.reach = replace(reach, cut_off=life.reach.cut_off)
             life.dirty |= reach.cut_off.keys() != life.reach.cut_off.keys()
         placing = Placing(self.active, self.nodes, servers, self._server_came_at, now)
         self._give_up_on_absent(placing, now)
@@ -169,19 +171,11 @@ class Cluster:
             if not absent or absent.keys().isdisjoint(life.run.nodes):
                 life.absences.note_full_house(life.run)
                 continue
-            for node in (absent[key] for key in life.run.nodes if key in absent):
-                if self._is_given_up(life, node, placing, now):
-                    life.lose_node(node, life.run is self._heaviest_on(node), now)
+            can_move = bool(life.run.shards) and placing.can_place(life)
+            for node in life.absences.given_up(life.run, self.nodes, life.concerns, can_move, now):
+                life.lose_node(node, life.run is self._heaviest_on(node), now)
         for key in absent.keys() - self.work().keys() if absent else ():
             self._lose(absent[key], now)
-
-    def _is_given_up(self, life: Lifecycle, node: Node, placing: Placing, now: float) -> bool:
-        run, absences = life.run, life.absences
-        if node.id not in run.nodes:  # it went with the last one
-            return False
-        if node.is_worker:
-            return absences.gives_up_worker(run, node, self.nodes, life.concerns, now)
-        return absences.gives_up_server(run, node, self.nodes, placing.can_place(life), now)
 
     def _heaviest_on(self, node: Node) -> Run | None:
         guests = [] if node.is_worker or node.leaving else self.work()[node.id]

@@ -169,7 +169,7 @@ class Lifecycle:
                 shard.address = node.address
                 self.tell("notice", f"{node.name} is now at {node.shown_address}", node.name)
         if was_away and node.id in run.nodes:
-            self.absences.note_return(now)
+            self.absences.note_return(node, now)
             self.tell("notice", f"{node.name} is back", node.name)
 
     def lose_node(self, node: Node, is_heaviest: bool, now: float) -> None:

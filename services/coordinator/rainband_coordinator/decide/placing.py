@@ -87,6 +87,8 @@ class Placing:
 
     def _why_place_anew(self, life: Lifecycle) -> str:
         run, shunned = life.run, life.reach.shunned
+        if life.absences.is_healing:
+            return ""
         unreached = [shard.name for shard in run.shards if shard.node in shunned]
         if unreached and (run.spec.mode.workers_step or not run.intent):
             choice = self._choose_servers(life)

@@ -28,13 +28,14 @@ def survey(run: Run, nodes: Mapping[str, Node], servers: Sequence[Node]) -> Reac
     troubled = [worker for worker in workers.values() if any(worker.links.values())]
     if not (troubled or any(any(server.links.values()) for server in servers)):
         return Reach()
-    misses = {server.id: sum(_misses(w, server) for w in troubled) for server in servers}
-    fewest = min(misses.values(), default=0)
+    misses = {s.id: {w.id for w in troubled if _misses(w, s)} for s in servers}
+    # A worker must reach all of a run's shards, so those must all suit the same workers.
+    fewest = min(misses.values(), key=lambda ids: (len(ids), sorted(ids)), default=set())
     usable = [server for server in servers if misses[server.id] == fewest]
     benched = {}
     for server in servers:
         failing = [worker for worker in troubled if worker.links.get(server.address)]
-        if failing and (misses[server.id] > fewest or len(failing) == len(workers)):
+        if failing and (misses[server.id] != fewest or len(failing) == len(workers)):
             names = abridged(listed([worker.name for worker in failing]), 200)
             message = f"from {names}: {failing[0].links[server.address]}"
             benched[server.id] = Failure(message=message, node=server.name)

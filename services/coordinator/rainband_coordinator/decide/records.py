@@ -297,6 +297,7 @@ class Concerns:
     is_stranded: bool = False
     unsound: Mapping[int, str] = field(default_factory=dict)
     heard: Sequence[int] = ()
+    holders: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

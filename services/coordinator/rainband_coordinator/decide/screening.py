@@ -74,10 +74,16 @@ def _watch_stalls(life: Lifecycle, now: float) -> None:
     run, stalls = life.run, life.stalls
     cut_off = life.reach.cut_off
     overdue = [n for n in life.concerns.overdue if n in run.seats and not run.seats[n].held]
-    stalls.note(run.seats, _loading(life), [*overdue, *cut_off], run.progress.steps, now)
-    step = run.progress.steps + run.is_ending  # a run that is to end will get no further
-    for number in stalls.outlived(cut_off, PATIENCE_SECONDS, step, now):
+    # The fault is a worker's only if others get through.
+    is_one_at_work = any(not (seat.held or n in cut_off) for n, seat in run.seats.items())
+    blamed = cut_off.keys() if is_one_at_work and not life.absences.is_healing else set()
+    late = [*(number for number in overdue if number not in cut_off), *blamed]
+    stalls.note(run.seats, _loading(life), late, run.progress.steps, now)
+    for number in stalls.outlived(blamed, PATIENCE_SECONDS, run.progress.steps, now):
         life.reject(number, f"it {cut_off[number]}", now)
+    if stalls.ending_for(run.is_ending, now) > PATIENCE_SECONDS:
+        for number in cut_off.keys() & run.seats.keys():
+            life.unseat(number, "lost")
     for number in stalls.outlived(run.seats, HUNG_SECONDS, run.progress.steps, now):
         life.reject(number, f"its trainer has hung for over {duration(HUNG_SECONDS)}", now)
     in_touch = not (cut_off or run.away)  # or else it may be the link, and not the code

@@ -26,6 +26,7 @@ class Stalls:
         """By seat, the longest first."""
         self._seated_at: dict[int, float] = {}
         self._ending_since: float | None = None
+        self._asked_to_end_at: float | None = None
         self._stranded_since: float | None = None
         self._stranded_patience = STRANDED_SECONDS
 
@@ -60,6 +61,10 @@ class Stalls:
         """Those of `seats` that have been late for so long, while the run went on without them."""
         late = ((seat, at) for seat, at in self.late.items() if seat in seats)
         return [seat for seat, at in late if step > at.step and now - at.since > seconds]
+
+    def ending_for(self, is_ending: bool, now: float) -> float:
+        self._asked_to_end_at = since = _since(self._asked_to_end_at, is_ending, now)
+        return 0.0 if since is None else now - since
 
     def outstayed(self, is_ending: bool, is_stranded: bool, now: float) -> bool:
         """Whether the run can wait no longer for those that are late."""

@@ -49,8 +49,8 @@ def decode_view(report: node_pb2.DataReport) -> View:
 
 
 def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
-    overdue, heard = list(concerns.overdue), list(concerns.heard)
-    return copied(Concerns, concerns, overdue=overdue, unsound=dict(concerns.unsound), heard=heard)
+    seats = {name: list(getattr(concerns, name)) for name in ("overdue", "heard", "holders")}
+    return copied(Concerns, concerns, unsound=dict(concerns.unsound), **seats)
 
 
 def decode_progress(progress: run_pb2.Progress) -> Progress:

@@ -58,6 +58,7 @@ class Concerns:
     dead_end: str
     heard: Sequence[int]
     is_stranded: bool = False
+    holders: Sequence[int] = ()
 
 
 class Leader:

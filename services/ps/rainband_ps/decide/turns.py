@@ -62,7 +62,7 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Checksum:
-    values: Sequence[float]
+    values: tuple[float, ...]
     hardware: int = 0
 
 

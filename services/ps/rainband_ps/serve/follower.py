@@ -34,6 +34,7 @@ class FollowerHost(ShardHost):
         """The log's entries that have been carried out; and of those, what shard 0 knows of."""
         self._outage: tuple[float, str] | None = None
         """Since when shard 0 has been out of reach, and why."""
+        self._attached_at = 0.0
 
     def stage(self, caller: Caller, stage: pb.Stage) -> Outgoing | None:
         """This shard's part in a turn, which lasts until shard 0 has answered it."""
@@ -53,8 +54,10 @@ class FollowerHost(ShardHost):
             self._leader.cancel()
 
     def report(self, first: bool) -> node_pb2.ShardReport:
-        """It gives up only here, since that is of no use while the coordinator is away."""
-        if (outage := self._outage) and time.monotonic() > outage[0] + _PATIENCE_SECONDS:
+        """Time in which the coordinator was away too does not count: it may be the same cut."""
+        now, outage = time.monotonic(), self._outage
+        self._attached_at = now if first else self._attached_at
+        if outage and now > max(outage[0], self._attached_at) + _PATIENCE_SECONDS:
             self.fail(f"following shard 0: {outage[1]}", fatal=False)
         return super().report(first)
 

@@ -103,7 +103,7 @@ def decode_position(text: str) -> RunPosition | None:
 def _decode_checksum(checksum: pb.Checksum, parameters: int) -> Checksum:
     if len(checksum.values) != 8 * parameters:
         raise SpecError("a checksum must have two float32 values for each parameter")
-    return Checksum(array("f", checksum.values), checksum.hardware)
+    return Checksum(tuple(array("f", checksum.values)), checksum.hardware)
 
 
 def _decode_push(push: pb.Push) -> Push:

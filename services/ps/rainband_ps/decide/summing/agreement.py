@@ -14,6 +14,8 @@ from rainband_ps.decide.turns import Checksum
 ALIKE, ROUNDING, GROSS = 1e-4, 1e-3, 5e-2
 """Shares of a tensor's norm: the most on like hardware; and on unlike, now and then, and ever."""
 ROUNDING_STEPS = 50
+_SUM_ROUNDING = 1e-6
+"""Of a sum, whose terms another number of threads adds in another order."""
 _KEPT_VOTES = 4
 
 
@@ -27,7 +29,7 @@ class Dissent:
     has_majority: bool = True
 
 
-@dataclass
+@dataclass(eq=False)
 class _Camp:
     values: Sequence[float]
     seats: list[int]
@@ -47,25 +49,39 @@ class _Vote:
     spoken: set[int] = field(default_factory=set)
     hardware: set[int] = field(default_factory=set)
     standard: _Camp | None = None
+    known: dict[tuple[float, ...], _Camp] = field(default_factory=dict)
+    """By each checksum that has come, so that a repeat costs no comparing."""
+
+    @property
+    def is_uniform(self) -> bool:
+        return len(self.hardware) == len(self.known) == 1 and len(self.camps[0].seats) > 1
 
 
 class Agreement:
-    def __init__(self, position: RunPosition) -> None:
-        """`position` is the run's, which remembers for good that hardware has differed."""
-        self._position = position
+    def __init__(self, position: RunPosition, last_step: int) -> None:
+        """`position` is the run's, which tells later generations that hardware has differed."""
+        self._position, self._last_step = position, last_step
         self._votes: dict[int, _Vote] = {}
 
-    def add(self, step: int, seat: int, checksum: Checksum | None) -> None:
-        """A seat with no checksum abstains."""
+    def add(self, step: int, seat: int, checksum: Checksum | None) -> bool:
+        """A seat with no checksum abstains. False for a repeat."""
+        before = self._votes.get(step - 1)
+        if step not in self._votes and before and before.camps and before.is_uniform:
+            self._position.is_mixed = False
         vote = self._votes.setdefault(step, _Vote())
         if len(self._votes) > _KEPT_VOTES:
             del self._votes[min(self._votes)]
-        if seat not in vote.spoken and checksum:
+        if seat in vote.spoken:
+            return False
+        if checksum:
             vote.hardware.add(checksum.hardware)
             self._position.is_mixed |= len(vote.hardware) > 1
-            camp = self._camp_of(checksum.values, vote, step)
+            camp = vote.known.get(checksum.values)
+            if camp is None or camp not in vote.camps:
+                camp = vote.known[checksum.values] = self._camp_of(checksum.values, vote, step)
             camp.seats.append(seat)
         vote.spoken.add(seat)
+        return True
 
     def withdraw(self, seat: int) -> None:
         """It has been outvoted once, which accounts for whatever else it has said."""
@@ -112,7 +128,7 @@ class Agreement:
     def _tolerance(self, step: int) -> float:
         if not self._position.is_mixed:
             return ALIKE
-        return GROSS if step % ROUNDING_STEPS else ROUNDING
+        return ROUNDING if step % ROUNDING_STEPS == 0 or step == self._last_step else GROSS
 
     def _first_difference(
         self, ours: Sequence[float], theirs: Sequence[float], tolerance: float
@@ -122,8 +138,8 @@ class Agreement:
         count = len(ours) // 2
         for index in range(count):
             pairs = [(ours[at], theirs[at]) for at in (index, count + index)]
-            sizes = [abs(value) for pair in pairs for value in pair if math.isfinite(value)]
-            allowed = tolerance * max(sizes, default=0)
+            sums, norms = ([abs(x) for x in pair if math.isfinite(x)] or [0] for pair in pairs)
+            allowed = tolerance * max(norms) + _SUM_ROUNDING * max(sums)
             # A long tensor's norm depends too much on how the hardware adds it up.
             for one, other in pairs[:1] if self._position.is_mixed else pairs:
                 if not abs(one - other) <= allowed and (math.isfinite(one) or math.isfinite(other)):

@@ -54,9 +54,10 @@ class SummingLeader(Leader):
         self._plan, self._generation = plan, generation
         self._log = StepLog(plan, generation, muster.position, kept_steps)
         self._holders = Holders(self._log, sequencer.roster)
-        self._agreement = Agreement(sequencer.tally.position)
+        self._agreement = Agreement(sequencer.tally.position, plan.total_steps)
         self._outvoted = Outvoted(sequencer, [tensor.name for tensor in blueprint.parameters])
-        self._last_vote_since: float | None = None
+        self._last_vote = -1, 0.0
+        """The step whose weights are to be the result, and since when that has waited."""
         self._masks: set[bytes] = set()
         self._pushers: set[int] = set()
         """The seats whose pushes have counted in the open step."""
@@ -92,9 +93,8 @@ class SummingLeader(Leader):
         may, step = super().may_hand_in(session, turn, now), self._log.next
         if self._vote(session, turn, now).step != step:
             return may
-        if turn.last_word and not self._agreement.is_settled(step, self._voters(now)):
-            self._last_vote_since = self._last_vote_since or now
-            may &= now > self._last_vote_since + _LAST_VOTE_SECONDS
+        if turn.last_word and not self._is_borne_out(now):
+            return False
         return may and not self._agreement.is_split(step)
 
     def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
@@ -143,7 +143,7 @@ class SummingLeader(Leader):
     def ending(self, now: float) -> Ending | None:
         """To be asked a few times a second. Not None once the generation has no more to give."""
         saver, sequencer = self._saver, self.sequencer
-        saver.give_up_unless_in(sequencer.roster.punctual(now))
+        saver.give_up_unless_in(set(filter(self._can_upload, sequencer.roster.punctual(now))))
         is_saved, is_one_absent = saver.newest == sequencer.position(), self._holders.is_one_absent
         nobody = not (self._holders.current() or is_one_absent)
         if self._is_pausing and (is_saved or nobody):
@@ -192,7 +192,8 @@ class SummingLeader(Leader):
         concerns, holders = super().concerns(now), self._holders
         is_awaited = any(holder.is_joining for holder in holders.by_seat.values())
         are_all_late = set(holders.current_seats()) <= set(concerns.overdue)
-        return replace(concerns, is_stranded=is_awaited and are_all_late)
+        is_stranded = is_awaited and are_all_late
+        return replace(concerns, is_stranded=is_stranded, holders=holders.current_seats())
 
     def _work(self, session: int, now: float) -> Work | None:
         holder = self._holder(session)
@@ -230,6 +231,7 @@ class SummingLeader(Leader):
             sequencer.pause()
         if is_over or holder.leaving or saver.ending:
             if saver.newest != sequencer.position():
+                may_save &= holder.step == self._log.next and self._is_borne_out(now)
                 order = self._order_save(session, now) if may_save else None
                 return Work(save=order) if order else None
             if holder.leaving:
@@ -287,12 +289,18 @@ class SummingLeader(Leader):
         return None
 
     def _order_save(self, session: int, now: float) -> SaveOrder | None:
-        if self._saver.under_way or self._is_suspect(session, now):
+        if self._saver.under_way or self._is_suspect(session, now) or not self._can_upload(session):
             return None
         position = self.sequencer.position()
         seat = self.sequencer.roster.members[session].seat
         number = self._saver.order(session, seat, position, self._log.next, now)
         return SaveOrder(number, position, self.sequencer.is_complete, self._points_to_save())
+
+    def _can_upload(self, session: int) -> bool:
+        """One that the coordinator cannot hear is left to try only if no other could."""
+        roster = self.sequencer.roster
+        is_away = roster.members[session].seat in roster.away
+        return not is_away or set(self._holders.current_seats()) <= set(roster.away)
 
     def _is_suspect(self, session: int, now: float) -> bool:
         """Its results have been contradicted, and another could save the same state."""
@@ -317,7 +325,9 @@ class SummingLeader(Leader):
         seat = self.sequencer.roster.members[session].seat
         holder, agreement = self._hear(seat, turn.position, now), self._agreement
         if holder.step is not None:
-            agreement.add(holder.step, seat, turn.checksum)
+            is_news = agreement.add(holder.step, seat, turn.checksum)
+            if is_news and self._last_vote[0] == holder.step:  # someone is waiting for it
+                self.sequencer.news += 1
         for step in {self._log.next, holder.step or 0}:
             if agreement.is_split(step) and (dissent := agreement.dissent(step, self._voters(now))):
                 if not dissent.is_rounding:
@@ -326,6 +336,15 @@ class SummingLeader(Leader):
                     self._outvote(odd)
                 self.sequencer.news += 1
         return holder
+
+    def _is_borne_out(self, now: float) -> bool:
+        """The weights after the last step, before anything is made of them that would last."""
+        step = self._log.next
+        if self._last_vote[0] != step:
+            self._last_vote = step, now
+        is_due = now > self._last_vote[1] + _LAST_VOTE_SECONDS
+        is_settled = is_due or self._agreement.is_settled(step, self._voters(now))
+        return is_settled and not self._agreement.is_split(step)
 
     def _voters(self, now: float) -> list[int]:
         attendance = self.sequencer.roster.attendance

@@ -8,6 +8,7 @@ from rainband_ps.decide.sequencer import Sequencer
 from rainband_ps.decide.summing.agreement import Dissent
 
 MOST_TIMES = 3
+_NOTICES = 16
 _ADVICE = (
     "code that changes the model outside a batch must do the same on every worker, from variables "
     "that are kept; if it does, a machine is faulty"
@@ -21,7 +22,8 @@ class Outvoted:
         """Of the workers, by seat."""
         self._cases: list[int] = []
         """The seat of each, or 0 for the lead, whose code may be meant to differ."""
-        self.notices: deque[str] = deque(maxlen=2 * MOST_TIMES)
+        self._step = -1
+        self.notices: deque[str] = deque(maxlen=_NOTICES)
 
     def note(self, dissent: Dissent, step: int) -> None:
         sequencer, lead = self._sequencer, self._sequencer.lead
@@ -31,7 +33,9 @@ class Outvoted:
             sequencer.fail(f"{names} hold different weights {where}, with no majority; {_ADVICE}")
             return
         odd = f"the weights of {names} differ from the others' {where}"
-        self._cases += [0 if lead.is_minded and s == lead.seat else s for s in dissent.seats[:1]]
+        if step != self._step:  # all that one step brings to light is one case
+            is_lead = lead.is_minded and lead.seat in dissent.seats
+            self._step, self._cases = step, [*self._cases, 0 if is_lead else dissent.seats[0]]
         if len(self._cases) < MOST_TIMES:
             self.notices.append(f"{odd}; the majority's stand, and replace them")
         elif self._cases[0] and len(set(self._cases)) == 1:

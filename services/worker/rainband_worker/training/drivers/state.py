@@ -110,7 +110,7 @@ class RunState:
         self.position, self.step = position, self._plan.step_of(position.frontier)
         self._evaluations, self._best_step = position.evaluations, position.best_step
         self.rate_drops, self.is_sound = position.rate_drops, True
-        """False once the loop has gone through a step that the run never took."""
+        """False once the loop has gone through a step that the run never took, or is to load."""
 
     def _tensors(self) -> dict[str, Tensor]:
         inventory = self._replica.inventory

@@ -132,6 +132,7 @@ class StepDriver(Driver):
     def stop_run(self) -> None:
         if self._own.landed:  # the loop was left after its optimizer's step
             self.end_step()
+            self._checksum = None  # the code after the loop has run, and need not be alike
         self._replica.clear_gradients()
         self._hand_in()
         self._replica.changes.resume()
@@ -306,6 +307,7 @@ class StepDriver(Driver):
 
     def _load(self, session: Session, file: str) -> None:
         self._lease, self._checksum = pb.Work(), None
+        self._state.is_sound = False  # it may have been outvoted
         # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
         with suppress(NotFoundError, UnreachableError):
             self._state.load(self._files, file)
