@@ -21,13 +21,17 @@ from rainband_coordinator.store.weights_folder import WeightsFolder
 from tests.support.commands import write_model
 from tests.support.waiting import pause_all, wait_for
 
-CALLERS = ["nobody", "forger", "node", "other trainer", "trainer", "other user", "owner", "admin"]
-"""The forger has a run's credential with a wrong signature, and the admin the cluster's token."""
+CALLERS = [
+    *("nobody", "forger", "node token", "node", "other trainer", "trainer"),
+    *("other pass", "pass", "other user", "owner", "admin"),
+]
+"""The forger has a run's credential with a wrong signature, and the admin the cluster's token.
+A pass is what a trainer shows to servers."""
 ANYONE = set(CALLERS)
 PEOPLE, OWNERS, ADMINS = {"other user", "owner", "admin"}, {"owner", "admin"}, {"admin"}
-OF_THE_RUN = {"trainer", "admin"}
+OF_THE_RUN, AT_ITS_SERVERS = {"trainer", "admin"}, {"pass", "admin"}
 
-HELLO = {"run_id": "{placed}", "shard": 9}
+HELLO = {"run_id": "{placed}", "generation": 1, "shard": 9}
 RPCS = {
     "AccessService": {
         "GetCaller": (PEOPLE | {"node"}, {}),
@@ -65,7 +69,7 @@ RPCS = {
         "BackUp": (ADMINS, {}),
     },
     "NodeService": {
-        "Attach": ({"node", "admin"}, {}),
+        "Attach": ({"node", "node token", "admin"}, {}),
         "Upload": (OF_THE_RUN, {"header": {"run_id": "{placed}", "part": {"generation": 99}}}),
         "Download": (OF_THE_RUN, {"run_id": "{placed}", "file": "bundle"}),
         "ListReturned": (OF_THE_RUN, {"run_id": "{placed}"}),
@@ -73,8 +77,8 @@ RPCS = {
         "RemoveReturned": (OF_THE_RUN, {"run_id": "{placed}", "file": {"name": "x"}}),
     },
     "ShardService": {
-        "Train": (OF_THE_RUN, {"hello": HELLO}),
-        "Heartbeat": (OF_THE_RUN, {"hello": HELLO}),
+        "Train": (AT_ITS_SERVERS, {"hello": HELLO}),
+        "Heartbeat": (AT_ITS_SERVERS, {"hello": HELLO}),
     },
     "SweepService": {
         "SubmitSweep": (PEOPLE, {}),
@@ -186,6 +190,9 @@ def credentials(team, placed):
     return {
         "nobody": "unknown",
         "forger": tokens.for_run("another token", placed),
+        "node token": tokens.for_nodes(secret),
+        "other pass": tokens.for_servers(tokens.for_run(secret, "0" * 12), 1),
+        "pass": tokens.for_servers(tokens.for_run(secret, placed), 1),
         "node": team.enrol("node"),
         "other trainer": tokens.for_run(secret, "0" * 12),
         "trainer": tokens.for_run(secret, placed),

@@ -91,7 +91,8 @@ def test_a_trainer_holds_its_runs_credential_and_no_other(team, tmp_path):
     assert run.wait(60).state == "completed"
     run.save_files(tmp_path)
     held, environment = json.loads((tmp_path / "files" / "held.json").read_text())
-    assert held == [tokens.for_run(team.cluster.token, run.id)]
+    credential = tokens.for_run(team.cluster.token, run.id)
+    assert {credential} <= set(held) <= {credential, tokens.for_servers(credential, 1)}
     assert not [name for name in environment if name.startswith("RAINBAND_TOKEN")]
 
 

@@ -16,9 +16,10 @@ def identify(coordinator: Coordinator, token: str) -> Caller | None:
     offered = token.encode(errors="replace")
     if hmac.compare_digest(offered, coordinator.token.encode()):
         return Caller(Role.ADMIN, ADMIN)
-    if run_id := tokens.run_named_in(token):
-        is_genuine = hmac.compare_digest(token, tokens.for_run(coordinator.token, run_id))
-        return Caller(Role.RUN, run_id) if is_genuine else None
+    if hmac.compare_digest(offered, tokens.for_nodes(coordinator.token).encode()):
+        return Caller(Role.NODE, "")
+    if claim := tokens.run_and_machine_in(offered.decode()):
+        return _of_run(coordinator, offered, *claim)
     match coordinator.database.accounts.look_up(offered):
         case Secret(Kind.USER, name):
             return _person(coordinator, name)
@@ -51,6 +52,17 @@ def close_session(coordinator: Coordinator, cookie: str) -> None:
 def _session_key(coordinator: Coordinator, cookie: str) -> bytes:
     """A new token for the cluster ends every session."""
     return hmac.digest(coordinator.token.encode(), cookie.encode(errors="replace"), "sha256")
+
+
+def _of_run(coordinator: Coordinator, offered: bytes, run_id: str, name: str) -> Caller | None:
+    """A joined machine's credential for a run ends when the machine is revoked."""
+    if not name:
+        genuine = tokens.for_run(coordinator.token, run_id)
+    elif machine := coordinator.database.accounts.machine(name):
+        genuine = tokens.for_run(coordinator.token, run_id, machine.name, machine.joined_at)
+    else:
+        return None
+    return Caller(Role.RUN, run_id) if hmac.compare_digest(offered, genuine.encode()) else None
 
 
 def _person(coordinator: Coordinator, name: str) -> Caller | None:

@@ -14,6 +14,7 @@ class Role(enum.Enum):
     ADMIN = "an admin's token"
     USER = "a user's token"
     MACHINE = "a machine's credential"
+    NODE = "the node token"
     RUN = "a run's credential"
 
 
@@ -29,7 +30,7 @@ class Owned(Protocol):
 class Caller:
     role: Role
     name: str
-    """Of the user or the machine, or the id of the run."""
+    """Of the user or the machine, or the id of the run. Empty for the node token."""
 
     @property
     def is_admin(self) -> bool:

@@ -1,7 +1,7 @@
 """Which kinds of caller may make which call. Whose run it is, the operations check."""
 
-from collections.abc import Callable, Set
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Set
+from typing import Any, TypeVar
 
 import grpc
 
@@ -13,6 +13,8 @@ from rainband_coordinator.decide.callers import PEOPLE, Caller, Role
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.serve.serving import Context
 
+T = TypeVar("T")
+
 _OPEN = (HEALTH_CHECK, "/rainband.v1.AccessService/Redeem")
 _ADMINS = frozenset({Role.ADMIN})
 _ADMITTED: dict[str, Set[Role]] = {
@@ -20,7 +22,7 @@ _ADMITTED: dict[str, Set[Role]] = {
     "ControlService/BackUp": _ADMINS,
     "SweepService": PEOPLE,
     "NodeService": {Role.ADMIN, Role.RUN},
-    "NodeService/Attach": {Role.ADMIN, Role.MACHINE},
+    "NodeService/Attach": {Role.ADMIN, Role.MACHINE, Role.NODE},
     "AccessService/GetCaller": PEOPLE | {Role.MACHINE},
     "AccessService/ListUsers": PEOPLE,
     "AccessService/ListMachines": PEOPLE,
@@ -57,6 +59,15 @@ def caller_of(coordinator: Coordinator, context: Context) -> Caller:
     if caller := identify(coordinator, offered_token(context.invocation_metadata() or ())):
         return caller
     raise AuthError(REFUSAL)
+
+
+async def while_admitted(
+    coordinator: Coordinator, context: Context, pieces: AsyncIterator[T]
+) -> AsyncIterator[T]:
+    """A transfer ends with its caller's credential, however long the caller holds it open."""
+    async for piece in pieces:
+        caller_of(coordinator, context)
+        yield piece
 
 
 def _refusing(error: RainbandError) -> Any:

@@ -1,8 +1,9 @@
 """The shards that this server holds, kept in step with what the coordinator assigns."""
 
 import gc
-import hmac
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import structlog
 
@@ -20,7 +21,7 @@ from rainband_ps.serve.summing_leader import SummingLeaderHost
 log = structlog.get_logger()
 
 _ASSIGNMENT_SECONDS = 2.0
-"""A caller may hear of a placement a little before we do."""
+"""A caller may hear of a placement a little before we do, or before we hear of its machine."""
 _SWEEP_SECONDS = 0.3
 """By then the calls that were using a dropped shard have ended."""
 
@@ -31,6 +32,8 @@ class Registry:
         self._hosts: dict[str, ShardHost] = {}
         self._refusals: list[node_pb2.ShardReport] = []
         """Of the shards that could not even be set up."""
+        self._calls: dict[Callable[[], object], tuple[ShardHost, bytes]] = {}
+        """By what ends it, each call that was admitted with a pass."""
         self._changed = threading.Condition()
 
     def obey(self, response: node_pb2.AttachResponse) -> None:
@@ -52,6 +55,10 @@ class Registry:
             dropped = [host for run, host in self._hosts.items() if hosts.get(run) is not host]
             self._hosts, self._refusals = hosts, refusals
             self._changed.notify_all()
+            admitted = {host: set(host.assignment.admitted) for host, _ in self._calls.values()}
+            revoked = [end for end, (host, it) in self._calls.items() if it not in admitted[host]]
+        for end in revoked:
+            end()
         for host in dropped:
             host.close()
         if dropped:  # a shard is a cycle, which keeps its workers' shared memory alive as well
@@ -74,20 +81,40 @@ class Registry:
         with self._changed:
             return self._changed.wait_for(lambda: not self._hosts, timeout)
 
-    def find(self, hello: Hello, credential: str | None) -> ShardHost:
-        """`credential` must be the run's, unless the caller has been admitted otherwise."""
+    @contextmanager
+    def visiting(
+        self, hello: Hello, digest: bytes | None, end: Callable[[], object]
+    ) -> Iterator[ShardHost]:
+        """`digest` is that of the caller's pass, or None for an admin.
 
-        def arrived() -> bool:
+        `end` is called if the caller's machine is revoked during the block.
+        """
+        with self._changed:
+            host = self._find(hello, digest)
+            if digest is not None:
+                self._calls[end] = host, digest
+        try:
+            yield host
+        finally:
+            with self._changed:
+                self._calls.pop(end, None)
+
+    def _find(self, hello: Hello, digest: bytes | None) -> ShardHost:
+        def has_arrived() -> bool:
             host = self._hosts.get(hello.run_id)
             return host is not None and host.generation >= hello.generation
 
-        with self._changed:
-            if not self._changed.wait_for(arrived, _ASSIGNMENT_SECONDS):
-                raise NotFoundError(f"this server holds no shard of run {hello.run_id[:40]!r}")
+        def is_decided() -> bool:
             host = self._hosts[hello.run_id]
-        if credential and not hmac.compare_digest(credential, host.assignment.credential):
+            is_stale = host.generation != hello.generation
+            return is_stale or digest is None or digest in host.assignment.admitted
+
+        self._changed.wait_for(lambda: has_arrived() and is_decided(), _ASSIGNMENT_SECONDS)
+        if not has_arrived():
+            raise NotFoundError(f"this server holds no shard of run {hello.run_id[:40]!r}")
+        if not is_decided():
             raise AuthError(REFUSAL)
-        if host.generation != hello.generation:
+        if (host := self._hosts[hello.run_id]).generation != hello.generation:
             raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
         return host
 

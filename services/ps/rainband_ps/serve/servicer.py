@@ -1,7 +1,8 @@
 """The gRPC face of a parameter server."""
 
-from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
+import hmac
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from rainband.errors import ForbiddenError, RainbandError, SpecError, UnreachableError
+from rainband.errors import RainbandError, SpecError, UnreachableError
 from rainband.rpc import tokens
 from rainband.rpc.channels import HEALTH_CHECK, REFUSAL, status_of
 from rainband.rpc.lane import Lane
@@ -40,12 +41,12 @@ class ShardServicer:
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
 
     def Train(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller, host, lane = Caller(context.is_active), None, None
+        caller, host, lane, visit = Caller(context.is_active), None, None, ExitStack()
         try:
             opening = _next_request(frames)
             if not opening.HasField("hello"):
                 raise SpecError("the stream must open with hello")
-            host = self._find(hello := opening.hello, context)
+            host = visit.enter_context(self._visiting(hello := opening.hello, context))
             reply, converse = _greet(host, caller, hello)
             lane = yield from self._reply_to_hello(reply, hello.wants_lane, frames)
             if lane is None:
@@ -62,6 +63,7 @@ class ShardServicer:
                 host.fail("serving a worker: out of memory", fatal=False)
             raise
         finally:
+            visit.close()
             if host is not None:
                 host.leave(caller)
             if lane is not None:
@@ -71,10 +73,10 @@ class ShardServicer:
         self, request: pb.HeartbeatRequest, context: grpc.ServicerContext
     ) -> pb.HeartbeatResponse:
         try:
-            leader = self._find(request.hello, context)
-            if not isinstance(leader, LeaderHost):
-                raise SpecError("only shard 0 knows who is there")
-            leader.hear(request.hello.seat, request.awaits_link)
+            with self._visiting(request.hello, context) as leader:
+                if not isinstance(leader, LeaderHost):
+                    raise SpecError("only shard 0 knows who is there")
+                leader.hear(request.hello.seat, request.awaits_link)
         except RainbandError as error:
             context.abort(*status_of(error))
         return pb.HeartbeatResponse()
@@ -91,18 +93,17 @@ class ShardServicer:
             yield pb.TrainResponse(reply=reply).SerializeToString()
             return ticket.redeem() if _next_request(frames).on_lane else None
 
-    def _find(self, hello: pb.Hello, context: grpc.ServicerContext) -> ShardHost:
+    def _visiting(
+        self, hello: pb.Hello, context: grpc.ServicerContext
+    ) -> AbstractContextManager[ShardHost]:
         metadata = context.invocation_metadata()
-        if self._security.admits(metadata):
-            return self._registry.find(hello, None)
-        credential = offered_token(metadata)
-        if tokens.run_named_in(credential) != hello.run_id:
-            raise ForbiddenError("this credential is for another run")
-        return self._registry.find(hello, credential)
+        is_admin = _has_clusters_token(metadata, self._security)
+        digest = None if is_admin else tokens.digest(offered_token(metadata))
+        return self._registry.visiting(hello, digest, context.cancel)
 
 
 class RequireToken(grpc.ServerInterceptor):
-    """A run's credential is checked later, since it may get here before the run's shard does."""
+    """A pass is checked later, since it may get here before the run's shard does."""
 
     def __init__(self, security: Security) -> None:
         self._security = security
@@ -110,12 +111,19 @@ class RequireToken(grpc.ServerInterceptor):
     def intercept_service(self, proceed: Callable[..., Any], call: grpc.HandlerCallDetails) -> Any:
         metadata = call.invocation_metadata
         is_for_a_shard = call.method.startswith("/rainband.v1.ShardService/")
-        is_of_a_run = is_for_a_shard and tokens.run_named_in(offered_token(metadata))
-        if is_of_a_run or call.method == HEALTH_CHECK or self._security.admits(metadata):
+        has_pass = is_for_a_shard and tokens.is_for_servers(offered_token(metadata))
+        if has_pass or call.method == HEALTH_CHECK or _has_clusters_token(metadata, self._security):
             return proceed(call)
         return grpc.stream_stream_rpc_method_handler(
             lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, REFUSAL)
         )
+
+
+def _has_clusters_token(metadata: Iterable[tuple[str, str | bytes]], security: Security) -> bool:
+    """A server that has the node token knows the cluster's by what is derived from it."""
+    if tokens.only_attaches(own := security.find_token() or ""):
+        return hmac.compare_digest(tokens.for_nodes(offered_token(metadata)), own)
+    return security.admits(metadata)
 
 
 def _greet(
