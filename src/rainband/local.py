@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -19,10 +19,11 @@ import psutil
 
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
+from rainband.node.confining import ConfinementFlags
 from rainband.node.gpus import spread_over_gpus
 from rainband.node.machine import require_linux
 from rainband.node.supervisor import Command, Supervisor
-from rainband.rpc import passes
+from rainband.rpc import passes, tokens
 from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT, Address
 from rainband.security import Security
 
@@ -45,6 +46,9 @@ class LocalCluster:
 
     It is on loopback, unless `listen` gives a HOST:PORT in place of `port`. It then has TLS with a
     CA of its own, and other machines can be invited. They reach it at the host `advertise`.
+
+    The code of users who are not admins is confined. It cannot read the state, the credentials or
+    the paths in `hide`. Where the system cannot confine it, it waits, unless `allow_unconfined`.
     """
 
     def __init__(
@@ -61,6 +65,8 @@ class LocalCluster:
         token: str | None = None,
         weights_dir: str | os.PathLike[str] | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
+        hide: Sequence[str | os.PathLike[str]] = (),
+        allow_unconfined: bool = False,
         restart: bool = True,
         start_timeout: float = 120.0,
         on_notice: Callable[[str], None] | None = None,
@@ -78,7 +84,8 @@ class LocalCluster:
             warnings.warn(warning, stacklevel=2)
         self._cleanup = contextlib.ExitStack()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
-        environment = inherited | {"RAINBAND_TOKEN": self.token}
+        environment = inherited | {"RAINBAND_TOKEN": tokens.for_nodes(self.token)}
+        self._confinement = ConfinementFlags(list(map(Path, hide)), allow_unconfined)
         for name, folder in (("WEIGHTS_DIR", weights_dir), ("TENSORBOARD", tensorboard)):
             if folder:
                 environment[f"RAINBAND_{name}"] = os.fspath(folder)
@@ -99,7 +106,8 @@ class LocalCluster:
             self._public_host, self._security = _HOST, Security(self.token)
             if listen:
                 self._open_up(advertise)
-            self._supervisor = Supervisor(self._plan(devices, servers), environment, self.logs)
+            own = {"coordinator": {"RAINBAND_TOKEN": self.token}}
+            self._supervisor = Supervisor(self._plan(devices, servers), environment, self.logs, own)
             self._start(start_timeout)
             self._supervisor.watch(on_notice or (lambda text: None), restart)
         except BaseException as error:
@@ -175,8 +183,9 @@ class LocalCluster:
             own = ["--listen", str(Address(self._listen.host, port)), "--advertise"]
             own.append(str(Address(self._public_host, 0)).removesuffix(":0"))
             nodes[f"server-{index}"] = "rainband_ps", shown and [*shown, *own]
+        confining = self._confinement.for_worker(self.state)
         for index, device in enumerate(devices):
-            own = ["--device", device, "--work-dir", str(self._scratch)]
+            own = ["--device", device, "--work-dir", str(self._scratch), *confining]
             nodes[f"worker-{index}"] = "rainband_worker", [*trust, *own]
         flags = ["--listen", str(self._listen), "--state", str(self.state)]
         flags += shown and [*shown, "--tls-ca-key", str(tls.tls_ca_key)]

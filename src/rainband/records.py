@@ -163,7 +163,9 @@ class Node:
     torch: str = ""
     """The versions that it runs on."""
     machine: str = ""
-    """The joined machine that it runs on. Empty if it holds the cluster's own token."""
+    """The joined machine that it runs on. Empty if it did not come by an invitation."""
+    admins_only: bool = False
+    """A worker that cannot confine users' code, and so takes only admins' runs."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from rainband.node import service
+from rainband.node.confining import ConfinementFlags
 from rainband.node.flags import CallerFlags, flag
 from rainband.node.gpus import choose_device
 from rainband.node.monitoring import MonitoringFlags
@@ -31,6 +32,7 @@ def serve(
             file_okay=False,
         ),
     ] = None,
+    confinement: ConfinementFlags,
     monitoring: MonitoringFlags,
     credentials: CallerFlags,
     tethered: service.TetheredFlag = False,
@@ -42,7 +44,8 @@ def serve(
     security = credentials.security()
     if tethered:
         service.exit_with_launcher()
-    agent = Agent(Address.parse(coordinator), security, name, choose_device(device), work_dir)
+    address = Address.parse(coordinator)
+    agent = Agent(address, security, name, choose_device(device), work_dir, confinement)
     service.on_shutdown(agent.leave)
     monitoring.serve(agent.metrics, lambda: agent.is_attached)
     agent.run()

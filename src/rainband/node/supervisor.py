@@ -17,12 +17,17 @@ _STEADY_SECONDS = 10.0
 
 
 class Supervisor:
-    """Each service's log is `NAME.log` in `logs`."""
+    """Each service's log is `NAME.log` in `logs`. `own_variables` are by service too."""
 
     def __init__(
-        self, commands: Mapping[str, Command], environment: Mapping[str, str], logs: Path
+        self,
+        commands: Mapping[str, Command],
+        environment: Mapping[str, str],
+        logs: Path,
+        own_variables: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         self._commands, self._environment, self._logs = commands, environment, logs
+        self._own_variables = own_variables or {}
         self._cwd = Path.cwd()
         self.children: dict[str, Child] = {}
         self._resting = threading.Event()
@@ -73,7 +78,8 @@ class Supervisor:
     def _spawn(self, name: str) -> None:
         module, flags = self._commands[name]
         log = self._logs / f"{name}.log"
-        self.children[name] = Child(module, flags, self._environment, self._cwd, log)
+        environment = {**self._environment, **self._own_variables.get(name, {})}
+        self.children[name] = Child(module, flags, environment, self._cwd, log)
 
     def _watch(self, notify: Callable[[str], None], restart: bool) -> None:
         delays = dict.fromkeys(self.children, 0.0)

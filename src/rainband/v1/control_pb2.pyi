@@ -953,6 +953,7 @@ class Node(_message.Message):
     TORCH_FIELD_NUMBER: _builtins.int
     PACKAGES_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    ADMINS_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lasts as long as the node's process."""
     name: _builtins.str
@@ -987,6 +988,8 @@ class Node(_message.Message):
     torch: _builtins.str
     machine: _builtins.str
     """From the coordinator: the joined machine whose credential it attached with, if any."""
+    admins_only: _builtins.bool
+    """From a worker: it cannot confine a trainer, so it takes only the runs of admins' own code."""
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The coordinator fills in the rest: the ids and the names of the runs that it serves, and
@@ -1025,10 +1028,11 @@ class Node(_message.Message):
         torch: _builtins.str = ...,
         packages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         machine: _builtins.str = ...,
+        admins_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "machine", b"machine", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "admins_only", b"admins_only", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "machine", b"machine", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

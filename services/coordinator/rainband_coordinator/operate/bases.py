@@ -24,6 +24,8 @@ class Base:
     model_name: str
     """The registered model whose code this is, if there is one."""
     check_still_there: Callable[[], object]
+    is_trusted: bool
+    """Not if a user sent the code, whoever starts it now."""
 
 
 def of_model(coordinator: Coordinator, model: Model) -> Base:
@@ -33,7 +35,14 @@ def of_model(coordinator: Coordinator, model: Model) -> Base:
 
     folder = coordinator.folder.model(model.id)
     return Base(
-        "model", model.name, model.spec, folder, model.digests, model.name, check_still_there
+        "model",
+        model.name,
+        model.spec,
+        folder,
+        model.digests,
+        model.name,
+        check_still_there,
+        model.is_trusted,
     )
 
 
@@ -48,6 +57,7 @@ def of_run(coordinator: Coordinator, run: Run) -> Base:
         digests=run.digests,
         model_name=run.model_name if has_its_code else "",
         check_still_there=lambda: coordinator.find(run.id),
+        is_trusted=run.is_trusted,
     )
 
 

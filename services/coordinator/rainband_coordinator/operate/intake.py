@@ -53,6 +53,8 @@ class Package:
     """The bundle, and the weights if there are any."""
     digests: dict[str, str]
     model_name: str = ""
+    has_users_code: bool = False
+    """It is that of a `Base` which is not trusted."""
 
     @classmethod
     def stored_in(cls, folder: Path, spec: RunSpec, digests: dict[str, str]) -> "Package":
@@ -117,7 +119,8 @@ async def receive(
                 await _check_contents(spec, files)
             finally:  # which would also explain a file that is missing
                 base.check_still_there()
-        yield Package(spec, files, digests, base.model_name if base else "")
+        has_users_code = base is not None and not base.is_trusted
+        yield Package(spec, files, digests, base.model_name if base else "", has_users_code)
 
 
 async def check_weights(

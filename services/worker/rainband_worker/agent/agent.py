@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING
 import structlog
 
 from rainband.errors import RainbandError
+from rainband.node import landlock
 from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.machine import describe_node
 from rainband.rpc.address import Address
 from rainband.security import Security
@@ -24,9 +26,10 @@ from rainband.text import encodable
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
 from rainband.v1.run_pb2 import Failure
-from rainband_worker.agent import folders
+from rainband_worker.agent import folders, secrets
 from rainband_worker.agent.output import OutputBuffer
 from rainband_worker.agent.process import Spawner, TrainerProcess
+from rainband_worker.process.confinement import Confinement
 from rainband_worker.training.assignment import Settings
 
 if TYPE_CHECKING:
@@ -47,12 +50,16 @@ class Agent:
         name: str | None,
         device: str,
         work_dir: Path | None,
+        confinement: ConfinementFlags,
     ) -> None:
         folders.remove_abandoned(work_dir)
         self._spawner = Spawner(device, work_dir)
         self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
         self._node = describe_node(ROLE_WORKER, name)
-        self._node.device = device
+        self._node.device, self._node.admins_only = device, confinement.admins_only
+        if self._node.admins_only:
+            log.warning(NO_LANDLOCK)
+        self._confinement = confinement
         self._attachment = Attachment(coordinator, security, self._node, self._report, self._obey)
         self._changed = threading.Condition()
         self._assignment: pb.WorkerAssignment | None = None
@@ -151,12 +158,21 @@ class Agent:
             with closing(TrainerProcess(self._spawner, on_output)) as trainer:
                 links = replace(self._security, token=None, token_file=None)
                 node = self._node
-                settings = Settings(node.name, node.device, self._coordinator, links, folder)
+                confinement = self._confinement_of(seat, folder)
+                settings = Settings(
+                    node.name, node.device, self._coordinator, links, folder, confinement
+                )
                 # Unlike pydantic's, this JSON can hold a path that is not UTF-8. The paths are
                 # absolute, since a project's trainer has another working directory.
                 text = json.dumps(asdict(settings), default=lambda path: str(path.absolute()))
                 trainer.send(text.encode())
                 return self._supervise(trainer, seat)
+
+    def _confinement_of(self, seat: pb.WorkerAssignment, code: Path) -> Confinement | None:
+        flags = self._confinement
+        if seat.is_trusted or (flags.allow_unconfined and not landlock.version()):
+            return None
+        return secrets.confinement_for(code.parent, self._security, flags.hide or ())
 
     def _supervise(self, trainer: TrainerProcess, seat: pb.WorkerAssignment) -> pb.TrainerExit:
         passed_on: tuple[pb.WorkerAssignment | None, bool] | None = None

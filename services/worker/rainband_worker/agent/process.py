@@ -22,7 +22,7 @@ from rainband_worker.agent.spawner import NUMBER, kill_group
 from rainband_worker.process import ending
 
 _SPAWNER = "rainband_worker.agent.spawner"
-_SECRETS = ("RAINBAND_TOKEN", "RAINBAND_TOKEN_FILE")
+_SECRETS = ("RAINBAND_TOKEN", "RAINBAND_TOKEN_FILE", "RAINBAND_INVITATION")
 _FROZEN_SECONDS = 5.0
 _INTERRUPT_SECONDS = 1.0
 _ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SECONDS + 1

@@ -8,6 +8,7 @@ from pathlib import Path
 from rainband.spec import RunSpec
 from rainband.spec.code import place_in_bundle
 from rainband.text import encodable
+from rainband_worker.process import confinement
 
 _WHY_LEFT_OUT = "A project leaves out hidden files, secrets and what git ignores"
 
@@ -24,12 +25,14 @@ def enter(folder: Path, spec: RunSpec) -> Path:
 
 
 def hint(error: BaseException, folder: Path, spec: RunSpec) -> str:
-    """What to do, if the error is about a package or a file that did not travel. Or else ""."""
+    """What to do, if the error is about a package or a file that is out of reach. Or else ""."""
     for link in _chain(error):
         if isinstance(link, ModuleNotFoundError) and link.name:
             return encodable(_about_module(link.name, folder, spec))
         if isinstance(link, FileNotFoundError):
             return encodable(_about_file(link, folder, spec))
+        if isinstance(link, PermissionError):
+            return encodable(confinement.explain(link))
     return ""
 
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1.node_pb2 import AttachRequest, DataView, WorkerAssignment
+from rainband_worker.process.confinement import Confinement
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Settings:
     """Without a token. Each form of the assignment brings the one to use."""
     folder: Path
     """Holds the unpacked bundle."""
+    confinement: Confinement | None = None
 
 
 SETTINGS = TypeAdapter(Settings)

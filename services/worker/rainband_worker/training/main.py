@@ -19,6 +19,7 @@ from rainband.v1 import node_pb2
 from rainband_worker.model.model_file import headline, users_traceback
 from rainband_worker.model.seeds import own_generators
 from rainband_worker.process import workplace
+from rainband_worker.process.confinement import confine
 from rainband_worker.process.signals import handle
 from rainband_worker.training.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
 from rainband_worker.training.trainer import Trainer
@@ -27,6 +28,8 @@ from rainband_worker.training.trainer import Trainer
 def run_trainer(control: Connection) -> None:
     """Trains until dismissed, and tells the agent how it ended."""
     settings = SETTINGS.validate_python(json.loads(control.recv_bytes()))
+    if settings.confinement:  # before any thread is started, since those would stay free
+        confine(settings.confinement)
     feed = AssignmentFeed(control)
     handle(signal.SIGTERM, feed.leave)
     handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on

@@ -1,6 +1,7 @@
 """`rainband up`."""
 
 import contextlib
+import os
 import shlex
 import signal
 import socket
@@ -16,6 +17,7 @@ from rainband.cli import flags, output
 from rainband.cli.admin.machines import INVITATION_HOURS
 from rainband.errors import SpecError, WaitTimeoutError
 from rainband.launch.interrupts import interruptible
+from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT, DEFAULT_COORDINATOR, Address
 from rainband.text import counted
 
@@ -55,6 +57,8 @@ def up(
         Path | None, typer.Option(metavar="DIR", help="Files that runs may start from.")
     ] = None,
     tensorboard: flags.TensorBoard = None,
+    *,
+    confinement: ConfinementFlags,
 ) -> None:
     """Run a cluster on this machine, in the foreground.
 
@@ -84,6 +88,8 @@ def up(
             token=token,
             weights_dir=weights_dir,
             tensorboard=tensorboard,
+            hide=[*(confinement.hide or ()), *_output_files()],
+            allow_unconfined=confinement.allow_unconfined,
             on_notice=output.remark,
         ) as cluster,
         _found_by_default(cluster) as flag,
@@ -92,6 +98,8 @@ def up(
             size = f"{counted(workers, 'worker')} and {counted(servers, 'server')}"
             output.say(f"a cluster of {size} is up at {cluster.address}")
             output.say(f"console: {cluster.console_link()}")
+            if workers and confinement.admins_only:
+                output.remark(NO_LANDLOCK)
             if listen:
                 _invite(cluster)
             output.remark(f"in another terminal, try: rainband submit MODEL.py{flag}")
@@ -99,6 +107,12 @@ def up(
                 signal.pause()
         except KeyboardInterrupt:
             _save_runs(cluster)
+
+
+def _output_files() -> list[Path]:
+    """Such as `nohup.out`, which is about to hold a sign-in link and an invitation."""
+    targets = (Path(f"/proc/self/fd/{number}").resolve() for number in (1, 2))
+    return [path for path in targets if os.path.isfile(path)]  # noqa: PTH113, as it may be barred
 
 
 @contextlib.contextmanager

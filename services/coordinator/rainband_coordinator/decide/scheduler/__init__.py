@@ -25,12 +25,14 @@ def has_device(worker: Node, spec: RunSpec) -> bool:
     return worker.has_gpu or not spec.gpus_per_worker
 
 
-def lacks(worker: Node, spec: RunSpec) -> list[str]:
-    return unmet(spec.requires, worker.packages, worker.python) if spec.requires else []
+def lacks(worker: Node, run: Run) -> list[str]:
+    if worker.admins_only and not run.is_trusted:
+        return ["Landlock to confine a user's code (an admin can waive it with --allow-unconfined)"]
+    return unmet(run.spec.requires, worker.packages, worker.python) if run.spec.requires else []
 
 
 def suits(worker: Node, run: Run) -> bool:
-    return has_device(worker, run.spec) and not lacks(worker, run.spec)
+    return has_device(worker, run.spec) and not lacks(worker, run)
 
 
 def share_workers(
