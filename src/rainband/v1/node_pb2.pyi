@@ -482,6 +482,7 @@ class WorkerAssignment(_message.Message):
     CREDENTIAL_FIELD_NUMBER: _builtins.int
     HAND_IN_FIELD_NUMBER: _builtins.int
     AT_ONCE_FIELD_NUMBER: _builtins.int
+    IS_TRUSTED_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -495,13 +496,15 @@ class WorkerAssignment(_message.Message):
     """Do not train yet: this trainer's data has not been accepted."""
     run_name: _builtins.str
     credential: _builtins.str
-    """The token for all calls about this run."""
+    """This machine's token for calls about this run. Servers are shown a pass that is made from it."""
     hand_in: _builtins.bool
     """The generation is about to end, so hand in after every batch."""
     at_once: _builtins.bool
     """From the agent, with `leave`: the worker is shutting down or has lost the seat, so the trainer
     cannot wait for a server to take its state.
     """
+    is_trusted: _builtins.bool
+    """The code is an admin's, and the trainer need not be confined."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the founder has done so."""
@@ -526,10 +529,11 @@ class WorkerAssignment(_message.Message):
         credential: _builtins.str = ...,
         hand_in: _builtins.bool = ...,
         at_once: _builtins.bool = ...,
+        is_trusted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "hand_in", b"hand_in", "held", b"held", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -592,6 +596,7 @@ class ShardAssignment(_message.Message):
     HAS_SPARE_FIELD_NUMBER: _builtins.int
     FRAGILE_STEP_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
+    ADMITTED_FIELD_NUMBER: _builtins.int
     AWAITS_EVALUATION_FIELD_NUMBER: _builtins.int
     AWAY_FIELD_NUMBER: _builtins.int
     REACHED_FIELD_NUMBER: _builtins.int
@@ -618,7 +623,7 @@ class ShardAssignment(_message.Message):
     That may happen again, so training waits for a checkpoint there, and one step earlier.
     """
     credential: _builtins.str
-    """The token for all calls about this run, both those that the server makes and those it takes."""
+    """As in `WorkerAssignment`."""
     awaits_evaluation: _builtins.bool
     """With HALT_STOP: the final evaluation waits for a worker, where there is none yet."""
     reached: _builtins.int
@@ -640,6 +645,10 @@ class ShardAssignment(_message.Message):
         """The seats in use. One up to `last_seat` that is not among them is fenced off; a higher
         one is newer than this message.
         """
+
+    @_builtins.property
+    def admitted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The digests of the passes that callers may show, one for each machine that is not revoked."""
 
     @_builtins.property
     def away(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -665,6 +674,7 @@ class ShardAssignment(_message.Message):
         has_spare: _builtins.bool = ...,
         fragile_step: _builtins.int = ...,
         credential: _builtins.str = ...,
+        admitted: _abc.Iterable[_builtins.bytes] | None = ...,
         awaits_evaluation: _builtins.bool = ...,
         away: _abc.Iterable[_builtins.int] | None = ...,
         reached: _builtins.int = ...,
@@ -673,7 +683,7 @@ class ShardAssignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

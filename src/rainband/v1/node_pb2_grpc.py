@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class NodeServiceStub(object):
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
     """
 
     def __init__(self, channel):
@@ -68,7 +69,8 @@ class NodeServiceStub(object):
 
 
 class NodeServiceServicer(object):
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
     """
 
     def Attach(self, request_iterator, context):
@@ -159,7 +161,8 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService(object):
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all.
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
     """
 
     @staticmethod

@@ -30,7 +30,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class NodeServiceStub:
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -57,7 +59,9 @@ class NodeServiceStub:
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_node_pb2.AttachRequest, _node_pb2.AttachResponse]  # type: ignore[assignment]
@@ -80,7 +84,9 @@ class NodeServiceAsyncStub(NodeServiceStub):
     RemoveReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]  # type: ignore[assignment]
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """`Attach` takes a machine's credential, and the other calls the run's. An admin's token does for all."""
+    """`Attach` takes the node token or a machine's credential, and the other calls the run's. An admin's
+    token does for all.
+    """
 
     @_abc_1.abstractmethod
     def Attach(

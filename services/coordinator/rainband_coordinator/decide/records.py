@@ -143,6 +143,13 @@ class Specified(Record):
     owner: str = ADMIN
     digests: dict[str, str] = {}
     """The SHA-256 of each of its files. The first release kept none."""
+    by_admins: bool | None = None
+    """Admins both sent its code and chose to use it. Earlier releases did not note that."""
+
+    @property
+    def is_trusted(self) -> bool:
+        """Its trainers need not be confined."""
+        return self.owner == ADMIN if self.by_admins is None else self.by_admins
 
     @cached_property
     def spec(self) -> RunSpec:
@@ -262,6 +269,7 @@ class Node:
     """A network lies between it and the coordinator, so only others can tell if it is dead."""
     links: Mapping[str, str] = field(default_factory=dict)
     """By address, for each server that it has tried: why it cannot reach that, or nothing."""
+    admins_only: bool = False
     connected: bool = True
     has_hung_up: bool = False
     """Its stream was closed, as by its death, and did not just fall silent."""

@@ -112,11 +112,11 @@ class Staffing:
 
         Counting is enough for GPUs alone. With `requires`, it matters which run gets which worker.
         """
-        if not any(life.run.spec.requires for life in lives):
+        if not any(self._is_choosy(life.run) for life in lives):
             return {}
         idle, options = {node.id for node in self._idle}, {}
         for life in lives:
-            if (run := life.run).spec.requires or run.spec.gpus_per_worker:
+            if self._is_choosy(run := life.run) or run.spec.gpus_per_worker:
                 able = self._able[run.id]
                 if run.benched:  # such a worker is worth a try, but not worth taking from another
                     able = {
@@ -129,17 +129,20 @@ class Staffing:
                 options[run.id] = (*able, *unknown)
         return options
 
+    def _is_choosy(self, run: Run) -> bool:
+        return bool(run.spec.requires or self._fitness(run).short)
+
     def _fitness(self, run: Run) -> _Fitness:
         """Worked out once for all runs with the same needs, such as a sweep's."""
         spec = run.spec
-        needs = spec.gpus_per_worker, *(spec.requires or ())
+        needs = run.is_trusted, spec.gpus_per_worker, *(spec.requires or ())
         if needs not in self._known:
             fitness = self._known[needs] = _Fitness()
             for key, node in self._by_ease.items():
                 if suits(node, run):
                     fitness.able[key] = node
                 elif node.connected and has_device(node, spec):
-                    fitness.short.setdefault(tuple(lacks(node, spec)), []).append(node)
+                    fitness.short.setdefault(tuple(lacks(node, run)), []).append(node)
         return self._known[needs]
 
     def _earmark(self) -> None:
@@ -166,7 +169,7 @@ class Staffing:
     def _could_start(self, life: Lifecycle) -> bool:
         """As far as packages and the bench go."""
         run = life.run
-        if not (run.benched or run.spec.requires):
+        if not (run.benched or self._is_choosy(run)):
             return True
         seated = {seat.node for seat in run.seats.values()}
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))

@@ -1,10 +1,9 @@
 """What each node should be doing, as the messages that tell it so."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rainband.job.release import VERSION
-from rainband.rpc import tokens
 from rainband.spec.limits import MAX_STARTED_THREADS
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.run_pb2 import Blueprint
@@ -12,6 +11,8 @@ from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.reach import probes
 from rainband_coordinator.decide.records import Intent, Node, Run
+from rainband_coordinator.operate.credentials import Credentials
+from rainband_coordinator.store.database.accounts import Machine
 
 
 def nothing_to_do() -> pb.AttachResponse:
@@ -19,21 +20,24 @@ def nothing_to_do() -> pb.AttachResponse:
 
 
 def assignments(
-    cluster: Cluster, blueprint_of: Callable[[Run], Blueprint | None], token: str
+    cluster: Cluster,
+    blueprint_of: Callable[[Run], Blueprint | None],
+    token: str,
+    machines: Sequence[Machine] = (),
 ) -> defaultdict[str, pb.AttachResponse]:
     """By node id. `token` is the cluster's."""
+    credentials = Credentials(token, machines)
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
     trainers = Counter(nodes[s.node].cpu_pool for run in runs for s in run.all_seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.nodes):
         run, blueprint = life.run, blueprint_of(life.run)
-        credential = tokens.for_run(token, run.id)
         for number, seat in run.all_seats.items():
             node = nodes[seat.node]
             threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
             responses[node.id].work.CopyFrom(_work(life, number, blueprint, threads))
-            responses[node.id].work.credential = credential
+            responses[node.id].work.credential = credentials.of(node, run)
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use. But a sum is
@@ -43,7 +47,8 @@ def assignments(
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
             responses[node.id].shards.append(_shard(life, index, blueprint, threads))
             responses[node.id].shards[-1].hurry = any(nodes[s.node].leaving for s in run.shards)
-            responses[node.id].shards[-1].credential = credential
+            responses[node.id].shards[-1].credential = credentials.of(node, run)
+            responses[node.id].shards[-1].admitted.extend(credentials.admitted_to(run))
     for node_id, addresses in probes(runs, nodes).items():
         responses[node_id].probes.extend(addresses)
     return responses
@@ -65,6 +70,7 @@ def _work(
         leave=seat.leaving,
         held=seat.held,
         hand_in=bool(run.intent),
+        is_trusted=run.is_trusted,
     )
 
 

@@ -210,7 +210,10 @@ class Coordinator:
             _ = life.run.spec
 
     def _plan(self) -> defaultdict[str, node_pb2.AttachResponse]:
-        plan = partial(assignments, blueprint_of=self.blueprint, token=self.token)
+        machines = self.database.accounts.machines()
+        plan = partial(
+            assignments, blueprint_of=self.blueprint, token=self.token, machines=machines
+        )
         return self._for_all("assign the run to nodes", plan)
 
     def _for_all(self, doing: str, act: Callable[[Cluster], T]) -> T:

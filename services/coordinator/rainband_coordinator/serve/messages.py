@@ -24,7 +24,9 @@ def decode_node(node: control_pb2.Node) -> Node:
     release = node.version, node.python, node.torch
     # A thousand workers mostly have the same few hundred packages.
     packages = {sys.intern(name): sys.intern(version) for name, version in node.packages.items()}
-    return Node(node.id, node.name, is_worker, *place, *release, packages)
+    return Node(
+        node.id, node.name, is_worker, *place, *release, packages, admins_only=node.admins_only
+    )
 
 
 def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb2.Node:

@@ -25,7 +25,7 @@ from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
-from rainband_coordinator.serve.gate import caller_of
+from rainband_coordinator.serve.gate import caller_of, while_admitted
 from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.serve.stats import note_stats
 
@@ -76,7 +76,8 @@ class NodeService(NodeServiceServicer):
         self, requests: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
         async with answering(context):
-            await uploads.receive(self._coordinator, self._caller(context), aiter(requests))
+            requests = while_admitted(self._coordinator, context, requests)
+            await uploads.receive(self._coordinator, self._caller(context), requests)
         return pb.UploadResponse()
 
     async def Download(
@@ -89,6 +90,7 @@ class NodeService(NodeServiceServicer):
             fd, size = file.fileno(), os.fstat(file.fileno()).st_size
             ranges = [(fd, min(r.offset, size), r.size) for r in request.ranges]
             async for chunk in off_the_loop(read_ranges(ranges or [(fd, 0, size)])):
+                self._caller(context)  # raises once its machine has been revoked
                 yield pb.DownloadResponse(data=chunk)
 
     async def ListReturned(
@@ -103,7 +105,7 @@ class NodeService(NodeServiceServicer):
         self, requests: AsyncIterator[pb.PutReturnedRequest], context: Context
     ) -> pb.PutReturnedResponse:
         async with answering(context):
-            requests = aiter(requests)
+            requests = while_admitted(self._coordinator, context, requests)
             header = (await anext(requests, pb.PutReturnedRequest())).header
             self._caller(context).check_serves(header.run_id)
             pieces = ((each.data, each.sha256) async for each in requests)

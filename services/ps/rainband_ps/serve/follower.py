@@ -7,6 +7,7 @@ from contextlib import closing
 
 from rainband.errors import NotFoundError, StateError, UnreachableError
 from rainband.job.position import RunPosition
+from rainband.rpc import tokens
 from rainband.tensors import wire
 from rainband.tensors.stream import Stream, StreamEnded
 from rainband.v1 import node_pb2
@@ -87,11 +88,11 @@ class FollowerHost(ShardHost):
 
     def _entries(self) -> Iterator[pb.Log]:
         """Each once and in order, on as many streams as that takes."""
+        shown = tokens.for_servers(self.assignment.credential, self.generation)
+        security = self.security.for_run(shown)
         while self.is_serving:
             try:
-                with closing(
-                    Stream(self.assignment.placement.addresses[0], self.security)
-                ) as stream:
+                with closing(Stream(self.assignment.placement.addresses[0], security)) as stream:
                     self._greet(stream)
                     while self.is_serving:
                         yield stream.read()[0].log

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import grpc
 
+from rainband.rpc import tokens
 from rainband.rpc.channels import open_channel
 from rainband.security import Security
 from rainband.v1 import shard_pb2 as pb
@@ -45,7 +46,8 @@ class Heartbeat:
         hello = pb.Hello(
             run_id=assignment.run_id, generation=placement.generation, seat=assignment.seat
         )
-        security = self._security.for_run(assignment.credential)
+        shown = tokens.for_servers(assignment.credential, placement.generation)
+        security = self._security.for_run(shown)
         with open_channel(placement.addresses[0], security) as channel:
             while self._assignment().placement == placement:
                 request = pb.HeartbeatRequest(hello=hello, awaits_link=awaits_link())

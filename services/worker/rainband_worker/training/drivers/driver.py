@@ -14,6 +14,7 @@ import torch
 
 from rainband.errors import AuthError, LimitError, RainbandError, SpecError
 from rainband.node.attachment import RunFiles
+from rainband.rpc import tokens
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
 from rainband_worker.device.device import Number
@@ -174,7 +175,8 @@ class Driver(Driving):
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
-        security = settings.security.for_run(assignment.credential)
+        shown = tokens.for_servers(assignment.credential, assignment.placement.generation)
+        security = settings.security.for_run(shown)
         session = self._session = Session(assignment.placement, layout, spec, security)
         self._generation, self._lease = session.generation, pb.Work()
         self._review()
