@@ -59,6 +59,7 @@ def adding_run(
         spec_json=spec.to_submission(),
         submitted_json=bases.to_remember(spec),
         owner=owner,
+        by_admins=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
@@ -175,6 +176,7 @@ async def add_model(
             id=secrets.token_hex(6),
             name=name,
             owner=old.owner if old else caller.name,
+            by_admins=caller.is_admin and not package.has_users_code,
             description=description,
             # Each run needs a name of its own.
             spec_json=package.spec.replace({"name": None}).to_submission(),

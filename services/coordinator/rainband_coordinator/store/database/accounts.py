@@ -6,6 +6,8 @@ import math
 import sqlite3
 from dataclasses import dataclass
 
+from rainband_coordinator.decide.callers import ADMIN
+
 _REMEMBERED_SECONDS = 30 * 86_400
 """For so long, an invitation that has run out can be told from one that never was."""
 
@@ -68,6 +70,9 @@ class Accounts:
 
     def user(self, name: str) -> User | None:
         return next(iter(self._users("name = ?", name)), None)
+
+    def is_admin(self, name: str) -> bool:
+        return name == ADMIN or bool(self._users("name = ? AND is_admin", name))
 
     def add_user(self, user: User) -> None:
         row = user.name, user.is_admin, user.added_at
