@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from rainband.cli import convert, models, runs, stats, steering, sweeps, train
-from rainband.cli.admin import certs, machines, nodes, people, up
+from rainband.cli.admin import certs, machines, node_token, nodes, people, up
 from rainband.errors import RainbandError, SpecError
 from rainband.job.release import VERSION
 from rainband.node.flags import with_groups
@@ -40,6 +40,7 @@ _add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
 _add(app, nodes.nodes, nodes.drain, nodes.backup, sweeps.sweep, convert.convert, certs.certs)
 _add(app, machines.invite, machines.join, people.login, people.logout, certs.browser_ca)
+_add(app, node_token.node_token)
 _add_group("machines", machines.listing, machines.revoke)
 _add_group("users", people.listing, people.add, people.remove)
 _add_group("models", models.listing, models.add, models.show, models.remove)

@@ -13,6 +13,7 @@ from rainband.calls.connection import Connection
 from rainband.calls.writing import write_atomically
 from rainband.errors import AuthError, RainbandError, UnreachableError
 from rainband.launch.membership import Membership
+from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.gpus import find_gpus, spread_over_gpus
 from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc.address import SERVER_PORT, Address, reachable_host
@@ -35,6 +36,7 @@ class Offer:
     port: int | None
     advertise: str | None
     work_dir: Path | None
+    confinement: ConfinementFlags
 
 
 class JoinedMachine:
@@ -76,6 +78,9 @@ class JoinedMachine:
         if warning:
             self._tell(warning)
         folder = ["--work-dir", str(offer.work_dir)] if offer.work_dir else []
+        folder += offer.confinement.for_worker(self._membership.folder)
+        if devices and offer.confinement.admins_only:
+            self._tell(NO_LANDLOCK)
         return {
             f"{self._name}-worker-{index}": ("rainband_worker", ["--device", device, *folder])
             for index, device in enumerate(devices)

@@ -31,7 +31,7 @@ _TOKEN = re.compile(
     rb"|sk-(ant|proj)-[\w-]{40}|xox[bp]-\d+-[\w-]{20}|A[KS]IA[A-Z2-7]{16}\b"
     rb"|(?i:aws_secret_access_key)[\s\"']*[=:][\s\"']*[A-Za-z0-9+/]{40}"
     rb"|client-key-data: *[A-Za-z0-9+/]{40}"
-    rb"|rb[um]_[\w-]{43}|(join|login)\d-[a-z2-7]{52})"
+    rb"|rb[umn]_[\w-]{43}|(join|login)\d-[a-z2-7]{52})"
 )
 _LARGEST_READ = 100_000
 

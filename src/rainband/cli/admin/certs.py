@@ -22,11 +22,12 @@ def certs(
     name: Annotated[str, typer.Option(help="The files are NAME.pem and NAME.key.")] = "node",
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 825,
 ) -> None:
-    """Make a certificate; and the first time, a CA and a token.
+    """Make a certificate; and the first time, a CA, a token and the node token.
 
     Without hosts, the certificate is for a worker or a person, who only make calls.
     """
     from rainband.calls.writing import write_atomically
+    from rainband.rpc import tokens
     from rainband.rpc.certificates import Authority, issue, write_secret
 
     written = issue(out, name, hosts or (), days)
@@ -37,6 +38,10 @@ def certs(
     with suppress(FileExistsError):
         write_secret(out / "token", f"{secrets.token_urlsafe(32)}\n".encode())
         written.append(out / "token")
+    with suppress(FileExistsError):
+        for_nodes = tokens.for_nodes((out / "token").read_text("utf-8-sig"))
+        write_secret(out / "node-token", f"{for_nodes}\n".encode())
+        written.append(out / "node-token")
     output.say("\n".join(map(str, written)))
 
 

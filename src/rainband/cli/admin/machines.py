@@ -11,6 +11,7 @@ import typer
 from rainband.cli import flags, output
 from rainband.errors import SpecError
 from rainband.launch.interrupts import interruptible
+from rainband.node.confining import ConfinementFlags
 from rainband.rpc.address import SERVER_PORT
 
 INVITATION_HOURS = 24
@@ -90,6 +91,7 @@ def join(
             metavar="DIR", exists=True, file_okay=False, help="Where model files are unpacked."
         ),
     ] = None,
+    confinement: ConfinementFlags,
 ) -> None:
     """Lend this machine to a cluster, in the foreground.
 
@@ -113,7 +115,7 @@ def join(
             output.remark(f"their logs are in {membership.folder / 'logs'}")
 
         machine = JoinedMachine(membership, given, parsed.address, output.remark)
-        machine.serve(Offer(workers, server, port, advertise, work_dir), announce)
+        machine.serve(Offer(workers, server, port, advertise, work_dir, confinement), announce)
 
 
 def _hide_from_ps(invitation: str) -> None:
