@@ -216,7 +216,7 @@ def test_lent_nodes_can_bring_a_server_each_which_hands_over_when_warned(
             "--nodes=2",
             SERVERS="all",
             RAINBAND_COORDINATOR="127.0.0.1",
-            RAINBAND_TOKEN=admin("rainband", "users", "add", "slurm", "--admin"),
+            RAINBAND_TOKEN=admin("rainband", "node-token"),
             RAINBAND_TLS_CA=tls / "ca.pem",
             RAINBAND_TLS_CERT=tls / "node.pem",
             RAINBAND_TLS_KEY=tls / "node.key",
