@@ -32,6 +32,7 @@ services:
 
 secrets:
   token: {file: "${TOKEN_FILE:-${CERTS:-secrets}/token}"}
+  node-token: {file: "${NODE_TOKEN_FILE:-${CERTS:-secrets}/node-token}"}
   ca.pem: {file: "${CERTS:-secrets}/ca.pem"}
   ca.key: {file: "${CERTS:-secrets}/ca.key"}
   node.pem: {file: "${CERTS:-secrets}/node.pem"}

@@ -17,10 +17,10 @@ x-service: &service
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
   stop_grace_period: 1m
-  secrets: [token]
-  environment:
+  secrets: [node-token]
+  environment: &environment
     RAINBAND_COORDINATOR: coordinator:7470
-    RAINBAND_TOKEN_FILE: /run/secrets/token
+    RAINBAND_TOKEN_FILE: /run/secrets/node-token
     RAINBAND_INSECURE: "1"  # the project's network does not leave this machine
 
 services:
@@ -28,6 +28,8 @@ services:
     <<: *service
     image: rainband-coordinator
     build: {<<: *build, target: coordinator}
+    secrets: [token]
+    environment: {<<: *environment, RAINBAND_TOKEN_FILE: /run/secrets/token}
     volumes: ["state:/var/lib/rainband"]
     ports: ["127.0.0.1:7470:7470", "127.0.0.1:7480:7480"]
 
@@ -53,3 +55,5 @@ volumes:
 secrets:
   token:
     file: ${TOKEN_FILE:-secrets/token}
+  node-token:
+    file: ${NODE_TOKEN_FILE:-secrets/node-token}

@@ -4,7 +4,7 @@
 #   export RAINBAND_INVITATION=...    # the last word of what `rainband invite` prints
 #   sbatch --array 1-8 --partition preemptible --gpus-per-task 1 workers.sbatch
 #
-# In place of an invitation, give it the cluster's address and token:
+# In place of an invitation, give it the cluster's address and its node token:
 #
 #   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...
 #   export RAINBAND_TLS_CA=...    # or RAINBAND_INSECURE=1, if the cluster has no TLS
@@ -24,6 +24,15 @@ set -euo pipefail
 
 [[ -n ${RAINBAND_INVITATION-} ]] ||
     : "${RAINBAND_COORDINATOR:?set it to the HOST:PORT of the coordinator, or set RAINBAND_INVITATION}"
+
+# The tasks get the node token, even if the job was given the cluster's own. Its file stays hidden
+# from users' code.
+if [[ -z ${RAINBAND_INVITATION-} ]]; then
+    RAINBAND_TOKEN=$(rainband node-token)
+    export RAINBAND_TOKEN
+    [[ -z ${RAINBAND_TOKEN_FILE-} ]] || export RAINBAND_HIDE=$RAINBAND_TOKEN_FILE${RAINBAND_HIDE:+:$RAINBAND_HIDE}
+    unset RAINBAND_TOKEN_FILE
+fi
 
 # In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK

@@ -32,7 +32,7 @@ class Job:
         self.folder, self.spec = folder, folder / "spec.json"
         keys = {
             "model": str(write_model(folder, _MODEL)),
-            "params": {"gate": f"{seen_as or folder}/gate"},
+            "params": {"gate": f"{seen_as or folder}/gate/step"},
             "workers": WORKERS,
             "batch_size": 4,
             "shuffle": False,
@@ -40,11 +40,13 @@ class Job:
             "checkpoint": {"interval": 3},
         }
         self.spec.write_text(json.dumps(keys))
+        # In a folder of its own, since `folder` may have a machine's state in it.
+        (folder / "gate").mkdir(exist_ok=True)
         self.move_gate(0)
 
     def move_gate(self, step):
-        (self.folder / "gate.new").write_text(str(step * WORKERS))
-        (self.folder / "gate.new").replace(self.folder / "gate")
+        (self.folder / "gate/new").write_text(str(step * WORKERS))
+        (self.folder / "gate/new").replace(self.folder / "gate/step")
 
     def open_gate(self):
         self.move_gate(BATCHES)

@@ -79,8 +79,8 @@ def run_pod(docker, kubernetes, pod, network, folder, *more):
         source.chmod(0o777)
         if secret := volume.get("secret"):
             files = read_secret(kubernetes, meta["namespace"], secret["secretName"])
-            for name, data in files.items():
-                (source / name).write_bytes(data)
+            for item in secret.get("items") or ({"key": key, "path": key} for key in files):
+                (source / item["path"]).write_bytes(files[item["key"]])
     limits = ["--read-only", "--cap-drop=ALL", f"--user={spec['securityContext']['runAsUser']}"]
     with ExitStack() as stack:
         started = []

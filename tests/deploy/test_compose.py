@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from rainband.rpc import tokens
 from tests.deploy.cluster import await_joining, find_pair, invitation, log_in, nodes
 from tests.deploy.job import Job
 from tests.deploy.shell import Shell
@@ -31,6 +32,8 @@ def project(docker, *overlays):
 def compose(docker, folder, monkeypatch, request):
     (folder / "token").write_text("a token\n")
     variables = {"TOKEN_FILE": folder / "token", "DATA": folder, "RAINBAND_TOKEN": "a token"}
+    (folder / "node-token").write_text(tokens.for_nodes("a token"))
+    variables["NODE_TOKEN_FILE"] = folder / "node-token"
     monkeypatch.setattr(docker, "variables", docker.variables | variables)
     with project(docker, *getattr(request, "param", ())) as compose:
         yield compose
@@ -117,7 +120,7 @@ def test_a_machine_joins_and_a_person_logs_in_from_outside(
     monkeypatch.setattr(docker, "variables", docker.variables | variables)
     with project(docker, "compose.team.yaml") as compose:
         compose(*UP, "worker=1")
-        assert compose("exec", "worker", "ls", "/run/secrets").split() == ["ca.pem", "token"]
+        assert compose("exec", "worker", "ls", "/run/secrets").split() == ["ca.pem", "node-token"]
         assert "ca.key" not in compose("exec", "server", "ls", "/run/secrets")
         ada = log_in(docker, docker.neighbour, folder / "ada")
         machine = Shell(docker.neighbour, XDG_STATE_HOME=folder / "machine")

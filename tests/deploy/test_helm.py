@@ -1,12 +1,15 @@
 """The chart, against a real API server. Its pods' containers are then run by Docker."""
 
+import base64
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 
 from rainband.job.release import VERSION
+from rainband.rpc import tokens
 from tests.deploy.cluster import await_joining, find_pair, invitation, log_in, nodes
 from tests.deploy.job import Job
 from tests.deploy.kubernetes import containers_of, control_plane, read_secret, run_pod
@@ -15,6 +18,7 @@ from tests.support.pages import ROOT
 from tests.support.waiting import wait_for
 
 CHART = ROOT / "deploy" / "helm" / "rainband"
+MUTUAL = ["tls.secret=tls", "tls.workerSecret=caller"]
 INVITING = ["tls.secret=tls", "tls.clientAuth=false", "tls.caKeySecret=ca"]
 
 
@@ -51,7 +55,7 @@ def install(kubernetes, namespace, *settings, count=5):
 def test_gpu_and_tls_values_are_accepted_and_an_upgrade_keeps_the_token(kubernetes):
     kubernetes("helm", "lint", "--strict", CHART)
     scrapers = "networkPolicy.scrapers[0].podSelector.matchLabels.app=prometheus"
-    worker = install(kubernetes, "gpu", "workers.gpu=true", "tls.secret=tls", scrapers)[-1]
+    worker = install(kubernetes, "gpu", "workers.gpu=true", *MUTUAL, scrapers)[-1]
     [container] = worker["spec"]["containers"]
     assert "fsGroup" not in worker["spec"]["securityContext"]  # it would rewrite the data's owners
     assert container["resources"]["limits"] == {"cpu": "2", "nvidia.com/gpu": "1"}
@@ -88,6 +92,8 @@ def test_an_upgrade_can_put_servers_beside_the_workers_and_open_the_cluster(kube
     [
         ("--set=tls.caKeySecret=ca,tls.clientAuth=false", "needs tls.secret"),
         ("--set=tls.caKeySecret=ca,tls.secret=tls", "tls.clientAuth=false"),
+        ("--set=tls.secret=tls", "needs a tls.workerSecret"),
+        ("--set=tls.secret=tls,tls.workerSecret=tls", "other than tls.secret"),
         ("--set=coordinator.serviceType=LoadBalancer", "in the clear"),
         ("--set=servers.besideWorkers=true --kube-version=1.28.0", "Kubernetes 1.29"),
     ],
@@ -98,14 +104,39 @@ def test_values_that_cannot_work_are_refused(flags, complaint):
     assert complaint in refused.stderr
 
 
+@pytest.mark.parametrize(
+    ("settings", "more"),
+    [
+        ([], set()),
+        (MUTUAL, {"tls/ca.crt", "caller"}),
+        ([*INVITING, "servers.besideWorkers=true"], {"tls/ca.crt"}),
+    ],
+)
+def test_a_worker_mounts_neither_the_admins_token_nor_the_coordinators_key(settings, more):
+    flags = ["--kube-version=1.30.0", *(f"--set={each}" for each in settings)]
+    made = list(yaml.safe_load_all(Shell()("helm", "template", "r", CHART, *flags)))
+    [data] = (each["data"] for each in made if each["kind"] == "Secret")
+    token, for_nodes = (base64.b64decode(data[key]).decode() for key in ("token", "node-token"))
+    assert for_nodes == tokens.for_nodes(token)
+    [pod] = (e["spec"]["template"]["spec"] for e in made if e["metadata"]["name"] == "r-workers")
+    mounted, found = {mount["name"] for mount in pod["containers"][0]["volumeMounts"]}, set()
+    for secret in (v["secret"] for v in pod["volumes"] if v["name"] in mounted and "secret" in v):
+        name = secret["secretName"]
+        found |= {f"{name}/{item['key']}" for item in secret.get("items", ())} or {name}
+    assert found == {"r-token/node-token", *more}
+
+
 def make_secrets(kubernetes, namespace, folder):
-    """Those that `INVITING` names. Gives a client's variables for them."""
+    """Those that `MUTUAL` and `INVITING` name. Gives a client's variables for them."""
     hosts = ["rainband-coordinator", f"*.rainband-servers.{namespace}.svc", "127.0.0.1"]
     kubernetes("rainband", "certs", "--out", folder, *hosts)
     files = {"ca.crt": "ca.pem", "tls.crt": "node.pem", "tls.key": "node.key"}
     create = ["kubectl", "-n", namespace, "create", "secret", "generic"]
     kubernetes(*create, "tls", *(f"--from-file={key}={folder / n}" for key, n in files.items()))
     kubernetes(*create, "ca", f"--from-file={folder / 'ca.key'}")
+    kubernetes("rainband", "certs", "--out", folder, "--name=caller")
+    own = f"--from-file=tls.crt={folder}/caller.pem", f"--from-file=tls.key={folder}/caller.key"
+    kubernetes(*create, "caller", *own)
     variables = ("RAINBAND_TLS_CA", "RAINBAND_TLS_CERT", "RAINBAND_TLS_KEY")
     return {key: folder / name for key, name in zip(variables, files.values(), strict=True)}
 
@@ -138,7 +169,7 @@ def running(docker, kubernetes, pods, folder, **variables):
 def test_the_pods_commands_and_variables_make_a_cluster_that_trains(
     kubernetes, docker, folder, undisturbed, namespace
 ):
-    pods = install(kubernetes, namespace, *(["tls.secret=tls"] if namespace == "secure" else []))
+    pods = install(kubernetes, namespace, *(MUTUAL if namespace == "secure" else []))
     tls = make_secrets(kubernetes, namespace, folder) if namespace == "secure" else {}
     with running(docker, kubernetes, pods, folder, **tls) as admin:
         names = {pod["metadata"]["name"] for pod in pods} - {"rainband-coordinator-0"}

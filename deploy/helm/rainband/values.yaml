@@ -5,7 +5,8 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# A Secret with the key `token`. Without one the chart makes its own, and keeps it across upgrades.
+# A Secret with the keys `token`, for the coordinator, and `node-token`, which `rainband node-token`
+# prints, for the rest. Without one the chart makes its own, and keeps it across upgrades.
 # That needs Helm to see the cluster, so set this with Argo CD or `helm template`.
 tokenSecret: ""
 
@@ -15,6 +16,9 @@ tls:
   secret: ""
   # Admit only callers that have a certificate from that CA.
   clientAuth: true
+  # With clientAuth: a Secret with the tls.crt and tls.key of the workers, which users' code can
+  # read. `rainband certs --name caller` makes a certificate that cannot pass for a service.
+  workerSecret: ""
   # A Secret with the ca.key from `rainband certs`, which only the coordinator mounts. With it the
   # cluster takes invitations, for `rainband join` and `rainband login`. It needs clientAuth: false.
   caKeySecret: ""
@@ -54,6 +58,8 @@ workers:
   # Each worker gets one nvidia.com/gpu, and the image whose tag ends in -cuda.
   gpu: false
   runtimeClassName: ""  # such as nvidia, where that is not the default
+  # Lets a worker take users' runs even on a node that has no Landlock to confine their code.
+  allowUnconfined: false
   # After SIGTERM a worker hands in the batch that it is on. Allow for your longest.
   gracePeriodSeconds: 120
   sharedMemory: 2Gi

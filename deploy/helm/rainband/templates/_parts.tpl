@@ -95,7 +95,13 @@ volumeMounts:
   valueFrom: {fieldRef: {fieldPath: metadata.name}}
 - {name: RAINBAND_NAME, value: "$(POD_NAME){{ .nameSuffix }}"}
 {{- end }}
-{{- if $tls.secret }}
+{{- if and $tls.secret (eq .role "workers") }}
+- {name: RAINBAND_TLS_CA, value: /etc/rainband/trust/ca.crt}
+{{- if $tls.clientAuth }}
+- {name: RAINBAND_TLS_CERT, value: /etc/rainband/caller/tls.crt}
+- {name: RAINBAND_TLS_KEY, value: /etc/rainband/caller/tls.key}
+{{- end }}
+{{- else if $tls.secret }}
 - {name: RAINBAND_TLS_CA, value: /etc/rainband/tls/ca.crt}
 - {name: RAINBAND_TLS_CERT, value: /etc/rainband/tls/tls.crt}
 - {name: RAINBAND_TLS_KEY, value: /etc/rainband/tls/tls.key}
@@ -108,20 +114,41 @@ volumeMounts:
 {{- end }}
 {{- end }}
 
+{{/* A worker runs users' code, so it never gets the key of the coordinator and the servers. */}}
 {{- define "rainband.mounts" -}}
+{{- $tls := .root.Values.tls -}}
 - {name: tmp, mountPath: /tmp}
 - {name: token, mountPath: /etc/rainband/token, readOnly: true}
-{{- if .root.Values.tls.secret }}
+{{- if and $tls.secret (eq .role "workers") }}
+- {name: trust, mountPath: /etc/rainband/trust, readOnly: true}
+{{- if $tls.clientAuth }}
+- {name: caller, mountPath: /etc/rainband/caller, readOnly: true}
+{{- end }}
+{{- else if $tls.secret }}
 - {name: tls, mountPath: /etc/rainband/tls, readOnly: true}
 {{- end }}
 {{- end }}
 
 {{- define "rainband.volumes" -}}
+{{- $tls := .root.Values.tls -}}
+{{- $isWorker := eq .role "workers" -}}
 - {name: tmp, emptyDir: {}}
 - name: token
-  secret: {secretName: {{ .root.Values.tokenSecret | default (print .root.Release.Name "-token") | quote }}}
-{{- with .root.Values.tls.secret }}
+  secret:
+    secretName: {{ .root.Values.tokenSecret | default (print .root.Release.Name "-token") | quote }}
+    items: [{key: {{ eq .role "coordinator" | ternary "token" "node-token" }}, path: token}]
+{{- if and $tls.secret (or (not $isWorker) .root.Values.servers.besideWorkers) }}
 - name: tls
-  secret: {secretName: {{ quote . }}}
+  secret: {secretName: {{ quote $tls.secret }}}
+{{- end }}
+{{- if and $tls.secret $isWorker }}
+- name: trust
+  secret:
+    secretName: {{ quote $tls.secret }}
+    items: [{key: ca.crt, path: ca.crt}]
+{{- if $tls.clientAuth }}
+- name: caller
+  secret: {secretName: {{ quote $tls.workerSecret }}}
+{{- end }}
 {{- end }}
 {{- end }}

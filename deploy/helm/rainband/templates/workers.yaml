@@ -3,6 +3,10 @@
 {{- $beside := .Values.servers.besideWorkers -}}
 {{- if and $beside (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version) }}
 {{- fail "servers.besideWorkers needs sidecar containers, which came with Kubernetes 1.29" }}
+{{- end }}
+{{- $tls := .Values.tls }}
+{{- if and $tls.secret $tls.clientAuth (not $tls.caKeySecret) (or (not $tls.workerSecret) (eq (toString $tls.workerSecret) $tls.secret)) }}
+{{- fail "tls.clientAuth needs a tls.workerSecret other than tls.secret, or users' code could pass for the coordinator" }}
 {{- end -}}
 apiVersion: apps/v1
 kind: {{ if $beside }}StatefulSet{{ else }}Deployment{{ end }}
@@ -38,7 +42,7 @@ spec:
       {{- end }}
       containers:
         - {{- include "rainband.container" $it | nindent 10 }}
-          args: [--device, {{ ternary "cuda" "cpu" $it.own.gpu }}]
+          args: [--device, {{ ternary "cuda" "cpu" $it.own.gpu }}{{ if $it.own.allowUnconfined }}, --allow-unconfined{{ end }}]
           env:
             {{- include "rainband.env" $it | nindent 12 }}
           ports:
