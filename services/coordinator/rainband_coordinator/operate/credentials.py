@@ -4,31 +4,39 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from rainband.rpc import tokens
-from rainband_coordinator.decide.records import Node, Run
+from rainband.v1.node_pb2 import AttachResponse
+from rainband_coordinator.decide.records import Run
 from rainband_coordinator.store.database.accounts import Machine
 
+_NOT_JOINED = Machine("", 0.0)
 
-class Credentials:
-    """`machines` are all that have joined and have not been revoked."""
 
-    def __init__(self, cluster_token: str, machines: Sequence[Machine]) -> None:
-        self._token = cluster_token
-        self._joined_at = {"": 0.0} | {machine.name: machine.joined_at for machine in machines}
+def with_credentials(
+    response: AttachResponse, cluster_token: str, machine: Machine | None
+) -> AttachResponse:
+    """A copy for one stream, whose machine may not be the one that the plan was made for.
 
-    def of(self, node: Node, run: Run) -> str:
-        if (joined_at := self._joined_at.get(node.machine)) is None:
-            return ""
-        return tokens.for_run(self._token, run.id, node.machine, joined_at)
+    After a restart, for instance, the coordinator does not know whose its nodes were.
+    """
+    machine, own = machine or _NOT_JOINED, AttachResponse()
+    own.CopyFrom(response)
+    holder = machine.name, machine.joined_at
+    if own.HasField("work"):
+        own.work.credential = tokens.for_run(cluster_token, own.work.run_id, *holder)
+    for shard in own.shards:
+        shard.credential = tokens.for_run(cluster_token, shard.run_id, *holder)
+    return own
 
-    def admitted_to(self, run: Run) -> tuple[bytes, ...]:
-        """For its servers. Every machine is listed, seated or not, so that a server that is out of
-        touch with the coordinator still knows a new worker, and one that comes back."""
-        return _digests(self._token, run.id, run.generation, tuple(self._joined_at.items()))
+
+def admitted_to(run: Run, cluster_token: str, machines: Sequence[Machine]) -> tuple[bytes, ...]:
+    """For its servers. Every machine that is not revoked is listed, seated or not, so that a
+    server that is out of touch with the coordinator still knows a worker that comes back."""
+    return _digests(cluster_token, run.id, run.generation, (_NOT_JOINED, *machines))
 
 
 @lru_cache(maxsize=1024)
 def _digests(
-    token: str, run_id: str, generation: int, machines: tuple[tuple[str, float], ...]
+    token: str, run_id: str, generation: int, machines: tuple[Machine, ...]
 ) -> tuple[bytes, ...]:
-    credentials = (tokens.for_run(token, run_id, *machine) for machine in machines)
+    credentials = (tokens.for_run(token, run_id, each.name, each.joined_at) for each in machines)
     return tuple(tokens.digest(tokens.for_servers(each, generation)) for each in credentials)
