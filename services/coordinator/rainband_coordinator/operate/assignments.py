@@ -11,7 +11,7 @@ from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.reach import probes
 from rainband_coordinator.decide.records import Intent, Node, Run
-from rainband_coordinator.operate.credentials import Credentials
+from rainband_coordinator.operate.credentials import admitted_to
 from rainband_coordinator.store.database.accounts import Machine
 
 
@@ -25,8 +25,7 @@ def assignments(
     token: str,
     machines: Sequence[Machine] = (),
 ) -> defaultdict[str, pb.AttachResponse]:
-    """By node id. `token` is the cluster's."""
-    credentials = Credentials(token, machines)
+    """By node id. `token` is the cluster's. Each node's stream adds its credentials."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
     trainers = Counter(nodes[s.node].cpu_pool for run in runs for s in run.all_seats.values())
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
@@ -37,7 +36,6 @@ def assignments(
             node = nodes[seat.node]
             threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
             responses[node.id].work.CopyFrom(_work(life, number, blueprint, threads))
-            responses[node.id].work.credential = credentials.of(node, run)
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
             # While workers wait at a barrier, their CPUs are the servers' to use. But a sum is
@@ -47,8 +45,7 @@ def assignments(
             threads = _threads(run, node, shards[node.cpu_pool] + computing)
             responses[node.id].shards.append(_shard(life, index, blueprint, threads))
             responses[node.id].shards[-1].hurry = any(nodes[s.node].leaving for s in run.shards)
-            responses[node.id].shards[-1].credential = credentials.of(node, run)
-            responses[node.id].shards[-1].admitted.extend(credentials.admitted_to(run))
+            responses[node.id].shards[-1].admitted.extend(admitted_to(run, token, machines))
     for node_id, addresses in probes(runs, nodes).items():
         responses[node_id].probes.extend(addresses)
     return responses

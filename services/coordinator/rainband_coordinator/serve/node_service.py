@@ -22,6 +22,7 @@ from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Event, Failure, Node
 from rainband_coordinator.operate import returned
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.credentials import with_credentials
 from rainband_coordinator.operate.downloads import downloading
 from rainband_coordinator.operate.export import off_the_loop, read_ranges
 from rainband_coordinator.serve import messages, uploads
@@ -53,6 +54,7 @@ class NodeService(NodeServiceServicer):
             caller = self._caller(context)
             node.machine = "" if caller.is_admin else caller.name
             node.is_remote = node.host != host_id()
+            machine = coordinator.database.accounts.machine(node.machine)
             self._cluster.check_newcomer(node)
             node.drained = node.id in coordinator.database.drains
         coordinator.attach(node)
@@ -65,7 +67,7 @@ class NodeService(NodeServiceServicer):
             while self._cluster.is_attached(node) and node.connected:
                 change = coordinator.reassigned.next
                 if (response := coordinator.assignments[node.id]) != sent:
-                    yield (sent := response)
+                    yield with_credentials(sent := response, coordinator.token, machine)
                 await change.wait()
         finally:
             listening.cancel()
