@@ -42,9 +42,16 @@ def stack(team):
         yield stack
 
 
+class HeldSeat(Seat):
+    """It never describes its data, which would differ from the real worker's and get it benched."""
+
+    def _report(self, first):
+        return AttachRequest(leaving=self._leaving)
+
+
 def seat_on(team, stack, machine):
     """A worker of a new machine, once it has been given a run."""
-    seat = Seat(Address.parse(team.cluster.address), team.security(team.enrol(machine)))
+    seat = HeldSeat(Address.parse(team.cluster.address), team.security(team.enrol(machine)))
     stack.callback(seat.leave)
     wait_for(lambda: seat.assignment.credential)
     return seat
