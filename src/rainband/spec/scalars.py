@@ -23,6 +23,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _LEADING_ZERO = re.compile(r"[-+]?0\d+", re.ASCII)
 _THOUSANDS_POINT = re.compile(r"[-+]?[1-9]\d{0,2}\.000", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?", re.ASCII)
+_THOUSANDS_COMMAS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+", re.ASCII)
 # Narrower than str.isprintable, which also rejects no-break spaces and the joiner inside emoji.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\ud800-\udfff]")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -61,10 +62,15 @@ def doubt(text: str) -> str | None:
 
 
 def comma_advice(text: str) -> str:
-    advice = f"a number takes a point, not a decimal comma: write {text.replace(',', '.')}"
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        advice += f", or {text.replace(',', '')} if the comma marks thousands"
-    return advice
+    if not _THOUSANDS_COMMAS.fullmatch(text):
+        return f"a number takes a point, not a decimal comma: write {text.replace(',', '.')}"
+    if text.count(",") > 1 or text.endswith(",000"):
+        return _without_commas(text)
+    return f"{_without_commas(text)}, or {text.replace(',', '.')} if that is a decimal comma"
+
+
+def _without_commas(text: str) -> str:
+    return f"a number takes no commas: write {text.replace(',', '')}"
 
 
 def _parse_number(text: str) -> int | float | None:
@@ -77,7 +83,7 @@ def _parse_number(text: str) -> int | float | None:
 def _numeric(value: object, kind: str) -> int | float:
     if isinstance(value, str):
         text = value.strip()
-        if _DECIMAL_COMMA.fullmatch(text):
+        if _DECIMAL_COMMA.fullmatch(text) or _THOUSANDS_COMMAS.fullmatch(text):
             raise ValueError(comma_advice(text))
         value = _parse_number(text)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -96,8 +102,12 @@ def number(value: object) -> float:
 
 
 def whole(value: object) -> int:
-    if isinstance(value, str) and _THOUSANDS_POINT.fullmatch(value.strip()):
-        raise ValueError(doubt(value.strip()))
+    text = value.strip() if isinstance(value, str) else ""
+    if _THOUSANDS_POINT.fullmatch(text):
+        raise ValueError(doubt(text))
+    if "," in text:  # with a point in its place, it would be refused again
+        is_grouped = _THOUSANDS_COMMAS.fullmatch(text)
+        raise ValueError(_without_commas(text) if is_grouped else "it must be a whole number")
     exact = _numeric(value, "a whole number")
     if exact != int(exact):
         raise ValueError("it must be a whole number")
