@@ -104,3 +104,13 @@ def test_only_a_deterministic_run_that_may_stop_early_waits(deterministic, stopp
     assert run.evaluations.holds_training == bool(deterministic and stopping)
     run.finish(run.snapshots[1], 1)
     assert not run.evaluations.holds_training
+
+
+def test_the_final_evaluation_of_earlier_weights_replaces_no_point():
+    run = Run(2, early_stopping={"patience": 1})
+    for step in (1, 2):
+        run.finish(run.snapshots[step], step)
+    run.evaluations.conclude()
+    run.finish(*run.evaluations.open, 1.5)
+    curve = {point.step: point.values["loss"] for point in run.tally.points if point.kind == "eval"}
+    assert (curve, run.tally.position.eval) == ({1: 1, 2: 2}, {"loss": 1.5})

@@ -68,7 +68,9 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
     )
     assert len(found["weights"]) == 4
     assert torch.equal(found["model"].weight, found["weights"][1])
-    assert "eval at step 2: " in capsys.readouterr().err
+    *_, why, result, final = capsys.readouterr().err.splitlines()
+    assert why == "early stopping ended the run: n has not improved in 2 evaluations"
+    assert ("weights of step 2," in result, final[:16]) == (True, "eval at step 2: ")
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from rainband.errors import SpecError
 from rainband.job.position import RunPosition
 from rainband.spec import EarlyStopping, RunSpec
 from rainband.spec.aims import Aim, Plateau
+from rainband.text import counted
 
 
 def judge(spec: RunSpec, position: RunPosition, step: int, values: Mapping[str, float]) -> bool:
@@ -19,6 +20,23 @@ def judge(spec: RunSpec, position: RunPosition, step: int, values: Mapping[str, 
 
 def is_out_of_patience(spec: RunSpec, position: RunPosition) -> bool:
     return spec.early_stopping is not None and position.since_best >= spec.early_stopping.patience
+
+
+def early_stopping_remarks(spec: RunSpec, best_step: int | None, ended_early: bool) -> list[str]:
+    """For the log of a run that is over."""
+    remarks = []
+    if stopping := spec.early_stopping:
+        if ended_early:
+            remarks.append(
+                f"early stopping ended the run: {stopping.metric} has not improved in "
+                f"{counted(stopping.patience, 'evaluation')}"
+            )
+        if best_step is not None:
+            remarks.append(
+                f"the result is the weights of step {best_step:,}, which had the best "
+                f"{stopping.metric}"
+            )
+    return remarks
 
 
 def value_of(aim: Aim, values: Mapping[str, float]) -> float:

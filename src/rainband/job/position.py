@@ -44,6 +44,17 @@ class RunPosition:
         """Of two positions, the one to go on from has the greater."""
         return self.generation, self.frontier, self.evaluations, self.reverted
 
+    @property
+    def evaluated_step(self) -> int:
+        """Whose weights `eval` is of. The final evaluation comes after any going back."""
+        is_of_the_best = self.is_scored and self.reverted
+        return self.best_step if is_of_the_best and self.best_step is not None else self.eval_step
+
+    @property
+    def is_on_the_curve(self) -> bool:
+        """An evaluation of earlier weights has no step of its own, and must replace no other."""
+        return self.evaluated_step == self.eval_step
+
     def to_json(self) -> str:
         return json.dumps(vars(self))
 

@@ -162,8 +162,7 @@ class Evaluations:
 
     def _judge(self, snapshot: int) -> None:
         step, values = self.open[snapshot].step, self.open[snapshot].result()
-        self._tally.evaluated(step, values)
-        self._tally.position.is_scored = self.is_final(snapshot)
+        self._tally.evaluated(step, values, self.is_final(snapshot))
         if not self._is_final and self._is_best(step, values):
             self._log.emit(commits.Keep(snapshot))
         # A plain loop would never have reached the steps after the one that used up the patience.

@@ -55,11 +55,13 @@ class Tally:
         if len(self._notes) > _OPEN_NOTES:
             del self._notes[next(iter(self._notes))]
 
-    def evaluated(self, step: int, values: dict[str, float]) -> None:
-        self.points.append(point := Point("eval", step, values))
-        self.evaluations.append(point)
-        self.position.evaluations += 1
-        self.position.eval, self.position.eval_step = values, step
+    def evaluated(self, step: int, values: dict[str, float], is_final: bool) -> None:
+        position = self.position
+        position.evaluations += 1
+        position.eval, position.eval_step, position.is_scored = values, step, is_final
+        self.evaluations.append(point := Point("eval", step, values))
+        if position.is_on_the_curve:
+            self.points.append(point)
 
     def _advance(self, now: float) -> None:
         self._count += 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from rainband.errors import ModelError
-from rainband.job.judging import is_out_of_patience, judge
+from rainband.job.judging import early_stopping_remarks, is_out_of_patience, judge
 from rainband.job.position import RunPosition
 from rainband.records import Point
 from rainband.rpc.decode import encode_point
@@ -136,6 +136,9 @@ class SoloDriver(Stepping):
             self._evaluate(is_final=False)
         position.reverted = position.best is not None
         self.steps.state.observe(replace(position))
+        is_early = is_out_of_patience(spec, position) and self.step + 1 < self._plan.total_steps
+        for remark in early_stopping_remarks(spec, position.best_step, is_early):
+            _say(remark)
         self._evaluate(is_final=True)
         self.is_done = True
 
@@ -178,7 +181,8 @@ class SoloDriver(Stepping):
             means |= evaluator.score_outputs(lease, outputs)[0].values
         position.eval = {name: each.mean for name, each in means.items()}
         position.eval_step, position.evaluations = step, position.evaluations + 1
-        _say(f"eval at step {step:,}: {measurements(position.eval)}")
+        position.is_scored = is_final
+        _say(f"eval at step {position.evaluated_step:,}: {measurements(position.eval)}")
         if not is_final or self._most_steps:  # a check should find a metric that is misnamed
             judge(plan.spec, position, step, position.eval)
         self.steps.state.observe(replace(position))
