@@ -57,7 +57,8 @@ class RunState:
                 self._best_step, self._best = self.step, _copied(self._model())
         if told.evaluations > self._evaluations and told.eval_step == self.step:
             self._evaluations = told.evaluations
-            self.points.append(Point("eval", self.step, told.eval))
+            if told.is_on_the_curve:
+                self.points.append(Point("eval", self.step, told.eval))
             self._on_evaluation(dict(told.eval), self.step)
         if told.frontier == self.position.frontier:
             if told.reverted and not self.position.reverted:
