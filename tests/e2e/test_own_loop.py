@@ -160,6 +160,13 @@ def test_early_stopping_keeps_the_best_weights(finish, mode, stopping, steps, be
     run, result = finish(CLIMB, early_stopping=stopping, **keys)
     assert (result.state, result.steps, result.best_step) == ("completed", steps, best)
     assert run.state_dict()["weight"].item() == result.eval["height"] == best
+    curve = {point.step: point.values["height"] for point in run.metrics() if point.kind == "eval"}
+    assert curve == {step: step for step in (*range(3, steps, 3), steps)}
+    final = [event for event in run.logs() if event.kind == "eval"][-1]
+    assert (final.step, final.values) == (best, result.eval)
+    said = "\n".join(event.text for event in run.logs())
+    assert ("ended the run: loss has not improved in 2 evaluations" in said) == (steps < 16)
+    assert f"the result is the weights of step {best}," in said
 
 
 def test_the_best_weights_survive_a_pause(client, tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rainband.errors import SpecError, StateError
+from rainband.job.judging import early_stopping_remarks
 from rainband.text import counted
 from rainband_coordinator.decide.absence import Absences
 from rainband_coordinator.decide.bench import Bench
@@ -482,6 +483,15 @@ class Lifecycle:
         # The first release did not mark a paused run's evaluation as a periodic one.
         return not progress.eval or progress.eval_step is not None or run.state == State.PAUSED
 
+    def _tell_of_early_stopping(self) -> None:
+        run, progress = self.run, self.run.progress
+        is_early = run.state == State.COMPLETED and progress.steps < progress.total_steps
+        for remark in early_stopping_remarks(run.spec, best := progress.best_step, is_early):
+            self.tell("notice", remark)
+        if best is not None and best < progress.steps and progress.eval_step is None:
+            # The final evaluation is of earlier weights, so no point of the curve has told of it.
+            self.events.append(Event(run.id, "eval", step=best, values=progress.eval))
+
     def _enter(self, state: State) -> None:
         run = self.run
         run.state = state
@@ -492,4 +502,6 @@ class Lifecycle:
         if state == State.FAILED:
             run.failure, run.failing, run.benched = run.failing, None, {}
             run.progress = run.saved.progress if run.saved else run.progress
+        if state in (State.COMPLETED, State.STOPPED) and run.origin:
+            self._tell_of_early_stopping()
         self.tell("state", str(state))
