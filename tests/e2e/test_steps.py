@@ -84,11 +84,11 @@ def test_leaving_the_loop_stops_the_run_after_that_step(finish, workers):
         ("run.keep(own={'x': [object()]})", {}, "own['x'][0] is a object, which cannot be stored"),
         (
             "run.keep(extra=torch.optim.SGD([nn.Parameter(torch.ones(1))]))",
-            {},
+            {"solver": {}},
             "extra has a parameter that the run does not train",
         ),
         (
-            "run.keep(own=torch.optim.SGD(run.model.parameters()))",
+            "run.keep(**{'own': torch.optim.SGD(run.model.parameters())})",
             {"solver": {"lr": 0.5}},
             "solver.lr would have no effect, because the loop keeps its own optimizer as own",
         ),

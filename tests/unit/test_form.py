@@ -171,7 +171,7 @@ def test_a_key_that_the_model_file_overrides_is_refused_for_that_and_no_other_re
     causes = {name: "defines build_optimizer" in text for name, [text] in found.items()}
     assert causes == {"solver.lr": True, "solver.momentum": True, "solver.gamma": False}
     assert mistakes(spec, own, solver__lr_policy="cosine", solver__warmup_steps="5") == {}
-    hinted = [f.key for f in Form(spec, own).groups["Hyperparameters"] if "model file" in f.hint]
+    hinted = [f.key for f in Form(spec, own).groups["Hyperparameters"] if "the code" in f.hint]
     assert hinted == ["solver.type", "solver.lr", "solver.momentum", "solver.weight_decay"]
     failed = spec.replace({"solver.lr": 0.1})
     assert mistakes(failed, own).keys() == {"solver.lr"}

@@ -8,10 +8,11 @@ from typing import Any
 
 from rainband.errors import SpecError
 from rainband.job import sources
+from rainband.job.own_optimizer import kept_optimizer
 from rainband.job.unset import unset_keys
 from rainband.spec import Downpour, RunSpec, Synchronous
 from rainband.spec.messages import Problem, bad_value, refuse
-from rainband.spec.solver import Solver
+from rainband.spec.solver import Solver, beside_own
 
 SCRIPT_STEPS_ITSELF = (
     "a script steps its own optimizer, so the servers cannot; use mode synchronous "
@@ -24,20 +25,26 @@ _DYNAMIC = {"globals", "exec", "vars", "locals", "setattr"}
 
 @dataclass(frozen=True)
 class Overrides:
-    """What a model file surely decides in the solver's place. Its worker finds any other."""
+    """What the code surely decides in the solver's place. Its worker finds any other."""
 
     optimizer: bool = False
     scheduler: bool = False
     function: str = ""
     """The one that builds both, if they have none of their own."""
+    kept: str = ""
+    """The name under which the loop keeps an optimizer of its own."""
 
     @classmethod
-    def of(cls, tree: ast.Module) -> "Overrides":
+    def of(cls, tree: ast.Module, is_script: bool = False) -> "Overrides":
+        if is_script:
+            return cls(kept=kept_optimizer(tree))
         surely, bound = _surely_functions(tree), set(_names_bound(tree))
         may_be_a_helper = bound >= _REQUIRED.keys() or "*" in bound
         if "build_trainer" in surely and not may_be_a_helper:
             return cls(True, True, "build_trainer")
-        return cls("build_optimizer" in surely, "build_scheduler" in surely)
+        has_only_a_loop = "train_loop" in surely and bound.isdisjoint(("build_optimizer", "*"))
+        kept = kept_optimizer(tree) if has_only_a_loop else ""
+        return cls("build_optimizer" in surely, "build_scheduler" in surely, kept=kept)
 
     def problems(self, solver: Mapping[str, Any]) -> list[Problem]:
         """With these keys of the solver, whether or not their values are valid."""
@@ -47,7 +54,7 @@ class Overrides:
             unchecked.check_overrides(self.optimizer, self.scheduler, self.function)
         except SpecError as error:
             return error.problems
-        return []
+        return [beside_own(key, self.kept) for key in unchecked.chosen_keys() if self.kept]
 
 
 def check_script(path: Path, travelling: Iterable[Path]) -> None:

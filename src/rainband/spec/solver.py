@@ -82,6 +82,15 @@ def idle_solver_keys(keys: Mapping[str, object]) -> set[str]:
     return keys.keys() & {*_OPTIMIZER_KEYS, *_POLICY_KEYS} - {*optimizer.defaults, *policy}
 
 
+def beside_own(key: str, name: str) -> Problem:
+    """With a key of the solver, where the loop keeps its own optimizer under that name."""
+    way = "keep a ReduceLROnPlateau" if key == "plateau" else "step run.optimizer"
+    return f"solver.{key}", (
+        f"solver.{key} would have no effect, because the loop keeps its own optimizer as {name}; "
+        f"remove it, or {way} instead"
+    )
+
+
 def _power(base: float, exponent: float) -> float:
     try:
         return min(math.pow(base, exponent), _LARGEST_FACTOR)
@@ -208,10 +217,16 @@ class Solver(Parent):
             raise messages.refuse(problems)
 
     def chosen_keys(self) -> list[str]:
-        """Those that shape the spec's own optimizer and its rate, and differ from the defaults."""
-        own, usual = self.with_defaults(), Solver().with_defaults()
+        """Those that shape the spec's own optimizer and its rate, and that somebody has chosen.
+
+        The values need not be valid. A spec that has all of Adam's keys has had its defaults
+        written out, so there only those that differ count.
+        """
+        unchosen: dict[str, object] = {"lr_policy": "fixed", "warmup_steps": 0}
+        if self._given("type", *_ADAM).keys() == {"type", *_ADAM}:
+            unchosen |= {"type": "adam", **_ADAM}
         keys = "type", *_OPTIMIZER_KEYS, "lr_policy", *_POLICY_KEYS, "warmup_steps", "plateau"
-        return [key for key in keys if getattr(own, key) not in (None, getattr(usual, key))]
+        return [key for key, value in self._given(*keys).items() if value != unchosen.get(key)]
 
     def with_defaults(self, own_optimizer: bool = False, own_scheduler: bool = False) -> "Solver":
         """A copy with the defaults written out, except where the model file decides instead."""

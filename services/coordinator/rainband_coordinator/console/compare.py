@@ -30,6 +30,7 @@ Rows = dict[str, list[Cell]]
 """A cell for each run."""
 
 _UNSET, _UNSETTLED = Cell("not set", True), Cell("not settled", True)
+_OWN = Cell("the code's own", True)
 _UNKNOWN, _ABSENT = Cell("not known", True), Cell("no such file", True)
 
 
@@ -48,7 +49,9 @@ class _Keys:
             return _UNSETTLED
         if key in self.defaults:
             return Cell(f"{self.defaults[key]} by default", True)
-        return Cell(self.given[key]) if key in self.given else _UNSET
+        if key in self.given:
+            return Cell(self.given[key])
+        return _OWN if key in ("solver.type", "solver.lr") else _UNSET
 
     def outcomes(self, key: str) -> set[str | None]:
         return {self.given.get(key), self.defaults.get(key, self.given.get(key))}

@@ -18,7 +18,9 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
     run, blueprint = life.run, decode.blueprint(founding.blueprint)
     spec = RunSpec.from_json(founding.spec_json) if founding.spec_json else run.spec
     plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
-    spec = spec.with_defaults(blueprint.own_optimizer, blueprint.own_scheduler)
+    # The spec's rate policy does not reach an optimizer that a script keeps.
+    own_schedule = blueprint.own_scheduler or bool(spec.script and blueprint.own_optimizer)
+    spec = spec.with_defaults(blueprint.own_optimizer, own_schedule)
     summary = plan.describe()
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = cluster.workers_of(run), cluster.servers

@@ -97,6 +97,12 @@ class ModelFile:
         names = vars(self._members) | self.supplied
         return {name: value for name, value in names.items() if value is not None}
 
+    @property
+    def kept(self) -> list[object]:
+        """What a script has given to `prepare` to keep."""
+        keep = self.names.get("keep") if self.is_script else None
+        return list(keep.values()) if isinstance(keep, Mapping) else []
+
     def remark(self, text: str) -> None:
         """Tells the user once, among what the file itself prints."""
         if text not in self._remarks:
@@ -129,6 +135,8 @@ def users_traceback(error: BaseException, folder: Path) -> str:
 
 def headline(error: BaseException) -> str:
     """The exception's type and the first line of its message."""
+    if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+        return f"the code exited with status {error.code or 0}; what it printed is in the run's log"
     # A syntax error's place comes before that, indented, and any notes come after it.
     parts = traceback.format_exception_only(error)
     line = next(part for part in parts if not part.startswith(" ")).splitlines()[0]

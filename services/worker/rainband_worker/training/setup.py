@@ -1,6 +1,7 @@
 """What a trainer builds from the user's code, with or without a cluster."""
 
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from torch import nn
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
+from rainband.job import sources
 from rainband.job.blueprint import Blueprint
-from rainband.job.code_checks import SCRIPT_STEPS_ITSELF
+from rainband.job.code_checks import SCRIPT_STEPS_ITSELF, Overrides
 from rainband.job.plan import Plan
 from rainband.spec import Mode, RunSpec, Synchronous
 from rainband.spec.limits import check_numbers
@@ -113,10 +115,21 @@ class Setup:
         inventory = Inventory(self.model, self.solver, by_rows, averaged)
         return inventory, replace(
             inventory.blueprint(plan, self.solver, winds_up),
+            own_optimizer=self.solver.own_optimizer or self._keeps_an_optimizer(),
             computes_order=self.batches.computes_order,
             awaits_lead=bool(self.export or plan.spec.script),
             joins_outputs=self.objective.whole_set is not None,
         )
+
+    def _keeps_an_optimizer(self) -> bool:
+        """In the place of the spec's. A call of `run.keep` is yet to come, so it is read."""
+        file = self.file
+        if any(isinstance(each, torch.optim.Optimizer) for each in file.kept):
+            return True
+        with suppress(OSError, SyntaxError, ValueError):  # a notebook has no source to read
+            tree = sources.parse(file.path, file.path.read_bytes())
+            return bool(Overrides.of(tree, file.is_script).kept)
+        return False
 
     def _build_model(self) -> tuple[nn.Module, list[str]]:
         file, spec = self.file, self.plan.spec

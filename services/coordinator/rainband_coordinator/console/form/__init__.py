@@ -29,7 +29,7 @@ UPLOAD = "upload"
 
 _CODE = ("model", "script", "project")
 _NEVER_A_LINE = (*_CODE, "name", "weights", "mode", "params", "args")
-_OVERRIDDEN_HINT = "Leave it empty: the model file decides."
+_OVERRIDDEN_HINT = "Leave it empty: the code decides."
 _PARAM_HINT = "Empty is None."
 _ARGS_HINT = "The script's own, as on a command line."
 _BASICS = {
@@ -67,7 +67,7 @@ class Form:
 
     def __init__(self, spec: RunSpec, overrides: Overrides | None = None) -> None:
         self.spec, self._overrides = spec, overrides or Overrides()
-        self._overridden = dict(self._overrides.problems({key: 0 for key, _ in spec.solver}))
+        self._overridden = dict(self._overrides.problems({key: 1 for key, _ in spec.solver}))
         self._unset = left_to_the_script(spec)
         self.mode = "" if "mode.type" in self._unset else spec.mode.type
         """Empty if the script is free to choose it."""

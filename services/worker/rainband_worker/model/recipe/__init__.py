@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.optim import Optimizer
@@ -91,8 +91,7 @@ def _schedule(file: ModelFile, solver: Solver, spec: RunSpec) -> str:
 
 def _scripts(file: ModelFile, solver: Solver, spec: RunSpec) -> tuple[str, str]:
     """Its optimizers and its schedule."""
-    keep = file.names.get("keep")
-    kept = list(keep.values()) if isinstance(keep, Mapping) else []
+    kept = file.kept
     optimizers = [each for each in kept if isinstance(each, Optimizer)]
     if not optimizers:
         return _optimizer(file, solver, spec), _schedule(file, solver, spec)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
+from rainband.spec.solver import beside_own
 from rainband_worker.model.solver import Solver, unscale
 from rainband_worker.model.stepper.schedule_length import ScheduleLength
 
@@ -50,11 +51,7 @@ class Stepper:
     def give_way(self, name: str, optimizer: Optimizer) -> None:
         """To one that the loop has made. The spec's has every parameter, so it will lie idle."""
         if keys := self._solver.chosen_keys:
-            way = "keep a ReduceLROnPlateau" if keys == ["plateau"] else "step run.optimizer"
-            raise ModelError(
-                f"solver.{keys[0]} would have no effect, because the loop keeps its own optimizer "
-                f"as {name}; remove it, or {way} instead"
-            )
+            raise ModelError(beside_own(keys[0], name)[1])
         if not self._solver.own_optimizer:
             self.loops_own = self.loops_own or optimizer
 
