@@ -147,9 +147,7 @@ async def check_weights(
 
 
 async def overrides_in(bundle_file: Path, spec: RunSpec) -> Overrides:
-    """A model file that cannot be read here is left to the workers, whose Python may be newer."""
-    if spec.script:
-        return Overrides()
+    """Code that cannot be read here is left to the workers, whose Python may be newer."""
     name = place_in_bundle(spec.code_file, spec.project)
 
     def read() -> bytes:
@@ -158,7 +156,7 @@ async def overrides_in(bundle_file: Path, spec: RunSpec) -> Overrides:
 
     with suppress(Exception):  # zips and the parser have many kinds of their own
         if len(source := await asyncio.to_thread(read)) <= _MOST_PARSED_BYTES:
-            return Overrides.of(sources.parse(name, source))
+            return Overrides.of(sources.parse(name, source), bool(spec.script))
     return Overrides()
 
 
