@@ -20,6 +20,7 @@ from rainband.spec.scalars import LARGEST_INTEGER
 from rainband_worker.changes.signs import data_of
 from rainband_worker.model.model_file import ModelFile
 from rainband_worker.model.seeds import own_generators, seed_all
+from rainband_worker.training.exits import explaining_arguments
 from rainband_worker.training.loop import NoResult, TrainingRun
 from rainband_worker.training.own_steps import check_no_scaler
 
@@ -34,7 +35,7 @@ def run_code(path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun
     """A script or a model file, to its end. `begin` gives the run, once its parts are known."""
     # A script may give the run's seed itself, which only workers that come later would know here.
     seed_all(0 if spec.script else spec.seed)
-    with suppress(NoResult):
+    with suppress(NoResult), explaining_arguments(path.name):
         if spec.script:
             Script(path, spec, begin).execute()
         else:
