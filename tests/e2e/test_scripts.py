@@ -63,12 +63,31 @@ for step in run.steps():
         step.backward(F.cross_entropy(model(inputs), labels))
     optimizer.step()
 """
+PARSER = """
+parser = argparse.ArgumentParser()
+parser.add_argument("--rate", required=True)
+parser.parse_args()
+"""
+TYPED = """
+@typer.run
+def main(rate: float): ...
+"""
 
 
 @pytest.mark.parametrize(
     ("code", "mode", "message"),
     [
         ("unused = rainband.prepare", "synchronous", "fit.py ended without calling rainband.prep"),
+        (
+            f"import argparse\n{PARSER}\nrainband.prepare",
+            "synchronous",
+            "fit.py refused its arguments: the following arguments are required: --rate",
+        ),
+        (
+            f"import typer\n{TYPED}\nrainband.prepare",
+            "synchronous",
+            "fit.py refused its arguments: Missing argument",
+        ),
         (f"more = {{}}\n{PREPARE}{LOOP}", {"sync_freq": 0}, "a script steps its own optimizer"),
         (
             f"more = {{'decay': torch.optim.lr_scheduler.StepLR(optimizer, 1)}}\n{PREPARE}{LOOP}",
@@ -158,3 +177,44 @@ def test_a_script_that_stops_its_run_has_the_result_however_it_exits(client, tmp
     assert_equal(torch.load(tmp_path / "out/files/last.pt"), weights)
     assert (tmp_path / "out/files/log.txt").read_text() == "never closed\n"
     assert any(event.kind == "worker_left" and event.text == "left" for event in run.watch())
+
+
+def test_a_bare_exit_is_put_in_words(client, tmp_path):
+    script = write_script(tmp_path, "rainband.prepare\nraise SystemExit(3)")
+    failure = client.submit(script, script=True).wait(timeout=60).failure
+    assert failure.message == "the code exited with status 3; what it printed is in the run's log"
+
+
+COUNTING = """
+import time
+
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=4, epochs=10**6)
+for step in run.steps():
+    for inputs, labels in step:
+        time.sleep(0.01)
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    print(f"took {step.index} {step.loss}", flush=True)
+    if STOPS:
+        run.stop()
+if run.is_lead:
+    (run.files / "end.txt").write_text(str(step.index))
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "stops"), [(1, "False"), (2, "False"), (2, "step.index >= 5 and not run.is_lead")]
+)
+def test_a_stop_leaves_no_loop_with_part_of_a_step(client, tmp_path, workers, stops):
+    script = write_script(tmp_path, COUNTING.replace("STOPS", stops))
+    run = client.submit(script, script=True, workers=workers, min_workers=workers)
+    if stops == "False":
+        wait_for(lambda: run.info().steps > 3)
+        run.stop()
+    result = run.wait(timeout=60)
+    assert (result.state, result.failure) == ("stopped", None)
+    run.save_files(tmp_path)
+    assert int((tmp_path / "files/end.txt").read_text()) == result.steps - 1
+    taken = [event.text.split()[1:] for event in run.logs() if event.text.startswith("took")]
+    assert {int(index) for index, _ in taken} == set(range(result.steps))
+    assert "nan" not in [loss for _, loss in taken]

@@ -62,6 +62,7 @@ class SummingLeader(Leader):
         self._pushers: set[int] = set()
         """The seats whose pushes have counted in the open step."""
         self._is_pausing, self._has_last_word = False, blueprint.has_last_word
+        self._is_stopping, self._loops_step = False, bool(plan.spec.script)
         self._result: int | None = None
         """The digest of the model that is to be evaluated and saved."""
         self._unsaved_since: float | None = None
@@ -76,11 +77,13 @@ class SummingLeader(Leader):
                 sequencer.lead.expect(seat, now)
 
     def obey(self, instructions: Instructions, now: float) -> None:
+        self._is_stopping = instructions.stop
+        stop = instructions.stop and not self._is_in_step(now)
         self._is_pausing, self._saved_file = instructions.pause, instructions.saved_file
         self._holders.reseat(instructions.seats, instructions.last_seat)
         if fragile := instructions.fragile_step:
             self._saver.urgent_steps |= {fragile - 1, fragile}
-        super().obey(replace(instructions, pause=False), now)
+        super().obey(replace(instructions, pause=False, stop=stop), now)
 
     def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
         session = super().open(seat, name, position, now)
@@ -103,6 +106,7 @@ class SummingLeader(Leader):
         if holder.has_drifted:
             turn = replace(turn, push=None, scores=())
         holder.in_step, holder.leaving = turn.in_step, turn.leaving
+        self._loops_step |= turn.in_step
         lead = self.sequencer.lead
         lead.is_minded |= turn.minds_lead
         if lead.behind_since and not self._waits_for_lead(now):
@@ -122,6 +126,8 @@ class SummingLeader(Leader):
             self._holders.leave_behind(seat)
         if self.sequencer.tally.steps > self._log.next:
             self._seal()
+            if self._is_stopping:
+                self.sequencer.stop(now, for_good=True)
         return verdict
 
     def answer(self, session: int, turn: Turn, now: float) -> Answer | None:
@@ -143,6 +149,8 @@ class SummingLeader(Leader):
     def ending(self, now: float) -> Ending | None:
         """To be asked a few times a second. Not None once the generation has no more to give."""
         saver, sequencer = self._saver, self.sequencer
+        if self._is_stopping and not self._is_in_step(now):
+            sequencer.stop(now, for_good=True)
         saver.give_up_unless_in(set(filter(self._can_upload, sequencer.roster.punctual(now))))
         is_saved, is_one_absent = saver.newest == sequencer.position(), self._holders.is_one_absent
         nobody = not (self._holders.current() or is_one_absent)
@@ -215,6 +223,10 @@ class SummingLeader(Leader):
         saver.give_up_unless_in(sequencer.roster.members)
         if holder.leaving and any(not each.leaving for each in self._holders.current()):
             return Work(done=True, too_late=True)
+        # Its step will never land, and its loop would run the rest of the body without one.
+        is_cut_short = in_step and not (sequencer.is_training or sequencer.failure)
+        if is_cut_short and any(not (e.in_step or e.leaving) for e in self._holders.current()):
+            return Work(done=True, too_late=True)
         is_paused = self._is_pausing and not sequencer.is_complete
         if self._has_last_word and not (sequencer.is_training or is_paused):
             if holder.digest is None:
@@ -249,6 +261,14 @@ class SummingLeader(Leader):
         if saver.is_wanted and may_save and (order := self._order_save(session, now)):
             return replace(work or Work(), save=order)
         return work
+
+    def _is_in_step(self, now: float) -> bool:
+        """A loop has begun the open step. A stop waits for that, since its body cannot be left."""
+        sequencer = self.sequencer
+        return (self._loops_step and sequencer.is_training and not sequencer.is_evaluating) and any(
+            sequencer.in_hand(session) or self._holder(session).in_step
+            for session in sequencer.roster.punctual(now)
+        )
 
     def _lease(self, session: int, now: float) -> Work | None:
         work = self.sequencer.lease(session, now, self._ready())
