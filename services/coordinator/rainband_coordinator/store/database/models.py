@@ -11,6 +11,9 @@ class Models:
         self._db = db
 
     def put(self, model: Model) -> None:
+        """One that replaces another gets its runs, but not those of a namesake that was removed."""
+        if self.named(model.name) is None:
+            self._db.execute("UPDATE runs SET model = '' WHERE model = ?", (model.name,))
         self._db.execute("REPLACE INTO models VALUES (?, ?)", (model.name, model.model_dump_json()))
 
     def remove(self, name: str) -> None:
@@ -19,6 +22,11 @@ class Models:
     def named(self, name: str) -> Model | None:
         row = self._db.execute("SELECT record FROM models WHERE name = ?", (name,)).fetchone()
         return Model.model_validate_json(row[0]) if row else None
+
+    def of_run(self, run_id: str) -> Model | None:
+        """The one that lists it."""
+        row = self._db.execute("SELECT model FROM runs WHERE id = ?", (run_id,)).fetchone()
+        return self.named(row[0]) if row else None
 
     def find(self, name: str) -> Model:
         if (model := self.named(name)) is None:
