@@ -47,7 +47,7 @@ def of_model(coordinator: Coordinator, model: Model) -> Base:
 
 
 def of_run(coordinator: Coordinator, run: Run) -> Base:
-    model = coordinator.database.models.named(run.model_name)
+    model = coordinator.database.models.of_run(run.id)
     has_its_code = model and model.digests.get("bundle") == run.digests.get("bundle")
     return Base(
         kind="run",
