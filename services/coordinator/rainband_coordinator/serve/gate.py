@@ -43,14 +43,14 @@ class Gate(grpc.aio.ServerInterceptor):
         if call.method in _OPEN:
             return await proceed(call)
         method = call.method.removeprefix("/rainband.v1.")
-        service, _, name = method.rpartition("/")
+        service = method.rpartition("/")[0]
         admitted = _ADMITTED.get(method) or _ADMITTED.get(service, _ADMINS)
         caller = identify(self._coordinator, offered_token(call.invocation_metadata))
         if caller is None:
             return _refusing(AuthError(REFUSAL))
         if caller.role not in admitted:
             wanted = " or ".join(role.value for role in Role if role in admitted)
-            return _refusing(ForbiddenError(f"{name} needs {wanted}, not {caller.role.value}"))
+            return _refusing(ForbiddenError(f"this needs {wanted}, not {caller.role.value}"))
         return await proceed(call)
 
 
