@@ -25,6 +25,11 @@ EventKind = Literal[
 LOG_KINDS = ("output", "notice", "eval", "state")
 
 
+def is_waiting(state: str, reason: str) -> bool:
+    """As opposed to training or evaluating, which a run that has begun is not always doing."""
+    return state == "running" and reason.startswith("waiting")
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a run or a worker failed. `traceback` has the user's own frames, if their code raised."""
@@ -247,6 +252,8 @@ class SweepInfo:
     """The user who submitted it. A coordinator of the first release does not say."""
     notes: tuple[str, ...] = ()
     """Sentences that say why there is no `best`, or which trials the choice leaves out."""
+    waiting: int = 0
+    """How many of the trials that `counts` has as running are waiting, such as for workers."""
 
     @property
     def is_active(self) -> bool:
