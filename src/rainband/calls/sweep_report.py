@@ -4,16 +4,16 @@ import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rainband.records import SweepInfo, Trial
+from rainband.records import SweepInfo, Trial, is_waiting
 from rainband.text import abridged, printable, table
 
 TRIALS, BEST = "trials.csv", "best"
 STATE = ".rainband/sweep"
 """The embedded cluster's, which is kept until the results have been written."""
-_STATES = ("completed", "running", "queued", "paused", "stopped", "failed")
+_STATES = ("completed", "running", "waiting", "queued", "paused", "stopped", "failed")
 # What a spreadsheet would take for a formula, or turn into a number, a date or a truth value.
 _NOT_TEXT = re.compile(r"\s*[=+\-@].*|\t.*|\d[\d\s.,:/%e+-]*|true|false", re.DOTALL | re.IGNORECASE)
 
@@ -23,9 +23,13 @@ def holds_sweep(folder: Path) -> bool:
 
 
 def tally(sweep: SweepInfo) -> str:
-    return ", ".join(
-        f"{sweep.counts[state]:,} {state}" for state in _STATES if state in sweep.counts
-    )
+    return in_words(sweep.counts, sweep.waiting)
+
+
+def in_words(counts: Mapping[str, int], waiting: int) -> str:
+    """The trials by state, with those that are `waiting` set apart from the running ones."""
+    shown = {**counts, "running": counts.get("running", 0) - waiting, "waiting": waiting}
+    return ", ".join(f"{shown[state]:,} {state}" for state in _STATES if shown.get(state))
 
 
 def describe(trial: Trial) -> str:
@@ -40,7 +44,7 @@ def ranking(sweep: SweepInfo, most: int | None = None) -> str:
         [
             "" if trial.score is None else str(rank),
             str(trial.number),
-            trial.state,
+            "waiting" if is_waiting(trial.state, trial.reason) else trial.state,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(abridged(_shown(trial.values.get(key, "")), 24) for key in keys),
             f"{trial.steps:,}/{trial.total_steps:,}" if trial.total_steps else "",

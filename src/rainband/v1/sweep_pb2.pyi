@@ -55,6 +55,7 @@ class Sweep(_message.Message):
     BEST_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: _run_pb2.RunState.ValueType
@@ -69,6 +70,8 @@ class Sweep(_message.Message):
     maximizes: _builtins.bool
     owner: _builtins.str
     """The user who submitted it."""
+    waiting: _builtins.int
+    """How many of the trials that `counts` has as running are waiting, such as for workers."""
     @_builtins.property
     def counts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """How many trials are in each state, by its name in lower case."""
@@ -95,10 +98,11 @@ class Sweep(_message.Message):
         best: Global___Trial | None = ...,
         owner: _builtins.str = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        waiting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["best", b"best"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "notes", b"notes", "owner", b"owner", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["best", b"best", "counts", b"counts", "id", b"id", "maximizes", b"maximizes", "metric", b"metric", "name", b"name", "notes", b"notes", "owner", b"owner", "spec_json", b"spec_json", "state", b"state", "submitted_at", b"submitted_at", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
+from rainband.records import is_waiting
 from rainband.spec.sweep import Goal, SweepSpec
 from rainband.text import abridged, listed
 from rainband_coordinator.decide.callers import ADMIN
@@ -60,11 +61,14 @@ class Trial(Record):
     """The best of its runs from before a restart, for as long as that run is kept."""
     wait: str = Field(default="", exclude=True)
     """What it is waiting for just now."""
+    awaits_evaluation: bool = Field(default=False, exclude=True)
+    """It has been stopped, and stopping it again would leave it without a score."""
 
     def follow(self, run: Run) -> None:
         self.state, self.run_id, self.run_name = run.state, run.id, run.name
         self.progress, self.failure = run.progress, run.failure.message if run.failure else ""
         self.has_eval_data, self.wait = run.has_eval_data, run.reason
+        self.awaits_evaluation = run.awaits_evaluation
         if run.awaits_evaluation:
             self.wait = "; ".join(filter(None, [run.reason, "it stops once it is evaluated"]))
 
@@ -82,8 +86,7 @@ class Trial(Record):
 
     @property
     def is_waiting(self) -> bool:
-        """As opposed to training or evaluating, which a run that has begun is not always doing."""
-        return self.state == State.RUNNING and self.wait.startswith("waiting")
+        return is_waiting(self.state, self.wait)
 
     @property
     def is_unevaluated(self) -> bool:
@@ -147,6 +150,10 @@ class Standings:
     @property
     def counts(self) -> Counter[State]:
         return Counter(trial.state for trial in self.trials)
+
+    @property
+    def waiting(self) -> int:
+        return sum(trial.is_waiting for trial in self.trials)
 
     @property
     def state(self) -> State:

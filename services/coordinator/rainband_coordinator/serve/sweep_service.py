@@ -62,7 +62,10 @@ class SweepService(SweepServiceServicer):
     ) -> pb.StopSweepResponse:
         async with answering(context):
             trial = request.trial if request.HasField("trial") else None
-            operations.stop(self._coordinator, self._caller(context), request.sweep, trial)
+            caller, is_named = self._caller(context), trial is not None
+            operations.stop(
+                self._coordinator, caller, request.sweep, trial, skip_evaluation=is_named
+            )
         return pb.StopSweepResponse()
 
     async def RestartTrial(
@@ -94,6 +97,7 @@ def encode_sweep(standings: Standings) -> pb.Sweep:
         maximizes=goal.maximizes,
         best=encode_trial(best, goal.metric) if best else None,
         notes=standings.notes,
+        waiting=standings.waiting,
     )
 
 

@@ -76,8 +76,15 @@ def standings(coordinator: Coordinator, sweep: Sweep) -> Standings:
     return Standings.rank(sweep, trials)
 
 
-def stop(coordinator: Coordinator, caller: Caller, reference: str, number: int | None) -> None:
-    """One trial, or all."""
+def stop(
+    coordinator: Coordinator,
+    caller: Caller,
+    reference: str,
+    number: int | None,
+    skip_evaluation: bool,
+) -> None:
+    """One trial, or all. One that has been stopped already goes on waiting for its evaluation,
+    unless that is to be skipped."""
     table = coordinator.database.sweeps
     caller.check_owns(sweep := table.find(reference))
     trials = table.trials(sweep.id) if number is None else [_trial(coordinator, sweep, number)]
@@ -96,9 +103,16 @@ def stop(coordinator: Coordinator, caller: Caller, reference: str, number: int |
                 table.put_trial(sweep.id, trial)
 
     coordinator.commit(write)
+    change = Lifecycle.stop if skip_evaluation else stop_once
     for trial in unfinished:
         if trial.run_id:
-            operations.steer(coordinator, caller, trial.run_id, Lifecycle.stop)
+            operations.steer(coordinator, caller, trial.run_id, change)
+
+
+def stop_once(life: Lifecycle) -> None:
+    """A second stop would cost a trial the evaluation that it waits for, and so its rank."""
+    if not life.run.awaits_evaluation:
+        life.stop()
 
 
 def restart(coordinator: Coordinator, caller: Caller, reference: str, number: int) -> None:
