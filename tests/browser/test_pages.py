@@ -8,6 +8,10 @@ from tests.browser.conftest import OVER_TLS, SCHEME
 from tests.browser.test_console import ENDLESS, press
 from tests.support.commands import write_model
 
+SIGN_IN = """async (form) => {
+    await fetch("/sign-in", {method: "POST", body: new URLSearchParams(form)});
+}"""
+
 
 def sign_in(page, token):
     page.goto("/runs")
@@ -34,6 +38,12 @@ def test_ticks_outlast_other_pages_of_the_list_and_a_comparison_a_deletion(page,
 
     page.go_back()
     expect(page.get_by_label("Compare #0", exact=True)).to_be_checked()
+    expect(page.locator("#ticked")).to_have_text("1 ticked")
+    page.goto("/runs")
+    page.get_by_label("Compare #49", exact=True).check()
+    expect(page.locator("#ticked")).to_contain_text("2 ticked")
+    runs.pop().delete()
+    expect(page.locator("#ticked")).to_have_text("1 ticked")
     press(page, "Untick all")
     expect(page.locator("input:checked")).to_have_count(0)
     for run in runs:
@@ -74,6 +84,21 @@ def test_signing_out_ends_the_session_and_not_only_the_cookie(page):
     page.context.add_cookies([cookie])
     assert page.goto("/runs").status == 401
     expect(other_tab.locator("h1")).to_have_text("Sign in")
+
+
+def test_open_tabs_name_whoever_has_signed_in_since(page, client):
+    tabs = {path: page.context.new_page() for path in ("/nodes", "/new?run=long")}
+    for path, tab in tabs.items():
+        tab.goto(path)
+        expect(tab.locator("#viewer span")).to_have_text("admin")
+    # The cookie is replaced at once, as by a sign-in link, so no tab sees anyone signed out.
+    form = {"token": client.add_user("cy")}
+    page.evaluate(SIGN_IN, form)
+    for tab in tabs.values():
+        expect(tab.locator("#viewer span")).to_have_text("cy")
+    press(page, "Sign out")
+    expect(tabs["/new?run=long"].locator("#viewer")).to_be_empty()
+    expect(tabs["/new?run=long"].get_by_label("Name", exact=True)).to_have_value("long-again")
 
 
 def test_a_user_sees_anothers_run_and_steers_only_their_own(stranger, cluster, client, tmp_path):

@@ -12,6 +12,11 @@ def compute_loss(model, batch, params):
         raise ValueError("this kind of model does not train")
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 """
+IS_UNCOVERED = """cell => {
+    const {left, right, top, height} = cell.getBoundingClientRect();
+    const ends = [left + 1, right - 1].map(x => document.elementFromPoint(x, top + height / 2));
+    return ends.every(end => cell.contains(end));
+}"""
 
 
 @pytest.fixture
@@ -38,7 +43,9 @@ def test_a_finished_sweep_is_read_sorted_and_steered_on_a_phone(page, client, st
     page.set_viewport_size({"width": 390, "height": 800})
     page.goto(f"/sweeps/{sweep.id}?rows=3")
     for rate in RATES:
-        expect(page.get_by_role("cell", name=str(rate), exact=True).first).to_be_attached()
+        cell = page.locator("td", has_text=str(rate)).first
+        expect(cell).to_be_in_viewport(ratio=0.99)
+        assert cell.evaluate(IS_UNCOVERED)
     expect(page.get_by_text("ValueError: this kind of model")).to_be_in_viewport(ratio=0.99)
     restart = page.locator("tr.best").get_by_role("button", name="Restart")
     expect(restart).to_be_in_viewport(ratio=1)
@@ -53,6 +60,18 @@ def test_a_finished_sweep_is_read_sorted_and_steered_on_a_phone(page, client, st
         client.run(trial.run_id).delete()
     expect(page.locator("#notes")).to_contain_text(f"trial {best.number} had the best loss")
     expect(page.locator("#download")).to_have_count(0)
+
+
+def test_a_late_stop_stays_on_the_sweeps_page(page, start):
+    sweep = start({"space": {"seed": [1]}}, workers=3, min_workers=3)
+    address = f"**/sweeps/{sweep.id}"
+    page.goto(f"/sweeps/{sweep.id}")
+    # The page gets no more updates, and so still has its button.
+    page.route(address, lambda r: r.abort() if r.request.method == "GET" else r.continue_())
+    sweep.stop()
+    page.get_by_role("button", name="Stop all").click()
+    expect(page.get_by_role("alert")).to_contain_text("it is over")
+    expect(page.locator("#trial-1 .state")).to_have_text("stopped")
 
 
 def test_trials_that_wait_say_why(page, start):

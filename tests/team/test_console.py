@@ -11,6 +11,7 @@ import torch
 
 from rainband import SpecError
 from tests.support.commands import write_model
+from tests.support.scripts import write_script
 from tests.support.web import request
 
 START = {"weight": torch.full((2, 4), 0.25), "bias": torch.ones(2)}
@@ -193,6 +194,57 @@ def test_a_trial_and_a_script_that_never_began_are_run_again(client, member, tmp
     assert len(sweep.info().trials) == 1
     with pytest.raises(SpecError, match="a script steps its own optimizer"):
         client.submit("fit.py", script=True, mode="downpour")
+
+
+KEEPS_SGD = """
+sgd = torch.optim.SGD(model.parameters(), 0.1)
+{}
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    sgd.step()
+"""
+
+
+@pytest.mark.parametrize(
+    "keeping",
+    [
+        "run = rainband.prepare(model, data, keep={'sgd': sgd})",
+        "run = rainband.prepare(model, data)\nrun.keep(sgd=sgd)",
+    ],
+)
+def test_a_scripts_own_optimizer_is_not_shown_as_the_specs(client, member, tmp_path, keeping):
+    own = client.submit(write_script(tmp_path, KEEPS_SGD.format(keeping)), script=True).wait(60)
+    assert own.state == "completed"
+    assert {key for key, value in own.spec["solver"].items() if value} == set()
+    usual = client.submit(write_model(tmp_path)).wait(60)
+    compared = member(f"/compare?run={own.id}&run={usual.id}").content.decode()
+    cells = " ".join(html.unescape(re.sub("<.*?>", " ", compared)).split())
+    assert "solver.type the code's own adam solver.lr the code's own 0.001" in cells
+    for rate in ("0.5", "0.001"):
+        refused = complaints(member(f"/new?run={own.id}", {"solver.lr": rate}))
+        assert "the loop keeps its own optimizer as sgd" in refused["solver.lr"]
+
+
+def test_a_model_has_none_of_the_runs_of_a_removed_namesake(client, member, tmp_path):
+    client.add_model("twin", write_model(tmp_path))
+    old = client.submit("twin", name="of-the-first").wait(60)
+    client.add_model("twin", "model.py", replace=True)
+    pages = "/model?name=twin", "/new?model=twin"
+    assert all(b"of-the-first" in member(path).content for path in pages)
+    client.remove_model("twin")
+    client.add_model("twin", "model.py")
+    assert not any(b"of-the-first" in member(path).content for path in pages)
+    assert b"<span>twin, since removed" in member(f"/runs/{old.id}").content
+    started(client, member(f"/new?run={old.id}", {})).wait(60)
+    new = client.submit("twin").wait(60)
+    assert [run.id for run in client.runs(model="twin")] == [new.id]
+    client.remove_model("twin")
+
+
+def test_an_error_keeps_the_spelling_of_a_name(client, member, tmp_path):
+    run = client.submit(write_model(tmp_path), name="iPhone", **NEVER_STARTS)
+    assert b">iPhone has no" in member(f"/runs/{run.id}/weights").content
 
 
 @pytest.mark.parametrize(

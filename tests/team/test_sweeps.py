@@ -13,6 +13,7 @@ import torch
 import rainband
 from tests.support.commands import SCRIPTS, write_model
 from tests.support.waiting import wait_for
+from tests.support.web import request
 
 MODEL = """
 import os, time
@@ -86,6 +87,8 @@ def test_on_two_workers_two_run_and_the_rest_outlast_a_coordinator_restart(
     brake.touch()
     sweep = client.sweep(write_sweep())
     wait_for(lambda: sweep.info().counts == {"running": 2, "queued": 4})
+    wait_for(lambda: all(t.total_steps for t in sweep.info().trials if t.run_id))
+    wait_for(lambda: not any(t.reason for t in sweep.info().trials if t.run_id))
     shown = cli(f"sweeps show {sweep.name}").out
     assert shown.endswith("2 running, 4 queued\nowner: admin\n")
     assert shown.count("waiting for room: the cluster has 2 workers") == 4
@@ -195,6 +198,39 @@ def test_a_paused_trial_that_is_stopped_is_scored_by_its_weights(
     assert info.best.score == pytest.approx(loss, rel=1e-4)
     run.save_files(tmp_path)
     assert (tmp_path / "files" / "last.txt").exists() == bool(code)
+
+
+@pytest.mark.long
+def test_only_a_stop_that_says_so_takes_a_waiting_trials_evaluation(write_sweep, rig, client, cli):
+    def press(path, **form):
+        bearer = {"Authorization": f"Bearer {rig.cluster.token}"}
+        return request(rig.cluster.console_link(), path, form or None, **bearer)
+
+    sweep = client.sweep(write_sweep({"space": {"seed": [1, 2]}}, **ENDLESS))
+    wait_for(lambda: all(trial.steps > 3 for trial in sweep.info().trials))
+    for worker in rig.workers:
+        client.drain(worker)
+    wait_for(lambda: not any(run.workers for run in client.runs(states=["running"])))
+    page, runs = f"/sweeps/{sweep.id}", [f"/runs/{t.run_id}" for t in sweep.info().trials]
+    wait_for(lambda: b">2 waiting<" in press(page).content)
+    assert b">2 waiting<" in press("/sweeps").content
+    assert ": 2 waiting\n" in cli(f"sweeps show {sweep.id}").out
+
+    sweep.stop()
+    wait_for(lambda: all("once it is evaluated" in t.reason for t in sweep.info().trials))
+    sweep.stop()
+    for path, form in ((page, {}), (page, {"trial": 1}), *((run, {}) for run in runs)):
+        assert press(path, verb="stop", **form).status == 303
+        assert b">Skip evaluation<" in press(path).content
+    assert "stopped" not in sweep.info().counts
+    press(page, verb="skip", trial=2)
+    client.undrain(rig.workers[0])
+    info = sweep.wait(60)
+    assert [(t.number, t.score is not None) for t in info.trials] == [(1, True), (2, False)]
+
+    late = press(page, verb="stop", trial=1)
+    assert (late.status, b"it is over" in late.content) == (409, True)
+    assert b'id="trial-1"' in late.content
 
 
 def test_a_stopped_trial_without_eval_data_wins_and_its_restart_is_warned_of(

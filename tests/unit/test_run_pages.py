@@ -1,6 +1,7 @@
 """What the pages of runs and nodes show and offer, and what the commands say of the same."""
 
 import re
+import time
 import zipfile
 
 import pytest
@@ -10,6 +11,7 @@ from rainband.records import Point
 from rainband_coordinator.console import compare
 from rainband_coordinator.decide.records import (
     Checkpoint,
+    Failure,
     Intent,
     Origin,
     Progress,
@@ -131,6 +133,25 @@ def test_a_run_that_ended_early_says_so_in_place_of_a_percentage(stage, cli):
     for shown in (stage.page("/runs"), cli("runs"), cli("show abc")):
         assert "ended early" in shown
     assert "Early stopping kept step 30" in text(stage.page("/runs/abc"))
+
+
+def test_a_run_that_keeps_failing_is_marked_in_the_list(stage, cli):
+    life = stage.coordinator.cluster.runs["abc"]
+    assert "why-abc" not in stage.page("/runs")
+    life.seat(stage.coordinator.cluster.nodes["w1"])
+    life.trainer_ended(1, Failure(message="OSError: <b>disk"), time.monotonic())
+    assert "a trainer failed on worker-1: OSError: &lt;b&gt;disk" in stage.page("/runs")
+    life.failed_at -= 100
+    assert "why-abc" not in stage.page("/runs")
+    stage.run.benched = {"w1": Failure(message="OSError: disk", node="worker-1")}
+    for shown in (stage.page("/runs"), cli("runs")):
+        assert "worker-1 is benched: OSError: disk" in shown
+
+
+def test_a_run_that_waits_is_not_listed_as_running(stage):
+    assert "admin running" in text(stage.page("/runs"))
+    stage.run.reason = "waiting for workers"
+    assert "admin waiting" in text(stage.page("/runs"))
 
 
 def test_a_live_run_shows_its_present_speed_beside_its_mean(stage, cli):

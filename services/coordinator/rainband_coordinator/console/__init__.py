@@ -30,9 +30,15 @@ def make_app(coordinator: Coordinator) -> web.Application:
     app = web.Application(middlewares=[access.guard, rendering.explain_errors])
     app.on_response_prepare.append(rendering.add_headers)
     app.add_routes([*access.routes(), web.static("/static", Path(__file__).with_name("static"))])
+    app.add_routes([web.get("/frame", _frame)])
     for pages in (RunPages, NodePages, SweepPages, ModelPages):
         app.add_routes(pages(coordinator).routes())
     return app
+
+
+async def _frame(request: web.Request) -> web.Response:
+    """A page with nothing in it, from which an open one learns who is signed in."""
+    return await rendering.page("frame")
 
 
 @asynccontextmanager

@@ -17,7 +17,9 @@ from aiohttp.typedefs import Handler
 
 from rainband import text
 from rainband.calls.run_report import scores
+from rainband.calls.sweep_report import in_words
 from rainband.errors import ForbiddenError, NotFoundError, RainbandError, SpecError
+from rainband.records import is_waiting
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written
@@ -147,12 +149,14 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals["most_charts"] = MOST_CHARTS
+_TEMPLATES.tests["waiting"] = is_waiting
 _TEMPLATES.filters.update(
     ago=_ago,
     counted=text.counted,
     duration=text.duration,
     figure=_figure,
     file_size=_file_size,
+    in_words=in_words,
     iso=lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds"),
     measurements=text.measurements,
     quote=lambda name: quote(name, safe=""),

@@ -24,6 +24,7 @@ from rainband_coordinator.console.rendering import (
     viewer,
     whole_number,
 )
+from rainband_coordinator.console.troubles import troubles
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Run, State
 from rainband_coordinator.operate import operations, returned
@@ -32,11 +33,17 @@ from rainband_coordinator.operate.export import exporting, has_weights, read_who
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
 from rainband_coordinator.store.database.runs import Selection
+from rainband_coordinator.sweeps.operations import stop_once
 
 MOST_COMPARED = 8
 _PAGE = 50
 _LOG_LINES = 200
-_GOALS = {"pause": [State.PAUSED], "resume": [*ACTIVE, State.COMPLETED], "stop": [State.STOPPED]}
+_GOALS = {
+    "pause": [State.PAUSED],
+    "resume": [*ACTIVE, State.COMPLETED],
+    "stop": [State.STOPPED],
+    "skip": [State.STOPPED],
+}
 
 
 class RunPages:
@@ -50,6 +57,7 @@ class RunPages:
         return [
             web.get("/runs", self._list),
             web.get("/compare", self._compare),
+            web.get("/deleted", self._deleted),
             web.get("/runs/{run}", self._show),
             web.post("/runs/{run}", self._steer),
             web.get("/runs/{run}/log", self._whole_log),
@@ -68,6 +76,16 @@ class RunPages:
             states=list(State),
             state=state if which.states else "",
         )
+
+    async def _deleted(self, request: web.Request) -> web.Response:
+        """Which of these ticked runs are no more."""
+        deleted = []
+        for run_id in request.query.getall("run", []):
+            try:
+                self._coordinator.find(run_id)
+            except NotFoundError:
+                deleted.append(run_id)
+        return web.json_response(deleted)
 
     async def _compare(self, request: web.Request) -> web.Response:
         wanted = list(dict.fromkeys(request.query.getall("run", [])))
@@ -109,6 +127,8 @@ class RunPages:
             refusal=refusal,
             run=info,
             intent=run.intent,
+            awaits_evaluation=run.awaits_evaluation,
+            has_model=bool(self._coordinator.database.models.of_run(run.id)),
             has_weights=has_weights(run),
             weights_step=weights_step(info),
             speed=self._curves.recent_speed(run.id, run.progress) if info.is_active else None,
@@ -133,7 +153,8 @@ class RunPages:
         changes: dict[str, Callable[[Lifecycle], None]] = {
             "pause": Lifecycle.pause,
             "resume": Lifecycle.resume,
-            "stop": Lifecycle.stop,
+            "stop": stop_once,
+            "skip": Lifecycle.stop,
             "scale": lambda life: life.scale(whole_number(fields.get("workers", ""), "workers")),
         }
         try:
@@ -211,7 +232,11 @@ def listing(coordinator: Coordinator, which: Selection, request: web.Request) ->
     """What the table of runs needs."""
     runs, token = operations.list_runs(coordinator, which, request.query.get("page", ""), _PAGE)
     older = request.rel_url.update_query(page=token) if token else None
-    return {"runs": [_info(coordinator, run) for run in runs], "older": older}
+    return {
+        "runs": [_info(coordinator, run) for run in runs],
+        "older": older,
+        "troubles": troubles(coordinator.cluster, (run.id for run in runs)),
+    }
 
 
 def _info(coordinator: Coordinator, run: Run) -> RunInfo:

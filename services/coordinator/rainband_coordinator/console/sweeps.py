@@ -7,9 +7,17 @@ from functools import partial
 
 from aiohttp import web
 
-from rainband.errors import SpecError
-from rainband_coordinator.console.rendering import fields_of, page, see_other, viewer, whole_number
+from rainband.errors import RainbandError, SpecError
+from rainband_coordinator.console.rendering import (
+    fields_of,
+    page,
+    see_other,
+    status_of,
+    viewer,
+    whole_number,
+)
 from rainband_coordinator.console.runs import MOST_COMPARED
+from rainband_coordinator.console.troubles import troubles
 from rainband_coordinator.decide.trials import Trial
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.sweeps import operations
@@ -39,7 +47,9 @@ class SweepPages:
             await asyncio.sleep(0)  # each may have thousands of trials to read
         return await page("sweeps", sweeps=sweeps, more=_more(request, len(found)))
 
-    async def _show(self, request: web.Request) -> web.Response:
+    async def _show(
+        self, request: web.Request, refusal: RainbandError | None = None
+    ) -> web.Response:
         sweep = self._sweeps.find(request.match_info["sweep"])
         standings = operations.standings(self._coordinator, sweep)
         goal = sweep.spec.settings.goal
@@ -58,6 +68,9 @@ class SweepPages:
         kept = [trial.run_id for trial in standings.trials if trial.run_id and not trial.deleted]
         return await page(
             "sweep",
+            status_of(refusal) if refusal else 200,
+            refusal=refusal,
+            troubles=troubles(self._coordinator.cluster, kept),
             standings=standings,
             goal=goal,
             keys=keys,
@@ -73,12 +86,16 @@ class SweepPages:
         fields = await fields_of(request)
         sweep = self._sweeps.find(request.match_info["sweep"])
         number = whole_number(fields["trial"], "trial") if "trial" in fields else None
-        if fields.get("verb") == "stop":
-            operations.stop(self._coordinator, viewer(), sweep.id, number)
-        elif fields.get("verb") == "restart" and number is not None:
-            operations.restart(self._coordinator, viewer(), sweep.id, number)
-        else:
-            raise SpecError("verb must be stop, or restart with a trial")
+        verb = fields.get("verb")
+        try:
+            if verb == "stop" or (verb == "skip" and number is not None):
+                operations.stop(self._coordinator, viewer(), sweep.id, number, verb == "skip")
+            elif verb == "restart" and number is not None:
+                operations.restart(self._coordinator, viewer(), sweep.id, number)
+            else:
+                raise SpecError("verb must be stop, or else skip or restart with a trial")
+        except RainbandError as error:
+            return await self._show(request, error)
         return see_other(f"/sweeps/{sweep.id}?{request.rel_url.raw_query_string}".rstrip("?"))
 
 

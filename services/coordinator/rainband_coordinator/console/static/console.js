@@ -1,8 +1,9 @@
 // Keeps a page current, and sends the form without losing what was entered or chosen.
 import { showReadings } from "./readings.js";
-import { keepTicks, showTicks } from "./ticks.js";
+import { keepTicks, showTicks, untickDeleted } from "./ticks.js";
 
 const main = document.querySelector("main");
+const viewer = document.querySelector("#viewer");
 const offline = document.querySelector("#offline");
 
 // Makes `old` like `fresh` in place, so that focus, scrolling and what was typed all survive.
@@ -44,24 +45,29 @@ function inLocalTime(root) {
   return root;
 }
 
-async function mainOf(response) {
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  return inLocalTime(page.querySelector("main"));
+async function pageOf(response) {
+  return inLocalTime(new DOMParser().parseFromString(await response.text(), "text/html"));
 }
 
+// Another tab may sign in as someone else, so even a page that is not live keeps its top current.
 async function stayCurrent() {
   let cost = 0;
-  while (main.hasAttribute("data-live")) {
+  while (true) {
     // A costly page is asked for less often, since the coordinator has other work.
     await new Promise((wake) => setTimeout(wake, Math.min(Math.max(1000, 5 * cost), 30_000)));
     if (document.hidden) continue;
     const started = performance.now();
     try {
-      const response = await fetch(location.href, { signal: AbortSignal.timeout(60_000) });
-      if (response.status === 401) return location.reload();
+      const isLive = main.hasAttribute("data-live");
+      const signal = AbortSignal.timeout(60_000);
+      const response = await fetch(isLive ? location.href : "/frame", { signal });
+      if (isLive && response.status === 401) return location.reload();
       if (response.status >= 500) throw new Error(response.statusText);
-      morph(main, await mainOf(response));
+      const page = await pageOf(response);
+      morph(viewer, page.querySelector("#viewer") ?? viewer.cloneNode());
+      if (isLive) morph(main, page.querySelector("main"));
       showTicks();
+      await untickDeleted();
       offline.hidden = true;
     } catch {
       offline.hidden = false;
@@ -76,7 +82,7 @@ async function send(form, button) {
   try {
     const response = await fetch(location.href, { method: "POST", body: new FormData(form) });
     if (response.redirected) return location.assign(response.url);
-    const answer = await mainOf(response);
+    const answer = (await pageOf(response)).querySelector("main");
     if (response.status === 401) return complain("Sign in again in another tab, then try again.");
     if (!answer.querySelector("#new")) return complain(answer.querySelector("h2").textContent);
     morph(main, answer);
@@ -115,4 +121,4 @@ document.querySelector("#field-upload")?.addEventListener("change", ({ target })
 inLocalTime(main);
 showReadings();
 keepTicks();
-stayCurrent();
+if (viewer) stayCurrent();

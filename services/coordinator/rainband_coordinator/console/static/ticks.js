@@ -28,6 +28,16 @@ export function showTicks() {
   form.querySelector("#untick").hidden = !count;
 }
 
+// A ticked run that is not on this page may be on another, or may have been deleted.
+export async function untickDeleted() {
+  const elsewhere = [...document.querySelectorAll("#ticked input")];
+  if (!elsewhere.length) return;
+  const query = new URLSearchParams(elsewhere.map((box) => ["run", box.value]));
+  const response = await fetch(`/deleted?${query}`);
+  const deleted = response.ok ? await response.json() : [];
+  remember([...remembered()].filter((run) => !deleted.includes(run)));
+}
+
 export function keepTicks() {
   document.addEventListener("change", ({ target }) => {
     if (!target.matches("#ticks input[name=run]")) return;
@@ -38,4 +48,5 @@ export function keepTicks() {
   document.addEventListener("click", ({ target }) => target.id === "untick" && remember([]));
   addEventListener("pageshow", showTicks); // Back restores the boxes as they were then
   showTicks();
+  untickDeleted().catch(() => {}); // the next update says so if the coordinator is away
 }
