@@ -97,11 +97,13 @@ ROUTES = [
     (PEOPLE, "/sign-in", "/sign-in", None),
     (PEOPLE, "/sign-in", "/sign-in", {"token": "{token}"}),
     (PEOPLE, "/runs", "/runs", None),
+    (PEOPLE, "/frame", "/frame", None),
+    (PEOPLE, "/deleted", "/deleted?run={run}", None),
     (PEOPLE, "/compare", "/compare?run={run}", None),
     (PEOPLE, "/runs/{run}", "/runs/{run}", None),
     *(
         (OWNERS, "/runs/{run}", "/runs/{run}", {"verb": verb, "workers": "2"})
-        for verb in ("pause", "resume", "stop", "scale", "delete")
+        for verb in ("pause", "resume", "stop", "skip", "scale", "delete")
     ),
     (PEOPLE, "/runs/{run}/log", "/runs/{run}/log", None),
     (PEOPLE, "/runs/{run}/weights", "/runs/{run}/weights", None),
@@ -112,6 +114,7 @@ ROUTES = [
     (PEOPLE, "/sweeps", "/sweeps", None),
     (PEOPLE, "/sweeps/{sweep}", "/sweeps/{sweep}", None),
     (OWNERS, "/sweeps/{sweep}", "/sweeps/{sweep}", {"verb": "stop"}),
+    (OWNERS, "/sweeps/{sweep}", "/sweeps/{sweep}", {"verb": "skip", "trial": "1"}),
     (OWNERS, "/sweeps/{sweep}", "/sweeps/{sweep}", {"verb": "restart", "trial": "1"}),
     (PEOPLE, "/models", "/models", None),
     (PEOPLE, "/model", "/model?name={model}", None),
