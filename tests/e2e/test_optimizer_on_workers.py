@@ -107,6 +107,8 @@ def compute_metrics(model, batch):
     run = finish(code, "workers", solver=SGD, eval={"interval": 2}, early_stopping=stopping)
     info = run.info()
     assert 0 < info.best_step == info.steps - 4 < info.total_steps - 4
+    curve = {point.step: point.values["off"] for point in run.metrics() if point.kind == "eval"}
+    assert curve[info.steps] > curve[info.best_step] == info.eval["off"]
     best = finish(code, "workers", solver=SGD, max_steps=info.best_step)
     torch.testing.assert_close(run.state_dict(), best.state_dict())
     assert info.eval == pytest.approx(best.info().eval, abs=1e-5)
