@@ -21,9 +21,6 @@ from rainband.rpc.certificates import new_key
 from rainband.text import counted
 
 _START_SECONDS = 300.0
-_WORKER_SECONDS = 90.0
-"""A worker has a minute for the batch in hand, and its trainer some time to close its files."""
-_SERVER_SECONDS = 25.0
 
 
 @dataclass(frozen=True)
@@ -69,8 +66,8 @@ class JoinedMachine:
                 with suppress(OSError):  # the same Ctrl-C may have ended our reader
                     self._tell("handing the work over; press Ctrl-C again to skip it")
                 # The last worker of a run needs a server to save it.
-                supervisor.let_leave(workers, _WORKER_SECONDS)
-                supervisor.let_leave(server, _SERVER_SECONDS)
+                supervisor.let_leave(workers)
+                supervisor.let_leave(server)
 
     def _plan_workers(self, offer: Offer) -> dict[str, Command]:
         count = max(find_gpus()[0], 1) if offer.workers is None else offer.workers

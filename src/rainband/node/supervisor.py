@@ -58,14 +58,13 @@ class Supervisor:
         if self._watcher:
             self._watcher.join()
 
-    def let_leave(self, names: Collection[str], timeout: float) -> None:
-        """Sends them SIGTERM, on which each hands its work over, and waits for them to exit."""
+    def let_leave(self, names: Collection[str]) -> None:
+        """Sends them SIGTERM, and waits while each hands its work over, however slow its link."""
         self.stop_watching()
         leaving = [child for name, child in self.children.items() if name in names]
         for child in leaving:
             child.terminate()
-        deadline = time.monotonic() + timeout
-        while not all(child.has_exited() for child in leaving) and time.monotonic() < deadline:
+        while not all(child.has_exited() for child in leaving):
             time.sleep(_POLL_SECONDS)
 
     def kill_all(self) -> None:

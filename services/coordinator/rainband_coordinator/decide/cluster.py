@@ -13,7 +13,7 @@ from rainband.text import abridged, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
-from rainband_coordinator.decide.records import ACTIVE, Node, Run, Seat, ShardPlace
+from rainband_coordinator.decide.records import ACTIVE, Node, Place, Run, Seat
 from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 
@@ -40,9 +40,10 @@ class Cluster:
         self._let_go = {seat.node for seat in seats if seat.leaving}
         """Workers that were told to leave before a restart, and have not been heard from since."""
         for life in self.runs.values():
-            held: list[Seat | ShardPlace] = [*life.run.all_seats.values(), *life.run.shards]
+            held: list[Place] = [*life.run.all_seats.values(), *life.run.shards]
             for each in held:
                 node = self.nodes[each.node] = Node(each.node, each.name, isinstance(each, Seat))
+                node.machine, node.host = each.machine, each.host
                 node.is_remote, node.has_hung_up = each.is_remote, not each.is_remote
                 node.connected, node.deadline = False, now + RESTART_SECONDS
 
@@ -97,7 +98,7 @@ class Cluster:
     def check_newcomer(self, node: Node) -> None:
         """A machine may take the place of its own nodes only."""
         old = self.nodes.get(node.id)
-        if old and old.connected and node.machine not in ("", old.machine):
+        if old and (old.connected or old.machine) and node.machine not in ("", old.machine):
             raise ForbiddenError(f"the id {node.id[:40]} is that of another machine's node")
 
     def expel(self, machine: str, now: float) -> None:

@@ -122,9 +122,7 @@ class Lifecycle:
         # A stored run may have begun with no word of its data, and so have nothing to compare with.
         held = bool(run.camps or not run.origin)
         is_early = not run.progress.frontier
-        run.seats[run.last_seat] = Seat(
-            node=node.id, name=node.name, held=held, is_early=is_early, is_remote=node.is_remote
-        )
+        run.seats[run.last_seat] = Seat(**node.place, held=held, is_early=is_early)
         self.tell("worker_joined", node=node.name)
 
     def approve(self, seat: int) -> None:

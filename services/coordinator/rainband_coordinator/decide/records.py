@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -66,15 +66,22 @@ class Failure(Record):
     before_training: bool = False
 
 
-class Seat(Record):
+class Place(Record):
+    """What a restarted coordinator must know of a node that has yet to come back."""
+
     node: str
     name: str
+    machine: str = ""
+    host: str = ""
+    is_remote: bool = False
+
+
+class Seat(Place):
     leaving: bool = False
     held: bool = False
     """Its trainer may not train until its data has been accepted."""
     is_early: bool = False
     """It was given out before the first step."""
-    is_remote: bool = False
 
 
 class View(Record):
@@ -94,13 +101,10 @@ class Camp(Record):
     """One of them was seated before the first step."""
 
 
-class ShardPlace(Record):
-    node: str
-    name: str
+class ShardPlace(Place):
     address: str
     share: int = 1
     """Of the model, in proportion to the other shards'."""
-    is_remote: bool = False
 
 
 class Origin(Record):
@@ -278,6 +282,12 @@ class Node:
     deadline: float = 0.0
     """It is away unless it is heard from by then."""
     away_since: float | None = None
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The fields of a `Place`."""
+        known = {name: getattr(self, name) for name in Place.model_fields if name != "node"}
+        return known | {"node": self.id}
 
     @property
     def shown_address(self) -> str:

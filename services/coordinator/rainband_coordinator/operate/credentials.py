@@ -14,10 +14,7 @@ _NOT_JOINED = Machine("", 0.0)
 def with_credentials(
     response: AttachResponse, cluster_token: str, machine: Machine | None
 ) -> AttachResponse:
-    """A copy for one stream, whose machine may not be the one that the plan was made for.
-
-    After a restart, for instance, the coordinator does not know whose its nodes were.
-    """
+    """A copy for one stream, whose machine may not be the one that the plan was made for."""
     machine, own = machine or _NOT_JOINED, AttachResponse()
     own.CopyFrom(response)
     holder = machine.name, machine.joined_at

@@ -1,6 +1,7 @@
 """`rainband up`."""
 
 import contextlib
+import math
 import os
 import shlex
 import signal
@@ -164,7 +165,7 @@ def _save_runs(cluster: "rainband.LocalCluster") -> None:
         for role in ("server",) if own == nodes else ("worker", "server"):
             for wait in (False, True):  # all are told first, or runs would move between them
                 for node in (node for node in own if node.role == role):
-                    client.drain(node.id, wait=wait)
+                    client.drain(node.id, wait=wait, timeout=math.inf)
         # Or the next `up` would find them seated, and take them for lost.
         workers = [client.drain(node.id, wait=False) for node in own if node.role == "worker"]
         deadline = time.monotonic() + _FAREWELL_SECONDS

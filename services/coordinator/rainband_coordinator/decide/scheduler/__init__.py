@@ -175,10 +175,7 @@ def _least_loaded(
     for count in range(max(min(wanted, most), 1), most + 1):
         large_enough = [s for s in by_load if (s.memory - load.get(s.id, 0)) * count >= total]
         if len(large_enough) >= count:
-            return [
-                ShardPlace(node=s.id, name=s.name, address=s.address, is_remote=s.is_remote)
-                for s in large_enough[:count]
-            ]
+            return [ShardPlace(**s.place, address=s.address) for s in large_enough[:count]]
     sizes = sorted((server.memory for server in servers), reverse=True)[:most]
     if any(
         size * count >= total for count, size in enumerate(sizes, 1) if count >= min(wanted, most)
