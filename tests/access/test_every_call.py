@@ -74,11 +74,13 @@ RPCS = {
         "Download": (OF_THE_RUN, {"run_id": "{placed}", "file": "bundle"}),
         "ListReturned": (OF_THE_RUN, {"run_id": "{placed}"}),
         "PutReturned": (OF_THE_RUN, {"header": {"run_id": "{placed}", "name": "x"}}),
-        "RemoveReturned": (OF_THE_RUN, {"run_id": "{placed}", "file": {"name": "x"}}),
+        "RemoveReturned": (OF_THE_RUN, {"run_id": "{placed}", "name": "x"}),
     },
     "ShardService": {
         "Train": (AT_ITS_SERVERS, {"hello": HELLO}),
         "Heartbeat": (AT_ITS_SERVERS, {"hello": HELLO}),
+        "Hold": (AT_ITS_SERVERS, {"hello": HELLO}),
+        "ReadHeld": (AT_ITS_SERVERS, {"hello": HELLO}),
     },
     "SweepService": {
         "SubmitSweep": (PEOPLE, {}),

@@ -1,26 +1,26 @@
 """A node's side of its control stream to the coordinator, and of the file transfers."""
 
-import hashlib
+import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 import structlog
 
 from rainband.errors import AuthError, RainbandError, StateError, UnreachableError
 from rainband.job.release import VERSION, release_conflict
-from rainband.job.returned import FOLDER, ReturnedFile
+from rainband.job.returned import FOLDER, History, ReturnedFile
 from rainband.node.probes import Probes
 from rainband.node.whereabouts import Whereabouts
 from rainband.rpc.address import Address, host_towards
-from rainband.rpc.channels import await_reconnection, error_of, open_channel
+from rainband.rpc.channels import HEALTH_CHECK, await_reconnection, error_of, open_channel
 from rainband.rpc.decode import copied
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
-from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, File, Node
+from rainband.v1.control_pb2 import ROLE_SERVER, ROLE_WORKER, Node
 from rainband.v1.node_pb2_grpc import NodeServiceStub
 
 log = structlog.get_logger()
@@ -143,6 +143,21 @@ class RunFiles:
     def close(self) -> None:
         self._channel.close()
 
+    def is_reachable(self, seconds: float) -> bool:
+        """Whether the coordinator answers within that time."""
+        try:
+            check: Any = self._channel.unary_unary(HEALTH_CHECK)
+            check(b"", timeout=seconds, wait_for_ready=True)
+        except grpc.RpcError as failure:
+            return not isinstance(error_of(failure, self._peer), UnreachableError)
+        return True
+
+    def impatient(self) -> "RunFiles":
+        """The same, but for raising UnreachableError where this would wait."""
+        other = copy.copy(self)
+        other._abandoned = lambda: True
+        return other
+
     def upload(self, header: pb.UploadHeader, chunks: Callable[[], Iterable[bytes]]) -> None:
         def requests() -> Iterator[pb.UploadRequest]:
             yield pb.UploadRequest(header=header)
@@ -180,34 +195,31 @@ class RunFiles:
         if targets:
             self._persist(attempt)
 
-    def list_returned(self) -> list[ReturnedFile]:
+    def list_returned(self) -> list[tuple[ReturnedFile, History]]:
         request = pb.ListReturnedRequest(run_id=self._run_id)
         reply = self._persist(lambda: self._stub.ListReturned(request))
-        return [copied(ReturnedFile, file) for file in reply.files]
+        return list(map(_stored, reply.files))
 
-    def fetch_returned(self, name: str, target: Path) -> ReturnedFile:
+    def fetch_returned(self, name: str, target: Path) -> None:
         request = pb.DownloadRequest(run_id=self._run_id, file=f"{FOLDER}/{name}")
 
-        def attempt() -> ReturnedFile:
-            digest = hashlib.sha256()
+        def attempt() -> None:
             with target.open("wb") as file:
                 for response in self._stub.Download(request):
-                    digest.update(response.data)
                     file.write(response.data)
-                return ReturnedFile(name, file.tell(), digest.hexdigest())
 
-        return self._persist(attempt)
+        self._persist(attempt)
 
     def put_returned(
-        self, name: str, size: int, replaces: str, pieces: Callable[[], Iterable[bytes | str]]
-    ) -> ReturnedFile:
+        self, name: str, size: int, history: History, pieces: Callable[[], Iterable[bytes | str]]
+    ) -> tuple[ReturnedFile, History] | None:
         """Gives what is stored now. `pieces` are the chunks, and then their SHA-256.
 
         Pieces that end without it withdraw the file, which raises StateError.
         """
 
         def requests() -> Iterator[pb.PutReturnedRequest]:
-            header = pb.ReturnedHeader(run_id=self._run_id, name=name, size=size, replaces=replaces)
+            header = pb.ReturnedHeader(run_id=self._run_id, name=name, size=size, history=history)
             yield pb.PutReturnedRequest(header=header)
             for piece in pieces():
                 if isinstance(piece, str):
@@ -215,10 +227,11 @@ class RunFiles:
                 else:
                     yield pb.PutReturnedRequest(data=piece)
 
-        return copied(ReturnedFile, self._persist(lambda: self._stub.PutReturned(requests())).file)
+        reply = self._persist(lambda: self._stub.PutReturned(requests()))
+        return _stored(reply.stored) if reply.HasField("stored") else None
 
-    def remove_returned(self, file: ReturnedFile) -> None:
-        request = pb.RemoveReturnedRequest(run_id=self._run_id, file=copied(File, file))
+    def remove_returned(self, name: str, history: History) -> None:
+        request = pb.RemoveReturnedRequest(run_id=self._run_id, name=name, history=history)
         self._persist(lambda: self._stub.RemoveReturned(request))
 
     def _persist(self, attempt: Callable[[], T]) -> T:
@@ -233,3 +246,7 @@ class RunFiles:
             finally:
                 self._under_way.discard(attempt)
             await_reconnection(self._channel)
+
+
+def _stored(message: pb.StoredFile) -> tuple[ReturnedFile, History]:
+    return copied(ReturnedFile, message.file), dict(message.history)

@@ -101,7 +101,7 @@ class NodeServiceServicer(object):
 
     def ListReturned(self, request, context):
         """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
-        names the version that it replaces, so that a former lead cannot undo its successor's work.
+        brings its file's history, so that no lead can undo another's work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,7 @@ class NodeServiceStub:
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
     ListReturned: _grpc.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]
     """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
-    names the version that it replaces, so that a former lead cannot undo its successor's work.
+    brings its file's history, so that no lead can undo another's work.
     """
     PutReturned: _grpc.StreamUnaryMultiCallable[_node_pb2.PutReturnedRequest, _node_pb2.PutReturnedResponse]
     RemoveReturned: _grpc.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]
@@ -78,7 +78,7 @@ class NodeServiceAsyncStub(NodeServiceStub):
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
     ListReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]  # type: ignore[assignment]
     """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
-    names the version that it replaces, so that a former lead cannot undo its successor's work.
+    brings its file's history, so that no lead can undo another's work.
     """
     PutReturned: _aio.StreamUnaryMultiCallable[_node_pb2.PutReturnedRequest, _node_pb2.PutReturnedResponse]  # type: ignore[assignment]
     RemoveReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.RemoveReturnedRequest, _node_pb2.RemoveReturnedResponse]  # type: ignore[assignment]
@@ -125,7 +125,7 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.ListReturnedResponse, _abc.Awaitable[_node_pb2.ListReturnedResponse]]:
         """These three keep the coordinator's copy of `run.files`, whatever the run's state. A change
-        names the version that it replaces, so that a former lead cannot undo its successor's work.
+        brings its file's history, so that no lead can undo another's work.
         """
 
     @_abc_1.abstractmethod

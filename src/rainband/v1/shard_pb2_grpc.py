@@ -44,6 +44,16 @@ class ShardServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
+        self.Hold = channel.stream_unary(
+                '/rainband.v1.ShardService/Hold',
+                request_serializer=rainband_dot_v1_dot_shard__pb2.HoldRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_shard__pb2.HoldResponse.FromString,
+                _registered_method=True)
+        self.ReadHeld = channel.unary_stream(
+                '/rainband.v1.ShardService/ReadHeld',
+                request_serializer=rainband_dot_v1_dot_shard__pb2.ReadHeldRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_shard__pb2.ReadHeldResponse.FromString,
+                _registered_method=True)
 
 
 class ShardServiceServicer(object):
@@ -74,6 +84,21 @@ class ShardServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request_iterator, context):
+        """From the lead to shard 0: a change to `run.files` that the coordinator has not acknowledged.
+        Shard 0 holds it until it has passed it on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadHeld(self, request, context):
+        """For a new lead: all that shard 0 holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -86,6 +111,16 @@ def add_ShardServiceServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.SerializeToString,
+            ),
+            'Hold': grpc.stream_unary_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=rainband_dot_v1_dot_shard__pb2.HoldRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_shard__pb2.HoldResponse.SerializeToString,
+            ),
+            'ReadHeld': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadHeld,
+                    request_deserializer=rainband_dot_v1_dot_shard__pb2.ReadHeldRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_shard__pb2.ReadHeldResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -142,6 +177,60 @@ class ShardService(object):
             '/rainband.v1.ShardService/Heartbeat',
             rainband_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
             rainband_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Hold(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/rainband.v1.ShardService/Hold',
+            rainband_dot_v1_dot_shard__pb2.HoldRequest.SerializeToString,
+            rainband_dot_v1_dot_shard__pb2.HoldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadHeld(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/rainband.v1.ShardService/ReadHeld',
+            rainband_dot_v1_dot_shard__pb2.ReadHeldRequest.SerializeToString,
+            rainband_dot_v1_dot_shard__pb2.ReadHeldResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,12 @@ class ShardServiceStub:
     """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
     coordinator cannot hear.
     """
+    Hold: _grpc.StreamUnaryMultiCallable[_shard_pb2.HoldRequest, _shard_pb2.HoldResponse]
+    """From the lead to shard 0: a change to `run.files` that the coordinator has not acknowledged.
+    Shard 0 holds it until it has passed it on.
+    """
+    ReadHeld: _grpc.UnaryStreamMultiCallable[_shard_pb2.ReadHeldRequest, _shard_pb2.ReadHeldResponse]
+    """For a new lead: all that shard 0 holds."""
 
 @_typing.type_check_only
 class ShardServiceAsyncStub(ShardServiceStub):
@@ -77,6 +83,12 @@ class ShardServiceAsyncStub(ShardServiceStub):
     """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
     coordinator cannot hear.
     """
+    Hold: _aio.StreamUnaryMultiCallable[_shard_pb2.HoldRequest, _shard_pb2.HoldResponse]  # type: ignore[assignment]
+    """From the lead to shard 0: a change to `run.files` that the coordinator has not acknowledged.
+    Shard 0 holds it until it has passed it on.
+    """
+    ReadHeld: _aio.UnaryStreamMultiCallable[_shard_pb2.ReadHeldRequest, _shard_pb2.ReadHeldResponse]  # type: ignore[assignment]
+    """For a new lead: all that shard 0 holds."""
 
 class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -107,5 +119,23 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
         """From a trainer to shard 0, every few seconds. It keeps the session of a seat that the
         coordinator cannot hear.
         """
+
+    @_abc_1.abstractmethod
+    def Hold(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shard_pb2.HoldRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.HoldResponse, _abc.Awaitable[_shard_pb2.HoldResponse]]:
+        """From the lead to shard 0: a change to `run.files` that the coordinator has not acknowledged.
+        Shard 0 holds it until it has passed it on.
+        """
+
+    @_abc_1.abstractmethod
+    def ReadHeld(
+        self,
+        request: _shard_pb2.ReadHeldRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_shard_pb2.ReadHeldResponse], _abc.AsyncIterator[_shard_pb2.ReadHeldResponse]]:
+        """For a new lead: all that shard 0 holds."""
 
 def add_ShardServiceServicer_to_server(servicer: ShardServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -11,7 +11,7 @@ import structlog
 
 from rainband.errors import ForbiddenError, NotFoundError, SpecError
 from rainband.job.release import VERSION, release_conflict
-from rainband.job.returned import ReturnedFile
+from rainband.job.returned import History, ReturnedFile
 from rainband.node.machine import host_id
 from rainband.rpc import decode
 from rainband.text import abridged
@@ -32,6 +32,10 @@ from rainband_coordinator.serve.stats import note_stats
 
 log = structlog.get_logger()
 News = TypeVar("News", pb.TrainerExit, pb.DataReport, pb.ShardReport)
+
+
+def _stored(file: ReturnedFile, history: History) -> pb.StoredFile:
+    return pb.StoredFile(file=decode.copied(File, file), history=history)
 
 
 class NodeService(NodeServiceServicer):
@@ -100,8 +104,8 @@ class NodeService(NodeServiceServicer):
     ) -> pb.ListReturnedResponse:
         async with answering(context):
             self._caller(context).check_serves(request.run_id)
-            files, _ = await returned.list_files(self._coordinator, request.run_id)
-        return pb.ListReturnedResponse(files=(decode.copied(File, file) for file in files))
+            files = await returned.list_versions(self._coordinator, request.run_id)
+        return pb.ListReturnedResponse(files=(_stored(*each) for each in files))
 
     async def PutReturned(
         self, requests: AsyncIterator[pb.PutReturnedRequest], context: Context
@@ -111,18 +115,19 @@ class NodeService(NodeServiceServicer):
             header = (await anext(requests, pb.PutReturnedRequest())).header
             self._caller(context).check_serves(header.run_id)
             pieces = ((each.data, each.sha256) async for each in requests)
-            file = await returned.put_file(
-                self._coordinator, header.run_id, header.name, header.size, header.replaces, pieces
+            history = dict(header.history)
+            stored = await returned.put_file(
+                self._coordinator, header.run_id, header.name, header.size, history, pieces
             )
-        return pb.PutReturnedResponse(file=decode.copied(File, file))
+        return pb.PutReturnedResponse(stored=_stored(*stored) if stored else None)
 
     async def RemoveReturned(
         self, request: pb.RemoveReturnedRequest, context: Context
     ) -> pb.RemoveReturnedResponse:
         async with answering(context):
             self._caller(context).check_serves(request.run_id)
-            file = decode.copied(ReturnedFile, request.file)
-            await returned.remove_file(self._coordinator, request.run_id, file)
+            history = dict(request.history)
+            await returned.remove_file(self._coordinator, request.run_id, request.name, history)
         return pb.RemoveReturnedResponse()
 
     async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from rainband.errors import LimitError
 from rainband.job.position import POSITION_KEY, RunPosition
+from rainband.node.attachment import RunFiles
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
 from rainband.tensors.wire import MAX_OUTPUT_BYTES
@@ -17,6 +18,7 @@ from rainband_ps.decide.turns import Answer, Turn, Verdict
 from rainband_ps.serve import messages
 from rainband_ps.serve.backlog import Followers
 from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
+from rainband_ps.serve.relay import Relay
 from rainband_ps.state.publisher import Outgoing
 
 
@@ -27,6 +29,10 @@ class LeaderHost(ShardHost):
         super().__init__(assignment, context)
         self.followers = Followers(len(assignment.placement.addresses))
         self._news = 0
+        security = context.security.for_run(assignment.credential)
+        self.relay = Relay(
+            lambda: RunFiles(context.coordinator, security, assignment.run_id, lambda: False)
+        )
 
     def turn(self, caller: Caller, message: pb.Turn) -> tuple[pb.Reply, Outgoing | None]:
         turn = messages.decode_turn(message, caller.outputs, len(self.blueprint.parameters))

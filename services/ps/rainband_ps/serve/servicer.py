@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -11,7 +11,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from rainband.errors import RainbandError, SpecError, UnreachableError
-from rainband.rpc import tokens
+from rainband.rpc import changes, tokens
 from rainband.rpc.channels import HEALTH_CHECK, REFUSAL, status_of
 from rainband.rpc.lane import Lane
 from rainband.security import Security, offered_token
@@ -22,6 +22,7 @@ from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.port import Port
 from rainband_ps.serve.registry import Registry
+from rainband_ps.serve.relay import Relay
 
 
 class ShardServicer:
@@ -36,6 +37,12 @@ class ShardServicer:
                 self.Heartbeat,
                 pb.HeartbeatRequest.FromString,
                 pb.HeartbeatResponse.SerializeToString,
+            ),
+            "Hold": grpc.stream_unary_rpc_method_handler(
+                self.Hold, pb.HoldRequest.FromString, pb.HoldResponse.SerializeToString
+            ),
+            "ReadHeld": grpc.unary_stream_rpc_method_handler(
+                self.ReadHeld, pb.ReadHeldRequest.FromString, pb.ReadHeldResponse.SerializeToString
             ),
         }
         return grpc.method_handlers_generic_handler("rainband.v1.ShardService", methods)
@@ -80,6 +87,33 @@ class ShardServicer:
         except RainbandError as error:
             context.abort(*status_of(error))
         return pb.HeartbeatResponse()
+
+    def Hold(
+        self, requests: Iterator[pb.HoldRequest], context: grpc.ServicerContext
+    ) -> pb.HoldResponse:
+        with suppress(grpc.RpcError):  # the caller has gone
+            hello = next(requests, pb.HoldRequest()).hello
+            with self._relaying(hello, context) as relay:
+                for change in changes.decode(each.piece for each in requests):
+                    relay.hold(change)
+        return pb.HoldResponse()
+
+    def ReadHeld(
+        self, request: pb.ReadHeldRequest, context: grpc.ServicerContext
+    ) -> Iterator[pb.ReadHeldResponse]:
+        with self._relaying(request.hello, context) as relay:
+            for change in relay.held():
+                yield from (pb.ReadHeldResponse(piece=each) for each in changes.encode(change))
+
+    @contextmanager
+    def _relaying(self, hello: pb.Hello, context: grpc.ServicerContext) -> Iterator[Relay]:
+        try:
+            leader = self._find(hello, context)
+            if not isinstance(leader, LeaderHost):
+                raise SpecError("only shard 0 holds the lead's files")
+            yield leader.relay
+        except RainbandError as error:
+            context.abort(*status_of(error))
 
     def _reply_to_hello(
         self, reply: pb.Reply, offers_lane: bool, frames: Iterator[bytes]

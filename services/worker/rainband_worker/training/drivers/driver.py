@@ -27,6 +27,7 @@ from rainband_worker.training.drivers.driving import Driving
 from rainband_worker.training.drivers.evaluator import Evaluator
 from rainband_worker.training.drivers.lead import Lead
 from rainband_worker.training.files import ReturnedFiles
+from rainband_worker.training.files.relay import Relay
 from rainband_worker.training.setup import Setup
 
 IDLE_SECONDS = 1.0
@@ -47,8 +48,9 @@ class Driver(Driving):
         self._settings, self._feed, self._hooks = seat.settings, seat.feed, setup.hooks
         self._replica, self._batches = replica, setup.batches
         self._evaluator = Evaluator(setup, replica)
+        relay = Relay(seat.settings.security, lambda: seat.feed.current)
         self._lead = Lead(
-            partial(ReturnedFiles, seat.settings.folder.parent / "files", seat.remote)
+            partial(ReturnedFiles, seat.settings.folder.parent / "files", seat.remote, relay)
         )
         self._plan, self._files = setup.plan, seat.remote
         self._session: Session | None = None
@@ -86,7 +88,7 @@ class Driver(Driving):
 
     def files(self) -> Path:
         self.is_lead()
-        return self._lead.folder
+        return self._lead.folder(self.is_done)
 
     def wind_up(self) -> None:
         """After the user's code. A server may yet be lost before the result is stored, and then
