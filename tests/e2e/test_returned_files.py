@@ -1,5 +1,6 @@
 """`run.files` between a lead worker, a real coordinator and a client."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -14,7 +15,9 @@ from rainband.job import returned
 from rainband.node.attachment import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.v1.node_pb2 import WorkerAssignment
 from rainband_worker.training.files import ReturnedFiles, reading
+from rainband_worker.training.files.relay import Relay
 from tests.chaos.rig import Rig
 from tests.support.commands import write_model
 from tests.support.damage import flip_a_bit
@@ -49,7 +52,8 @@ class Scene:
         )
 
     def worker(self, name):
-        return ReturnedFiles(self.folder / name / "files", self.remote)
+        no_server = Relay(Security(), WorkerAssignment)
+        return ReturnedFiles(self.folder / name / "files", self.remote, no_server)
 
     def lead(self, name, files=None):
         worker = self.worker(name)
@@ -128,7 +132,42 @@ def test_a_new_leads_own_file_keeps_its_name_and_the_stored_one_is_kept_too(scen
     scene.lead("a", {"log.txt": b"a\n", "same": b"s", "longer": b"1"}).step_down()
     own = {"log.txt": b"b\n", "same": b"s", "longer": b"12"}
     second = scene.lead("b", own)
-    assert scene.stored() == contents(second.path) == own | {"log.earlier-1.txt": b"a\n"}
+    assert scene.stored() == own | {"log.earlier-1.txt": b"a\n"}
+    write(second, own := {"log.txt": b"c\n", "same": b"t", "longer": b"3"})
+    second.flush()
+    assert scene.stored() == own | {"log.earlier-1.txt": b"a\n"}
+
+
+def test_a_new_lead_with_a_full_disk_replaces_and_deletes_nothing(scene, monkeypatch, capsys):
+    def fill_the_disk(remote, name, target):
+        target.write_bytes(b"1")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    scene.lead("a", {"log.txt": b"1\n2\n", "best": b"old", "other": b"x"}).step_down()
+    monkeypatch.setattr(RunFiles, "fetch_returned", fill_the_disk)
+    second = scene.lead("b")
+    assert "run.files/log.txt was not fetched: No space left" in capsys.readouterr().out
+    write(second, {"log.txt": b"3\n", "best": b"new"})
+    second.flush()
+    (second.path / "best").unlink()
+    append(second, "log.txt", b"4\n")
+    second.flush()
+    earlier = {"log.earlier-1.txt": b"1\n2\n", "best.earlier-1": b"old"}
+    assert scene.stored() == earlier | {"log.txt": b"3\n4\n", "other": b"x"}
+
+
+def test_versions_may_arrive_twice_and_in_any_order(scene):
+    def put(data, **history):
+        scene.remote.put_returned("best", len(data), history, lambda: [data, sha256(data)])
+
+    put(b"third", a=2, b=1)
+    put(b"first", a=1)
+    put(b"second", a=2)
+    scene.remote.remove_returned("best", {"a": 3})
+    assert scene.stored() == {"best": b"third"}
+    scene.remote.remove_returned("best", {"a": 2, "b": 2})
+    put(b"third", a=2, b=1)
+    assert scene.stored() == {}
 
 
 def test_a_former_lead_that_flushes_late_and_its_successor_both_keep_their_lines(scene):
@@ -212,7 +251,7 @@ def test_a_file_that_is_rewritten_while_it_is_read_waits_but_a_log_goes(scene, m
 )
 def test_the_coordinator_checks_again(scene, name, size, pieces, error):
     with pytest.raises(error):
-        scene.remote.put_returned(name, size, "", lambda: pieces)
+        scene.remote.put_returned(name, size, {"a": 1}, lambda: pieces)
     assert scene.remote.list_returned() == []
 
 

@@ -2,12 +2,13 @@
 
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from tests.chaos.rig import MODELS, Trial
+from tests.chaos.rig import MODELS, Trial, frozen
 from tests.support.commands import write_model
 from tests.support.pages import ROOT, blocks
 from tests.support.reference import TOLERANCE
@@ -76,6 +77,25 @@ def test_the_leads_log_goes_on_through_its_death_and_the_coordinators(rig, tmp_p
     assert (tmp_path / "out/files/steps.txt").read_text().split() == [str(n) for n in range(30)]
     expected = dict(scripted_plainly(360, workers=3))
     torch.testing.assert_close(trial.run.state_dict(), expected, rtol=0, atol=TOLERANCE)
+
+
+def lead_of(trainers):
+    """The one that has written to `run.files`."""
+    [lead] = (each for each in trainers.values() if Path(each.cwd(), "../files/steps.txt").exists())
+    return lead
+
+
+@pytest.mark.parametrize("away", ["killed", "frozen"])
+def test_the_lead_may_die_while_the_coordinator_is_away(rig, tmp_path, away):
+    trial = scripted(rig, tmp_path / "run", "scripted.py", 90, ["--samples", "360"]).start()
+    trial.advance(15, trainers=3)
+    with rig.down("coordinator") if away == "killed" else frozen([rig.process("coordinator")]):
+        lead_of(trial.advance(45, trainers=3)).kill()
+        trial.advance(75, trainers=2)
+    trial.finish()
+    trial.run.export(tmp_path / "out")
+    assert {path.name for path in (tmp_path / "out/files").iterdir()} == {"steps.txt", "last.pt"}
+    assert (tmp_path / "out/files/steps.txt").read_text().split() == [str(n) for n in range(30)]
 
 
 def test_a_replica_that_starts_again_gets_what_the_loop_kept(rig, tmp_path):

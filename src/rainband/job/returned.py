@@ -4,18 +4,24 @@ The worker, the coordinator and the client each apply these rules, and the clien
 Windows or macOS.
 """
 
+import hashlib
 import itertools
+import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import BinaryIO
 
 FOLDER = "files"
 MAX_FILE_BYTES = 50 * 10**9
 MAX_TOTAL_BYTES = 100 * 10**9
 MAX_FILES = 10_000
+MAX_RELAYED_BYTES = 256 * 10**6
+"""Of one run's files, in the memory of shard 0."""
+_READ_BYTES = 1 << 20
 _MAX_NAME_BYTES = 500
 _MAX_PART_BYTES = 200
 """File systems take 255, and a draft's name is longer than its file's."""
@@ -32,6 +38,42 @@ class ReturnedFile:
     """Relative to `run.files`, with `/` between its parts."""
     size: int
     sha256: str
+
+
+History = Mapping[str, int]
+"""A version vector: for each trainer whose changes are in a file, the number of its latest."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """One version of a file, whole."""
+
+    name: str
+    history: History
+    data: bytes | None
+    """None if the file has been deleted."""
+
+
+def includes(new: History, old: History) -> bool:
+    """Whether the first version was made from the second, or is the same, and so may replace it."""
+    return all(new.get(author, 0) >= number for author, number in old.items())
+
+
+def merged(one: History, other: History) -> History:
+    return {author: max(one.get(author, 0), other.get(author, 0)) for author in {*one, *other}}
+
+
+def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """Of its first `size` bytes, or as many as it has."""
+    for offset in range(0, size, _READ_BYTES):
+        yield os.pread(file.fileno(), min(_READ_BYTES, size - offset), offset)
+
+
+def begins_with(file: BinaryIO, content: ReturnedFile) -> bool:
+    digest = hashlib.sha256()
+    for chunk in chunks(file, content.size):
+        digest.update(chunk)
+    return digest.hexdigest() == content.sha256
 
 
 def name_fault(name: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import structlog
 
 from rainband.errors import StateError
-from rainband.job.returned import ReturnedFile
+from rainband.job.returned import History, ReturnedFile
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.store.returned import Returned
 
@@ -27,19 +27,34 @@ async def list_files(
     )
 
 
+async def list_versions(
+    coordinator: Coordinator, reference: str
+) -> list[tuple[ReturnedFile, History]]:
+    return await _in_order(
+        coordinator,
+        reference,
+        lambda stored: [(file, stored.histories[name]) for name, file in stored.listing.items()],
+    )
+
+
 async def put_file(
     coordinator: Coordinator,
     reference: str,
     name: str,
     size: int,
-    replaces: str,
+    history: History,
     pieces: AsyncIterator[tuple[bytes, str]],
-) -> ReturnedFile:
-    """Gives what is stored now. A stored file whose SHA-256 is not `replaces` stays as it is.
+) -> tuple[ReturnedFile, History] | None:
+    """Gives what is stored under the name now, which may be a later version, or nothing.
 
     Each piece is a chunk or, at the end, the SHA-256 of all of them. A failure here is the sender's
     to report, and leaves the run as it is.
     """
+
+    def put(stored: Returned) -> tuple[ReturnedFile, History] | None:
+        stored.put(name, draft, history)
+        return (stored.listing[name], stored.histories[name]) if name in stored.listing else None
+
     sha256 = ""
     await _in_order(coordinator, reference, lambda stored: stored.check_room(name, size))
     try:
@@ -51,16 +66,16 @@ async def put_file(
             if (draft.size, draft.sha256) != (size, sha256):
                 raise StateError("it did not arrive as it was announced")
             await draft.sync()
-            return await _in_order(
-                coordinator, reference, lambda stored: stored.put(name, draft, replaces)
-            )
+            return await _in_order(coordinator, reference, put)
     except OSError as error:
         log.error("cannot store a run's file", run=reference, file=name, why=str(error))
         raise
 
 
-async def remove_file(coordinator: Coordinator, reference: str, file: ReturnedFile) -> None:
-    await _in_order(coordinator, reference, lambda stored: stored.remove(file))
+async def remove_file(
+    coordinator: Coordinator, reference: str, name: str, history: History
+) -> None:
+    await _in_order(coordinator, reference, lambda stored: stored.remove(name, history))
 
 
 @asynccontextmanager

@@ -15,12 +15,14 @@ class Lead:
         self._files: ReturnedFiles | None = None
         self.is_mine = self.is_minded = False
 
-    @property
-    def folder(self) -> Path:
+    def folder(self, is_done: bool) -> Path:
+        """Once training `is_done`, nothing is lost by waiting for the coordinator's files."""
         if self._files is None:
             self._files = self._open_files()
             if self.is_mine:
                 self._files.take_over()
+        if is_done:
+            self._files.await_stored()
         return self._files.path
 
     def hear(self, is_mine: bool) -> None:

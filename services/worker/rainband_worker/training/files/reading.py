@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from rainband.job.returned import ReturnedFile
-from rainband.rpc.channels import CHUNK_BYTES
+from rainband.job.returned import ReturnedFile, begins_with, chunks
 
 _CLOCK_TICK_NS = 20_000_000
 
@@ -74,24 +73,21 @@ def is_gone(path: Path) -> bool:
         return False
 
 
-def chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
-    """Of its first `size` bytes, or as many as it has."""
-    for offset in range(0, size, CHUNK_BYTES):
-        yield os.pread(file.fileno(), min(CHUNK_BYTES, size - offset), offset)
-
-
-def begins_with(file: BinaryIO, content: ReturnedFile) -> bool:
-    digest = hashlib.sha256()
-    for chunk in chunks(file, content.size):
-        digest.update(chunk)
-    return digest.hexdigest() == content.sha256
-
-
 def holds(file: BinaryIO, content: ReturnedFile) -> bool:
     return os.fstat(file.fileno()).st_size == content.size and begins_with(file, content)
 
 
-def is_intact(file: BinaryIO, seen: Stamp, read: ReturnedFile, old: ReturnedFile | None) -> bool:
+def pieces(file: BinaryIO, seen: Stamp, old: ReturnedFile | None) -> Iterator[bytes | str]:
+    """Its chunks, and then their SHA-256 if they are the file as it was `seen`."""
+    digest = hashlib.sha256()
+    for chunk in chunks(file, seen.size):
+        digest.update(chunk)
+        yield chunk
+    if _is_intact(file, seen, ReturnedFile("", seen.size, digest.hexdigest()), old):
+        yield digest.hexdigest()
+
+
+def _is_intact(file: BinaryIO, seen: Stamp, read: ReturnedFile, old: ReturnedFile | None) -> bool:
     """Whether what was `read` is the file as it was `seen`, and no part of a later one.
 
     A log may never hold still for long enough. It is known by growing, and by still beginning with
