@@ -17,7 +17,8 @@ WIDTHS = {
     **dict.fromkeys(["I8", "U8", "BOOL", "F8_E4M3", "F8_E5M2"], 1),
 }
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 2_000_000_000
+"""The format allows 100 MB, but a checkpoint of format 1 may have more, with a run's kept state."""
 
 
 @dataclass(frozen=True)

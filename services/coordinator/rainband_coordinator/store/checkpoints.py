@@ -19,7 +19,8 @@ from rainband_coordinator.decide.records import Checkpoint, Progress, Record
 from rainband_coordinator.store.durable import Draft, rename, write_small
 from rainband_coordinator.store.integrity import DamagedError, reading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In 1, the kept state other than tensors was in the header."""
 PARTIAL = ".partial"
 _MANIFEST = "manifest.json"
 

@@ -1,5 +1,9 @@
-"""The objects whose state goes with the model: tensors as tensors, and the rest as JSON."""
+"""The objects whose state goes with the model: tensors as tensors, and the rest as JSON.
 
+That JSON is itself stored as a tensor of bytes, since a safetensors header may have only 100 MB.
+"""
+
+import base64
 import inspect
 import json
 from collections import Counter, deque
@@ -13,12 +17,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rainband.errors import ModelError
-from rainband.tensors.flat import DTYPE_NAMES, read_file, stream_file
+from rainband.tensors.flat import DTYPE_NAMES, DTYPES, bytes_of, read_file, stream_file, tensor_of
 from rainband.tensors.optimizers import LOCAL_KEYS
 
 T = TypeVar("T")
 
-_PLANE = "kept/"
+_PLANE = "kept/."
+"""No parameter's name begins with a dot, so none of these is taken for a parameter's state."""
+_REST = f"{_PLANE}json"
+_MOST_TENSORS = 100_000
+"""Each takes room in the header. Any more, as in a long list of losses, go with the rest."""
+_PLAIN = {type(None), bool, int, float, str}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -53,11 +62,14 @@ class Kept:
     def decode(self, data: bytes) -> None:
         self._take(decode_state(data, self._device) if data else {})
 
-    def pack(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Adds the tensors, not copied, to `tensors`, and gives the rest."""
-        return {name: _pack(state, name, tensors) for name, state in self._states().items()}
+    def pack(self) -> dict[str, Tensor]:
+        """The objects' own tensors are not copied."""
+        tensors: dict[str, Tensor] = {}
+        packed = {name: _pack(state, name, tensors) for name, state in self._states().items()}
+        return _with_rest(tensors, packed)
 
-    def load(self, packed: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def load(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+        packed = _rest(tensors, metadata.get("kept", "{}"))
         self._take({k: _unpack(v, tensors, self._device) for k, v in packed.items()})
 
     def _states(self) -> dict[str, Any]:
@@ -73,14 +85,23 @@ class Kept:
 def encode_state(state: Any, where: str) -> bytes:
     """As a safetensors file."""
     tensors: dict[str, Tensor] = {}
-    packed = json.dumps(_pack(state, where, tensors))
+    packed = _pack(state, where, tensors)
     on_host = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
-    return b"".join(stream_file(on_host, {"state": packed}))
+    return b"".join(stream_file(_with_rest(on_host, packed), {}))
 
 
 def decode_state(data: bytes, device: torch.device) -> Any:
     tensors, metadata = read_file(data)
-    return _unpack(json.loads(metadata["state"]), tensors, device)
+    return _unpack(_rest(tensors, metadata.get("state", "")), tensors, device)
+
+
+def _with_rest(tensors: Mapping[str, Tensor], packed: Any) -> dict[str, Tensor]:
+    return {**tensors, _REST: tensor_of(json.dumps(packed).encode())}
+
+
+def _rest(tensors: Mapping[str, Tensor], in_header: str) -> Any:
+    """A checkpoint of format 1 has it in the header."""
+    return json.loads(bytes(bytes_of(tensors[_REST])) if _REST in tensors else in_header)
 
 
 def _has_state(kept: object) -> bool:
@@ -101,9 +122,12 @@ def _pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return [kind, _pack(torch.from_numpy(np.array(value)), where, tensors)]
-    if value is None or type(value) in (bool, int, float, str):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor) and value.dtype in DTYPE_NAMES and value.layout == torch.strided:
+        if len(tensors) >= _MOST_TENSORS:
+            text = base64.b64encode(bytes_of(value.detach().cpu())).decode()
+            return ["bytes", text, DTYPE_NAMES[value.dtype], list(value.shape), value.is_cpu]
         tensors[key := f"{_PLANE}{len(tensors)}"] = value
         return ["tensor", key, value.is_cpu]
     if isinstance(value, Mapping):
@@ -114,7 +138,10 @@ def _pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
         ]
         return ["counter" if isinstance(value, Counter) else "dict", items]
     if type(value) in (*_SEQUENCES.values(), deque, torch.Size):
-        items = [_pack(item, f"{where}[{n}]", tensors) for n, item in enumerate(value)]
+        items = [
+            item if type(item) in _PLAIN else _pack(item, f"{where}[{n}]", tensors)
+            for n, item in enumerate(value)
+        ]
         kind = "tuple" if isinstance(value, tuple) else type(value).__name__
         return [kind, items, getattr(value, "maxlen", None)]
     if isinstance(value, torch.dtype):
@@ -126,6 +153,8 @@ def _pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def _unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
+    if type(packed) in _PLAIN:
+        return packed
     unpack = partial(_unpack, tensors=tensors, device=device)
     match packed:
         case ["array" | "scalar" as kind, tensor]:
@@ -133,6 +162,9 @@ def _unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device) ->
             return array if kind == "array" else array[()]
         case ["tensor", key, is_cpu]:
             return tensors[key] if is_cpu else tensors[key].to(device)
+        case ["bytes", text, dtype, shape, is_cpu]:
+            tensor = tensor_of(base64.b64decode(text), DTYPES[dtype]).view(shape)
+            return tensor if is_cpu else tensor.to(device)
         case ["dict" | "counter" as kind, items]:
             entries = {unpack(key): unpack(item) for key, item in items}
             return entries if kind == "dict" else Counter(entries)

@@ -1,6 +1,5 @@
 """A worker's copy of the run's whole state, where the workers step: what a checkpoint holds."""
 
-import json
 import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,7 +20,6 @@ from rainband_worker.changes.signs import digest
 from rainband_worker.model.kept import Kept
 from rainband_worker.modes.replica import Replica
 
-_KEPT_KEY = "kept"
 _BEST = "best."
 _FROZEN = f"{wire.FROZEN}/"
 _RECENT_POINTS = 1_000
@@ -78,7 +76,7 @@ class RunState:
             tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
             if weights_only:
                 return _copied(tensors), metadata
-            metadata[_KEPT_KEY] = json.dumps(self.kept.pack(tensors))
+            tensors |= self.kept.pack()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
 
     def last_word(self) -> int:
@@ -103,7 +101,7 @@ class RunState:
         files.read_into(name, [(e.offset, bytes_of(tensors[key])) for key, e in entries if e.size])
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
-        self.kept.load(json.loads(metadata.get(_KEPT_KEY, "{}")), tensors)
+        self.kept.load(tensors, metadata)
         self.points.clear()
         self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
 
