@@ -24,6 +24,7 @@ from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Node, Run
 from rainband_coordinator.operate.assignments import assignments, nothing_to_do
+from rainband_coordinator.operate.recovery import catch_up
 from rainband_coordinator.store.integrity import DamagedError
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
@@ -69,6 +70,8 @@ class Coordinator:
         self._nodes_changed = False
         for life in self.cluster.active:
             self._read_spec(life)
+            with self.failing(life, "look for the run's checkpoints"):
+                catch_up(life, folder.files(life.run).checkpoints)
 
     async def keep_time(self) -> None:
         for tick in itertools.count():
@@ -168,7 +171,7 @@ class Coordinator:
         With `after`, the run has gone back to that step, and the points since then are void.
         """
         try:
-            with self.database.transaction():
+            with self.database.transaction(is_synced=False):
                 if after is not None:
                     self.database.history.drop_points_after(run.id, after)
                 fresh = self.database.history.add_points(run.id, points)

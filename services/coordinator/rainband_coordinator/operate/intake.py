@@ -22,7 +22,7 @@ from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate.bases import Base, of_model
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
-from rainband_coordinator.store.durable import Draft, link
+from rainband_coordinator.store.durable import Draft, link, make_folder
 from rainband_coordinator.store.run_files import FILES
 
 Chunk = tuple[bytes, bytes]
@@ -64,7 +64,8 @@ class Package:
     @contextmanager
     def storing_in(self, folder: Path) -> Iterator[None]:
         """The folder stays only if the block, which is to tell the database of it, succeeds."""
-        folder.mkdir(parents=True)
+        make_folder(folder.parent)
+        make_folder(folder)
         try:
             for name, path in self.files.items():
                 link(path, folder / FILES[name])

@@ -138,8 +138,8 @@ async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> No
         raise StateError(f"cannot delete {sweep.name}: it is running; stop it first")
     for run_id in database.runs.ids_in_sweep(sweep.id):
         await operations.delete(coordinator, caller, run_id)
-    coordinator.commit(lambda: database.sweeps.remove(sweep.id))
-    await coordinator.folder.discard(coordinator.folder.sweep(sweep.id))
+    async with coordinator.folder.deleting(coordinator.folder.sweep(sweep.id)):
+        coordinator.commit(lambda: database.sweeps.remove(sweep.id))
 
 
 def _trial(coordinator: Coordinator, sweep: Sweep, number: int) -> Trial:
