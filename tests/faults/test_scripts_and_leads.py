@@ -81,8 +81,11 @@ def test_the_leads_log_goes_on_through_its_death_and_the_coordinators(rig, tmp_p
 
 def lead_of(trainers):
     """The one that has written to `run.files`."""
-    [lead] = (each for each in trainers.values() if Path(each.cwd(), "../files/steps.txt").exists())
-    return lead
+    for trainer in trainers.values():
+        locks = [Path(file.path) for file in trainer.parent().parent().open_files()]
+        if any(lock.with_name("files").joinpath("steps.txt").exists() for lock in locks):
+            return trainer
+    raise AssertionError("no trainer has written the log")
 
 
 @pytest.mark.parametrize("away", ["killed", "frozen"])

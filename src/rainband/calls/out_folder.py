@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from rainband.calls.out_files import OutFiles
-from rainband.calls.writing import write_atomically, writing
+from rainband.calls.writing import sync_folder, write_atomically, writing
 from rainband.errors import SpecError
 from rainband.job.sealed import seal, unseal
 from rainband.records import Point, RunInfo
@@ -69,6 +69,7 @@ class OutFolder:
         made = not os.path.lexists(self.path)
         with writing(self.path, SpecError):
             self.path.mkdir(parents=True, exist_ok=True)
+        sync_folder(self.path.parent)
         with _locked(self.path):
             if not os.access(self.path, os.W_OK):
                 raise SpecError(f"cannot write {self.path}: Permission denied")
@@ -128,6 +129,7 @@ class OutFolder:
         for path in (self._completed, self._bookmark):  # first, so that half a state never resumes
             with writing(path):
                 path.unlink(missing_ok=True)
+        sync_folder(self._hidden)
         shutil.rmtree(self.cluster_state, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._hidden.rmdir()

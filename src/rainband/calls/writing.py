@@ -10,9 +10,11 @@ from rainband.errors import RainbandError
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
-    """A reader finds the old file or the whole new one, even after a crash."""
+    """A reader finds the old file or the whole new one. Once this returns, no power cut brings the
+    old one back, so what the file was made from can be removed."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     with writing(path):
+        made = [folder for folder in path.parents if not folder.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
@@ -22,6 +24,18 @@ def write_atomically(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> 
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+    for entry in (path, *made):
+        sync_folder(entry.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Puts its list of names on the disk. Windows cannot, nor can every network file system."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

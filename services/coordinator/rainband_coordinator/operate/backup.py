@@ -39,6 +39,7 @@ async def backing_up(coordinator: Coordinator) -> AsyncIterator[AsyncIterator[Pi
     """Damaged files are copied as they are, since one must not cost everything else its copy."""
     folder = coordinator.folder
     async with snapshot(folder) as root, aclosing(_pieces(folder, root)) as pieces:
+        coordinator.database.erase()
         yield pieces
 
 

@@ -4,7 +4,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import PurePath
 
 from rainband.errors import LimitError, SpecError, StateError
@@ -119,12 +119,11 @@ async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> No
     caller.check_owns(run := coordinator.find(reference).run)
     run_id, folder = run.id, coordinator.folder
     try:
-        _forget(coordinator, run_id)
+        async with folder.deleting(folder.run(run_id)):
+            _forget(coordinator, run_id)
     except sqlite3.OperationalError:  # not even the reserve has room, so the files must make some
         await folder.discard(folder.run(run_id))
         _forget(coordinator, run_id)
-    else:
-        await folder.discard(folder.run(run_id))
 
 
 def _forget(coordinator: Coordinator, run_id: str) -> None:
@@ -163,7 +162,7 @@ async def add_model(
     check_model_name(name)
     if len(description) > MAX_DESCRIPTION:
         raise SpecError(f"the description is over the limit of {MAX_DESCRIPTION:,} characters")
-    database = coordinator.database
+    database, folder = coordinator.database, coordinator.folder
     async with intake.receive(coordinator, submission, chunks) as package:
         old = database.models.named(name)
         if old and submission.idempotency_key and old.idempotency_key == submission.idempotency_key:
@@ -184,14 +183,13 @@ async def add_model(
             idempotency_key=submission.idempotency_key,
             digests=package.digests,
         )
-        with package.storing_in(coordinator.folder.model(model.id)), database.transaction():
-            database.models.put(model)
-    if old:
-        await coordinator.folder.discard(coordinator.folder.model(old.id))
+        async with folder.deleting(folder.model(old.id)) if old else nullcontext():
+            with package.storing_in(folder.model(model.id)), database.transaction():
+                database.models.put(model)
     return model
 
 
 async def remove_model(coordinator: Coordinator, caller: Caller, name: str) -> None:
     caller.check_owns(model := coordinator.database.models.find(name))
-    coordinator.commit(lambda: coordinator.database.models.remove(name))
-    await coordinator.folder.discard(coordinator.folder.model(model.id))
+    async with coordinator.folder.deleting(coordinator.folder.model(model.id)):
+        coordinator.commit(lambda: coordinator.database.models.remove(name))

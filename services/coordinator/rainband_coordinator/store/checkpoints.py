@@ -16,7 +16,7 @@ from typing import TypeVar
 from rainband.errors import RainbandError
 from rainband.job.sealed import seal, unseal
 from rainband_coordinator.decide.records import Checkpoint, Progress, Record
-from rainband_coordinator.store.durable import Draft, rename, write_small
+from rainband_coordinator.store.durable import Draft, make_folder, rename, write_small
 from rainband_coordinator.store.integrity import DamagedError, reading
 
 FORMAT_VERSION = 2
@@ -64,7 +64,8 @@ class Checkpoints:
         name = f"{generation:06}-{commit:012}"
         if not (self._folder / name).exists():
             partial = self._folder / (name + PARTIAL)
-            partial.mkdir(parents=True, exist_ok=True)
+            make_folder(self._folder)
+            make_folder(partial)
             draft.keep(partial / _file_name(shard))
             write_small(partial / f"receipt-{shard}.json", seal(receipt.model_dump()))
             paths = [partial / f"receipt-{index}.json" for index in range(shards)]
@@ -75,6 +76,9 @@ class Checkpoints:
             rename(partial, self._folder / name)
             for path in paths:
                 (self._folder / name / path.name).unlink()
+        return self.describe(name)
+
+    def describe(self, name: str) -> tuple[Checkpoint, Receipt]:
         manifest = self.manifest(name)
         return _describe(name, manifest), manifest.shards[0]
 

@@ -60,6 +60,12 @@ def write_small(path: Path, data: bytes) -> None:
     rename(draft, path)
 
 
+def mark(path: Path) -> None:
+    """An empty file."""
+    path.touch()
+    _sync(path.parent)
+
+
 def rename(source: Path, target: Path) -> None:
     source.replace(target)
     _sync(target.parent)

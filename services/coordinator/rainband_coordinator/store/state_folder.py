@@ -17,17 +17,19 @@ sweeps/ID/             the same for a sweep
 import asyncio
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
+from rainband.calls.writing import sync_folder
 from rainband.errors import RainbandError
 from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.records import Run
 from rainband_coordinator.store.database import Database
-from rainband_coordinator.store.durable import Draft
+from rainband_coordinator.store.durable import Draft, mark, rename
 from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.reserve import Reserve
 from rainband_coordinator.store.returned import Returned
@@ -39,6 +41,7 @@ DATABASE = "rainband.db"
 FOLDERS = ("runs", "models", "sweeps")
 """Each holds a folder for each of the database's rows of that kind."""
 AUTHORITY = "tls"
+_DELETED = "deleted"
 _LISTINGS_KEPT = 64
 
 
@@ -60,6 +63,7 @@ class StateFolder:
             shutil.rmtree(self._incoming, ignore_errors=True)
             with self.reserve.released():
                 self._incoming.mkdir()
+            sync_folder(root.parent)
         except BlockingIOError:
             raise RainbandError(f"another coordinator is using the state in {root}") from None
         except OSError as error:
@@ -74,6 +78,7 @@ class StateFolder:
             database = Database(self.database)
         if database.is_blank:  # a folder without an origin may be of a submission that broke off
             self._refuse_if_there_are(f"runs/*/{FILES['origin']}")
+        self._finish_deletions(database)
         return database
 
     def scratch(self) -> Path:
@@ -90,14 +95,29 @@ class StateFolder:
         """
         return await asyncio.get_running_loop().run_in_executor(self._writer, task, *arguments)
 
+    @asynccontextmanager
+    async def deleting(self, folder: Path) -> AsyncIterator[None]:
+        """The block is to remove the folder's owner from the database, and then the folder goes.
+
+        If we die in between, the mark tells the next start that the owner was not merely lost.
+        """
+        with suppress(OSError):  # a full disk must not stop a deletion
+            mark(folder / _DELETED)
+        try:
+            yield
+        except BaseException:
+            (folder / _DELETED).unlink(missing_ok=True)
+            raise
+        await self.discard(folder)
+
     async def discard(self, folder: Path) -> None:
         """If we die half-way, the next start clears up what is left."""
         try:
-            folder = await self.in_order(folder.rename, self.scratch())
+            await self.in_order(rename, folder, scratch := self.scratch())
         except OSError:  # on a full disk, even a new name may need room
             await self.in_order(shutil.rmtree, folder, True)
         else:
-            await asyncio.to_thread(shutil.rmtree, folder)
+            await asyncio.to_thread(shutil.rmtree, scratch)
         self.reserve.fill()
 
     def model(self, model_id: str) -> Path:
@@ -114,6 +134,17 @@ class StateFolder:
 
     def _returned(self, run_id: str, name: str) -> Returned:
         return Returned(self.run(run_id) / FOLDER, f"run {name}")
+
+    def _finish_deletions(self, database: Database) -> None:
+        if marks := [path for name in FOLDERS for path in self.root.glob(f"{name}/*/{_DELETED}")]:
+            owners = [*database.runs.all(), *database.models.all(), *database.sweeps.newest(None)]
+            ids = {owner.id for owner in owners}
+            for path in marks:
+                with suppress(OSError):
+                    if path.parent.name in ids:
+                        path.unlink()
+                    else:
+                        shutil.rmtree(path.parent.rename(self.scratch()))
 
     def _refuse_if_there_are(self, *patterns: str) -> None:
         if found := next((path for each in patterns for path in self.root.glob(each)), None):

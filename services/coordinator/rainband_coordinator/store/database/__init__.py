@@ -1,8 +1,9 @@
 """What the coordinator keeps in SQLite: a class for each kind of thing, on one connection."""
 
+import math
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,6 +11,7 @@ from pydantic import ValidationError
 from rainband.errors import RainbandError
 from rainband_coordinator.store.database.accounts import Accounts
 from rainband_coordinator.store.database.drains import Drains
+from rainband_coordinator.store.database.erasing import Eraser
 from rainband_coordinator.store.database.history import History
 from rainband_coordinator.store.database.models import Models
 from rainband_coordinator.store.database.runs import Runs
@@ -46,7 +48,7 @@ class Database:
             if verdict != "ok":
                 raise _damaged(path, verdict.splitlines()[-1])
             self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._eraser = Eraser(self._db)
             for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
                 with self._db:  # a script that fails is rolled back
                     self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}")
@@ -60,6 +62,7 @@ class Database:
             self.models.all()
             for sweep in self.sweeps.newest(None):
                 self.sweeps.trials(sweep.id)
+            self._eraser.erase(largest=math.inf)
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTSIDE_CAUSES:
                 raise RainbandError(f"cannot open {path}: {error}") from None
@@ -75,17 +78,23 @@ class Database:
 
     def empty_log(self) -> None:
         """Gives the disk back the room that SQLite's write-ahead log takes, if it can."""
-        with suppress(sqlite3.Error):
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        self._eraser.empty_log()
+
+    def erase(self) -> None:
+        """Each transaction ends with this, but can do little while a backup reads the database."""
+        self._eraser.erase()
 
     def close(self) -> None:
         self._db.close()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Every write belongs in one."""
+    def transaction(self, is_synced: bool = True) -> Iterator[None]:
+        """Every write belongs in one. Unless it `is_synced`, a power cut may undo it, so nothing
+        may be removed or promised on the strength of it."""
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if is_synced else 'NORMAL'}")
         with self.history.telling_of_losses(), self._db:
             yield
+        self.erase()
 
 
 def _damaged(path: Path, fault: str) -> RainbandError:

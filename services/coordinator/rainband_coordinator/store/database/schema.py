@@ -74,5 +74,12 @@ MIGRATIONS = [
         uses REAL NOT NULL
     );
     """,
+    # It starts at 1, for what earlier releases have deleted.
+    "CREATE TABLE unerased (count INTEGER NOT NULL); INSERT INTO unerased VALUES (1);"
+    + "".join(
+        f"CREATE TRIGGER erase_{table} AFTER DELETE ON {table}"
+        " BEGIN UPDATE unerased SET count = count + 1; END;"
+        for table in ("runs", "models", "sweeps", "users", "machines")
+    ),
 ]
 """Script N takes the format from version N to N + 1. Released ones never change."""

@@ -1,0 +1,22 @@
+"""At the start: takes note of checkpoints that reached the disk, but not the database."""
+
+from contextlib import suppress
+
+from rainband.errors import RainbandError
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.store.checkpoints import Checkpoints
+
+
+def catch_up(life: Lifecycle, checkpoints: Checkpoints) -> None:
+    """One of a generation that the database knows to have ended was passed over on purpose, as
+    after a divergence, and stays so."""
+    run, known = life.run, life.run.generation
+    for name in reversed(checkpoints.names()):
+        with suppress(RainbandError, ValueError):  # a damaged one might as well not have arrived
+            generation, commit = map(int, name.split("-"))
+            if generation > known:  # the disk has lost writes that it had confirmed
+                run.generation, run.shards, run.restore, life.dirty = generation, [], None, True
+                run.saved = checkpoints.describe(name)[0] if run.origin else None
+            elif life.is_current(generation) and commit > run.saved_commit:
+                checkpoint, first = checkpoints.describe(name)
+                life.checkpointed(checkpoint, commit, first.last, first.complete, first.stopped)
