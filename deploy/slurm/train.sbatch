@@ -7,7 +7,8 @@
 # Each task is a worker, and `workers` is set to their number. OUT must be on a file system that
 # all nodes share. SERVERS is how many nodes also run a parameter server, or `all` for one beside
 # every worker. A job that is requeued carries on from its last checkpoint, and one that nears its
-# time limit saves and requeues itself.
+# time limit saves and requeues itself. The cluster's state is in OUT/.rainband/slurm, and stays
+# there after the run, so that a larger --epochs can continue it.
 #
 #SBATCH --job-name=rainband
 #SBATCH --requeue
@@ -17,7 +18,8 @@ set -euo pipefail
 
 out=${1:?usage: sbatch train.sbatch OUT MODEL.py [FLAGS]}
 shift
-cluster=$out/cluster
+hidden=$out/.rainband
+cluster=$hidden/slurm
 name=job
 workers=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
 servers=${SERVERS:-$((SLURM_JOB_NUM_NODES < 2 ? 1 : 2))}
@@ -42,6 +44,14 @@ start_worker() {
 }
 export -f address_of start_server start_worker
 
+has_run() { [[ -e $hidden/run.json || -e $hidden/completed.json ]]; }
+
+# Earlier releases kept an unfinished run's state in OUT/cluster.
+if has_run && [[ ! -e $cluster && -f $out/cluster/state/rainband.db ]]; then
+    mkdir "$cluster"
+    mv "$out/cluster/state" "$cluster/state"
+fi
+
 # --overwrite is for the job's first start alone.
 flags=()
 for flag in "$@"; do
@@ -49,13 +59,14 @@ for flag in "$@"; do
         flags+=("$flag")
     elif ((${SLURM_RESTART_COUNT:-0} == 0)); then
         flags+=("$flag")
-        rm -rf "$cluster" "$out/.rainband"
+        rm -rf "$hidden"/{run,completed}.json "$cluster"
     fi
 done
-[[ ! -d $out/.rainband ]] || flags+=(--resume)
+! has_run || flags+=(--resume)
 
 # Others can reach these nodes, so every link has TLS, with certificates made for this allocation.
 rm -rf "$cluster/certs"
+mkdir -p "$cluster"
 mapfile -t addresses < <(address_of "$SLURM_JOB_NODELIST")
 rainband certs --out "$cluster/certs" "${addresses[@]}" > /dev/null
 export RAINBAND_TOKEN_FILE=$cluster/certs/token RAINBAND_TLS_CA=$cluster/certs/ca.pem
@@ -79,7 +90,11 @@ finish() {
     fi
     kill "${pids[@]}" 2> /dev/null || true
     wait
-    ((status)) || rm -rf "$cluster"
+    if ((status == 0)) && has_run; then
+        rm -rf "$cluster"/{certs,*.log,state/reserve}
+    elif ((status == 0)); then
+        rm -rf "$cluster"
+    fi
 }
 
 give_up() {

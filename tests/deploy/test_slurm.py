@@ -127,7 +127,7 @@ def test_a_job_trains_and_resumes_when_it_is_requeued_and_at_its_time_limit(
     assert re.findall(r"resuming job from step (\d+)", log) == ["3", "16"]
     assert "shards were asked for" not in log
     job.check(folder / "out", undisturbed)
-    assert not (folder / "out" / "cluster").exists()
+    assert [path.name for path in (folder / "out/.rainband/slurm").iterdir()] == ["state"]
     assert "error" not in log.rpartition("job completed")[2]
 
 
@@ -138,7 +138,7 @@ def test_a_job_can_have_a_server_on_every_node(slurm, folder, undisturbed):
     reach(job, 1)
     files = {"token-file": "token", "tls-ca": "ca.pem"}
     files |= {"tls-cert": "node.pem", "tls-key": "node.key"}
-    flags = [f"--{flag}={folder}/out/cluster/certs/{name}" for flag, name in files.items()]
+    flags = [f"--{flag}={folder}/out/.rainband/slurm/certs/{name}" for flag, name in files.items()]
     flags += [f"--address={NODES['node1']}:{20000 + int(job_id)}"]
     found = slurm.json("rainband", "nodes", "--json", *flags)
     hosts = [node["address"].partition(":")[0] for node in found if node["role"] == "server"]
