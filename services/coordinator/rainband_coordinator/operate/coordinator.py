@@ -25,6 +25,7 @@ from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Node, Run
 from rainband_coordinator.operate.assignments import assignments, nothing_to_do
 from rainband_coordinator.operate.recovery import catch_up
+from rainband_coordinator.operate.room import Room
 from rainband_coordinator.store.integrity import DamagedError
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
@@ -57,6 +58,7 @@ class Coordinator:
         self.folder, self.weights_folder, self.token = folder, weights_folder, token
         self.database = folder.open_database()
         self.cluster = Cluster(self.database.runs.active(), time.monotonic())
+        self.room = Room(folder, self.cluster)
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(nothing_to_do)
         self.on_points: Callable[[Run, list[Point]], None] = lambda run, points: None
         """Gets each measurement once."""
@@ -170,6 +172,8 @@ class Coordinator:
 
         With `after`, the run has gone back to that step, and the points since then are void.
         """
+        life = self.cluster.runs.get(run.id) or Lifecycle(run)
+        points, events = self.room.admitted(life, points, events)
         try:
             with self.database.transaction(is_synced=False):
                 if after is not None:
@@ -252,6 +256,7 @@ class Coordinator:
         if run.state not in ACTIVE:
             del self.cluster.runs[run.id]
             self._blueprints.pop(run.id, None)
+            self.room.forget(run)
         return True
 
     def _write(self, life: Lifecycle) -> None:

@@ -89,7 +89,8 @@ async def receive(
     limits.check_numbers(spec.to_dict())
     if spec.project:
         place_in_bundle(spec.code_file, spec.project)  # raises now what every worker would
-    with coordinator.folder.draft() as code, coordinator.folder.draft() as weights:
+    folder, check = coordinator.folder, coordinator.room.check
+    with folder.draft(check) as code, folder.draft(check) as weights:
         async for more_code, more_weights in chunks:
             await code.write(more_code)
             await weights.write(more_weights)
@@ -128,7 +129,7 @@ async def check_weights(
     coordinator: Coordinator, base: Base, weights: str, chunks: AsyncIterator[Chunk]
 ) -> None:
     """Refuses what `receive` would, for a submission that has other mistakes. It copies nothing."""
-    with coordinator.folder.draft() as draft:
+    with coordinator.folder.draft(coordinator.room.check) as draft:
         async for _, more in chunks:
             await draft.write(more)
         path = draft.path if draft.size else None
