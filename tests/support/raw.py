@@ -59,7 +59,7 @@ class Seat:
 
     def __init__(self, address, security):
         self.assignment = node_pb2.WorkerAssignment()
-        self._leaving = False
+        self._leaving, self._output = False, None
         name = f"raw-{uuid.uuid4().hex[:8]}"
         node = control_pb2.Node(
             id=name, name=name, role=control_pb2.ROLE_WORKER, device="cuda:0", version=VERSION
@@ -72,6 +72,12 @@ class Seat:
     def is_approved(self):
         return self.assignment.seat and not self.assignment.held
 
+    def print(self, lines):
+        """Returns once they are on their way."""
+        self._output = node_pb2.Output(run_id=self.assignment.run_id, lines=lines)
+        self._attachment.report_now()
+        wait_for(lambda: self._output is None)
+
     def leave(self):
         self._leaving = True
         self._attachment.close()
@@ -80,7 +86,9 @@ class Seat:
     def _report(self, first):
         seat = self.assignment
         data = node_pb2.DataReport(run_id=seat.run_id, seat=seat.seat) if seat.held else None
-        return node_pb2.AttachRequest(leaving=self._leaving, data=data)
+        if output := self._output:
+            self._output = None
+        return node_pb2.AttachRequest(leaving=self._leaving, data=data, output=output)
 
     def _obey(self, response):
         self.assignment = response.work

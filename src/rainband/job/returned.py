@@ -124,16 +124,19 @@ class Listing(Mapping[str, ReturnedFile]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def bytes_with(self, name: str, size: int) -> int:
+        """Of all files, once such a one has been added or has replaced the one of its name."""
+        return self._bytes - (self._files[name].size if name in self._files else 0) + size
+
     def refusal(self, name: str, size: int) -> str | None:
         """Why such a file cannot be added, or replace the one of its name, if that is so."""
         if fault := name_fault(name):
             return fault
         if size > MAX_FILE_BYTES:
             return f"it is over the limit of {MAX_FILE_BYTES / 1e9:g} GB for a file"
-        old = self._files.get(name)
-        if self._bytes - (old.size if old else 0) + size > MAX_TOTAL_BYTES:
+        if self.bytes_with(name, size) > MAX_TOTAL_BYTES:
             return f"the run's files would be over their limit of {MAX_TOTAL_BYTES / 1e9:g} GB"
-        if old:
+        if name in self._files:
             return None
         if len(self) >= MAX_FILES:
             return f"the run has reached its limit of {MAX_FILES:,} files"

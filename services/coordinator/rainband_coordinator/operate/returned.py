@@ -48,7 +48,7 @@ async def put_file(
     """Gives what is stored under the name now, which may be a later version, or nothing.
 
     Each piece is a chunk or, at the end, the SHA-256 of all of them. A failure here is the sender's
-    to report, and leaves the run as it is.
+    to report, and leaves the run as it is, unless the run has filled the disk.
     """
 
     def put(stored: Returned) -> tuple[ReturnedFile, History] | None:
@@ -56,9 +56,14 @@ async def put_file(
         return (stored.listing[name], stored.histories[name]) if name in stored.listing else None
 
     sha256 = ""
-    await _in_order(coordinator, reference, lambda stored: stored.check_room(name, size))
+    held = await _in_order(coordinator, reference, lambda stored: stored.check_room(name, size))
+    life, what = coordinator.find(reference), f"run.files/{name}"
+    coordinator.room.take(life, what, size, held)
     try:
-        with coordinator.folder.draft() as draft:
+        # Again with each chunk, since others are writing too.
+        with coordinator.folder.draft(
+            lambda n, _: coordinator.room.take(life, what, n, held)
+        ) as draft:
             async for data, sha256 in pieces:
                 if sha256 or draft.size + len(data) > size:
                     break

@@ -27,15 +27,10 @@ async def receive(
     caller.check_serves(header.run_id)
     life = coordinator.find(header.run_id)
     _check_wanted(life, header)
+    room = coordinator.room
     try:
-        with coordinator.folder.draft() as draft:
-            whole = False
-            async for request in requests:
-                await draft.write(request.data)
-                whole = request.WhichOneof("piece") == "end"
-            if not whole:
-                raise StateError("the upload broke off")
-            await draft.sync()
+        with coordinator.folder.draft(lambda size, _: room.check_checkpoint(life, size)) as draft:
+            await _fill(coordinator, life, draft, requests)
             _check_wanted(life, header)  # again, since the run may have moved on meanwhile
             if header.HasField("founding"):
                 await _found(coordinator, life, header, draft)
@@ -54,6 +49,41 @@ async def receive(
         raise StateError(f"{life.run.name} has failed") from None
     finally:
         coordinator.settle()
+
+
+async def _fill(
+    coordinator: Coordinator,
+    life: Lifecycle,
+    draft: Draft,
+    requests: AsyncIterator[pb.UploadRequest],
+) -> None:
+    room, whole, arrived = coordinator.room, False, 0
+    try:
+        async for request in requests:
+            if room.is_tight(life, size := len(request.data)):
+                await _give_up_older(coordinator, life)
+            await draft.write(request.data)
+            room.note_arrived(life.run, size)
+            arrived, whole = arrived + size, request.WhichOneof("piece") == "end"
+    finally:
+        if not whole:
+            room.note_arrived(life.run, -arrived)
+    if not whole:
+        raise StateError("the upload broke off")
+    await draft.sync()
+
+
+async def _give_up_older(coordinator: Coordinator, life: Lifecycle) -> None:
+    """Makes room for a checkpoint, at the cost of those that the run could only fall back on."""
+    run, checkpoints = life.run, coordinator.folder.files(life.run).checkpoints
+    if life.dirty:  # the database may still point at an older one
+        coordinator.settle()
+    needed = min((each.name for each in (run.saved, run.sound) if each), default="")
+    if not life.dirty and (older := [name for name in checkpoints.names() if name < needed]):
+        life.tell("notice", "the coordinator's disk is nearly full, so older checkpoints make way")
+        for name in older:
+            await coordinator.folder.in_order(checkpoints.remove, name)
+        coordinator.room.recount(run)
 
 
 def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
@@ -108,9 +138,11 @@ async def _add_part(
     if whole and life.is_current(part.generation):
         checkpoint, first = whole
         life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
+        coordinator.room.recount(run, is_whole=True)
         coordinator.settle()
         if not life.dirty:  # or else the database still points at an older one
             # A worker's last checkpoint comes a moment before shard 0 says that all is done.
             is_last = first.complete and not (run.failing or run.state == State.FAILED)
             keep = 1 if is_last else run.spec.checkpoint.keep + bool(run.sound)
             await coordinator.folder.in_order(checkpoints.prune, keep)
+            coordinator.room.recount(run)

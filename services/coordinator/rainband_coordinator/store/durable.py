@@ -5,14 +5,19 @@ import hashlib
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 
 class Draft:
-    """A file being received. It is removed unless `keep` is called."""
+    """A file being received. It is removed unless `keep` is called.
 
-    def __init__(self, folder: Path) -> None:
+    `check` gets the size of each write, and the file's size after it, and may refuse by raising.
+    """
+
+    def __init__(self, folder: Path, check: Callable[[int, int], None]) -> None:
+        self._check = check
         self.path = folder / uuid.uuid4().hex
         self._file = self.path.open("xb", buffering=0)
         self._digest = hashlib.sha256()
@@ -31,6 +36,7 @@ class Draft:
 
     async def write(self, data: bytes) -> None:
         if data:
+            self._check(len(data), self.size + len(data))
             await asyncio.to_thread(self._write, data)
 
     async def copy(self, source: Path) -> None:

@@ -55,9 +55,11 @@ class Returned:
     def owner_of(self, name: str) -> str:
         return f"{name} of {self._owner}"
 
-    def check_room(self, name: str, size: int) -> None:
+    def check_room(self, name: str, size: int) -> int:
+        """Gives the bytes that the run's files would come to."""
         if refusal := self.listing.refusal(name, size):
             raise LimitError(refusal)
+        return self.listing.bytes_with(name, size)
 
     def has(self, name: str, history: History) -> bool:
         """Whether this version has come already, or a later one."""

@@ -85,8 +85,8 @@ class StateFolder:
         """A name for a folder that the next start clears up, if no one else has."""
         return self._incoming / uuid.uuid4().hex
 
-    def draft(self) -> Draft:
-        return Draft(self._incoming)
+    def draft(self, check: Callable[[int, int], None]) -> Draft:
+        return Draft(self._incoming, check)
 
     async def in_order(self, task: Callable[..., T], *arguments: object) -> T:
         """Waits for the disk off the event loop. Tasks never overlap, even if one is cancelled.
