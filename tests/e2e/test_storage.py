@@ -284,7 +284,7 @@ def test_a_full_disk_fails_a_run_clearly_and_delete_makes_room(services, tmp_pat
             raw.step_and_pause()
     with (
         rainband.Client(disk.address, token=TOKEN) as client,
-        RawRun(disk.address, TOKEN, elements=1 << 18, checkpoint={"interval": 1}) as raw,
+        RawRun(disk.address, TOKEN, elements=1 << 18, checkpoint={"interval": 1, "keep": 1}) as raw,
     ):
         raw.step_and_pause()
         raw.run.resume()
