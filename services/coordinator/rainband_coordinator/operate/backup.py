@@ -86,7 +86,7 @@ def _prepare(path: Path) -> list[Run | Model | Sweep]:
             database.runs.save(run)
             database.sweeps.note(run)
             database.history.add_events(life.events)
-        return [*database.runs.all(), *database.models.all(), *database.sweeps.newest(None)]
+        return database.owners()
 
 
 async def _faults_of_run(files: RunFiles) -> list[RainbandError]:

@@ -137,8 +137,7 @@ class StateFolder:
 
     def _finish_deletions(self, database: Database) -> None:
         if marks := [path for name in FOLDERS for path in self.root.glob(f"{name}/*/{_DELETED}")]:
-            owners = [*database.runs.all(), *database.models.all(), *database.sweeps.newest(None)]
-            ids = {owner.id for owner in owners}
+            ids = {owner.id for owner in database.owners()}
             for path in marks:
                 with suppress(OSError):
                     if path.parent.name in ids:

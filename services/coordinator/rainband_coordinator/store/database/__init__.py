@@ -9,6 +9,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rainband.errors import RainbandError
+from rainband_coordinator.decide.records import Model, Run
+from rainband_coordinator.decide.trials import Sweep
 from rainband_coordinator.store.database.accounts import Accounts
 from rainband_coordinator.store.database.drains import Drains
 from rainband_coordinator.store.database.erasing import Eraser
@@ -75,6 +77,10 @@ class Database:
         """It has never held a run. SQLite's count of the events outlasts those that are deleted."""
         rows = self._db.execute("SELECT 1 FROM runs UNION SELECT 1 FROM sqlite_sequence")
         return not rows.fetchall()
+
+    def owners(self) -> list[Run | Model | Sweep]:
+        """All that has a folder beside the database."""
+        return [*self.runs.all(), *self.models.all(), *self.sweeps.newest(None)]
 
     def empty_log(self) -> None:
         """Gives the disk back the room that SQLite's write-ahead log takes, if it can."""
