@@ -275,3 +275,12 @@ def test_a_pause_gives_up_a_worker_that_only_shard_0_hears_if_another_has_the_st
     scene.life.pause()
     scene.wait(LONG, silent="w0")
     assert list(scene.run.away) == away
+
+
+def test_a_server_that_is_killed_just_after_a_cut_is_replaced_at_once():
+    scene = Scene(ON_WORKERS, "w0 s0 s1")
+    scene.wait(10, silent="w0")
+    scene.attach("w0")
+    scene.cluster.detach(scene.cluster.nodes["s0"], scene.now)
+    scene.wait(1)
+    assert scene.servers == ["s1"]

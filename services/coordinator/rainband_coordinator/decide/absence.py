@@ -42,8 +42,9 @@ class Absences:
     ) -> list[Node]:
         """`can_move` says that the servers that are up could take the run."""
         away = [nodes[key] for key in run.nodes if nodes[key].away_since is not None]
-        if self.is_healing:
-            return [node for node in away if node.drained]
+        if self.is_healing:  # one that has hung up since was no part of that cut
+            began = self._healed_at - HEALING_SECONDS
+            away = [n for n in away if n.drained or (n.has_hung_up and (n.away_since or 0) > began)]
         # Connections that close on several machines at once were more likely reset on the way.
         is_a_kill = len({node.host for node in away if node.has_hung_up}) == 1
         overdue = {

@@ -22,7 +22,6 @@ from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.port import Port
 from rainband_ps.serve.registry import Registry
-from rainband_ps.serve.relay import Relay
 
 
 class ShardServicer:
@@ -79,13 +78,8 @@ class ShardServicer:
     def Heartbeat(
         self, request: pb.HeartbeatRequest, context: grpc.ServicerContext
     ) -> pb.HeartbeatResponse:
-        try:
-            with self._visiting(request.hello, context) as leader:
-                if not isinstance(leader, LeaderHost):
-                    raise SpecError("only shard 0 knows who is there")
-                leader.hear(request.hello.seat, request.awaits_link)
-        except RainbandError as error:
-            context.abort(*status_of(error))
+        with self._at_shard_0(request.hello, context) as leader:
+            leader.hear(request.hello.seat, request.awaits_link)
         return pb.HeartbeatResponse()
 
     def Hold(
@@ -93,25 +87,25 @@ class ShardServicer:
     ) -> pb.HoldResponse:
         with suppress(grpc.RpcError):  # the caller has gone
             hello = next(requests, pb.HoldRequest()).hello
-            with self._relaying(hello, context) as relay:
+            with self._at_shard_0(hello, context) as leader:
                 for change in changes.decode(each.piece for each in requests):
-                    relay.hold(change)
+                    leader.relay.hold(change)
         return pb.HoldResponse()
 
     def ReadHeld(
         self, request: pb.ReadHeldRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.ReadHeldResponse]:
-        with self._relaying(request.hello, context) as relay:
-            for change in relay.held():
+        with self._at_shard_0(request.hello, context) as leader:
+            for change in leader.relay.held():
                 yield from (pb.ReadHeldResponse(piece=each) for each in changes.encode(change))
 
     @contextmanager
-    def _relaying(self, hello: pb.Hello, context: grpc.ServicerContext) -> Iterator[Relay]:
+    def _at_shard_0(self, hello: pb.Hello, context: grpc.ServicerContext) -> Iterator[LeaderHost]:
         try:
-            leader = self._find(hello, context)
-            if not isinstance(leader, LeaderHost):
-                raise SpecError("only shard 0 holds the lead's files")
-            yield leader.relay
+            with self._visiting(hello, context) as host:
+                if not isinstance(host, LeaderHost):
+                    raise SpecError("only shard 0 takes this call")
+                yield host
         except RainbandError as error:
             context.abort(*status_of(error))
 

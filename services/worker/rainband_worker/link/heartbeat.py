@@ -8,22 +8,17 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import grpc
-
-from rainband.rpc import tokens
-from rainband.rpc.channels import open_channel
+from rainband.errors import RainbandError
 from rainband.security import Security
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
-from rainband.v1.shard_pb2_grpc import ShardServiceStub
+from rainband_worker.link.first_shard import calling_shard_0
 
 HEARTBEAT_SECONDS = 2.0
 _CALL_SECONDS = 30.0
 
 
 class Heartbeat:
-    """It has a connection of its own, so that it does not queue behind a push."""
-
     def __init__(self, security: Security, assignment: Callable[[], WorkerAssignment]) -> None:
         self._security, self._assignment = security, assignment
         self._stopped = threading.Event()
@@ -36,21 +31,14 @@ class Heartbeat:
 
     def _run(self, awaits_link: Callable[[], bool]) -> None:
         while not self._stopped.wait(HEARTBEAT_SECONDS):
-            if (assignment := self._assignment()).placement.addresses:
-                with suppress(grpc.RpcError):  # the session finds a dead link for itself
-                    self._beat(assignment, awaits_link)
+            with suppress(RainbandError):  # the session finds a dead link for itself
+                self._beat(self._assignment(), awaits_link)
 
     def _beat(self, assignment: WorkerAssignment, awaits_link: Callable[[], bool]) -> None:
         """For as long as the placement and the connection last."""
-        placement = assignment.placement
-        hello = pb.Hello(
-            run_id=assignment.run_id, generation=placement.generation, seat=assignment.seat
-        )
-        shown = tokens.for_servers(assignment.credential, placement.generation)
-        security = self._security.for_run(shown)
-        with open_channel(placement.addresses[0], security) as channel:
-            while self._assignment().placement == placement:
+        with calling_shard_0(assignment, self._security) as (stub, hello):
+            while self._assignment().placement == assignment.placement:
                 request = pb.HeartbeatRequest(hello=hello, awaits_link=awaits_link())
-                ShardServiceStub(channel).Heartbeat(request, timeout=_CALL_SECONDS)
+                stub.Heartbeat(request, timeout=_CALL_SECONDS)
                 if self._stopped.wait(HEARTBEAT_SECONDS):
                     return
