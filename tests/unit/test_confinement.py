@@ -41,6 +41,7 @@ SECRETS = [
 OTHERS = [
     *("work/state/tls/ca.pem", "work/state/scratch/own/model.py", "work/data/set.csv"),
     *("work/notes.txt", "certs/caller.pem", "certs/caller.key", "sets/a.csv", ".cache/old"),
+    *(".bashrc", ".local/bin/tool"),
 ]
 
 
@@ -94,8 +95,10 @@ def test_other_processes_and_the_installation_are_out_of_reach(run):
             refusal(open, f"/proc/{os.getppid()}/{name}", "rb")
         import rainband
         from rainband.node import landlock
-        for path in (rainband.__file__, state / "tls/ca.pem"):
+        for path in (rainband.__file__, state / "tls/ca.pem", home / ".bashrc"):
             refusal(open, path, "r+")
+        for name in (".profile", ".local/bin/ls", ".config/systemd"):
+            refusal((home / name).touch)
         refusal(lambda: tempfile.NamedTemporaryFile(dir=sys.prefix))
         if landlock.version() >= 6:
             refusal(os.kill, os.getppid(), 0)

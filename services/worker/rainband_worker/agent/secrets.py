@@ -28,7 +28,7 @@ def confinement_for(folder: Path, security: Security, hide: Sequence[Path]) -> C
     by_hand += _made_with([*given, *needed])
     return Confinement(
         hidden=[*hide, *personal, *given, *filter(os.path.exists, by_hand)],
-        read_only=[*needed, *_installation()],
+        read_only=[*needed, *_installation(), *_run_at_login(home, config)],
         own=folder,
         overlays=states / "rainband-files",
     )
@@ -38,6 +38,13 @@ def _made_with(files: Sequence[Path]) -> Iterator[Path]:
     """The other secrets in a folder that `rainband certs` made."""
     for folder in {file.parent for file in files}:
         yield from (folder / "token", folder / "node-token", *folder.glob("*.key"))
+
+
+def _run_at_login(home: Path, config: Path) -> list[Path]:
+    """The account would run what is put there unconfined. Those that are missing cannot be made."""
+    settings = [path for path in home.glob(".*") if path.is_file()]
+    folders = config / "systemd", config / "autostart", home / ".local/bin", home / ".local/lib"
+    return [*settings, *filter(os.path.exists, folders)]
 
 
 def _installation() -> Iterator[Path]:
