@@ -128,6 +128,9 @@ def open_channel(address: Address | str, security: Security) -> grpc.Channel:
     else:
         named = [("grpc.ssl_target_name_override", address.tls_name)] if address.tls_name else []
         channel = grpc.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, *named])
+    # With an interceptor, grpcio registers a method at its first call, and crashes the process if
+    # another thread has closed the channel by then. An unregistered call raises ValueError.
+    vars(channel)["_get_registered_call_handle"] = lambda method: None
     return grpc.intercept_channel(channel, _SendToken(security))
 
 
