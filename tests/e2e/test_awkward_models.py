@@ -86,7 +86,11 @@ def test_tied_weights_are_updated_once_and_stored_once(train, model_file, tmp_pa
     assert model[1].weight is model[2].weight
 
 
-@pytest.mark.parametrize("mode", ["synchronous", "downpour", {"type": "averaging", "sync_freq": 2}])
+# A pause waits for a replica's batch, until the gate has made it late.
+AVERAGING = pytest.param({"type": "averaging", "sync_freq": 2}, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize("mode", ["synchronous", "downpour", AVERAGING])
 def test_tied_weights_on_two_shards_resume(client, model_file, tmp_path, mode):
     path = model_file(
         f"""{TIED}

@@ -30,7 +30,7 @@ import itertools, os, time
 calls = itertools.count(1)
 
 def compute_loss(model, batch, params):
-    if model.training and next(calls) == 12:
+    if model.training and next(calls) == 9:
         print("held", flush=True)
         while os.path.exists(params["brake"]):
             time.sleep(0.02)

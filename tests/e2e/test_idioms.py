@@ -134,6 +134,7 @@ def train_loop(run):
     assert_is_plain(train(path, **spec_for(source, "workers", workers=2)), path)
 
 
+@pytest.mark.long  # a pause waits for a replica's batch, until the gate has made it late
 @by_side
 def test_changed_tensors_outlast_a_pause(client, tmp_path, mode):
     gate = f"""

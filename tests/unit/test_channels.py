@@ -9,7 +9,7 @@ from rainband.v1.node_pb2_grpc import NodeServiceStub
 
 with open_channel("127.0.0.1:1", Security("token")) as channel:
     stub = NodeServiceStub(channel)
-stub.Download(DownloadRequest())
+next(stub.Download(DownloadRequest()))
 """
 
 
