@@ -71,9 +71,11 @@ def test_a_run_outlasts_partitions_and_strangers_are_refused(shells, folder, und
         job.advance(10, workers=2)
     job.advance(14, workers=3)
     with partitioned(shells["server-1"]):
+        wait_for(lambda: "server-1 does not answer" in job.logs())
+        client("rainband", "drain", "server-1")  # or the run would wait 90 s for what it holds
         assert job.advance(20, workers=3)["servers"] == ["server-0"]
     job.finish(undisturbed)
-    assert "worker-1 was lost" in job.logs()
+    assert "worker-1 is back" in job.logs()
     assert "server-1 was lost; rolling back" in job.logs()
 
     for unset, complaint in (

@@ -108,12 +108,12 @@ LOG_FAULTS = {
 
 @pytest.mark.parametrize("direction", [UP, DOWN])
 @pytest.mark.parametrize("harm", LOG_FAULTS.values(), ids=LOG_FAULTS)
-def test_a_spoiled_lane_between_servers_costs_a_generation(rig, calm, tmp_path, harm, direction):
+def test_a_spoiled_lane_between_servers_is_dialled_again(rig, calm, tmp_path, harm, direction):
     def suits(frame):
         return frame.direction == direction and rig.is_from_a_server(frame.connection)
 
     trial = suffer(rig, tmp_path, Fault(suits, **harm), calm)
-    assert len(notices(trial, NEW_GENERATION)) == 1
+    assert not notices(trial, "continuing from")
 
 
 def alone(rig, folder, batches, **spec):
