@@ -51,6 +51,7 @@ class Series:
 
     def _play_run(self, rig, folder, faults):
         batches = RESERVE + BATCHES_PER_FAULT + sum(map(_batches_for, faults))
+        batches += -batches % len(WORKERS)  # a short last step would count each sample for more
         keys = {"pace": PACE, "slowing": SLOWING, "checkpoint": {"interval": 25}}
         trial = WitnessedCountingTrial(rig, folder, self.mode, batches, **keys).start()
         try:
