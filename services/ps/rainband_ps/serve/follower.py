@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 
-from rainband.errors import NotFoundError, StateError, UnreachableError
+from rainband.errors import AuthError, RainbandError, SpecError
 from rainband.job.position import RunPosition
 from rainband.rpc import tokens
 from rainband.tensors import wire
@@ -98,7 +98,9 @@ class FollowerHost(ShardHost):
                         yield stream.read()[0].log
             except StreamEnded:
                 return  # the generation is over, as the coordinator is about to tell us
-            except (UnreachableError, NotFoundError, StateError) as error:
+            except (AuthError, SpecError):
+                raise
+            except RainbandError as error:
                 self._outage = self._outage or (time.monotonic(), str(error))
                 time.sleep(_RETRY_SECONDS)
 
