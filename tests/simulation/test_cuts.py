@@ -66,6 +66,9 @@ def test_diloco_loses_no_outer_step_to_a_cut(mode):
 
 def test_a_pause_is_saved_by_a_worker_that_can_reach_the_coordinator():
     class HalfCutWorld(LongerWorld):
+        def batch_seconds(self):
+            return 1.0
+
         def _make_spec(self, mode, workers, shards):
             return super()._make_spec(mode, 2, shards)
 
@@ -73,8 +76,9 @@ def test_a_pause_is_saved_by_a_worker_that_can_reach_the_coordinator():
             return [self.worker_kind, self.worker_kind, self.server_kind]
 
         def drift_if_due(self, trainer):
-            if trainer.state.step == 10 and not self.cuts:
+            if trainer.state.step == 3 and not self.cuts:
                 self.cuts[frozenset((trainer.name, HEAD))] = self.now, math.inf
+            elif trainer.session.first.instructions.away and not self.fired["paused"]:
                 self.life.pause()
 
     worlds = list(play_summing(20, (), kind=HalfCutWorld))

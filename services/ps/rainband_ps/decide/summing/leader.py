@@ -239,7 +239,7 @@ class SummingLeader(Leader):
             return self._lease(session, now)
         # A stopped run needs only its weights, which the middle of a step leaves as they are.
         may_save = not in_step or (is_over and not self._is_pausing) or bool(sequencer.failure)
-        if self._is_pausing and may_save:
+        if self._is_pausing and may_save and self._can_upload(session):
             sequencer.pause()
         if is_over or holder.leaving or saver.ending:
             if saver.newest != sequencer.position():
