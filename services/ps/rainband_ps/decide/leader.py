@@ -91,10 +91,8 @@ class Leader:
     def obey(self, instructions: Instructions, now: float) -> None:
         sequencer = self.sequencer
         sequencer.reseat(instructions.seats, instructions.last_seat, now)
-        sequencer.roster.has_spare, sequencer.roster.away = (
-            instructions.has_spare,
-            instructions.away,
-        )
+        sequencer.roster.has_spare = instructions.has_spare
+        sequencer.roster.away = instructions.away
         sequencer.saver.confirm(instructions.saved_commit)
         sequencer.await_evaluation(instructions.awaits_evaluation)
         if instructions.pause or instructions.stop:
@@ -235,8 +233,10 @@ class Leader:
         roster, waited = self.sequencer.roster, now - self._halt_since
         if not (self._has_replicas and self.sequencer.has_unsent(session)):
             return False
-        if hurry or roster.is_overdue(session, now):
-            return waited < _HURRIED_SECONDS and not roster.is_overdue(session, now)
+        if roster.is_overdue(session, now):
+            return False
+        if hurry:
+            return waited < _HURRIED_SECONDS
         return waited < _HAND_IN_SECONDS or roster.is_excused(session, now)
 
     def _attend(self, session: int, now: float) -> None:

@@ -29,7 +29,7 @@ class LeaderHost(ShardHost):
         super().__init__(assignment, context)
         self.followers = Followers(len(assignment.placement.addresses))
         self._news = 0
-        security = context.security.for_run(assignment.credential)
+        security = self.security  # the relay outlives this shard, and must not keep it alive
         self.relay = Relay(
             lambda: RunFiles(context.coordinator, security, assignment.run_id, lambda: False)
         )
