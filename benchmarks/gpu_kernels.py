@@ -20,8 +20,8 @@ import torch
 
 from rainband.tensors.chunks import BUCKET_BYTES
 from rainband.tensors.codecs import Bf16, Int4, Int8, TopK
-from rainband_worker.device.device import STAGED_BUCKET_BYTES
-from rainband_worker.device.kernels import Change, Kernels, Momentum, is_interpreted
+from rainband.trainer.device.device import STAGED_BUCKET_BYTES
+from rainband.trainer.device.kernels.choice import Change, Kernels, Momentum, is_interpreted
 
 SHARE_OF_COPY = 0.8
 TOPK_SPAN = BUCKET_BYTES // 4
@@ -104,7 +104,7 @@ def main() -> int:
     device = "cpu" if is_interpreted() else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no GPU that PyTorch can use, so nothing was measured.")
-    from rainband_worker.device.kernels.fused import FusedKernels
+    from rainband.trainer.device.kernels.fused import FusedKernels
 
     count, fused, eager = int(args.millions * 1e6), FusedKernels(), Kernels()
     source, target = (torch.zeros(count, device=device) for _ in range(2))

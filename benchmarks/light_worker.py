@@ -16,13 +16,13 @@ from rainband.security import Security
 from rainband.tensors import wire
 from rainband.tensors.flat import stream_file
 from rainband.tensors.layout import Layout
+from rainband.trainer.device.device import Device
+from rainband.trainer.device.flat import DeviceFlat
+from rainband.trainer.link.downlink import Destination
+from rainband.trainer.link.session import Session
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
-from rainband_worker.device.device import Device
-from rainband_worker.device.flat import DeviceFlat
-from rainband_worker.link.downlink import Destination
-from rainband_worker.link.session import Session
 
 GROUPS = '[{"lr": 0.01}]'
 SAMPLES = 10**12

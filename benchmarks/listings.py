@@ -25,7 +25,7 @@ from contestant import SCRIPTS
 import rainband
 from rainband.records import Point
 from rainband_coordinator.decide.records import Run, State
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 
 MOST = 2.0
 

@@ -120,7 +120,7 @@ def prepare(
     trains in this process, with no services.
     """
     # The library never imports a service, but this is the worker's code, run by the script.
-    script = import_module("rainband_worker.training.solo").running_script()
+    script = import_module("rainband.trainer.prepare").running_script()
     data = {"train_data": train_data, "eval_data": eval_data}
     run: TrainingRun = script.prepare(model, data, keep or {}, {"collate": collate, **keywords})
     return run

@@ -14,7 +14,7 @@ import rainband
 from rainband.calls.submission import Submission
 from rainband.rpc import tokens
 from rainband.rpc.channels import open_channel
-from rainband_coordinator.console import make_app
+from rainband_coordinator.console.app import make_app
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder

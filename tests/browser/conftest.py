@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 import rainband
 from rainband.records import Point
 from rainband_coordinator.decide.records import Run, State
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from tests.browser.chromium import chromium
 
 expect.set_options(timeout=60_000)

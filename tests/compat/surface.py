@@ -19,11 +19,11 @@ import pydantic
 import typer
 from aiohttp import web
 
-import rainband.cli
+import rainband.cli.app
 import rainband.v1
 from rainband import spec
 from rainband.spec.sweep import Settings as SweepKeys  # the only internal name in tests/compat
-from rainband_coordinator.console import serving_console
+from rainband_coordinator.console.app import serving_console
 
 MODULES = [
     "rainband",
@@ -178,7 +178,7 @@ def _choices(annotation):
 
 
 def commands():
-    yield from command_facts("$ rainband", typer.main.get_command(rainband.cli.app))
+    yield from command_facts("$ rainband", typer.main.get_command(rainband.cli.app.app))
     for name in ("coordinator", "ps", "worker"):
         # A service builds its command line as it starts, so it is caught just before it would run.
         with (

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rainband
-from rainband_coordinator.store import database
+from rainband_coordinator.store.database import connection as database
 from tests.support.by_hand import Services
 from tests.support.commands import load_trained, run_train, train_command, write_model
 from tests.support.damage import editing, flip_a_bit

@@ -9,7 +9,7 @@ from tests.support.commands import AS_IF_IN_COMPANY, write_model
 
 SAMPLES, STEPS, RATE = 8, 8, 0.05
 MODEL = """
-from rainband_worker.link.stream import ShardStream
+from rainband.trainer.link.stream import ShardStream
 sent = []
 
 def build_model():

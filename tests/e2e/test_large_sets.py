@@ -1,7 +1,7 @@
 """A run on a very large set needs no memory for its order, and keeps the order that it began in."""
 
 from rainband.data.order import ComputedOrder
-from rainband_worker.model.seeds import derive
+from rainband.trainer.randomness.seeds import derive
 from tests.support.commands import write_model
 from tests.support.waiting import wait_for
 
@@ -45,7 +45,7 @@ def test_a_billion_samples_train_and_evaluate_in_little_memory(client, tmp_path)
 
 
 AS_IF_UPGRADED = """
-from rainband_worker.model import batches
+from rainband.trainer.data import batches
 
 def train_data(params):
     if pathlib.Path(params["log"]).exists():

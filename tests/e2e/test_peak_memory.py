@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import rainband
+from rainband_coordinator.decide.memory import memory_needed
 from rainband_coordinator.decide.records import Origin
-from rainband_coordinator.decide.scheduler.memory import memory_needed
 from tests.support.commands import write_model
 
 MODEL = """

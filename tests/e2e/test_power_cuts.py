@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 
 import rainband
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from tests.support.by_hand import Services
 from tests.support.commands import write_model
 from tests.support.raw import RawRun

@@ -11,8 +11,8 @@ from rainband.job import returned
 from rainband.node.attachment import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
-from rainband_worker.training import files
-from rainband_worker.training.files.relay import Relay
+from rainband.trainer.files import returned as files
+from rainband.trainer.files.relay import Relay
 from tests.chaos.rig import frozen
 from tests.e2e.test_returned_files import append, contents, write
 from tests.support.by_hand import Services

@@ -15,9 +15,10 @@ from rainband.job import returned
 from rainband.node.attachment import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.trainer.files import reading
+from rainband.trainer.files.relay import Relay
+from rainband.trainer.files.returned import ReturnedFiles
 from rainband.v1.node_pb2 import WorkerAssignment
-from rainband_worker.training.files import ReturnedFiles, reading
-from rainband_worker.training.files.relay import Relay
 from tests.chaos.rig import Rig
 from tests.support.commands import write_model
 from tests.support.damage import flip_a_bit

@@ -15,7 +15,7 @@ import rainband
 from rainband.cli import main
 from rainband.rpc.address import Address
 from rainband.security import Security
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from tests.support.by_hand import Services
 from tests.support.commands import write_model
 from tests.support.damage import SmallDisk, cut_short, editing_record, flip_a_bit, unable_to_write

@@ -8,10 +8,10 @@ import torch
 
 from rainband import RunSpec
 from rainband.errors import ModelError, SpecError
-from rainband_worker.model.batches import Batches
-from rainband_worker.model.frameworks import adapt_file, adapt_model
-from rainband_worker.model.recipe import check_recipe, describe_recipe
-from rainband_worker.model.solver import Solver
+from rainband.trainer.code.recipe import check_recipe, describe_recipe
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.frameworks.adapters import adapt_file, adapt_model
+from rainband.trainer.optim.solver import Solver
 from tests.frameworks.comparing import assert_trained_alike, notices_of, points_of
 from tests.support.commands import write_model
 from tests.support.model_files import open_model

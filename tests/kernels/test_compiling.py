@@ -72,8 +72,9 @@ class Compiler:
 
 
 def compile_all(capability):
-    from rainband_worker.device.kernels import Change, Momentum, programs
-    from rainband_worker.device.kernels.fused import FusedKernels
+    from rainband.trainer.device.kernels import programs
+    from rainband.trainer.device.kernels.choice import Change, Momentum
+    from rainband.trainer.device.kernels.fused import FusedKernels
 
     for name in ("encode", "decode", "pack_positions", "accumulate", "squared_norm"):
         setattr(programs, name, Compiler(getattr(programs, name), capability))

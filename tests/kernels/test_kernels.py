@@ -5,8 +5,8 @@ import torch
 
 from rainband.tensors import positions
 from rainband.tensors.codecs import DENSE, Bf16, Int4, Int8, TopK
-from rainband_worker.device.kernels import Change, Kernels, Momentum
-from rainband_worker.device.kernels.fused import FusedKernels
+from rainband.trainer.device.kernels.choice import Change, Kernels, Momentum
+from rainband.trainer.device.kernels.fused import FusedKernels
 
 PLAIN, FUSED = Kernels(), FusedKernels()
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -23,7 +23,7 @@ def build_model():
 def compute_metrics(model, batch):
     return {
         "accuracy": (model(batch[0]).argmax(1) == batch[1]).float().mean(),
-        "fused": "rainband_worker.device.kernels.fused" in sys.modules,
+        "fused": "rainband.trainer.device.kernels.fused" in sys.modules,
         "on_gpu": batch[0].is_cuda,
     }
 """
@@ -105,7 +105,7 @@ def test_it_serves_one_run_together_with_a_cpu_worker(
 import os, time
 calls, STOPPED = iter(range(1000)), {str(tmp_path / "stopped")!r}
 def compute_loss(model, batch):
-    is_cpu = "rainband_worker.device.kernels.fused" not in sys.modules
+    is_cpu = "rainband.trainer.device.kernels.fused" not in sys.modules
     if is_cpu and next(calls) == 5:
         os.mkdir(STOPPED)
     while os.path.exists(STOPPED) == is_cpu:

@@ -25,7 +25,7 @@ from rainband_coordinator.decide.records import (
     View,
 )
 from rainband_coordinator.operate.assignments import assignments
-from rainband_ps.modes import make_rule
+from rainband_ps.modes.registry import make_rule
 from rainband_ps.serve.messages import encode_progress
 from rainband_ps.state.centre import Centre
 from tests.simulation.nodes import Server, Shard, Worker

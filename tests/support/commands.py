@@ -27,7 +27,7 @@ eval_data = train_data
 """
 
 AS_IF_IN_COMPANY = """
-from rainband_worker.modes.summing import StepPush
+from rainband.trainer.modes.summing import StepPush
 def _begin_in_company(self, is_alone, begin=StepPush.begin):
     begin(self, is_alone=False)
 def build_hooks():

@@ -3,7 +3,7 @@
 import sys
 from unittest import mock
 
-from rainband_worker.model.model_file import ModelFile
+from rainband.trainer.code.model_file import ModelFile
 from tests.support.commands import write_model
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from rainband_worker.model.seeds import own_generators
+from rainband.trainer.randomness.seeds import own_generators
 from tests.support.reference import new_model, plain_loop, training_set, unshuffled_steps
 
 _OPENING = """\

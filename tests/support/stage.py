@@ -17,7 +17,7 @@ from rainband.v1 import node_pb2
 from rainband.v1.control_pb2_grpc import add_ControlServiceServicer_to_server
 from rainband.v1.node_pb2_grpc import NodeServiceServicer, add_NodeServiceServicer_to_server
 from rainband_coordinator.accounts import users
-from rainband_coordinator.console import serving_console
+from rainband_coordinator.console.app import serving_console
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Progress, Run, State
 from rainband_coordinator.operate.coordinator import Coordinator

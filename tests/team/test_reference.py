@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import rainband
-from rainband.cli import app
+from rainband.cli.app import app
 from rainband.rpc.channels import open_channel
 from rainband.security import Security
 from rainband.v1 import access_pb2, control_pb2, sweep_pb2

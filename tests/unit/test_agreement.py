@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from rainband.job.position import RunPosition
+from rainband.trainer.device.device import Device
+from rainband.trainer.model.checksum import start_checksum
 from rainband_ps.decide.summing.agreement import ROUNDING_STEPS, Agreement, Dissent
 from rainband_ps.decide.turns import Checksum
-from rainband_worker.changes.checksum import start_checksum
-from rainband_worker.device.device import Device
 
 SEATS, LAST = (1, 2, 3), 999
 

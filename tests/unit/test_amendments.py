@@ -5,7 +5,7 @@ import torch
 
 from rainband.errors import SpecError
 from rainband.tensors.amendments import Amendments, Edit, merge
-from rainband_worker.changes.signs import digest
+from rainband.trainer.model.signs import digest
 
 
 def edit(places, before, after):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from rainband.spec.modes import MODES
-from rainband_ps.modes import RULES
-from rainband_worker.modes import EXCHANGES
+from rainband.trainer.modes.registry import EXCHANGES
+from rainband_ps.modes.registry import RULES
 
 ROOT = Path(__file__).parents[2]
 

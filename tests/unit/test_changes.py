@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from rainband_worker.changes import Changes
-from rainband_worker.model.inventory import Inventory
+from rainband.trainer.changes.tracker import Changes
+from rainband.trainer.model.inventory import Inventory
 
 
 def idle_for_ten_steps():

@@ -108,8 +108,8 @@ def test_an_interrupt_prints_the_command_that_continues(run, monkeypatch):
 
 def test_help_imports_nothing_heavy_and_the_sdk_no_torch():
     script = """
-import sys, rainband, rainband.cli
-rainband.cli.app(["train", "--help"], standalone_mode=False)
+import sys, rainband, rainband.cli.app
+rainband.cli.app.app(["train", "--help"], standalone_mode=False)
 assert not {"grpc", "rainband.spec"} & sys.modules.keys()
 with rainband.launch.progress.display(sys.stdout):
     assert "rich" not in sys.modules

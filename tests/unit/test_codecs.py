@@ -15,11 +15,11 @@ from rainband.tensors import chunks, positions, wire
 from rainband.tensors.codecs import Bf16, Int4, Int8, TopK, mean_codec, pull_codec
 from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import Layout
+from rainband.trainer.device.device import Device
+from rainband.trainer.device.flat import DeviceFlat
+from rainband.trainer.link.downlink import Destination
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.state.mirror import Mirror
-from rainband_worker.device.device import Device
-from rainband_worker.device.flat import DeviceFlat
-from rainband_worker.link.downlink import Destination
 
 CODECS = [Bf16(), Int8(), Int4(), TopK(0.1)]
 PACKED = {"codec": pb.CODEC_TOPK, "offset": 2048, "size": 12}

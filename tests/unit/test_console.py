@@ -15,7 +15,7 @@ from rainband_coordinator.console import timeline
 from rainband_coordinator.console.charts import Axis
 from rainband_coordinator.console.curves import MOST_STRETCHES, Curves
 from rainband_coordinator.decide.records import Event
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from rainband_coordinator.store.database.history import Stored
 
 

@@ -6,7 +6,7 @@ import pytest
 from rainband.errors import NotFoundError
 from rainband.records import Point
 from rainband_coordinator.decide.records import Event, State
-from rainband_coordinator.store.database import MIGRATIONS, Database
+from rainband_coordinator.store.database.connection import MIGRATIONS, Database
 from rainband_coordinator.store.database.history import KEPT_LINES
 from rainband_coordinator.store.database.runs import Selection
 from tests.unit.test_cluster import make_run

@@ -8,8 +8,8 @@ import pytest
 
 from rainband_coordinator.decide.records import Model
 from rainband_coordinator.decide.trials import Sweep, Trial
-from rainband_coordinator.store.database import MIGRATIONS, Database
 from rainband_coordinator.store.database.accounts import Machine, User
+from rainband_coordinator.store.database.connection import MIGRATIONS, Database
 from tests.unit.test_cluster import make_run
 
 MARK = "never-to-be-found"

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from rainband import RunSpec
-from rainband_worker.model import fingerprint as module
-from rainband_worker.model.batches import Batches
-from rainband_worker.model.fingerprint import Sampling, fingerprint
+from rainband.trainer.data import data_view as module
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.data.data_view import Sampling, fingerprint
 from tests.support.model_files import open_model
 from tests.support.waiting import wait_for
 

@@ -5,7 +5,7 @@ import torch
 
 from rainband import SpecError
 from rainband.node import gpus
-from rainband_worker.device.device import map_batch
+from rainband.trainer.device.device import map_batch
 from tests.support import nvidia_smi
 
 

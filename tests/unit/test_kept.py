@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from rainband.tensors.flat import read_file, stream_file
-from rainband_worker.model import kept as module
-from rainband_worker.model.kept import Kept, decode_state
+from rainband.trainer.model import kept as module
+from rainband.trainer.model.kept import Kept, decode_state
 
 CPU = torch.device("cpu")
 

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from rainband_worker.model.loaders import as_bytes
+from rainband.trainer.data.loaders import as_bytes
 
 WHOLE = torch.arange(100_000.0)
 

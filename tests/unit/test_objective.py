@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn, tensor
 
 from rainband.errors import ModelError
-from rainband_worker.device.device import Device
-from rainband_worker.model.objective import Objective, weight_of
+from rainband.trainer.code.objective import Objective, weight_of
+from rainband.trainer.device.device import Device
 from tests.support.model_files import open_model
 
 LOGITS = tensor([[2.0, 0, 0], [0, 2, 0], [0, 0, 2], [2, 0, 0]])

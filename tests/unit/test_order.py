@@ -5,7 +5,7 @@ import pytest
 
 from rainband import RunSpec
 from rainband.data.order import ComputedOrder
-from rainband_worker.model.batches import MAX_STORED_ORDER, Batches
+from rainband.trainer.data.batches import MAX_STORED_ORDER, Batches
 from tests.support.model_files import open_model
 
 

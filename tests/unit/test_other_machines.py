@@ -15,7 +15,7 @@ from rainband.records import Point
 from rainband.tensors.shared_memory import Segment, open_segment
 from rainband.v1.control_pb2 import ROLE_WORKER
 from rainband_coordinator.decide.records import Event
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from tests.support.pages import ROOT
 
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from rainband.spec import RunSpec
-from rainband_worker.model import seeds
-from rainband_worker.model.batches import Batches
-from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.seeds import own_generators, search
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.randomness import search, seeds
+from rainband.trainer.randomness.seeds import own_generators
 
 PREAMBLE = """\
 import functools, random

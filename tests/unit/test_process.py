@@ -13,7 +13,7 @@ import atexit, gc, gzip, io, logging, logging.handlers, multiprocessing, os, sig
 import subprocess, sys, tempfile, threading, time, zipfile
 from pathlib import Path
 from rainband_worker.process import ending
-from rainband_worker.process.signals import handle
+from rainband.node.signals import handle
 gc.freeze()
 {}
 ending.wind_down()

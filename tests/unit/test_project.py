@@ -13,7 +13,7 @@ from rainband.calls.submission import Submission
 from rainband.job import bundle
 from rainband.spec import limits
 from rainband.spec.code import Project, place_in_bundle
-from rainband_worker.process import workplace
+from rainband.trainer.code import workplace
 
 pytestmark = pytest.mark.filterwarnings("ignore:left out as")
 SCRIPT = "scripts/fit.py"

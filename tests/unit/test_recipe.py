@@ -8,9 +8,9 @@ import torch
 from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
-from rainband_worker.model.model_file import ModelFile
-from rainband_worker.model.recipe import check_recipe, describe_recipe
-from rainband_worker.model.solver import Solver
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import check_recipe, describe_recipe
+from rainband.trainer.optim.solver import Solver
 from tests.support.model_files import open_model
 
 NO_EVAL = "del eval_data\n"

@@ -8,9 +8,9 @@ import torch
 
 from rainband import RunSpec
 from rainband.errors import DataError, ModelError
-from rainband_worker.model.batches import Batches
-from rainband_worker.model.fingerprint import Sampling
-from rainband_worker.model.recipe.account import account_of
+from rainband.trainer.code.account import account_of
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.data.data_view import Sampling
 from tests.support.model_files import open_model
 
 NUMBERS = """
@@ -134,7 +134,7 @@ def test_whole_batches_keep_their_sizes_and_may_be_computed_in_parts(opened):
     ],
 )
 def test_a_wrong_sampler_or_loader_is_refused(opened, monkeypatch, changes, message):
-    monkeypatch.setattr("rainband_worker.model.samples.sampled._MOST_INDICES", 100)
+    monkeypatch.setattr("rainband.trainer.data.sampled._MOST_INDICES", 100)
     with pytest.raises((DataError, ModelError), match=f"^model.py: .*{message}"):
         opened(changes)
 

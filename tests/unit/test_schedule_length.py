@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler as lr
 
-from rainband_worker.model.stepper.schedule_length import ScheduleLength
+from rainband.trainer.optim.schedule_length import ScheduleLength
 
 SCHEDULERS = {
     "cosine": lr.CosineAnnealingLR,

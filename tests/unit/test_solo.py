@@ -8,7 +8,7 @@ import torch
 
 from rainband import ModelError, SpecError
 from rainband.cli import main
-from rainband_worker.training.solo.advice import advise
+from rainband.trainer.advice import advise
 from tests.support.commands import SCRIPTS, write_model
 from tests.support.scripts import as_a_trainer, write_script
 

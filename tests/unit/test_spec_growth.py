@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rainband.convert import convert
+from rainband.convert.formats import convert
 from rainband.spec import RunSpec, load_spec, parse_setting
 from rainband.spec.sweep import make_sweep
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from rainband.errors import ModelError
 from rainband.tensors.weights_file import is_unreadable
-from rainband_worker.model.starting_weights import load_starting_weights
+from rainband.trainer.model.starting_weights import load_starting_weights
 
 STATE = nn.Linear(4, 2).state_dict()
 SAFE = safetensors.torch.save(STATE, {"note": "x"})

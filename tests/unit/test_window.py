@@ -5,7 +5,7 @@ from collections import deque
 import pytest
 
 from rainband.tensors.chunks import BUCKET_BYTES
-from rainband_worker.link.window import SMALLEST_CHUNK, Window
+from rainband.trainer.link.window import SMALLEST_CHUNK, Window
 
 
 def send(window, rate, delay, seconds, start=0.0, streams=1):

@@ -97,7 +97,7 @@ async def _serve(
     admission.port = address.port
     ending = AsyncExitStack()
     if http:
-        from rainband_coordinator.console import serving_console
+        from rainband_coordinator.console.app import serving_console
 
         await ending.enter_async_context(serving_console(coordinator, http, security))
     await server.start()

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from rainband.calls.project import survey
 from rainband.calls.project.neighbours import pack_with_neighbours
+from rainband.calls.project.sorting import survey
 from rainband.errors import SpecError
 from rainband.job import bundle
 from rainband.job.code_checks import check_model_file, check_script

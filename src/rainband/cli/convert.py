@@ -19,8 +19,8 @@ def convert(
     ] = None,
 ) -> None:
     """Print another system's configuration as a spec, and name what could not be carried over."""
-    from rainband.convert import convert as read
-    from rainband.spec.documents.yaml_text import format_yaml
+    from rainband.convert.formats import convert as read
+    from rainband.spec.yaml_text import format_yaml
 
     conversion = read(file)
     print(format_yaml(({"model": model} if model else {}) | conversion.keys), end="")

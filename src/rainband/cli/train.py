@@ -101,5 +101,5 @@ def check(
 
     submission = Submission.prepare(load_spec(source, overrides.keys()))
     # The library never imports a service, but this command is a trainer.
-    checking = import_module("rainband_worker.training.solo.check")
+    checking = import_module("rainband.trainer.check")
     checking.check(submission.spec, submission.bundle, steps)

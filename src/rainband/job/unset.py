@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from rainband.spec.documents.yaml_text import format_yaml
 from rainband.spec.overrides import DEFAULTED, join
 from rainband.spec.run import SECTIONS, RunSpec
+from rainband.spec.yaml_text import format_yaml
 
 
 def unset_keys(spec: RunSpec) -> set[str]:

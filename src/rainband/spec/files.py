@@ -8,10 +8,10 @@ from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.code import place_in_bundle
 from rainband.spec.documents import read_document
-from rainband.spec.documents.yaml_text import parse_yaml
 from rainband.spec.overrides import join
 from rainband.spec.run import SECTIONS, RunSpec
 from rainband.spec.scalars import read_unquoted
+from rainband.spec.yaml_text import parse_yaml
 
 Source = RunSpec | str | os.PathLike[str]
 SHORTCUTS = {"alpha": "mode.alpha", "sync_freq": "mode.sync_freq", "lr": "solver.lr"}

@@ -10,8 +10,7 @@ from pydantic.functional_validators import ModelWrapValidatorHandler
 from rainband.spec import messages
 from rainband.spec.aims import EarlyStopping
 from rainband.spec.code import Arguments, Project, Requirements, placeholders
-from rainband.spec.documents.json_text import parse_json
-from rainband.spec.documents.yaml_text import format_yaml, parse_yaml
+from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
@@ -20,6 +19,7 @@ from rainband.spec.params import copy_params
 from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
 from rainband.spec.section import Parent, Section
 from rainband.spec.solver import Solver
+from rainband.spec.yaml_text import format_yaml, parse_yaml
 
 # What other tools call a key, where the nearest spelling would not lead to it.
 _SYNONYMS = {

@@ -4,10 +4,10 @@ from collections import deque
 from contextlib import contextmanager
 from copy import copy
 
+from rainband.trainer import step_driver
+from rainband.trainer.driver import IDLE_SECONDS
 from rainband_ps.decide.turns import BatchResult, Checksum, Push, Score, Turn, Want, Work
-from rainband_worker.training.assignment import Dismissed
-from rainband_worker.training.drivers import step_driver
-from rainband_worker.training.drivers.driver import IDLE_SECONDS
+from rainband_worker.process.assignment import Dismissed
 from tests.simulation.nodes import SessionLost
 from tests.simulation.summing.session import Session
 from tests.simulation.summing.state import Gradient, State

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from rainband_worker.device import device
-from rainband_worker.device.kernels import Kernels
+from rainband.trainer.device import device
+from rainband.trainer.device.kernels.choice import Kernels
 
 LAYERS, WIDTH = 12, 512
 costs, pinned = Counter(), {}
@@ -57,8 +57,10 @@ def count_reading(owner, name):
 
     def reading(*arguments, **keywords):
         caller = sys._getframe(1).f_globals["__name__"]
-        is_ours = caller.startswith("rainband_worker.")
-        is_on_host = caller.startswith(("rainband_worker.device.", "rainband_worker.model.sam"))
+        is_ours = caller.startswith(("rainband.trainer.", "rainband_worker."))
+        is_on_host = caller.startswith(
+            ("rainband.trainer.device.", "rainband.trainer.data.sampled")
+        )
         if in_loop() and is_ours and not is_on_host:
             costs[f"{name} in {caller}"] += 1
         return original(*arguments, **keywords)

@@ -7,9 +7,9 @@ from functools import partial
 from rainband.text import listed
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.memory import memory_needed
 from rainband_coordinator.decide.records import Failure, Intent, Node, Run, ShardPlace
 from rainband_coordinator.decide.scheduler import Refusal, choose_servers
-from rainband_coordinator.decide.scheduler.memory import memory_needed
 
 _GATHER_SECONDS = 1.0
 """Servers that arrive within this of each other cost a run one move."""

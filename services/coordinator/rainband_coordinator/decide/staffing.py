@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.decide.scheduler import has_device, lacks, share_workers, suits
-from rainband_coordinator.decide.scheduler.matching import Matching
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat after this long, unless it is handing in."""

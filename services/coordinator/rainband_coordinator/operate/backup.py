@@ -14,7 +14,7 @@ from rainband_coordinator.decide.trials import Sweep
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import read_whole
 from rainband_coordinator.store.checkpoints import PARTIAL
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.returned import Returned
 from rainband_coordinator.store.run_files import FILES, RunFiles

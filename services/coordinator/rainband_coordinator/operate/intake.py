@@ -13,8 +13,8 @@ from rainband.job import bundle, sources
 from rainband.job.code_checks import Overrides
 from rainband.spec import RunSpec, limits
 from rainband.spec.code import place_in_bundle
-from rainband.spec.documents.json_text import parse_json
 from rainband.spec.files import check_same_code
+from rainband.spec.json_text import parse_json
 from rainband.spec.messages import Problem, refuse
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband.tensors.weights_file import UNREADABLE, is_unreadable

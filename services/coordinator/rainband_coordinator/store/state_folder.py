@@ -28,7 +28,7 @@ from rainband.calls.writing import sync_folder
 from rainband.errors import RainbandError
 from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.records import Run
-from rainband_coordinator.store.database import Database
+from rainband_coordinator.store.database.connection import Database
 from rainband_coordinator.store.durable import Draft, mark, rename
 from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.reserve import Reserve

@@ -26,7 +26,7 @@ from rainband.tensors.flat import Vector, stream_file, use_threads
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.decide import commits
-from rainband_ps.modes import make_rule
+from rainband_ps.modes.registry import make_rule
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.state.inbox import Inbox
 from rainband_ps.state.publisher import Outgoing

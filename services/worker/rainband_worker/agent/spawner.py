@@ -34,7 +34,7 @@ def main(agent: socket.socket) -> None:
     keep_freed_memory()
     ask_for_huge_pages()
     # A trainer would otherwise import the last two, at its first optimizer and its first channel.
-    import_for_good("rainband_worker.training.main", "torch._dynamo", "grpc._channel")
+    import_for_good("rainband_worker.process.main", "torch._dynamo", "grpc._channel")
     disown_finalizers()
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(agent, 1, 2)[1]:
@@ -90,7 +90,7 @@ def _become_trainer(tether: int, held: int, control: int, output: int) -> NoRetu
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
-        from rainband_worker.training.main import run_trainer
+        from rainband_worker.process.main import run_trainer
 
         run_trainer(Connection(control))
         wind_down()

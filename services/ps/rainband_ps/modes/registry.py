@@ -1,0 +1,31 @@
+"""Each mode's update rule: what a shard does with the pushes that shard 0 accepts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rainband.job.blueprint import Blueprint
+from rainband.job.plan import Plan
+from rainband.spec import RunSpec
+from rainband_ps.modes.averaging import AveragingRule
+from rainband_ps.modes.diloco import DilocoRule
+from rainband_ps.modes.downpour import DownpourRule
+from rainband_ps.modes.elastic import ElasticRule
+from rainband_ps.modes.summing import SummingRule
+from rainband_ps.modes.synchronous import SynchronousRule
+from rainband_ps.state.centre import Centre
+from rainband_ps.state.rule import Rule
+
+_Maker = Callable[[Any, RunSpec, Blueprint, Centre], Rule]
+
+RULES: dict[str, _Maker] = {
+    "synchronous": SynchronousRule,
+    "downpour": DownpourRule,
+    "elastic": ElasticRule,
+    "averaging": AveragingRule,
+    "diloco": DilocoRule,
+}
+
+
+def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:
+    kind: _Maker = SummingRule if plan.mode.workers_step else RULES[plan.mode.type]
+    return kind(plan.mode, plan.spec, blueprint, centre)

@@ -1,1 +1,0 @@
-"""The CPU or GPU that a trainer computes on: its memory and its kernels."""

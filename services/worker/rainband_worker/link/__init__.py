@@ -1,1 +1,0 @@
-"""A trainer's streams to the shards, and the bytes that go up and down them."""

@@ -1,1 +1,0 @@
-"""What the user's model file defines: the model, data, loss and optimizer."""

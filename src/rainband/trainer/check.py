@@ -1,0 +1,150 @@
+"""`rainband check`: a few steps of a run in this process, and a report of what they showed."""
+
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from rainband.errors import ModelError, RainbandError
+from rainband.job import bundle
+from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.text import counted, printable, table
+from rainband.trainer.advice import LINKS, advise
+from rainband.trainer.code import workplace
+from rainband.trainer.code.model_file import ModelFile, users_traceback
+from rainband.trainer.data.batches import MicroBatches
+from rainband.trainer.device.device import Number
+from rainband.trainer.local import SoloDriver
+from rainband.trainer.loop import TrainingRun
+from rainband.trainer.model.starting_weights import load_starting_weights
+from rainband.trainer.optim.schedule import check_follows_steps
+from rainband.trainer.randomness.seeds import own_generators
+from rainband.trainer.script import run_code
+from rainband.trainer.setup import Setup, open_data
+
+_ON_WORKERS = Synchronous(optimizer_on="workers")
+_MODES: dict[str, Mode] = {
+    "synchronous, optimizer on the workers": _ON_WORKERS,
+    "synchronous, optimizer on the servers": Synchronous(optimizer_on="servers"),
+    "downpour": Downpour(),
+    "elastic": Elastic(),
+    "averaging": Averaging(),
+    "diloco": Diloco(),
+}
+
+
+def check(spec: RunSpec, code: bytes, steps: int) -> None:
+    """`code` is the run's bundle. It is unpacked as on a worker, to miss what a worker would."""
+    with tempfile.TemporaryDirectory(prefix="rainband-check-") as name, contextlib.chdir("."):
+        folder = Path(name).resolve() / "code"
+        bundle.unpack(code, folder)
+        trial = _Check(spec, folder, steps)
+        try:
+            own_generators.begin(folder)
+            run_code(workplace.enter(folder, spec), spec, trial.begin)
+            trial.run.finish()
+        except RainbandError:
+            raise
+        except Exception as error:
+            report = f"{users_traceback(error, folder)}{workplace.hint(error, folder, spec)}"
+            raise RainbandError(f"the code raised an error:\n{report.rstrip()}") from None
+        trial.report()
+
+
+class _Timed(SoloDriver):
+    batch_seconds = float("inf")
+    """The quickest, since the first is slow and another may have sat at a breakpoint."""
+
+    def batch_of_step(self) -> MicroBatches | None:
+        self._began = time.perf_counter()
+        return super().batch_of_step()
+
+    def finish_batch(self, loss: Number, weight: Number) -> bool:
+        loss = float(loss)  # which waits for a GPU
+        self.batch_seconds = min(self.batch_seconds, time.perf_counter() - self._began)
+        return super().finish_batch(loss, weight)
+
+    def end_step(self) -> None:
+        _say(f"step {self.step + 1}: loss {self.loss:.4g}")
+        super().end_step()
+
+
+class _Check:
+    run: TrainingRun
+
+    def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
+        self._spec, self._folder, self._steps = spec, folder, steps
+        self._files = folder.parent / "files"
+
+    def begin(self, file: ModelFile) -> TrainingRun:
+        setup = Setup(file, open_data(file, self._spec), torch.cuda.is_available())
+        if path := self._spec.weights_file:
+            load_starting_weights(setup.model, Path(path).read_bytes(), Path(path).name)
+        elif self._spec.weights:
+            _say(f"{self._spec.weights} is on a cluster, so the check starts without those weights")
+        plan, self._mode = setup.plan, setup.plan.mode
+        self._workers_step = setup.workers_step(self._folder)
+        setup.check(plan.mode, self._workers_step)
+        keys, self._refusals = file.keys, dict[str, str]()
+        for name, mode in _MODES.items():
+            file.keys = dict(keys)  # to which a check may add
+            self._refusals[name] = _refusal(partial(setup.check, mode, mode.workers_step))
+        file.keys = keys
+        held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
+        _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
+        _say(f"run: {plan.describe()}")
+        self._driver = _Timed(setup, lambda: self._files, self._steps)
+        self.run = TrainingRun(self._driver, setup, self._driver.replica, file.path.stem, "check")
+        return self.run
+
+    def report(self) -> None:
+        replica, seconds = self._driver.replica, self._driver.batch_seconds
+        for name, mode in _MODES.items():
+            self._refusals[name] = self._refusals[name] or _refusal(partial(self._check_loop, mode))
+        size = sum(parameter.nbytes for parameter in replica.trained)
+        frozen = sum(tensor.nbytes for tensor in replica.inventory.frozen.values())
+        _say(f"a push: {_size(size)}" + (f"; {_size(frozen)} more is frozen" if frozen else ""))
+        _say(f"a batch: {seconds * 1000:,.1f} ms on {replica.device.torch}")
+        if files := sorted(path for path in self._files.rglob("*") if path.is_file()):
+            _say(f"files: {', '.join(path.relative_to(self._files).as_posix() for path in files)}")
+        rows = [[name, f"no: {why}" if why else "yes"] for name, why in self._refusals.items()]
+        _say("", table(["mode", "can train it"], rows))
+        able = [name for name, why in self._refusals.items() if not why]
+        rows = [[link, advise(size, seconds, rate, able)] for link, rate in LINKS.items()]
+        _say("", table(["link", "suits it, by an estimate for workers as fast as this one"], rows))
+        self._check_loop(_ON_WORKERS if self._workers_step else self._mode)
+
+    def _check_loop(self, mode: Mode) -> None:
+        """By what the loop has been seen to do."""
+        if mode.sends_gradients and not mode.workers_step and self.run.needs_stepping:
+            raise ModelError(
+                "the loop steps the optimizer or keeps state, so the servers cannot step for it; "
+                "use mode synchronous with optimizer_on workers, or mode diloco, elastic or "
+                "averaging"
+            )
+        steps = self._driver.steps
+        for kept in self.run.kept if steps.loop_steps and not mode.sends_gradients else ():
+            if isinstance(kept, LRScheduler):
+                check_follows_steps(type(kept).__name__, kept, steps.state.step)
+
+
+def _refusal(check: Callable[[], None]) -> str:
+    try:
+        check()
+    except ModelError as error:
+        return str(error).partition(";")[0]
+    return ""
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 100_000 else f"{count:,} bytes"
+
+
+def _say(*lines: str) -> None:
+    print(printable("\n".join(lines)), file=sys.stdout, flush=True)

@@ -1,0 +1,93 @@
+"""Where a run's code finds its files and imports, and what to say when one is not there."""
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rainband.spec import RunSpec
+from rainband.spec.code import place_in_bundle
+from rainband.text import encodable
+
+_WHY_LEFT_OUT = "A project leaves out hidden files, secrets and what git ignores"
+
+
+def enter(folder: Path, spec: RunSpec) -> Path:
+    """Gives the model file or script in `folder`. A project's code then works and imports there."""
+    folder = folder.absolute()
+    if project := spec.project:
+        os.chdir(folder)
+        os.environ["PWD"] = str(folder)
+        names = [".", "src"] if project.python_path is None else project.python_path
+        sys.path[:0] = [str(folder / name) for name in names if (folder / name).exists()]
+    return folder / place_in_bundle(spec.code_file, spec.project)
+
+
+def hint(error: BaseException, folder: Path, spec: RunSpec) -> str:
+    """What to do, if the error is about a package or a file that is out of reach. Or else ""."""
+    for link in causes(error):
+        if isinstance(link, ModuleNotFoundError) and link.name:
+            return encodable(_about_module(link.name, folder, spec))
+        if isinstance(link, FileNotFoundError):
+            return encodable(_about_file(link, folder, spec))
+    return ""
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """With its stated causes. An error that was merely being handled may have been expected."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link is not None and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__
+
+
+def _about_module(name: str, folder: Path, spec: RunSpec) -> str:
+    top = name.partition(".")[0]
+    own_code = (
+        f"{_WHY_LEFT_OUT}: list it in project.include"
+        if spec.project
+        else "Add --project DIR to send the whole folder; --dry-run shows what travels"
+    )
+    if package := sys.modules.get(top):
+        homes = map(Path, getattr(package, "__path__", ()))
+        if any(home.is_relative_to(folder) for home in homes):
+            return f"{name} did not travel with the rest of {top}. {own_code}."
+        return (
+            f"This worker's {top} has no {name}. Install the version that has it on the workers, "
+            "and list that in requires."
+        )
+    if spec.project and (found := sorted([*folder.rglob(f"{top}.py"), *folder.rglob(f"{top}/")])):
+        home = min(found, key=lambda path: len(path.parts)).parent.relative_to(folder)
+        return f"{top} is in the project's folder {home}; list that in project.python_path."
+    return (
+        f"{top} did not travel, and this worker does not have it. If it is a package, install it "
+        f"on the workers and list it in requires. Is it your own code? {own_code}."
+    )
+
+
+def _about_file(error: FileNotFoundError, folder: Path, spec: RunSpec) -> str:
+    if not isinstance(error.filename, str | bytes | os.PathLike):
+        # Some libraries name the file only in their message.
+        words = str(error).replace(f"{folder}{os.sep}", "").split()
+        if any(word.lstrip("'\"(").startswith(os.sep) for word in words):
+            return ""
+        name = "That file"
+    else:
+        path = Path(os.fsdecode(error.filename))
+        if path.is_absolute() and not path.is_relative_to(folder):
+            return ""
+        name = os.path.relpath(folder / path, folder)
+    shared = "give a full path that every worker can open"
+    if not spec.project:
+        return (
+            f"{name} did not travel: only Python files do, unless you add --project DIR. "
+            f"For large data, {shared}."
+        )
+    if os.pardir in Path(name).parts:
+        return f"{name} is outside the project, so it did not travel. Move it in, or {shared}."
+    return (
+        f"{name} did not travel. {_WHY_LEFT_OUT}: list it in project.include, or {shared}. "
+        "--dry-run shows what travels."
+    )

@@ -1,0 +1,1 @@
+"""The user's datasets, as numbered batches."""

@@ -1,0 +1,261 @@
+"""The user's datasets, as numbered batches."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import TensorDataset, default_collate
+
+from rainband.data.files import Files, Order
+from rainband.data.order import ComputedOrder
+from rainband.errors import DataError, ModelError
+from rainband.job.plan import Plan
+from rainband.spec import RunSpec
+from rainband.spec.messages import listing
+from rainband.trainer.code.account import account_of
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.near_misses import unless_helper
+from rainband.trainer.data.loaders import Loaders
+from rainband.trainer.data.sampled import SampledOrder
+from rainband.trainer.data.source import Source, open_source
+from rainband.trainer.randomness.seeds import derive, own_generators, seed_all
+
+MicroBatches = list[tuple[Any, int]]
+"""A batch's micro-batches, each with its count of samples. Usually there is just one."""
+
+MAX_STORED_ORDER = 10_000_000
+"""In samples, each of which takes 8 bytes in every process that loads batches."""
+
+
+@dataclass(slots=True)
+class InHand:
+    """The batch that this process took last, for code that is given only its contents."""
+
+    step: int = 0
+    """Of the last training batch."""
+    eval_batch: int | None = None
+    """None while the batch is for training."""
+    micro_batches: MicroBatches = field(default_factory=list)
+
+
+in_hand = InHand()
+
+
+class Batches:
+    def __init__(self, file: ModelFile, spec: RunSpec) -> None:
+        self._file, self._remarks = file, account_of(file).remarks
+        self._seed = spec.over(file.keys).seed
+        self._train = self._open("train_data", file.required("train_data"))
+        eval_data = file.optional("eval_data")
+        self._eval = self._open("eval_data", eval_data) if eval_data else Source()
+        self._choose_collates()
+        own_generators.find(self._train, self._eval)
+        self._sampled = self._open_sampler()
+        self._eval_indices = self._choose_held_out()
+        file.keys |= self._train.keys | file.keys
+        spec = spec.over(file.keys)
+        self._shuffle = spec.shuffle
+        is_whole = self._sampled is not None and self._sampled.first.bounds is not None
+        self._micro_size = spec.micro_batch_size or (sys.maxsize if is_whole else spec.batch_size)
+        if spec.early_stopping and not eval_data:
+            raise ModelError(f"{file.name} must define eval_data() for early_stopping")
+        held_out = self._eval.dataset if self._eval_indices is None else self._eval_indices
+        self.plan = Plan(spec, self._count_positions(spec), len(held_out))
+        self._remark_on_settings(spec)
+        dataset = self._train.dataset
+        is_large = len(dataset) > MAX_STORED_ORDER and not isinstance(dataset, Files)
+        self.computes_order = spec.shuffle and is_large and not self._sampled
+        """What a new run would do, until it is set from the run's blueprint."""
+        self._order = lru_cache(maxsize=2)(self._permutation)
+        self._depth = spec.prefetch
+        self._unread = {"load": self._train, "eval": self._eval}
+        self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
+        self._ahead: dict[int, Any] = {}
+
+    def take(self, batch: int, following: Sequence[int]) -> MicroBatches:
+        """A training batch, with the random state set for computing on it."""
+        if self._loaders:
+            wanted = [batch, *following[: self._depth]]
+            start = self._loaders.start
+            self._ahead = {b: self._ahead.get(b) or start(b, self.computes_order) for b in wanted}
+            loaded: MicroBatches = self._loaders.finish(self._ahead.pop(batch))
+        else:
+            loaded = self._ahead.pop(batch, None) or self._load(batch, self.computes_order)
+        seed_all(derive(self._seed, "compute", batch))
+        in_hand.step, in_hand.eval_batch = self.plan.step_of(batch), None
+        in_hand.micro_batches = loaded
+        return loaded
+
+    def size_of(self, batch: int) -> int:
+        """The samples in a training batch."""
+        return len(self._positions(batch))
+
+    def prefetch(self, batches: Sequence[int]) -> None:
+        """Loads the next of these, in time that would be spent waiting for the servers."""
+        if self._depth and not self._loaders:
+            self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
+            if batches and batches[0] not in self._ahead:
+                self._ahead[batches[0]] = self._load(batches[0], self.computes_order)
+
+    def take_eval(self, batch: int) -> MicroBatches:
+        seed_all(derive(self._seed, "eval", batch))
+        in_hand.eval_batch = batch
+        positions = self.plan.eval_positions(batch)
+        indices = np.arange(positions.start, positions.stop)
+        if self._eval_indices is not None:
+            indices = self._eval_indices[indices]
+        loaded = in_hand.micro_batches = self._fetch(self._eval, indices, None)
+        return self.take_eval(batch) if self._made_generators("eval") else loaded
+
+    def sample(self, held_out: bool, positions: list[int]) -> MicroBatches:
+        """The same on any worker with the same data and sampler, if they follow the seeds."""
+        source, indices = self._eval if held_out else self._train, np.array(positions)
+        chosen = self._sampled.first.indices if self._sampled else None
+        if (chosen := self._eval_indices if held_out else chosen) is not None:
+            indices = chosen[indices % len(chosen)]
+        return self._fetch(source, indices, derive(self._seed, "sample"))
+
+    def _open(self, name: str, function: Callable[[], Any]) -> Source:
+        seed_all(self._seed)  # a random split must fall alike for both sets and all workers
+        return open_source(self._file, name, function())
+
+    def _choose_collates(self) -> None:
+        """A loader's own goes first. Held-out data that has no loader is collated as the rest."""
+        collate = self._file.optional("collate", "samples")
+        self._train.collate = self._train.collate or collate
+        inherited = None if self._eval.keys or self._eval.sampler else self._train.collate
+        self._eval.collate = self._eval.collate or collate or inherited
+
+    def _open_sampler(self) -> SampledOrder | None:
+        train, name = self._train, "train_data's sampler"
+        if build := unless_helper(self._file, "build_sampler", "dataset", "epoch"):
+            train.unhonoured += ["sampler (build_sampler goes first)"] if train.sampler else []
+            train.sampler, name = partial(build, train.dataset), "build_sampler"
+            train.keys.pop("shuffle", None)
+        if not train.sampler:
+            return None
+        name = account_of(self._file).sources.get("build_sampler", name)
+        order = SampledOrder(
+            f"{self._file.name}: {name}", train.sampler, len(train.dataset), self._seed
+        )
+        first = order.first
+        if first.bounds is not None:  # for the evaluations, and the run's description
+            train.keys["batch_size"] = round(len(first.indices) / len(first))
+        self._remarks.append(f"{name} gives each epoch's {first}")
+        return order
+
+    def _choose_held_out(self) -> NDArray[np.int64] | None:
+        """A sampler may choose a part of the dataset, and it is the same part each time."""
+        if not self._eval.sampler:
+            return None
+        name, samples = f"{self._file.name}: eval_data's sampler", len(self._eval.dataset)
+        chosen = SampledOrder(name, self._eval.sampler, samples, self._seed).first
+        if chosen.bounds is not None:
+            self._eval.unhonoured.append("batch_sampler (its samples are, but not its batches)")
+        return chosen.indices
+
+    def _count_positions(self, spec: RunSpec) -> int:
+        """A plan cuts an epoch by `batch_size`, so a sampler's whole batch counts for that many."""
+        if self._sampled and self._sampled.first.bounds is not None:
+            return len(self._sampled.first) * spec.batch_size
+        count = len(self._sampled.first if self._sampled else self._train.dataset)
+        if spec.drop_last and count < spec.batch_size:
+            raise DataError(
+                f"{self._file.name}: {'the sampler gives' if self._sampled else 'train_data has'} "
+                f"{count} samples, so drop_last leaves no batch of {spec.batch_size}"
+            )
+        return count
+
+    def _remark_on_settings(self, spec: RunSpec) -> None:
+        if order := self._sampled:
+            if not spec.shuffle:
+                self._remarks.append("shuffle has no effect, as the sampler sets the order")
+            if order.first.bounds is not None:
+                self._remarks.append(
+                    "those batches are trained on whole, whatever batch_size and drop_last say"
+                )
+            # Drawing it now also finds a wrong length before an epoch has been spent.
+            if self.plan.total_steps > self.plan.steps_per_epoch and order.of(1).is_like(
+                order.first
+            ):
+                self._remarks.append("the sampler gives the same order in epochs 0 and 1")
+        if self._eval.keys.get("batch_size", 0) > spec.batch_size:
+            self._eval.unhonoured.append(f"batch_size (it is the run's, {spec.batch_size})")
+        if self._eval.keys.get("drop_last"):
+            self._eval.unhonoured.append("drop_last (every sample counts)")
+        for kind, source in (("training", self._train), ("held-out", self._eval)):
+            if source.unhonoured:
+                settings = listing(source.unhonoured, "and")
+                self._remarks.append(f"not honoured, of the {kind} DataLoader: {settings}")
+
+    def _permutation(self, epoch: int, computed: bool) -> NDArray[np.int64] | Order | ComputedOrder:
+        dataset, seed = self._train.dataset, derive(self._seed, "order", epoch)
+        if computed:
+            return ComputedOrder(len(dataset), seed)
+        if isinstance(dataset, Files):
+            return dataset.shuffled(seed % 2**32)
+        # Unlike torch's and NumPy's newer generators, this one is the same in every release.
+        return np.random.RandomState(seed % 2**32).permutation(len(dataset))
+
+    def _positions(self, batch: int) -> range:
+        """Where a batch's samples stand in its epoch's order."""
+        epoch, number = divmod(batch, self.plan.batches_per_epoch)
+        if self._sampled and (bounds := self._sampled.of(epoch).bounds) is not None:
+            return range(bounds[number], bounds[number + 1])
+        return self.plan.positions(batch)
+
+    def _load(self, batch: int, computed: bool) -> MicroBatches:
+        """Loaders are forked before the blueprint is known, so each call names the order."""
+        positions, epoch = self._positions(batch), self.plan.epoch_of(batch)
+        if self._sampled:
+            indices = self._sampled.of(epoch).indices[positions.start : positions.stop]
+        elif self._shuffle:
+            indices = self._order(epoch, computed)[positions.start : positions.stop]
+        else:
+            indices = np.arange(positions.start, positions.stop)
+        loaded = self._fetch(self._train, indices, derive(self._seed, "load", batch))
+        return self._load(batch, computed) if self._made_generators("load") else loaded
+
+    def _made_generators(self, purpose: str) -> bool:
+        """A dataset may make its generator at its first sample, too late to be seeded for that."""
+        source = self._unread.pop(purpose, None)
+        return bool(source and own_generators.find_used(purpose, source.dataset, source.collate))
+
+    def _fetch(self, source: Source, indices: NDArray[np.int64], seed: int | None) -> MicroBatches:
+        dataset, size = source.dataset, self._micro_size
+        if source is self._eval:
+            size = min(size, source.keys.get("batch_size", size))
+        slices = [slice(at, at + size) for at in range(0, len(indices), size)]
+        if type(dataset) is TensorDataset and source.collate is None:
+            shares = [torch.from_numpy(indices[own]) for own in slices]
+            return [
+                ([t.index_select(0, rows.to(t.device)) for t in dataset.tensors], len(rows))
+                for rows in shares
+            ]
+        if seed is not None:
+            seed_all(seed)
+        collate, micro_batches = source.collate or _collate, []
+        for share in (indices[own].tolist() for own in slices):
+            if getattr(dataset, "__getitems__", None):
+                samples = dataset.__getitems__(share)
+            else:
+                samples = [dataset[index] for index in share]
+            micro_batches.append((collate(samples), len(share)))
+        return micro_batches
+
+
+def _collate(samples: Any) -> Any:
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        if "equal size" not in str(error):
+            raise
+        raise ModelError(
+            f"the samples of a batch differ in size ({error}); "
+            "define collate(samples) to pad them, or to keep them as a list"
+        ) from None

@@ -1,0 +1,98 @@
+"""What `train_data` or `eval_data` gave: a dataset, or a DataLoader that is taken apart."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from rainband.errors import DataError
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.data.sampled import parts_of
+
+
+@dataclass(slots=True)
+class Source:
+    dataset: Any = ()
+    collate: Callable[..., Any] | None = None
+    sampler: Callable[[int], Any] | None = None
+    """Gives an epoch's."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """The spec's keys for a loader's settings."""
+    unhonoured: list[str] = field(default_factory=list)
+
+
+def open_source(file: ModelFile, name: str, given: Any) -> Source:
+    if not isinstance(given, DataLoader):
+        return Source(_checked(file, name, given))
+    source = Source(_checked(file, name, given.dataset))
+    if type(given).__iter__ is not DataLoader.__iter__:
+        raise DataError(
+            f"{file.name}: {name} returned a {type(given).__name__}, whose own __iter__ would be "
+            "passed over; return a plain DataLoader, or the dataset"
+        )
+    if (sampler := given.batch_sampler) is None:
+        raise DataError(
+            f"{file.name}: {name} returned a DataLoader with batch_size=None; give it a "
+            "batch_size or a batch_sampler, or return its dataset and define collate(samples)"
+        )
+    if given.collate_fn is not default_collate:
+        source.collate = given.collate_fn
+    if type(sampler) is BatchSampler:
+        source.keys = {"batch_size": sampler.batch_size, "drop_last": sampler.drop_last}
+        sampler = sampler.sampler  # type: ignore[assignment]
+    if _is_plain(sampler, source.dataset):
+        source.keys["shuffle"] = isinstance(sampler, RandomSampler)
+    else:
+        source.sampler = partial(_for_epoch, sampler, source.dataset)
+    if given.num_workers:
+        source.unhonoured.append("num_workers (set loader_workers)")
+        source.unhonoured += ["worker_init_fn"] if given.worker_init_fn else []
+    return source
+
+
+def _checked(file: ModelFile, name: str, dataset: Any) -> Any:
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not indexed:
+        wanted = "a map-style dataset, with __len__ and __getitem__"
+        if isinstance(dataset, Iterable):
+            wanted += (
+                ", so that any worker can compute any batch; for data that does not fit in "
+                'memory, use rainband.data.Files("parts/*.npz")'
+            )
+        raise file.wrong(name, dataset, wanted)
+    if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
+        raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
+    if len(dataset) == 0:
+        raise DataError(f"{file.name}: {name} returned an empty dataset")
+    return dataset
+
+
+def _is_plain(sampler: Any, dataset: Any) -> bool:
+    """It gives each sample once, in order or shuffled."""
+    return (
+        type(sampler) in (SequentialSampler, RandomSampler)
+        and not getattr(sampler, "replacement", False)
+        and len(sampler) == len(sampler.data_source) == len(dataset)
+    )
+
+
+def _for_epoch(sampler: Any, dataset: Any, epoch: int) -> Any:
+    """A copy, since many shuffle their own lists, and a worker need not see every epoch."""
+    shared = [dataset, getattr(dataset, "dataset", None)]
+    with suppress(TypeError):  # it holds an open file or the like
+        sampler = deepcopy(sampler, {id(each): each for each in shared})
+    for part in parts_of(sampler):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+    return sampler

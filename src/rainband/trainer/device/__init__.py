@@ -1,0 +1,1 @@
+"""The memory and the kernels of a CPU or GPU."""

@@ -1,0 +1,1 @@
+"""Arithmetic over flat buffers, in PyTorch and in Triton, behind one interface."""

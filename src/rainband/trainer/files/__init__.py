@@ -1,0 +1,1 @@
+"""`run.files`, which go back to the coordinator."""

@@ -1,0 +1,1 @@
+"""Other frameworks' ways to describe a training."""

@@ -1,0 +1,193 @@
+"""A `transformers.Trainer` as a model file. It computes each batch, and the run is the loop."""
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from packaging.version import Version
+from torch import Tensor, nn
+from torch.utils.data import BatchSampler, RandomSampler
+
+from rainband.errors import ModelError
+from rainband.hooks import Hook
+from rainband.job.plan import Plan
+from rainband.trainer.code.account import account_of
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.near_misses import is_unused
+from rainband.trainer.data.batches import in_hand
+from rainband.trainer.frameworks.hugging_face import settings
+from rainband.trainer.frameworks.hugging_face.metrics import Predictions
+from rainband.trainer.frameworks.supplying import (
+    add_hooks,
+    follow_plateau,
+    overridden,
+    rewinding,
+    supply,
+)
+
+OLDEST = Version("4.57")
+"""Earlier ones divide a loss among the micro-batches in other ways, and in several places."""
+_SOURCE = "the Trainer"
+_REPLACED = (
+    *("build_model", "train_data", "eval_data", "collate", "build_sampler", "compute_loss"),
+    *("compute_metrics", "predict", "score", "build_optimizer", "build_scheduler", "train_loop"),
+)
+
+
+class TrainerAdapter:
+    def __init__(self, file: ModelFile, build: Callable[[], Any]) -> None:
+        self._file, self._build, self._remarks = file, build, account_of(file).remarks
+        self._logging = Hook()
+        self._trainers: dict[int, Any] = {}
+        """By model. There is a second for the final evaluation."""
+        self._trainer = trainer = self._new_trainer()
+        self._unclaimed = [trainer]
+        self._remarks += [
+            f"{name} is never called, as build_trainer takes its place"
+            for name in _REPLACED
+            if name in file.names and is_unused(file, name)
+        ]
+        self._remarks += settings.unhonoured(trainer)
+        self._predictions = Predictions(trainer)
+        supply(file, _SOURCE, **dict.fromkeys(_REPLACED))
+        supply(file, _SOURCE, build_model=self._build_model, compute_loss=self._compute_loss)
+        self._supply_data()
+        file.keys |= settings.keys(trainer)
+        if self._predictions.are_scored:
+            account_of(file).padding = -100
+            supply(file, _SOURCE, predict=self._predict, score=self._predictions.score)
+        if _tokenizer(trainer) is not None and "export" not in file.names:
+            supply(file, _SOURCE, export=self._export)
+        if overridden(trainer, ["transformers"]):  # whose code may call `self.log`
+            add_hooks(file, lambda: [self._logging])
+
+    def follow(self, plan: Plan) -> None:
+        """Supplies what depends on the number of steps."""
+        plan.spec.solver.check_overrides(True, True, function="build_trainer")
+        keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in self._file.keys)
+        self._file.keys |= keys
+        self._steps_per_epoch = plan.steps_per_epoch
+        self._total_steps = keys.get("max_steps", plan.total_steps)
+        supply(
+            self._file,
+            _SOURCE,
+            build_optimizer=self._build_optimizer,
+            build_scheduler=lambda optimizer: self._rewind(optimizer),
+        )
+
+    def _new_trainer(self) -> Any:
+        trainer, name = self._build(), self._file.name
+        library = sys.modules.get("transformers")
+        if library is None or not isinstance(trainer, library.Trainer):
+            raise self._file.wrong("build_trainer", trainer, "a transformers.Trainer")
+        if Version(library.__version__) < OLDEST:
+            raise ModelError(
+                f"{name}: build_trainer needs transformers {OLDEST} or newer, and this worker has "
+                f"{library.__version__}"
+            )
+        if fault := settings.fault(trainer):
+            raise ModelError(f"{name}: {fault}")
+        settings.prepare_model(trainer)
+        # Batches come on the run's device. The copy is because a Trainer pops their labels.
+        trainer._prepare_input = copy.copy
+        trainer.log = self._log
+        self._trainers[id(trainer.model)] = trainer
+        return trainer
+
+    def _build_model(self) -> Any:
+        return (self._unclaimed.pop() if self._unclaimed else self._new_trainer()).model
+
+    def _supply_data(self) -> None:
+        trainer, file, args = self._trainer, self._file, self._trainer.args
+        # Left alone, accelerate would wrap each loader in one of its own.
+        with patch.object(trainer.accelerator, "prepare", lambda loader: loader):
+            train = trainer.get_train_dataloader()
+            held_out = settings.held_out_loader(trainer)
+        supply(file, _SOURCE, train_data=lambda: train)
+        if held_out is not None:
+            supply(file, _SOURCE, eval_data=lambda: held_out)
+        batches, parts = train.batch_sampler, args.gradient_accumulation_steps
+        if type(batches) is not BatchSampler:
+            if parts > 1 and batches is not None:
+                raise ModelError(
+                    f"{file.name}: a {type(batches).__name__} cannot be used with "
+                    "gradient_accumulation_steps; make its batches larger, and set micro_batch_size"
+                )
+            return
+        file.keys["batch_size"] = batches.batch_size * parts
+        if parts > 1:
+            file.keys["micro_batch_size"] = batches.batch_size
+            if batches.drop_last:
+                self._remarks.append("dataloader_drop_last drops all of a short accumulation")
+        if settings.is_plain_shuffle(batches.sampler, train.dataset):
+            seed = args.seed if args.data_seed is None else args.data_seed
+            supply(file, "the Trainer's shuffle", build_sampler=partial(_shuffled, seed))
+
+    def _build_optimizer(self, model: nn.Module) -> Any:
+        trainer = self._trainer
+        if trainer.lr_scheduler is None:
+            account_of(self._file).schedule = settings.schedule(trainer, self._total_steps)
+        trainer.create_optimizer_and_scheduler(num_training_steps=self._total_steps)
+        if hasattr(trainer.optimizer, "eval"):
+            self._remarks.append("the optimizer's eval() is not called, even for the result")
+        if isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            follow_plateau(self._file, trainer.lr_scheduler, settings.best_metric(trainer.args))
+        self._rewind = rewinding(trainer.lr_scheduler)
+        return trainer.optimizer
+
+    def _trainer_of(self, model: nn.Module) -> Any:
+        trainer, step = self._trainers.get(id(model), self._trainer), in_hand.step
+        trainer.state.global_step, trainer.state.max_steps = step, self._total_steps
+        trainer.state.epoch = step / self._steps_per_epoch
+        trainer.state.num_train_epochs = math.ceil(self._total_steps / self._steps_per_epoch)
+        return trainer
+
+    def _compute_loss(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+        trainer = self._trainer_of(model)
+        if in_hand.eval_batch is not None:
+            loss = self._predictions.loss(trainer, model, batch)
+            return (0, 0) if loss is None else (loss, None)
+        parts = [part for part, _ in in_hand.micro_batches]
+        tokens = trainer.get_batch_samples(iter(parts), len(parts), torch.device("cpu"))[1]
+        trainer.current_gradient_accumulation_steps = len(parts)
+        losses: list[Tensor] = []
+        with patch.object(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)):
+            trainer.training_step(model, batch, tokens)
+        if len(losses) != 1:
+            raise ModelError(
+                f"{self._file.name}: training_step called accelerator.backward {len(losses)} "
+                "times; the run makes the one backward pass itself, so override compute_loss"
+            )
+        # A Trainer adds its micro-batches' losses up, where the run takes their weighted mean.
+        weight = sum(size for _, size in in_hand.micro_batches) if tokens is None else float(tokens)
+        return losses[0] * len(parts), weight / len(parts)
+
+    def _predict(self, model: nn.Module, batch: Any) -> Any:
+        return self._predictions.predict(self._trainer_of(model), model, batch)
+
+    def _log(self, logs: Mapping[str, Any], *_: object, **__: object) -> None:
+        if in_hand.eval_batch is None and hasattr(self._logging, "run"):
+            numbers = {name: v for name, v in logs.items() if isinstance(v, Real | Tensor)}
+            self._logging.run.log(**numbers)
+
+    def _export(self, model: Any, folder: Path) -> None:
+        for part in (model, _tokenizer(self._trainer)):
+            if hasattr(part, "save_pretrained"):
+                part.save_pretrained(str(folder))
+
+
+def _shuffled(seed: int, dataset: Any, epoch: int) -> list[int]:
+    """The very order that the Trainer would have."""
+    return list(RandomSampler(dataset, generator=torch.Generator().manual_seed(seed + epoch)))
+
+
+def _tokenizer(trainer: Any) -> Any:
+    own = trainer.processing_class
+    return getattr(trainer.data_collator, "tokenizer", None) if own is None else own

@@ -1,0 +1,1 @@
+"""A trainer's streams to the shards."""

@@ -1,0 +1,32 @@
+"""A few numbers for each parameter, by which shard 0 sees whether the workers' weights agree."""
+
+import platform
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from rainband.tensors.flat import bytes_of
+from rainband.trainer.device.device import Device
+from rainband.v1.shard_pb2 import Checksum
+
+
+@torch.no_grad()
+def start_checksum(parameters: Sequence[Tensor], device: Device) -> Callable[[], Checksum]:
+    """It is worked out on the device. The function waits for it, and may be called again."""
+    real = [torch.view_as_real(each) if each.is_complex() else each for each in parameters]
+    sums = [each.sum(dtype=torch.float32) for each in real]
+    values = torch.stack([*sums, *torch._foreach_norm(real, 2)]).float()
+    arrival = device.download(values.view(torch.uint8))
+    hardware = _hardware(device.torch, torch.get_num_threads())
+    return cache(lambda: Checksum(values=bytes(bytes_of(arrival())), hardware=hardware))
+
+
+@cache
+def _hardware(device: torch.device, threads: int) -> int:
+    """All that may change how an optimizer's arithmetic rounds."""
+    cpu = platform.machine(), torch.backends.cpu.get_cpu_capability(), threads
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
+    return zlib.crc32(repr((torch.__version__, kind)).encode())

@@ -1,0 +1,41 @@
+"""Training in this one process, with no services: under plain `python`, and `rainband check`."""
+
+import atexit
+import secrets
+import sys
+from functools import partial
+from pathlib import Path
+
+from rainband.calls.out_folder import default_folder
+from rainband.spec import RunSpec
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.local import SoloDriver
+from rainband.trainer.loop import TrainingRun
+from rainband.trainer.randomness.seeds import own_generators
+from rainband.trainer.script import Script
+from rainband.trainer.setup import Setup, open_data
+
+
+def running_script() -> Script:
+    """A notebook may train many models, so under plain `python` each call begins a run."""
+    if Script.running:
+        return Script.running
+    path = Path(getattr(sys.modules["__main__"], "__file__", "script.py")).absolute()
+    spec = RunSpec(script=path)
+    own_generators.begin(path.parent, is_imported=True)
+    return Script(path, spec, partial(_begin, spec))
+
+
+def _begin(spec: RunSpec, file: ModelFile) -> TrainingRun:
+    setup, name = Setup(file, open_data(file, spec), has_gpu=False), file.path.stem
+    driver = SoloDriver(setup, lambda: default_folder(Path("runs"), name) / "files")
+    run = TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))
+    if setup.export:
+        atexit.register(_finish_after_a_break, run, driver)
+    return run
+
+
+def _finish_after_a_break(run: TrainingRun, driver: SoloDriver) -> None:
+    has_crashed = hasattr(sys, "last_value")
+    if run.has_begun and not (driver.is_done or has_crashed):
+        run.finish()

@@ -1,0 +1,1 @@
+"""The random generators of a trainer, and their seeds."""

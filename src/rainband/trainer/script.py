@@ -1,0 +1,138 @@
+"""Runs the user's script as `__main__`, and makes a model file of what it gives to `prepare`."""
+
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rainband.errors import ModelError
+from rainband.spec import RunSpec
+from rainband.spec.code import filled_in
+from rainband.spec.files import SHORTCUTS
+from rainband.spec.scalars import LARGEST_INTEGER
+from rainband.trainer.code.exits import explaining_arguments
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.loop import NoResult, TrainingRun
+from rainband.trainer.model.signs import data_of
+from rainband.trainer.own_steps import check_no_scaler
+from rainband.trainer.randomness.seeds import own_generators, seed_all
+
+_FUNCTIONS = {
+    *("collate", "build_sampler", "averaged_buffers"),
+    *("compute_loss", "compute_metrics", "predict", "score", "export"),
+}
+"""Those of a model file that `prepare` takes too."""
+
+
+def run_code(path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun]) -> None:
+    """A script or a model file, to its end. `begin` gives the run, once its parts are known."""
+    # A script may give the run's seed itself, which only workers that come later would know here.
+    seed_all(0 if spec.script else spec.seed)
+    with suppress(NoResult), explaining_arguments(path.name):
+        if spec.script:
+            Script(path, spec, begin).execute()
+        else:
+            run = begin(ModelFile.load(path, spec.params))
+            _seed_from_now_on(run)
+            run.go_through()
+
+
+class Script:
+    running: "Script | None" = None
+    """The one that this process is running, which `rainband.prepare` reports to."""
+
+    def __init__(
+        self, path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun]
+    ) -> None:
+        self._path, self._spec, self._begin = path, spec, begin
+        self._run: TrainingRun | None = None
+
+    def execute(self) -> None:
+        Script.running, name = self, self._path.name
+        sys.path.insert(0, str(self._path.parent))
+        sys.argv = [str(self._path), *filled_in(self._spec.args or [], self._spec.params)]
+        try:
+            runpy.run_path(str(self._path), run_name="__main__")
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
+        finally:
+            Script.running = None
+        if self._run is None:
+            raise ModelError(
+                f"{name} ended without calling rainband.prepare(model, train_data), so it has no "
+                "run to train; call that before the loop, and write the loop on run.steps()"
+            )
+        if not self._run.has_begun:
+            raise ModelError(
+                f"{name} ended without going through run.steps(); write its loop as "
+                "`for step in run.steps(): for batch in step: step.backward(loss)`"
+            )
+
+    def prepare(
+        self, model: object, data: Mapping[str, object], keep: object, keywords: Mapping[str, Any]
+    ) -> TrainingRun:
+        if self._run is not None:
+            raise ModelError(
+                f"{self._path.name} calls rainband.prepare twice, but it is one run of one model; "
+                "put several networks into one nn.ModuleDict"
+            )
+        if not isinstance(model, nn.Module):
+            raise ModelError(
+                f"rainband.prepare takes an nn.Module, and was given a {type(model).__name__}; "
+                "put several networks into one nn.ModuleDict"
+            )
+        if not (isinstance(keep, Mapping) and all(isinstance(name, str) for name in keep)):
+            raise ModelError('keep must be a dict of names and objects, as in {"optimizer": adam}')
+        members = {name: value for name, value in keywords.items() if name in _FUNCTIONS}
+        members |= {name: _giving(each) for name, each in data.items() if each is not None}
+        members["keep"] = dict(keep)
+        members["train_loop"] = lambda run: None  # there is one, but it is the script's to run
+        members["build_model"] = _Models(model, is_evaluated="eval_data" in members)
+        file = ModelFile(self._path, self._spec.params, SimpleNamespace(**members))
+        file.keys |= {SHORTCUTS.get(k, k): v for k, v in keywords.items() if k not in _FUNCTIONS}
+        file.keys.setdefault("seed", torch.initial_seed() & LARGEST_INTEGER)
+        for name, value in (names := vars(sys.modules["__main__"])).items():
+            check_no_scaler(name, value)
+        self._run = self._begin(file)
+        self._run.keep(**keep)
+        _seed_from_now_on(self._run, names)
+        return self._run
+
+
+def _seed_from_now_on(*holders: object) -> None:
+    """The generators of the model, the optimizer, the hooks and a script's globals."""
+    own_generators.find(*holders)
+    own_generators.follow = True
+
+
+def _giving(value: object) -> Callable[[], object]:
+    return lambda: value
+
+
+class _Models:
+    """Stands for `build_model`: it gives the script's model, and then a copy as that was at first.
+
+    The copy is for the final evaluation, which gives it values. Until then it borrows the model's.
+    """
+
+    def __init__(self, model: nn.Module, is_evaluated: bool) -> None:
+        self._models: list[nn.Module | Exception] = [model]
+        if is_evaluated:
+            shells = {id(p): nn.Parameter(data_of(p), p.requires_grad) for p in model.parameters()}
+            try:
+                self._models.append(deepcopy(model, shells))
+            except Exception as error:
+                self._models.append(error)
+
+    def __call__(self) -> nn.Module:
+        if isinstance(model := self._models.pop(0), Exception):
+            raise model
+        return model

@@ -1,0 +1,155 @@
+"""What a trainer builds from the user's code, with or without a cluster."""
+
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from rainband.errors import ModelError
+from rainband.hooks import Hook
+from rainband.job import sources
+from rainband.job.blueprint import Blueprint
+from rainband.job.code_checks import SCRIPT_STEPS_ITSELF, Overrides
+from rainband.job.plan import Plan
+from rainband.spec import Mode, RunSpec, Synchronous
+from rainband.spec.limits import check_numbers
+from rainband.trainer.code.export import find_export
+from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.objective import Objective
+from rainband.trainer.code.recipe import check_recipe, describe_recipe
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.device.device import Device, device_of, open_device
+from rainband.trainer.frameworks.adapters import adapt_file, adapt_model
+from rainband.trainer.model.inventory import Inventory, check_storable
+from rainband.trainer.model.train_mode import start_training
+from rainband.trainer.needs import check_trainable, what_needs_workers
+from rainband.trainer.optim.solver import Solver
+from rainband.trainer.randomness.seeds import own_generators, seed_all
+
+
+def open_data(file: ModelFile, spec: RunSpec) -> Batches:
+    """It may fork, so it comes before a GPU or a channel is opened."""
+    adapt_file(file, spec)
+    return Batches(file, spec)
+
+
+class Setup:
+    def __init__(self, file: ModelFile, batches: Batches, has_gpu: bool) -> None:
+        self.file, self.batches, spec = file, batches, batches.plan.spec
+        own_generators.remember()
+        # A script has put its model where it wants it.
+        device = None if spec.script else open_device(has_gpu and spec.gpus_per_worker != 0)
+        self.model, self._remarks = self._build_model()
+        self.device: Device = device or device_of(self.model)
+        adapt_model(file, self.model, batches.plan)
+        check_recipe(file, self.model)
+        self.objective = Objective(file, self.device.torch, spec.precision)
+        self.model.to(self.device.torch)
+        if spec.compile:
+            self.model.compile()  # in place, so that the state dict keeps its names
+        self.solver = Solver(file, batches.plan, self.model)
+        self.own_loop = file.optional("train_loop", "run")
+        self.hooks = _build_hooks(file)
+        self.export = find_export(file, self.model)
+
+    @property
+    def plan(self) -> Plan:
+        return self.batches.plan
+
+    def settle(self, spec: RunSpec) -> None:
+        """On the spec that the run has, now that all that was open in it has been chosen."""
+        self.batches.plan = Plan(spec, self.plan.train_samples, self.plan.eval_samples)
+        self.solver.settle(self.plan)
+
+    def build_another(self) -> nn.Module:
+        """As in a new process, where the model file's own generators would not have moved on."""
+        own_generators.follow = False
+        try:
+            own_generators.rewind()
+            model = self._build_model()[0]
+            own_generators.find(model)
+        finally:
+            own_generators.follow = True
+        return model
+
+    def what_needs_workers(self, folder: Path) -> str:
+        if self.plan.spec.script:
+            return "is a script"
+        return what_needs_workers(self.solver, self.hooks, folder, bool(self.own_loop))
+
+    def workers_step(self, folder: Path) -> bool:
+        """Whether the spec or the code settles it that they do."""
+        mode = self.plan.mode
+        is_open = isinstance(mode, Synchronous) and mode.optimizer_on == "auto"
+        return mode.workers_step or bool(is_open and self.what_needs_workers(folder))
+
+    def check(self, mode: Mode, workers_step: bool) -> None:
+        """Refuses what a run in this mode could not train as PyTorch would."""
+        if self.plan.spec.script and mode.sends_gradients and not workers_step:
+            raise ModelError(SCRIPT_STEPS_ITSELF)
+        if not workers_step:
+            check_trainable(mode, self.solver, self.hooks)
+        for name, value in self.model.state_dict().items():
+            check_storable(name, value)
+        # Elsewhere no worker sees every evaluation in time, so shard 0 must follow them.
+        if self.solver.follows_evaluations and (self.plan.spec.solver.plateau or not workers_step):
+            self.file.keys |= self.solver.plateau_keys()
+        spec = self.plan.spec.over(self.file.keys)
+        check_numbers(spec.to_dict())
+        if spec.solver.plateau and not self.plan.eval_samples:
+            raise ModelError(f"{self.file.name} needs eval_data to lower its rate on a plateau")
+
+    def describe(self) -> list[str]:
+        """For the run's first lines."""
+        recipe = describe_recipe(self.file, self.model, self.solver, self.plan.spec)
+        return [*recipe, *self.file.passed_over, *self._remarks]
+
+    def take_stock(
+        self, workers_step: bool, averaged: Container[str]
+    ) -> tuple[Inventory, Blueprint]:
+        plan, winds_up = self.plan, bool(self.own_loop or self.hooks or self.export)
+        by_rows = plan.mode.sends_gradients and not workers_step
+        inventory = Inventory(self.model, self.solver, by_rows, averaged)
+        return inventory, replace(
+            inventory.blueprint(plan, self.solver, winds_up),
+            own_optimizer=self.solver.own_optimizer or self._keeps_an_optimizer(),
+            computes_order=self.batches.computes_order,
+            awaits_lead=bool(self.export or plan.spec.script),
+            joins_outputs=self.objective.whole_set is not None,
+        )
+
+    def _keeps_an_optimizer(self) -> bool:
+        """In the place of the spec's. A call of `run.keep` is yet to come, so it is read."""
+        file = self.file
+        if any(isinstance(each, torch.optim.Optimizer) for each in file.kept):
+            return True
+        with suppress(OSError, SyntaxError, ValueError):  # a notebook has no source to read
+            tree = sources.parse(file.path, file.path.read_bytes())
+            return bool(Overrides.of(tree, file.is_script).kept)
+        return False
+
+    def _build_model(self) -> tuple[nn.Module, list[str]]:
+        file, spec = self.file, self.plan.spec
+        torch.manual_seed(spec.seed)
+        seed_all(spec.seed)
+        model = file.required("build_model")()
+        if not isinstance(model, nn.Module):
+            raise file.wrong("build_model", model, "an nn.Module")
+        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+            where = "before rainband.prepare" if spec.script else "in build_model"
+            raise ModelError(
+                f"{file.name}: the model has lazy modules whose shapes are still unknown; call it "
+                f"on a sample batch {where}"
+            )
+        return model, [] if spec.script else start_training(model)
+
+
+def _build_hooks(file: ModelFile) -> list[Hook]:
+    build = file.optional("build_hooks")
+    hooks = build() if build else []
+    if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
+        raise file.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
+    return list(hooks)
