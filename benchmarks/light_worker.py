@@ -20,6 +20,7 @@ from rainband.trainer.device.device import Device
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.session import Session
+from rainband.trainer.link.streams import Streams
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
@@ -67,10 +68,9 @@ class LightWorker:
         self._gradient = DeviceFlat(layout.whole, Device())
         self._into = Destination({wire.WEIGHTS: DeviceFlat(layout.whole, Device())})
         spec = rainband.RunSpec.from_json(assignment.spec_json)
-        self.session = Session(assignment.placement, layout, spec, self._security)
-        self.session.open(
-            pb.Hello(run_id=assignment.run_id, seat=assignment.seat, worker=self._name)
-        )
+        streams = Streams.dial(assignment.placement, layout, spec, self._security)
+        streams.greet(pb.Hello(run_id=assignment.run_id, seat=assignment.seat, worker=self._name))
+        self.session = Session(spec, streams.main[0], streams)
         self.lease = self.session.turn(pb.Turn(want=pb.WANT_WORK), self._into).work
 
     def step(self) -> None:

@@ -1,7 +1,6 @@
 """What the user's own code sees of a run: `prepare`, the `run` object, and hooks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
@@ -119,11 +118,10 @@ def prepare(
     Under `rainband train --script`, the script runs on every worker. Under plain `python`, it
     trains in this process, with no services.
     """
-    # The library never imports a service, but this is the worker's code, run by the script.
-    script = import_module("rainband.trainer.prepare").running_script()
+    from rainband.trainer.prepare import running_script  # not before, since it imports torch
+
     data = {"train_data": train_data, "eval_data": eval_data}
-    run: TrainingRun = script.prepare(model, data, keep or {}, {"collate": collate, **keywords})
-    return run
+    return running_script().prepare(model, data, keep or {}, {"collate": collate, **keywords})
 
 
 class Hook:

@@ -27,11 +27,11 @@ eval_data = train_data
 """
 
 AS_IF_IN_COMPANY = """
-from rainband.trainer.modes.summing import StepPush
-def _begin_in_company(self, is_alone, begin=StepPush.begin):
+from rainband.trainer.modes.lease_push import LeasePush
+def _begin_in_company(self, is_alone, begin=LeasePush.begin):
     begin(self, is_alone=False)
 def build_hooks():
-    StepPush.begin = _begin_in_company
+    LeasePush.begin = _begin_in_company
     return []
 """
 """Makes a lone worker push. With a real second one, who computes what would depend on timing."""

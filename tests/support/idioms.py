@@ -215,6 +215,58 @@ build_scheduler = lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2
 """,
 }
 
+_ON_STEPS = """
+def train_loop(run):
+    model, optimizer = run.model, run.optimizer
+    for step in run.steps():
+        for batch in step:
+            step.backward(loss_of(model, batch))
+            {in_batch}
+        {before_optimizer}
+        optimizer.step()
+        optimizer.zero_grad()
+        {after_optimizer}
+"""
+_ON_BATCHES = """
+def train_loop(run):
+    model = run.model
+    for batch in run.batches():
+        loss = loss_of(model, batch)
+        loss.backward()
+        run.step({loss})
+        {after_step}
+"""
+_CLAMP = "model[2].weight.data.clamp_(-0.02, 0.02)"
+
+
+def _on_steps(in_batch="", before_optimizer="", after_optimizer=""):
+    return _ON_STEPS.format(**locals())
+
+
+def _on_batches(loss="loss", after_step=""):
+    return _ON_BATCHES.format(**locals())
+
+
+# The shapes that a loop may have. These too give one result however a step is cut into batches.
+LOOPS = {
+    "a clamp after the optimizer": _on_steps(after_optimizer=_CLAMP),
+    "its own clipping": _on_steps(
+        before_optimizer="nn.utils.clip_grad_norm_(model.parameters(), 0.1)"
+    ),
+    "a rate from the step": _on_steps(
+        before_optimizer='optimizer.param_groups[0]["lr"] = 0.2 / (1 + run.step_index)'
+    ),
+    "an infinite loss with a finite gradient": _on_batches(loss="loss + torch.inf"),
+    "a break after the optimizer": _on_steps(after_optimizer="if run.step_index == 4: break"),
+}
+
+# With several workers, it would matter which of them gets there.
+LOOPS_OF_ONE_WORKER = {
+    "a clamp after run.step": _on_batches(after_step=_CLAMP),
+    "a break after run.step": _on_batches(after_step="if run.step_index == 4: break"),
+    "a return before the optimizer": _on_steps(in_batch="if run.step_index == 4: return"),
+}
+
 
 def at_second_epoch(statement):
     return f"""

@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -98,8 +97,7 @@ def check(
     """
     from rainband.calls.submission import Submission
     from rainband.spec import load_spec
+    from rainband.trainer.check import check_run
 
     submission = Submission.prepare(load_spec(source, overrides.keys()))
-    # The library never imports a service, but this command is a trainer.
-    checking = import_module("rainband.trainer.check")
-    checking.check(submission.spec, submission.bundle, steps)
+    check_run(submission.spec, submission.bundle, steps)

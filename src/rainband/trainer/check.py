@@ -1,9 +1,9 @@
 """`rainband check`: a few steps of a run in this process, and a report of what they showed."""
 
 import contextlib
+import math
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,15 +18,14 @@ from rainband.text import counted, printable, table
 from rainband.trainer.advice import LINKS, advise
 from rainband.trainer.code import workplace
 from rainband.trainer.code.model_file import ModelFile, users_traceback
-from rainband.trainer.data.batches import MicroBatches
-from rainband.trainer.device.device import Number
-from rainband.trainer.local import SoloDriver
+from rainband.trainer.local import drive_locally
 from rainband.trainer.loop import TrainingRun
 from rainband.trainer.model.starting_weights import load_starting_weights
-from rainband.trainer.optim.schedule import check_follows_steps
+from rainband.trainer.optim.loop_schedulers import check_follows_steps
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.script import run_code
 from rainband.trainer.setup import Setup, open_data
+from rainband.v1 import shard_pb2 as pb
 
 _ON_WORKERS = Synchronous(optimizer_on="workers")
 _MODES: dict[str, Mode] = {
@@ -39,7 +38,7 @@ _MODES: dict[str, Mode] = {
 }
 
 
-def check(spec: RunSpec, code: bytes, steps: int) -> None:
+def check_run(spec: RunSpec, code: bytes, steps: int) -> None:
     """`code` is the run's bundle. It is unpacked as on a worker, to miss what a worker would."""
     with tempfile.TemporaryDirectory(prefix="rainband-check-") as name, contextlib.chdir("."):
         folder = Path(name).resolve() / "code"
@@ -57,30 +56,14 @@ def check(spec: RunSpec, code: bytes, steps: int) -> None:
         trial.report()
 
 
-class _Timed(SoloDriver):
-    batch_seconds = float("inf")
-    """The quickest, since the first is slow and another may have sat at a breakpoint."""
-
-    def batch_of_step(self) -> MicroBatches | None:
-        self._began = time.perf_counter()
-        return super().batch_of_step()
-
-    def finish_batch(self, loss: Number, weight: Number) -> bool:
-        loss = float(loss)  # which waits for a GPU
-        self.batch_seconds = min(self.batch_seconds, time.perf_counter() - self._began)
-        return super().finish_batch(loss, weight)
-
-    def end_step(self) -> None:
-        _say(f"step {self.step + 1}: loss {self.loss:.4g}")
-        super().end_step()
-
-
 class _Check:
     run: TrainingRun
 
     def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
         self._spec, self._folder, self._steps = spec, folder, steps
-        self._files = folder.parent / "files"
+        self._files, self._steps_taken = folder.parent / "files", 0
+        self._batch_seconds = math.inf
+        """The quickest, since the first is slow and another may have sat at a breakpoint."""
 
     def begin(self, file: ModelFile) -> TrainingRun:
         setup = Setup(file, open_data(file, self._spec), torch.cuda.is_available())
@@ -99,12 +82,12 @@ class _Check:
         held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
         _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
         _say(f"run: {plan.describe()}")
-        self._driver = _Timed(setup, lambda: self._files, self._steps)
-        self.run = TrainingRun(self._driver, setup, self._driver.replica, file.path.stem, "check")
+        self._driver = drive_locally(setup, lambda: self._files, self._steps, self._stepped)
+        self.run = TrainingRun(self._driver, setup, file.path.stem, "check")
         return self.run
 
     def report(self) -> None:
-        replica, seconds = self._driver.replica, self._driver.batch_seconds
+        replica, seconds = self._driver.replica, self._batch_seconds
         for name, mode in _MODES.items():
             self._refusals[name] = self._refusals[name] or _refusal(partial(self._check_loop, mode))
         size = sum(parameter.nbytes for parameter in replica.trained)
@@ -120,18 +103,22 @@ class _Check:
         _say("", table(["link", "suits it, by an estimate for workers as fast as this one"], rows))
         self._check_loop(_ON_WORKERS if self._workers_step else self._mode)
 
+    def _stepped(self, push: pb.Push, step: pb.SealedStep) -> None:
+        self._steps_taken += 1
+        self._batch_seconds = min(self._batch_seconds, push.compute_seconds / len(push.batches))
+        _say(f"step {self._steps_taken}: loss {step.point.values.get('loss', math.nan):.4g}")
+
     def _check_loop(self, mode: Mode) -> None:
         """By what the loop has been seen to do."""
-        if mode.sends_gradients and not mode.workers_step and self.run.needs_stepping:
+        if mode.sends_gradients and not mode.workers_step and self.run.needs_optimizer:
             raise ModelError(
                 "the loop steps the optimizer or keeps state, so the servers cannot step for it; "
                 "use mode synchronous with optimizer_on workers, or mode diloco, elastic or "
                 "averaging"
             )
-        steps = self._driver.steps
-        for kept in self.run.kept if steps.loop_steps and not mode.sends_gradients else ():
+        for kept in self.run.kept if self._driver.loop_steps and not mode.sends_gradients else ():
             if isinstance(kept, LRScheduler):
-                check_follows_steps(type(kept).__name__, kept, steps.state.step)
+                check_follows_steps(type(kept).__name__, kept, self._steps_taken)
 
 
 def _refusal(check: Callable[[], None]) -> str:

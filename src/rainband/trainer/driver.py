@@ -1,221 +1,291 @@
-"""Gets a trainer its next batch, through whatever evaluations, lost sessions and rollbacks.
+"""Takes a trainer through a run's steps. `Driver._take_step` is the place to start reading.
 
-The driver owns the session and the lease. Whatever else needs the session is given it for one call.
-Its kinds have in common how they keep a session open, begin a batch, and act as the lead.
+The one driver serves every mode, through its `Exchange`, and trains on a cluster or alone in the
+process, through its `Seat`. `Turns` does whatever else shard 0 asks for between two batches.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+import enum
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import torch
-
-from rainband.errors import AuthError, LimitError, RainbandError, SpecError
-from rainband.node.attachment import RunFiles
-from rainband.rpc import tokens
+from rainband.tensors.amendments import Amendments
+from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number
-from rainband.trainer.driving import Driving
-from rainband.trainer.evaluator import Evaluator
-from rainband.trainer.files.relay import Relay
-from rainband.trainer.files.returned import ReturnedFiles
-from rainband.trainer.link.session import Session
-from rainband.trainer.link.stream import SessionLost
+from rainband.trainer.link.results import Result
 from rainband.trainer.model.replica import Replica
+from rainband.trainer.modes.exchange import Exchange, Outcome
+from rainband.trainer.modes.registry import EXCHANGES
+from rainband.trainer.modes.summing import SummingExchange
+from rainband.trainer.optim.stepper import Stepper
+from rainband.trainer.randomness.seeds import derive, seed_all
+from rainband.trainer.seat import Dismissed, Seat
 from rainband.trainer.setup import Setup
-from rainband.v1 import shard_pb2 as pb
-from rainband.v1.node_pb2 import WorkerAssignment
-from rainband_worker.process.assignment import AssignmentFeed, Settings
-from rainband_worker.process.lead import Lead
-
-IDLE_SECONDS = 1.0
-"""A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
+from rainband.trainer.state import RunState
+from rainband.trainer.turns import Turns
 
 
-@dataclass(frozen=True)
-class Seat:
-    """A trainer's links to its cluster."""
+class Cue(enum.Enum):
+    """What a step is waiting for the user's loop to do."""
 
-    settings: Settings
-    feed: AssignmentFeed
-    remote: RunFiles
+    BEGIN = enum.auto()
+    """To run its code up to `for batch in step`."""
+    COMPUTE = enum.auto()
+    """To take a batch, and call `finish_batch` after its backward pass."""
+    OPTIMIZE = enum.auto()
+    """To step its optimizer, and run the rest of its body."""
 
 
-class Driver(Driving):
+class Driver:
     def __init__(self, seat: Seat, setup: Setup, replica: Replica) -> None:
-        self._settings, self._feed, self._hooks = seat.settings, seat.feed, setup.hooks
-        self._replica, self._batches = replica, setup.batches
-        self._evaluator = Evaluator(setup, replica)
-        relay = Relay(seat.settings.security, lambda: seat.feed.current)
-        self._lead = Lead(
-            partial(ReturnedFiles, seat.settings.folder.parent / "files", seat.remote, relay)
+        plan, mode = setup.plan, setup.plan.mode
+        self.replica, self._seat, self._plan, self._mode = replica, seat, plan, mode
+        self._hooks, self._batches = setup.hooks, setup.batches
+        self.stepper = stepper = Stepper(setup.solver, plan, replica.parameters)
+        self._changes = changes = Changes(
+            replica.module, replica.inventory, seat.read_origin, replica.mend, mode.sends_gradients
         )
-        self._plan, self._files = setup.plan, seat.remote
-        self._session: Session | None = None
-        self._generation = 0
-        """Of the latest session."""
-        self._lease = pb.Work()
-        """Its batches are removed as they are begun."""
-        self._batch = 0
-        self._threads = torch.get_num_threads()
-        self._stopping = False
-        self.is_done, self.step = False, 0
-        seat.feed.review = self._review
+        replica.tables.before_pull = changes.weights.check_tables
+        self._state: RunState | None = None
+        """This worker's copy of the run's state, if the workers step together."""
+        if mode.workers_step:
+            self._state = RunState(plan, replica, stepper, changes)
+            self._exchange: Exchange = SummingExchange(plan, replica, stepper, self._state)
+        else:
+            self._exchange = EXCHANGES[mode.type](mode, plan, replica, stepper)
+        seat.exchange = self._exchange
+        self._turns = Turns(seat, setup, replica, changes, self._state, self._evaluated)
+
+        self.has_optimizer = mode.workers_step or not mode.sends_gradients
+        """Or else it is on the servers."""
+        self.loop_steps = False
+        """The user's loop steps it."""
+        self.step = 0
+        """The latest one."""
+        self._cues: Iterator[Cue] = iter(())
+        self._cue: Cue | None = None
+        self._batch: int | None = None
+        """The one that the loop has taken at this cue."""
+        self._outcome: Outcome | None = None
+        self._step_may_edit = bool(self._hooks) or stepper.runs_users_code
+
+    def _take_step(self) -> Iterator[Cue]:
+        """At each `yield`, the user's loop runs until it next calls on the driver.
+
+        Where the workers step together, this one may have any number of the step's batches, and
+        gets the mean of them all. In the other modes, its step is one batch of its own.
+        """
+        exchange, turns, seat = self._exchange, self._turns, self._seat
+        stepper, changes, sends_gradients = self.stepper, self._changes, self._mode.sends_gradients
+
+        # 1. Set the rate.
+        self.step, rate_drops = exchange.begin_step(turns.work.train)
+        stepper.begin(self.step, rate_drops)
+        if self.loop_steps:
+            self._seed_for("before")
+            yield Cue.BEGIN
+            self._settle()
+
+        # 2. Compute batches and push their gradient, until the step's own is on the parameters.
+        self._outcome = outcome = None
+        while outcome is None:
+            if not turns.await_work(in_step=True):
+                self._give_up_step()
+                return
+            if not exchange.has_sealed_step:
+                changes.watch(weights=sends_gradients)
+                yield Cue.COMPUTE
+                if sends_gradients:
+                    turns.hand_in()
+            with seat.surviving():
+                self._outcome = outcome = exchange.await_outcome(seat.session)
+
+        # 3. Whatever else the step's batches changed in the model, every worker changes alike.
+        if self._state:
+            changes.replace_with(outcome.amendments)
+            self._step_may_edit |= bool(outcome.amendments)
+            self._seed_for("after")
+
+        # 4. Clip the gradient and step the optimizer, unless the servers have done so.
+        if self.has_optimizer:
+            stepper.prepare(outcome.changed_values)
+            if self.loop_steps:
+                yield Cue.OPTIMIZE
+            else:
+                stepper.step(outcome.has_gradient)
+            stepper.finish(is_whole=not turns.is_stopping)
+            for hook in self._hooks:
+                hook.after_step(self.replica.module)
+            self.replica.check_frozen()
+            self._settle()
+
+        # 5. Count the step. A replica pushes its weights now, if its lease is done.
+        with seat.surviving():
+            exchange.end_step(seat.session, is_whole=not turns.is_stopping)
+        if not sends_gradients:
+            turns.hand_in()
+        self.replica.clear_gradients()
+
+    # What a loop calls at each step, in this order.
+
+    def begin_step(self) -> bool:
+        """False when there are no more."""
+        self._seat.between_steps()
+        if not self._turns.await_work(in_step=False):
+            return False
+        self._cues = self._take_step()
+        self._advance()
+        return True
+
+    def next_batch(self) -> MicroBatches | None:
+        """None once the step's gradient is there, or the step is over."""
+        if self._cue is Cue.BEGIN or self._batch is not None:
+            self._advance()
+        if self._cue is not Cue.COMPUTE:
+            return None
+        session, lease = self._seat.session, self._turns.work.train
+        assert session is not None
+        self._batch = lease.batches.pop(0)
+        if self.step == self._plan.total_steps - 1:
+            self._changes.untrained.audit_soon()
+        session.stopwatch.count_batch()
+        self._exchange.begin_batch(session, self._batch, lease)
+        with session.stopwatch.timing("data"):
+            return self._batches.take(self._batch, [*lease.batches, *lease.upcoming])
+
+    def expect_backward(self, weight: Number | None, is_final: bool) -> None:
+        """The next backward pass is the batch's last. `Exchange` explains the arguments."""
+        if self._seat.session and not self._turns.work.train.batches:
+            self._exchange.expect_backward(self._seat.session, weight, is_final)
+
+    def give_up_backward(self) -> None:
+        self._exchange.give_up_backward()
+
+    def finish_batch(self, loss: Number, weight: Number) -> None:
+        """Its gradients are on the parameters."""
+        session, batch, lease = self._seat.session, self._batch, self._turns.work.train
+        assert session is not None
+        assert batch is not None
+        if self._seat.must_say_leaving:
+            lease.ClearField("batches")
+        result = Result(batch, loss, weight, self.stepper.rate, self._batches.size_of(batch))
+        with self._seat.surviving():
+            self._exchange.absorb(session, result, is_last=not lease.batches)
+        # The code after `step.backward` belongs to the batch, but the code after `run.step` is to
+        # see the weights that the optimizer has left.
+        if not self.loop_steps:
+            self._advance()
+        self._tell_of_push()
+
+    def end_step(self) -> None:
+        """For a loop that steps the optimizer, at the end of its body."""
+        self._advance()
+        if not self._mode.sends_gradients:
+            self._tell_of_push()
+
+    # What it calls at other times.
+
+    def leave_steps_to_loop(self) -> None:
+        self.loop_steps = self._step_may_edit = True
+        self._exchange.leave_steps_to_loop()
+        self._settle()
 
     @property
-    def awaits_servers(self) -> bool:
-        """Any thread may ask."""
-        session = self._session
-        return session is not None and session.is_awaited
+    def loss(self) -> float:
+        """The step's mean, once its batches are done."""
+        return float(self._outcome.loss) if self._outcome else math.nan
+
+    @property
+    def is_done(self) -> bool:
+        return self._turns.is_done
+
+    @property
+    def copied_buffer(self) -> str:
+        """One that changes in training, and could have been averaged."""
+        return self._changes.untrained.copied_buffer
+
+    def find_changes(self) -> Amendments:
+        """What the user's code has changed in the model since it was last the run's."""
+        with self._changes.set_aside() as held:
+            return held
 
     def note(self, values: Mapping[str, Number]) -> None:
-        if self._session:
-            read = self._replica.device.fetch(list(values.values()))
-            self._session.note(self.step + 1, list(values), read)
+        if session := self._seat.session:
+            read = self.replica.device.fetch(list(values.values()))
+            session.note(self.step + 1, list(values), read)
 
     def is_lead(self) -> bool:
-        self._lead.is_minded = True
-        while not (self._session or self._generation):  # only shard 0 can say
-            with self._surviving():
-                self._connect()
-        with self._surviving():
-            if (session := self._session) and self.is_done and not session.is_lead:
-                session.turn(self._stamped(pb.Turn(want=pb.WANT_LEAD)))
-        self._follow_lead()
-        return self._lead.is_mine
+        return self._seat.is_lead(self.is_done)
 
     def files(self) -> Path:
-        self.is_lead()
-        return self._lead.folder(self.is_done)
+        return self._seat.files(self.is_done)
 
-    def wind_up(self) -> None:
-        """After the user's code. A server may yet be lost before the result is stored, and then
-        a new trainer must go on, since the loop has taken what it kept with it."""
-        if self._lead.is_minded:
-            self.is_lead()
-        self._lead.flush_files()
-        if session := self._session:
-            with self._surviving():
-                session.turn(self._stamped(pb.Turn(wound_up=session.is_lead)))
-        # If only our link broke, shard 0 still awaits a lead's word, which a new trainer can give.
-        if self._session or not self._feed.current.blueprint.awaits_lead:
-            self.leave()
-            self._await_next_generation()
+    def stop_run(self) -> None:
+        """Hands in what has been trained, ends the training, and helps with the evaluation."""
+        self._turns.is_stopping = True
+        if self._cue is Cue.OPTIMIZE:  # the loop was left after its optimizer's step
+            self.end_step()
+        self.replica.clear_gradients()
+        self._exchange.abandon_step(self._seat.session)
+        self._turns.drop_lease()
+        self._go_on_without_loop()
 
-    def close(self) -> None:
-        """The files go first, so that the next lead starts from them."""
-        try:
-            with suppress(RainbandError):
-                self._lead.flush_files()
-        finally:
-            self.leave()
+    def hand_over(self) -> None:
+        """After an exception, leaves as if told to, since ours may be the last copy of the state.
 
-    def leave(self) -> None:
-        if session := self._session:
-            self._session = None
-            session.close()
-            session.finish_writing()
+        That is whole only during a batch, and only if the batch has not edited a weight.
+        """
+        is_in_batch = self._state and self._cue is Cue.COMPUTE and not self.loop_steps
+        if is_in_batch and not self._changes.take_back().edits:
+            self._changes.resume()
+            self.replica.clear_gradients()
+            self._seat.begin_leaving()
+            self._seat.disconnect()
+            self._go_on_without_loop()
 
-    def _hello(self) -> pb.Hello:
-        return pb.Hello()
+    def take_result(self) -> bool:
+        return self._turns.take_result()
 
-    def _stamped(self, turn: pb.Turn) -> pb.Turn:
-        """With whatever each of this driver's turns must say."""
-        return turn
+    def _advance(self) -> None:
+        self._cue = self._batch = None  # for good, if the step raises
+        self._cue = next(self._cues, None)
 
-    def _follow_lead(self) -> None:
-        if self._session:
-            self._lead.hear(self._session.is_lead)
+    def _go_on_without_loop(self) -> None:
+        while self.begin_step():
+            if self._cue:  # there is no loop left to take it; a new trainer will have one
+                raise Dismissed
 
-    def _between_steps(self) -> None:
-        self._follow_lead()
-        (self._lead.flush_files if self._feed.leaving else self._lead.send_files)()
+    def _give_up_step(self) -> None:
+        """The run has ended, or gone on without us. A loop runs the rest of its body regardless."""
+        self._exchange.abandon_step(self._seat.session)
+        self._changes.resume()
+        if self._state and self.loop_steps:
+            self._state.is_sound = False
 
-    def _scored(self, session: Session, score: Callable[[], list[pb.Score]]) -> list[pb.Score]:
-        """Of the evaluation's lease. `score` is for ordinary batches."""
-        lease, evaluator = self._lease.evaluate, self._evaluator
-        if lease.joins_outputs:
-            return evaluator.score_outputs(lease, session.read_outputs(lease.snapshot))
-        scores = score()
-        session.send_outputs(evaluator.take_outputs())
-        return scores
+    def _settle(self) -> None:
+        """After code that every worker runs alike, whose changes therefore need not travel."""
+        if self._state and self._step_may_edit:
+            self._changes.settle()
+        elif self._state:
+            self._changes.resume()
 
-    def _begin_batch(self, session: Session) -> None:
-        self._batch = self._lease.train.batches[0]
-        self.step = self._plan.step_of(self._batch)
-        del self._lease.train.batches[0]
-        if self.step == self._plan.total_steps - 1:
-            self._replica.changes.untrained.audit_soon()
-        if not session.stopwatch.batches:
-            session.stopwatch.reset()
-        session.stopwatch.batches += 1
+    def _seed_for(self, when: str) -> None:
+        """Code that every worker runs must draw the same numbers on each."""
+        seed_all(derive(self._plan.spec.seed, when, self.step))
 
-    def _load_batch(self, session: Session) -> MicroBatches:
-        with session.stopwatch.timing("data"):
-            return self._batches.take(
-                self._batch, [*self._lease.train.batches, *self._lease.train.upcoming]
-            )
+    def _tell_of_push(self) -> None:
+        if self._seat.session and not self._exchange.has_results:
+            for hook in self._hooks:
+                hook.after_exchange(self.replica.module)
 
-    def _prefetch(self, session: Session) -> None:
-        """In the time between sending a turn and its answer."""
-        with session.stopwatch.timing("data"):
-            self._batches.prefetch(self._lease.train.upcoming)
-
-    def _adopt_threads(self) -> None:
-        if (threads := self._feed.current.threads) != self._threads:
-            self._threads = threads
-            torch.set_num_threads(threads)
-
-    def _connect(self, has_state: bool = False) -> Session:
-        """Waits for a placement and its shards. A bad link is the coordinator's to mend."""
-        while True:
-            self._feed.wait(lambda now: now.HasField("placement"), has_state=has_state)
-            if (assignment := self._feed.current).placement.generation:
-                with self._surviving():
-                    return self._open(assignment)
-                self._await_next_generation(0.2, has_state)
-
-    def _open(self, assignment: WorkerAssignment) -> Session:
-        settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
-        shown = tokens.for_servers(assignment.credential, assignment.placement.generation)
-        security = settings.security.for_run(shown)
-        session = self._session = Session(assignment.placement, layout, spec, security)
-        self._generation, self._lease = session.generation, pb.Work()
-        self._review()
-        hello = self._hello()
-        hello.run_id, hello.seat, hello.worker = assignment.run_id, assignment.seat, settings.name
-        hello.was_lead = self._lead.is_mine
-        session.open(hello)
-        self._evaluator.start_afresh()
-        self._replica.shut_out_servers()
-        return session
-
-    def _await_next_generation(self, timeout: float | None = None, has_state: bool = False) -> None:
-        self._feed.wait(
-            lambda now: now.placement.generation != self._generation, timeout, has_state
-        )
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except SessionLost as lost:
-            self._lose(lost)
-
-    def _lose(self, lost: SessionLost) -> None:
-        """A refusal that would only be repeated is raised."""
-        self.leave()
-        if isinstance(lost.cause, AuthError | SpecError | LimitError):
-            raise lost.cause from None
-
-    def _review(self) -> None:
-        """Closes a session that the assignment has made pointless, which ends any wait on it."""
-        session, feed = self._session, self._feed
-        if session and (session.placement != feed.current.placement or self._is_dawdling(session)):
-            session.close()
-
-    def _is_dawdling(self, session: Session) -> bool:
-        """It is to leave, and is only waiting for work."""
-        return self._feed.leaving and session.idle_seconds() > IDLE_SECONDS
+    def _evaluated(self, metrics: Mapping[str, float], step: int) -> None:
+        if self._state and not self.loop_steps:
+            self.stepper.evaluated(metrics)
+        for hook in self._hooks:
+            if self._state:  # every worker calls it, on the same model
+                with self._changes.set_aside(audit=False):
+                    hook.after_eval(metrics, step)
+                    self._changes.settle()
+            else:
+                hook.after_eval(metrics, step)

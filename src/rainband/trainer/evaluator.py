@@ -12,10 +12,12 @@ from rainband.errors import ModelError
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
+from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.changes.untrained import install
 from rainband.trainer.code.model_file import headline
-from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.downlink import Destination
+from rainband.trainer.link.outputs import read_outputs, send_outputs
+from rainband.trainer.link.pulls import pull_snapshot
 from rainband.trainer.link.session import Session
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.signs import data_of, set_data
@@ -26,64 +28,78 @@ from rainband.v1 import shard_pb2 as pb
 
 
 class Evaluator:
-    """Its caller sets the model's changes aside. What an evaluation itself changes is undone."""
+    """It sees the run's model, without what this worker has changed since its last step or push.
 
-    def __init__(self, setup: Setup, replica: Replica) -> None:
+    What an evaluation itself changes is undone.
+    """
+
+    def __init__(self, setup: Setup, replica: Replica, changes: Changes) -> None:
+        self._replica, self._changes = replica, changes
+        self._batches, self._objective = setup.batches, setup.objective
         self._build: Callable[[], nn.Module] | None = setup.build_another
-        self._outputs: list[bytes] = []
         self._new_model: nn.Module | None = None
+        self._outputs: list[bytes] = []
+        """What `predict` gave for the latest scores."""
+        self._pulls = not setup.plan.mode.workers_step
+        self._snapshot = Destination({wire.BUFFERS: replica.buffers.new_flat()}, replica.new_flat)
         self._untrained = Amendments()
-        self._replica, self._batches, self._objective = replica, setup.batches, setup.objective
-        self._snapshot = Destination(
-            {wire.BUFFERS: DeviceFlat(replica.buffer_span, replica.device)}, replica.new_flat
-        )
         self._held: int | None = None
+        """The number of the snapshot that has been pulled."""
 
     def start_afresh(self) -> None:
         """For a new session, which may be of another generation."""
         self._held = None
 
-    def take_outputs(self) -> bytes:
-        """What `predict` gave for the latest scores."""
+    def score(self, session: Session, task: pb.Work.Evaluate) -> list[pb.Score]:
+        """Gives none if others have finished the evaluation in the meantime."""
+        if task.joins_outputs:
+            return self._score_outputs(task, read_outputs(session, task.snapshot))
+        if self._pulls and not self._pull(session, task.snapshot):
+            return []
+        with self._changes.set_aside():
+            scores = self._score_snapshot(task) if self._pulls else self._score_weights(task)
         outputs, self._outputs = self._outputs, []
-        return b"".join(outputs)
+        send_outputs(session, b"".join(outputs))
+        return scores
 
-    def score_outputs(self, lease: pb.Work.Evaluate, outputs: bytes | None) -> list[pb.Score]:
+    def _score_outputs(self, task: pb.Work.Evaluate, outputs: bytes | None) -> list[pb.Score]:
         if outputs is None:
             return []
         assert self._objective.whole_set is not None
         seed_all(derive(self._batches.plan.spec.seed, "score"))
         scores = self._objective.whole_set.scores(outputs)
         values = {name: pb.WeightedMean(mean=value, weight=1) for name, value in scores.items()}
-        return [pb.Score(snapshot=lease.snapshot, batch=lease.batches[0], values=values)]
+        return [pb.Score(snapshot=task.snapshot, batch=task.batches[0], values=values)]
 
-    def pull_and_score(self, session: Session, lease: pb.Work.Evaluate) -> list[pb.Score]:
-        """On the servers' snapshot."""
-        weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
-        if self._held != lease.snapshot:
+    def _pull(self, session: Session, snapshot: int) -> bool:
+        if self._held != snapshot:
             self._held = None
+            self._snapshot.flat(wire.WEIGHTS)  # made now, so that a server can write to it
             self._snapshot.blobs.clear()
-            if not session.pull_snapshot(lease.snapshot, self._snapshot):
-                return []
-            self._held = lease.snapshot
-            self._untrained = self._snapshot.take_amendments() or Amendments()
-        untrained = self._replica.changes.untrained
+            if pull_snapshot(session, snapshot, self._snapshot):
+                self._held = snapshot
+                self._untrained = self._snapshot.take_amendments() or Amendments()
+        return self._held is not None
+
+    def _score_snapshot(self, task: pb.Work.Evaluate) -> list[pb.Score]:
+        weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
+        untrained = self._changes.untrained
         own = dict(untrained.moved)
         untrained.adopt(self._untrained.untrained)
         try:
-            return self.score(lease, (weights, buffers))
+            return self._score_weights(task, (weights, buffers))
         finally:
             untrained.adopt(own)
 
-    def score(
-        self, lease: pb.Work.Evaluate, other: tuple[Flat, Flat] | None = None
+    def _score_weights(
+        self, task: pb.Work.Evaluate, other: tuple[Flat, Flat] | None = None
     ) -> list[pb.Score]:
-        """On the model as it is, or on other weights and buffers."""
+        """The model's own, or other weights and buffers."""
         replica = self._replica
-        if lease.is_final and self._build:
+        if task.is_final and self._build:
             try:
                 with self._putting_back(audit=True), replica.holding(other):
-                    return self._score_new_model(self._build, lease)
+                    return self._score_new_model(self._build, task)
             except Exception as error:  # failing the run now would only withhold the model
                 self._build = self._new_model = None
                 print(
@@ -92,17 +108,17 @@ class Evaluator:
                     flush=True,
                 )
         if not other:
-            replica.changes.resume()
+            self._changes.resume()
         with (
             self._putting_back(),
             replica.holding(other),
             in_eval_mode(replica.module),
-            replica.tables.at(lease.snapshot),
+            replica.tables.at(task.snapshot),
         ):
-            return self._score(replica.module, lease.snapshot, lease.batches)
+            return self._score(replica.module, task.snapshot, task.batches)
 
     def _score_new_model(
-        self, build: Callable[[], nn.Module], lease: pb.Work.Evaluate
+        self, build: Callable[[], nn.Module], task: pb.Work.Evaluate
     ) -> list[pb.Score]:
         """It gets the state dict and nothing else, as a model does that loads the exported file."""
         replica, model = self._replica, self._new_model or build()
@@ -119,15 +135,15 @@ class Evaluator:
                 is_trained = name in inventory.parameters
                 set_data(parameter, data_of(state[name]).clone() if is_trained else state[name])
         model.to(replica.device.torch)
-        buffers = replica.changes.untrained.moved.keys() - dict(model.named_parameters())
+        buffers = self._changes.untrained.moved.keys() - dict(model.named_parameters())
         install(model, ((name, state[name]) for name in buffers), inventory)
         for name in tables:  # their rows are pulled as they are used
             del state[name]
         loaded = model.load_state_dict(state, strict=False)
         if odd := {*loaded.missing_keys, *loaded.unexpected_keys} - tables:
             raise ModelError(f"only one of the two has {min(odd)}")
-        with in_eval_mode(model), replica.tables.at(lease.snapshot):
-            return self._score(model, lease.snapshot, lease.batches)
+        with in_eval_mode(model), replica.tables.at(task.snapshot):
+            return self._score(model, task.snapshot, task.batches)
 
     def _score(self, model: nn.Module, snapshot: int, batches: Sequence[int]) -> list[pb.Score]:
         scores, place = [], self._replica.device.place
@@ -153,7 +169,7 @@ class Evaluator:
         try:
             yield
         finally:
-            self._replica.changes.take_back(audit)
+            self._changes.take_back(audit)
 
 
 def combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:

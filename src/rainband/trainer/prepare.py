@@ -1,4 +1,4 @@
-"""Training in this one process, with no services: under plain `python`, and `rainband check`."""
+"""What `rainband.prepare` reports to: a trainer's script, or else a run in this process."""
 
 import atexit
 import secrets
@@ -9,7 +9,8 @@ from pathlib import Path
 from rainband.calls.out_folder import default_folder
 from rainband.spec import RunSpec
 from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.local import SoloDriver
+from rainband.trainer.driver import Driver
+from rainband.trainer.local import drive_locally
 from rainband.trainer.loop import TrainingRun
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.script import Script
@@ -28,14 +29,14 @@ def running_script() -> Script:
 
 def _begin(spec: RunSpec, file: ModelFile) -> TrainingRun:
     setup, name = Setup(file, open_data(file, spec), has_gpu=False), file.path.stem
-    driver = SoloDriver(setup, lambda: default_folder(Path("runs"), name) / "files")
-    run = TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))
+    driver = drive_locally(setup, lambda: default_folder(Path("runs"), name) / "files")
+    run = TrainingRun(driver, setup, name, secrets.token_hex(6))
     if setup.export:
         atexit.register(_finish_after_a_break, run, driver)
     return run
 
 
-def _finish_after_a_break(run: TrainingRun, driver: SoloDriver) -> None:
+def _finish_after_a_break(run: TrainingRun, driver: Driver) -> None:
     has_crashed = hasattr(sys, "last_value")
     if run.has_begun and not (driver.is_done or has_crashed):
         run.finish()

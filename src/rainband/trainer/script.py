@@ -19,7 +19,8 @@ from rainband.spec.files import SHORTCUTS
 from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.trainer.code.exits import explaining_arguments
 from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.loop import NoResult, TrainingRun
+from rainband.trainer.ending import NoResult
+from rainband.trainer.loop import TrainingRun
 from rainband.trainer.model.signs import data_of
 from rainband.trainer.own_steps import check_no_scaler
 from rainband.trainer.randomness.seeds import own_generators, seed_all

@@ -16,9 +16,10 @@ from rainband.records import Point
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.tensorfile import read_index, shortfall
-from rainband.trainer.model.kept import Kept
+from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.signs import digest
+from rainband.trainer.optim.stepper import Stepper
 
 _BEST = "best."
 _FROZEN = f"{wire.FROZEN}/"
@@ -33,21 +34,23 @@ class RunState:
     _evaluations: int
     _best_step: int | None
 
-    def __init__(
-        self,
-        plan: Plan,
-        replica: Replica,
-        on_evaluation: Callable[[Mapping[str, float], int], None],
-    ) -> None:
+    def __init__(self, plan: Plan, replica: Replica, stepper: Stepper, changes: Changes) -> None:
         """The model is to be the run's origin."""
-        self._plan, self._replica, self._changes = plan, replica, replica.changes
-        self._on_evaluation = on_evaluation
-        self.kept = Kept(replica.device.torch)
+        self._plan, self._replica, self._changes = plan, replica, changes
+        for name, kept in stepper.kept.items():
+            replica.kept.add(name, kept)
         self._best: dict[str, Tensor] = {}
         self.points: deque[Point] = deque(maxlen=_RECENT_POINTS)
         self._start_from(RunPosition())
 
-    def observe(self, told: RunPosition) -> None:
+    @property
+    def position_json(self) -> str:
+        """For shard 0. Empty if this state is of no use to the run."""
+        return self.position.to_json() if self.is_sound else ""
+
+    def observe(
+        self, told: RunPosition, on_evaluation: Callable[[Mapping[str, float], int], None]
+    ) -> None:
         """Does what has been decided about this step's weights. `told` may be a step ahead."""
         self.rate_drops = told.rate_drops
         if told.best_step == self.step != self._best_step:
@@ -57,7 +60,7 @@ class RunState:
             self._evaluations = told.evaluations
             if told.is_on_the_curve:
                 self.points.append(Point("eval", self.step, told.eval))
-            self._on_evaluation(dict(told.eval), self.step)
+            on_evaluation(dict(told.eval), self.step)
         if told.frontier == self.position.frontier:
             if told.reverted and not self.position.reverted:
                 self._set_model(self._best)
@@ -65,10 +68,8 @@ class RunState:
 
     def advance(self, after: RunPosition, point: Point | None) -> None:
         """The next step has been applied."""
-        self.step += 1
-        self.position.frontier = after.frontier
+        self.position, self.step, self.rate_drops = after, self.step + 1, after.rate_drops
         self.points.extend([point] if point else [])
-        self.observe(after)
 
     def copy(self, weights_only: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and the metadata of a checkpoint's file."""
@@ -76,14 +77,11 @@ class RunState:
             tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
             if weights_only:
                 return _copied(tensors), metadata
-            tensors |= self.kept.pack()
+            tensors |= self._replica.kept.pack()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
 
-    def last_word(self) -> int:
-        """Keeps what has changed since the last step, and gives the model's digest."""
-        self._changes.take(audit=True)
-        self._changes.keep()
-        self._changes.resume()
+    def digest(self) -> int:
+        """Of the whole model."""
         return zlib.crc32(repr(sorted((k, digest(v)) for k, v in self._model().items())).encode())
 
     def load(self, files: RunFiles, name: str) -> None:
@@ -101,7 +99,7 @@ class RunState:
         files.read_into(name, [(e.offset, bytes_of(tensors[key])) for key, e in entries if e.size])
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
-        self.kept.load(tensors, metadata)
+        self._replica.kept.load(tensors, metadata)
         self.points.clear()
         self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
 
@@ -115,7 +113,7 @@ class RunState:
         inventory = self._replica.inventory
         planes: dict[str, Mapping[str, Tensor]] = {
             wire.WEIGHTS: inventory.parameters,
-            wire.BUFFERS: dict(zip(inventory.buffers, self._replica.buffers, strict=True)),
+            wire.BUFFERS: self._replica.buffers.tensors,
         }
         return {f"{plane}/{k}": v for plane, own in planes.items() for k, v in own.items()}
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from copy import copy
 
 from rainband.trainer import step_driver
-from rainband.trainer.driver import IDLE_SECONDS
+from rainband.trainer.seat import Dismissed
 from rainband_ps.decide.turns import BatchResult, Checksum, Push, Score, Turn, Want, Work
-from rainband_worker.process.assignment import Dismissed
+from rainband_worker.process.seat import IDLE_SECONDS
 from tests.simulation.nodes import SessionLost
 from tests.simulation.summing.session import Session
 from tests.simulation.summing.state import Gradient, State

@@ -1,6 +1,6 @@
 """A worker's agent, which starts a trainer for each seat, and that trainer's background uploads."""
 
-from rainband_worker.process.assignment import Dismissed
+from rainband.trainer.seat import Dismissed
 from tests.simulation.summing.trainer import Trainer
 
 

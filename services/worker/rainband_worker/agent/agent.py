@@ -29,8 +29,8 @@ from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent import folders, secrets
 from rainband_worker.agent.output import OutputBuffer
 from rainband_worker.agent.process import Spawner, TrainerProcess
-from rainband_worker.process.assignment import Settings
 from rainband_worker.process.confinement import Confinement
+from rainband_worker.process.settings import Settings
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

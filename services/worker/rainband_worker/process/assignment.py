@@ -1,36 +1,11 @@
-"""What an agent tells its trainer: its settings, and then each form of its assignment."""
+"""Each form of a trainer's assignment, as its agent passes it on."""
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 
-from pydantic import TypeAdapter
-
-from rainband.rpc.address import Address
-from rainband.security import Security
+from rainband.trainer.seat import Dismissed
 from rainband.v1.node_pb2 import AttachRequest, DataView, WorkerAssignment
-from rainband_worker.process.confinement import Confinement
-
-
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    device: str
-    coordinator: Address
-    security: Security
-    """Without a token. Each form of the assignment brings the one to use."""
-    folder: Path
-    """Holds the unpacked bundle."""
-    confinement: Confinement | None = None
-
-
-SETTINGS = TypeAdapter(Settings)
-
-
-class Dismissed(BaseException):
-    """The trainer is to exit. Not an Exception, so that the user's own loop lets it pass."""
 
 
 class AssignmentFeed:

@@ -19,9 +19,11 @@ from rainband.text import encodable
 from rainband.trainer.code import workplace
 from rainband.trainer.code.model_file import headline, users_traceback
 from rainband.trainer.randomness.seeds import own_generators
+from rainband.trainer.seat import Dismissed
 from rainband.v1 import node_pb2
-from rainband_worker.process.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings
+from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.confinement import confine, explain
+from rainband_worker.process.settings import SETTINGS, Settings
 from rainband_worker.process.trainer import Trainer
 
 

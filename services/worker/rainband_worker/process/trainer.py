@@ -22,19 +22,19 @@ from rainband.trainer.changes.untrained import install
 from rainband.trainer.code import workplace
 from rainband.trainer.code.model_file import ModelFile, users_traceback
 from rainband.trainer.data.data_view import Sampling
-from rainband.trainer.driver import Driver, Seat
-from rainband.trainer.lease_driver import LeaseDriver
+from rainband.trainer.driver import Driver
 from rainband.trainer.link.heartbeat import Heartbeat
 from rainband.trainer.loop import TrainingRun
 from rainband.trainer.model.inventory import averaged_buffers, difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.starting_weights import load_starting_weights
-from rainband.trainer.replica_driver import ReplicaDriver
 from rainband.trainer.script import run_code
+from rainband.trainer.seat import Dismissed
 from rainband.trainer.setup import Setup, open_data
-from rainband.trainer.step_driver import StepDriver
 from rainband.v1 import node_pb2, run_pb2
-from rainband_worker.process.assignment import AssignmentFeed, Dismissed, Settings
+from rainband_worker.process.assignment import AssignmentFeed
+from rainband_worker.process.seat import ClusterSeat
+from rainband_worker.process.settings import Settings
 
 _SHAPE_THE_DATA = ("seed", "shuffle", "drop_last", "batch_size", "micro_batch_size", "precision")
 
@@ -45,6 +45,7 @@ class Trainer:
     ) -> None:
         self._settings, self._feed, self._on_begin = settings, feed, on_begin
         self._spec = RunSpec.from_json(feed.current.spec_json)
+        self._seat: ClusterSeat | None = None
         self._driver: Driver | None = None
         self._run: TrainingRun | None = None
         self._heartbeat = Heartbeat(settings.security, lambda: feed.current)
@@ -53,14 +54,14 @@ class Trainer:
         torch.set_num_threads(self._feed.current.threads)
         try:
             self._run_code()
-            assert self._driver is not None
+            assert self._seat is not None
             assert self._run is not None
             self._run.finish()
-            self._driver.wind_up()
+            self._seat.wind_up()
         finally:
             self._heartbeat.stop()
-            if self._driver:
-                self._driver.close()
+            if self._seat:
+                self._seat.close()
         raise Dismissed
 
     def _run_code(self) -> None:
@@ -69,7 +70,7 @@ class Trainer:
             run_code(workplace.enter(folder, self._spec), self._spec, self._begin)
         except (Exception, SystemExit) as error:
             if not (self._driver and self._driver.is_done):
-                if isinstance(self._driver, StepDriver) and not isinstance(error, ModelError):
+                if self._driver and not isinstance(error, ModelError):
                     with suppress(Dismissed, Exception):
                         self._driver.hand_over()
                 raise
@@ -84,17 +85,15 @@ class Trainer:
         feed.await_approval(*sampling.views())
         self._heartbeat.start(partial(self._awaits_link, self._files))
         replica = self._join(setup)
-        mode = setup.plan.mode
-        kind = StepDriver if mode.workers_step else LeaseDriver
-        kind = kind if mode.sends_gradients else ReplicaDriver
-        self._driver = kind(Seat(settings, feed, self._files), setup, replica)
-        names = feed.current.run_name, feed.current.run_id
-        self._run = TrainingRun(self._driver, setup, replica, *names)
+        spec, read_frozen = setup.plan.spec, partial(self._read_origin, wire.FROZEN)
+        self._seat = ClusterSeat(settings, feed, self._files, spec, replica.layout, read_frozen)
+        self._driver = Driver(self._seat, setup, replica)
+        self._run = TrainingRun(self._driver, setup, feed.current.run_name, feed.current.run_id)
         self._on_begin()
         return self._run
 
     def _awaits_link(self, files: RunFiles) -> bool:
-        return files.is_transferring or bool(self._driver and self._driver.awaits_servers)
+        return files.is_transferring or bool(self._seat and self._seat.awaits_servers)
 
     def _join(self, setup: Setup) -> Replica:
         """One worker founds the run with the model as it built it; the others adopt that."""
@@ -129,7 +128,7 @@ class Trainer:
             setup.objective.whole_set = None
         if not blueprint.awaits_lead:
             setup.export = None
-        return Replica(setup.model, inventory, own, spec, setup.device, read_origin)
+        return Replica(setup.model, inventory, own, spec, setup.device)
 
     def _found(self, setup: Setup) -> None:
         if self._spec.weights:

@@ -60,10 +60,20 @@ class Changes:
         self._mend()
         self.weights.rebase()
 
-    def apply(self, amendments: Amendments) -> None:
-        """As if the user's code had made them."""
-        self.weights.apply(amendments.edits)
-        self.untrained.install(amendments.untrained)
+    def watch(self, weights: bool) -> None:
+        """Before a batch. A replica's weights are pushed whatever has changed them."""
+        if weights:
+            self.resume()
+        else:
+            self.weights.is_watching = False
+
+    def replace_with(self, amendments: Amendments | None) -> None:
+        """Undoes this worker's own changes, and makes those of all of a step's batches."""
+        if self.weights.is_watching:
+            self.take_back()
+        if amendments:
+            self.weights.apply(amendments.edits)
+            self.untrained.install(amendments.untrained)
 
     @contextmanager
     def set_aside(self, audit: bool = True) -> Iterator[Amendments]:

@@ -41,8 +41,11 @@ class Stopwatch:
             self._seconds["network"] = self._seconds.get("network", 0.0) - seconds
             self._seconds["waiting"] = self._seconds.get("waiting", 0.0) + seconds
 
-    def reset(self) -> None:
-        self._seconds, self._since, self.batches = {}, time.perf_counter(), 0
+    def count_batch(self) -> None:
+        """The time until the first is not part of the training."""
+        if not self.batches:
+            self._seconds, self._since = {}, time.perf_counter()
+        self.batches += 1
 
     def read(self) -> WorkerStats:
         seconds = {f"{activity}_seconds": value for activity, value in self._seconds.copy().items()}

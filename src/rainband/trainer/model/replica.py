@@ -1,22 +1,21 @@
 """A worker's copy of the model, whose trained parameters lie in one buffer if servers fill it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.job.blueprint import Blueprint
 from rainband.spec import RunSpec
-from rainband.tensors.codecs import pull_codec
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
-from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.device.device import Device
 from rainband.trainer.device.flat import DeviceFlat
+from rainband.trainer.model.buffers import Buffers
 from rainband.trainer.model.inventory import Inventory
+from rainband.trainer.model.kept import Kept
 from rainband.trainer.model.signs import data_of, set_data
 from rainband.trainer.model.tables import Tables
 
@@ -29,15 +28,10 @@ class Replica:
         blueprint: Blueprint,
         spec: RunSpec,
         device: Device,
-        read_origin: Callable[[str], Tensor],
     ) -> None:
         self.device = device
         # A codec changes the arithmetic, which should not depend on where the servers are.
         self._shared = spec.transport == "auto" and spec.compression == "none"
-        self.pulls_changes = pull_codec(spec) is not None
-        """A pull then adds to the last one, which must have been kept as it came."""
-        self.holds_much_back = spec.compression == "topk"
-        """Its residual is worth many steps, and would be lost with a push that is taken back."""
         self._flats: list[DeviceFlat] = []
         self.module = module
         self.parameters = list(inventory.parameters.values())
@@ -59,12 +53,9 @@ class Replica:
         for layer in () if self._is_private else self._recurrent:
             # On a GPU this would move its parameters out of the buffer again.
             layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
-        self.buffer_span = Layout(blueprint.buffers).whole
-        self.served_buffers = DeviceFlat(self.buffer_span, device)
-        """The servers' buffers, as of the last pull."""
-        self._own_buffers = DeviceFlat(self.buffer_span, device)
-        self.changes = Changes(module, inventory, read_origin, self.mend, spec.mode.sends_gradients)
-        self.tables.before_pull = self.changes.weights.check_tables
+        self.buffers = Buffers(inventory, blueprint, device)
+        self.kept = Kept(device.torch)
+        """The objects whose state goes with the model."""
 
     @cached_property
     def weights(self) -> DeviceFlat:
@@ -76,13 +67,8 @@ class Replica:
         if not self._is_private:
             self._is_private = True
             self._live_apart(data_of(p).clone() for p in self.parameters)
-            self.changes.weights.rebase()
             for layer in self._recurrent:
                 del layer.flatten_parameters
-
-    @property
-    def buffers(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self.inventory.buffer_slots.values()]
 
     def new_flat(self) -> DeviceFlat:
         self._flats.append(DeviceFlat(self.layout.whole, self.device, self._shared))
@@ -112,25 +98,19 @@ class Replica:
                     "with requires_grad=True, and freeze it for a while in the loop or a hook"
                 )
 
-    @torch.no_grad()
-    def load_buffers(self, flat: Flat) -> None:
-        if buffers := self.buffers:
-            pairs = zip(buffers, flat.pieces, strict=True)
-            torch._foreach_copy_(buffers, [view.view(buffer.shape) for buffer, view in pairs])
-
     @contextmanager
     def holding(self, other: tuple[Flat, Flat] | None) -> Iterator[None]:
         """The module has these weights and buffers, if any, and afterwards its own again."""
-        own_buffers = self.gather_buffers()
+        own_buffers = self.buffers.gather()
         if other:
             self._live_on(other[0])
-            self.load_buffers(other[1])
+            self.buffers.load(other[1])
         try:
             yield
         finally:
             if other:
                 self._live_on(self.weights)
-            self.load_buffers(own_buffers)
+            self.buffers.load(own_buffers)
 
     def _live_on(self, flat: Flat) -> None:
         for parameter, view in zip(self.parameters, self.views(flat), strict=True):
@@ -159,16 +139,3 @@ class Replica:
                     strays.append((parameter, home, data_of(parameter).clone()))
         for parameter, home, values in strays:
             set_data(parameter, home.copy_(values))
-
-    @torch.no_grad()
-    def gather_buffers(self) -> DeviceFlat:
-        buffers, views = self.buffers, self._own_buffers.pieces
-        for name, buffer, view in zip(self.inventory.buffers, buffers, views, strict=True):
-            if buffer is None or buffer.numel() != view.numel():
-                raise ModelError(
-                    f"the buffer {name} changed its size, so it cannot be averaged; "
-                    "define averaged_buffers(model), and leave it out"
-                )
-        if buffers:
-            torch._foreach_copy_(views, [buffer.reshape(-1) for buffer in buffers])
-        return self._own_buffers

@@ -25,7 +25,7 @@ _ROWS_AT_ONCE = 1 << 20
 _BY_ROW_OR_SHAPE = {F.embedding, F.embedding_bag, Tensor.size, Tensor.dim, Tensor.__len__}
 
 LookUp = Callable[[int, TensorSpec, Tensor, int | None], bytearray | None]
-"""As `Session.look_up`, or None while there are no servers to ask."""
+"""As `pulls.pull_rows`, or None while there are no servers to ask."""
 
 
 class Tables:

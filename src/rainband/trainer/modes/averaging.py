@@ -3,23 +3,21 @@
 Compressed, it pushes the replica's change instead, which is small enough to survive rounding.
 """
 
-from collections.abc import Sequence
-
 from rainband.job.plan import Plan
 from rainband.spec import Averaging
 from rainband.tensors import wire
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.modes.exchange import ReplicaExchange
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.modes.centre import ReplicaExchange
+from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
 
 class AveragingExchange(ReplicaExchange):
-    def __init__(self, mode: Averaging, plan: Plan, replica: Replica, solver: Solver) -> None:
+    def __init__(self, mode: Averaging, plan: Plan, replica: Replica, stepper: Stepper) -> None:
         compressed = plan.spec.compression != "none"
-        super().__init__(replica, solver, centre=replica.new_flat() if compressed else None)
+        super().__init__(plan, replica, stepper, centre=replica.new_flat() if compressed else None)
         self._change = replica.new_flat() if compressed else None
         self._mode = mode
 
@@ -27,10 +25,10 @@ class AveragingExchange(ReplicaExchange):
         super().start_afresh()
         self.optimizer_state.reset()
 
-    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
-        return self._restart(session, pb.Turn(scores=pb.Scores(batches=scores), want=pb.WANT_WORK))
+    def ask(self, session: Session, turn: pb.Turn) -> SentTurn:
+        return self._restart(session, turn)
 
-    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
+    def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn:
         with session.stopwatch.timing("encoding"):
             if self._change is None:
                 push = self.send(session, wire.WEIGHTS, self.replica.weights)
@@ -40,7 +38,8 @@ class AveragingExchange(ReplicaExchange):
             if self._mode.sends_updater and not push.diverged:
                 for part, value in self.optimizer_state.parts().items():
                     session.uplink.send(part, value)
-        return self._restart(session, pb.Turn(push=push, want=want))
+        turn.push.CopyFrom(push)
+        return self._restart(session, turn)
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)

@@ -1,20 +1,21 @@
 """Exchanges that run behind the computing, on a replica that never has to be the centre."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 
+from rainband.job.plan import Plan
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.modes.exchange import ReplicaExchange
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.modes.centre import ReplicaExchange
+from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
 
 class BackgroundExchange(ReplicaExchange):
     """A worker that has its next lease already goes on with it while its push is on the way."""
 
-    def __init__(self, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver, centre=replica.new_flat())
+    def __init__(self, plan: Plan, replica: Replica, stepper: Stepper) -> None:
+        super().__init__(plan, replica, stepper, centre=replica.new_flat())
         self._has_trained = False
         self._behind: Future[pb.Reply] | None = None
 
@@ -23,13 +24,14 @@ class BackgroundExchange(ReplicaExchange):
         self.optimizer_state.reset()
         self._has_trained, self._behind = False, None
 
-    def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
+    def ask(self, session: Session, turn: pb.Turn) -> SentTurn:
         into = None if self._has_trained else self.destination
-        return session.send_turn(pb.Turn(scores=pb.Scores(batches=scores), want=pb.WANT_WORK), into)
+        return session.send_turn(turn, into)
 
-    def last_word(self, session: Session) -> SentTurn:
-        self.replica.changes.weights.is_watching = False  # the replica's are not the centre's
-        return super().last_word(session)
+    def send_final_changes(self, session: Session, turn: pb.Turn) -> SentTurn:
+        if self.amendments:  # edits of the replica's weights say nothing about the centre's
+            self.amendments.edits.clear()
+        return super().send_final_changes(session, turn)
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)

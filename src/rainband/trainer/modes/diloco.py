@@ -18,13 +18,12 @@ from rainband.spec import Diloco
 from rainband.tensors import wire
 from rainband.tensors.layout import Span
 from rainband.trainer.device.flat import DeviceFlat
-from rainband.trainer.link.results import Result
+from rainband.trainer.link.pulls import pull_fragments
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.background import BackgroundExchange, is_refusal
-from rainband.trainer.modes.exchange import Pusher
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
 _ROUNDING = 1e-6
@@ -40,8 +39,8 @@ class _Landing:
 
 
 class DilocoExchange(BackgroundExchange):
-    def __init__(self, mode: Diloco, plan: Plan, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver)
+    def __init__(self, mode: Diloco, plan: Plan, replica: Replica, stepper: Stepper) -> None:
+        super().__init__(plan, replica, stepper)
         self._mode, self._all = mode, range(mode.fragment_count)
         self._change = DeviceFlat(replica.layout.whole, replica.device)
         self._pushed = replica.weights if mode.delay else replica.weights.clone()
@@ -65,25 +64,25 @@ class DilocoExchange(BackgroundExchange):
         super().start_afresh()
         self._landings, self._unsent = deque(), set()
 
-    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
-        super().absorb(session, result, is_last)
+    def end_step(self, session: Session | None, is_whole: bool) -> None:
+        super().end_step(session, is_whole)
         self._unsent.update(self._all)
         for landing in self._landings:
             landing.steps += self._carry.steps_per_batch
-        self._land(session)
+        if session:
+            self._land(session)
 
-    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn | pb.Work:
+    def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn | pb.Work:
         compute_seconds = time.perf_counter() - self._began_at
         with session.stopwatch.timing("network"):
             last = self._behind.result() if self._behind else pb.Reply()
         if is_refusal(last):
             self._abandon(session)
-            self.replica.changes.take_back()
             self.optimizer_state.reset()
-            return session.send_turn(pb.Turn(want=want), self.destination)
-        if want != pb.WANT_WORK:
+            return session.send_turn(turn, self.destination)
+        if turn.want != pb.WANT_WORK:
             self._carry = pb.Carry(fragments=self._all)
-        turn = pb.Turn(push=self._push(session), want=want)
+        turn.push.CopyFrom(self._push(session))
         turn.push.compute_seconds = compute_seconds
         take = partial(self._take_turn, session, len(self._carry.fragments))
         outcome = self._hand_on(session, turn, last.work, take)
@@ -93,12 +92,11 @@ class DilocoExchange(BackgroundExchange):
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)
-        if not reply.work.train.HasField("carry"):
+        lease = reply.work.train
+        if not lease.HasField("carry"):
             return reply
-        if (
-            not reply.work.train.batches
-        ):  # there are none left, and ours must still reach the centre
-            self._carry = reply.work.train.carry
+        if not lease.batches:  # there are none left, and ours must still reach the centre
+            self._carry = lease.carry
             turn = pb.Turn(push=self._push(session), want=pb.WANT_WORK)
             return self.finish(session, session.send_turn(turn))
         self._behind = session.in_background(partial(session.turn, pb.Turn(want=pb.WANT_MORE)))
@@ -116,15 +114,13 @@ class DilocoExchange(BackgroundExchange):
     def _push(self, session: Session) -> pb.Push:
         fragments = self._carry.fragments
         self._land(session, needed=fragments)
-        # With no batches there is nothing that their code could have changed.
-        send = self.send if self.results else partial(Pusher.send, self)
         with session.stopwatch.timing("encoding"):
             change = Difference(self.replica.weights, self.centre)
-            push = send(session, wire.CHANGE, self._change, change, fragments)
+            push = self.send(session, wire.CHANGE, self._change, change, fragments)
             for span in self._spans(session, fragments) if not self._mode.delay else ():
                 self._pushed.within(span).assign(self.replica.weights.within(span))
         if self._model_seconds:
-            push.transfer.round_trip_seconds = session.round_trip_seconds
+            push.transfer.round_trip_seconds = session.streams.round_trip_seconds
             push.transfer.model_seconds = max(self._model_seconds.values())
         self._unsent.difference_update(fragments)
         self._landings.append(_Landing(self._carry))
@@ -133,7 +129,8 @@ class DilocoExchange(BackgroundExchange):
     def _take_turn(self, session: Session, fragments: int, turn: pb.Turn) -> pb.Reply:
         started, turn.lease_ahead = time.perf_counter(), True
         reply = session.turn(turn)
-        seconds = time.perf_counter() - started - reply.held_seconds - session.round_trip_seconds
+        waited = reply.held_seconds + session.streams.round_trip_seconds
+        seconds = time.perf_counter() - started - waited
         self._model_seconds["up"] = max(seconds, 0.0) * len(self._all) / fragments
         return reply
 
@@ -141,7 +138,7 @@ class DilocoExchange(BackgroundExchange):
         """Mixes in the fragments that are due, and those that are `needed` for another push."""
         landings = self._landings
         for landing in landings:
-            landing.pull = landing.pull or session.pull_fragments(landing.carry, self.destination)
+            landing.pull = landing.pull or pull_fragments(session, landing.carry, self.destination)
         while landings and (pull := landings[0].pull):
             is_due = any(
                 each.steps + _ROUNDING >= each.carry.delay
@@ -178,7 +175,7 @@ class DilocoExchange(BackgroundExchange):
                 rest.zero_()
 
     def _spans(self, session: Session, fragments: Sequence[int]) -> list[Span]:
-        return [span for fragment in fragments for span in session.fragment_spans[fragment]]
+        return [span for fragment in fragments for span in session.streams.fragment_spans[fragment]]
 
     def _abandon(self, session: Session) -> None:
         """Drops all that the replica has, for it to become the centre again."""
@@ -187,4 +184,5 @@ class DilocoExchange(BackgroundExchange):
                 pull.result()
         if unsent := session.uplink.unsent(wire.CHANGE):
             unsent.raw.zero_()
-        self.results, self._unsent, self._has_trained, self._behind = [], set(), False, None
+        self.results, self.amendments, self._unsent = [], None, set()
+        self._has_trained, self._behind = False, None

@@ -21,19 +21,18 @@ from rainband.spec import Elastic
 from rainband.spec.modes import AUTO_ELASTIC_BETA, auto_elastic_keep
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
-from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.background import BackgroundExchange, is_refusal
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
 
 class ElasticExchange(BackgroundExchange):
-    def __init__(self, mode: Elastic, plan: Plan, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver)
+    def __init__(self, mode: Elastic, plan: Plan, replica: Replica, stepper: Stepper) -> None:
+        super().__init__(plan, replica, stepper)
         self._alpha, self._is_sparse = mode.alpha, plan.spec.compression == "topk"
         self._may_overlap = mode.overlap
         self._change = replica.new_flat()
@@ -46,20 +45,20 @@ class ElasticExchange(BackgroundExchange):
         super().start_afresh()
         self._pulling = None
 
-    def begin(self, session: Session, batch: int, left: int) -> None:
-        super().begin(session, batch, left)
+    def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:
+        super().begin_batch(session, batch, lease)
         if self._last is not None and not self.results:
             self._last.assign(self.centre)  # before this lease's pull replaces it
         self._begun_at = time.perf_counter()
-        is_time = (left + 1) * self._batch_seconds < self._pull_seconds
+        is_time = (len(lease.batches) + 1) * self._batch_seconds < self._pull_seconds
         if not self._pulling and is_time and self._overlaps(session):
             self._pulling = session.in_background(partial(self._pull_centre, session))
 
-    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
-        super().absorb(session, result, is_last)
+    def end_step(self, session: Session | None, is_whole: bool) -> None:
+        super().end_step(session, is_whole)
         self._batch_seconds = time.perf_counter() - self._begun_at
 
-    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn | pb.Work:
+    def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn | pb.Work:
         pulling, self._pulling = self._pulling, None
         with session.stopwatch.timing("network"):
             work = (pulling.result() if pulling else self._pull_centre(session)).work
@@ -67,13 +66,13 @@ class ElasticExchange(BackgroundExchange):
             alpha = self._alpha or AUTO_ELASTIC_BETA / session.live_workers
             keep = None if self._last is None else auto_elastic_keep(session.live_workers)
             d = Difference(self.replica.weights, self._aim(session, alpha), alpha, moves=not keep)
-            push = self.send(session, wire.CHANGE, self._change, d)
+            turn.push.CopyFrom(self.send(session, wire.CHANGE, self._change, d))
             if keep:
                 self._follow_centre(keep)
-        return self._hand_on(session, pb.Turn(push=push, want=want), work, session.turn)
+        return self._hand_on(session, turn, work, session.turn)
 
     def _overlaps(self, session: Session) -> bool:
-        return self._may_overlap and not session.shares_memory
+        return self._may_overlap and not session.streams.shares_memory
 
     def _follow_centre(self, keep: float) -> None:
         assert self._last is not None

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from rainband.job.plan import Plan
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.device.kernels.choice import Momentum
 from rainband.trainer.model.replica import Replica
@@ -25,7 +26,7 @@ def has_users_hooks(parameters: Iterable[Tensor]) -> bool:
 class Gradient:
     """It lies in a flat buffer, unless it is to stay with this worker."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, plan: Plan, replica: Replica) -> None:
         self._replica, self._parameters = replica, replica.parameters
         self._device = replica.device
         self.momentum: Callable[[int], Momentum | None] = lambda index: None
@@ -37,7 +38,8 @@ class Gradient:
         self.stays = False
         self._finished: set[int] = set()
         self._early: Callable[[int], None] | None = None
-        self._is_guess, self._may_guess = False, not replica.holds_much_back
+        # The residual of topk is worth many steps, and would go with a push that is taken back.
+        self._is_guess, self._may_guess = False, plan.spec.compression != "topk"
         self._repeating: set[int] = set()
         """Those that have had several gradients in one pass, as with reentrant checkpointing."""
         self._first_gradients: dict[int, weakref.ref[Tensor]] | None = {}

@@ -17,18 +17,18 @@ from rainband.tensors import wire
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.optim.stepper import Stepper
 
 _GROUP = "group "
 _NUMBERS = {"bool": (bool, torch.bool), "int": (int, torch.int64), "float": (float, torch.float64)}
 
 
 class OptimizerState:
-    def __init__(self, replica: Replica, solver: Solver, pulled: Destination) -> None:
-        self._replica, self._solver, self._pulled = replica, solver, pulled
+    def __init__(self, replica: Replica, stepper: Stepper, pulled: Destination) -> None:
+        self._replica, self._stepper, self._pulled = replica, stepper, pulled
         owners = {
             id(parameter): (optimizer, bool(group.get("fused") or group.get("capturable")))
-            for optimizer in reversed(solver.optimizers)
+            for optimizer in reversed(stepper.solver.optimizers)
             for group in optimizer.param_groups
             for parameter in group["params"]
         }
@@ -60,8 +60,8 @@ class OptimizerState:
                     users.setdefault(key, [0] * len(states))[index] = 1
                 else:
                     extras[f"{index}/tensor/{key}"] = value.detach().cpu().clone().contiguous()
-        for index, key in self._solver.group_state:
-            value = self._solver.groups[index].get(key)
+        for index, key in self._stepper.group_state:
+            value = self._stepper.solver.groups[index].get(key)
             if number := _NUMBERS.get(kind := type(value).__name__):
                 extras[f"{_GROUP}{index}/{kind}/{key}"] = torch.tensor(value, dtype=number[1])
         parts: dict[str, DeviceFlat | bytes] = {}
@@ -90,7 +90,7 @@ class OptimizerState:
                 continue
             number, kind, key = name.split("/", 2)
             if number.startswith(_GROUP):
-                self._solver.set_state(
+                self._stepper.set_group_state(
                     int(number.removeprefix(_GROUP)), key, _NUMBERS[kind][0](tensor.item())
                 )
             elif kind in _NUMBERS:

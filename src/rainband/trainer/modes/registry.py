@@ -1,4 +1,4 @@
-"""Each mode's worker half: what to do with a batch's gradient, and what to push and pull."""
+"""The modes in which the servers hold the model, by the name that a spec gives them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +11,12 @@ from rainband.trainer.modes.downpour import DownpourExchange
 from rainband.trainer.modes.elastic import ElasticExchange
 from rainband.trainer.modes.exchange import Exchange
 from rainband.trainer.modes.synchronous import SynchronousExchange
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.optim.stepper import Stepper
 
-EXCHANGES: dict[str, Callable[[Any, Plan, Replica, Solver], Exchange]] = {
+EXCHANGES: dict[str, Callable[[Any, Plan, Replica, Stepper], Exchange]] = {
     "synchronous": SynchronousExchange,
     "downpour": DownpourExchange,
     "elastic": ElasticExchange,
     "averaging": AveragingExchange,
     "diloco": DilocoExchange,
 }
-
-
-def make_exchange(plan: Plan, replica: Replica, solver: Solver) -> Exchange:
-    return EXCHANGES[plan.mode.type](plan.mode, plan, replica, solver)

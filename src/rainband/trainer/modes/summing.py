@@ -1,254 +1,177 @@
-"""Synchronous SGD with the optimizer on the workers: push a mean gradient, and get the step's."""
+"""Synchronous SGD with the optimizer on the workers: push a mean gradient, and get the step's.
+
+The servers only sum. Every worker applies every step, also those in which it had no batch, and so
+each holds a copy of the run's whole state.
+"""
 
 import math
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections import deque
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
+from rainband.errors import StateError
 from rainband.job.plan import Plan
-from rainband.tensors import wire
-from rainband.tensors.amendments import Amendments, merge
-from rainband.tensors.flat import Flat, blend
-from rainband.trainer.code.objective import check_weight
+from rainband.job.position import RunPosition
+from rainband.rpc import decode
+from rainband.tensors.amendments import Amendments
 from rainband.trainer.device.device import Number
-from rainband.trainer.device.flat import DeviceFlat
-from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.results import Result
-from rainband.trainer.link.session import Session
+from rainband.trainer.link.session import SentTurn, Session
+from rainband.trainer.link.stream import SessionLost
+from rainband.trainer.model.checksum import start_checksum
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.modes.exchange import Pusher
-from rainband.trainer.modes.gradient import Gradient
+from rainband.trainer.modes.exchange import Exchange, OnEvaluation, Outcome
+from rainband.trainer.modes.incoming import IncomingGradient
+from rainband.trainer.modes.lease_push import LeasePush
+from rainband.trainer.optim.stepper import Stepper
+from rainband.trainer.state import RunState
 from rainband.v1 import shard_pb2 as pb
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """All that a step's batches have come to."""
+class SummingExchange(Exchange):
+    def __init__(self, plan: Plan, replica: Replica, stepper: Stepper, state: RunState) -> None:
+        self._replica, self._stepper, self._state = replica, stepper, state
+        self._push, self._incoming = LeasePush(plan, replica), IncomingGradient(replica)
+        self._batch, self._unsent = 0, pb.Push()
+        self._sealed: deque[pb.SealedStep] = deque()
+        """Those that are yet to be applied here. The lease is for after them."""
+        self._applying: pb.SealedStep | None = None
+        self._told: RunPosition | None = None
+        """The run's position after those. None unless shard 0 has accepted our state."""
+        self._is_next_shared = False
+        """As far as the lease shows, the step after those will have a mean on the servers."""
+        self._checksum: Callable[[], pb.Checksum] | None = None
+        self._loop_steps = self._is_in_step = False
+        self._sends_early, self._is_spoilt = True, False
+        """A push is spoilt once it holds part of a backward pass that raised."""
 
-    gradients: Mapping[int, Tensor]
-    """By parameter."""
-    amendments: Amendments | None
-    buffers: Flat
-    buffers_share: float
-    """Of the step's samples, in the batches that changed them."""
+    def start_afresh(self) -> None:
+        self._push.close()
+        self._sealed.clear()
+        self._told, self._is_spoilt = None, False
 
+    def hello(self) -> pb.Hello:
+        points = map(decode.encode_point, self._state.points)
+        return pb.Hello(position_json=self._state.position_json, points=points)
 
-class StepPush(Pusher):
-    """One push for all of a lease: the weighted mean of its batches, each from the same buffers.
-
-    The weight of a lease's only batch may stay on the device, since no arithmetic here needs it.
-    """
-
-    def __init__(self, plan: Plan, replica: Replica) -> None:
-        super().__init__(replica)
-        self._plan = plan
-        self._gradient = Gradient(replica)
-        self._buffers = DeviceFlat(replica.buffer_span, replica.device)
-        self._offer: tuple[pb.Offer, Callable[[], list[float]]] | None = None
-        self._offered: Number = 0.0
-        self._weight: Number = 0.0
-        self._began = 0.0
-        self._samples = self._latest = 0
-        self.is_open = False
-        self._amendments: list[tuple[Amendments, int]] = []
-
-    def begin(self, is_alone: bool) -> None:
-        """`is_alone`: no other worker has a part in the step, or will need its mean."""
-        if not self.results:
-            self._gradient.clear(stays=is_alone)
-            self._amendments = []
-            self._offer, self._weight, self._samples = None, 0.0, 0
-            self._began, self.is_open = time.perf_counter(), True
-            self.replica.served_buffers.assign(self.replica.gather_buffers())
-
-    def expect_backward(
-        self, session: Session, batch: int, weight: Number | None, is_final: bool
-    ) -> None:
-        """Of the lease's last batch, whose gradients may then leave as they are finished."""
-        gradient, uplink = self._gradient, session.uplink
-        if gradient.stays or not uplink.has_sent(wire.GRADIENT) or (self.results and not is_final):
-            return
-        share, total = (1.0, None) if weight is None else self._adding(weight, is_last=True)
-        offer = partial(uplink.offer, wire.GRADIENT, gradient.flat)
-        if share and gradient.finish_early(offer, is_final):
-            gradient.share = share
-            if total is not None:
-                self._announce(session, total, batch)
-
-    def give_up_backward(self) -> bool:
-        """True if some of that pass is in the push already."""
-        self._gradient.expect_nothing()
-        return self._gradient.has_finished_some
-
-    def absorb(self, result: Result, is_last: bool) -> None:
-        self._gradient.share, self._weight = self._adding(result.weight, is_last)
-        self.results.append(result)
-        self._latest = result.samples
-        if not self._gradient.share:
-            self.replica.clear_gradients()
-        if not is_last:
-            self._gradient.add()
-        if self.replica.buffer_span.size and not (is_last and len(self.results) == 1):
-            self._average_buffers(result.samples)
-            self.replica.load_buffers(self._buffers if is_last else self.replica.served_buffers)
-
-    def finish(self, session: Session) -> pb.Push:
-        """After the last batch."""
-        results = self.results
-        with session.stopwatch.timing("encoding"):
-            if self._gradient.stays and self._plan.is_step([result.batch for result in results]):
-                return self.finish_alone()
-            push = self._send_gradient(session)
-            if self._gradient.totals and not any(batch.weight for batch in push.batches):
-                # Only now is it known to be a mean over nothing, which is usually NaN.
-                session.uplink.withdraw()
-                self.replica.clear_gradients()
-                self._gradient.clear()
-                self.results, self._offer = results, None
-                push = self._send_gradient(session)
-        return self._closed(push)
-
-    def finish_alone(self) -> pb.Push:
-        """For a step that has no other push. Its gradients stay where they are."""
-        self._gradient.finish()
-        self._buffers.assign(self.replica.gather_buffers())
-        totals = list(self._gradient.totals.values())
-        norms = [torch.stack(torch._foreach_norm(totals, 2)).double()] if totals else []
-        push, _ = self.describe(wire.GRADIENT, [each.dot(each) for each in norms])
-        if not any(batch.weight for batch in push.batches):
-            self._gradient.totals, push.diverged, push.norm = {}, False, 0.0
-        elif math.isinf(push.norm):  # as it is after an overflow too
-            push.diverged = not all(total.isfinite().all() for total in totals)
-        push.is_alone = True
-        return self._closed(push)
-
-    def take_outcome(self) -> Outcome:
-        """Of the step that it has finished alone."""
-        gradients, self._gradient.totals = self._gradient.totals, {}
-        return Outcome(gradients, merge(self._amendments), self._buffers, 1)
-
-    def take_changes(self) -> None:
-        """Once the user's code is through with it. Each batch begins with the run's own model."""
-        if amendments := self.replica.changes.take_back(after_batch=True):
-            self._amendments.append((amendments, self._latest))
-
-    def send_changes(self, session: Session, push: pb.Push) -> None:
-        if self._amendments and not (push.diverged or push.is_alone):
-            session.uplink.amend(merge(self._amendments), everywhere=False)
-
-    def close(self) -> None:
-        """Forgets the batches, and leaves the module's buffers as the step found them."""
-        if self.is_open:
-            self.results, self.is_open = [], False
-            self._gradient.expect_nothing()
-            self.replica.load_buffers(self.replica.served_buffers)
-
-    def _closed(self, push: pb.Push) -> pb.Push:
-        self.close()
-        push.mask, push.compute_seconds = self._gradient.mask, time.perf_counter() - self._began
-        return push
-
-    def _adding(self, weight: Number, is_last: bool) -> tuple[float, Number]:
-        """The next batch's share of the weight so far, and that weight."""
-        device = self.replica.device
-        if is_last and not self.results and device.holds(weight):
-            return 1.0, weight
-        own, earlier = map(check_weight, device.fetch([weight, self._weight])())
-        return own and own / (earlier + own), earlier + own
-
-    def _send_gradient(self, session: Session) -> pb.Push:
-        gradient, uplink, weight = self._gradient, session.uplink, self._weight
-        if gradient.stays:
-            gradient.move_out()
-        gradient.finish()
-        if gradient.reopened:
-            uplink.withdraw()
-        is_offered = weight is self._offered or (
-            isinstance(weight, float)
-            and isinstance(self._offered, float)
-            and weight == self._offered
+    def describe_state(self) -> pb.WorkerState:
+        return pb.WorkerState(
+            position_json=self._state.position_json,
+            checksum=self._checksum() if self._checksum else None,
+            in_step=self._is_in_step and self._loop_steps,
         )
-        if gradient.reopened or not (self._offer and is_offered):
-            self._announce(session, weight)
-        push = self.send(session, wire.GRADIENT, gradient.flat)
-        if self._offer and not push.diverged:
-            uplink.announce(*self._offer, gradient.flat, is_whole=True)
-        return push
 
-    def _announce(self, session: Session, weight: Number, *more: int) -> None:
-        batches = [*(result.batch for result in self.results), *more]
-        offer = pb.Offer(step=self._plan.step_of(batches[0]), batches=batches)
-        self._offer, self._offered = (offer, self.replica.device.fetch([weight])), weight
-        session.uplink.announce(*self._offer, self._gradient.flat, is_whole=False)
+    @property
+    def holds_trained_state(self) -> bool:
+        return self._state.step > 0
 
-    def _average_buffers(self, samples: int) -> None:
-        own = self.replica.gather_buffers()
-        if not self._samples:
-            self._buffers.assign(own)
-        self._samples += samples
-        _blend(self._buffers, own, samples / self._samples)
+    def ask(self, session: Session, turn: pb.Turn) -> SentTurn:
+        return session.send_turn(turn)
 
+    def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
+        reply = session.finish_turn(sent)
+        task, position = reply.work.WhichOneof("task"), reply.catch_up.position_json
+        self._sealed = deque(reply.catch_up.steps)
+        self._told = RunPosition.from_json(position) if position else None
+        self._is_next_shared = task in ("train", None) and not reply.work.train.is_alone
+        if task == "load":
+            self._checksum = None
+        self._ask_for_mean(session)
+        return reply
 
-class StepMean:
-    """Where a step's mean lands. The parameters' gradients are views of it, as a rule."""
+    def catch_up(self, session: Session, on_evaluation: OnEvaluation) -> None:
+        told = RunPosition.from_json(self._sealed[0].position_json) if self._sealed else self._told
+        if told:
+            self._state.observe(told, on_evaluation)
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
-        self._lends, self._has_lent, self.has_amended = True, False, False
+    @property
+    def has_sealed_step(self) -> bool:
+        return bool(self._sealed)
 
-    @cached_property
-    def destination(self) -> Destination:
-        """A worker that is always alone never needs one."""
-        replica = self._replica
-        gradient, buffers = replica.new_flat(), DeviceFlat(replica.buffer_span, replica.device)
-        self._views = replica.views(gradient)
-        if not replica.device.staged:
-            _ = gradient.memory  # which then counts as a user too
-        self._own_users = _users(gradient)
-        return Destination({wire.GRADIENT: gradient, wire.BUFFERS: buffers})
+    def leave_steps_to_loop(self) -> None:
+        self._loop_steps = True
 
-    def outcome(self, mask: bytes, buffers_share: float) -> Outcome:
-        """Once the servers have sent all of it."""
-        into, self._has_lent = self.destination, self._lends
-        gradients = {
-            index: view.detach() if self._lends else view.clone()
-            for index, view in enumerate(self._views)
-            if not mask or mask[index]
-        }
-        return Outcome(gradients, into.take_amendments(), into.flat(wire.BUFFERS), buffers_share)
+    def begin_step(self, lease: pb.Work.Train) -> tuple[int, int]:
+        self._is_in_step = True
+        return self._state.step, self._state.rate_drops
 
-    def hand_out(self, outcome: Outcome, has_gradient: bool) -> None:
-        replica = self._replica
-        if outcome.amendments:
-            replica.changes.apply(outcome.amendments)
-            self.has_amended = True
-        for index, gradient in outcome.gradients.items() if has_gradient else ():
-            replica.parameters[index].grad = gradient
-        if outcome.buffers_share == 1:
-            replica.load_buffers(outcome.buffers)
-        elif outcome.buffers_share:
-            own = replica.gather_buffers()
-            _blend(own, outcome.buffers, outcome.buffers_share)
-            replica.load_buffers(own)
+    def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:
+        self._batch = batch
+        self._push.begin(lease.is_alone)
 
-    def take_back(self) -> None:
-        """Code that has kept a gradient keeps this memory too, and gets copies from then on."""
-        self._replica.clear_gradients()
-        has_lent, self._has_lent = self._has_lent, False
-        if has_lent and _users(gradient := self.destination.flat(wire.GRADIENT)) > self._own_users:
-            self._replica.disown(gradient)
-            self._lends = False
-            del self.destination
+    def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None:
+        if self._sends_early:
+            self._push.expect_backward(session, self._batch, weight, is_final)
 
+    def give_up_backward(self) -> None:
+        self._is_spoilt |= self._push.give_up_backward()
+        self._sends_early &= not self._is_spoilt  # so that the second try gets through
 
-def _users(flat: Flat) -> int:
-    return torch._C._storage_Use_Count(flat.raw.untyped_storage()._cdata)
+    def absorb(self, session: Session, result: Result, is_last: bool) -> None:
+        try:
+            self._push.absorb(result, is_last)
+            if self._is_spoilt:  # the lease is then handed out again
+                raise SessionLost(StateError("part of a failed backward pass has been sent"))
+            if is_last:
+                self._unsent = self._push.finish(session)
+        finally:
+            self._replica.clear_gradients()
 
+    def amend(self, amendments: Amendments) -> None:
+        self._push.amend(amendments)
 
-def _blend(own: Flat, theirs: Flat, fraction: float) -> None:
-    for mine, other in zip(own.regions, theirs.regions, strict=True):
-        blend(mine, other, fraction)
+    @property
+    def has_results(self) -> bool:
+        return bool(self._push.results)
+
+    def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn:
+        turn.push.CopyFrom(self._unsent)
+        turn.push.groups_json = self._stepper.changed_values()
+        self._push.send_changes(session, turn.push)
+        return session.send_turn(turn)
+
+    def await_outcome(self, session: Session | None) -> Outcome | None:
+        if not (session and self._sealed):
+            return None
+        with session.stopwatch.timing("network"):
+            # One that was asked for before the step proved to be ours alone is empty.
+            buffers_share = session.means.finish() if session.means.is_waiting else None
+        step = self._applying = self._sealed.popleft()
+        if step.is_alone:
+            mean = self._push.take_mean()
+        elif buffers_share is None:
+            raise SessionLost(StateError("the servers no longer have the next step's mean"))
+        else:
+            mean = self._incoming.take_mean(step.mask, buffers_share)
+        mean.put_on(self._replica, step.has_gradient)
+        loss = step.point.values.get("loss", math.nan)
+        return Outcome(loss, step.has_gradient, mean.amendments, step.groups_json)
+
+    def end_step(self, session: Session | None, is_whole: bool) -> None:
+        step, replica, self._is_in_step = self._applying, self._replica, False
+        assert step is not None
+        self._incoming.take_back()
+        point = decode.point(step.point) if step.HasField("point") else None
+        self._state.advance(RunPosition.from_json(step.position_json), point)
+        # One that is catching up will have moved on before anyone sees it, and the code after a
+        # loop need not do the same on every worker.
+        is_voted = is_whole and not (step.is_alone or self._sealed)
+        self._checksum = start_checksum(replica.parameters, replica.device) if is_voted else None
+        if session:
+            self._ask_for_mean(session)
+
+    def abandon_step(self, session: Session | None) -> None:
+        self._is_in_step = False
+        self._push.close()
+        if session:
+            session.uplink.withdraw()
+
+    def send_final_changes(self, session: Session, turn: pb.Turn) -> SentTurn:
+        """They stay in this worker's model, which shard 0 compares with the others'."""
+        turn.final_changes.digest = self._state.digest()
+        return session.send_turn(turn)
+
+    def _ask_for_mean(self, session: Session) -> None:
+        """Of the next step to be applied, so that it can arrive while the pushes still leave."""
+        is_shared = not self._sealed[0].is_alone if self._sealed else self._is_next_shared
+        if self._told and is_shared and not session.means.is_waiting:
+            session.means.request(self._state.step, self._incoming.destination)

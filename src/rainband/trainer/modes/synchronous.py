@@ -4,16 +4,15 @@ from rainband.job.plan import Plan
 from rainband.spec import Synchronous
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.modes.exchange import GradientExchange
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.modes.centre import GradientExchange
+from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
 
 class SynchronousExchange(GradientExchange):
-    def __init__(self, mode: Synchronous, plan: Plan, replica: Replica, solver: Solver) -> None:
-        super().__init__(replica, solver)
+    def __init__(self, mode: Synchronous, plan: Plan, replica: Replica, stepper: Stepper) -> None:
+        super().__init__(plan, replica, stepper)
 
-    def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
-        turn = pb.Turn(push=self.send_gradient(session, self.solver.values()), want=want)
-        self.replica.changes.weights.undo()  # the next batch may be of the same step
+    def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn:
+        turn.push.CopyFrom(self.send_gradient(session, self.stepper.values()))
         return session.send_turn(turn, self.destination)

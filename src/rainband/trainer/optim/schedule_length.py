@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+
+from rainband.trainer.optim.schedule import Schedule
 
 _OF_A_SCHEDULER = ("optimizer", "last_epoch", "state_dict", "load_state_dict")
 
@@ -20,8 +21,8 @@ class ScheduleLength:
     def __init__(self, schedulers: Sequence[Any], total_steps: int) -> None:
         """They have just been built."""
         self._total_steps = total_steps
-        self._fresh = [
-            (each, deepcopy(each.state_dict()), deepcopy(_values(each)))
+        self._schedules = [
+            (each, getattr(each, "last_epoch", 0), Schedule([each.optimizer], [each]))
             for each in schedulers
             if isinstance(each, LRScheduler) or all(hasattr(each, name) for name in _OF_A_SCHEDULER)
             if not isinstance(each, ReduceLROnPlateau)
@@ -32,8 +33,8 @@ class ScheduleLength:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         if state["total_steps"] != self._total_steps:
-            for scheduler, fresh_state, fresh_values in self._fresh:
-                _replay(scheduler, deepcopy(fresh_state), deepcopy(fresh_values))
+            for scheduler, first_count, schedule in self._schedules:
+                schedule.seek(_count(scheduler) - first_count)
 
 
 def hold_at_its_end(scheduler: object) -> None:
@@ -52,20 +53,7 @@ class _HeldOneCycleLR(OneCycleLR):
             warnings.warn(f"{message}, so the rate stays where it ended", stacklevel=2)
 
 
-def _replay(scheduler: LRScheduler, state: dict[str, Any], values: list[dict[str, Any]]) -> None:
-    # A ChainedScheduler does not count its steps, but its parts do.
+def _count(scheduler: LRScheduler) -> int:
+    """Of its steps. A ChainedScheduler does not count them, but its parts do."""
     counter = scheduler if hasattr(scheduler, "last_epoch") else vars(scheduler)["_schedulers"][0]
-    steps, live, groups = counter.last_epoch, _values(scheduler), scheduler.optimizer.param_groups
-    scheduler.load_state_dict(state)
-    for group, fresh in zip(groups, values, strict=True):
-        group.update(fresh)
-    for _ in range(steps - counter.last_epoch):
-        scheduler.step()
-    # What the scheduler has not set belongs to the optimizer, or to the user.
-    for group, fresh, own in zip(groups, values, live, strict=True):
-        group.update({k: v for k, v in own.items() if k != "lr" and group[k] is fresh.get(k)})
-
-
-def _values(scheduler: LRScheduler) -> list[dict[str, Any]]:
-    groups = scheduler.optimizer.param_groups
-    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    return counter.last_epoch

@@ -1,0 +1,31 @@
+"""The spec's `clip_norm` and `clip_value`, for a gradient that a worker has whole."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from rainband.spec import Solver
+
+
+def clips(settings: Solver) -> bool:
+    return settings.clip_norm is not None or settings.clip_value is not None
+
+
+def clip(settings: Solver, parameters: Iterable[nn.Parameter]) -> None:
+    if not clips(settings):
+        return
+    grads = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            if grad.is_sparse:
+                parameter.grad = grad.coalesce()
+                grad = parameter.grad.values()
+            grads.append(grad)
+    if grads and settings.clip_norm is not None:  # as clip_grad_norm_, which refuses sparse ones
+        scale = settings.clip_norm / (nn.utils.get_total_norm(grads) + 1e-6)
+        torch._foreach_mul_(grads, scale.clamp(max=1))
+    if (limit := settings.clip_value) is not None:
+        for grad in grads:
+            most = min(limit, torch.finfo(grad.dtype).max)
+            grad.clamp_(-most, most)
