@@ -54,10 +54,13 @@ class Evaluator:
         """Gives none if others have finished the evaluation in the meantime."""
         if task.joins_outputs:
             return self._score_outputs(task, read_outputs(session, task.snapshot))
-        if self._pulls and not self._pull(session, task.snapshot):
+        if not self._pulls:
+            with self._changes.set_aside():
+                scores = self._score_weights(task)
+        elif self._pull(session, task.snapshot):
+            scores = self._score_snapshot(task)
+        else:
             return []
-        with self._changes.set_aside():
-            scores = self._score_snapshot(task) if self._pulls else self._score_weights(task)
         outputs, self._outputs = self._outputs, []
         send_outputs(session, b"".join(outputs))
         return scores
@@ -82,6 +85,7 @@ class Evaluator:
         return self._held is not None
 
     def _score_snapshot(self, task: pb.Work.Evaluate) -> list[pb.Score]:
+        """The model's changes are set aside already, for the pull that follows."""
         weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
         untrained = self._changes.untrained
         own = dict(untrained.moved)

@@ -5,7 +5,7 @@ so does the recovery from a lost session.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -114,8 +114,9 @@ class Turns:
             case "train" if work.train.batches and not is_leaving:
                 return True
             case "evaluate" if not is_leaving:
-                scores = pb.Scores(batches=self._evaluator.score(session, work.evaluate))
-                self._ask(session, pb.Turn(scores=scores), audit=False)  # it has just had one
+                with self._around_pull(session):
+                    scores = self._evaluator.score(session, work.evaluate)
+                    self._ask(session, pb.Turn(scores=pb.Scores(batches=scores)))
             case "load" if state:
                 self.work = pb.Work()
                 seat.load(state, work.load)
@@ -143,9 +144,9 @@ class Turns:
             return self._connect()
         if self._has_trained:  # they belong to batches that did not count
             self._changes.take_back()
-        with self._around_pull(None, audit=True):
+        with self._around_pull(None):
             session = self._connect()
-            self._finish(session, self._exchange.ask(session, self._asking(pb.Turn())))
+            self._ask(session, pb.Turn())
         return session
 
     def _connect(self) -> Session:
@@ -161,7 +162,8 @@ class Turns:
         if self._seat.must_say_leaving and not self._state:  # the servers have all that it knows
             session.await_background()
             raise Dismissed
-        self._ask(session, pb.Turn(), audit=True)
+        with self._around_pull(session):
+            self._ask(session, pb.Turn())
 
     def _send_final_changes(self, session: Session) -> None:
         """The user's code may have changed the model after the last step, as a clamp does."""
@@ -178,9 +180,8 @@ class Turns:
             self._changes.keep()
         self._finish(session, self._exchange.hand_in(session, self._seat.stamp(pb.Turn(want=want))))
 
-    def _ask(self, session: Session, turn: pb.Turn, audit: bool) -> None:
-        with nullcontext() if self._state else self._around_pull(session, audit):
-            self._finish(session, self._exchange.ask(session, self._asking(turn)))
+    def _ask(self, session: Session, turn: pb.Turn) -> None:
+        self._finish(session, self._exchange.ask(session, self._asking(turn)))
 
     def _asking(self, turn: pb.Turn) -> pb.Turn:
         turn.want, turn.stop = pb.WANT_WORK, self.is_stopping
@@ -203,10 +204,14 @@ class Turns:
             self._changes.untrained.adopt(served.untrained)
 
     @contextmanager
-    def _around_pull(self, session: Session | None, audit: bool) -> Iterator[None]:
-        """The model's changes since the last push outlive it, unless others have got ahead."""
+    def _around_pull(self, session: Session | None) -> Iterator[None]:
+        """Where the servers hold the model, asking for a task pulls it. What has been changed in
+        the model since the last push outlives that, unless others have got ahead."""
+        if self._state:
+            yield
+            return
         version = session and session.version
-        with self._changes.set_aside(audit) as held:
+        with self._changes.set_aside() as held:
             yield
             if session is None or session.version != version:
                 held.edits.clear()
