@@ -103,6 +103,11 @@ def test_typed_keys_settle_what_a_value_means(load):
         ("[64,32]", [64, 32]),
         ("[64,32,16,8]", [64, 32, 16, 8]),
         ("{sizes:[64, 32], bias:}", {"sizes": [64, 32], "bias": None}),
+        ("{a :{b:[1]}, c:, d: [e:]}", {"a": {"b": [1]}, "c": None, "d": [{"e": None}]}),
+        ("[=, <<]", ["=", "<<"]),
+        ("{true: 1, null: 2}", {"true": 1, "null": 2}),
+        ("[&a 1, &a 2, *a]", [1, 2, 2]),
+        ("{<<: [{a: 1}, {a: 2, b: 2, c: 2}], c: 3}", {"a": 1, "b": 2, "c": 3}),
         ('["\\udce9"]', ["\udce9"]),
         ("{on: 1, On: 2}", {"on": 1, "On": 2}),
     ],
@@ -129,12 +134,23 @@ def test_anchors_and_merges(load):
     assert spec.params["b"] == {"width": 8, "depth": 3}
 
 
+@pytest.mark.parametrize("start", ["---", "%YAML 1.1\n---", "%YAML 1.2\n---"])
+def test_the_version_of_yaml_changes_nothing(load, start):
+    spec = load(f"{start}\n{MODEL}name: no\nseed: 010\nparams: {{a:[b:]}}")
+    assert (spec.name, spec.seed, spec.params) == ("no", 10, {"a": [{"b": None}]})
+
+
 BOMB = "params:\n  a0: &a0 [x, x]\n" + "".join(
     f"  a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(20)
 )
 BAD_YAML = [
     ("seed: 1\nseed: 2", "line 3: seed is given twice, here and on line 2"),
     ("params: {a: 1, a: 2}", "params.a is given twice"),
+    ("params: {<<: {a: 1}, b: 1, b: 2}", "params.b is given twice"),
+    ("params: {<<: {a: 1, a: 2}}", "params.<<.a is given twice"),
+    ("params: {<<: 1}", "line 2, column 14: not valid YAML: expected a mapping"),
+    ("params:\n  : 1", "line 3: a colon has no key before it"),
+    ("...\n%YAML 1.3\n---", "the %YAML line must say 1.1 or 1.2"),
     ("seed: 1\nSeed: 2", "seed is given twice, as seed and Seed"),
     ("mode: {sync_freq: 1, syncFreq: 2}", "mode.sync_freq is given twice"),
     ("mode: {deterministic: true}\ndeterministic: false", "mode.deterministic is given twice"),
@@ -167,6 +183,7 @@ BAD_YAML = [
     ("[a]: 1", "a key must be a name"),
     ("---\nseed: 1", "line 3: a second document starts here"),
     ("params: &p {again: *p}", "*p refers to no earlier value"),
+    ("params: *p", "line 2: *p refers to no earlier value"),
     (BOMB, "the aliases expand to too much data"),
     ("params: " + "[" * 100_000, "nested over 32 levels deep"),
     ("#" * 2**20, "the file is over 1 MB"),

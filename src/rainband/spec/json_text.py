@@ -5,10 +5,8 @@ import re
 
 from rainband.errors import SpecError
 from rainband.spec import messages
+from rainband.spec.limits import MAX_NESTING, TOO_DEEP
 from rainband.spec.scalars import comma_advice, read_unquoted
-from rainband.spec.yaml_text import MAX_DEPTH
-
-_TOO_DEEP = f"values are nested over {MAX_DEPTH} levels deep"
 
 
 class _Pairs(list[tuple[str, object]]):
@@ -21,15 +19,15 @@ def parse_json(text: str) -> object:
     except json.JSONDecodeError as error:
         raise SpecError(f"line {error.lineno}, column {error.colno}: {_explain(error)}") from None
     except RecursionError:
-        raise SpecError(_TOO_DEEP) from None
+        raise SpecError(TOO_DEEP) from None
     except ValueError:
         raise SpecError("a number has too many digits") from None
     return _build(data, "", depth=0)
 
 
 def _build(value: object, key: str, depth: int) -> object:
-    if depth > MAX_DEPTH:
-        raise SpecError(_TOO_DEEP)
+    if depth > MAX_NESTING:
+        raise SpecError(TOO_DEEP)
     if isinstance(value, _Pairs):
         entries = {}
         for name, item in value:

@@ -21,6 +21,11 @@ MIN_ALPHA = 1e-308
 MAX_PERIOD = 900_000
 """A worker's batches in one push, whose results must fit in one message."""
 MAX_SPEC_BYTES = 1_000_000
+MAX_NESTING = 32
+"""Of the lists and mappings in a YAML or JSON file."""
+TOO_DEEP = f"values are nested over {MAX_NESTING} levels deep"
+MAX_ALIASED = 200_000
+"""How much aliases may add to a YAML file, in characters of text plus values."""
 MAX_BUNDLE_BYTES = 100_000_000
 """Both as a zip and unpacked."""
 MAX_BUNDLE_FILES = 10_000
