@@ -85,6 +85,26 @@ def test_an_ignore_file_from_windows_reads_like_a_clean_one(root, encoding):
     assert travelling(root) == {"kept"}
 
 
+@pytest.mark.parametrize(
+    ("pattern", "name"),
+    [("a[[:punct:]]b", "a-b"), ("caf?", "café"), ("[éè]", "è"), ("a\t", "a"), ("\\#a\\ ", "#a ")],
+)
+def test_a_pattern_means_the_same_to_git_and_to_exclude(root, pattern, name):
+    write(root, [name, "kept"])
+    assert travelling(root, exclude=pattern) == {"kept"}
+    write(root, {".gitignore": f"[unclosed\n{pattern}\n"})
+    assert travelling(root) == {"kept"}
+
+
+def test_the_repositorys_own_excludes_beat_a_global_file_that_is_only_for_it(root, monkeypatch):
+    monkeypatch.setenv("HOME", str(root.parent))
+    settings = {".gitconfig": '[includeIf "gitdir:project/"]\npath = more'}
+    write(root.parent, settings | {"more": "[core]\nexcludesFile = ~/mine", "mine": "a\n!b"})
+    subprocess.run(["git", "init", "-q", root], check=True)
+    write(root, {".git/info/exclude": "b", "a": "", "b": "", "kept": ""})
+    assert travelling(root) == {"kept"}
+
+
 def test_secrets_and_environments_stay_unless_they_are_named(root):
     write(root, [".env", "id_rsa", "a.key", "token", "env/pyvenv.cfg", "__pycache__/a.pyc"])
     write(root, {"account.json": f'{{"key": "{PRIVATE}"}}', "ca.pem": "public", "out/.gitkeep": ""})

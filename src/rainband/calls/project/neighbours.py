@@ -4,7 +4,7 @@ import warnings
 from functools import cache
 from pathlib import Path
 
-from rainband.calls.project.patterns import IGNORED, GitRules
+from rainband.calls.project.git_rules import IGNORED, GitRules
 from rainband.calls.project.secret_files import SECRET, is_secret_code
 from rainband.job import bundle
 from rainband.text import encodable, listed

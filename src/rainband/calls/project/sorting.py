@@ -5,7 +5,8 @@ import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rainband.calls.project.patterns import IGNORED, GitRules, Pattern, first_match
+from rainband.calls.project.git_rules import IGNORED, GitRules
+from rainband.calls.project.patterns import Pattern, first_match
 from rainband.calls.project.secret_files import SECRET, holds_secret
 from rainband.calls.project.unwanted import why_unwanted
 from rainband.errors import SpecError
