@@ -16,8 +16,8 @@ from optuna.distributions import (
 from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
-from rainband.spec.search_space import Choice, Point, Range
 from rainband.spec.sweep import Settings
+from rainband.spec.sweep.space import Choice, Point, Range
 
 Outcome = tuple[Point, float | None]
 """A trial that has started, with its score; None while it runs."""

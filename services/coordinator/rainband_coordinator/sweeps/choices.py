@@ -6,8 +6,8 @@ from contextlib import suppress
 from itertools import chain, islice
 
 from rainband.errors import SpecError
-from rainband.spec.search_space import draws
 from rainband.spec.sweep import Candidate, Settings, SweepSpec
+from rainband.spec.sweep.space import draws
 from rainband.text import counted
 from rainband_coordinator.decide.records import Run, State
 from rainband_coordinator.decide.trials import OVER, Trial

@@ -24,9 +24,9 @@ from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
 from rainband.spec.overrides import Sections, Tree, join
 from rainband.spec.run import SECTIONS, RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER, Whole, one_of
-from rainband.spec.search_space import Point, Range, Space, draws, grid, grid_size, read_space
 from rainband.spec.section import Parent, respell
 from rainband.spec.solver import idle_solver_keys
+from rainband.spec.sweep.space import Point, Range, Space, draws, grid, grid_size, read_space
 
 MAX_TRIALS = 10_000
 MAX_TRIALS_BYTES = 1_000_000_000
