@@ -9,9 +9,8 @@ from rainband.calls.submission import Submission
 from rainband.errors import DataError, LimitError
 from rainband.job.plan import Plan
 from rainband.rpc.channels import MAX_MESSAGE_BYTES
-from rainband.spec import sweep
 from rainband.spec.limits import MAX_PERIOD
-from rainband.spec.sweep import SweepSpec
+from rainband.spec.sweep import SweepSpec, trials
 from rainband.v1.shard_pb2 import BatchResult, Push
 from tests.support.commands import write_model
 
@@ -77,7 +76,7 @@ def test_a_random_search_does_not_go_through_the_product_of_its_lists():
 
 
 def test_trials_that_are_too_large_together(monkeypatch):
-    monkeypatch.setattr(sweep, "MAX_TRIALS_BYTES", 25_000)
+    monkeypatch.setattr(trials, "MAX_TRIALS_BYTES", 25_000)
     assert sweep_of({"seed": [1, 2]}, params={"text": "x" * 10_000}).candidates()
     with pytest.raises(LimitError, match="over 25,000 bytes"):
         sweep_of({"seed": [1, 2, 3]}, params={"text": "x" * 10_000}).candidates()

@@ -1,99 +1,28 @@
-"""A sweep's spec: a run spec with one more key, and the trials that come of it."""
+"""The trials of a sweep: each is its run spec with one point of the space laid on top."""
 
 import itertools
 import json
-import math
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
-
-from pydantic import Field, PlainSerializer, PlainValidator
+from typing import Any, NamedTuple
 
 from rainband.errors import LimitError, SpecError
 from rainband.spec import messages
-from rainband.spec.aims import Aim
-from rainband.spec.documents import read_document
-from rainband.spec.files import SHORTCUTS, find_files, paths_of, set_by, with_script
 from rainband.spec.json_text import parse_json
-from rainband.spec.limits import MAX_WORKERS, check_numbers
-from rainband.spec.messages import Problem, fold
+from rainband.spec.limits import check_numbers
 from rainband.spec.modes import MODE_KEYS, MODES, mode_name, same_mode
-from rainband.spec.overrides import Sections, Tree, join
+from rainband.spec.overrides import Tree, join
 from rainband.spec.run import SECTIONS, RunSpec
-from rainband.spec.scalars import LARGEST_INTEGER, Whole, one_of
-from rainband.spec.section import Parent, respell
+from rainband.spec.section import respell
 from rainband.spec.solver import idle_solver_keys
-from rainband.spec.sweep.space import Point, Range, Space, draws, grid, grid_size, read_space
+from rainband.spec.sweep.settings import MAX_TRIALS, Settings, unsearchable
+from rainband.spec.sweep.space import Point, draws, grid, grid_size
 
-MAX_TRIALS = 10_000
 MAX_TRIALS_BYTES = 1_000_000_000
 """Of all their specs, which are in memory together while they are validated."""
-Strategy = Literal["grid", "random", "bayesian"]
-Execution = Literal["simultaneous", "sequential"]
 _DRAWS_PER_TRIAL = 20
 """A space that gives nothing new in so many draws for each trial is taken to be used up."""
-
-
-class Goal(Aim):
-    """What the trials are ranked by."""
-
-    prefix: ClassVar[str] = "sweep.goal"
-
-
-class Settings(Parent):
-    """The keys under `sweep`."""
-
-    prefix: ClassVar[str] = "sweep"
-
-    strategy: Annotated[Strategy, one_of(get_args(Strategy))] = Field(
-        default="grid", description="How the trials are chosen."
-    )
-    trials: Whole | None = Field(
-        default=None, ge=1, le=MAX_TRIALS, description="How many, for random and bayesian."
-    )
-    seed: Whole = Field(default=0, ge=0, description="Seeds the choice of the trials.")
-    execution: Annotated[Execution, one_of(get_args(Execution))] = Field(
-        default="simultaneous", description="As many trials at a time as fit, or only one."
-    )
-    pool_size: Whole | None = Field(
-        default=None,
-        ge=1,
-        le=MAX_WORKERS,
-        description="The most workers that the whole sweep may hold.",
-    )
-    goal: Goal = Field(default_factory=Goal, description="What the trials are ranked by.")
-    space: Annotated[
-        Space,
-        PlainValidator(read_space),
-        PlainSerializer(lambda space: {key: axis.written() for key, axis in space.items()}),
-    ] = Field(description="It maps dotted keys to lists of values, or to ranges.")
-
-    @classmethod
-    def _prepare(cls, data: Mapping[Any, object]) -> dict[Any, Any]:
-        keys = super()._prepare(data)
-        if isinstance(keys.get("goal"), str):
-            keys["goal"] = {"metric": keys["goal"]}
-        if isinstance(keys.get("goal"), Mapping):
-            keys["goal"] = Goal._prepare(keys["goal"])
-        return keys
-
-    def _conflicts(self) -> Iterator[Problem]:
-        if self.strategy != "grid":
-            if self.trials is None:
-                yield "sweep.trials", f"sweep.trials is missing; strategy {self.strategy} needs it"
-            return
-        if self.trials is not None:
-            yield messages.misplaced("sweep.trials", "strategy grid", ["random", "bayesian"])
-        for key in (key for key, axis in self.space.items() if isinstance(axis, Range)):
-            advice = "a grid needs a list of values; a range is for random or bayesian"
-            yield messages.bad_value(f"sweep.space.{key}", self.space[key].written(), advice)
-        if (size := grid_size(self.space)) > MAX_TRIALS:
-            points = f"{size:,}" if size <= LARGEST_INTEGER else f"over {LARGEST_INTEGER:,}"
-            sentence = f"the grid has {points} points, and the limit is {MAX_TRIALS:,} trials"
-            yield "sweep.space", f"{sentence}; list fewer values, or use strategy random"
 
 
 class Candidate(NamedTuple):
@@ -111,7 +40,7 @@ class SweepSpec:
 
     @classmethod
     def from_dict(cls, data: object) -> "SweepSpec":
-        base, given = _split(data)
+        base, given = split_keys(data)
         return cls(base, Settings.model_validate(given))
 
     @classmethod
@@ -159,7 +88,7 @@ class SweepSpec:
 
     @cached_property
     def _candidates(self) -> list[Candidate]:
-        if problems := list(_unsearchable(self.settings)):
+        if problems := list(unsearchable(self.settings)):
             raise messages.refuse(problems)
         found: dict[str, Candidate] = {}
         room = MAX_TRIALS_BYTES
@@ -221,67 +150,12 @@ class SweepSpec:
             raise messages.refuse([(key, f"{key} applies to none of the trials") for key in unused])
 
 
-SweepSource = SweepSpec | Mapping[str, object] | str | os.PathLike[str]
-
-
-def make_sweep(source: SweepSource, keys: Mapping[str, object]) -> SweepSpec:
-    """From a sweep file or the same data, with dotted keys overridden, and absolute paths."""
-    overrides = {SHORTCUTS.get(key, key): value for key, value in keys.items()}
-    if isinstance(source, SweepSpec):
-        return make_sweep(json.loads(source.to_json()), keys) if keys else source
-    if isinstance(source, Mapping):
-        return _resolve(source, overrides, Path())
-    data = read_document(source)
-    with messages.located(source, elsewhere=overrides):
-        if data is None:
-            raise SpecError("the file is empty; a sweep needs at least model and sweep.space")
-        return _resolve(data, overrides, Path(source).parent)
-
-
-_SWEEP_LAYOUT = Sections(Settings.model_fields, {"goal": Goal.model_fields})
-
-
-def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> SweepSpec:
-    base, given = _split(data)
-    own = {key for key in overrides if fold(key.partition(".")[0]) == "sweep"}
-    changes = _SWEEP_LAYOUT.settings({key.partition(".")[2]: overrides[key] for key in own})
-    # The space's keys hold dots, so each is replaced whole.
-    axes = {join(path[1:]): changes.pop(path) for path in list(changes) if path[0] == "space"}
-    if isinstance(given, Mapping):
-        given = _SWEEP_LAYOUT.lay(Settings._prepare(given), changes)
-        if axes and isinstance(space := given.get("space", {}), Mapping):
-            given["space"] = {**space, **axes}
-    settings = Settings.model_validate(given)
-    run_keys = {key: value for key, value in overrides.items() if key not in own}
-    changes = SECTIONS.settings(with_script(run_keys, base.get("model")))
-    if clashes := sorted(settings.space.keys() & set(map(join, changes))):
-        raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
-    sweep = SweepSpec(SECTIONS.override(base, changes), settings)
-    paths = paths_of(find_files(sweep.first_trial(), folder, set_by(run_keys)))
-    sweep = SweepSpec(SECTIONS.lay(sweep.base, SECTIONS.settings(paths)), settings)
-    sweep.candidates()  # raises for a bad trial
-    return sweep
-
-
-def _split(data: object) -> tuple[Tree, object]:
+def split_keys(data: object) -> tuple[Tree, object]:
     """Into the keys of a run, and what stands under `sweep`."""
     keys = respell(data, ["sweep"], "") if isinstance(data, Mapping) else {}
     if "sweep" not in keys:
         raise SpecError("a sweep is a run spec with one more key, sweep; that key is missing")
     return SECTIONS.expand(_without(keys, "sweep")), keys["sweep"]
-
-
-def _unsearchable(settings: Settings) -> Iterator[Problem]:
-    """The ranges that Optuna would raise on. `Settings` takes them, as a stored sweep may."""
-    for key, axis in settings.space.items() if settings.strategy == "bayesian" else ():
-        if not isinstance(axis, Range):
-            continue
-        if axis.is_whole and max(map(abs, axis.corners)) > LARGEST_INTEGER:
-            advice = "bayesian needs whole numbers of 64 bits; write the ends as in 1e20"
-            yield messages.bad_value(f"sweep.space.{key}", axis.written(), advice)
-        elif axis.log and math.log(axis.low) == math.log(axis.high):
-            advice = "with log, low and high are too close to tell apart"
-            yield messages.bad_value(f"sweep.space.{key}", axis.written(), advice)
 
 
 def _distinct(points: Iterator[Point]) -> Iterator[Point]:
