@@ -96,6 +96,13 @@ def test_a_pattern_means_the_same_to_git_and_to_exclude(root, pattern, name):
     assert travelling(root) == {"kept"}
 
 
+@pytest.mark.parametrize(("typed", "stored"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
+def test_an_accent_matches_however_it_is_stored(root, typed, stored):
+    write(root, {".gitignore": typed, f"{stored}/a": "", f"{stored}/b": ""})
+    assert travelling(root) == set()
+    assert travelling(root, include=f"{typed}/a") == {f"{stored}/a"}
+
+
 def test_the_repositorys_own_excludes_beat_a_global_file_that_is_only_for_it(root, monkeypatch):
     monkeypatch.setenv("HOME", str(root.parent))
     settings = {".gitconfig": '[includeIf "gitdir:project/"]\npath = more'}

@@ -1,7 +1,7 @@
 """Patterns in the syntax of `.gitignore`, which `project.include` and `exclude` have too."""
 
-import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -19,17 +19,18 @@ class Pattern:
         self.text, self.is_negated = text, text.startswith("!")
         self._is_for_folders = text.rstrip().endswith("/")
         body = text.rstrip().removesuffix("/") if self._is_for_folders else text
-        body = re.sub(r"(?<!\\)\s+$", "", body.removeprefix("!"))
+        body = re.sub(r"(?<!\\)\s+$", "", _composed(body).removeprefix("!"))
         self._parts = body.removeprefix("/").split("/")
         self._regex: re.Pattern[str] | None = None
         with suppress(MalformedPattern, re.error, UnicodeError):  # as in git, it matches nothing
+            expression = translate(body.encode(errors="surrogateescape"))
             # As text, so that `?` and `[éè]` stand for a letter, and not for one of its bytes.
-            self._regex = re.compile(os.fsdecode(translate(os.fsencode(body))))
+            self._regex = re.compile(expression.decode(errors="surrogateescape"))
 
     def matches(self, name: str, is_folder: bool) -> bool:
         if self._is_for_folders and not is_folder:
             return False
-        return bool(self._regex and self._regex.match(name))
+        return bool(self._regex and self._regex.match(_composed(name)))
 
     @property
     def is_specific(self) -> bool:
@@ -38,7 +39,7 @@ class Pattern:
 
     def leads_into(self, folder: str, by_name: bool) -> bool:
         """Whether it has a path that goes through the folder, if `by_name` with no wildcard."""
-        names = folder.split("/")
+        names = _composed(folder).split("/")
         if by_name and names[-1] not in self._parts[:-1]:
             return False
         for part, name in zip(self._parts, names, strict=False):
@@ -51,3 +52,8 @@ class Pattern:
 
 def first_match(patterns: Iterable[Pattern], name: str, is_folder: bool) -> Pattern | None:
     return next((pattern for pattern in patterns if pattern.matches(name, is_folder)), None)
+
+
+def _composed(text: str) -> str:
+    """macOS stores the é of a name as two characters, and a keyboard types it as one."""
+    return unicodedata.normalize("NFC", text)
