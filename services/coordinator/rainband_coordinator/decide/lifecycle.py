@@ -6,8 +6,7 @@ from rainband.errors import SpecError, StateError
 from rainband.job.judging import early_stopping_remarks
 from rainband.text import counted
 from rainband_coordinator.decide.absence import Absences
-from rainband_coordinator.decide.bench import Bench
-from rainband_coordinator.decide.census import Census
+from rainband_coordinator.decide.data_vote import Census
 from rainband_coordinator.decide.extension import Extension
 from rainband_coordinator.decide.reach import Reach
 from rainband_coordinator.decide.records import (
@@ -27,6 +26,7 @@ from rainband_coordinator.decide.records import (
 )
 from rainband_coordinator.decide.stalls import Stalls
 from rainband_coordinator.decide.strikes import Strikes
+from rainband_coordinator.decide.suspensions import Bench
 
 MAX_SHARD_FAILURES = 5
 MAX_SERVER_LOSSES = 8

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from rainband.text import duration, listed
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
-from rainband_coordinator.decide.bench import sign
-from rainband_coordinator.decide.census import Outcome, difference
+from rainband_coordinator.decide.data_vote import Outcome, difference
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Camp, Failure, Node
 from rainband_coordinator.decide.scheduler import suits
 from rainband_coordinator.decide.stalls import HUNG_SECONDS, LOADING_SECONDS
+from rainband_coordinator.decide.suspensions import sign
 
 _UNTOLD_SECONDS = 3.0
 """A mistake in the code benches every worker within this, and is then told once, as the failure."""
