@@ -152,18 +152,18 @@ class LocalCluster:
 
     def _reserve(self, address: Address) -> Address:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        holder = self._cleanup.enter_context(socket.socket(family))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved = self._cleanup.enter_context(socket.socket(family))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            holder.bind((address.host, address.port))
+            reserved.bind((address.host, address.port))
         except (OSError, OverflowError) as error:
             reason = getattr(error, "strerror", error)
             raise RainbandError(f"cannot listen on {address}: {reason}") from None
-        address = Address(address.host, holder.getsockname()[1])
+        address = Address(address.host, reserved.getsockname()[1])
         # Linux lets the coordinator listen beside a socket that does not, and meanwhile gives the
         # port to no one who asks for any free one, even during a restart. Others refuse to share.
         if sys.platform != "linux":
-            holder.close()
+            reserved.close()
         return address
 
     def _open_up(self, advertise: str | None) -> None:

@@ -77,7 +77,7 @@ class RunInfo:
     sweep_id: str | None = None
     """The sweep that it is a trial of."""
     benched: tuple[Failure, ...] = ()
-    """The workers that keep failing in it, each with its latest failure."""
+    """Workers that are suspended for failing in it, each with its latest failure."""
     eval_step: int | None = None
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     owner: str = ""
@@ -163,7 +163,7 @@ class Node:
     version: str = ""
     """Its release of Rainband. A coordinator of the first release does not say."""
     benched_for: tuple[str, ...] = ()
-    """The names of the runs that it is benched for."""
+    """The names of the runs that it is suspended for."""
     python: str = ""
     torch: str = ""
     """The versions that it runs on."""

@@ -43,7 +43,7 @@ def stack(team):
 
 
 class HeldSeat(Seat):
-    """It never describes its data, which would differ from the real worker's and get it benched."""
+    """It never describes its data, since any but the real worker's would get it suspended."""
 
     def _report(self, first):
         return AttachRequest(leaving=self._leaving)

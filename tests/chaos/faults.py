@@ -21,7 +21,7 @@ LONG_FREEZE = 7.0
 SHORTEST, LONGEST = 2.0, 60.0
 """Of a cut, in seconds."""
 PATIENCE = 180
-"""TCP tries ever more rarely during a cut, and a benched worker is too."""
+"""TCP tries ever more rarely during a cut, and a suspended worker is too."""
 POLL = 0.1
 SIGNALS = {"kill": signal.SIGKILL, "terminate": signal.SIGTERM, "freeze": signal.SIGSTOP}
 IN_TRAINING = "gives nan", "is wild", "raises", "hangs"
@@ -264,14 +264,14 @@ def _end(process, number=signal.SIGKILL):
 
 @contextmanager
 def _sick(trial, fault, name, trainer):
-    """The block begins once the worker hangs or has been benched. No other may be benched."""
+    """The block begins once the worker hangs or has been suspended. No other may be suspended."""
     trial.sicken(name, fault.action)
     if fault.action in ON_JOINING:
         _end(trainer)
     if fault.action == "hangs":
         wait_for((trial.folder / f"{trainer.pid}.hung").exists)
     else:
-        assert wait_for(trial.benched).keys() == {name}
+        assert wait_for(trial.suspended).keys() == {name}
     yield
     trial.sicken(name, None)
     if not fault.long:

@@ -168,7 +168,7 @@ class Trial:
         (self.folder / "ailment.new").write_text(ailment or "")
         (self.folder / "ailment.new").replace(self.folder / f"{self.rig.process(worker).pid}.ails")
 
-    def benched(self):
+    def suspended(self):
         return {failure.node: failure for failure in self.run.info().benched}
 
     def move_gate(self, batch):

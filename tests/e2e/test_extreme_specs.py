@@ -51,7 +51,9 @@ class Cluster(ExitStack):
     def schedule(self, spec, samples):
         """Submits the run, and gives it once its seat has been told where its shard is."""
         run = self.client.submit(spec)
-        wait_for(lambda: self.seat.assignment.run_id == run.id and self.seat.assignment.founder)
+        wait_for(
+            lambda: self.seat.assignment.run_id == run.id and self.seat.assignment.describes_run
+        )
         group = run_pb2.ParameterGroup(parameters=[0], values_json=json.dumps(GROUP))
         blueprint = run_pb2.Blueprint(
             parameters=[run_pb2.TensorSpec(name="w", dtype="F32", shape=[8])],
@@ -59,11 +61,11 @@ class Cluster(ExitStack):
             train_samples=samples,
             eval_samples=samples,
         )
-        founding = node_pb2.Founding(seat=self.seat.assignment.seat, blueprint=blueprint)
+        description = node_pb2.RunDescription(seat=self.seat.assignment.seat, blueprint=blueprint)
         origin = safetensors.numpy.save({"weights/w": np.zeros(8, np.float32)})
         files = RunFiles(Address.parse(self.address), Security(TOKEN), run.id, lambda: True)
         with closing(files):
-            files.upload(node_pb2.UploadHeader(founding=founding), lambda: [origin])
+            files.upload(node_pb2.UploadHeader(description=description), lambda: [origin])
         wait_for(lambda: self.seat.assignment.HasField("placement"))
         return run
 

@@ -62,10 +62,10 @@ def compute_loss(model, batch, params):
 """
 
 
-def test_a_later_trainer_and_its_loaders_keep_the_order_of_the_founder(train, tmp_path):
-    """The founder dies at its first batch, and its successor would have computed the order."""
+def test_a_later_trainer_and_its_loaders_keep_the_order_of_the_first_worker(train, tmp_path):
+    """The first worker dies at its first batch, and its successor would have computed the order."""
     log = tmp_path / "log"
     params = {"samples": 16, "log": str(log)}
     train(write_model(tmp_path, LAZY + AS_IF_UPGRADED), params=params, loader_workers=1)
-    by_the_founder, again = logged(log)
-    assert by_the_founder == again != sorted(again)
+    by_the_first_worker, again = logged(log)
+    assert by_the_first_worker == again != sorted(again)

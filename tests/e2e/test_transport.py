@@ -133,7 +133,7 @@ class Noisy:
 def train_data(): return Noisy()
 """
     beside = weights(train_wide(augmented, loader_workers=2, prefetch=4))
-    assert len(list(tmp_path.glob("loaded-by-*"))) == 3  # one of them read the fingerprint
+    assert len(list(tmp_path.glob("loaded-by-*"))) == 3  # one of them read the data view
     for prefetch in (0, 2):
         assert torch.equal(weights(train_wide(augmented, prefetch=prefetch)), beside)
 

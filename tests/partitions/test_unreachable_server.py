@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("verdict", "shard"), [("reject with tcp reset", 0), ("drop", 1)], ids=["reset", "drop"]
 )
-def test_it_is_benched_and_the_run_moves_to_an_idle_one(rig, training, kind, verdict, shard):
+def test_it_is_suspended_and_the_run_moves_to_an_idle_one(rig, training, kind, verdict, shard):
     trial = training(rig, kind)
     servers = trial.run.info().servers
     closed, [idle] = servers[shard], set(rig.servers) - set(servers)
@@ -21,8 +21,8 @@ def test_it_is_benched_and_the_run_moves_to_an_idle_one(rig, training, kind, ver
     def has_moved():
         info = trial.run.info()
         marked.update(node.name for node in rig.client.nodes() if info.name in node.benched_for)
-        benched = marked | {failure.node for failure in info.benched}
-        assert benched <= {closed}, f"{closed} is at fault, and {sorted(benched)} are benched"
+        suspended = marked | {failure.node for failure in info.benched}
+        assert suspended <= {closed}, f"{closed} is at fault, and {sorted(suspended)} are suspended"
         return marked and idle in info.servers and closed not in info.servers
 
     rule = f"tcp dport {SERVER_PORT} {verdict}"
@@ -30,5 +30,5 @@ def test_it_is_benched_and_the_run_moves_to_an_idle_one(rig, training, kind, ver
         until(trial, has_moved)
         train_on(trial)
         conclude(trial)
-    assert not [e for e in trial.told("notice", "benched") if e.node in rig.workers]
-    assert not trial.told("worker_left", "benched")
+    assert not [e for e in trial.told("notice", "suspended") if e.node in rig.workers]
+    assert not trial.told("worker_left", "suspended")

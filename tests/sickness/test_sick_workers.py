@@ -33,28 +33,28 @@ def test_a_worker_that_lacks_a_package_fails_none_of_the_queued_runs(ailing):
         ("sees other contents", "as many with other contents"),
     ],
 )
-def test_a_sick_joiner_is_benched_however_long_a_step_takes(rig, ailing, ailment, cause):
+def test_a_sick_joiner_is_suspended_however_long_a_step_takes(rig, ailing, ailment, cause):
     trial = ailing("synchronous", 90)
     trial.sicken(SICK, ailment)
     rig.client.drain(SICK)
     trial.start().advance(30, trainers=2)
     rig.client.undrain(SICK)
-    wait_for(lambda: trial.told("notice", f"{SICK} is benched"))
-    assert cause in trial.benched()[SICK].message
+    wait_for(lambda: trial.told("notice", f"{SICK} is suspended"))
+    assert cause in trial.suspended()[SICK].message
     trial.finish()
     assert trial.miscounted() == {}
 
 
-def test_a_benched_worker_is_shown_with_its_traceback_and_comes_back_once_mended(rig, ailing):
+def test_a_suspended_worker_is_shown_with_its_traceback_and_comes_back_once_mended(rig, ailing):
     trial = ailing("summing", 90)
     trial.sicken(SICK, "lacks a package")
     trial.start().advance(30, trainers=2)
-    [notice] = wait_for(lambda: trial.told("notice", f"{SICK} is benched"))
-    for text in (notice.text, trial.benched()[SICK].traceback):
+    [notice] = wait_for(lambda: trial.told("notice", f"{SICK} is suspended"))
+    for text in (notice.text, trial.suspended()[SICK].traceback):
         assert 'File "ailing.py"' in text
         assert "No module named 'a_package_that_is_missing'" in text
-    benchings = {node.name: node.benched_for for node in rig.client.nodes() if node.benched_for}
-    assert benchings == {SICK: (trial.run.name,)}
+    suspensions = {node.name: node.benched_for for node in rig.client.nodes() if node.benched_for}
+    assert suspensions == {SICK: (trial.run.name,)}
     trial.sicken(SICK, None)
     wait_for(lambda: len(trial.told("worker_joined", node=SICK)) > 1)
     (trial.folder / "hurry").touch()
@@ -63,13 +63,13 @@ def test_a_benched_worker_is_shown_with_its_traceback_and_comes_back_once_mended
     assert trial.miscounted() == {}
 
 
-def test_a_joiner_with_no_room_for_the_code_is_benched(rig, ailing):
+def test_a_joiner_with_no_room_for_the_code_is_suspended(rig, ailing):
     rig.client.drain(SICK)
     trial = ailing("downpour", 90).start()
     trial.advance(30, trainers=2)
     with unable_to_write(rig.process(SICK).pid):
         rig.client.undrain(SICK)
-        assert "--work-dir" in wait_for(trial.benched)[SICK].message
+        assert "--work-dir" in wait_for(trial.suspended)[SICK].message
         trial.finish()
     assert trial.miscounted() == {}
 
@@ -86,7 +86,7 @@ def test_a_worker_with_wrong_results_is_named_and_costs_no_sample(ailing, mode, 
     trial.sicken(SICK, ailment)
     trial.start().advance(0, trainers=3)
     trial.open_gate()
-    wait_for(lambda: trial.told("notice", f"{SICK} is benched", SICK))
+    wait_for(lambda: trial.told("notice", f"{SICK} is suspended", SICK))
     (trial.folder / "hurry").touch()
     info = trial.finish()
     assert trial.miscounted() == {}
@@ -124,7 +124,7 @@ def test_the_majority_defines_the_data_even_if_it_comes_later(rig, ailing, ailme
     trial.start().advance(0)
     for name in WELL:
         rig.client.undrain(name)
-    assert "its data differs" in wait_for(trial.benched)[SICK].message
+    assert "its data differs" in wait_for(trial.suspended)[SICK].message
     trial.finish()
     assert trial.miscounted() == {}
 
@@ -150,6 +150,6 @@ def test_an_idle_worker_breaks_a_tie(rig, ailing):
     rig.client.undrain(WELL[1])
     trial.sicken(WELL[0], None)
     rig.trainer(WELL[0]).kill()
-    assert "its data differs" in wait_for(trial.benched)[SICK].message
+    assert "its data differs" in wait_for(trial.suspended)[SICK].message
     trial.finish()
     assert trial.miscounted() == {}

@@ -149,18 +149,18 @@ def test_a_server_that_is_back_at_another_address_keeps_its_shard():
     )
 
 
-def test_a_server_that_one_worker_cannot_reach_is_benched_until_it_can():
+def test_a_server_that_one_worker_cannot_reach_is_suspended_until_it_can():
     scene = Scene(ON_WORKERS, "w0 w1 s0 s1", workers=2, shards=2)
     scene.says("w0", s0=False, s1=True)
     scene.wait(LONG)
     assert (scene.servers, scene.seats) == (["s1"], {1: "w0", 2: "w1"})
-    assert [each.message for each in scene.run.benched.values()] == ["from w0: cannot reach s0"]
-    assert scene.cluster.benchings(scene.cluster.nodes["s0"]) == [scene.run]
+    assert [each.message for each in scene.run.suspended.values()] == ["from w0: cannot reach s0"]
+    assert scene.cluster.suspensions_of(scene.cluster.nodes["s0"]) == [scene.run]
     assert probes([scene.run], scene.cluster.nodes) == {"w0": ["s0", "s1"], "w1": ["s1"]}
     scene.says("w0", s0=True, s1=True)
     scene.run.begun = scene.run.generation
     scene.wait(1)
-    assert (scene.servers, scene.run.benched) == (["s0", "s1"], {})
+    assert (scene.servers, scene.run.suspended) == (["s0", "s1"], {})
 
 
 def test_servers_that_hold_the_model_save_it_before_the_run_moves():
@@ -176,21 +176,21 @@ def test_servers_that_hold_the_model_save_it_before_the_run_moves():
     assert (scene.run.intent, scene.servers) == (Intent.MOVE, ["s0"])
 
 
-def test_of_two_servers_that_cannot_reach_each_other_one_is_benched():
+def test_of_two_servers_that_cannot_reach_each_other_one_is_suspended():
     scene = Scene(ON_WORKERS, "w0 s0 s1", shards=2)
     scene.says("s1", s0=False)
     scene.wait(LONG)
-    assert (scene.servers, list(scene.run.benched), scene.run.generation) == (["s0"], ["s1"], 2)
+    assert (scene.servers, list(scene.run.suspended), scene.run.generation) == (["s0"], ["s1"], 2)
 
 
-def test_a_worker_that_reaches_no_server_is_benched_once_the_run_has_gone_on_without_it():
+def test_a_worker_that_reaches_no_server_is_suspended_once_the_run_has_gone_on_without_it():
     scene = Scene(ON_WORKERS, "w0 w1 s0 s1", workers=2)
     scene.says("w0", s0=False, s1=False)
     scene.wait(LONG)
-    assert (scene.run.benched, scene.run.generation) == ({}, 1)
+    assert (scene.run.suspended, scene.run.generation) == ({}, 1)
     scene.run.progress = Progress(steps=51)
     scene.wait(1)
-    assert {key: each.message for key, each in scene.run.benched.items()} == {
+    assert {key: each.message for key, each in scene.run.suspended.items()} == {
         "w0": "it cannot reach s0"
     }
 
@@ -200,7 +200,7 @@ def test_with_no_other_server_the_run_waits_and_says_why_and_can_be_stopped():
     scene.says("w0", s0=False)
     scene.life.concerns = Concerns(overdue=[1], is_stranded=True)
     scene.wait(3600)
-    assert (scene.seats, list(scene.run.benched)) == ({1: "w0"}, ["s0"])
+    assert (scene.seats, list(scene.run.suspended)) == ({1: "w0"}, ["s0"])
     assert scene.run.reason == "waiting for w0, which cannot reach s0"
     scene.run.progress = Progress(steps=60)  # as over connections that are still open
     scene.life.stop()
@@ -268,10 +268,12 @@ def test_where_each_worker_misses_another_server_the_run_takes_one_that_some_wor
     assert (scene.servers, list(scene.life.reach.cut_off)) == (["s0"], [1])
 
 
-@pytest.mark.parametrize(("holders", "away"), [([1, 2], []), ([1], [1])])
-def test_a_pause_gives_up_a_worker_that_only_shard_0_hears_if_another_has_the_state(holders, away):
+@pytest.mark.parametrize(("with_state", "away"), [([1, 2], []), ([1], [1])])
+def test_a_pause_gives_up_a_worker_that_only_shard_0_hears_if_another_has_the_state(
+    with_state, away
+):
     scene = Scene(ON_WORKERS, "w0 w1 s0", workers=2)
-    scene.life.concerns = Concerns(heard=[1, 2], holders=holders)
+    scene.life.concerns = Concerns(heard=[1, 2], seats_with_state=with_state)
     scene.life.pause()
     scene.wait(LONG, silent="w0")
     assert list(scene.run.away) == away

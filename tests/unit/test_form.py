@@ -208,12 +208,12 @@ def test_a_script_is_refused_the_modes_in_which_the_servers_step():
 @pytest.mark.parametrize("is_first_releases", [False, True])
 def test_a_run_is_offered_again_without_what_was_filled_in(own_optimizer, is_first_releases):
     spec = RunSpec(model="model.py", epochs=2, params={"a": 1}, solver={"clip_norm": 1})
-    founded = spec.with_defaults(own_optimizer).replace({"mode.optimizer_on": "servers"})
+    described = spec.with_defaults(own_optimizer).replace({"mode.optimizer_on": "servers"})
     run = Run(
         id="1",
         name="old",
         submitted_at=0,
-        spec_json=founded.to_json(),
+        spec_json=described.to_json(),
         submitted_json="" if is_first_releases else to_remember(spec),
         origin=Origin(model_bytes=1, sha256=""),
     )

@@ -1,4 +1,4 @@
-"""What users are told of benched workers, old scores, failures and releases.
+"""What users are told of suspended workers, old scores, failures and releases.
 
 A real coordinator answers, in this process, about a run and nodes that the test has put there.
 """
@@ -35,7 +35,7 @@ def test_a_sound_run_with_its_final_score_gets_no_remark(stage, cli, tmp_path):
     assert not {"benched", "eval_step"} & summary(stage, tmp_path).keys()
     texts = [cli("show abc"), cli("runs"), cli("nodes"), outcome(stage.info())]
     for text in (*texts, *map(stage.page, ("/runs/abc", "/runs", "/nodes"))):
-        assert not re.search("bench|at step|mended", text)
+        assert not re.search("suspended|at step|mended", text)
 
 
 @pytest.mark.parametrize("step", [0, 40])
@@ -54,42 +54,42 @@ def test_a_listing_shortens_the_scores_and_keeps_their_step(stage, cli):
     assert cli("runs").endswith("... (at step 40)\n")
 
 
-def test_a_run_names_its_benched_workers_and_their_faults(stage, cli, tmp_path):
-    stage.run.benched = {"w1": FAULT}
+def test_a_run_names_its_suspended_workers_and_their_faults(stage, cli, tmp_path):
+    stage.run.suspended = {"w1": FAULT}
     told = {"message": FAULT.message, "traceback": FAULT.traceback, "node": "worker-1"}
     assert stage.info().benched == (ShownFailure(**told),)
     assert summary(stage, tmp_path)["benched"] == [told]
     assert json.loads(cli("show abc --json"))["benched"] == [told]
-    assert cli("show abc").endswith(f"\n\nbenched worker-1: {MESSAGE}\n{TRACEBACK}\\x07\n")
-    assert f"\nbenched worker-1: {MESSAGE}\n" in outcome(stage.info())
+    assert cli("show abc").endswith(f"\n\nsuspended worker-1: {MESSAGE}\n{TRACEBACK}\\x07\n")
+    assert f"\nsuspended worker-1: {MESSAGE}\n" in outcome(stage.info())
     html = stage.page("/runs/abc")
-    assert "worker-1 is benched, and will be tried again later: ImportError: no &lt;i&gt;" in html
+    assert "worker-1 is suspended, and will be tried again later: ImportError: no &lt;i&gt;" in html
     assert "line 3, in &lt;module&gt;" in html
     stage.run.state = State.COMPLETED
-    assert "worker-1 was benched: ImportError" in stage.page("/runs/abc")
+    assert "worker-1 was suspended: ImportError" in stage.page("/runs/abc")
 
 
 def test_a_fault_that_workers_share_is_shown_once(stage, cli):
-    stage.run.benched = {"w0": FAULT.model_copy(update={"node": "worker-0"}), "w1": FAULT}
+    stage.run.suspended = {"w0": FAULT.model_copy(update={"node": "worker-0"}), "w1": FAULT}
     shown = cli("show abc")
-    assert "benched worker-0, worker-1: " in shown
+    assert "suspended worker-0, worker-1: " in shown
     assert shown.count(TRACEBACK) == 1
 
 
-def test_nodes_show_their_releases_and_the_runs_that_benched_them(stage, cli):
-    stage.run.benched = {"w1": FAULT}
+def test_nodes_show_their_releases_and_the_runs_that_suspended_them(stage, cli):
+    stage.run.suspended = {"w1": FAULT}
     expected = [("<u>0.1", ()), (VERSION, (NAME,))]
     with rainband.Client() as client:
         assert [(node.version, node.benched_for) for node in client.nodes()] == expected
     listed = json.loads(cli("nodes --json"))
     assert [(node["version"], tuple(node["benched_for"])) for node in listed] == expected
-    _, sound, benched = cli("nodes").splitlines()
-    assert (sound.split()[4], "benched" in sound) == ("<u>0.1", False)
-    assert (benched.split()[4], benched.endswith(f"benched for {NAME}")) == (VERSION, True)
-    _, sound, benched = stage.page("/nodes").split('<tr id="node-')
-    assert ("&lt;u&gt;0.1" in sound, "benched" in sound) == (True, False)
-    assert VERSION in benched
-    assert 'benched for <a href="/runs/abc#benched">&lt;b&gt;[red]digits</a>' in benched
+    _, sound, suspended = cli("nodes").splitlines()
+    assert (sound.split()[4], "suspended" in sound) == ("<u>0.1", False)
+    assert (suspended.split()[4], suspended.endswith(f"suspended for {NAME}")) == (VERSION, True)
+    _, sound, suspended = stage.page("/nodes").split('<tr id="node-')
+    assert ("&lt;u&gt;0.1" in sound, "suspended" in sound) == (True, False)
+    assert VERSION in suspended
+    assert 'suspended for <a href="/runs/abc#suspended">&lt;b&gt;[red]digits</a>' in suspended
 
 
 def test_a_run_that_is_about_to_fail_says_so_and_cannot_be_steered(stage):

@@ -143,9 +143,9 @@ def test_a_run_that_keeps_failing_is_marked_in_the_list(stage, cli):
     assert "a trainer failed on worker-1: OSError: &lt;b&gt;disk" in stage.page("/runs")
     life.failed_at -= 100
     assert "why-abc" not in stage.page("/runs")
-    stage.run.benched = {"w1": Failure(message="OSError: disk", node="worker-1")}
+    stage.run.suspended = {"w1": Failure(message="OSError: disk", node="worker-1")}
     for shown in (stage.page("/runs"), cli("runs")):
-        assert "worker-1 is benched: OSError: disk" in shown
+        assert "worker-1 is suspended: OSError: disk" in shown
 
 
 def test_a_run_that_waits_is_not_listed_as_running(stage):

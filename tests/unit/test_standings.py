@@ -11,7 +11,14 @@ from rainband.errors import StateError
 from rainband.rpc import decode
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator.decide.lifecycle import EVALUATION_WAIT_SECONDS, Lifecycle
-from rainband_coordinator.decide.records import Camp, Checkpoint, Pool, Progress, State, View
+from rainband_coordinator.decide.records import (
+    Checkpoint,
+    DataGroup,
+    DataView,
+    Pool,
+    Progress,
+    State,
+)
 from rainband_coordinator.decide.trials import Standings, Sweep, Trial
 from rainband_coordinator.serve.sweep_service import encode_sweep, encode_trial
 from rainband_coordinator.sweeps.choices import why_unstarted
@@ -158,7 +165,7 @@ def placed(eval_samples=8, is_trial=True):
     run = make_run()
     cluster = start(run, workers=1)
     run.pool = Pool(sweep_id="s", trial=1, size=None) if is_trial else None
-    run.camps = [Camp(view=View(samples=(64, eval_samples)))]
+    run.data_groups = [DataGroup(view=DataView(samples=(64, eval_samples)))]
     return cluster, cluster.runs[run.id]
 
 

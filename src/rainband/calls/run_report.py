@@ -43,7 +43,7 @@ def bench_report(run: RunInfo) -> str:
     for failure in run.benched:
         victims[failure.message, failure.traceback].append(failure.node)
     paragraphs = (
-        f"benched {', '.join(names)}: {message}\n{traceback}".rstrip()
+        f"suspended {', '.join(names)}: {message}\n{traceback}".rstrip()
         for (message, traceback), names in victims.items()
     )
     return printable("\n\n".join(paragraphs))
@@ -80,7 +80,7 @@ def outcome(run: RunInfo) -> str:
         lines.append(f"skipped: {run.skipped:,} batches that were not finite")
     for failure in run.benched:
         cause = abridged(" ".join(failure.message.split()), 200)
-        lines.append(f"benched {failure.node}: {cause}")
+        lines.append(f"suspended {failure.node}: {cause}")
     if run.best_step is not None:
         lines.append(f"early stopping kept the weights of step {run.best_step:,}")
     if run.eval:

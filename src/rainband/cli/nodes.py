@@ -72,8 +72,8 @@ def drain(
 
 def _runs(node: Node, waiting: set[str]) -> str:
     runs = ", ".join(name + " (waiting)" * (name in waiting) for name in node.run_names)
-    benchings = ", ".join(node.benched_for)
-    parts = runs, benchings and f"benched for {benchings}"
+    suspended = ", ".join(node.benched_for)
+    parts = runs, suspended and f"suspended for {suspended}"
     return "; ".join(filter(None, parts))
 
 

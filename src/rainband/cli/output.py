@@ -69,7 +69,7 @@ def remark_on(run: RunInfo) -> str:
     if run.failure:
         return abridged(run.failure.message)
     if run.is_active and run.benched:
-        return abridged(f"{run.benched[0].node} is benched: {run.benched[0].message}")
+        return abridged(f"{run.benched[0].node} is suspended: {run.benched[0].message}")
     loss = measurements({} if run.loss is None else {"loss": run.loss})
     return abridged(run.reason) or scores(run, width=60) or loss
 

@@ -1,4 +1,4 @@
-"""What the founder reports about the model and the data. `run.proto` documents each field."""
+"""What the first worker reports about the model and the data. `run.proto` documents each field."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1000,7 +1000,7 @@ class Node(_message.Message):
     def run_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def benched_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of the runs that it is benched for."""
+        """The names of the runs that it is suspended for."""
 
     @_builtins.property
     def packages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

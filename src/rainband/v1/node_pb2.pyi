@@ -158,21 +158,21 @@ class DataView(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SAMPLES_FIELD_NUMBER: _builtins.int
-    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    STATISTICS_FIELD_NUMBER: _builtins.int
     samples: _builtins.int
     @_builtins.property
-    def fingerprint(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def statistics(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Statistics of a few seeded samples, each of about the size of 1. None if they cannot be read."""
 
     def __init__(
         self,
         *,
         samples: _builtins.int = ...,
-        fingerprint: _abc.Iterable[_builtins.float] | None = ...,
+        statistics: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples", "statistics", b"statistics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -326,14 +326,14 @@ class Concerns(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     OVERDUE_FIELD_NUMBER: _builtins.int
-    STAND_INS_FIELD_NUMBER: _builtins.int
+    SPARES_FIELD_NUMBER: _builtins.int
     IS_STRANDED_FIELD_NUMBER: _builtins.int
     UNSOUND_FIELD_NUMBER: _builtins.int
     DEAD_END_FIELD_NUMBER: _builtins.int
     HEARD_FIELD_NUMBER: _builtins.int
-    HOLDERS_FIELD_NUMBER: _builtins.int
-    stand_ins: _builtins.int
-    """How many workers could be used beyond the run's own: to stand in, or for a second opinion."""
+    SEATS_WITH_STATE_FIELD_NUMBER: _builtins.int
+    spares: _builtins.int
+    """How many workers could be used beyond the run's own: for a late one, or for a second opinion."""
     is_stranded: _builtins.bool
     """Only those seats hold the run's state, and another worker is waiting for it."""
     dead_end: _builtins.str
@@ -351,23 +351,23 @@ class Concerns(_message.Message):
         """The seats whose trainers it has heard from in the last few seconds."""
 
     @_builtins.property
-    def holders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def seats_with_state(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """With the optimizer on the workers: the seats that hold the run's state."""
 
     def __init__(
         self,
         *,
         overdue: _abc.Iterable[_builtins.int] | None = ...,
-        stand_ins: _builtins.int = ...,
+        spares: _builtins.int = ...,
         is_stranded: _builtins.bool = ...,
         unsound: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         dead_end: _builtins.str = ...,
         heard: _abc.Iterable[_builtins.int] | None = ...,
-        holders: _abc.Iterable[_builtins.int] | None = ...,
+        seats_with_state: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "holders", b"holders", "is_stranded", b"is_stranded", "overdue", b"overdue", "stand_ins", b"stand_ins", "unsound", b"unsound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "is_stranded", b"is_stranded", "overdue", b"overdue", "seats_with_state", b"seats_with_state", "spares", b"spares", "unsound", b"unsound"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -472,7 +472,7 @@ class WorkerAssignment(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
     SPEC_JSON_FIELD_NUMBER: _builtins.int
-    FOUNDER_FIELD_NUMBER: _builtins.int
+    DESCRIBES_RUN_FIELD_NUMBER: _builtins.int
     BLUEPRINT_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
@@ -487,8 +487,8 @@ class WorkerAssignment(_message.Message):
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
     spec_json: _builtins.str
-    founder: _builtins.bool
-    """This worker is to upload the blueprint and the starting weights."""
+    describes_run: _builtins.bool
+    """This is the first worker: it is to upload a `RunDescription` and the starting weights."""
     threads: _builtins.int
     leave: _builtins.bool
     """Finish the work in hand and exit."""
@@ -507,7 +507,7 @@ class WorkerAssignment(_message.Message):
     """The code is an admin's, and the trainer need not be confined."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
-        """Absent until the founder has done so."""
+        """Absent until the first worker has done so."""
 
     @_builtins.property
     def placement(self) -> Global___Placement:
@@ -519,7 +519,7 @@ class WorkerAssignment(_message.Message):
         run_id: _builtins.str = ...,
         seat: _builtins.int = ...,
         spec_json: _builtins.str = ...,
-        founder: _builtins.bool = ...,
+        describes_run: _builtins.bool = ...,
         blueprint: _run_pb2.Blueprint | None = ...,
         placement: Global___Placement | None = ...,
         threads: _builtins.int = ...,
@@ -533,7 +533,7 @@ class WorkerAssignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "founder", b"founder", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,7 +594,7 @@ class ShardAssignment(_message.Message):
     SAVED_FILE_FIELD_NUMBER: _builtins.int
     LAST_OLD_SEAT_FIELD_NUMBER: _builtins.int
     HAS_SPARE_FIELD_NUMBER: _builtins.int
-    FRAGILE_STEP_FIELD_NUMBER: _builtins.int
+    FAILING_STEP_FIELD_NUMBER: _builtins.int
     CREDENTIAL_FIELD_NUMBER: _builtins.int
     ADMITTED_FIELD_NUMBER: _builtins.int
     AWAITS_EVALUATION_FIELD_NUMBER: _builtins.int
@@ -617,8 +617,8 @@ class ShardAssignment(_message.Message):
     last_old_seat: _builtins.int
     """Seats up to this one may hold state from an earlier generation."""
     has_spare: _builtins.bool
-    """An idle worker could be seated, if shard 0 asks for a stand-in."""
-    fragile_step: _builtins.int
+    """An idle worker could be seated, if shard 0 asks for a spare."""
+    failing_step: _builtins.int
     """With the optimizer on the workers: the step at which all of them were lost with their state.
     That may happen again, so training waits for a checkpoint there, and one step earlier.
     """
@@ -672,7 +672,7 @@ class ShardAssignment(_message.Message):
         saved_file: _builtins.str = ...,
         last_old_seat: _builtins.int = ...,
         has_spare: _builtins.bool = ...,
-        fragile_step: _builtins.int = ...,
+        failing_step: _builtins.int = ...,
         credential: _builtins.str = ...,
         admitted: _abc.Iterable[_builtins.bytes] | None = ...,
         awaits_evaluation: _builtins.bool = ...,
@@ -683,7 +683,7 @@ class ShardAssignment(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "fragile_step", b"fragile_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "failing_step", b"failing_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -723,32 +723,32 @@ class UploadHeader(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUN_ID_FIELD_NUMBER: _builtins.int
-    FOUNDING_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     @_builtins.property
-    def founding(self) -> Global___Founding: ...
+    def description(self) -> Global___RunDescription: ...
     @_builtins.property
     def part(self) -> Global___CheckpointPart: ...
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
-        founding: Global___Founding | None = ...,
+        description: Global___RunDescription | None = ...,
         part: Global___CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "founding", b"founding", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "file", b"file", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "founding", b"founding", "part", b"part", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "file", b"file", "part", b"part", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_file: _TypeAlias = _typing.Literal["founding", "part"]  # noqa: Y015
+    _WhichOneofReturnType_file: _TypeAlias = _typing.Literal["description", "part"]  # noqa: Y015
     _WhichOneofArgType_file: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_file) -> _WhichOneofReturnType_file | None: ...
 
 Global___UploadHeader: _TypeAlias = UploadHeader  # noqa: Y015
 
 @_typing.final
-class Founding(_message.Message):
+class RunDescription(_message.Message):
     """The model as built: one safetensors file with every tensor of its state dict."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -784,7 +784,7 @@ class Founding(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Founding: _TypeAlias = Founding  # noqa: Y015
+Global___RunDescription: _TypeAlias = RunDescription  # noqa: Y015
 
 @_typing.final
 class CheckpointPart(_message.Message):
@@ -869,7 +869,7 @@ class DownloadRequest(_message.Message):
     RANGES_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     file: _builtins.str
-    """`bundle`, `weights`, `origin` (the founder's upload), a name from `restore`, or
+    """`bundle`, `weights`, `origin` (the first worker's upload), a name from `restore`, or
     `files/` and the name of a returned file.
     """
     @_builtins.property

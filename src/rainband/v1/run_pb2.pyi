@@ -131,7 +131,7 @@ class Run(_message.Message):
 
     @_builtins.property
     def benched(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
-        """The workers that keep failing in it, each with its latest failure."""
+        """The workers that are suspended because they keep failing in it, each with its latest failure."""
 
     def __init__(
         self,

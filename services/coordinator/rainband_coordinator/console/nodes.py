@@ -42,10 +42,10 @@ class NodePages:
         cluster = self._coordinator.cluster
         nodes = [node for node in cluster.nodes.values() if node.connected]
         nodes.sort(key=lambda node: (len(node.name), node.name))  # so 9 comes before 10
-        benchings = {node.id: cluster.benchings(node) for node in nodes}
+        suspended_for = {node.id: cluster.suspensions_of(node) for node in nodes}
         work = cluster.work()
         tasks = {node.id: [_task(node, run) for run in work[node.id]] for node in nodes}
-        return await page("nodes", nodes=nodes, work=work, tasks=tasks, benchings=benchings)
+        return await page("nodes", nodes=nodes, work=work, tasks=tasks, suspended_for=suspended_for)
 
     async def _drain(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)

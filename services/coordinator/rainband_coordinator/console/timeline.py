@@ -20,7 +20,7 @@ class Stay:
 
     @property
     def ended_badly(self) -> bool:
-        return self.ending in ("lost", "failed", "benched", "too slow to leave")
+        return self.ending in ("lost", "failed", "suspended", "too slow to leave")
 
 
 def stays(events: Iterable[Stored], now: float) -> dict[str, list[Stay]]:

@@ -20,10 +20,10 @@ def _trouble(life: Lifecycle, cluster: Cluster) -> str:
     run, now = life.run, time.monotonic()
     if run.failing:
         return f"it is failing: {run.failing.message}"
-    for benched in run.benched.values():
-        return f"{benched.node} is benched: {benched.message}"
+    for failure in run.suspended.values():
+        return f"{failure.node} is suspended: {failure.message}"
     if life.failed_at and now - life.failed_at < _RECENT_SECONDS:
-        for failure in filter(None, map(life.bench.latest_failure, cluster.nodes)):
+        for failure in filter(None, map(life.suspensions.latest_failure, cluster.nodes)):
             return f"a trainer failed on {failure.node}: {failure.message}"
     if life.shard_strikes.in_a_row and now - life.shard_strikes.not_before < _RECENT_SECONDS:
         return "a server failed in it; see its log"

@@ -24,7 +24,7 @@ class Absences:
         self.is_healing = False
         """A node has just come back, so the rest are awaited a little longer."""
 
-    def note_full_house(self, run: Run) -> None:
+    def note_all_present(self, run: Run) -> None:
         self._last_old_seat = run.last_seat
 
     def note_return(self, node: Node, now: float) -> None:
@@ -83,7 +83,7 @@ def _workers_not_needed(run: Run, concerns: Concerns) -> Iterator[str]:
     has_others = any(not seat.held for seat in run.seats.values())
     is_over = run.is_ending or 0 < run.progress.total_steps <= run.progress.steps
     is_held_here = not (
-        run.spec.mode.workers_step and run.seats.keys().isdisjoint(concerns.holders)
+        run.spec.mode.workers_step and run.seats.keys().isdisjoint(concerns.seats_with_state)
     )
     heard = set(concerns.heard)
     for number, seat in run.away.items():

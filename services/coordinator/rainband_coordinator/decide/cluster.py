@@ -14,7 +14,7 @@ from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
 from rainband_coordinator.decide.records import ACTIVE, Node, Place, Run, Seat
-from rainband_coordinator.decide.screening import choose_founder, screen, waiting_reason
+from rainband_coordinator.decide.screening import choose_first_worker, screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 
 SILENCE_SECONDS = 6.0
@@ -78,9 +78,9 @@ class Cluster:
                 runs[node].append(run)
         return runs
 
-    def benchings(self, node: Node) -> list[Run]:
-        """The runs that it is benched for."""
-        return [life.run for life in self.active if node.id in life.run.benched]
+    def suspensions_of(self, node: Node) -> list[Run]:
+        """The runs that it is suspended for."""
+        return [life.run for life in self.active if node.id in life.run.suspended]
 
     def attach(self, node: Node, now: float) -> None:
         for old in list(self.nodes.values()):
@@ -160,7 +160,7 @@ class Cluster:
             life.await_evaluation(life.run.sweep_id in served, now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            choose_founder(life)
+            choose_first_worker(life)
             if not life.run.is_ending:
                 life.run.reason = life.run.reason or waiting_reason(life, now)
             placing.place(life)
@@ -170,7 +170,7 @@ class Cluster:
         absent = {key: node for key, node in self.nodes.items() if node.away_since is not None}
         for life in self.active:
             if not absent or absent.keys().isdisjoint(life.run.nodes):
-                life.absences.note_full_house(life.run)
+                life.absences.note_all_present(life.run)
                 continue
             can_move = bool(life.run.shards) and placing.can_place(life)
             for node in life.absences.given_up(life.run, self.nodes, life.concerns, can_move, now):

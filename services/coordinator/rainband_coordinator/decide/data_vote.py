@@ -1,17 +1,17 @@
 """Which data a run is about, when its workers do not all see the same.
 
-Workers that see the same data form a camp. The first camp is the run's own, and its workers train.
-Any other trainer is held until its camp has lost, won or tied.
+Workers that see the same data form a group. The first group is the run's own, and its workers
+train. Any other trainer is held until its group has lost, won or tied.
 """
 
 import enum
 from collections.abc import Sequence
 
 from rainband.text import counted, listed
-from rainband_coordinator.decide.records import Camp, Run, View
+from rainband_coordinator.decide.records import DataGroup, DataView, Run
 
 TOLERANCE = 0.03
-"""Of each number in a fingerprint. Unlike CPUs and image decoders stay far below it."""
+"""Of each number of a view's statistics. Unlike CPUs and image decoders stay far below it."""
 _NOUNS = ("training", "held-out")
 
 
@@ -25,78 +25,78 @@ class Outcome(enum.Enum):
     WON = enum.auto()
 
 
-class Census:
+class DataVote:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.views: dict[int, View] = {}
+        self.views: dict[int, DataView] = {}
         """By seat, while it is held."""
         self._asked_again: set[str] = set()
 
-    def hear(self, seat: int, view: View) -> bool:
+    def hear(self, seat: int, view: DataView) -> bool:
         """False if that is no news."""
         run = self._run
         if seat in self.views or seat not in run.seats or not run.seats[seat].held:
             return False
         name, self.views[seat] = run.seats[seat].name, view
-        old = next((camp for camp in run.camps if name in camp.names), None)
+        old = next((group for group in run.data_groups if name in group.names), None)
         if name in self._asked_again and old and old is not self._find(view):
             self._compare_lengths_only()
         self._asked_again.discard(name)
-        camp = self._find(view)
-        if camp is None:
-            run.camps.append(camp := Camp(view=view))
-        camp.reports += 1
-        camp.is_early |= run.seats[seat].is_early
-        for each in run.camps:
+        group = self._find(view)
+        if group is None:
+            run.data_groups.append(group := DataGroup(view=view))
+        group.reports += 1
+        group.is_early |= run.seats[seat].is_early
+        for each in run.data_groups:
             each.names = [other for other in each.names if other != name]
-        camp.names.append(name)
-        run.camps[1:] = [each for each in run.camps[1:] if each.names]
+        group.names.append(name)
+        run.data_groups[1:] = [each for each in run.data_groups[1:] if each.names]
         return True
 
     def ask_again(self, seat: int) -> None:
         self._asked_again.add(self._run.seats[seat].name)
 
-    def camp_of(self, seat: int) -> Camp:
-        camp = self._find(self.views[seat])
-        assert camp is not None
-        return camp
+    def group_of(self, seat: int) -> DataGroup:
+        group = self._find(self.views[seat])
+        assert group is not None
+        return group
 
     def outcome(self, seat: int, undecided: int) -> Outcome:
         """`undecided` workers have yet to say what they see."""
-        own, rival = self._run.camps[0], self.camp_of(seat)
+        own, rival = self._run.data_groups[0], self.group_of(seat)
         if rival is own:
             return Outcome.AGREES
         if rival.view.samples == own.view.samples and rival.reports == 1:
             return Outcome.UNCONFIRMED
-        lead = len(rival.names) - len(own.names)
+        margin = len(rival.names) - len(own.names)
         more = sum(rival.view.samples) - sum(own.view.samples)
         # Once training has begun, newcomers must have a case: more samples, or more votes.
-        has_case = rival.is_early or more > 0 or (more == 0 and lead > 0)
-        if lead + undecided < 0 or not has_case:
+        has_case = rival.is_early or more > 0 or (more == 0 and margin > 0)
+        if margin + undecided < 0 or not has_case:
             return Outcome.LOST
-        if lead > undecided:
+        if margin > undecided:
             return Outcome.WON
         return Outcome.OPEN if undecided else Outcome.TIED
 
-    def promote(self, camp: Camp) -> None:
-        self._run.camps.sort(key=lambda each: each is not camp)
+    def promote(self, group: DataGroup) -> None:
+        self._run.data_groups.sort(key=lambda each: each is not group)
 
-    def _find(self, view: View) -> Camp | None:
-        alike = (camp for camp in self._run.camps if camp.view.samples == view.samples)
+    def _find(self, view: DataView) -> DataGroup | None:
+        alike = (group for group in self._run.data_groups if group.view.samples == view.samples)
         is_random = self._run.has_random_data
         return next((c for c in alike if is_random or not _unlike(c.view, view)), None)
 
     def _compare_lengths_only(self) -> None:
-        run, camps = self._run, self._run.camps
-        run.has_random_data, run.camps = True, []
-        for camp in camps:
-            if first := self._find(camp.view):
-                first.names += camp.names
+        run, groups = self._run, self._run.data_groups
+        run.has_random_data, run.data_groups = True, []
+        for group in groups:
+            if first := self._find(group.view):
+                first.names += group.names
             else:
-                run.camps.append(camp)
+                run.data_groups.append(group)
 
 
-def difference(one: Camp, other: Camp) -> str:
+def difference(one: DataGroup, other: DataGroup) -> str:
     """Both sides, in a sentence."""
     for noun, ours, theirs in zip(_NOUNS, one.view.samples, other.view.samples, strict=True):
         if ours != theirs:
@@ -113,11 +113,11 @@ def _sees(names: Sequence[str]) -> str:
     return f"{listed(names)} {'sees' if len(names) == 1 else 'see'}"
 
 
-def _unlike(one: View, other: View) -> list[int]:
+def _unlike(one: DataView, other: DataView) -> list[int]:
     """The datasets whose contents differ. One that could not be read is like any other."""
     return [
         index
-        for index, (ours, theirs) in enumerate(zip(one.prints, other.prints, strict=True))
+        for index, (ours, theirs) in enumerate(zip(one.statistics, other.statistics, strict=True))
         if ours
         and theirs
         and (

@@ -6,7 +6,7 @@ from rainband.errors import SpecError, StateError
 from rainband.job.judging import early_stopping_remarks
 from rainband.text import counted
 from rainband_coordinator.decide.absence import Absences
-from rainband_coordinator.decide.data_vote import Census
+from rainband_coordinator.decide.data_vote import DataVote
 from rainband_coordinator.decide.extension import Extension
 from rainband_coordinator.decide.reach import Reach
 from rainband_coordinator.decide.records import (
@@ -26,7 +26,7 @@ from rainband_coordinator.decide.records import (
 )
 from rainband_coordinator.decide.stalls import Stalls
 from rainband_coordinator.decide.strikes import Strikes
-from rainband_coordinator.decide.suspensions import Bench
+from rainband_coordinator.decide.suspensions import Suspensions
 
 MAX_SHARD_FAILURES = 5
 MAX_SERVER_LOSSES = 8
@@ -49,11 +49,11 @@ class Lifecycle:
         self.concerns, self.reach, self.absences = Concerns(), Reach(), Absences(run)
         self.unplaced_at: float | None = None
         """Since when it has been waiting for a server, to save what its workers hold."""
-        self.bench, self.census, self.stalls = Bench(), Census(run), Stalls()
+        self.suspensions, self.data_vote, self.stalls = Suspensions(), DataVote(run), Stalls()
         self.failed_at = 0.0
         """When a trainer last did."""
-        self.stand_ins = 0
-        """How many workers it could use beyond its own."""
+        self.spares = 0
+        """How many spare workers it could use beyond its own."""
         self.has_spare = False
         self.shard_strikes, self._server_losses = Strikes(), Strikes()
         self.dismissed_at: dict[int, float] = {}
@@ -120,14 +120,14 @@ class Lifecycle:
         run = self.run
         run.last_seat += 1
         # A stored run may have begun with no word of its data, and so have nothing to compare with.
-        held = bool(run.camps or not run.origin)
+        held = bool(run.data_groups or not run.origin)
         is_early = not run.progress.frontier
         run.seats[run.last_seat] = Seat(**node.place, held=held, is_early=is_early)
         self.tell("worker_joined", node=node.name)
 
     def approve(self, seat: int) -> None:
         self.run.seats[seat].held, self.dirty = False, True
-        self.census.views.pop(seat, None)
+        self.data_vote.views.pop(seat, None)
 
     def note_spare(self, has_spare: bool) -> None:
         self.dirty |= has_spare != self.has_spare and bool(self.run.shards)
@@ -139,7 +139,7 @@ class Lifecycle:
 
     def unseat(self, seat: int, why: str) -> None:
         self.dismissed_at.pop(seat, None)
-        self.census.views.pop(seat, None)
+        self.data_vote.views.pop(seat, None)
         self.tell("worker_left", why, self.run.seats.pop(seat).name)
 
     def unseat_all(self, why: str) -> None:
@@ -174,7 +174,7 @@ class Lifecycle:
     def lose_node(self, node: Node, is_heaviest: bool, now: float) -> None:
         """The run that `is_heaviest` on a server is the one that may have exhausted its memory."""
         run = self.run
-        self.bench.forget(node.id)
+        self.suspensions.forget(node.id)
         for number in [number for number, seat in run.all_seats.items() if seat.node == node.id]:
             if not run.away.pop(number, None):
                 self.unseat(number, "lost")
@@ -205,24 +205,24 @@ class Lifecycle:
             # One that cannot even start is of no use, and others would wait for it each time.
             failure.before_training |= run.origin is None and bool(failure.traceback)
             at_once = failure.before_training and bool(run.seats or not run.origin)
-            is_news = not self.bench.has_record(held.node)
-            self.bench.strike(held.node, failure, run.progress, now, at_once)
-            if is_news and not self.bench.is_benched(held.node):
+            is_news = not self.suspensions.has_record(held.node)
+            self.suspensions.strike(held.node, failure, run.progress, now, at_once)
+            if is_news and not self.suspensions.is_suspended(held.node):
                 verb = "stopped" if run.is_ending else "is starting a new trainer"
                 self.tell("notice", f"{held.name} {verb} after: {failure.message}", held.name)
 
     def reject(self, seat: int, why: str, now: float) -> None:
-        """Benches a worker whose trainer is alive, and wrong."""
+        """Suspends a worker whose trainer is alive, and wrong."""
         held = self.run.seats[seat]
-        self.unseat(seat, "benched")
+        self.unseat(seat, "suspended")
         failure = Failure(message=why, node=held.name, before_training=True)
-        self.bench.strike(held.node, failure, self.run.progress, now, at_once=True)
+        self.suspensions.strike(held.node, failure, self.run.progress, now, at_once=True)
 
     @property
-    def founder(self) -> int | None:
-        """The seat that is to upload the model, until that is done."""
+    def describing_seat(self) -> int | None:
+        """The first worker's, until it has described the run and uploaded the model."""
         run = self.run
-        return run.founder if run.founder in run.seats and not run.origin else None
+        return run.first_seat if run.first_seat in run.seats and not run.origin else None
 
     def found(self, origin: Origin, total_steps: int, spec_json: str) -> None:
         run = self.run
@@ -231,18 +231,18 @@ class Lifecycle:
         run.progress = Progress(total_steps=total_steps)
         run.restore = run.saved = self.origin_checkpoint()
         self.dirty = True
-        if not run.camps:
+        if not run.data_groups:
             for seat in run.seats:
                 self.approve(seat)
 
     def begin_again(self) -> None:
-        """From nothing, with another founder. It must have no checkpoint."""
+        """From nothing, with another first worker. It must have no checkpoint."""
         run = self.run
         if run.origin:
             self.tell("notice", "beginning again, with the data that most workers see")
         self._unplace()
         run.origin, run.saved, run.away = None, None, {}
-        run.progress, run.stats, run.fragile_step, run.last_old_seat = Progress(), {}, 0, 0
+        run.progress, run.stats, run.failing_step, run.last_old_seat = Progress(), {}, 0, 0
         if run.intent:
             self._halted()
 
@@ -285,10 +285,10 @@ class Lifecycle:
             return
         if lost:
             self.tell("notice", "no worker is left with the latest steps; rolling back")
-            if run.intent == Intent.FAIL and not self._has_salvaged and reached > run.fragile_step:
+            if run.intent == Intent.FAIL and not self._has_salvaged and reached > run.failing_step:
                 self.tell("notice", "computing those steps again, to save them before it fails")
-                run.intent, self.bench, self._has_salvaged = None, Bench(), True
-            run.fragile_step = reached
+                run.intent, self.suspensions, self._has_salvaged = None, Suspensions(), True
+            run.failing_step = reached
         self._halted()
 
     def place_anew(self, why: str) -> None:
@@ -373,7 +373,7 @@ class Lifecycle:
                 self._complete()
             else:
                 self._halted()
-        elif run.failing and checkpoint.progress.steps >= run.fragile_step:
+        elif run.failing and checkpoint.progress.steps >= run.failing_step:
             self.halt(Intent.FAIL)
 
     def give_up(self, failure: Failure) -> None:
@@ -411,8 +411,8 @@ class Lifecycle:
         if checkpoint := run.sound or run.saved:
             run.saved, run.sound = self._at_this_length(checkpoint), None
             run.progress = run.saved.progress
-        run.failure, run.benched, run.camps = None, {}, run.camps[:1]
-        run.is_extendable, self.bench = False, Bench()
+        run.failure, run.suspended, run.data_groups = None, {}, run.data_groups[:1]
+        run.is_extendable, self.suspensions = False, Suspensions()
         self._enter(State.QUEUED)
 
     def _at_this_length(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -498,7 +498,7 @@ class Lifecycle:
             run.shards, run.restore, run.intent, run.reason = [], None, None, ""
             run.awaits_evaluation = False
         if state == State.FAILED:
-            run.failure, run.failing, run.benched = run.failing, None, {}
+            run.failure, run.failing, run.suspended = run.failing, None, {}
             run.progress = run.saved.progress if run.saved else run.progress
         if state in (State.COMPLETED, State.STOPPED) and run.origin:
             self._tell_of_early_stopping()

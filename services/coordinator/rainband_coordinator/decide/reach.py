@@ -16,7 +16,7 @@ _ALTERNATIVES = 3
 class Reach:
     shunned: frozenset[str] = frozenset()
     """The ids of the servers that fewer of the run's nodes reach than reach some other."""
-    benched: Mapping[str, Failure] = field(default_factory=dict)
+    suspended: Mapping[str, Failure] = field(default_factory=dict)
     """By id: those, and any that no worker reaches."""
     cut_off: Mapping[int, str] = field(default_factory=dict)
     """By seat: why its worker cannot reach one of the run's shards."""
@@ -32,24 +32,24 @@ def survey(run: Run, nodes: Mapping[str, Node], servers: Sequence[Node]) -> Reac
     # A worker must reach all of a run's shards, so those must all suit the same workers.
     fewest = min(misses.values(), key=lambda ids: (len(ids), sorted(ids)), default=set())
     usable = [server for server in servers if misses[server.id] == fewest]
-    benched = {}
+    suspended = {}
     for server in servers:
         failing = [worker for worker in troubled if worker.links.get(server.address)]
         if failing and (misses[server.id] != fewest or len(failing) == len(workers)):
             names = abridged(listed([worker.name for worker in failing]), 200)
             message = f"from {names}: {failing[0].links[server.address]}"
-            benched[server.id] = Failure(message=message, node=server.name)
+            suspended[server.id] = Failure(message=message, node=server.name)
     for server in usable[::-1]:  # any two must be able to share a run
         if faults := [why for each in usable if (why := server.links.get(each.address))]:
             usable = [each for each in usable if each is not server] or usable
-            benched[server.id] = Failure(message=f"it {faults[0]}", node=server.name)
+            suspended[server.id] = Failure(message=f"it {faults[0]}", node=server.name)
     cut_off = {
         number: fault
         for number, worker in workers.items()
         for shard in run.shards
         if (fault := worker.links.get(shard.address))
     }
-    return Reach(frozenset(misses.keys() - {server.id for server in usable}), benched, cut_off)
+    return Reach(frozenset(misses.keys() - {server.id for server in usable}), suspended, cut_off)
 
 
 def probes(runs: Iterable[Run], nodes: Mapping[str, Node]) -> dict[str, list[str]]:

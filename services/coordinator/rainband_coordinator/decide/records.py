@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from rainband.job.release import VERSION
 from rainband.spec import RunSpec
@@ -38,9 +38,11 @@ class Intent(enum.StrEnum):
 
 
 class Record(BaseModel):
-    """A stored field that it does not have is dropped as it is loaded."""
+    """A field is stored under its alias, if it has one. Loading drops the keys that it lacks."""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants", protected_namespaces=())
+    model_config = ConfigDict(
+        ser_json_inf_nan="constants", protected_namespaces=(), populate_by_name=True
+    )
 
 
 class Progress(Record):
@@ -84,17 +86,18 @@ class Seat(Place):
     """It was given out before the first step."""
 
 
-class View(Record):
+class DataView(Record):
     """The training data and the held-out data, as a trainer sees them."""
 
     samples: tuple[int, int]
-    prints: tuple[list[float], list[float]] = ([], [])
+    statistics: Annotated[tuple[list[float], list[float]], Field(alias="prints")] = ([], [])
+    """Of a few seeded samples of each."""
 
 
-class Camp(Record):
+class DataGroup(Record):
     """The workers that see the same data."""
 
-    view: View
+    view: DataView
     names: list[str] = []
     reports: int = 0
     is_early: bool = False
@@ -108,7 +111,7 @@ class ShardPlace(Place):
 
 
 class Origin(Record):
-    """The model as its founder built it."""
+    """The model as the first worker built it."""
 
     model_bytes: int
     """Of the trained parameters."""
@@ -191,18 +194,18 @@ class Run(Specified):
     model_name: str = ""
     worker_limit: int | None = None
     pool: Pool | None = None
-    founder: int = 0
-    """The seat that is to upload the model, while there is no `origin`."""
-    camps: list[Camp] = []
+    first_seat: Annotated[int, Field(alias="founder")] = 0
+    """Its worker is to describe the run and upload the model, while there is no `origin`."""
+    data_groups: Annotated[list[DataGroup], Field(alias="camps")] = []
     """The run's own comes first."""
     has_random_data: bool = False
-    benched: dict[str, Failure] = {}
+    suspended: Annotated[dict[str, Failure], Field(alias="benched")] = {}
     """By node's id."""
     failing: Failure | None = None
     """What it will fail with, once it has been saved."""
     sound: Checkpoint | None = None
     """The last from before a refusal or a divergence, which `resume` must not get past."""
-    fragile_step: int = 0
+    failing_step: Annotated[int, Field(alias="fragile_step")] = 0
     """Where the workers' state was last lost with all of them."""
     is_extendable: bool = False
     """It has completed, and its last checkpoint holds all that more steps would need."""
@@ -212,7 +215,7 @@ class Run(Specified):
     @property
     def has_eval_data(self) -> bool | None:
         """None until a worker has described the data. A stored run may have begun without that."""
-        return self.camps[0].view.samples[1] > 0 if self.camps else None
+        return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
 
     @property
     def is_ending(self) -> bool:
@@ -311,11 +314,11 @@ class Concerns:
     """Shard 0's. `node.proto` documents them."""
 
     overdue: Sequence[int] = ()
-    stand_ins: int = 0
+    spares: int = 0
     is_stranded: bool = False
     unsound: Mapping[int, str] = field(default_factory=dict)
     heard: Sequence[int] = ()
-    holders: Sequence[int] = ()
+    seats_with_state: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

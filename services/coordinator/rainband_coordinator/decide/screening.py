@@ -6,13 +6,13 @@ from rainband.text import duration, listed
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.data_vote import Outcome, difference
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Camp, Failure, Node
+from rainband_coordinator.decide.records import ACTIVE, DataGroup, Failure, Node
 from rainband_coordinator.decide.scheduler import suits
 from rainband_coordinator.decide.stalls import HUNG_SECONDS, LOADING_SECONDS
 from rainband_coordinator.decide.suspensions import sign
 
 _UNTOLD_SECONDS = 3.0
-"""A mistake in the code benches every worker within this, and is then told once, as the failure."""
+"""A mistake in the code suspends every worker within this, and is told once, as the failure."""
 
 
 def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
@@ -22,26 +22,26 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
             life.reject(number, how, now)
     _watch_stalls(life, now)
     is_tied = _count_votes(life, nodes, now)
-    if life.bench.awaits_verdict:
+    if life.suspensions.awaits_verdict:
         suited = {
             node.id: node
             for node in nodes.values()
             if node.is_worker and node.takes_work and (suits(node, run) or not node.connected)
         }
-        if failure := life.bench.verdict(run, suited):
+        if failure := life.suspensions.verdict(run, suited):
             life.give_up(failure)
     if run.state in ACTIVE:
-        life.stand_ins = life.stalls.stand_ins(now) + life.concerns.stand_ins + is_tied
-        _show_bench(life, now)
+        life.spares = life.stalls.spares(now) + life.concerns.spares + is_tied
+        _show_suspensions(life, now)
 
 
-def choose_founder(life: Lifecycle) -> None:
+def choose_first_worker(life: Lifecycle) -> None:
     run = life.run
-    if run.origin or run.founder in run.seats:
+    if run.origin or run.first_seat in run.seats:
         return
     for number, seat in run.seats.items():
         if not seat.held:
-            run.founder, life.dirty = number, True
+            run.first_seat, life.dirty = number, True
             return
 
 
@@ -49,25 +49,25 @@ def waiting_reason(life: Lifecycle, now: float) -> str:
     """Names the workers that are still loading, if the run cannot go on without them."""
     run = life.run
     awaited = [number for number, seat in run.seats.items() if seat.held]
-    if not run.origin and run.founder in run.seats:
-        awaited = [run.founder]
+    if not run.origin and run.first_seat in run.seats:
+        awaited = [run.first_seat]
     elif not awaited or (run.origin and len(run.seats) - len(awaited) >= run.spec.min_workers):
         return ""
-    loading = [number for number in awaited if number not in life.census.views]
+    loading = [number for number in awaited if number not in life.data_vote.views]
     if not loading:
         return "comparing the data that the workers see"
     names = listed([run.seats[number].name for number in loading])
     reason = f"waiting for {names} to build the model and open the data"
     if (age := life.stalls.age(loading[0], now)) > LOADING_SECONDS:
         reason += f", for {age:.0f} s now"
-    if failure := life.bench.latest_failure(run.seats[loading[0]].node):
+    if failure := life.suspensions.latest_failure(run.seats[loading[0]].node):
         reason += f", after: {failure.message}"
     return reason
 
 
 def _loading(life: Lifecycle) -> list[int]:
     seats = life.run.seats.items()
-    return [number for number, seat in seats if seat.held and number not in life.census.views]
+    return [number for number, seat in seats if seat.held and number not in life.data_vote.views]
 
 
 def _watch_stalls(life: Lifecycle, now: float) -> None:
@@ -96,42 +96,44 @@ def _watch_stalls(life: Lifecycle, now: float) -> None:
 
 def _count_votes(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> bool:
     """True if one more worker is needed, to break a tie."""
-    run, census, is_tied = life.run, life.census, False
+    run, vote, is_tied = life.run, life.data_vote, False
     undecided = sum(number not in life.stalls.late for number in _loading(life))
-    for number in list(census.views):
-        if number not in census.views:  # an earlier seat's outcome has settled this one too
+    for number in list(vote.views):
+        if number not in vote.views:  # an earlier seat's outcome has settled this one too
             continue
-        own, camp = run.camps[0], census.camp_of(number)
-        match census.outcome(number, undecided):
+        own, group = run.data_groups[0], vote.group_of(number)
+        match vote.outcome(number, undecided):
             case Outcome.AGREES:
                 life.approve(number)
             case Outcome.UNCONFIRMED:
-                census.ask_again(number)
+                vote.ask_again(number)
                 worker = nodes[run.seats[number].node]
                 life.unseat(number, "opening its data again")
                 life.seat(worker)
                 undecided += 1
             case Outcome.LOST:
-                life.reject(number, f"its data differs: {difference(camp, own)}", now)
+                life.reject(number, f"its data differs: {difference(group, own)}", now)
             case Outcome.TIED if life.has_spare:
                 is_tied = True
             case Outcome.TIED:
-                _give_up(life, f"the workers disagree on the data: {difference(own, camp)}")
+                _give_up(life, f"the workers disagree on the data: {difference(own, group)}")
             case Outcome.WON if run.saved and run.saved.name:
-                _give_up(life, f"it has trained on data that most lack: {difference(own, camp)}")
+                _give_up(life, f"it has trained on data that most lack: {difference(own, group)}")
             case Outcome.WON:
-                _change_sides(life, camp, nodes, now)
+                _change_sides(life, group, nodes, now)
                 return _count_votes(life, nodes, now)
     return is_tied
 
 
-def _change_sides(life: Lifecycle, winner: Camp, nodes: Mapping[str, Node], now: float) -> None:
-    run, why = life.run, f"its data differs: {difference(life.run.camps[0], winner)}"
+def _change_sides(
+    life: Lifecycle, winner: DataGroup, nodes: Mapping[str, Node], now: float
+) -> None:
+    run, why = life.run, f"its data differs: {difference(life.run.data_groups[0], winner)}"
     for number in [number for number, seat in run.seats.items() if not seat.held]:
         life.reject(number, why, now)
     for node in (node for node in nodes.values() if node.name in winner.names):
-        life.bench.forget(node.id)
-    life.census.promote(winner)
+        life.suspensions.forget(node.id)
+    life.data_vote.promote(winner)
     life.begin_again()
 
 
@@ -139,7 +141,7 @@ def _give_up(life: Lifecycle, why: str) -> None:
     life.give_up(Failure(message=f"{why}; give them the same data, or drain those that are wrong"))
 
 
-def _show_bench(life: Lifecycle, now: float) -> None:
+def _show_suspensions(life: Lifecycle, now: float) -> None:
     """One that is being tried again stays on the list until it has lasted a while."""
     run = life.run
     back = {
@@ -147,16 +149,18 @@ def _show_bench(life: Lifecycle, now: float) -> None:
         for number, seat in run.seats.items()
         if not seat.held and life.stalls.age(number, now) > LOADING_SECONDS
     }
-    benched = {worker: f for worker, f in life.bench.benched.items() if worker not in back}
-    benched |= life.reach.benched
-    news = [failure for worker, failure in benched.items() if worker not in run.benched]
+    suspended = {
+        worker: f for worker, f in life.suspensions.suspended.items() if worker not in back
+    }
+    suspended |= life.reach.suspended
+    news = [failure for worker, failure in suspended.items() if worker not in run.suspended]
     if news and run.origin is None and now < life.failed_at + _UNTOLD_SECONDS:
         return
-    told = set(map(sign, run.benched.values()))
+    told = set(map(sign, run.suspended.values()))
     for failure in news:
-        text = f"{failure.node} is benched, and will be tried again later: {failure.message}"
+        text = f"{failure.node} is suspended, and will be tried again later: {failure.message}"
         traceback = "" if sign(failure) in told else failure.traceback
         told.add(sign(failure))
         life.tell("notice", f"{text}\n{traceback}".rstrip(), failure.node)
-    if benched != run.benched:
-        run.benched, life.dirty = benched, True
+    if suspended != run.suspended:
+        run.suspended, life.dirty = suspended, True

@@ -30,7 +30,7 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
             life.dismiss(number, now)
         elif seat.leaving and _has_outstayed(life, number, now):
             life.unseat(number, "too slow to leave")
-    for number in run.staying[run.most_workers + life.stand_ins :]:
+    for number in run.staying[run.most_workers + life.spares :]:
         life.dismiss(number, now)
 
 
@@ -39,9 +39,9 @@ def _has_outstayed(life: Lifecycle, seat: int, now: float) -> bool:
     run, concerns = life.run, life.concerns
     if seat in concerns.heard and seat not in concerns.overdue:
         life.dismissed_at[seat] = now  # it is in a batch or a transfer, however long that takes
-    is_holder = run.spec.mode.workers_step and not run.seats[seat].held
+    has_state = run.spec.mode.workers_step and not run.seats[seat].held
     is_out_of_touch = not run.shards or seat not in concerns.heard
-    limit = PATIENCE_SECONDS if is_holder and is_out_of_touch else HAND_OVER_SECONDS
+    limit = PATIENCE_SECONDS if has_state and is_out_of_touch else HAND_OVER_SECONDS
     return now - life.dismissed_at.setdefault(seat, now) > limit
 
 
@@ -55,7 +55,7 @@ class _Fitness:
 
 
 class Staffing:
-    """One round of it. Stand-ins come only from workers that no run has a claim on."""
+    """One round of it. Spares come only from workers that no run has a claim on."""
 
     def __init__(self, lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
         self._lives, self._nodes, self._now = lives, nodes, now
@@ -65,18 +65,18 @@ class Staffing:
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
         ]
-        # GPUs are given out last, and so are workers that some run has benched.
-        suspects = {worker for life in lives for worker in life.run.benched}
+        # GPUs are given out last, and so are workers that some run has suspended.
+        suspects = {worker for life in lives for worker in life.run.suspended}
         workers.sort(key=lambda node: (node.has_gpu, node.id in suspects))
         self._idle = [node for node in workers if node.id not in seats]
         self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
         self._pooled: Counter[str] = Counter()
         for life in lives:
-            self._pooled[life.run.sweep_id] += max(len(life.run.seats) - life.stand_ins, 0)
+            self._pooled[life.run.sweep_id] += max(len(life.run.seats) - life.spares, 0)
         self._by_ease = {node.id: node for node in (*self._idle, *self._leaving, *workers)}
         self._known: dict[object, _Fitness] = {}
         self._able = {life.run.id: self._fitness(life.run).able for life in lives}
-        self._earmarks: dict[str, str] = {}
+        self._reserved: dict[str, str] = {}
         """By worker, the only run that it may go to."""
         feasible = [life for life in lives if self._could_start(life)]
         gpus = sum(node.has_gpu for node in workers)
@@ -86,26 +86,26 @@ class Staffing:
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
-        self._earmark()
+        self._reserve()
         hiring = [life for life in lives if not life.run.is_ending]
         hiring.sort(key=_neediest)
         due = [life for life in hiring if shares[life.run.id]]
         for life in due:
             self._seat(life, shares[life.run.id])
         for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
-            for number in life.run.staying[shares[life.run.id] + life.stand_ins :]:
+            for number in life.run.staying[shares[life.run.id] + life.spares :]:
                 life.dismiss(number, self._now)
         for life in (life for life in due if life.run.id not in self._options):
             for _ in range(shares[life.run.id] - len(life.run.staying)):
                 self._claim_one(life)
         for life in (life for life in hiring if self._idle and not life.run.pool):
             self._lend(life)
-        for life in (life for life in hiring if life.stand_ins and life.run.seats):
-            self._find_stand_ins(life)
-        holders = [life.run for life in lives if life.run.seats]
+        for life in (life for life in hiring if life.spares and life.run.seats):
+            self._find_spares(life)
+        staffed = [life.run for life in lives if life.run.seats]
         for life in lives:
             life.note_spare(any(self._is_welcome(life, node) for node in self._idle))
-            life.run.reason = "" if life.run.is_ending else self._reason(life, holders)
+            life.run.reason = "" if life.run.is_ending else self._reason(life, staffed)
 
     def _find_options(self, lives: Sequence[Lifecycle]) -> dict[str, tuple[str, ...]]:
         """The workers that each choosy run can use, with those that are easiest to get first.
@@ -118,7 +118,7 @@ class Staffing:
         for life in lives:
             if self._is_choosy(run := life.run) or run.spec.gpus_per_worker:
                 able = self._able[run.id]
-                if run.benched:  # such a worker is worth a try, but not worth taking from another
+                if run.suspended:  # such a worker is worth a try, but not worth taking from another
                     able = {
                         key: node
                         for key, node in able.items()
@@ -145,7 +145,7 @@ class Staffing:
                     fitness.short.setdefault(tuple(lacks(node, run)), []).append(node)
         return self._known[needs]
 
-    def _earmark(self) -> None:
+    def _reserve(self) -> None:
         """Picks each choosy run's share, its own workers if possible, and frees the others."""
         matching, wanting = Matching(self._options), []
         for run in (life.run for life in self._lives if life.run.id in self._options):
@@ -154,38 +154,42 @@ class Staffing:
             wanting += [] if run.is_ending else [run.id] * (self._shares[run.id] - len(own))
         for run_id in wanting:
             matching.grow(run_id, 1)
-        self._earmarks = matching.owners
-        for life in self._lives if self._earmarks else ():
+        self._reserved = matching.owners
+        for life in self._lives if self._reserved else ():
             for number in life.run.staying:
                 if not self._is_open_to(life.run, self._nodes[life.run.seats[number].node]):
                     life.dismiss(number, self._now)
 
     def _is_open_to(self, run: Run, node: Node) -> bool:
-        return self._earmarks.get(node.id, run.id) == run.id
+        return self._reserved.get(node.id, run.id) == run.id
 
     def _suits(self, node: Node, run: Run) -> bool:
         return node.id in self._able[run.id] and self._is_open_to(run, node)
 
     def _could_start(self, life: Lifecycle) -> bool:
-        """As far as packages and the bench go."""
+        """As far as packages and suspensions go."""
         run = life.run
-        if not (run.benched or self._is_choosy(run)):
+        if not (run.suspended or self._is_choosy(run)):
             return True
         seated = {seat.node for seat in run.seats.values()}
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))
         return any(count >= run.spec.min_workers for count, _ in enumerate(able, 1))
 
     def _is_welcome(self, life: Lifecycle, node: Node) -> bool:
-        return self._suits(node, life.run) and not life.bench.is_benched(node.id)
+        return self._suits(node, life.run) and not life.suspensions.is_suspended(node.id)
 
     def _may_try(self, life: Lifecycle, node: Node) -> bool:
-        is_due = self._suits(node, life.run) and life.bench.is_rested(node.id, self._now)
+        is_due = self._suits(node, life.run) and life.suspensions.is_rested(node.id, self._now)
         return is_due or self._is_welcome(life, node)
 
     def _candidates(self, life: Lifecycle) -> list[Node]:
-        run, bench = life.run, life.bench
-        rested = (n for n in self._idle if self._suits(n, run) and bench.is_rested(n.id, self._now))
-        return sorted(rested, key=lambda n: (bench.has_record(n.id), n.id not in self._earmarks))
+        run, suspensions = life.run, life.suspensions
+        rested = (
+            n for n in self._idle if self._suits(n, run) and suspensions.is_rested(n.id, self._now)
+        )
+        return sorted(
+            rested, key=lambda n: (suspensions.has_record(n.id), n.id not in self._reserved)
+        )
 
     def _seat(self, life: Lifecycle, seats: int) -> None:
         run = life.run
@@ -235,16 +239,16 @@ class Staffing:
         if len(run.seats) + len(self._candidates(life)) >= run.spec.min_workers:
             self._seat(life, run.most_workers)
 
-    def _find_stand_ins(self, life: Lifecycle) -> None:
+    def _find_spares(self, life: Lifecycle) -> None:
         run = life.run
         own = self._shares[run.id] if run.pool else run.most_workers
         welcome = [node for node in self._candidates(life) if self._is_welcome(life, node)]
-        for node in welcome[: max(own + life.stand_ins - len(run.seats), 0)]:
+        for node in welcome[: max(own + life.spares - len(run.seats), 0)]:
             life.seat(node)
             self._idle.remove(node)
 
-    def _reason(self, life: Lifecycle, holders: Sequence[Run]) -> str:
-        run, spec, bench = life.run, life.run.spec, life.bench
+    def _reason(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
+        run, spec, suspensions = life.run, life.run.spec, life.suspensions
         if len(run.seats) >= spec.min_workers:
             return ""
         workers = [node for node in self._workers if has_device(node, spec)]
@@ -255,17 +259,19 @@ class Staffing:
             notes.append(f"{_are(nodes, 'lacks', 'lack')} {abridged(listed(missing), 200)}")
         unable = sum(map(len, short.values()))
         for node in (node for node in workers if node.id not in seated):
-            if (failure := bench.latest_failure(node.id)) and bench.is_benched(node.id):
+            if (failure := suspensions.latest_failure(node.id)) and suspensions.is_suspended(
+                node.id
+            ):
                 barred.append((node, failure))
-            elif failure and not bench.is_rested(node.id, self._now):
+            elif failure and not suspensions.is_rested(node.id, self._now):
                 return f"{node.name} is starting a new trainer after: {failure.message}"
         if barred:
             cause = abridged(barred[-1][1].message, 200)
-            notes.append(f"{_are([node for node, _ in barred])} benched ({cause})")
+            notes.append(f"{_are([node for node, _ in barred])} suspended ({cause})")
         if not (notes or run.seats) and self._pooled[run.sweep_id] >= run.pool_size:
             pool = counted(int(run.pool_size), "worker")
             return f"waiting for workers: other trials hold the sweep's pool of {pool}"
-        others = [other for other in holders if other is not run]
+        others = [other for other in staffed if other is not run]
         if others and len(workers) - unable - len(barred) >= spec.min_workers:
             notes.append(
                 f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}"

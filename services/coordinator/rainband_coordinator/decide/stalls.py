@@ -1,4 +1,4 @@
-"""The trainers of one run that are taking far too long, and how many stand-ins that is worth."""
+"""The trainers of one run that take far too long, and how many spare workers that is worth."""
 
 from collections.abc import Collection, Container
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Stalls:
     def age(self, seat: int, now: float) -> float:
         return now - self._seated_at.get(seat, now)
 
-    def stand_ins(self, now: float) -> int:
+    def spares(self, now: float) -> int:
         """Each takes longer to earn than the last: if all are late, the work is just slow."""
         count = 0
         for stall in self.late.values():

@@ -12,7 +12,7 @@ MAX_IN_A_ROW = 3
 MAX_REPEATS = 5
 """Of one fault on one worker, whatever the progress."""
 WITNESSES = 3
-"""A fault that has benched so many workers is the run's own."""
+"""A fault that has suspended so many workers is the run's own."""
 FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 5.0, 300.0
 _FORGIVEN_SECONDS, _FORGIVEN_STEPS = 600.0, 50
 
@@ -26,9 +26,9 @@ class _Record:
     strikes: Strikes = field(default_factory=Strikes)
     repeats: int = 0
     rest: float = 0.0
-    """Nothing, until it is benched."""
+    """Nothing, until it is suspended."""
     not_before: float = 0.0
-    is_excused: bool = False
+    is_own_fault: bool = False
     """The run has got on without this worker, so its fault says nothing about the run."""
 
     def is_outlived(self, progress: Progress) -> bool:
@@ -36,26 +36,26 @@ class _Record:
         return progress.steps > self.step + (0 if self.failure.before_training else _FORGIVEN_STEPS)
 
 
-class Bench:
+class Suspensions:
     """Workers are known by their ids, so one that is started again has a clean record."""
 
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
         self._unjudged: _Record | None = None
-        self._last_juror: int | None = None
+        self._last_awaited: int | None = None
         """The newest seat at the time when a fault began to look like the run's own."""
 
     def strike(
         self, worker: str, failure: Failure, progress: Progress, now: float, at_once: bool
     ) -> None:
-        """`at_once` benches it whatever its record."""
+        """`at_once` suspends it whatever its record."""
         record = self._records.get(worker)
         if record is None or (
             now > record.not_before + _FORGIVEN_SECONDS
             and progress.steps > record.step + _FORGIVEN_STEPS
         ):
             record = self._records[worker] = _Record(failure)
-        record.is_excused |= bool(record.rest) and record.is_outlived(progress)
+        record.is_own_fault |= bool(record.rest) and record.is_outlived(progress)
         record.repeats = record.repeats + 1 if sign(failure) == sign(record.failure) else 1
         record.failure, record.step = failure, max(record.step, progress.steps)
         record.strikes.add(progress.frontier, now)
@@ -71,7 +71,7 @@ class Bench:
     def has_record(self, worker: str) -> bool:
         return worker in self._records
 
-    def is_benched(self, worker: str) -> bool:
+    def is_suspended(self, worker: str) -> bool:
         return worker in self._records and bool(self._records[worker].rest)
 
     def is_rested(self, worker: str, now: float) -> bool:
@@ -81,7 +81,7 @@ class Bench:
         return self._records[worker].failure if worker in self._records else None
 
     @property
-    def benched(self) -> dict[str, Failure]:
+    def suspended(self) -> dict[str, Failure]:
         """By worker. One that is being tried again is among them."""
         return {worker: record.failure for worker, record in self._records.items() if record.rest}
 
@@ -90,20 +90,20 @@ class Bench:
         return self._unjudged is not None
 
     def verdict(self, run: Run, suited: Mapping[str, Node]) -> Failure | None:
-        """What the run must fail with, if the latest worker to be benched shows that it must."""
+        """What the run must fail with, if the latest worker to be suspended shows that it must."""
         record, self._unjudged = self._unjudged, None
-        if record is None or record.is_excused:
+        if record is None or record.is_own_fault:
             return None
-        able = suited.keys() - self.benched.keys() | {seat.node for seat in run.seats.values()}
+        able = suited.keys() - self.suspended.keys() | {seat.node for seat in run.seats.values()}
         if len(able) < run.spec.min_workers:
             return record.failure
         victims = [suited[worker] for worker in self._victims(record, run) if worker in suited]
         hosts = min(WITNESSES, _hosts(suited.values()))
         if len(victims) < WITNESSES or _hosts(victims) < hosts:
-            self._last_juror = None
+            self._last_awaited = None
             return None
         # Those that are at work now may yet show that the run is sound.
-        last = self._last_juror = self._last_juror or run.last_seat
+        last = self._last_awaited = self._last_awaited or run.last_seat
         return None if any(seat <= last for seat in run.seats) else record.failure
 
     def _victims(self, like: _Record, run: Run) -> list[str]:
@@ -112,7 +112,7 @@ class Bench:
             for worker, record in self._records.items()
             if record.rest
             and sign(record.failure) == sign(like.failure)
-            and not (record.is_excused or record.is_outlived(run.progress))
+            and not (record.is_own_fault or record.is_outlived(run.progress))
         ]
 
 

@@ -97,7 +97,7 @@ class Trial(Record):
 
     @property
     def metrics(self) -> Mapping[str, float]:
-        """Without `eval_data`, the last step's loss stands in for an evaluation."""
+        """Without `eval_data`, the last step's loss takes the place of an evaluation."""
         progress = self.progress
         is_never_evaluated = self.has_eval_data is False or self.state == State.COMPLETED
         if not progress.eval and is_never_evaluated and progress.loss is not None:

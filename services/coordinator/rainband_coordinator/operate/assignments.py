@@ -60,7 +60,7 @@ def _work(
         run_name=run.name,
         seat=number,
         spec_json=run.spec_json,
-        founder=number == life.founder,
+        describes_run=number == life.describing_seat,
         blueprint=blueprint,
         placement=_placement(run) if run.shards else None,
         threads=min(threads, MAX_STARTED_THREADS),
@@ -98,7 +98,7 @@ def _shard(
         assignment.save_step = life.save_step
         assignment.saved_file = run.saved.files[0] if run.saved else ""
         assignment.last_old_seat = run.last_old_seat
-        assignment.has_spare, assignment.fragile_step = life.has_spare, run.fragile_step
+        assignment.has_spare, assignment.failing_step = life.has_spare, run.failing_step
     return assignment
 
 

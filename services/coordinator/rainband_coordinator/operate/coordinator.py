@@ -65,7 +65,7 @@ class Coordinator:
         self.reassigned = Signal()
         self.progressed = Signal()
         self._blueprints: dict[str, tuple[str | None, run_pb2.Blueprint]] = {}
-        """By run, each with the digest that tells it from a later founder's."""
+        """By run, each with the digest that tells it from a later first worker's."""
         self._verifying: dict[str, asyncio.Task[None]] = {}
         self.storage_fault = ""
         """Why the database cannot be written to, if the last attempt failed."""

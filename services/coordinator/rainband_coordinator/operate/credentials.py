@@ -17,11 +17,11 @@ def with_credentials(
     """A copy for one stream, whose machine may not be the one that the plan was made for."""
     machine, own = machine or _NOT_JOINED, AttachResponse()
     own.CopyFrom(response)
-    holder = machine.name, machine.joined_at
+    identity = machine.name, machine.joined_at
     if own.HasField("work"):
-        own.work.credential = tokens.for_run(cluster_token, own.work.run_id, *holder)
+        own.work.credential = tokens.for_run(cluster_token, own.work.run_id, *identity)
     for shard in own.shards:
-        shard.credential = tokens.for_run(cluster_token, shard.run_id, *holder)
+        shard.credential = tokens.for_run(cluster_token, shard.run_id, *identity)
     return own
 
 

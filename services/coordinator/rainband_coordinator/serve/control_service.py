@@ -154,7 +154,7 @@ class ControlService(ControlServiceServicer):
     ) -> pb.ListNodesResponse:
         cluster = self._coordinator.cluster
         nodes, work = [n for n in cluster.nodes.values() if n.connected], cluster.work()
-        described = (messages.encode_node(n, work[n.id], cluster.benchings(n)) for n in nodes)
+        described = (messages.encode_node(n, work[n.id], cluster.suspensions_of(n)) for n in nodes)
         return pb.ListNodesResponse(nodes=described)
 
     async def DrainNode(

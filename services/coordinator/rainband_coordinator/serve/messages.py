@@ -7,12 +7,12 @@ from rainband.rpc.decode import copied, enum_number, enum_word
 from rainband.v1 import control_pb2, node_pb2, run_pb2
 from rainband_coordinator.decide.records import (
     Concerns,
+    DataView,
     Failure,
     Node,
     Progress,
     Run,
     State,
-    View,
 )
 from rainband_coordinator.serve.stats import add_up
 from rainband_coordinator.store.database.history import Stored
@@ -29,10 +29,10 @@ def decode_node(node: control_pb2.Node) -> Node:
     )
 
 
-def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb2.Node:
+def encode_node(node: Node, runs: list[Run], suspended_for: list[Run]) -> control_pb2.Node:
     role = control_pb2.ROLE_WORKER if node.is_worker else control_pb2.ROLE_SERVER
     ids, names = [run.id for run in runs], [run.name for run in runs]
-    benched = [run.name for run in benchings]
+    suspended = [run.name for run in suspended_for]
     return copied(
         control_pb2.Node,
         node,
@@ -40,18 +40,20 @@ def encode_node(node: Node, runs: list[Run], benchings: list[Run]) -> control_pb
         address=node.shown_address,
         runs=ids,
         run_names=names,
-        benched_for=benched,
+        benched_for=suspended,
         packages={},
     )
 
 
-def decode_view(report: node_pb2.DataReport) -> View:
-    prints = list(report.train.fingerprint), list(report.eval.fingerprint)
-    return View(samples=(report.train.samples, report.eval.samples), prints=prints)
+def decode_view(report: node_pb2.DataReport) -> DataView:
+    statistics = list(report.train.statistics), list(report.eval.statistics)
+    return DataView(samples=(report.train.samples, report.eval.samples), statistics=statistics)
 
 
 def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
-    seats = {name: list(getattr(concerns, name)) for name in ("overdue", "heard", "holders")}
+    seats = {
+        name: list(getattr(concerns, name)) for name in ("overdue", "heard", "seats_with_state")
+    }
     return copied(Concerns, concerns, unsound=dict(concerns.unsound), **seats)
 
 
@@ -97,5 +99,5 @@ def encode_run(run: Run) -> run_pb2.Run:
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
-        benched=[copied(run_pb2.Failure, failure) for failure in run.benched.values()],
+        benched=[copied(run_pb2.Failure, failure) for failure in run.suspended.values()],
     )

@@ -179,15 +179,15 @@ class NodeService(NodeServiceServicer):
         life.trainer_ended(ended.seat, failure, time.monotonic())
 
     def _take_data(self, life: Lifecycle, node: Node, report: pb.DataReport) -> None:
-        life.dirty |= life.census.hear(report.seat, messages.decode_view(report))
+        life.dirty |= life.data_vote.hear(report.seat, messages.decode_view(report))
 
     def _take_report(self, life: Lifecycle, node: Node, report: pb.ShardReport) -> None:
         if not life.is_current(report.generation):
             return
-        holders = [shard.node for shard in life.run.shards]
-        if report.HasField("stats") and node.id in holders:
-            note_stats(life.run, holders.index(node.id), report.stats)
-        if holders[0] == node.id:
+        servers = [shard.node for shard in life.run.shards]
+        if report.HasField("stats") and node.id in servers:
+            note_stats(life.run, servers.index(node.id), report.stats)
+        if servers[0] == node.id:
             life.shard_reason = report.reason
             life.hear_notices(list(report.notices))
             if report.HasField("progress"):

@@ -1,4 +1,4 @@
-"""Receives a founder's model, and the shards' checkpoint files."""
+"""Receives the first worker's model, and the shards' checkpoint files."""
 
 import hashlib
 from collections.abc import AsyncIterator
@@ -32,8 +32,8 @@ async def receive(
         with coordinator.folder.draft(lambda size, _: room.check_checkpoint(life, size)) as draft:
             await _fill(coordinator, life, draft, requests)
             _check_wanted(life, header)  # again, since the run may have moved on meanwhile
-            if header.HasField("founding"):
-                await _found(coordinator, life, header, draft)
+            if header.HasField("description"):
+                await _describe(coordinator, life, header, draft)
             else:
                 await _add_part(coordinator, life, header.part, draft)
     except OSError as error:
@@ -88,27 +88,29 @@ async def _give_up_older(coordinator: Coordinator, life: Lifecycle) -> None:
 
 def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
     run, part = life.run, header.part
-    if header.HasField("founding"):
-        if header.founding.seat != life.founder:
-            raise StateError(f"seat {header.founding.seat} is not the founder of {run.name}")
+    if header.HasField("description"):
+        if header.description.seat != life.describing_seat:
+            raise StateError(
+                f"seat {header.description.seat} is not the one to describe {run.name}"
+            )
     elif not life.is_current(part.generation) or part.shard >= len(run.shards):
         raise StateError(f"generation {part.generation} of {run.name} has ended")
 
 
-async def _found(
+async def _describe(
     coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
 ) -> None:
     files = coordinator.folder.files(life.run)
-    blueprint = header.founding.blueprint.SerializeToString()
+    blueprint = header.description.blueprint.SerializeToString()
 
     def keep() -> None:
         write_small(files.path("blueprint"), blueprint)
         draft.keep(files.path("origin"))
 
     await coordinator.folder.in_order(keep)
-    _check_wanted(life, header)  # a later founder's files will have replaced these
+    _check_wanted(life, header)  # another first worker's files will have replaced these
     life.run.digests["blueprint"] = hashlib.sha256(blueprint).hexdigest()
-    found(coordinator.cluster, life, header.founding, draft.sha256)
+    found(coordinator.cluster, life, header.description, draft.sha256)
 
 
 async def _add_part(

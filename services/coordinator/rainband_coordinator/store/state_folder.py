@@ -7,7 +7,7 @@ reserve                room for the database, for when the disk is full
 incoming/              files that are still arriving, or on their way out
 runs/ID/bundle.zip     the model file and its neighbours
 runs/ID/weights        the starting weights, if any were given
-runs/ID/blueprint.pb   what the founder found, with origin.safetensors
+runs/ID/blueprint.pb   what the first worker found, with origin.safetensors
 runs/ID/checkpoints/
 runs/ID/files/         what the run has sent back
 models/ID/             a registered model's bundle.zip and weights

@@ -37,7 +37,7 @@ class Runs(Named[Run]):
                 run.state,
                 run.model_name,
                 run.sweep_id,
-                run.model_dump_json(),
+                _encode(run),
             ),
         )
 
@@ -45,7 +45,7 @@ class Runs(Named[Run]):
         """A record that cannot be read stays as it is, for whoever can mend it."""
         self._db.execute(
             "UPDATE runs SET state = ?, record = coalesce(?, record) WHERE id = ?",
-            (run.state, None if run.spec_json == _LOST_SPEC else run.model_dump_json(), run.id),
+            (run.state, None if run.spec_json == _LOST_SPEC else _encode(run), run.id),
         )
 
     def remove(self, run_id: str) -> None:
@@ -86,7 +86,7 @@ class Runs(Named[Run]):
         return runs, None
 
     def _decode(self, row_id: str, name: str, record: bytes) -> Run:
-        """A failed run stands in for one that cannot be read, to be seen and deleted."""
+        """A failed run takes the place of one that cannot be read, to be seen and deleted."""
         try:
             run = super()._decode(row_id, name, record)
             if (run.id, run.name) == (row_id, name) and "model" in json.loads(run.spec_json):
@@ -101,3 +101,7 @@ class Runs(Named[Run]):
             state=State.FAILED,
             failure=Failure(message=f"the record of run {name} in rainband.db is damaged"),
         )
+
+
+def _encode(run: Run) -> str:
+    return run.model_dump_json(by_alias=True)

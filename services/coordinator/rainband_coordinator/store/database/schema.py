@@ -81,5 +81,6 @@ MIGRATIONS = [
         " BEGIN UPDATE unerased SET count = count + 1; END;"
         for table in ("runs", "models", "sweeps", "users", "machines")
     ),
+    "UPDATE events SET text = 'suspended' WHERE kind = 'worker_left' AND text = 'benched'",
 ]
 """Script N takes the format from version N to N + 1. Released ones never change."""
