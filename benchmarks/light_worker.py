@@ -54,9 +54,9 @@ class LightWorker:
         """Waits for a run, and takes the first lease."""
         with self._changed:
             self._changed.wait_for(
-                lambda: self._assignment.founder or self._assignment.HasField("blueprint")
+                lambda: self._assignment.describes_run or self._assignment.HasField("blueprint")
             )
-        if self._assignment.founder:
+        if self._assignment.describes_run:
             self._found()
         with self._changed:
             self._changed.wait_for(
@@ -124,8 +124,8 @@ class LightWorker:
             optimizers=[run_pb2.OptimizerSpec(name="SGD", groups=[group])],
             train_samples=SAMPLES,
         )
-        founding = node_pb2.Founding(seat=self._assignment.seat, blueprint=blueprint)
+        founding = node_pb2.RunDescription(seat=self._assignment.seat, blueprint=blueprint)
         files = RunFiles(self._address, self._security, self._assignment.run_id, lambda: False)
         origin = {f"{wire.WEIGHTS}/w": torch.zeros(self._elements)}
-        files.upload(node_pb2.UploadHeader(founding=founding), partial(stream_file, origin, {}))
+        files.upload(node_pb2.UploadHeader(description=founding), partial(stream_file, origin, {}))
         files.close()

@@ -159,7 +159,7 @@ class Worker:
             if self.assignment and self.assignment.held:
                 self.world.report_data(self.name, self.assignment.seat)
                 continue
-            if self.assignment and self.assignment.founder:
+            if self.assignment and self.assignment.describes_run:
                 self.world.found(self.name)
             if self.assignment and self.assignment.HasField("placement"):
                 try:

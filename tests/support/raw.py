@@ -258,13 +258,15 @@ class RawRun(contextlib.ExitStack):
             optimizers=[run_pb2.OptimizerSpec(name="SGD", groups=[group])],
             train_samples=10**9,
         )
-        [founder] = wait_for(lambda: [s.assignment for s in self.seats if s.assignment.founder])
-        founding = node_pb2.Founding(seat=founder.seat, blueprint=blueprint)
+        [founder] = wait_for(
+            lambda: [s.assignment for s in self.seats if s.assignment.describes_run]
+        )
+        founding = node_pb2.RunDescription(seat=founder.seat, blueprint=blueprint)
         origin = safetensors.numpy.save({"weights/w": np.zeros(elements, np.float32)})
         chunks = [origin[at : at + CHUNK_BYTES] for at in range(0, len(origin), CHUNK_BYTES)]
         files = RunFiles(address, self._security, self.run.id, lambda: True)
         with contextlib.closing(files):
-            files.upload(node_pb2.UploadHeader(founding=founding), lambda: chunks)
+            files.upload(node_pb2.UploadHeader(description=founding), lambda: chunks)
 
     def _end(self):
         if self.run.info().is_active:

@@ -50,7 +50,7 @@ def batches_of(tmp_path, monkeypatch):
 
 @pytest.fixture
 def print_of(batches_of):
-    return lambda read: list(Sampling(batches_of(read)).views()[0].fingerprint)
+    return lambda read: list(Sampling(batches_of(read)).views()[0].statistics)
 
 
 def images(seed):
@@ -60,10 +60,10 @@ def images(seed):
 def test_the_same_data_agrees_and_other_data_of_that_length_does_not(batches_of, print_of):
     train, held_out = Sampling(batches_of(images(0).__getitem__)).views()
     assert (train.samples, held_out.samples) == (1000, 64)
-    assert held_out.fingerprint
-    assert print_of(images(0).__getitem__) == list(train.fingerprint)
+    assert held_out.statistics
+    assert print_of(images(0).__getitem__) == list(train.statistics)
     for other in (images(1), images(0).flip(0), images(0) * 255):
-        assert not alike(print_of(other.__getitem__), train.fingerprint)
+        assert not alike(print_of(other.__getitem__), train.statistics)
 
 
 def test_rounding_makes_no_difference_and_other_labels_do():
@@ -142,7 +142,7 @@ def test_the_dataset_and_the_generators_stay_as_they_were(batches_of, capfd):
 
     batches = batches_of(read)
     before = states()
-    assert Sampling(batches).views()[0].fingerprint
+    assert Sampling(batches).views()[0].statistics
     assert (seen, states(), capfd.readouterr().out) == ([], before, "")
 
 
@@ -175,7 +175,7 @@ def test_a_connection_is_neither_written_nor_read(print_of):
 def test_a_sample_that_raises_or_crashes_costs_no_wait(batches_of, read):
     began = time.monotonic()
     train, held_out = Sampling(batches_of(read)).views()
-    assert (train.samples, held_out.samples, list(train.fingerprint)) == (1000, 64, [])
+    assert (train.samples, held_out.samples, list(train.statistics)) == (1000, 64, [])
     assert time.monotonic() - began < module.READ_SECONDS / 2
 
 
@@ -184,5 +184,5 @@ def test_a_reader_that_hangs_is_given_up_and_killed(batches_of, monkeypatch):
     before = set(psutil.Process().children())
     sampling = Sampling(batches_of(lambda index: time.sleep(600)))
     [reader] = set(psutil.Process().children()) - before
-    assert [list(view.fingerprint) for view in sampling.views()] == [[], []]
+    assert [list(view.statistics) for view in sampling.views()] == [[], []]
     wait_for(lambda: not reader.is_running())

@@ -166,5 +166,5 @@ def test_the_fingerprint_covers_the_samplers_choice(opened):
         return Sampling(opened(sampler(expression))).views()[0]
 
     one = view("[[1, 2], [3]] * 40")
-    assert one.fingerprint
+    assert one.statistics
     assert one == view("[[1, 2], [3]] * 40") != view("[[4, 9], [3]] * 40")

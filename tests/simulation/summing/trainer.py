@@ -45,7 +45,7 @@ class Trainer:
         while self.assignment.held or not self.assignment.HasField("blueprint"):
             if self.assignment.held:
                 self.world.report_data(self.name, self.assignment.seat)
-            elif self.assignment.founder:
+            elif self.assignment.describes_run:
                 self.world.found(self.name)
             yield from self._wait()
         yield from self._steps_loop() if self.world.loop_steps else self._built_in_loop()

@@ -6,14 +6,14 @@ from rainband.job.plan import Plan
 from rainband.rpc import decode
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
-from rainband.v1.node_pb2 import Founding
+from rainband.v1.node_pb2 import RunDescription
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Origin
 from rainband_coordinator.decide.scheduler import choose_side
 
 
-def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) -> None:
+def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: str) -> None:
     """`sha256` is of the model that the founder uploaded."""
     run, blueprint = life.run, decode.blueprint(founding.blueprint)
     spec = RunSpec.from_json(founding.spec_json) if founding.spec_json else run.spec

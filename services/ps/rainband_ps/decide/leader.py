@@ -53,12 +53,12 @@ class Concerns:
     """For the coordinator. `node.proto` documents them."""
 
     overdue: Sequence[int]
-    stand_ins: int
+    spares: int
     unsound: Mapping[int, str]
     dead_end: str
     heard: Sequence[int]
     is_stranded: bool = False
-    holders: Sequence[int] = ()
+    seats_with_state: Sequence[int] = ()
 
 
 class Leader:

@@ -63,7 +63,7 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
         saved_file=assignment.saved_file,
         last_old_seat=assignment.last_old_seat,
         has_spare=assignment.has_spare,
-        fragile_step=assignment.fragile_step,
+        fragile_step=assignment.failing_step,
         awaits_evaluation=assignment.awaits_evaluation,
         away=assignment.away,
         reached=assignment.reached,

@@ -99,7 +99,7 @@ class Trainer:
     def _join(self, setup: Setup) -> Replica:
         """One worker founds the run with the model as it built it; the others adopt that."""
         feed = self._feed
-        feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
+        feed.wait(lambda assignment: assignment.describes_run or assignment.HasField("blueprint"))
         if not feed.current.HasField("blueprint"):
             self._found(setup)
         spec = RunSpec.from_json(feed.current.spec_json)
@@ -138,7 +138,7 @@ class Trainer:
         workers_step = setup.workers_step(self._settings.folder)
         setup.check(setup.plan.mode, workers_step)  # now, and not on a server
         inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.file, setup.model))
-        header = node_pb2.Founding(
+        header = node_pb2.RunDescription(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=encodable(setup.what_needs_workers(self._settings.folder)),
@@ -147,7 +147,7 @@ class Trainer:
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
-            self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
+            self._files.upload(node_pb2.UploadHeader(description=header), chunks)
         self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
 
     @cached_property

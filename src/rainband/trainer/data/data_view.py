@@ -74,7 +74,7 @@ class Sampling:
             view = DataView()
             if length:
                 with suppress(Exception):
-                    view.fingerprint.extend(_steady_fingerprint(batches, bool(held_out), length))
+                    view.statistics.extend(_steady_fingerprint(batches, bool(held_out), length))
             results.send_bytes(view.SerializeToString())
 
 

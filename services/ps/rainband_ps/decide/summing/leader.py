@@ -201,7 +201,7 @@ class SummingLeader(Leader):
         is_awaited = any(holder.is_joining for holder in holders.by_seat.values())
         are_all_late = set(holders.current_seats()) <= set(concerns.overdue)
         is_stranded = is_awaited and are_all_late
-        return replace(concerns, is_stranded=is_stranded, holders=holders.current_seats())
+        return replace(concerns, is_stranded=is_stranded, seats_with_state=holders.current_seats())
 
     def _work(self, session: int, now: float) -> Work | None:
         holder = self._holder(session)
