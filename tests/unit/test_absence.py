@@ -2,6 +2,7 @@
 
 import pytest
 
+from rainband_coordinator.decide import first_worker, generations, steering
 from rainband_coordinator.decide.absence import HEALING_SECONDS, PATIENCE_SECONDS
 from rainband_coordinator.decide.cluster import RESTART_SECONDS, SILENCE_SECONDS, Cluster
 from rainband_coordinator.decide.reach import probes
@@ -22,7 +23,9 @@ class Scene:
         for name in nodes.split():
             self.attach(name)
         self.cluster.reconcile(0)
-        self.life.found(Origin(model_bytes=1000, sha256=""), 1000, self.run.spec_json)
+        first_worker.accept(
+            self.life, Origin(model_bytes=1000, sha256=""), 1000, self.run.spec_json
+        )
         self.cluster.reconcile(0)
         self.run.progress, self.run.begun = Progress(steps=50, frontier=100), 1
         self.wait(2)
@@ -60,7 +63,7 @@ class Scene:
                     self.cluster.heard(node, self.now)
             self.cluster.expire(self.now)
             if self.life.needs_checkpoint:
-                self.life.restore_from(self.run.saved)
+                generations.restore_from(self.life, self.run.saved)
             self.cluster.reconcile(self.now)
 
 
@@ -203,7 +206,7 @@ def test_with_no_other_server_the_run_waits_and_says_why_and_can_be_stopped():
     assert (scene.seats, list(scene.run.suspended)) == ({1: "w0"}, ["s0"])
     assert scene.run.reason == "waiting for w0, which cannot reach s0"
     scene.run.progress = Progress(steps=60)  # as over connections that are still open
-    scene.life.stop()
+    steering.stop(scene.life)
     scene.wait(PATIENCE_SECONDS - 1)
     assert scene.seats
     scene.wait(2)
@@ -224,7 +227,7 @@ def test_a_pause_with_no_server_waits_a_while_for_one_to_save_the_steps():
     scene.wait(SILENCE_SECONDS + 1, silent="s0")
     scene.cluster.nodes["s0"].drained = True
     scene.wait(1)
-    scene.life.pause()
+    steering.pause(scene.life)
     scene.wait(PATIENCE_SECONDS - 1)
     assert (scene.run.state, scene.run.reason) == (State.RUNNING, "waiting for a parameter server")
     scene.wait(2)
@@ -274,7 +277,7 @@ def test_a_pause_gives_up_a_worker_that_only_shard_0_hears_if_another_has_the_st
 ):
     scene = Scene(ON_WORKERS, "w0 w1 s0", workers=2)
     scene.life.concerns = Concerns(heard=[1, 2], seats_with_state=with_state)
-    scene.life.pause()
+    steering.pause(scene.life)
     scene.wait(LONG, silent="w0")
     assert list(scene.run.away) == away
 

@@ -3,6 +3,7 @@
 import pytest
 
 from rainband.spec import RunSpec
+from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.cluster import RESTART_SECONDS, SILENCE_SECONDS, Cluster
 from rainband_coordinator.decide.records import Failure, Intent, Node, Origin, Run, State
 
@@ -19,7 +20,9 @@ def start(run, workers, servers=1):
     for number in range(servers):
         cluster.attach(Node(f"s{number}", f"s{number}", False, memory=10**9), 0)
     cluster.reconcile(0)
-    cluster.runs[run.id].found(Origin(model_bytes=1000, sha256=""), 10, run.spec_json)
+    first_worker.accept(
+        cluster.runs[run.id], Origin(model_bytes=1000, sha256=""), 10, run.spec_json
+    )
     cluster.reconcile(0)
     return cluster
 
@@ -110,6 +113,6 @@ def test_failures_end_a_run_only_if_it_gets_no_further_between_them(progress, in
     cluster = start(run, workers=1)
     for attempt in range(1, 4):
         run.progress.frontier += progress
-        cluster.runs["a"].trainer_ended(attempt, Failure(message="boom"), now=attempt)
+        seating.trainer_ended(cluster.runs["a"], attempt, Failure(message="boom"), now=attempt)
         cluster.reconcile(now=attempt + 0.9)
     assert run.intent == intent

@@ -10,6 +10,7 @@ from rainband import RunSpec, SpecError, StateError
 from rainband.calls.out_folder import Bookmark, OutFolder, default_folder
 from rainband.calls.submission import Submission
 from rainband.launch.resuming import find_bookmark, new_length
+from rainband_coordinator.decide import generations, steering
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Checkpoint, Progress, Run, State
@@ -70,8 +71,8 @@ def test_an_extended_run_says_what_becomes_of_its_schedule_and_its_scores_are_no
     keys = {"solver": {"lr_policy": "cosine"}, "mode": {"type": "averaging", "sync_freq": 3}}
     life = Lifecycle(completed(keys))
     stored = life.run.saved
-    life.extend(extension_of(life.run, BLUEPRINT, 4, None))
-    life.restore_from(stored)
+    steering.extend(life, extension_of(life.run, BLUEPRINT, 4, None))
+    generations.restore_from(life, stored)
     progress = life.run.progress
     assert (life.run.state, progress.total_steps, progress.eval_step) == ("queued", 40, 20)
     said = "\n".join(event.text for event in life.events)

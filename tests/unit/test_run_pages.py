@@ -9,6 +9,7 @@ import pytest
 import rainband
 from rainband.records import Point
 from rainband_coordinator.console import compare
+from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.records import (
     Checkpoint,
     Failure,
@@ -138,8 +139,8 @@ def test_a_run_that_ended_early_says_so_in_place_of_a_percentage(stage, cli):
 def test_a_run_that_keeps_failing_is_marked_in_the_list(stage, cli):
     life = stage.coordinator.cluster.runs["abc"]
     assert "why-abc" not in stage.page("/runs")
-    life.seat(stage.coordinator.cluster.nodes["w1"])
-    life.trainer_ended(1, Failure(message="OSError: <b>disk"), time.monotonic())
+    seating.seat(life, stage.coordinator.cluster.nodes["w1"])
+    seating.trainer_ended(life, 1, Failure(message="OSError: <b>disk"), time.monotonic())
     assert "a trainer failed on worker-1: OSError: &lt;b&gt;disk" in stage.page("/runs")
     life.failed_at -= 100
     assert "why-abc" not in stage.page("/runs")

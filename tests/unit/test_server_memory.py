@@ -2,9 +2,10 @@
 
 import pytest
 
+from rainband_coordinator.decide import first_worker
 from rainband_coordinator.decide.cluster import Cluster
-from rainband_coordinator.decide.lifecycle import MAX_SERVER_LOSSES
 from rainband_coordinator.decide.records import Node, Origin, State
+from rainband_coordinator.decide.seating import MAX_SERVER_LOSSES
 from tests.unit.test_cluster import make_run, run_clock
 
 MEMORY = 10**9
@@ -17,7 +18,9 @@ def start(*runs_and_sizes):
     cluster.attach(Node("s0", "s0", False, memory=MEMORY), 0)
     cluster.reconcile(0)
     for run, size in runs_and_sizes:
-        cluster.runs[run.id].found(Origin(model_bytes=size, sha256=""), 10, run.spec_json)
+        first_worker.accept(
+            cluster.runs[run.id], Origin(model_bytes=size, sha256=""), 10, run.spec_json
+        )
     cluster.reconcile(0)
     return cluster
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Pool
 from rainband_coordinator.decide.scheduler import share_workers, suits
@@ -24,7 +25,7 @@ def settle(lives, nodes):
         for life in lives:
             assert len(life.run.seats) <= life.run.spec.workers
             for number in life.run.seats.keys() - life.run.staying:
-                life.trainer_ended(number, None, now=0)
+                seating.trainer_ended(life, number, None, now=0)
         if not any(life.dirty for life in lives):
             return
     pytest.fail("workers go on changing hands")

@@ -10,7 +10,8 @@ from rainband.calls import sweep_report
 from rainband.errors import StateError
 from rainband.rpc import decode
 from rainband.spec.sweep import SweepSpec
-from rainband_coordinator.decide.lifecycle import EVALUATION_WAIT_SECONDS, Lifecycle
+from rainband_coordinator.decide import generations, steering
+from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import (
     Checkpoint,
     DataGroup,
@@ -19,6 +20,7 @@ from rainband_coordinator.decide.records import (
     Progress,
     State,
 )
+from rainband_coordinator.decide.stopped_trials import EVALUATION_WAIT_SECONDS
 from rainband_coordinator.decide.trials import Standings, Sweep, Trial
 from rainband_coordinator.serve.sweep_service import encode_sweep, encode_trial
 from rainband_coordinator.sweeps.choices import why_unstarted
@@ -171,12 +173,12 @@ def placed(eval_samples=8, is_trial=True):
 
 def end_generation(life, progress, stopped=False):
     checkpoint = Checkpoint(name="last", files=[], progress=progress)
-    life.checkpointed(checkpoint, commit=1, last=True, complete=False, stopped=stopped)
+    generations.checkpointed(life, checkpoint, commit=1, last=True, complete=False, stopped=stopped)
 
 
 def paused(**keys):
     cluster, life = placed(**keys)
-    life.pause()
+    steering.pause(life)
     end_generation(life, PERIODIC)
     return cluster, life
 
@@ -185,14 +187,14 @@ def paused(**keys):
 def test_a_trial_that_is_stopped_unevaluated_gets_one_generation_for_that(when):
     cluster, life = paused() if when == "paused" else placed()
     if when == "pausing":
-        life.pause()
-    life.stop()
+        steering.pause(life)
+    steering.stop(life)
     if when != "paused":
         end_generation(life, PERIODIC, stopped=when != "pausing")
     assert (life.run.state, life.run.awaits_evaluation) == (State.QUEUED, True)
     with pytest.raises(StateError, match="being stopped"):
-        life.pause()
-    life.restore_from(life.run.saved)
+        steering.pause(life)
+    generations.restore_from(life, life.run.saved)
     cluster.reconcile(0)
     assert life.run.seats
     end_generation(life, PERIODIC, stopped=True)  # as an older server would
@@ -201,25 +203,25 @@ def test_a_trial_that_is_stopped_unevaluated_gets_one_generation_for_that(when):
 
 def test_a_stop_takes_no_more_where_there_is_nothing_to_rank_or_to_evaluate():
     for _, life in (paused(is_trial=False), paused(eval_samples=0)):
-        life.stop()
+        steering.stop(life)
         assert life.run.state == State.STOPPED
     _, life = placed()
-    life.stop()
+    steering.stop(life)
     end_generation(life, FINAL, stopped=True)
     assert life.run.state == State.STOPPED
 
 
 def test_a_second_stop_does_without_the_evaluation():
     _, life = paused()
-    life.stop()
-    life.stop()
+    steering.stop(life)
+    steering.stop(life)
     assert (life.run.state, life.run.progress) == (State.STOPPED, PERIODIC)
 
 
 def test_a_stop_does_not_wait_for_ever_for_a_worker():
     cluster, life = paused()
     cluster.nodes["w0"].drained = True
-    life.stop()
+    steering.stop(life)
     for now, state in ((0, "queued"), (EVALUATION_WAIT_SECONDS, "queued"), (61, "stopped")):
         cluster.reconcile(now)
         assert life.run.state == state

@@ -25,6 +25,7 @@ from rainband_coordinator.console.rendering import (
     whole_number,
 )
 from rainband_coordinator.console.troubles import troubles
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Run, State
 from rainband_coordinator.operate import operations, returned
@@ -151,11 +152,13 @@ class RunPages:
         fields = await fields_of(request)
         reference, verb = request.match_info["run"], fields.get("verb", "")
         changes: dict[str, Callable[[Lifecycle], None]] = {
-            "pause": Lifecycle.pause,
-            "resume": Lifecycle.resume,
+            "pause": steering.pause,
+            "resume": steering.resume,
             "stop": stop_once,
-            "skip": Lifecycle.stop,
-            "scale": lambda life: life.scale(whole_number(fields.get("workers", ""), "workers")),
+            "skip": steering.stop,
+            "scale": lambda life: steering.scale(
+                life, whole_number(fields.get("workers", ""), "workers")
+            ),
         }
         try:
             run = self._coordinator.find(reference).run

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rainband_coordinator.decide.records import FAULTS, Departure
 from rainband_coordinator.store.database.history import Stored
 
 KINDS = ("worker_joined", "worker_left")
@@ -16,11 +17,11 @@ class Stay:
     start: float
     end: float
     ending: str = ""
-    """Why it left; empty if it has not."""
+    """A `Departure`; empty if it has not."""
 
     @property
     def ended_badly(self) -> bool:
-        return self.ending in ("lost", "failed", "suspended", "too slow to leave")
+        return self.ending in FAULTS
 
 
 def stays(events: Iterable[Stored], now: float) -> dict[str, list[Stay]]:
@@ -33,5 +34,5 @@ def stays(events: Iterable[Stored], now: float) -> dict[str, list[Stay]]:
         if event.kind == "worker_joined":
             own.append(Stay(time - origin, now - origin))
         elif stay := next((stay for stay in own if not stay.ending), None):
-            stay.end, stay.ending = time - origin, event.text or "left"
+            stay.end, stay.ending = time - origin, event.text or Departure.LEFT
     return dict(found)

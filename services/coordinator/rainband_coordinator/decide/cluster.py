@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from rainband.errors import ForbiddenError, NotFoundError
 from rainband.text import abridged, listed
+from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
-from rainband_coordinator.decide.records import ACTIVE, Node, Place, Run, Seat
-from rainband_coordinator.decide.screening import choose_first_worker, screen, waiting_reason
+from rainband_coordinator.decide.records import ACTIVE, Departure, Intent, Node, Place, Run, Seat
+from rainband_coordinator.decide.screening import screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
+from rainband_coordinator.decide.stopped_trials import EvaluationWaits
 
 SILENCE_SECONDS = 6.0
 """A node that is frozen or cut off is away after this."""
@@ -35,6 +37,7 @@ class Cluster:
         self.runs = {run.id: Lifecycle(run) for run in runs}
         """Oldest first. Those that are not active stay until they have been stored."""
         self.nodes: dict[str, Node] = {}
+        self._evaluation_waits = EvaluationWaits()
         self._checked_at = self._server_came_at = now
         seats = (seat for life in self.runs.values() for seat in life.run.seats.values())
         self._let_go = {seat.node for seat in seats if seat.leaving}
@@ -90,7 +93,7 @@ class Cluster:
         node.deadline = now + SILENCE_SECONDS
         self.nodes[node.id] = node
         for life in self.active:
-            life.welcome_back(node, was_away, now)
+            seating.welcome_back(life, node, was_away, now)
         self._let_go.discard(node.id)
         if not node.is_worker:
             self._server_came_at = now
@@ -140,7 +143,7 @@ class Cluster:
                 # From here on, to drain it is to give it up.
                 node.connected, node.away_since, node.drained = False, now, False
                 for life in self.active:
-                    life.miss(node)
+                    seating.miss(life, node)
         return bool(gone)
 
     def reconcile(self, now: float) -> None:
@@ -155,12 +158,10 @@ class Cluster:
         self._give_up_on_absent(placing, now)
         for life in self.active:
             screen(life, self.nodes, now)
-        served = {life.run.sweep_id for life in self.active if life.run.seats and life.run.shards}
-        for life in self.active:
-            life.await_evaluation(life.run.sweep_id in served, now)
+        self._stop_unevaluated(now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            choose_first_worker(life)
+            first_worker.choose(life)
             if not life.run.is_ending:
                 life.run.reason = life.run.reason or waiting_reason(life, now)
             placing.place(life)
@@ -174,9 +175,15 @@ class Cluster:
                 continue
             can_move = bool(life.run.shards) and placing.can_place(life)
             for node in life.absences.given_up(life.run, self.nodes, life.concerns, can_move, now):
-                life.lose_node(node, life.run is self._heaviest_on(node), now)
+                seating.lose_node(life, node, life.run is self._heaviest_on(node), now)
         for key in absent.keys() - self.work().keys() if absent else ():
             self._lose(absent[key], now)
+
+    def _stop_unevaluated(self, now: float) -> None:
+        for run in self._evaluation_waits.overdue([life.run for life in self.active], now):
+            life = self.runs[run.id]
+            life.tell("notice", "no worker or server is free, so it stops without an evaluation")
+            life.halt(Intent.STOP)
 
     def _heaviest_on(self, node: Node) -> Run | None:
         guests = [] if node.is_worker or node.leaving else self.work()[node.id]
@@ -188,8 +195,8 @@ class Cluster:
         for life in self.active:
             for number, seat in list(life.run.seats.items()):
                 if seat.node == node.id and node.id in self._let_go:
-                    life.unseat(number, "left")
-            life.lose_node(node, life.run is heaviest, now)
+                    life.unseat(number, Departure.LEFT)
+            seating.lose_node(life, node, life.run is heaviest, now)
         del self.nodes[node.id]
 
     def _link_reason(self, life: Lifecycle) -> str:

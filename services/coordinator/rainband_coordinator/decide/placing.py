@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from rainband.text import listed
+from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.memory import memory_needed
@@ -33,14 +34,14 @@ class Placing:
         run = life.run
         if run.shards:
             if why := self._why_place_anew(life):
-                life.place_anew(why)
+                generations.place_anew(life, why)
             elif not run.intent and not all(self._nodes[s.node].takes_work for s in run.shards):
                 life.halt(Intent.MOVE)
         if run.shards:
             if run.intent or not run.reason:  # a lack of workers is better explained from here
                 run.reason = self._shard_reason(life)
         elif run.intent and not (life.workers_hold_state and self._may_find_servers(life)):
-            life.halt_unsaved()
+            life.end_generation()
         elif run.origin is None:
             run.reason = run.reason or "waiting for its workers to reconnect"
         elif run.restore is None or self._now < life.shard_strikes.not_before:
@@ -49,7 +50,7 @@ class Placing:
         elif any(self._nodes[seat.node].connected for seat in run.seats.values()):
             choice = self._choose_servers(life)
             if not isinstance(choice, Refusal):
-                life.place(choice)
+                generations.place(life, choice)
             elif choice.too_large and not run.generation:
                 life.fail(Failure(message=choice.reason))
             else:

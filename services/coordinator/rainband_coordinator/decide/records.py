@@ -37,6 +37,23 @@ class Intent(enum.StrEnum):
     FAIL = "fail"
 
 
+class Departure(enum.StrEnum):
+    """Why a seat was given up. It is the text of a `worker_left` event."""
+
+    LEFT = "left"
+    REOPENING = "opening its data again"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    LOST = "lost"
+    SUSPENDED = "suspended"
+    TOO_SLOW = "too slow to leave"
+
+
+FAULTS = (Departure.FAILED, Departure.LOST, Departure.SUSPENDED, Departure.TOO_SLOW)
+
+
 class Record(BaseModel):
     """A field is stored under its alias, if it has one. Loading drops the keys that it lacks."""
 
@@ -125,6 +142,20 @@ class Checkpoint(Record):
     """Of its folder; empty for the origin."""
     files: list[str]
     progress: Progress
+
+    @classmethod
+    def of_origin(cls, total_steps: int) -> "Checkpoint":
+        return cls(name="", files=["origin"], progress=Progress(total_steps=total_steps))
+
+    def at_length(self, total_steps: int) -> "Checkpoint":
+        """It may be from before the run was extended, and then nothing in it is final any more."""
+        progress = self.progress
+        if progress.total_steps >= total_steps:
+            return self
+        was_final = progress.eval and progress.eval_step is None
+        marks: dict[str, int | None] = {"total_steps": total_steps, "best_step": None}
+        marks |= {"eval_step": progress.steps} if was_final else {}
+        return self.model_copy(update={"progress": progress.model_copy(update=marks)})
 
 
 class ShardTotals(Record):

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from rainband.text import duration, listed
+from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.data_vote import Outcome, difference
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, DataGroup, Failure, Node
+from rainband_coordinator.decide.records import ACTIVE, DataGroup, Departure, Failure, Node
 from rainband_coordinator.decide.scheduler import suits
 from rainband_coordinator.decide.stalls import HUNG_SECONDS, LOADING_SECONDS
 from rainband_coordinator.decide.suspensions import sign
@@ -19,7 +20,7 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
     run = life.run
     for number, how in life.concerns.unsound.items():
         if number in run.seats:
-            life.reject(number, how, now)
+            seating.reject(life, number, how, now)
     _watch_stalls(life, now)
     is_tied = _count_votes(life, nodes, now)
     if life.suspensions.awaits_verdict:
@@ -33,16 +34,6 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
     if run.state in ACTIVE:
         life.spares = life.stalls.spares(now) + life.concerns.spares + is_tied
         _show_suspensions(life, now)
-
-
-def choose_first_worker(life: Lifecycle) -> None:
-    run = life.run
-    if run.origin or run.first_seat in run.seats:
-        return
-    for number, seat in run.seats.items():
-        if not seat.held:
-            run.first_seat, life.dirty = number, True
-            return
 
 
 def waiting_reason(life: Lifecycle, now: float) -> str:
@@ -80,18 +71,18 @@ def _watch_stalls(life: Lifecycle, now: float) -> None:
     late = [*(number for number in overdue if number not in cut_off), *blamed]
     stalls.note(run.seats, _loading(life), late, run.progress.steps, now)
     for number in stalls.outlived(blamed, PATIENCE_SECONDS, run.progress.steps, now):
-        life.reject(number, f"it {cut_off[number]}", now)
+        seating.reject(life, number, f"it {cut_off[number]}", now)
     if stalls.ending_for(run.is_ending, now) > PATIENCE_SECONDS:
         for number in cut_off.keys() & run.seats.keys():
-            life.unseat(number, "lost")
+            life.unseat(number, Departure.LOST)
     for number in stalls.outlived(run.seats, HUNG_SECONDS, run.progress.steps, now):
-        life.reject(number, f"its trainer has hung for over {duration(HUNG_SECONDS)}", now)
+        seating.reject(life, number, f"its trainer has hung for over {duration(HUNG_SECONDS)}", now)
     in_touch = not (cut_off or run.away)  # or else it may be the link, and not the code
     if stalls.outstayed(in_touch and run.is_ending, in_touch and life.concerns.is_stranded, now):
         for number in (number for number in stalls.late if number in run.seats):
             name = run.seats[number].name
             life.tell("notice", f"{name}'s trainer does not answer, so it is being killed", name)
-            life.trainer_ended(number, Failure(message="its trainer hung"), now)
+            seating.trainer_ended(life, number, Failure(message="its trainer hung"), now)
 
 
 def _count_votes(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> bool:
@@ -104,15 +95,15 @@ def _count_votes(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> bool
         own, group = run.data_groups[0], vote.group_of(number)
         match vote.outcome(number, undecided):
             case Outcome.AGREES:
-                life.approve(number)
+                seating.approve(life, number)
             case Outcome.UNCONFIRMED:
                 vote.ask_again(number)
                 worker = nodes[run.seats[number].node]
-                life.unseat(number, "opening its data again")
-                life.seat(worker)
+                life.unseat(number, Departure.REOPENING)
+                seating.seat(life, worker)
                 undecided += 1
             case Outcome.LOST:
-                life.reject(number, f"its data differs: {difference(group, own)}", now)
+                seating.reject(life, number, f"its data differs: {difference(group, own)}", now)
             case Outcome.TIED if life.has_spare:
                 is_tied = True
             case Outcome.TIED:
@@ -130,11 +121,11 @@ def _change_sides(
 ) -> None:
     run, why = life.run, f"its data differs: {difference(life.run.data_groups[0], winner)}"
     for number in [number for number, seat in run.seats.items() if not seat.held]:
-        life.reject(number, why, now)
+        seating.reject(life, number, why, now)
     for node in (node for node in nodes.values() if node.name in winner.names):
         life.suspensions.forget(node.id)
     life.data_vote.promote(winner)
-    life.begin_again()
+    first_worker.begin_again(life)
 
 
 def _give_up(life: Lifecycle, why: str) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rainband.text import abridged, counted, listed
+from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.matching import Matching
-from rainband_coordinator.decide.records import Node, Run
+from rainband_coordinator.decide.records import Departure, Node, Run
 from rainband_coordinator.decide.scheduler import has_device, lacks, share_workers, suits
 
 HAND_OVER_SECONDS = 60.0
@@ -27,11 +28,11 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
     run = life.run
     for number, seat in list(run.seats.items()):
         if not seat.leaving and nodes[seat.node].drained:
-            life.dismiss(number, now)
+            seating.dismiss(life, number, now)
         elif seat.leaving and _has_outstayed(life, number, now):
-            life.unseat(number, "too slow to leave")
+            life.unseat(number, Departure.TOO_SLOW)
     for number in run.staying[run.most_workers + life.spares :]:
-        life.dismiss(number, now)
+        seating.dismiss(life, number, now)
 
 
 def _has_outstayed(life: Lifecycle, seat: int, now: float) -> bool:
@@ -94,7 +95,7 @@ class Staffing:
             self._seat(life, shares[life.run.id])
         for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
             for number in life.run.staying[shares[life.run.id] + life.spares :]:
-                life.dismiss(number, self._now)
+                seating.dismiss(life, number, self._now)
         for life in (life for life in due if life.run.id not in self._options):
             for _ in range(shares[life.run.id] - len(life.run.staying)):
                 self._claim_one(life)
@@ -104,7 +105,9 @@ class Staffing:
             self._find_spares(life)
         staffed = [life.run for life in lives if life.run.seats]
         for life in lives:
-            life.note_spare(any(self._is_welcome(life, node) for node in self._idle))
+            has_spare = any(self._is_welcome(life, node) for node in self._idle)
+            life.dirty |= has_spare != life.has_spare and bool(life.run.shards)
+            life.has_spare = has_spare
             life.run.reason = "" if life.run.is_ending else self._reason(life, staffed)
 
     def _find_options(self, lives: Sequence[Lifecycle]) -> dict[str, tuple[str, ...]]:
@@ -158,7 +161,7 @@ class Staffing:
         for life in self._lives if self._reserved else ():
             for number in life.run.staying:
                 if not self._is_open_to(life.run, self._nodes[life.run.seats[number].node]):
-                    life.dismiss(number, self._now)
+                    seating.dismiss(life, number, self._now)
 
     def _is_open_to(self, run: Run, node: Node) -> bool:
         return self._reserved.get(node.id, run.id) == run.id
@@ -195,7 +198,7 @@ class Staffing:
         run = life.run
         room = min(seats - len(run.seats), run.pool_size - self._pooled[run.sweep_id])
         for node in self._candidates(life)[: int(room)] if room > 0 else ():
-            life.seat(node)
+            seating.seat(life, node)
             self._idle.remove(node)
             self._pooled[run.sweep_id] += 1
 
@@ -211,7 +214,7 @@ class Staffing:
                 for number in (*late, *reversed(other.run.staying)):
                     node = self._nodes[other.run.seats[number].node]
                     if node.takes_work and self._is_welcome(life, node):
-                        other.dismiss(number, self._now)
+                        seating.dismiss(other, number, self._now)
                         return
 
     def _has_surplus(self, life: Lifecycle) -> bool:
@@ -244,7 +247,7 @@ class Staffing:
         own = self._shares[run.id] if run.pool else run.most_workers
         welcome = [node for node in self._candidates(life) if self._is_welcome(life, node)]
         for node in welcome[: max(own + life.spares - len(run.seats), 0)]:
-            life.seat(node)
+            seating.seat(life, node)
             self._idle.remove(node)
 
     def _reason(self, life: Lifecycle, staffed: Sequence[Run]) -> str:

@@ -80,7 +80,7 @@ def _prepare(path: Path) -> list[Run | Model | Sweep]:
             life.tell("notice", "the cluster was started from a backup")
             life.unseat_all("lost")
             with suppress(SpecError):  # such a run fails at the start
-                life.halt_unsaved()
+                life.end_generation()
             run.last_seat += _HEADROOM
             run.generation += _HEADROOM if run.origin else 0
             database.runs.save(run)

@@ -20,6 +20,7 @@ import structlog
 from rainband.errors import RainbandError
 from rainband.records import Point
 from rainband.v1 import node_pb2, run_pb2
+from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Node, Run
@@ -280,7 +281,7 @@ class Coordinator:
         try:
             checkpoint = await self._newest_whole(life)
             if life.needs_checkpoint:
-                life.restore_from(checkpoint)
+                generations.restore_from(life, checkpoint)
         except Exception as error:
             if life.needs_checkpoint:
                 self.fail(life, "restore the run", error)
@@ -301,7 +302,7 @@ class Coordinator:
                 life.tell("notice", f"{error}; going back to the checkpoint before")
                 await self.folder.in_order(files.checkpoints.remove, name)
         async with files.open("origin"):
-            return life.origin_checkpoint()
+            return Checkpoint.of_origin(life.run.progress.total_steps)
 
 
 def cause_of(error: Exception) -> str:

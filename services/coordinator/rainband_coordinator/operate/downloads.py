@@ -6,6 +6,7 @@ from io import BufferedReader
 
 from rainband.errors import NotFoundError
 from rainband.job.returned import FOLDER
+from rainband_coordinator.decide import generations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.returned import opening_file
 from rainband_coordinator.store.integrity import DamagedError
@@ -33,7 +34,7 @@ async def downloading(
             if name in FILES:
                 coordinator.fail(life, "send a node the run's files", error)
             elif life.run.shards and life.run.saved and name in life.run.saved.files:
-                life.lose_checkpoint(str(error))
+                generations.roll_back(life, str(error))
             coordinator.settle()
             # As for a checkpoint that has been pruned: the node is not to blame, and asks anew.
             raise NotFoundError(str(error)) from None

@@ -12,6 +12,7 @@ from rainband.job.code_checks import mode_problems
 from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
 from rainband.spec.messages import refuse
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -109,9 +110,9 @@ def resume(
     def extend(life: Lifecycle) -> None:
         stored = coordinator.blueprint(life.run)
         blueprint = decode.blueprint(stored) if stored else None
-        life.extend(extension_of(life.run, blueprint, epochs, max_steps))
+        steering.extend(life, extension_of(life.run, blueprint, epochs, max_steps))
 
-    change = extend if epochs or max_steps else Lifecycle.resume
+    change = extend if epochs or max_steps else steering.resume
     return steer(coordinator, caller, reference, change)
 
 

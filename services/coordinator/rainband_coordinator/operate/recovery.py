@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from rainband.errors import RainbandError
+from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.store.checkpoints import Checkpoints
 
@@ -19,4 +20,6 @@ def catch_up(life: Lifecycle, checkpoints: Checkpoints) -> None:
                 run.saved = checkpoints.describe(name)[0] if run.origin else None
             elif life.is_current(generation) and commit > run.saved_commit:
                 checkpoint, first = checkpoints.describe(name)
-                life.checkpointed(checkpoint, commit, first.last, first.complete, first.stopped)
+                generations.checkpointed(
+                    life, checkpoint, commit, first.last, first.complete, first.stopped
+                )

@@ -7,6 +7,7 @@ from rainband.rpc.decode import copied, encode_point
 from rainband.v1 import control_pb2 as pb
 from rainband.v1 import run_pb2
 from rainband.v1.control_pb2_grpc import ControlServiceServicer
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate import operations, returned
@@ -92,10 +93,10 @@ class ControlService(ControlServiceServicer):
             yield pb.ReadEventsResponse(sequence=self._history.start_of_tail(run, (), 0))
 
     async def PauseRun(self, request: pb.PauseRunRequest, context: Context) -> pb.PauseRunResponse:
-        return pb.PauseRunResponse(run=await self._steer(request.run, Lifecycle.pause, context))
+        return pb.PauseRunResponse(run=await self._steer(request.run, steering.pause, context))
 
     async def StopRun(self, request: pb.StopRunRequest, context: Context) -> pb.StopRunResponse:
-        return pb.StopRunResponse(run=await self._steer(request.run, Lifecycle.stop, context))
+        return pb.StopRunResponse(run=await self._steer(request.run, steering.stop, context))
 
     async def ResumeRun(
         self, request: pb.ResumeRunRequest, context: Context
@@ -106,7 +107,9 @@ class ControlService(ControlServiceServicer):
         return pb.ResumeRunResponse(run=self._describe(run))
 
     async def ScaleRun(self, request: pb.ScaleRunRequest, context: Context) -> pb.ScaleRunResponse:
-        run = await self._steer(request.run, lambda life: life.scale(request.workers), context)
+        run = await self._steer(
+            request.run, lambda life: steering.scale(life, request.workers), context
+        )
         return pb.ScaleRunResponse(run=run)
 
     async def DeleteRun(

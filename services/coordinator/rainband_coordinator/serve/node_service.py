@@ -18,6 +18,7 @@ from rainband.text import abridged
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import File
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
+from rainband_coordinator.decide import generations, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Event, Failure, Node
 from rainband_coordinator.operate import returned
@@ -176,7 +177,7 @@ class NodeService(NodeServiceServicer):
 
     def _take_exit(self, life: Lifecycle, node: Node, ended: pb.TrainerExit) -> None:
         failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
-        life.trainer_ended(ended.seat, failure, time.monotonic())
+        seating.trainer_ended(life, ended.seat, failure, time.monotonic())
 
     def _take_data(self, life: Lifecycle, node: Node, report: pb.DataReport) -> None:
         life.dirty |= life.data_vote.hear(report.seat, messages.decode_view(report))
@@ -189,7 +190,7 @@ class NodeService(NodeServiceServicer):
             note_stats(life.run, servers.index(node.id), report.stats)
         if servers[0] == node.id:
             life.shard_reason = report.reason
-            life.hear_notices(list(report.notices))
+            generations.hear_notices(life, list(report.notices))
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
                 concerns = messages.decode_concerns(report.concerns)
@@ -197,11 +198,15 @@ class NodeService(NodeServiceServicer):
                 life.concerns = concerns
             after = None
             if report.HasField("beginning") and life.run.begun != report.generation:
-                life.began(after := report.beginning.step, report.beginning.worker)
+                generations.began(life, after := report.beginning.step, report.beginning.worker)
             self._coordinator.record(life.run, map(decode.point, report.points), after=after)
         if why := report.concerns.dead_end:
             life.give_up(Failure(message=why, node=node.name, fatal=True))
         if report.HasField("failure"):
-            life.shard_failed(messages.decode_failure(report.failure, node.name), time.monotonic())
+            generations.shard_failed(
+                life, messages.decode_failure(report.failure, node.name), time.monotonic()
+            )
         elif report.HasField("ending"):
-            life.ended(report.ending.complete, report.ending.stopped, report.ending.lost)
+            generations.ended(
+                life, report.ending.complete, report.ending.stopped, report.ending.lost
+            )

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from rainband.errors import RainbandError, SpecError, StateError
 from rainband.rpc import decode
 from rainband.v1 import node_pb2 as pb
+from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, State
@@ -139,7 +140,9 @@ async def _add_part(
     whole = await coordinator.folder.in_order(checkpoints.add_part, *place, draft, receipt)
     if whole and life.is_current(part.generation):
         checkpoint, first = whole
-        life.checkpointed(checkpoint, part.commit, first.last, first.complete, first.stopped)
+        generations.checkpointed(
+            life, checkpoint, part.commit, first.last, first.complete, first.stopped
+        )
         coordinator.room.recount(run, is_whole=True)
         coordinator.settle()
         if not life.dirty:  # or else the database still points at an older one

@@ -11,6 +11,7 @@ from rainband.errors import NotFoundError, StateError
 from rainband.node.machine import require_extra
 from rainband.spec import limits
 from rainband.spec.sweep import SweepSpec
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Run, State
@@ -103,7 +104,7 @@ def stop(
                 table.put_trial(sweep.id, trial)
 
     coordinator.commit(write)
-    change = Lifecycle.stop if skip_evaluation else stop_once
+    change = steering.stop if skip_evaluation else stop_once
     for trial in unfinished:
         if trial.run_id:
             operations.steer(coordinator, caller, trial.run_id, change)
@@ -112,7 +113,7 @@ def stop(
 def stop_once(life: Lifecycle) -> None:
     """A second stop would cost a trial the evaluation that it waits for, and so its rank."""
     if not life.run.awaits_evaluation:
-        life.stop()
+        steering.stop(life)
 
 
 def restart(coordinator: Coordinator, caller: Caller, reference: str, number: int) -> None:

@@ -1,0 +1,63 @@
+"""What people can ask of a run, and in which of its states."""
+
+from rainband.errors import SpecError, StateError
+from rainband.text import counted
+from rainband_coordinator.decide.extension import Extension
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import ACTIVE, Intent, State
+
+
+def pause(life: Lifecycle) -> None:
+    _require(life, "pause", *ACTIVE)
+    if life.run.intent == Intent.STOP or life.run.awaits_evaluation:
+        raise StateError(f"cannot pause {life.run.name}: it is being stopped")
+    life.halt(Intent.PAUSE)
+
+
+def stop(life: Lifecycle) -> None:
+    """A trial that `awaits_evaluation` has been stopped once, and now waits no longer."""
+    _require(life, "stop", *ACTIVE, State.PAUSED)
+    life.halt(Intent.STOP)
+
+
+def resume(life: Lifecycle) -> None:
+    run = life.run
+    if run.intent == Intent.PAUSE:  # its shards are saving already, and will be placed anew
+        run.intent, life.dirty = Intent.MOVE, True
+    elif run.state == State.COMPLETED and run.is_extendable:
+        raise StateError(
+            f"cannot resume {run.name}: it is completed; give it a larger epochs or max_steps"
+        )
+    else:
+        _require(life, "resume", State.PAUSED, State.FAILED)
+        life.requeue()
+
+
+def extend(life: Lifecycle, extension: Extension) -> None:
+    """Resumes the run with another length."""
+    run = life.run
+    life.respecify(extension.spec_json)
+    run.progress = run.progress.model_copy(update={"total_steps": extension.total_steps})
+    life.requeue()
+    for notice in extension.notices:
+        life.tell("notice", notice)
+
+
+def scale(life: Lifecycle, workers: int) -> None:
+    run, spec = life.run, life.run.spec
+    _require(life, "scale", *ACTIVE, State.PAUSED)
+    refusal = f"cannot scale {run.name} to {counted(workers, 'worker')}"
+    if workers < spec.min_workers:
+        raise SpecError(f"{refusal}: its min_workers is {spec.min_workers}; pause it instead")
+    if workers > spec.workers:
+        raise SpecError(
+            f"{refusal}: its workers is {spec.workers}, and that sets the batches in a step; "
+            f"start a larger run from this one with --weights run:{run.id}"
+        )
+    run.worker_limit = workers
+    life.tell("notice", f"scaled to at most {counted(workers, 'worker')}")
+
+
+def _require(life: Lifecycle, verb: str, *states: State) -> None:
+    if life.run.state not in states:
+        raise StateError(f"cannot {verb} {life.run.name}: it is {life.run.state}")
