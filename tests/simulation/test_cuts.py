@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.absence import Absences
 from rainband_ps.decide.leader import Leader
 from tests.simulation import test_diloco
@@ -79,7 +80,7 @@ def test_a_pause_is_saved_by_a_worker_that_can_reach_the_coordinator():
             if trainer.state.step == 3 and not self.cuts:
                 self.cuts[frozenset((trainer.name, HEAD))] = self.now, math.inf
             elif trainer.session.first.instructions.away and not self.fired["paused"]:
-                self.life.pause()
+                steering.pause(self.life)
 
     worlds = list(play_summing(20, (), kind=HalfCutWorld))
     for world in worlds:

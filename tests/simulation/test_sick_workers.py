@@ -2,6 +2,7 @@
 
 import pytest
 
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.records import State
 from rainband_coordinator.decide.stalls import ENDING_SECONDS
 from rainband_ps.decide.seats.referee import Referee
@@ -43,7 +44,7 @@ class Ward:
                 node.sickness = self.sickness
         if self.stops_after and self.sick and self.now > self.fell_sick_at + self.stops_after:
             self.stops_after, self.stopped_at = None, self.now
-            self.life.stop()
+            steering.stop(self.life)
         super()._coordinate(awake)
 
 
@@ -78,7 +79,7 @@ def check_whole(world):
 
 
 def benched(world):
-    return {text.split()[0] for text in world.notices if "is benched" in text}
+    return {text.split()[0] for text in world.notices if "is suspended" in text}
 
 
 @paces

@@ -12,17 +12,18 @@ from rainband.rpc.decode import copied
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
 from rainband.v1 import run_pb2
+from rainband_coordinator.decide import first_worker, generations, steering
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import (
     Checkpoint,
     Concerns,
+    DataView,
     Intent,
     Node,
     Origin,
     Progress,
     Run,
     State,
-    View,
 )
 from rainband_coordinator.operate.assignments import assignments
 from rainband_ps.modes.registry import make_rule
@@ -171,7 +172,7 @@ class World:
 
     def report_data(self, name, seat):
         if self.hears(name):
-            self.life.dirty |= self.life.census.hear(seat, View(samples=(1, 1)))
+            self.life.dirty |= self.life.data_vote.hear(seat, DataView(samples=(1, 1)))
 
     def report_concerns(self, first):
         sequencer = first.leader.sequencer
@@ -187,7 +188,7 @@ class World:
     def found(self, name):
         if self.hears(name) and self.run.origin is None:
             origin = Origin(model_bytes=1, sha256="")
-            self.life.found(origin, self.plan.total_steps, self.run.spec_json)
+            first_worker.accept(self.life, origin, self.plan.total_steps, self.run.spec_json)
 
     def upload(self, shard, commit, state, point):
         """False if it has to be tried again."""
@@ -204,7 +205,9 @@ class World:
                 steps = encode_progress(self.plan, point.position).steps
                 progress = Progress(steps=steps, frontier=point.position.frontier)
                 saved = Checkpoint(name=name, files=[name], progress=progress)
-                self.life.checkpointed(saved, commit, point.last, point.complete, point.stopped)
+                generations.checkpointed(
+                    self.life, saved, commit, point.last, point.complete, point.stopped
+                )
         return True
 
     def _make_spec(self, mode, workers, shards):
@@ -221,7 +224,7 @@ class World:
             for node in self.nodes.values():
                 node.leaves_its_loop = True
         else:
-            self.life.stop()
+            steering.stop(self.life)
         return True
 
     def _add(self, kind):
@@ -256,9 +259,9 @@ class World:
             record.links = links
         cluster.expire(self.now)
         if self.run.state == State.PAUSED:
-            life.resume()
+            steering.resume(life)
         if life.needs_checkpoint:
-            life.restore_from(self.run.saved)
+            generations.restore_from(life, self.run.saved)
             newest = list(self.checkpoints.values())[-1][0]
             self.rollbacks.append((newest, self.checkpoints[self.run.restore.files[0]][0]))
         cluster.reconcile(self.now)

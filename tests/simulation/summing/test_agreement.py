@@ -2,6 +2,7 @@
 
 import pytest
 
+from rainband_coordinator.decide import steering
 from rainband_ps.decide.summing.saver import WorkerSaver
 from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
@@ -62,7 +63,7 @@ def test_a_pause_saves_no_weights_that_the_others_have_not_borne_out():
         def drift_if_due(self, trainer):
             if trainer.state.step == 5 and not self.fired["drift"]:
                 trainer.state.drift = self.fired["drift"] = 1
-                self.life.pause()
+                steering.pause(self.life)
 
     worlds = list(play(60, (), kind=PausedWorld))
     for world in worlds:

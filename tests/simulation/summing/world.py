@@ -4,6 +4,7 @@ from functools import cache
 
 from rainband.job.blueprint import Blueprint, TensorSpec
 from rainband.spec import RunSpec
+from rainband_coordinator.decide import generations, seating, steering
 from rainband_coordinator.decide.records import Checkpoint, Progress, State
 from tests.simulation.summing.audit import Audit
 from tests.simulation.summing.server import Server
@@ -66,14 +67,14 @@ class SummingWorld(World):
         life = self.life
         if self.hears(first.name) and life.is_current(first.generation):
             if life.run.begun != first.generation:
-                life.began(*first.leader.beginning)
+                generations.began(life, *first.leader.beginning)
             if ending:
                 self.fired["lost"] += ending.lost
-                life.ended(ending.complete, ending.stopped, ending.lost)
+                generations.ended(life, ending.complete, ending.stopped, ending.lost)
 
     def report_exit(self, name, seat):
         if self.hears(name):
-            self.life.trainer_ended(seat, None, self.now)
+            seating.trainer_ended(self.life, seat, None, self.now)
 
     def store(self, session, order, saved):
         """False if the upload fails."""
@@ -84,7 +85,9 @@ class SummingWorld(World):
         self.checkpoints[name] = saved
         progress = Progress(steps=len(saved.steps), frontier=saved.position.frontier)
         checkpoint = Checkpoint(name=name, files=[name], progress=progress)
-        self.life.checkpointed(checkpoint, order.number, False, order.weights_only, False)
+        generations.checkpointed(
+            self.life, checkpoint, order.number, False, order.weights_only, False
+        )
         return True
 
     def download(self, name, file):
@@ -118,7 +121,7 @@ class SummingWorld(World):
             for trainer in self.trainers[: self.random.randint(1, 4)]:
                 trainer.leaves_its_loop = True
         else:
-            self.life.stop()
+            steering.stop(self.life)
         return True
 
     def _coordinate(self, awake):
@@ -170,7 +173,7 @@ class SummingWorld(World):
                 for node in workers:
                     node.is_leaving = True
             case "dismiss" if self.cluster and self.run.staying:
-                self.life.dismiss(self.random.choice(self.run.staying), self.now)
+                seating.dismiss(self.life, self.random.choice(self.run.staying), self.now)
             case _:
                 return super()._inject(fault, node)
         self.fired[fault] += 1

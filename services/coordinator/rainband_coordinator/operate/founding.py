@@ -7,6 +7,7 @@ from rainband.rpc import decode
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1.node_pb2 import RunDescription
+from rainband_coordinator.decide import first_worker
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Origin
@@ -35,6 +36,6 @@ def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: s
         sha256=sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
-    life.found(origin, plan.total_steps, spec.to_json())
+    first_worker.accept(life, origin, plan.total_steps, spec.to_json())
     for line in (summary, *founding.remarks):
         life.tell("notice", line)
