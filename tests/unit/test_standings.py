@@ -20,8 +20,9 @@ from rainband_coordinator.decide.records import (
     Progress,
     State,
 )
+from rainband_coordinator.decide.standings import Standings
 from rainband_coordinator.decide.stopped_trials import EVALUATION_WAIT_SECONDS
-from rainband_coordinator.decide.trials import Standings, Sweep, Trial
+from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.serve.sweep_service import encode_sweep, encode_trial
 from rainband_coordinator.sweeps.choices import why_unstarted
 from tests.unit.test_cluster import make_run, start

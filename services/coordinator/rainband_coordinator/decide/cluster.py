@@ -59,9 +59,6 @@ class Cluster:
         """Those that can take a shard."""
         return [n for n in self.nodes.values() if not n.is_worker and n.connected and n.takes_work]
 
-    def workers_of(self, run: Run) -> list[Node]:
-        return [self.nodes[seat.node] for seat in run.seats.values()]
-
     def find_node(self, reference: str) -> Node:
         """By name, or by id or the start of one."""
         nodes = [n for n in self.nodes.values() if n.connected or n.away_since is not None]

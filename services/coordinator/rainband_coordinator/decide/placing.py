@@ -47,7 +47,7 @@ class Placing:
         elif run.restore is None or self._now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
-        elif any(self._nodes[seat.node].connected for seat in run.seats.values()):
+        elif any(worker.connected for worker in run.workers_among(self._nodes)):
             choice = self._choose_servers(life)
             if not isinstance(choice, Refusal):
                 generations.place(life, choice)
@@ -64,14 +64,11 @@ class Placing:
     def can_place(self, life: Lifecycle) -> bool:
         return not isinstance(self._choose_servers(life), Refusal)
 
-    def _workers_of(self, run: Run) -> list[Node]:
-        return [self._nodes[seat.node] for seat in run.seats.values()]
-
     def _choose_servers(self, life: Lifecycle) -> list[ShardPlace] | Refusal:
         """Among those that its nodes reach, if it fits there."""
         run, servers = life.run, self._servers
         assert run.origin is not None
-        hosts = {worker.host for worker in self._workers_of(run) if worker.connected}
+        hosts = {worker.host for worker in run.workers_among(self._nodes) if worker.connected}
         choose = partial(choose_servers, run.spec, run.origin, load=self._load(run), hosts=hosts)
         choice = choose([server for server in servers if server.id not in life.reach.shunned])
         return choose(servers) if life.reach.shunned and isinstance(choice, Refusal) else choice
@@ -103,7 +100,9 @@ class Placing:
         if run.intent or not run.spec.mode.workers_step or run.begun != run.generation:
             return False
         # One that is leaving may be handing the state in.
-        steady = [worker.connected and worker.takes_work for worker in self._workers_of(run)]
+        steady = [
+            worker.connected and worker.takes_work for worker in run.workers_among(self._nodes)
+        ]
         if not (steady and all(steady) and len(run.staying) == len(run.all_seats)):
             return False
         choice = self._choose_servers(life)

@@ -278,6 +278,9 @@ class Run(Specified):
         """The seats that have not been asked to leave, oldest first."""
         return [number for number, seat in self.seats.items() if not seat.leaving]
 
+    def workers_among(self, nodes: Mapping[str, "Node"]) -> list["Node"]:
+        return [nodes[seat.node] for seat in self.seats.values()]
+
 
 class Model(Specified):
     """A registered one. `id` names its folder, and changes when it is replaced."""

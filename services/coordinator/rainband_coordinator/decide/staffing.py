@@ -4,17 +4,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Departure, Node, Run
 from rainband_coordinator.decide.scheduler import has_device, lacks, share_workers, suits
+from rainband_coordinator.decide.shortage import shortage
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat after this long, unless it is handing in."""
-_MOST_SHORTAGES = 3
 
 
 def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
@@ -108,7 +107,7 @@ class Staffing:
             has_spare = any(self._is_welcome(life, node) for node in self._idle)
             life.dirty |= has_spare != life.has_spare and bool(life.run.shards)
             life.has_spare = has_spare
-            life.run.reason = "" if life.run.is_ending else self._reason(life, staffed)
+            life.run.reason = "" if life.run.is_ending else self._shortage(life, staffed)
 
     def _find_options(self, lives: Sequence[Lifecycle]) -> dict[str, tuple[str, ...]]:
         """The workers that each choosy run can use, with those that are easiest to get first.
@@ -250,54 +249,16 @@ class Staffing:
             seating.seat(life, node)
             self._idle.remove(node)
 
-    def _reason(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
-        run, spec, suspensions = life.run, life.run.spec, life.suspensions
-        if len(run.seats) >= spec.min_workers:
+    def _shortage(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
+        run = life.run
+        if len(run.seats) >= run.spec.min_workers:
             return ""
-        workers = [node for node in self._workers if has_device(node, spec)]
-        seated = {seat.node for seat in run.seats.values()}
-        barred, notes = [], []
-        short = self._fitness(run).short
-        for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
-            notes.append(f"{_are(nodes, 'lacks', 'lack')} {abridged(listed(missing), 200)}")
-        unable = sum(map(len, short.values()))
-        for node in (node for node in workers if node.id not in seated):
-            if (failure := suspensions.latest_failure(node.id)) and suspensions.is_suspended(
-                node.id
-            ):
-                barred.append((node, failure))
-            elif failure and not suspensions.is_rested(node.id, self._now):
-                return f"{node.name} is starting a new trainer after: {failure.message}"
-        if barred:
-            cause = abridged(barred[-1][1].message, 200)
-            notes.append(f"{_are([node for node, _ in barred])} suspended ({cause})")
-        if not (notes or run.seats) and self._pooled[run.sweep_id] >= run.pool_size:
-            pool = counted(int(run.pool_size), "worker")
-            return f"waiting for workers: other trials hold the sweep's pool of {pool}"
+        workers = [node for node in self._workers if has_device(node, run.spec)]
+        is_pool_full = self._pooled[run.sweep_id] >= run.pool_size
         others = [other for other in staffed if other is not run]
-        if others and len(workers) - unable - len(barred) >= spec.min_workers:
-            notes.append(
-                f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}"
-            )
-        kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
-        reason = (
-            f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {len(workers)}"
-        )
-        return f"{reason}, but {' and '.join(notes)}" if notes else reason
+        return shortage(life, workers, self._fitness(run).short, is_pool_full, others, self._now)
 
 
 def _neediest(life: Lifecycle) -> tuple[bool, int, int]:
     """Those who need GPUs choose first."""
     return not life.run.spec.gpus_per_worker, -life.run.spec.priority, len(life.run.seats)
-
-
-def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:
-    return f"{listed([node.name for node in nodes])} {one if len(nodes) == 1 else several}"
-
-
-def _first_of(others: Sequence[Run], run: Run) -> str:
-    first = max(others, key=lambda other: other.spec.priority)
-    rank = f" (priority {first.spec.priority})" if first.spec.priority > run.spec.priority else ""
-    rank = rank if first.owner == run.owner else f" (of {first.owner})"
-    rest = f" and {counted(len(others) - 1, 'other run')}" if others[1:] else ""
-    return f"{first.name}{rank}{rest}"

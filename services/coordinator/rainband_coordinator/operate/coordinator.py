@@ -23,11 +23,10 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Checkpoint, Event, Failure, Node, Run
+from rainband_coordinator.decide.records import ACTIVE, Event, Failure, Node, Run
 from rainband_coordinator.operate.assignments import assignments, nothing_to_do
-from rainband_coordinator.operate.recovery import catch_up
+from rainband_coordinator.operate.recovery import catch_up, newest_whole
 from rainband_coordinator.operate.room import Room
-from rainband_coordinator.store.integrity import DamagedError
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
 
@@ -279,7 +278,8 @@ class Coordinator:
     async def _find_checkpoint(self, life: Lifecycle) -> None:
         """Sets the run going from its newest checkpoint that is whole."""
         try:
-            checkpoint = await self._newest_whole(life)
+            self.blueprint(life.run)  # raises if it is damaged
+            checkpoint = await newest_whole(life, self.folder)
             if life.needs_checkpoint:
                 generations.restore_from(life, checkpoint)
         except Exception as error:
@@ -290,19 +290,6 @@ class Coordinator:
         if current := self.cluster.runs.get(life.run.id):
             current.dirty = True  # it may have been paused and resumed meanwhile
         self.settle()
-
-    async def _newest_whole(self, life: Lifecycle) -> Checkpoint:
-        files = self.folder.files(life.run)
-        self.blueprint(life.run)
-        for name in files.restorable():
-            try:
-                async with files.open_checkpoint(name) as opened:
-                    return opened.checkpoint
-            except DamagedError as error:
-                life.tell("notice", f"{error}; going back to the checkpoint before")
-                await self.folder.in_order(files.checkpoints.remove, name)
-        async with files.open("origin"):
-            return Checkpoint.of_origin(life.run.progress.total_steps)
 
 
 def cause_of(error: Exception) -> str:

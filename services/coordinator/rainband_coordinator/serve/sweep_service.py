@@ -8,7 +8,8 @@ from rainband.rpc.decode import copied, enum_number
 from rainband.v1 import sweep_pb2 as pb
 from rainband.v1.run_pb2 import RunState
 from rainband.v1.sweep_pb2_grpc import SweepServiceServicer
-from rainband_coordinator.decide.trials import Standings, Trial
+from rainband_coordinator.decide.standings import Standings
+from rainband_coordinator.decide.trials import Trial
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Submission
 from rainband_coordinator.serve import messages

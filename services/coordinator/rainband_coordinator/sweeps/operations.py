@@ -15,7 +15,8 @@ from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Run, State
-from rainband_coordinator.decide.trials import Standings, Sweep, Trial
+from rainband_coordinator.decide.standings import Standings
+from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.operate import intake, operations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Submission
