@@ -24,7 +24,7 @@ def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: s
     spec = spec.with_defaults(blueprint.own_optimizer, own_schedule)
     summary = plan.describe()
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
-        nodes = cluster.workers_of(run), cluster.servers
+        nodes = run.workers_among(cluster.nodes), cluster.servers
         side, why = choose_side(spec, founding.needs_workers, bool(blueprint.tables), *nodes)
         predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
         if predates_the_key and not founding.needs_workers:
