@@ -57,7 +57,7 @@ def test_the_other_limit_stays_unless_it_ends_the_run(keys, epochs, max_steps, e
         (completed(), 2, StateError, "give a larger"),
         (completed(state=State.RUNNING), 4, StateError, "pause it first"),
         (completed(state=State.STOPPED), 4, StateError, "stopped.*--weights run:abc"),
-        (completed(is_extendable=False), 4, StateError, "an earlier release.*--weights run:abc"),
+        (completed(is_extendable=False), 4, StateError, "no optimizer state;.*--weights run:abc"),
         (completed(progress={"best_step": 10}), 4, StateError, "weights of step 10.*--weights"),
         (completed(progress={"best_step": 10}, state=State.PAUSED), 4, StateError, "step 10"),
     ],

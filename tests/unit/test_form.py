@@ -10,8 +10,9 @@ from rainband.job.code_checks import Overrides
 from rainband.job.unset import unset_keys
 from rainband.spec.modes import MODES
 from rainband_coordinator.console.form import Form
-from rainband_coordinator.decide.records import Origin, Run
-from rainband_coordinator.operate.bases import as_submitted, to_remember
+from rainband_coordinator.decide.records import Origin, Run, to_remember
+from rainband_coordinator.operate.bases import to_remember
+from rainband_coordinator.store.database.loading import load_run
 
 SPEC = RunSpec(
     model="model.py",
@@ -217,7 +218,7 @@ def test_a_run_is_offered_again_without_what_was_filled_in(own_optimizer, is_fir
         submitted_json="" if is_first_releases else to_remember(spec),
         origin=Origin(model_bytes=1, sha256=""),
     )
-    again = as_submitted(run)
+    again = load_run(run.model_dump_json(by_alias=True)).submitted_spec
     assert again.replace({"solver.type": None}) == spec
     assert is_first_releases or (again, unset_keys(again)) == (spec, unset_keys(spec))
     assert mistakes(again, Overrides(own_optimizer), synchronous__sync_freq="2") == {}

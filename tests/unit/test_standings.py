@@ -24,6 +24,7 @@ from rainband_coordinator.decide.standings import Standings
 from rainband_coordinator.decide.stopped_trials import EVALUATION_WAIT_SECONDS
 from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.serve.sweep_service import encode_sweep, encode_trial
+from rainband_coordinator.store.database.loading import infer_eval_data
 from rainband_coordinator.sweeps.choices import why_unstarted
 from tests.unit.test_cluster import make_run, start
 from tests.unit.test_sharing import make_nodes, settle
@@ -60,7 +61,9 @@ def rows(info):
 @pytest.mark.parametrize("has_eval_data", [False, None], ids=["today", "first release"])
 def test_without_eval_data_every_trial_is_scored_by_its_last_loss(has_eval_data):
     losses = {"completed": 0.71, "stopped": 0.12, "running": 0.05, "paused": 0.3, "failed": 0.01}
-    info = seen(rank(*(trial(state, has_eval_data, loss=loss) for state, loss in losses.items())))
+    trials = [trial(state, has_eval_data, loss=loss) for state, loss in losses.items()]
+    infer_eval_data(trials)
+    info = seen(rank(*trials))
     assert [each.score for each in info.trials] == [0.05, 0.12, 0.3, 0.71, None]
     assert (info.best.state, info.notes) == ("stopped", ())
 

@@ -36,13 +36,7 @@ class Blueprint:
     own_optimizer: bool = False
     own_scheduler: bool = False
     winds_up: bool = False
-    has_last_word: bool = False
     frozen_bytes: int = 0
     computes_order: bool = False
     awaits_lead: bool = False
     joins_outputs: bool = False
-
-    @property
-    def awaits_last_word(self) -> bool:
-        """The user's code may change the model after the last step, and a worker will say how."""
-        return self.winds_up and self.has_last_word

@@ -580,8 +580,16 @@ class Blueprint(_message.Message):
     own_scheduler: _builtins.bool
     winds_up: _builtins.bool
     """The model file has code that runs after the last batch, which completion waits for."""
-    has_last_word: _builtins.bool
-    """Its workers answer `Work.last_word`."""
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_last_word(self) -> _builtins.bool:
+        """Unused."""
+
+    @has_last_word.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def has_last_word(self, value: _builtins.bool) -> None:
+        """Unused."""
+
     frozen_bytes: _builtins.int
     """Of the tensors that are neither trained nor in `buffers`."""
     computes_order: _builtins.bool

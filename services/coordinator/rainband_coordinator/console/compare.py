@@ -74,7 +74,7 @@ def spec_differences(runs: Sequence[Run]) -> Rows:
 def _keys_of(run: Run) -> _Keys:
     try:
         spec = run.spec
-    except RainbandError:  # an earlier release may have stored one that this one refuses
+    except RainbandError:  # a stored spec need not be valid
         return _Keys(_given(json.loads(run.spec_json)), {})
     given = _given(spec.to_dict())
     if run.origin:
@@ -105,7 +105,7 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ob
 
 
 def weights_differences(runs: Sequence[Run]) -> Rows:
-    """One path can name other weights on another day. The first release kept no digests."""
+    """One path can name other weights on another day."""
     digests = [run.digests.get("weights") for run in runs]
     if len(set(digests) - {None}) < 2:
         return {}

@@ -25,7 +25,7 @@ def extension_of(
 ) -> Extension:
     """A limit that is not given stays as it is, unless it is what ends the run now."""
     given = {key: value for key, value in (("epochs", epochs), ("max_steps", max_steps)) if value}
-    # Not `RunSpec.replace`, which would write out the keys that an earlier release did not store.
+    # Not `RunSpec.replace`, which would also write out the keys that the stored spec leaves out.
     keys = json.loads(run.spec_json) | given
     check_numbers(RunSpec.from_dict(keys).to_dict())
     if blueprint is None:
@@ -71,9 +71,8 @@ def _obstacle(run: Run) -> str | None:
     if progress.best_step not in (None, progress.total_steps):
         return f"early stopping has ended it with the weights of step {progress.best_step:,}"
     if is_complete and not run.is_extendable:
-        why = "checkpoint.resumable is false"
-        why = "an earlier release saved it" if run.spec.checkpoint.resumable else why
-        return f"its last checkpoint has no optimizer state, because {why}"
+        why = "" if run.spec.checkpoint.resumable else ", because checkpoint.resumable is false"
+        return f"its last checkpoint has no optimizer state{why}"
     return None
 
 

@@ -1,6 +1,7 @@
 """What the coordinator knows about runs and nodes. A `Run` is stored as JSON, whole."""
 
 import enum
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,7 +66,7 @@ class Record(BaseModel):
 class Progress(Record):
     steps: int = 0
     total_steps: Annotated[int, AfterValidator(lambda steps: min(steps, LARGEST_INTEGER))] = 0
-    """The first release stored totals that fit in no message."""
+    """No more than a message can hold."""
     samples: int = 0
     skipped: int = 0
     frontier: int = 0
@@ -180,14 +181,9 @@ class Specified(Record):
     spec_json: str
     owner: str = ADMIN
     digests: dict[str, str] = {}
-    """The SHA-256 of each of its files. The first release kept none."""
-    by_admins: bool | None = None
-    """Admins both sent its code and chose to use it. Earlier releases did not note that."""
-
-    @property
-    def is_trusted(self) -> bool:
-        """Its trainers need not be confined."""
-        return self.owner == ADMIN if self.by_admins is None else self.by_admins
+    """The SHA-256 of its files, where that is known."""
+    is_trusted: Annotated[bool, Field(alias="by_admins")] = False
+    """Admins both sent its code and chose to use it, so its trainers need not be confined."""
 
     @cached_property
     def spec(self) -> RunSpec:
@@ -197,7 +193,7 @@ class Specified(Record):
 class Run(Specified):
     submitted_at: float
     submitted_json: str = ""
-    """The spec before anything was filled in, less `params`. The first release kept none."""
+    """The spec before anything was filled in, less `params`."""
     state: State = State.QUEUED
     failure: Failure | None = None
     progress: Progress = Progress()
@@ -244,8 +240,14 @@ class Run(Specified):
     """A trial that was stopped unevaluated. It trains no more, and ends once it has a score."""
 
     @property
+    def submitted_spec(self) -> RunSpec:
+        """Without what its code, the defaults and the coordinator have filled in since."""
+        keys = json.loads(self.submitted_json or self.spec_json)
+        return RunSpec.from_dict(keys | {"params": self.spec.params})
+
+    @property
     def has_eval_data(self) -> bool | None:
-        """None until a worker has described the data. A stored run may have begun without that."""
+        """None until a worker has described the data."""
         return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
 
     @property
@@ -280,6 +282,11 @@ class Run(Specified):
 
     def workers_among(self, nodes: Mapping[str, "Node"]) -> list["Node"]:
         return [nodes[seat.node] for seat in self.seats.values()]
+
+
+def to_remember(spec: RunSpec) -> str:
+    """For `Run.submitted_json`."""
+    return json.dumps(json.loads(spec.to_submission()) | {"params": {}})
 
 
 class Model(Specified):

@@ -22,10 +22,6 @@ class Standings:
     def rank(cls, sweep: Sweep, trials: list[Trial]) -> "Standings":
         """Those without a score come last, the unstarted last of all. Ties keep their order."""
         goal = sweep.spec.settings.goal
-        # Of the first release's trials, only those that completed show that there is no such data.
-        if {bool(t.progress.eval) for t in trials if t.state == State.COMPLETED} == {False}:
-            for trial in trials:
-                trial.has_eval_data = bool(trial.has_eval_data)
 
         def place(trial: Trial) -> tuple[bool, bool, float]:
             score = trial.score(goal.metric)

@@ -53,7 +53,7 @@ class Trial(Record):
     deleted: bool = False
     """Its run has been, and with it the weights."""
     has_eval_data: bool | None = None
-    """None until that is known. The first release did not keep it."""
+    """None until that is known."""
     earlier: Result | None = None
     """The best of its runs from before a restart, for as long as that run is kept."""
     wait: str = Field(default="", exclude=True)
@@ -64,8 +64,9 @@ class Trial(Record):
     def follow(self, run: Run) -> None:
         self.state, self.run_id, self.run_name = run.state, run.id, run.name
         self.progress, self.failure = run.progress, run.failure.message if run.failure else ""
-        self.has_eval_data, self.wait = run.has_eval_data, run.reason
-        self.awaits_evaluation = run.awaits_evaluation
+        if run.has_eval_data is not None:
+            self.has_eval_data = run.has_eval_data
+        self.wait, self.awaits_evaluation = run.reason, run.awaits_evaluation
         if run.awaits_evaluation:
             self.wait = "; ".join(filter(None, [run.reason, "it stops once it is evaluated"]))
 

@@ -1,13 +1,11 @@
 """What a run can be started from with no code being sent: a registered model, or another run."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rainband.errors import StateError
 from rainband.spec import RunSpec
-from rainband.spec.solver import Solver
 from rainband_coordinator.decide.records import Model, Run
 from rainband_coordinator.operate.coordinator import Coordinator
 
@@ -52,30 +50,10 @@ def of_run(coordinator: Coordinator, run: Run) -> Base:
     return Base(
         kind="run",
         name=run.name,
-        spec=as_submitted(run).replace({"name": None}),
+        spec=run.submitted_spec.replace({"name": None}),
         folder=coordinator.folder.run(run.id),
         digests=run.digests,
         model_name=run.model_name if has_its_code else "",
         check_still_there=lambda: coordinator.find(run.id),
         is_trusted=run.is_trusted,
     )
-
-
-def to_remember(spec: RunSpec) -> str:
-    """For `Run.submitted_json`."""
-    return json.dumps(json.loads(spec.to_submission()) | {"params": {}})
-
-
-def as_submitted(run: Run) -> RunSpec:
-    """Its spec, without what its code, the defaults and the coordinator have filled in since."""
-    spec = run.spec
-    if run.submitted_json:
-        return RunSpec.from_dict(json.loads(run.submitted_json) | {"params": spec.params})
-    if run.origin is None:
-        return spec
-    # The first release kept only the filled-in spec, so a default is taken for one nobody gave.
-    usual = Solver(type=spec.solver.type).with_defaults()
-    filled = (key for key, value in spec.solver if value == getattr(usual, key) and key != "type")
-    undone = {f"solver.{key}": Solver.model_fields[key].default for key in filled}
-    side = {"mode.optimizer_on": "auto"} if spec.mode.type == "synchronous" else {}
-    return spec.replace(undone | side)

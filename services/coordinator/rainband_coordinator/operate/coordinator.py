@@ -212,7 +212,7 @@ class Coordinator:
             self.progressed.fire()
 
     def _read_spec(self, life: Lifecycle) -> None:
-        """An earlier release may have stored one that this one refuses."""
+        """A stored spec that is not valid fails its own run, and no other."""
         with self.failing(life, "read the run's spec"):
             _ = life.run.spec
 

@@ -16,7 +16,7 @@ from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
+from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run, to_remember
 from rainband_coordinator.operate import bases, intake
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Package, Submission
@@ -58,9 +58,9 @@ def adding_run(
         id=run_id,
         name=name,
         spec_json=spec.to_submission(),
-        submitted_json=bases.to_remember(spec),
+        submitted_json=to_remember(spec),
         owner=owner,
-        by_admins=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,
+        is_trusted=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
@@ -176,7 +176,7 @@ async def add_model(
             id=secrets.token_hex(6),
             name=name,
             owner=old.owner if old else caller.name,
-            by_admins=caller.is_admin and not package.has_users_code,
+            is_trusted=caller.is_admin and not package.has_users_code,
             description=description,
             # Each run needs a name of its own.
             spec_json=package.spec.replace({"name": None}).to_submission(),

@@ -48,6 +48,7 @@ class RunFiles:
             blueprint = Blueprint()
         if not (sha256 or self._is_plausible(blueprint)):
             raise DamagedError(self.owner, path, "is cut short or unreadable")
+        blueprint.ClearField("has_last_word")  # 0.2.0 set it; every worker sends final changes
         return blueprint
 
     def restorable(self) -> list[str]:

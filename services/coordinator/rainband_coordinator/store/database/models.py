@@ -4,6 +4,7 @@ import sqlite3
 
 from rainband.errors import NotFoundError
 from rainband_coordinator.decide.records import Model
+from rainband_coordinator.store.database.loading import load_model
 
 
 class Models:
@@ -14,14 +15,15 @@ class Models:
         """One that replaces another gets its runs, but not those of a namesake that was removed."""
         if self.named(model.name) is None:
             self._db.execute("UPDATE runs SET model = '' WHERE model = ?", (model.name,))
-        self._db.execute("REPLACE INTO models VALUES (?, ?)", (model.name, model.model_dump_json()))
+        record = model.model_dump_json(by_alias=True)
+        self._db.execute("REPLACE INTO models VALUES (?, ?)", (model.name, record))
 
     def remove(self, name: str) -> None:
         self._db.execute("DELETE FROM models WHERE name = ?", (name,))
 
     def named(self, name: str) -> Model | None:
         row = self._db.execute("SELECT record FROM models WHERE name = ?", (name,)).fetchone()
-        return Model.model_validate_json(row[0]) if row else None
+        return load_model(row[0]) if row else None
 
     def of_run(self, run_id: str) -> Model | None:
         """The one that lists it."""
@@ -35,4 +37,4 @@ class Models:
 
     def all(self) -> list[Model]:
         rows = self._db.execute("SELECT record FROM models ORDER BY name")
-        return [Model.model_validate_json(record) for (record,) in rows]
+        return [load_model(record) for (record,) in rows]

@@ -1,6 +1,7 @@
 """What the tables of runs and of sweeps share: rows with an id, a name and a JSON record."""
 
 import sqlite3
+from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
 from rainband.errors import NotFoundError
@@ -12,9 +13,9 @@ ROW = "id, name, CAST(record AS BLOB)"
 """What `_decode` takes. As text, one record that is not UTF-8 would end the whole query."""
 
 
-class Named(Generic[T]):
-    def __init__(self, db: sqlite3.Connection, noun: str, record: type[T]) -> None:
-        self._db, self._noun, self._record = db, noun, record
+class Named(ABC, Generic[T]):
+    def __init__(self, db: sqlite3.Connection, noun: str) -> None:
+        self._db, self._noun = db, noun
 
     def submitted_with(self, idempotency_key: str) -> T | None:
         return next(iter(self._where("idempotency_key = ?", idempotency_key)), None)
@@ -41,5 +42,5 @@ class Named(Generic[T]):
             return []
         return [self._decode(*row) for row in rows]
 
-    def _decode(self, row_id: str, name: str, record: bytes) -> T:
-        return self._record.model_validate_json(record)
+    @abstractmethod
+    def _decode(self, row_id: str, name: str, record: bytes) -> T: ...

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rainband_coordinator.decide.records import ACTIVE, Failure, Run, State
+from rainband_coordinator.store.database.loading import load_run
 from rainband_coordinator.store.database.named import ROW, Named
 
 _PAGE_BYTES = 8 << 20
@@ -24,7 +25,7 @@ class Selection:
 
 class Runs(Named[Run]):
     def __init__(self, db: sqlite3.Connection) -> None:
-        super().__init__(db, "run", Run)
+        super().__init__(db, "run")
 
     def add(self, run: Run, idempotency_key: str) -> None:
         self._db.execute(
@@ -88,7 +89,7 @@ class Runs(Named[Run]):
     def _decode(self, row_id: str, name: str, record: bytes) -> Run:
         """A failed run takes the place of one that cannot be read, to be seen and deleted."""
         try:
-            run = super()._decode(row_id, name, record)
+            run = load_run(record)
             if (run.id, run.name) == (row_id, name) and "model" in json.loads(run.spec_json):
                 return run
         except (TypeError, ValueError):

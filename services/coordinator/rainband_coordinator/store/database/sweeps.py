@@ -6,12 +6,13 @@ from pydantic import ValidationError
 
 from rainband_coordinator.decide.records import Run, State
 from rainband_coordinator.decide.trials import Sweep, Trial
+from rainband_coordinator.store.database.loading import infer_eval_data
 from rainband_coordinator.store.database.named import Named
 
 
 class Sweeps(Named[Sweep]):
     def __init__(self, db: sqlite3.Connection) -> None:
-        super().__init__(db, "sweep", Sweep)
+        super().__init__(db, "sweep")
 
     def add(self, sweep: Sweep, idempotency_key: str) -> None:
         self._db.execute(
@@ -67,7 +68,9 @@ class Sweeps(Named[Sweep]):
             self.put_trial(run.sweep_id, trial)
 
     def trials(self, sweep_id: str) -> list[Trial]:
-        return self._trials("sweep = ? ORDER BY number", sweep_id)
+        trials = self._trials("sweep = ? ORDER BY number", sweep_id)
+        infer_eval_data(trials)
+        return trials
 
     def trial(self, sweep_id: str, number: int) -> Trial | None:
         return next(iter(self._trials("sweep = ? AND number = ?", sweep_id, number)), None)
@@ -75,6 +78,9 @@ class Sweeps(Named[Sweep]):
     def next_to_start(self, sweep_id: str) -> Trial | None:
         found = self._trials("sweep = ? AND unstarted ORDER BY number LIMIT 1", sweep_id)
         return next(iter(found), None)
+
+    def _decode(self, row_id: str, name: str, record: bytes) -> Sweep:
+        return Sweep.model_validate_json(record)
 
     def _trials(self, condition: str, *values: object) -> list[Trial]:
         rows = self._db.execute(f"SELECT record FROM trials WHERE {condition}", values)
