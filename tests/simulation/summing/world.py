@@ -41,7 +41,7 @@ class SummingWorld(World):
         self.checkpoints = {"origin": ORIGIN}
         self.loop_steps = self.random.random() < 0.5
         winds_up = self.loop_steps or self.random.random() < 0.5
-        self.blueprint = Blueprint(parameters=(WEIGHT,), winds_up=winds_up, has_last_word=True)
+        self.blueprint = Blueprint(parameters=(WEIGHT,), winds_up=winds_up)
         self.kept_steps, self.most_kept = self.random.randint(2, 4), 0
         self.audit = Audit(self)
         self._due = []

@@ -398,7 +398,7 @@ class Sequencer:
             self._accepted += push.results
             if not self._pacing.all_or_nothing:
                 self._skips_in_a_row = 0
-            if self._blueprint.awaits_last_word:
+            if self._blueprint.winds_up:
                 self.speaker = session
             self.groups_json = push.groups_json
         elif self._pacing.all_or_nothing:

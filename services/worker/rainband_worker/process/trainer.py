@@ -124,7 +124,7 @@ class Trainer:
         for plane, tensors in planes.items() if workers_step else ():
             for name, tensor in tensors.items():
                 tensor.data.copy_(self._read_origin(plane, name, tensor).view(tensor.shape))
-        # A run that an earlier release began has none of what its blueprint does not provide for.
+        # Shard 0 schedules scoring and the export by the blueprint, so every worker goes by it too.
         if not blueprint.joins_outputs:
             setup.objective.whole_set = None
         if not blueprint.awaits_lead:

@@ -118,7 +118,6 @@ class Inventory:
             own_optimizer=solver.own_optimizer,
             own_scheduler=solver.own_scheduler,
             winds_up=winds_up,
-            has_last_word=True,
             frozen_bytes=sum(tensor.nbytes for tensor in self.frozen.values()),
         )
 

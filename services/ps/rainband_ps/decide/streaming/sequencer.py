@@ -165,7 +165,7 @@ class StreamingSequencer(Sequencer):
         self.log.emit(replace(self._acceptance(session, push), fragment_samples=carried))
         if batches:
             self._skips_in_a_row = 0
-            self.speaker = session if self._blueprint.awaits_last_word else None
+            self.speaker = session if self._blueprint.winds_up else None
 
     def _advance(self, now: float) -> None:
         self._now = now

@@ -61,7 +61,7 @@ class SummingLeader(Leader):
         self._masks: set[bytes] = set()
         self._pushers: set[int] = set()
         """The seats whose pushes have counted in the open step."""
-        self._is_pausing, self._has_last_word = False, blueprint.has_last_word
+        self._is_pausing = False
         self._is_stopping, self._loops_step = False, bool(plan.spec.script)
         self._result: int | None = None
         """The digest of the model that is to be evaluated and saved."""
@@ -228,7 +228,7 @@ class SummingLeader(Leader):
         if is_cut_short and any(not (e.in_step or e.leaving) for e in self._holders.current()):
             return Work(done=True, too_late=True)
         is_paused = self._is_pausing and not sequencer.is_complete
-        if self._has_last_word and not (sequencer.is_training or is_paused):
+        if not (sequencer.is_training or is_paused):
             if holder.digest is None:
                 return Work(last_word=True)
             is_saved = saver.newest == sequencer.position()
