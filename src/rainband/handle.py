@@ -118,14 +118,7 @@ class Run:
             if not (value is None or (type(value) is int and 0 < value <= LARGEST_INTEGER)):
                 raise SpecError(f"{key} is {value!r}; it must be a whole number, 1 or more")
         request = pb.ResumeRunRequest(run=self.id, epochs=epochs or 0, max_steps=max_steps or 0)
-        info = self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
-        # The first release's coordinator resumes the run, and knows nothing of a length.
-        if any(value and info.spec.get(key) != value for key, value in length.items()):
-            raise StateError(
-                f"{self.name} is {info.state}, and its length has not changed; pause it and try "
-                "again, with a coordinator of this release"
-            )
-        return info
+        return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
 
     def stop(self) -> RunInfo:
         """Asks the run to end with the weights it has reached. Returns at once: `wait` for it."""

@@ -81,7 +81,7 @@ class RunInfo:
     eval_step: int | None = None
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     owner: str = ""
-    """The user who submitted it. A coordinator of the first release does not say."""
+    """The user who submitted it."""
 
     @property
     def most_workers(self) -> int:
@@ -161,7 +161,7 @@ class Node:
     run_names: tuple[str, ...] = ()
     drained: bool = False
     version: str = ""
-    """Its release of Rainband. A coordinator of the first release does not say."""
+    """Its release of Rainband."""
     benched_for: tuple[str, ...] = ()
     """The names of the runs that it is suspended for."""
     python: str = ""
@@ -205,7 +205,7 @@ class ModelInfo:
     added_at: float
     """Seconds since the Unix epoch."""
     owner: str = ""
-    """The user who added it. A coordinator of the first release does not say."""
+    """The user who added it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +249,7 @@ class SweepInfo:
     trials: tuple[Trial, ...] = field(default=(), repr=False)
     """Best first. A listing leaves them out."""
     owner: str = ""
-    """The user who submitted it. A coordinator of the first release does not say."""
+    """The user who submitted it."""
     notes: tuple[str, ...] = ()
     """Sentences that say why there is no `best`, or which trials the choice leaves out."""
     waiting: int = 0

@@ -1,10 +1,7 @@
 import hashlib
-from types import SimpleNamespace
 
-import grpc
 import pytest
 
-from rainband.calls.file_download import download_files
 from rainband.calls.out_folder import OutFolder
 from rainband.calls.writing import write_atomically
 from rainband.job import returned
@@ -99,18 +96,3 @@ def test_the_client_checks_names_again(tmp_path):
     warnings = put(tmp_path / "out", {"../../up": b"1", "a": b"2", "A": b"3"})
     assert (contents(tmp_path / "out"), len(warnings)) == ({"a": b"2"}, 2)
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
-def test_a_coordinator_of_the_first_release_has_no_files(tmp_path):
-    class UnimplementedError(grpc.RpcError):
-        def code(self):
-            return grpc.StatusCode.UNIMPLEMENTED
-
-    def refuse(*_, **__):
-        raise UnimplementedError
-
-    stub = SimpleNamespace(ListFiles=refuse)
-    connection = SimpleNamespace(stub=stub, patience=0, retry=lambda attempt, _: attempt())
-    put(tmp_path, {"of another run": b"1"})
-    download_files(connection, "abc", OutFolder(tmp_path).files)
-    assert not list(tmp_path.iterdir())

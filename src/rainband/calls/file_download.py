@@ -22,15 +22,6 @@ _CHECKING_SECONDS = 900.0
 def download_files(connection: Connection, run_id: str, target: OutFiles) -> None:
     """A file that is damaged, or whose name is refused, is left out with a warning."""
 
-    def list_files() -> pb.ListFilesResponse:
-        try:
-            request = pb.ListFilesRequest(run=run_id)
-            return connection.stub.ListFiles(request, timeout=_LISTING_SECONDS)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:  # the first release has no files
-                return pb.ListFilesResponse()
-            raise
-
     def download(name: str, path: Path) -> ReturnedFile | None:
         stream = connection.stub.ReadFile(pb.ReadFileRequest(run=run_id, name=name))
         try:
@@ -47,6 +38,9 @@ def download_files(connection: Connection, run_id: str, target: OutFiles) -> Non
 
     def fetch(name: str, path: Path) -> ReturnedFile | None:
         return connection.retry(lambda: download(name, path), connection.patience)
+
+    def list_files() -> pb.ListFilesResponse:
+        return connection.stub.ListFiles(pb.ListFilesRequest(run=run_id), timeout=_LISTING_SECONDS)
 
     listing = connection.retry(list_files, connection.patience)
     for damage in listing.damage:
