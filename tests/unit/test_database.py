@@ -1,3 +1,4 @@
+import json
 import sqlite3
 from contextlib import closing
 
@@ -5,9 +6,10 @@ import pytest
 
 from rainband.errors import NotFoundError
 from rainband.records import Point
-from rainband_coordinator.decide.records import Event, State
+from rainband_coordinator.decide.records import Departure, Event, Failure, State
 from rainband_coordinator.store.database.connection import MIGRATIONS, Database
 from rainband_coordinator.store.database.history import KEPT_LINES
+from rainband_coordinator.store.database.loading import load_run
 from rainband_coordinator.store.database.runs import Selection
 from tests.unit.test_cluster import make_run
 
@@ -73,6 +75,43 @@ def test_a_database_of_the_first_format_opens_with_its_runs(tmp_path):
     with closing(Database(tmp_path / "old.db")) as database:
         assert pages(database, 5) == [["old"]]
         assert database.runs.active()[0].most_workers == 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_trusted"),
+    [({}, True), ({"owner": "ada"}, False), ({"by_admins": False}, False)],
+)
+def test_a_stored_run_is_trusted_as_it_says_or_else_by_its_owner(stored, is_trusted):
+    record = {"id": "ab12", "name": "old", "spec_json": "{}", "submitted_at": 1} | stored
+    assert load_run(json.dumps(record)).is_trusted is is_trusted
+
+
+def test_a_run_is_read_and_stored_under_the_keys_that_releases_wrote(database, tmp_path):
+    view = {"samples": [8, 0], "prints": [[0.5], []]}
+    kept = {
+        "founder": 2,
+        "fragile_step": 7,
+        "camps": [{"view": view, "names": ["w0"], "reports": 1, "is_early": True}],
+        "benched": {"w1": Failure(message="boom").model_dump()},
+        "by_admins": True,
+    }
+    run = load_run(json.dumps(make_run().model_dump(by_alias=True) | kept))
+    assert (run.first_seat, run.failing_step, list(run.suspended)) == (2, 7, ["w1"])
+    assert run.data_groups[0].view.statistics == ([0.5], [])
+    with database.transaction():
+        database.runs.add(run, "")
+    with closing(sqlite3.connect(tmp_path / "rainband.db")) as db:
+        [(record,)] = db.execute("SELECT record FROM runs")
+    assert {key: json.loads(record)[key] for key in kept} == kept
+
+
+def test_a_stored_departure_of_a_suspended_worker_gets_todays_word(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as db, db:
+        db.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
+        db.execute("INSERT INTO events VALUES (1, 'a', 0, 'worker_left', 'benched', 'w0', 0, '{}')")
+    Database(tmp_path / "old.db").close()
+    with closing(sqlite3.connect(tmp_path / "old.db")) as db:
+        assert db.execute("SELECT text FROM events").fetchall() == [(Departure.SUSPENDED,)]
 
 
 def test_two_evaluations_of_one_step_are_each_news_once(database):

@@ -11,7 +11,6 @@ from rainband.job.unset import unset_keys
 from rainband.spec.modes import MODES
 from rainband_coordinator.console.form import Form
 from rainband_coordinator.decide.records import Origin, Run, to_remember
-from rainband_coordinator.operate.bases import to_remember
 from rainband_coordinator.store.database.loading import load_run
 
 SPEC = RunSpec(

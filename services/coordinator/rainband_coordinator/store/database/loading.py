@@ -20,9 +20,11 @@ _FIELDS = TypeAdapter(dict[str, Any])
 
 def load_run(record: str | bytes) -> Run:
     run = Run.model_validate(_with_trust(record))
-    if run.origin and not run.submitted_json:
+    if not run.submitted_json:
         with suppress(RainbandError):  # whoever needs the spec will say what is wrong with it
-            run.submitted_json = to_remember(_without_defaults(run.spec))
+            run.submitted_json = to_remember(
+                _without_defaults(run.spec) if run.origin else run.spec
+            )
     return run
 
 
