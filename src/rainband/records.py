@@ -25,11 +25,6 @@ EventKind = Literal[
 LOG_KINDS = ("output", "notice", "eval", "state")
 
 
-def is_waiting(state: str, reason: str) -> bool:
-    """As opposed to training or evaluating, which a run that has begun is not always doing."""
-    return state == "running" and reason.startswith("waiting")
-
-
 @dataclass(frozen=True)
 class Failure:
     """Why a run or a worker failed. `traceback` has the user's own frames, if their code raised."""
@@ -82,6 +77,8 @@ class RunInfo:
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     owner: str = ""
     """The user who submitted it."""
+    is_waiting: bool = False
+    """It is `running`, but waits for what `reason` names, such as workers."""
 
     @property
     def most_workers(self) -> int:
@@ -229,6 +226,8 @@ class Trial:
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     reason: str = ""
     """Why it waits, or why it cannot be the best although it is over."""
+    is_waiting: bool = False
+    """As in `RunInfo`."""
 
 
 @dataclass(frozen=True, kw_only=True)

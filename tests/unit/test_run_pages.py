@@ -7,6 +7,7 @@ import zipfile
 import pytest
 
 import rainband
+from rainband.job.reasons import Waiting
 from rainband.records import Point
 from rainband_coordinator.console import compare
 from rainband_coordinator.decide import seating
@@ -151,7 +152,7 @@ def test_a_run_that_keeps_failing_is_marked_in_the_list(stage, cli):
 
 def test_a_run_that_waits_is_not_listed_as_running(stage):
     assert "admin running" in text(stage.page("/runs"))
-    stage.run.reason = "waiting for workers"
+    stage.run.reason = Waiting("waiting for workers")
     assert "admin waiting" in text(stage.page("/runs"))
 
 
@@ -165,7 +166,7 @@ def test_a_live_run_shows_its_present_speed_beside_its_mean(stage, cli):
     stage.run.progress = Progress(steps=200, total_steps=900, samples=20_000, seconds=500)
     assert "Samples per second 25 mean 40" in text(stage.page("/runs/abc"))
     assert "40 a second on average" in cli("show abc")
-    stage.run.reason = "waiting for workers"
+    stage.run.reason = Waiting("waiting for workers")
     assert "Samples per second 0 mean 40" in text(stage.page("/runs/abc"))
     stage.run.state = State.PAUSED
     assert "Samples per second 40 mean" in text(stage.page("/runs/abc"))

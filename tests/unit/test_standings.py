@@ -165,6 +165,7 @@ def test_a_running_trial_that_its_pool_has_no_room_for_is_waiting():
     second.follow(lives[1].run)
     assert (first.is_waiting, second.is_waiting) == (False, True)
     assert second.reason("loss").endswith("other trials hold the sweep's pool of 1 worker")
+    assert [each.is_waiting for each in seen(rank(first, second)).trials] == [False, True]
 
 
 def placed(eval_samples=8, is_trial=True):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rainband.records import SweepInfo, Trial, is_waiting
+from rainband.records import SweepInfo, Trial
 from rainband.text import abridged, printable, table
 
 TRIALS, BEST = "trials.csv", "best"
@@ -44,7 +44,7 @@ def ranking(sweep: SweepInfo, most: int | None = None) -> str:
         [
             "" if trial.score is None else str(rank),
             str(trial.number),
-            "waiting" if is_waiting(trial.state, trial.reason) else trial.state,
+            "waiting" if trial.is_waiting else trial.state,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(abridged(_shown(trial.values.get(key, "")), 24) for key in keys),
             f"{trial.steps:,}/{trial.total_steps:,}" if trial.total_steps else "",

@@ -105,6 +105,7 @@ def _trial(trial: sweep_pb2.Trial) -> Trial:
         failure=trial.failure or None,
         eval_step=trial.progress.eval_step if trial.progress.HasField("eval_step") else None,
         reason=trial.reason,
+        is_waiting=trial.is_waiting,
     )
 
 

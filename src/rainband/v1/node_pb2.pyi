@@ -240,6 +240,7 @@ class ShardReport(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     POINTS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    IS_WAITING_FIELD_NUMBER: _builtins.int
     BEGINNING_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
     CONCERNS_FIELD_NUMBER: _builtins.int
@@ -247,7 +248,9 @@ class ShardReport(_message.Message):
     run_id: _builtins.str
     generation: _builtins.int
     reason: _builtins.str
-    """What training is waiting for, in words, if it is."""
+    """Why the run is not training, in words, if it is not."""
+    is_waiting: _builtins.bool
+    """That reason is a wait for something, and not work such as saving or evaluating."""
     @_builtins.property
     def failure(self) -> _run_pb2.Failure: ...
     @_builtins.property
@@ -286,6 +289,7 @@ class ShardReport(_message.Message):
         progress: _run_pb2.Progress | None = ...,
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
         reason: _builtins.str = ...,
+        is_waiting: _builtins.bool = ...,
         beginning: Global___Beginning | None = ...,
         ending: Global___Ending | None = ...,
         concerns: Global___Concerns | None = ...,
@@ -293,7 +297,7 @@ class ShardReport(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "notices", b"notices", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["beginning", b"beginning", "concerns", b"concerns", "ending", b"ending", "failure", b"failure", "generation", b"generation", "is_waiting", b"is_waiting", "notices", b"notices", "points", b"points", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -96,6 +96,7 @@ class Run(_message.Message):
     SWEEP_ID_FIELD_NUMBER: _builtins.int
     BENCHED_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    IS_WAITING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -113,6 +114,8 @@ class Run(_message.Message):
     """The sweep that it is a trial of, if any."""
     owner: _builtins.str
     """The user who submitted it, or its sweep."""
+    is_waiting: _builtins.bool
+    """It is RUNNING, but waits for what `reason` names, such as workers."""
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -152,10 +155,11 @@ class Run(_message.Message):
         sweep_id: _builtins.str = ...,
         benched: _abc.Iterable[Global___Failure] | None = ...,
         owner: _builtins.str = ...,
+        is_waiting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

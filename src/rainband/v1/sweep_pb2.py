@@ -26,7 +26,7 @@ from rainband.v1 import control_pb2 as rainband_dot_v1_dot_control__pb2
 from rainband.v1 import run_pb2 as rainband_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rainband/v1/sweep.proto\x12\x0brainband.v1\x1a\x19rainband/v1/control.proto\x1a\x15rainband/v1/run.proto\"\xc3\x02\n\x05Sweep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.rainband.v1.RunState\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x14\n\x0csubmitted_at\x18\x05 \x01(\x01\x12.\n\x06\x63ounts\x18\x06 \x03(\x0b\x32\x1e.rainband.v1.Sweep.CountsEntry\x12\x0e\n\x06metric\x18\x07 \x01(\t\x12\x11\n\tmaximizes\x18\x08 \x01(\x08\x12 \n\x04\x62\x65st\x18\t \x01(\x0b\x32\x12.rainband.v1.Trial\x12\r\n\x05owner\x18\n \x01(\t\x12\r\n\x05notes\x18\x0b \x03(\t\x12\x0f\n\x07waiting\x18\x0c \x01(\r\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xdc\x01\n\x05Trial\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.rainband.v1.RunState\x12\x13\n\x0bvalues_json\x18\x03 \x01(\t\x12\x0e\n\x06run_id\x18\x04 \x01(\t\x12\x10\n\x08run_name\x18\x05 \x01(\t\x12\x12\n\x05score\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x08progress\x18\x07 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\tB\x08\n\x06_score\"m\n\x12SubmitSweepRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.rainband.v1.SubmissionH\x00\x12\x10\n\x06\x62undle\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07weights\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05piece\"8\n\x13SubmitSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\"\"\n\x11ListSweepsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"7\n\x12ListSweepsResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\"!\n\x10ReadSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\"Z\n\x11ReadSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\x12\"\n\x06trials\x18\x02 \x03(\x0b\x32\x12.rainband.v1.Trial\"?\n\x10StopSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\x12\x12\n\x05trial\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_trial\"\x13\n\x11StopSweepResponse\"3\n\x13RestartTrialRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\x12\r\n\x05trial\x18\x02 \x01(\r\"\x16\n\x14RestartTrialResponse\"#\n\x12\x44\x65leteSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteSweepResponse2\xf4\x03\n\x0cSweepService\x12R\n\x0bSubmitSweep\x12\x1f.rainband.v1.SubmitSweepRequest\x1a .rainband.v1.SubmitSweepResponse(\x01\x12O\n\nListSweeps\x12\x1e.rainband.v1.ListSweepsRequest\x1a\x1f.rainband.v1.ListSweepsResponse0\x01\x12L\n\tReadSweep\x12\x1d.rainband.v1.ReadSweepRequest\x1a\x1e.rainband.v1.ReadSweepResponse0\x01\x12J\n\tStopSweep\x12\x1d.rainband.v1.StopSweepRequest\x1a\x1e.rainband.v1.StopSweepResponse\x12S\n\x0cRestartTrial\x12 .rainband.v1.RestartTrialRequest\x1a!.rainband.v1.RestartTrialResponse\x12P\n\x0b\x44\x65leteSweep\x12\x1f.rainband.v1.DeleteSweepRequest\x1a .rainband.v1.DeleteSweepResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rainband/v1/sweep.proto\x12\x0brainband.v1\x1a\x19rainband/v1/control.proto\x1a\x15rainband/v1/run.proto\"\xc3\x02\n\x05Sweep\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12$\n\x05state\x18\x03 \x01(\x0e\x32\x15.rainband.v1.RunState\x12\x11\n\tspec_json\x18\x04 \x01(\t\x12\x14\n\x0csubmitted_at\x18\x05 \x01(\x01\x12.\n\x06\x63ounts\x18\x06 \x03(\x0b\x32\x1e.rainband.v1.Sweep.CountsEntry\x12\x0e\n\x06metric\x18\x07 \x01(\t\x12\x11\n\tmaximizes\x18\x08 \x01(\x08\x12 \n\x04\x62\x65st\x18\t \x01(\x0b\x32\x12.rainband.v1.Trial\x12\r\n\x05owner\x18\n \x01(\t\x12\r\n\x05notes\x18\x0b \x03(\t\x12\x0f\n\x07waiting\x18\x0c \x01(\r\x1a-\n\x0b\x43ountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xf0\x01\n\x05Trial\x12\x0e\n\x06number\x18\x01 \x01(\r\x12$\n\x05state\x18\x02 \x01(\x0e\x32\x15.rainband.v1.RunState\x12\x13\n\x0bvalues_json\x18\x03 \x01(\t\x12\x0e\n\x06run_id\x18\x04 \x01(\t\x12\x10\n\x08run_name\x18\x05 \x01(\t\x12\x12\n\x05score\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\'\n\x08progress\x18\x07 \x01(\x0b\x32\x15.rainband.v1.Progress\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x12\n\nis_waiting\x18\n \x01(\x08\x42\x08\n\x06_score\"m\n\x12SubmitSweepRequest\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.rainband.v1.SubmissionH\x00\x12\x10\n\x06\x62undle\x18\x02 \x01(\x0cH\x00\x12\x11\n\x07weights\x18\x03 \x01(\x0cH\x00\x42\x07\n\x05piece\"8\n\x13SubmitSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\"\"\n\x11ListSweepsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"7\n\x12ListSweepsResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\"!\n\x10ReadSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\"Z\n\x11ReadSweepResponse\x12!\n\x05sweep\x18\x01 \x01(\x0b\x32\x12.rainband.v1.Sweep\x12\"\n\x06trials\x18\x02 \x03(\x0b\x32\x12.rainband.v1.Trial\"?\n\x10StopSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\x12\x12\n\x05trial\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x08\n\x06_trial\"\x13\n\x11StopSweepResponse\"3\n\x13RestartTrialRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\x12\r\n\x05trial\x18\x02 \x01(\r\"\x16\n\x14RestartTrialResponse\"#\n\x12\x44\x65leteSweepRequest\x12\r\n\x05sweep\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteSweepResponse2\xf4\x03\n\x0cSweepService\x12R\n\x0bSubmitSweep\x12\x1f.rainband.v1.SubmitSweepRequest\x1a .rainband.v1.SubmitSweepResponse(\x01\x12O\n\nListSweeps\x12\x1e.rainband.v1.ListSweepsRequest\x1a\x1f.rainband.v1.ListSweepsResponse0\x01\x12L\n\tReadSweep\x12\x1d.rainband.v1.ReadSweepRequest\x1a\x1e.rainband.v1.ReadSweepResponse0\x01\x12J\n\tStopSweep\x12\x1d.rainband.v1.StopSweepRequest\x1a\x1e.rainband.v1.StopSweepResponse\x12S\n\x0cRestartTrial\x12 .rainband.v1.RestartTrialRequest\x1a!.rainband.v1.RestartTrialResponse\x12P\n\x0b\x44\x65leteSweep\x12\x1f.rainband.v1.DeleteSweepRequest\x1a .rainband.v1.DeleteSweepResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,31 +40,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SWEEP_COUNTSENTRY']._serialized_start=369
   _globals['_SWEEP_COUNTSENTRY']._serialized_end=414
   _globals['_TRIAL']._serialized_start=417
-  _globals['_TRIAL']._serialized_end=637
-  _globals['_SUBMITSWEEPREQUEST']._serialized_start=639
-  _globals['_SUBMITSWEEPREQUEST']._serialized_end=748
-  _globals['_SUBMITSWEEPRESPONSE']._serialized_start=750
-  _globals['_SUBMITSWEEPRESPONSE']._serialized_end=806
-  _globals['_LISTSWEEPSREQUEST']._serialized_start=808
-  _globals['_LISTSWEEPSREQUEST']._serialized_end=842
-  _globals['_LISTSWEEPSRESPONSE']._serialized_start=844
-  _globals['_LISTSWEEPSRESPONSE']._serialized_end=899
-  _globals['_READSWEEPREQUEST']._serialized_start=901
-  _globals['_READSWEEPREQUEST']._serialized_end=934
-  _globals['_READSWEEPRESPONSE']._serialized_start=936
-  _globals['_READSWEEPRESPONSE']._serialized_end=1026
-  _globals['_STOPSWEEPREQUEST']._serialized_start=1028
-  _globals['_STOPSWEEPREQUEST']._serialized_end=1091
-  _globals['_STOPSWEEPRESPONSE']._serialized_start=1093
-  _globals['_STOPSWEEPRESPONSE']._serialized_end=1112
-  _globals['_RESTARTTRIALREQUEST']._serialized_start=1114
-  _globals['_RESTARTTRIALREQUEST']._serialized_end=1165
-  _globals['_RESTARTTRIALRESPONSE']._serialized_start=1167
-  _globals['_RESTARTTRIALRESPONSE']._serialized_end=1189
-  _globals['_DELETESWEEPREQUEST']._serialized_start=1191
-  _globals['_DELETESWEEPREQUEST']._serialized_end=1226
-  _globals['_DELETESWEEPRESPONSE']._serialized_start=1228
-  _globals['_DELETESWEEPRESPONSE']._serialized_end=1249
-  _globals['_SWEEPSERVICE']._serialized_start=1252
-  _globals['_SWEEPSERVICE']._serialized_end=1752
+  _globals['_TRIAL']._serialized_end=657
+  _globals['_SUBMITSWEEPREQUEST']._serialized_start=659
+  _globals['_SUBMITSWEEPREQUEST']._serialized_end=768
+  _globals['_SUBMITSWEEPRESPONSE']._serialized_start=770
+  _globals['_SUBMITSWEEPRESPONSE']._serialized_end=826
+  _globals['_LISTSWEEPSREQUEST']._serialized_start=828
+  _globals['_LISTSWEEPSREQUEST']._serialized_end=862
+  _globals['_LISTSWEEPSRESPONSE']._serialized_start=864
+  _globals['_LISTSWEEPSRESPONSE']._serialized_end=919
+  _globals['_READSWEEPREQUEST']._serialized_start=921
+  _globals['_READSWEEPREQUEST']._serialized_end=954
+  _globals['_READSWEEPRESPONSE']._serialized_start=956
+  _globals['_READSWEEPRESPONSE']._serialized_end=1046
+  _globals['_STOPSWEEPREQUEST']._serialized_start=1048
+  _globals['_STOPSWEEPREQUEST']._serialized_end=1111
+  _globals['_STOPSWEEPRESPONSE']._serialized_start=1113
+  _globals['_STOPSWEEPRESPONSE']._serialized_end=1132
+  _globals['_RESTARTTRIALREQUEST']._serialized_start=1134
+  _globals['_RESTARTTRIALREQUEST']._serialized_end=1185
+  _globals['_RESTARTTRIALRESPONSE']._serialized_start=1187
+  _globals['_RESTARTTRIALRESPONSE']._serialized_end=1209
+  _globals['_DELETESWEEPREQUEST']._serialized_start=1211
+  _globals['_DELETESWEEPREQUEST']._serialized_end=1246
+  _globals['_DELETESWEEPRESPONSE']._serialized_start=1248
+  _globals['_DELETESWEEPRESPONSE']._serialized_end=1269
+  _globals['_SWEEPSERVICE']._serialized_start=1272
+  _globals['_SWEEPSERVICE']._serialized_end=1772
 # @@protoc_insertion_point(module_scope)

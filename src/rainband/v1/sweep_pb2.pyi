@@ -121,6 +121,7 @@ class Trial(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    IS_WAITING_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """From 1."""
     state: _run_pb2.RunState.ValueType
@@ -137,6 +138,8 @@ class Trial(_message.Message):
     """Why it failed."""
     reason: _builtins.str
     """Why it waits, or why it cannot be the best although it is over."""
+    is_waiting: _builtins.bool
+    """As in `Run`."""
     @_builtins.property
     def progress(self) -> _run_pb2.Progress: ...
     def __init__(
@@ -151,10 +154,11 @@ class Trial(_message.Message):
         progress: _run_pb2.Progress | None = ...,
         failure: _builtins.str = ...,
         reason: _builtins.str = ...,
+        is_waiting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "progress", b"progress", "score", b"score"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "failure", b"failure", "number", b"number", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "run_name", b"run_name", "score", b"score", "state", b"state", "values_json", b"values_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_score", b"_score", "failure", b"failure", "is_waiting", b"is_waiting", "number", b"number", "progress", b"progress", "reason", b"reason", "run_id", b"run_id", "run_name", b"run_name", "score", b"score", "state", b"state", "values_json", b"values_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__score: _TypeAlias = _typing.Literal["score"]  # noqa: Y015
     _WhichOneofArgType__score: _TypeAlias = _typing.Literal["_score", b"_score"]  # noqa: Y015

@@ -19,7 +19,6 @@ from rainband import text
 from rainband.calls.run_report import scores
 from rainband.calls.sweep_report import in_words
 from rainband.errors import ForbiddenError, NotFoundError, RainbandError, SpecError
-from rainband.records import is_waiting
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written
@@ -149,7 +148,6 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals["most_charts"] = MOST_CHARTS
-_TEMPLATES.tests["waiting"] = is_waiting
 _TEMPLATES.filters.update(
     ago=_ago,
     counted=text.counted,

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rainband.errors import ForbiddenError, NotFoundError
+from rainband.job.reasons import Waiting
 from rainband.text import abridged, listed
 from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -203,6 +204,6 @@ class Cluster:
         if run.state not in ACTIVE or not (is_short or life.concerns.is_stranded):
             return ""
         if seated := [number for number in cut_off if number in run.seats]:
-            return f"waiting for {run.seats[seated[0]].name}, which {cut_off[seated[0]]}"
+            return Waiting(f"waiting for {run.seats[seated[0]].name}, which {cut_off[seated[0]]}")
         names = abridged(listed([seat.name for seat in run.away.values()]), 200) if run.away else ""
-        return names and f"waiting for {names} to reconnect"
+        return names and Waiting(f"waiting for {names} to reconnect")

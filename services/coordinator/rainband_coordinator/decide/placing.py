@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from rainband.job.reasons import Waiting
 from rainband.text import listed
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
@@ -43,7 +44,7 @@ class Placing:
         elif run.intent and not (life.workers_hold_state and self._may_find_servers(life)):
             life.end_generation()
         elif run.origin is None:
-            run.reason = run.reason or "waiting for its workers to reconnect"
+            run.reason = run.reason or Waiting("waiting for its workers to reconnect")
         elif run.restore is None or self._now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
@@ -59,7 +60,7 @@ class Placing:
                     if other.run.shards and not other.run.seats:  # it may be waiting for ours
                         other.halt(Intent.MOVE)
         else:
-            run.reason = run.reason or "waiting for its workers to reconnect"
+            run.reason = run.reason or Waiting("waiting for its workers to reconnect")
 
     def can_place(self, life: Lifecycle) -> bool:
         return not isinstance(self._choose_servers(life), Refusal)
@@ -112,7 +113,7 @@ class Placing:
     def _shard_reason(self, life: Lifecycle) -> str:
         for shard in life.run.shards:
             if not self._nodes[shard.node].connected:
-                return f"waiting for {shard.name} to reconnect"
+                return Waiting(f"waiting for {shard.name} to reconnect")
         return life.shard_reason
 
     def _load(self, besides: Run) -> Counter[str]:

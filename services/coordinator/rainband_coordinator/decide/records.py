@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from rainband.job.reasons import Waiting
 from rainband.job.release import VERSION
 from rainband.spec import RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER
@@ -249,6 +250,11 @@ class Run(Specified):
     def has_eval_data(self) -> bool | None:
         """None until a worker has described the data."""
         return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has begun, and now neither trains nor evaluates for lack of something."""
+        return self.state == State.RUNNING and isinstance(self.reason, Waiting)
 
     @property
     def is_ending(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import groupby
 
+from rainband.job.reasons import Waiting
 from rainband.job.requirements import unmet
 from rainband.spec import RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
@@ -168,7 +169,7 @@ def _least_loaded(
 ) -> list[ShardPlace] | Refusal:
     """As many as the run wants and there are, or more if it needs their memory."""
     if not servers:
-        return Refusal("waiting for a parameter server")
+        return Refusal(Waiting("waiting for a parameter server"))
     wanted, most = spec.shards or wanted, min(spec.shards or MAX_SHARDS, len(servers))
     by_load = sorted(servers, key=lambda s: (s.host in last_choice, load.get(s.id, 0), s.name))
     total = memory_needed(spec, origin)
@@ -180,7 +181,9 @@ def _least_loaded(
     if any(
         size * count >= total for count, size in enumerate(sizes, 1) if count >= min(wanted, most)
     ):
-        reason = f"waiting for {total / 1e9:,.1f} GB on the servers, which other runs are using"
+        reason = Waiting(
+            f"waiting for {total / 1e9:,.1f} GB on the servers, which other runs are using"
+        )
         return Refusal(reason, is_crowded=True)
     smallest = sizes[-1]
     return Refusal(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rainband.job.reasons import Waiting
 from rainband.text import duration, listed
 from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
@@ -53,7 +54,7 @@ def waiting_reason(life: Lifecycle, now: float) -> str:
         reason += f", for {age:.0f} s now"
     if failure := life.suspensions.latest_failure(run.seats[loading[0]].node):
         reason += f", after: {failure.message}"
-    return reason
+    return Waiting(reason)
 
 
 def _loading(life: Lifecycle) -> list[int]:

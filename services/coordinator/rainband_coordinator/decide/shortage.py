@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from rainband.job.reasons import Waiting
 from rainband.text import abridged, counted, listed
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
@@ -34,13 +35,13 @@ def shortage(
         notes.append(f"{_are([node for node, _ in suspended])} suspended ({cause})")
     if is_pool_full and not (notes or run.seats):
         pool = counted(int(run.pool_size), "worker")
-        return f"waiting for workers: other trials hold the sweep's pool of {pool}"
+        return Waiting(f"waiting for workers: other trials hold the sweep's pool of {pool}")
     able = len(workers) - sum(map(len, short.values())) - len(suspended)
     if others and able >= spec.min_workers:
         notes.append(f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}")
     kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
     but = f", but {' and '.join(notes)}" if notes else ""
-    return (
+    return Waiting(
         f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {len(workers)}{but}"
     )
 

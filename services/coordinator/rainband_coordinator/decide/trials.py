@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import Field
 
-from rainband.records import is_waiting
 from rainband.spec.sweep import Goal, SweepSpec
 from rainband_coordinator.decide.callers import ADMIN
 from rainband_coordinator.decide.records import ACTIVE, Progress, Record, Run, State
@@ -58,6 +57,7 @@ class Trial(Record):
     """The best of its runs from before a restart, for as long as that run is kept."""
     wait: str = Field(default="", exclude=True)
     """What it is waiting for just now."""
+    is_waiting: bool = Field(default=False, exclude=True)
     awaits_evaluation: bool = Field(default=False, exclude=True)
     """It has been stopped, and stopping it again would leave it without a score."""
 
@@ -66,7 +66,8 @@ class Trial(Record):
         self.progress, self.failure = run.progress, run.failure.message if run.failure else ""
         if run.has_eval_data is not None:
             self.has_eval_data = run.has_eval_data
-        self.wait, self.awaits_evaluation = run.reason, run.awaits_evaluation
+        self.wait, self.is_waiting = run.reason, run.is_waiting
+        self.awaits_evaluation = run.awaits_evaluation
         if run.awaits_evaluation:
             self.wait = "; ".join(filter(None, [run.reason, "it stops once it is evaluated"]))
 
@@ -81,10 +82,6 @@ class Trial(Record):
     def is_kept(self) -> bool:
         """It is over, and its weights can be had."""
         return self.state in OVER and not self.deleted
-
-    @property
-    def is_waiting(self) -> bool:
-        return is_waiting(self.state, self.wait)
 
     @property
     def is_unevaluated(self) -> bool:

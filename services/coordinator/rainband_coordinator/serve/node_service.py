@@ -10,6 +10,7 @@ from typing import TypeVar
 import structlog
 
 from rainband.errors import ForbiddenError, NotFoundError, SpecError
+from rainband.job.reasons import Waiting
 from rainband.job.release import VERSION, release_conflict
 from rainband.job.returned import History, ReturnedFile
 from rainband.node.machine import host_id
@@ -189,7 +190,7 @@ class NodeService(NodeServiceServicer):
         if report.HasField("stats") and node.id in servers:
             note_stats(life.run, servers.index(node.id), report.stats)
         if servers[0] == node.id:
-            life.shard_reason = report.reason
+            life.shard_reason = Waiting(report.reason) if report.is_waiting else report.reason
             generations.hear_notices(life, list(report.notices))
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
