@@ -13,6 +13,7 @@ from rainband.errors import StateError
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
+from rainband.job.reasons import Waiting
 from rainband_ps.decide import commits
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
@@ -364,7 +365,7 @@ class Sequencer:
             return self.referee.reason(now)
         if self.is_evaluating:
             return "evaluating"
-        return "waiting for the training loops to return"
+        return Waiting("waiting for the training loops to return")
 
     @property
     def _is_trained(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from rainband.errors import LimitError
 from rainband.job.position import POSITION_KEY, RunPosition
+from rainband.job.reasons import Waiting
 from rainband.node.attachment import RunFiles
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
@@ -135,7 +136,8 @@ class LeaderHost(ShardHost):
         position = self._leader.sequencer.position()
         report.progress.CopyFrom(messages.encode_progress(self.plan, position))
         report.points.extend(map(encode_point, self._leader.take_points(again=first)))
-        report.reason = self._leader.reason(now := time.monotonic())
+        report.reason = reason = self._leader.reason(now := time.monotonic())
+        report.is_waiting = isinstance(reason, Waiting)
         report.notices.extend(self._leader.notices())
         report.concerns.CopyFrom(node_pb2.Concerns(**asdict(self._leader.concerns(now))))
 

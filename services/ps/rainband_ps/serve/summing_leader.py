@@ -59,6 +59,7 @@ class SummingLeaderHost(LeaderHost):
     def _describe(self, report: node_pb2.ShardReport, first: bool) -> None:
         if not self._has_begun():
             report.reason = "waiting for the workers to say how far they have come"
+            report.is_waiting = True
             return
         if ending := self._leader.ending(time.monotonic()):
             report.ending.CopyFrom(node_pb2.Ending(**asdict(ending)))

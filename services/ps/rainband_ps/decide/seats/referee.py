@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
 
+from rainband.job.reasons import Waiting
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.seats.roster import Roster
 from rainband_ps.decide.turns import Push
@@ -125,7 +126,7 @@ class Referee:
     def reason(self, now: float) -> str:
         for case in self._open_cases():
             if not self._judges(case, now):
-                return f"waiting for another worker to check batch {min(case.batches)}"
+                return Waiting(f"waiting for another worker to check batch {min(case.batches)}")
         return ""
 
     def _open_cases(self) -> list[_Case]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Set
 from dataclasses import dataclass
 
+from rainband.job.reasons import Waiting
 from rainband_ps.decide.seats.attendance import Attendance
 
 GATHER_SECONDS = 10.0
@@ -85,10 +86,12 @@ class Roster:
         """Why training cannot go on with these workers, if it cannot."""
         present = len(self.members)
         if present < self._min_workers:
-            return f"waiting for workers: {present} ready, and min_workers is {self._min_workers}"
+            return Waiting(
+                f"waiting for workers: {present} ready, and min_workers is {self._min_workers}"
+            )
         if self._gathering and self._first_arrival is not None:
             expected = len(set(self._seats) - self.absent)
             if present < expected and now < self._first_arrival + GATHER_SECONDS:
-                return f"waiting for workers to load the model: {present} of {expected}"
+                return Waiting(f"waiting for workers to load the model: {present} of {expected}")
             self._gathering = False
         return None

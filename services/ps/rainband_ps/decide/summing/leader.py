@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
+from rainband.job.reasons import Waiting
 from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Concerns, Instructions, Leader
 from rainband_ps.decide.pacing import Pacing
@@ -182,15 +183,15 @@ class SummingLeader(Leader):
 
     def reason(self, now: float) -> str:
         if self._is_pausing:
-            return "waiting for a worker to save the checkpoint"
+            return Waiting("waiting for a worker to save the checkpoint")
         if self._agreement.is_split(self._log.next):
-            return "waiting for more workers to say whose weights are right"
+            return Waiting("waiting for more workers to say whose weights are right")
         if self._holders.is_one_absent and not self._holders.current():
-            return "waiting for the worker that holds the latest steps"
+            return Waiting("waiting for the worker that holds the latest steps")
         if self._holders.by_seat and not self._holders.current():
             return "loading the checkpoint onto the workers"
         if self._waits_for_lead(now):
-            return "waiting for the lead worker's code"
+            return Waiting("waiting for the lead worker's code")
         return super().reason(now)
 
     def notices(self) -> list[str]:
