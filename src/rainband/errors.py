@@ -32,7 +32,11 @@ class UnreachableError(RainbandError):
 
 
 class AuthError(RainbandError):
-    """The token is missing or wrong."""
+    """The token is missing or wrong. `reason` is the message without the words on who refused."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason or message
 
 
 class ForbiddenError(AuthError):

@@ -26,7 +26,7 @@ def redeem(invitation: Invitation, tls_ca: Path, name: str = "") -> str:
         try:
             connection.call(connection.access_stub.Redeem, request)
         except AuthError as error:
-            raise AuthError(str(error).rpartition("refused the call: ")[2]) from None
+            raise AuthError(error.reason) from None
     return token
 
 

@@ -18,6 +18,7 @@ from rainband.node.gpus import find_gpus, spread_over_gpus
 from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc.address import SERVER_PORT, Address, reachable_host
 from rainband.rpc.certificates import new_key
+from rainband.rpc.channels import bind_fault
 from rainband.text import counted
 
 _START_SECONDS = 300.0
@@ -140,5 +141,6 @@ def _listen(host: str, port: int | None) -> socket.socket:
     except OSError as error:
         if port is None:
             return _listen(host, 0)
-        reason = str(error.strerror).partition(" (while")[0]
-        raise RainbandError(f"cannot listen on {Address(host, port)}: {reason}") from None
+        raise RainbandError(
+            f"cannot listen on {Address(host, port)}: {bind_fault(error)}"
+        ) from None

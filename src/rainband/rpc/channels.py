@@ -1,5 +1,6 @@
 """gRPC channels and servers, tuned for tensors and guarded by the cluster's token."""
 
+import os
 import socket
 import time
 from contextlib import suppress
@@ -71,6 +72,7 @@ _HUNG_UP = (
     "the connection was closed; if the other side uses TLS, set --tls-ca, "
     "and --tls-cert and --tls-key if it asks for a certificate"
 )
+_UNRESOLVED = "the host name does not resolve"
 _MAX_DETAILS = 2_000  # they travel as metadata, which fails from 8 KB
 
 
@@ -86,7 +88,7 @@ def error_of(error: grpc.RpcError, peer: str) -> errors.RainbandError:
     if code in _LINK_CODES:
         return errors.UnreachableError(f"cannot reach {peer}: {_link_fault(details)}")
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        return errors.AuthError(f"{peer} refused the call: {details}")
+        return errors.AuthError(f"{peer} refused the call: {details}", details)
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return errors.RainbandError(f"{peer} has an older Rainband, which cannot do this")
     kinds = (kind for kind, known in _CODES.items() if known == code)
@@ -105,7 +107,7 @@ def _link_fault(details: str) -> str:
     closed = _HUNG_UP if "failed to connect" in lowered else "the connection was lost"
     for sign, cause in (
         ("connection refused", "connection refused"),
-        ("resolv", "the host name does not resolve"),
+        ("resolv", _UNRESOLVED),
         ("certificate_required", _HUNG_UP),
         ("certificate", "the TLS certificate was not accepted; check --tls-ca and the host name"),
         ("handshake", "the TLS handshake failed; both sides need matching TLS settings"),
@@ -167,8 +169,14 @@ def listen(address: Address, security: Security) -> socket.socket:
             (host, address.port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_both
         )
     except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise errors.RainbandError(f"cannot listen on {address}: {reason}") from None
+        raise errors.RainbandError(f"cannot listen on {address}: {bind_fault(error)}") from None
+
+
+def bind_fault(error: OSError) -> str:
+    """The system's words for it, without the address that Python adds to them."""
+    if error.errno is None:
+        return str(error)
+    return os.strerror(error.errno) if error.errno > 0 else _UNRESOLVED
 
 
 def bind(server: grpc.Server | grpc.aio.Server, address: Address, security: Security) -> Address:

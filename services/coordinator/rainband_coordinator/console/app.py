@@ -13,6 +13,7 @@ from aiohttp import web
 
 from rainband.errors import RainbandError
 from rainband.rpc.address import Address
+from rainband.rpc.channels import bind_fault
 from rainband.security import Security
 from rainband_coordinator.console import rendering
 from rainband_coordinator.console.access import Access
@@ -54,7 +55,7 @@ async def serving_console(
         try:
             await web.TCPSite(runner, listen.host, listen.port, ssl_context=tls).start()
         except OSError as error:
-            reason = str(error.strerror or error).rpartition("): ")[2]  # after the address
+            reason = bind_fault(error).lower()
             raise RainbandError(f"cannot serve the console on {listen}: {reason}") from None
         bound = Address(listen.host, runner.addresses[0][1])
         log.info("serving the console", link=f"{'https' if tls else 'http'}://{bound}/")

@@ -27,7 +27,7 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
 
     # The label has no value for a draining node, which is still at work.
     counts = Counter(
-        (node.is_worker, node.state(work[node.id]).replace("draining", "busy"))
+        (node.is_worker, "busy" if work[node.id] else node.state([]))
         for node in cluster.nodes.values()
         if node.connected
     )
