@@ -19,6 +19,7 @@ from rainband.cli.machines import INVITATION_HOURS
 from rainband.errors import SpecError, WaitTimeoutError
 from rainband.launch.interrupts import interruptible
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
+from rainband.records import Node
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT, DEFAULT_COORDINATOR, Address
 from rainband.text import counted
 
@@ -161,14 +162,21 @@ def _save_runs(cluster: "rainband.LocalCluster") -> None:
         if any(node.runs for node in own):
             with contextlib.suppress(OSError):  # the same Ctrl-C may have ended our reader
                 output.remark("saving the runs; press Ctrl-C again to skip it")
-        # A run on other machines' servers may have its state on our workers alone.
-        for role in ("server",) if own == nodes else ("worker", "server"):
-            for wait in (False, True):  # all are told first, or runs would move between them
-                for node in (node for node in own if node.role == role):
-                    client.drain(node.id, wait=wait, timeout=math.inf)
-        # Or the next `up` would find them seated, and take them for lost.
-        workers = [client.drain(node.id, wait=False) for node in own if node.role == "worker"]
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        with contextlib.suppress(WaitTimeoutError):
-            for node in (node for node in workers if node.runs):
-                client.drain(node.id, timeout=deadline - time.monotonic())
+        workers = [node for node in own if node.role == "worker"]
+        servers = [node for node in own if node.role == "server"]
+        if own == nodes:
+            _drain(client, servers, math.inf)
+            # Or the next `up` would find them seated, and take them for lost.
+            with contextlib.suppress(WaitTimeoutError):
+                _drain(client, workers, _FAREWELL_SECONDS)
+        else:  # a run on other machines' servers may have its state on our workers alone
+            _drain(client, workers, math.inf)
+            _drain(client, servers, math.inf)
+
+
+def _drain(client: "rainband.Client", nodes: list[Node], seconds: float) -> None:
+    """All are told before any is awaited, or runs would move between them."""
+    told = [client.drain(node.id, wait=False) for node in nodes]
+    deadline = time.monotonic() + seconds
+    for node in (node for node in told if node.runs):
+        client.drain(node.id, timeout=deadline - time.monotonic())

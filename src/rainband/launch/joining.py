@@ -121,7 +121,7 @@ class JoinedMachine:
 
     def _check_membership(self) -> None:
         with suppress(UnreachableError):
-            if not self._membership.is_valid():
+            if self._membership.machine_name() is None:
                 raise AuthError(
                     "this machine's credential has been revoked; it needs a new invitation"
                 )

@@ -59,7 +59,8 @@ class Membership:
         if is_member := self.token_file.exists() and self.tls_ca.exists():
             self._check_same_cluster()
         write_atomically(self.tls_ca, [self._await_authority(is_member, tell).encode()])
-        if not (is_member and self.is_valid()):
+        known_as = self.machine_name() if is_member else None
+        if known_as is None:
             try:
                 token = admission.redeem(self._invitation, self.tls_ca, name)
             except AuthError as error:
@@ -68,15 +69,15 @@ class Membership:
             write_atomically(self.token_file, [f"{token}\n".encode()], mode=0o600)
         with closing(self.connect()) as connection:
             admission.check_release(connection)
-            return admission.describe_caller(connection).machine.name
+            return known_as or admission.describe_caller(connection).machine.name
 
-    def is_valid(self) -> bool:
+    def machine_name(self) -> str | None:
+        """As the cluster knows it; None if its credential has been revoked."""
         try:
             with closing(self.connect()) as connection:
-                admission.describe_caller(connection)
+                return admission.describe_caller(connection).machine.name
         except AuthError:
-            return False
-        return True
+            return None
 
     def _check_same_cluster(self) -> None:
         try:
