@@ -12,6 +12,8 @@ import hmac
 import re
 import secrets
 
+from rainband.security import Security
+
 USER, MACHINE, _NODE, _RUN, _PASS = "rbu_", "rbm_", "rbn_", "rbr_", "rbp_"
 
 
@@ -57,6 +59,11 @@ def for_servers(credential: str, generation: int) -> str:
     A generation ends when it loses a server, so nothing that a server was shown outlasts it.
     """
     return _PASS + _sign(credential, f"generation {generation}")
+
+
+def with_pass(security: Security, credential: str, generation: int) -> Security:
+    """For calls to the servers of one generation."""
+    return security.for_run(for_servers(credential, generation))
 
 
 def is_for_servers(token: str) -> bool:
