@@ -177,8 +177,8 @@ class Driver(Driving):
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
-        shown = tokens.for_servers(assignment.credential, assignment.placement.generation)
-        security = settings.security.for_run(shown)
+        generation = assignment.placement.generation
+        security = tokens.with_pass(settings.security, assignment.credential, generation)
         session = self._session = Session(assignment.placement, layout, spec, security)
         self._generation, self._lease = session.generation, pb.Work()
         self._review()

@@ -88,8 +88,7 @@ class FollowerHost(ShardHost):
 
     def _entries(self) -> Iterator[pb.Log]:
         """Each once and in order, on as many streams as that takes."""
-        shown = tokens.for_servers(self.assignment.credential, self.generation)
-        security = self.security.for_run(shown)
+        security = tokens.with_pass(self.security, self.assignment.credential, self.generation)
         while self.is_serving:
             try:
                 with closing(Stream(self.assignment.placement.addresses[0], security)) as stream:

@@ -24,9 +24,9 @@ def calling_shard_0(
         raise UnreachableError("the run has no server just now")
     hello = Hello(run_id=assignment.run_id, generation=placement.generation, seat=assignment.seat)
     address = Address.parse(placement.addresses[0])
-    shown = tokens.for_servers(assignment.credential, placement.generation)
+    security = tokens.with_pass(security, assignment.credential, placement.generation)
     try:
-        with open_channel(address, security.for_run(shown)) as channel:
+        with open_channel(address, security) as channel:
             yield ShardServiceStub(channel), hello
     except grpc.RpcError as failure:
         raise error_of(failure, f"the server at {address}") from None
