@@ -6,6 +6,7 @@ Nothing else may use that room, and a run's further checkpoints stay only while 
 
 import errno
 import shutil
+import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,6 +24,7 @@ _ROW_BYTES = 40
 _LOG_BYTES = 4 << 20
 """What SQLite lets its log grow to."""
 _MOST_LEFT_BYTES = 10**9
+_ESTIMATE_SECONDS = 1.0
 _BLAMELESS_BYTES = 10**6
 """A run that has stored less is not what has filled the disk."""
 _STATE_FACTOR = 3
@@ -39,6 +41,8 @@ class Room:
         self._recorded: Counter[str] = Counter()
         """By run, roughly the bytes of its metrics and output since the start."""
         self._told: set[str] = set()
+        self._estimate, self._estimate_expires = 0, 0.0
+        """The spare bytes as last measured, less all that has been asked for since."""
 
     def check(self, size: int, held: int) -> None:
         """For anything but a checkpoint. Raises LimitError unless `size` more bytes may be written
@@ -47,6 +51,8 @@ class Room:
         Whoever has much must leave as much free, up to a limit. So the one who fills the disk is
         the first to be refused, while others still have room for their logs.
         """
+        if self._is_ample(size):
+            return
         if self._spare(self._cluster.active) - size < min(held, _MOST_LEFT_BYTES):
             raise LimitError(f"the coordinator cannot use its --state folder: {NO_ROOM}")
 
@@ -80,12 +86,16 @@ class Room:
 
     def is_tight(self, life: Lifecycle, size: int) -> bool:
         """Whether a run's older checkpoints should make way for so many more bytes of its next."""
+        if self._is_ample(size):
+            return False
         count, each = self._checkpoints(life.run)
         others = (other for other in self._cluster.active if other is not life)
         return count > 1 and self._spare(others) - size < min(count * each, _MOST_LEFT_BYTES)
 
     def check_checkpoint(self, life: Lifecycle, size: int) -> None:
         """Where the claims cannot all be met, those of earlier runs come first."""
+        if self._is_ample(size):
+            return
         earlier = list(takewhile(lambda each: each is not life, self._cluster.active))
         if self._spare(earlier) + _LOG_BYTES < size <= self._spare([]) + _LOG_BYTES:
             raise OSError(errno.ENOSPC, f"{NO_ROOM} of earlier runs")
@@ -98,6 +108,7 @@ class Room:
     def recount(self, run: Run, is_whole: bool = False) -> None:
         """Its checkpoints have changed. With `is_whole`, by the one that was arriving."""
         self._counted.pop(run.id, None)
+        self._estimate_expires = 0.0
         if is_whole:
             del self._arrived[run.id]
 
@@ -105,6 +116,15 @@ class Room:
         self.recount(run, is_whole=True)
         del self._recorded[run.id]
         self._told.discard(run.id)
+
+    def _is_ample(self, size: int) -> bool:
+        """Whether so much would be left that no rule applies. That is the usual case, and then a
+        report or a chunk costs neither a system call nor a walk through the runs."""
+        if (now := time.monotonic()) >= self._estimate_expires:
+            self._estimate = self._spare(self._cluster.active)
+            self._estimate_expires = now + _ESTIMATE_SECONDS
+        self._estimate -= size
+        return self._estimate >= _MOST_LEFT_BYTES
 
     def _spare(self, claimants: Iterable[Lifecycle]) -> int:
         claims = sum(self._claim(life.run) for life in claimants)
