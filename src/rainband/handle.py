@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rainband.calls.connection import Connection, follow, unless_stalled
 from rainband.calls.file_download import download_files
 from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
 from rainband.rpc import decode

@@ -19,10 +19,10 @@ import psutil
 
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
+from rainband.hosting.supervisor import Command, Supervisor
 from rainband.node.confining import ConfinementFlags
 from rainband.node.gpus import spread_over_gpus
 from rainband.node.machine import require_linux
-from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc import passes, tokens
 from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT, Address
 from rainband.security import Security
@@ -167,7 +167,7 @@ class LocalCluster:
         return address
 
     def _open_up(self, advertise: str | None) -> None:
-        from rainband.node import head  # its cryptography is slow to import
+        from rainband.hosting import head  # its cryptography is slow to import
 
         self._public_host = head.public_host(self._listen, advertise)
         self._security = head.certify(self.state / "tls", self._public_host, self._listen)

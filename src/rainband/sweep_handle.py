@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rainband.calls.connection import Connection
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.sweep_report import BEST, TRIALS, holds_sweep, trials_csv
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, UnreachableError, WaitTimeoutError
 from rainband.handle import Run
 from rainband.records import SweepInfo
+from rainband.reports.sweep_report import BEST, TRIALS, holds_sweep, trials_csv
 from rainband.rpc import decode
 from rainband.spec import RunSpec
 from rainband.v1 import control_pb2

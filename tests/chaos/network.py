@@ -9,7 +9,7 @@ from pathlib import Path
 
 import rainband
 from benchmarks import links
-from rainband.node.supervisor import Supervisor
+from rainband.hosting.supervisor import Supervisor
 from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT
 from rainband.security import Security
 from tests.chaos.rig import EXTRA_SPEC, Rig

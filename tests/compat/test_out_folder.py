@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors.torch import load_file
 
-from rainband.job.sealed import seal
+from rainband.disk.sealed import seal
 from tests.compat.comparing import assert_keeps, assert_same_bits
 from tests.compat.outputs import exported_fields, read
 from tests.compat.recorded import RECORDED_IN, unpack

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 import rainband
-from rainband.launch.membership import host_name
+from rainband.hosting.membership import host_name
 from rainband.rpc.address import Address
 from rainband.rpc.invitation import Invitation
 from tests.compat.comparing import assert_same_bits

@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.x509 import verification
 
 from rainband import SpecError
-from rainband.node import head
+from rainband.hosting import head
 from rainband.rpc.address import Address
 from rainband.rpc.certificates import Authority, issue
 

@@ -16,7 +16,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAINBAND_ADDRESS", raising=False)
     monkeypatch.setattr(
-        "rainband.node.supervisor.Child", lambda *_: pytest.fail("a process was started")
+        "rainband.hosting.supervisor.Child", lambda *_: pytest.fail("a process was started")
     )
     Path("model.py").write_text("def build_model(): ...\ndef train_data(): ...\n")
 

@@ -7,8 +7,8 @@ import pytest
 
 from rainband import RunSpec
 from rainband.job.code_checks import Overrides
-from rainband.job.unset import unset_keys
 from rainband.spec.modes import MODES
+from rainband.spec.unset import unset_keys
 from rainband_coordinator.console.form import Form
 from rainband_coordinator.decide.records import Origin, Run, to_remember
 from rainband_coordinator.store.database.loading import load_run

@@ -6,7 +6,7 @@ import pytest
 
 from rainband import RainbandError, RunInfo, SpecError
 from rainband.calls.out_folder import Bookmark, OutFolder, default_folder
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.records import Failure, Point
 
 BOOKMARK = Bookmark("abc", None, {"model": "model.py"}, "digest")

@@ -11,10 +11,10 @@ import pytest
 
 import rainband
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.run_report import outcome
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
 from rainband.records import Failure as ShownFailure
+from rainband.reports.run_report import outcome
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1 import control_pb2, node_pb2

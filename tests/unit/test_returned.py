@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.job import returned
 from rainband.job.returned import Listing, ReturnedFile, name_fault
 

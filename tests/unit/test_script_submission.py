@@ -20,7 +20,7 @@ SCRIPT = "import rainband\nrun = rainband.prepare(model, data)\n"
 def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "rainband.node.supervisor.Child", lambda *_: pytest.fail("a process was started")
+        "rainband.hosting.supervisor.Child", lambda *_: pytest.fail("a process was started")
     )
     Path("work").mkdir()
     Path("work/fit.py").write_text(SCRIPT)

@@ -6,8 +6,8 @@ import math
 
 import pytest
 
-from rainband.calls import sweep_report
 from rainband.errors import StateError
+from rainband.reports import sweep_report
 from rainband.rpc import decode
 from rainband.spec.sweep import SweepSpec
 from rainband_coordinator.decide import generations, steering

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from rainband import RunSpec, SpecError, SweepInfo, Trial
-from rainband.calls.sweep_report import trials_csv
+from rainband.reports.sweep_report import trials_csv
 from rainband.spec.sweep import Settings, SweepSpec, make_sweep
 from rainband_coordinator.decide.records import Progress, State
 from rainband_coordinator.decide.trials import Trial as StoredTrial

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 
 from rainband.calls.connection import Connection, unless_stalled
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import RainbandError, SpecError
 from rainband.v1 import control_pb2 as pb
 

@@ -8,7 +8,7 @@ import grpc
 
 from rainband.calls.connection import Connection, unless_stalled
 from rainband.calls.out_files import OutFiles
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.job.returned import ReturnedFile
 from rainband.rpc.decode import copied
 from rainband.text import printable

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rainband.calls.writing import write_atomically, writing
+from rainband.disk.writing import write_atomically, writing
 from rainband.errors import SpecError
 from rainband.rpc.address import Address
 from rainband.security import Security, config_folder

@@ -10,9 +10,9 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from rainband.calls.writing import write_atomically, writing
+from rainband.disk.sealed import seal, unseal
+from rainband.disk.writing import write_atomically, writing
 from rainband.job.returned import FOLDER, Listing, ReturnedFile, earlier_names, name_fault
-from rainband.job.sealed import seal, unseal
 
 Fetch = Callable[[str, Path], ReturnedFile | None]
 """Writes the named file to the path, and gives None if it cannot be had."""

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from rainband.calls.out_files import OutFiles
-from rainband.calls.writing import sync_folder, write_atomically, writing
+from rainband.disk.sealed import seal, unseal
+from rainband.disk.writing import sync_folder, write_atomically, writing
 from rainband.errors import SpecError
-from rainband.job.sealed import seal, unseal
 from rainband.records import Point, RunInfo
 
 if TYPE_CHECKING:

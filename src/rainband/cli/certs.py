@@ -26,7 +26,7 @@ def certs(
 
     Without hosts, the certificate is for a worker or a person, who only make calls.
     """
-    from rainband.calls.writing import write_atomically
+    from rainband.disk.writing import write_atomically
     from rainband.rpc import tokens
     from rainband.rpc.certificates import Authority, issue, write_secret
 

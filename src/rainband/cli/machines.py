@@ -99,8 +99,8 @@ def join(
     invitation has expired.
     """
     _hide_from_ps(invitation)
-    from rainband.launch.joining import JoinedMachine, Offer
-    from rainband.launch.membership import Membership, default_folder, host_name
+    from rainband.hosting.joining import JoinedMachine, Offer
+    from rainband.hosting.membership import Membership, default_folder, host_name
     from rainband.node.machine import require_linux
     from rainband.rpc.invitation import Invitation
 

@@ -48,8 +48,8 @@ def add(
 
 def show(name: flags.Model, *, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     """Show a model's default spec, and its runs."""
-    from rainband.job.unset import describe
     from rainband.spec import RunSpec
+    from rainband.spec.unset import describe
 
     with cluster.client() as client:
         model, runs = client.model(name), client.runs(model=name)

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rainband.calls.out_folder import strict_json
-from rainband.calls.run_report import ended_early, scores
 from rainband.records import RunInfo
+from rainband.reports.run_report import ended_early, scores
 from rainband.text import abridged, measurements, printable, table
 
 

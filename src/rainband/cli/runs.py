@@ -7,7 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import OutFolder
-from rainband.calls.run_report import (
+from rainband.cli import flags, output
+from rainband.errors import RunFailedError, SpecError
+from rainband.records import RunInfo
+from rainband.reports.run_report import (
     bench_report,
     ended_early,
     failure_report,
@@ -16,9 +19,6 @@ from rainband.calls.run_report import (
     scores,
     weights_step,
 )
-from rainband.cli import flags, output
-from rainband.errors import RunFailedError, SpecError
-from rainband.records import RunInfo
 from rainband.text import duration
 
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from rainband.calls.out_folder import SUMMARY
-from rainband.calls.run_report import link_figures
 from rainband.cli import flags, output
 from rainband.errors import StateError
+from rainband.reports.run_report import link_figures
 from rainband.stats import ACTIVITIES, RunStats, bottleneck
 from rainband.text import printable, table
 

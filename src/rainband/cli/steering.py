@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 import rainband
-from rainband.calls.run_report import failure_report, outcome
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
+from rainband.reports.run_report import failure_report, outcome
 from rainband.text import counted
 
 
@@ -20,8 +20,8 @@ def submit(
     cluster: flags.Cluster,
 ) -> None:
     """Queue a run on a cluster, print its id, and return."""
-    from rainband.calls.dry_run import preview
     from rainband.calls.submission import Submission
+    from rainband.reports.dry_run import preview
 
     with cluster.client() as client:  # which connects at its first call
         submission = Submission.of(source, overrides.keys(name), lambda it: client.model(it).spec)

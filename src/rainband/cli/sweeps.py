@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rainband
-from rainband.calls import sweep_report as report
 from rainband.calls.out_folder import OutFolder, default_folder
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError, StateError
 from rainband.launch.interrupts import interruptible
 from rainband.launch.progress import is_terminal
 from rainband.records import SweepInfo
+from rainband.reports import sweep_report as report
 from rainband.text import printable
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
-from rainband.calls.run_report import failure_report
 from rainband.calls.submission import Submission
 from rainband.client import Client
 from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
@@ -16,6 +15,7 @@ from rainband.handle import Run
 from rainband.launch.resuming import LENGTH, new_length
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
+from rainband.reports.run_report import failure_report
 from rainband.security import Security
 
 SAVE_SECONDS = 300.0

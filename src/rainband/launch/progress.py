@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from rainband.calls.run_report import describe
 from rainband.records import Event, Listener, RunInfo
+from rainband.reports.run_report import describe
 from rainband.text import duration, printable
 
 LINE_SECONDS = 5.0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rainband.errors import RainbandError
-from rainband.job.unset import left_to_the_script
+from rainband.spec.unset import left_to_the_script
 from rainband_coordinator.console.form import written
 from rainband_coordinator.decide.records import Run
 from rainband_coordinator.store.state_folder import StateFolder

@@ -9,7 +9,6 @@ from typing import Any
 
 from rainband.errors import SpecError
 from rainband.job.code_checks import Overrides
-from rainband.job.unset import left_to_the_script, unset_keys
 from rainband.spec import RunSpec, messages
 from rainband.spec.files import parse_value
 from rainband.spec.messages import Problem
@@ -17,6 +16,7 @@ from rainband.spec.modes import MODES
 from rainband.spec.overrides import DEFAULTED, KeyPath, join
 from rainband.spec.run import SECTIONS
 from rainband.spec.section import Section
+from rainband.spec.unset import left_to_the_script, unset_keys
 from rainband_coordinator.console.form_fields import Field, field_of, written
 from rainband_coordinator.console.form_mistakes import find_mistakes
 

@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from rainband.job.unset import describe
+from rainband.spec.unset import describe
 from rainband_coordinator.console.new_training import NewTraining
 from rainband_coordinator.console.rendering import page
 from rainband_coordinator.console.runs import listing

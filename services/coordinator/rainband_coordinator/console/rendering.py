@@ -16,9 +16,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rainband import text
-from rainband.calls.run_report import scores
-from rainband.calls.sweep_report import in_words
 from rainband.errors import ForbiddenError, NotFoundError, RainbandError, SpecError
+from rainband.reports.run_report import scores
+from rainband.reports.sweep_report import in_words
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
 from rainband_coordinator.console.form import written

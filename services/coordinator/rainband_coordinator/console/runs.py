@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from rainband.calls.run_report import link_figures, log_line, weights_step
 from rainband.errors import NotFoundError, RainbandError, SpecError, StateError
 from rainband.records import LOG_KINDS, Event, RunInfo
+from rainband.reports.run_report import link_figures, log_line, weights_step
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
 from rainband_coordinator.console import compare, timeline

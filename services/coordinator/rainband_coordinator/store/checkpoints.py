@@ -13,8 +13,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import TypeVar
 
+from rainband.disk.sealed import seal, unseal
 from rainband.errors import RainbandError
-from rainband.job.sealed import seal, unseal
 from rainband_coordinator.decide.records import Checkpoint, Progress, Record
 from rainband_coordinator.store.durable import Draft, make_folder, rename, write_small
 from rainband_coordinator.store.integrity import DamagedError, reading

@@ -15,6 +15,7 @@ from functools import partial
 from io import BufferedReader
 from pathlib import Path
 
+from rainband.disk.sealed import seal, unseal
 from rainband.errors import LimitError, NotFoundError
 from rainband.job.returned import (
     MAX_FILES,
@@ -25,7 +26,6 @@ from rainband.job.returned import (
     earlier_names,
     includes,
 )
-from rainband.job.sealed import seal, unseal
 from rainband.text import abridged
 from rainband_coordinator.store.checkpoints import PARTIAL
 from rainband_coordinator.store.durable import Draft, link, make_folder, rename, write_small

@@ -24,7 +24,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
-from rainband.calls.writing import sync_folder
+from rainband.disk.writing import sync_folder
 from rainband.errors import RainbandError
 from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.records import Run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from rainband.errors import RainbandError
-from rainband.node.child import Child
+from rainband.hosting.child import Child
 
 Command = tuple[str, Sequence[str]]
 """A service's module, and its flags."""

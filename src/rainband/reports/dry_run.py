@@ -2,7 +2,7 @@
 
 from rainband.calls.submission import Submission
 from rainband.job.bundle import size_text, sizes
-from rainband.job.unset import describe
+from rainband.spec.unset import describe
 from rainband.text import counted, table
 
 _MOST_LEFT_OUT = 40

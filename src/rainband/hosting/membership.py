@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import CALL_SECONDS, Connection
-from rainband.calls.writing import write_atomically, writing
+from rainband.disk.writing import write_atomically, writing
 from rainband.errors import AuthError, SpecError, UnreachableError
 from rainband.rpc.invitation import Invitation, pin_of
 from rainband.security import Security

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import Connection
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import AuthError, RainbandError, UnreachableError
-from rainband.launch.membership import Membership
+from rainband.hosting.membership import Membership
+from rainband.hosting.supervisor import Command, Supervisor
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.gpus import find_gpus, spread_over_gpus
-from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc.address import SERVER_PORT, Address, reachable_host
 from rainband.rpc.certificates import new_key
 from rainband.rpc.channels import bind_fault

@@ -1,0 +1,1 @@
+"""This machine's own files: writing them safely, locking them, and where they are kept."""

@@ -1,0 +1,1 @@
+"""Runs and sweeps in words and tables, for the terminal and the console."""
