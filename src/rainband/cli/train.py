@@ -13,8 +13,8 @@ import typer
 
 import rainband
 from rainband.calls.out_folder import MODEL, OutFolder, default_folder
-from rainband.calls.run_report import outcome
 from rainband.cli import flags, output
+from rainband.reports.run_report import outcome
 
 _RUNS = Path("runs")
 
@@ -40,7 +40,7 @@ def train(
     Flags override the spec file. Without an address, the run gets an embedded cluster, and Ctrl-C
     saves it. With one, Ctrl-C leaves it running.
     """
-    from rainband.calls.dry_run import preview
+    from rainband.reports.dry_run import preview
     from rainband.training import make_submission
 
     submission = make_submission(source, overrides.keys(name), cluster.address, cluster.security())

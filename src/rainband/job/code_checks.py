@@ -9,10 +9,10 @@ from typing import Any
 from rainband.errors import SpecError
 from rainband.job import sources
 from rainband.job.own_optimizer import kept_optimizer
-from rainband.job.unset import unset_keys
 from rainband.spec import Downpour, RunSpec, Synchronous
 from rainband.spec.messages import Problem, bad_value, refuse
 from rainband.spec.solver import Solver, beside_own
+from rainband.spec.unset import unset_keys
 
 SCRIPT_STEPS_ITSELF = (
     "a script steps its own optimizer, so the servers cannot; use mode synchronous "

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rainband.calls.out_folder import METRICS, MODEL, SUMMARY
 from rainband.calls.project.secret_files import SECRET, has_secret_name
-from rainband.calls.sweep_report import BEST, TRIALS
 from rainband.job.sources import is_environment
+from rainband.reports.sweep_report import BEST, TRIALS
 
 RESULTS = "Rainband's results"
 _RESULT_NAMES = {SUMMARY, METRICS, MODEL, TRIALS, BEST, "files"}
