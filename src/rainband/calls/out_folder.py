@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import safe_open
 
 from rainband.calls.out_files import OutFiles
+from rainband.disk.locks import Lock
 from rainband.disk.sealed import seal, unseal
 from rainband.disk.writing import sync_folder, write_atomically, writing
 from rainband.errors import SpecError
@@ -71,7 +72,7 @@ class OutFolder:
             self.path.mkdir(parents=True, exist_ok=True)
         sync_folder(self.path.parent)
         with _locked(self.path):
-            if not os.access(self.path, os.W_OK):
+            if not os.access(self.path, os.R_OK | os.W_OK):
                 raise SpecError(f"cannot write {self.path}: Permission denied")
             try:
                 yield
@@ -181,23 +182,14 @@ def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = 
     return (resumable or folders[:-1] or folders)[-1]
 
 
-def _locked(path: Path) -> contextlib.ExitStack:
-    """Windows and NFS cannot lock a folder; the coordinator still locks its own state."""
-    with contextlib.ExitStack() as stack:
-        try:
-            import fcntl
-        except ImportError:
-            return stack
-        with writing(path, SpecError):
-            descriptor = os.open(path, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SpecError(f"{path} is in use by a run that is still going") from None
-        except OSError:
-            pass
-        return stack.pop_all()
+def _locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    try:
+        return Lock(path)
+    except BlockingIOError:
+        raise SpecError(f"{path} is in use by a run that is still going") from None
+    except (ImportError, OSError):
+        # Windows and NFS cannot lock a folder; the coordinator still locks its own state.
+        return contextlib.nullcontext()
 
 
 def strict_json(value: object, indent: int | None = None) -> bytes:

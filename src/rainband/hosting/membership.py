@@ -4,12 +4,13 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import CALL_SECONDS, Connection
+from rainband.disk.locks import Lock, lock_state
 from rainband.disk.writing import write_atomically, writing
 from rainband.errors import AuthError, SpecError, UnreachableError
 from rainband.rpc.invitation import Invitation, pin_of
@@ -34,21 +35,14 @@ class Membership:
         self._invitation, self.folder = invitation, folder.absolute()
         self.tls_ca, self.token_file = self.folder / "ca.pem", self.folder / "token"
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        import fcntl  # here, so that on Windows the command gets as far as saying what it needs
-
+    def claim(self) -> Lock:
         with writing(self.folder):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = (self.folder / "lock").open("a")
-        with lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return lock_state(self.folder)
             except BlockingIOError:
                 raise SpecError(
                     f"this machine has joined already: another rainband join uses {self.folder}"
                 ) from None
-            yield
 
     def connect(self) -> Connection:
         security = Security(token_file=self.token_file, tls_ca=self.tls_ca)

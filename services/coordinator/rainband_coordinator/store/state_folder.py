@@ -24,6 +24,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
+from rainband.disk.locks import lock_state
 from rainband.disk.writing import sync_folder
 from rainband.errors import RainbandError
 from rainband.job.returned import FOLDER
@@ -47,8 +48,6 @@ _LISTINGS_KEPT = 64
 
 class StateFolder:
     def __init__(self, root: Path) -> None:
-        import fcntl  # here, so that on Windows the command gets as far as saying what it needs
-
         self.root = root
         self.database = root / DATABASE
         self.reserve, self.verifier = Reserve(root / "reserve"), Verifier()
@@ -57,9 +56,7 @@ class StateFolder:
         self.returned = lru_cache(_LISTINGS_KEPT)(self._returned)
         """By a run's id and name. Only for the use of a task that runs `in_order`."""
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = (root / "lock").open("a")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock_state(root)
             shutil.rmtree(self._incoming, ignore_errors=True)
             with self.reserve.released():
                 self._incoming.mkdir()

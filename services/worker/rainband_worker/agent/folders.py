@@ -4,7 +4,6 @@ An agent holds a lock on a file in its folder, which the kernel releases however
 Unlike a process id, that means the same to every container and host that shares the folder.
 """
 
-import fcntl
 import os
 import shutil
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from rainband.disk.locks import Lock
 from rainband.errors import RainbandError
 from rainband.job import bundle
 
@@ -26,10 +26,10 @@ def unpacked(code: bytes, work_dir: Path | None) -> Iterator[Path]:
             folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=work_dir)).resolve()
             stack.callback(_remove, folder)
             # It gets its name once it is held, so that no other worker finds it free.
-            lock = stack.enter_context((folder / f"{_LOCK}.new").open("wb"))
+            (lock := folder / f"{_LOCK}.new").touch()
             with suppress(OSError):  # a file system without locks, where nothing counts as left
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                Path(lock.name).rename(folder / _LOCK)
+                stack.enter_context(Lock(lock))
+                lock.rename(folder / _LOCK)
             bundle.unpack(code, folder / _CODE)
         except OSError as error:
             raise RainbandError(
@@ -45,8 +45,7 @@ def remove_abandoned(work_dir: Path | None) -> None:
         for folder in (work_dir or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
             with suppress(OSError):
                 if folder.lstat().st_uid == os.geteuid() and not folder.is_symlink():
-                    with (folder / _LOCK).open("r+b") as lock:
-                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    Lock(folder / _LOCK).release()  # raises while its agent lives
                     _remove(folder)
 
 
