@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from rainband.disk import xdg
 from rainband.errors import AuthError, SpecError
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ _YES = ("1", "true", "t", "yes", "y", "on")
 
 
 def config_folder() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "rainband"
+    return xdg.config_home() / "rainband"
 
 
 def default_token_file() -> Path:

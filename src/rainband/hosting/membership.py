@@ -1,6 +1,5 @@
 """What a joined machine keeps, so that the same command brings it back after a reboot."""
 
-import os
 import re
 import socket
 import time
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import CALL_SECONDS, Connection
+from rainband.disk import xdg
 from rainband.disk.locks import Lock, lock_state
 from rainband.disk.writing import write_atomically, writing
 from rainband.errors import AuthError, SpecError, UnreachableError
@@ -26,8 +26,7 @@ def host_name() -> str:
 
 def default_folder(invitation: Invitation) -> Path:
     """One for each cluster, and for each of the machines that share a home folder."""
-    states = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return states / "rainband" / f"{host_name()}-{invitation.pin.hex()[:8]}"
+    return xdg.state_home() / "rainband" / f"{host_name()}-{invitation.pin.hex()[:8]}"
 
 
 class Membership:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rainband.disk import xdg
 from rainband.security import Security
 from rainband_worker.process.confinement import Confinement
 
@@ -16,8 +17,7 @@ _PACKAGES = "rainband", "rainband_coordinator", "rainband_ps", "rainband_worker"
 def confinement_for(folder: Path, security: Security, hide: Sequence[Path]) -> Confinement:
     """For a trainer that has `folder` to itself, on a worker with these credentials."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111, since an account may have no home
-    config = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config")
-    states = Path(os.environ.get("XDG_STATE_HOME") or home / ".local" / "state")
+    config, states = xdg.config_home(home), xdg.state_home(home)
     personal = [config / "rainband", states / "rainband", home / ".ssh"]
     if home == Path(tempfile.gettempdir()):  # as in the images, where nobody will log in later
         personal = list(filter(os.path.exists, personal))
