@@ -10,7 +10,8 @@ import pytest
 
 import rainband
 from rainband.job.release import VERSION
-from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.attachment import Attachment
+from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.rpc.address import Address
 from rainband.rpc.channels import open_channel

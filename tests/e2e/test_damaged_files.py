@@ -12,7 +12,7 @@ import torch
 
 import rainband
 from rainband.cli import main
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from tests.support.commands import write_model

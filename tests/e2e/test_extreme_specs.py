@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import rainband
 from rainband.cli import main
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.v1 import node_pb2, run_pb2

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rainband.job import returned
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.trainer.files import returned as files

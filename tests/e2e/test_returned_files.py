@@ -12,7 +12,7 @@ import pytest
 import rainband
 from rainband.errors import LimitError, StateError
 from rainband.job import returned
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.trainer.files import reading

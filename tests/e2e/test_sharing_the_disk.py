@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import rainband
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from tests.support.by_hand import Services

@@ -17,9 +17,10 @@ import structlog
 
 from rainband.errors import RainbandError
 from rainband.node import landlock
-from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.attachment import Attachment
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.machine import describe_node
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
 from rainband.text import encodable
