@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 import rainband
-from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.attachment import Attachment
 from rainband.node.machine import describe_node
+from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security

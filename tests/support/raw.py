@@ -15,7 +15,8 @@ import safetensors.numpy
 
 import rainband
 from rainband.job.release import VERSION
-from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.attachment import Attachment
+from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.rpc.channels import CHUNK_BYTES, open_channel
 from rainband.security import Security

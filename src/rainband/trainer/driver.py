@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from rainband.errors import AuthError, LimitError, RainbandError, SpecError
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number

@@ -11,7 +11,7 @@ from torch import Tensor
 from rainband.errors import RainbandError
 from rainband.job.plan import Plan
 from rainband.job.position import POSITION_KEY, RunPosition
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.records import Point
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of

@@ -16,8 +16,8 @@ import structlog
 from rainband.errors import LimitError, RainbandError, SpecError, StateError
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
-from rainband.node.attachment import RunFiles
 from rainband.node.machine import give_back_freed_memory
+from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
 from rainband.rpc.address import Address
 from rainband.security import Security

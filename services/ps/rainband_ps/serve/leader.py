@@ -7,7 +7,7 @@ from dataclasses import asdict
 from rainband.errors import LimitError
 from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.job.reasons import Waiting
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
 from rainband.tensors.wire import MAX_OUTPUT_BYTES

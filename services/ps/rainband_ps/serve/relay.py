@@ -13,7 +13,7 @@ import structlog
 from rainband.errors import LimitError, RainbandError
 from rainband.job import returned
 from rainband.job.returned import Change, includes
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc.channels import CHUNK_BYTES
 
 log = structlog.get_logger()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import ModelError, RainbandError, StateError
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
 from rainband.spec import RunSpec
 from rainband.tensors import wire

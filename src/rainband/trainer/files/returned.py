@@ -16,7 +16,7 @@ from pathlib import Path
 from rainband.errors import LimitError, RainbandError, StateError, UnreachableError
 from rainband.job import returned
 from rainband.job.returned import Change, History, Listing, ReturnedFile, includes
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.trainer.files import reading
 from rainband.trainer.files.folder import Folder, Version
 from rainband.trainer.files.reading import Stamp
