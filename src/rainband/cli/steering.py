@@ -21,7 +21,7 @@ def submit(
 ) -> None:
     """Queue a run on a cluster, print its id, and return."""
     from rainband.calls.submission import Submission
-    from rainband.reports.dry_run import preview
+    from rainband.cli.dry_run import preview
 
     with cluster.client() as client:  # which connects at its first call
         submission = Submission.of(source, overrides.keys(name), lambda it: client.model(it).spec)
