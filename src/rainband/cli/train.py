@@ -40,7 +40,7 @@ def train(
     Flags override the spec file. Without an address, the run gets an embedded cluster, and Ctrl-C
     saves it. With one, Ctrl-C leaves it running.
     """
-    from rainband.reports.dry_run import preview
+    from rainband.cli.dry_run import preview
     from rainband.training import make_submission
 
     submission = make_submission(source, overrides.keys(name), cluster.address, cluster.security())
