@@ -11,7 +11,7 @@ from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Failure, State
 from rainband_coordinator.operate.coordinator import Coordinator
-from rainband_coordinator.operate.founding import found
+from rainband_coordinator.operate.description import accept_description
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.serving import storage_error
 from rainband_coordinator.serve.stats import note_stats
@@ -111,7 +111,7 @@ async def _describe(
     await coordinator.folder.in_order(keep)
     _check_wanted(life, header)  # another first worker's files will have replaced these
     life.run.digests["blueprint"] = hashlib.sha256(blueprint).hexdigest()
-    found(coordinator.cluster, life, header.description, draft.sha256)
+    accept_description(coordinator.cluster, life, header.description, draft.sha256)
 
 
 async def _add_part(

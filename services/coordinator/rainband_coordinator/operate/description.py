@@ -14,10 +14,12 @@ from rainband_coordinator.decide.records import Origin
 from rainband_coordinator.decide.scheduler import choose_side
 
 
-def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: str) -> None:
+def accept_description(
+    cluster: Cluster, life: Lifecycle, description: RunDescription, sha256: str
+) -> None:
     """`sha256` is of the model that the founder uploaded."""
-    run, blueprint = life.run, decode.blueprint(founding.blueprint)
-    spec = RunSpec.from_json(founding.spec_json) if founding.spec_json else run.spec
+    run, blueprint = life.run, decode.blueprint(description.blueprint)
+    spec = RunSpec.from_json(description.spec_json) if description.spec_json else run.spec
     plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
     # The spec's rate policy does not reach an optimizer that a script keeps.
     own_schedule = blueprint.own_scheduler or bool(spec.script and blueprint.own_optimizer)
@@ -25,9 +27,9 @@ def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: s
     summary = plan.describe()
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = run.workers_among(cluster.nodes), cluster.servers
-        side, why = choose_side(spec, founding.needs_workers, bool(blueprint.tables), *nodes)
+        side, why = choose_side(spec, description.needs_workers, bool(blueprint.tables), *nodes)
         predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
-        if predates_the_key and not founding.needs_workers:
+        if predates_the_key and not description.needs_workers:
             side, why = "servers", "an earlier release stored the run"
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
@@ -37,5 +39,5 @@ def found(cluster: Cluster, life: Lifecycle, founding: RunDescription, sha256: s
         table_bytes=sum(map(byte_size, blueprint.tables)),
     )
     first_worker.accept(life, origin, plan.total_steps, spec.to_json())
-    for line in (summary, *founding.remarks):
+    for line in (summary, *description.remarks):
         life.tell("notice", line)
