@@ -9,7 +9,7 @@ from pathlib import Path
 from rainband.errors import RainbandError, SpecError
 from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Model, Run
+from rainband_coordinator.decide.records import Departure, Model, Run
 from rainband_coordinator.decide.trials import Sweep
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import read_whole
@@ -78,7 +78,7 @@ def _prepare(path: Path) -> list[Run | Model | Sweep]:
         for life in map(Lifecycle, database.runs.active()):
             run = life.run
             life.tell("notice", "the cluster was started from a backup")
-            life.unseat_all("lost")
+            life.unseat_all(Departure.LOST)
             with suppress(SpecError):  # such a run fails at the start
                 life.end_generation()
             run.last_seat += _HEADROOM
