@@ -75,6 +75,9 @@ class Coordinator(control_pb2_grpc.ControlServiceServicer):
         point = run_pb2.Point(kind=run_pb2.POINT_KIND_TRAIN, step=1, values={"loss": 2})
         yield pb.ReadMetricsResponse(points=[point])
 
+    def ListFiles(self, request, context):
+        return pb.ListFilesResponse()
+
     def ExportModel(self, request, context):
         yield pb.ExportModelResponse(run=self.run)
         yield pb.ExportModelResponse(data=self.model[:3])
