@@ -10,7 +10,8 @@ import pytest
 
 import rainband
 from rainband.job.release import VERSION
-from rainband.node.attachment import Attachment, RunFiles
+from rainband.node.attachment import Attachment
+from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.rpc.address import Address
 from rainband.rpc.channels import open_channel
@@ -43,7 +44,7 @@ def stack(team):
 
 
 class HeldSeat(Seat):
-    """It never describes its data, which would differ from the real worker's and get it benched."""
+    """It never describes its data, since any but the real worker's would get it suspended."""
 
     def _report(self, first):
         return AttachRequest(leaving=self._leaving)

@@ -6,14 +6,25 @@ import math
 
 import pytest
 
-from rainband.calls import sweep_report
 from rainband.errors import StateError
+from rainband.reports import sweep_report
 from rainband.rpc import decode
 from rainband.spec.sweep import SweepSpec
-from rainband_coordinator.decide.lifecycle import EVALUATION_WAIT_SECONDS, Lifecycle
-from rainband_coordinator.decide.records import Camp, Checkpoint, Pool, Progress, State, View
-from rainband_coordinator.decide.trials import Standings, Sweep, Trial
+from rainband_coordinator.decide import generations, steering
+from rainband_coordinator.decide.lifecycle import Lifecycle
+from rainband_coordinator.decide.records import (
+    Checkpoint,
+    DataGroup,
+    DataView,
+    Pool,
+    Progress,
+    State,
+)
+from rainband_coordinator.decide.standings import Standings
+from rainband_coordinator.decide.stopped_trials import EVALUATION_WAIT_SECONDS
+from rainband_coordinator.decide.trials import Sweep, Trial
 from rainband_coordinator.serve.sweep_service import encode_sweep, encode_trial
+from rainband_coordinator.store.database.loading import infer_eval_data
 from rainband_coordinator.sweeps.choices import why_unstarted
 from tests.unit.test_cluster import make_run, start
 from tests.unit.test_sharing import make_nodes, settle
@@ -50,7 +61,9 @@ def rows(info):
 @pytest.mark.parametrize("has_eval_data", [False, None], ids=["today", "first release"])
 def test_without_eval_data_every_trial_is_scored_by_its_last_loss(has_eval_data):
     losses = {"completed": 0.71, "stopped": 0.12, "running": 0.05, "paused": 0.3, "failed": 0.01}
-    info = seen(rank(*(trial(state, has_eval_data, loss=loss) for state, loss in losses.items())))
+    trials = [trial(state, has_eval_data, loss=loss) for state, loss in losses.items()]
+    infer_eval_data(trials)
+    info = seen(rank(*trials))
     assert [each.score for each in info.trials] == [0.05, 0.12, 0.3, 0.71, None]
     assert (info.best.state, info.notes) == ("stopped", ())
 
@@ -152,24 +165,25 @@ def test_a_running_trial_that_its_pool_has_no_room_for_is_waiting():
     second.follow(lives[1].run)
     assert (first.is_waiting, second.is_waiting) == (False, True)
     assert second.reason("loss").endswith("other trials hold the sweep's pool of 1 worker")
+    assert [each.is_waiting for each in seen(rank(first, second)).trials] == [False, True]
 
 
 def placed(eval_samples=8, is_trial=True):
     run = make_run()
     cluster = start(run, workers=1)
     run.pool = Pool(sweep_id="s", trial=1, size=None) if is_trial else None
-    run.camps = [Camp(view=View(samples=(64, eval_samples)))]
+    run.data_groups = [DataGroup(view=DataView(samples=(64, eval_samples)))]
     return cluster, cluster.runs[run.id]
 
 
 def end_generation(life, progress, stopped=False):
     checkpoint = Checkpoint(name="last", files=[], progress=progress)
-    life.checkpointed(checkpoint, commit=1, last=True, complete=False, stopped=stopped)
+    generations.checkpointed(life, checkpoint, commit=1, last=True, complete=False, stopped=stopped)
 
 
 def paused(**keys):
     cluster, life = placed(**keys)
-    life.pause()
+    steering.pause(life)
     end_generation(life, PERIODIC)
     return cluster, life
 
@@ -178,14 +192,14 @@ def paused(**keys):
 def test_a_trial_that_is_stopped_unevaluated_gets_one_generation_for_that(when):
     cluster, life = paused() if when == "paused" else placed()
     if when == "pausing":
-        life.pause()
-    life.stop()
+        steering.pause(life)
+    steering.stop(life)
     if when != "paused":
         end_generation(life, PERIODIC, stopped=when != "pausing")
     assert (life.run.state, life.run.awaits_evaluation) == (State.QUEUED, True)
     with pytest.raises(StateError, match="being stopped"):
-        life.pause()
-    life.restore_from(life.run.saved)
+        steering.pause(life)
+    generations.restore_from(life, life.run.saved)
     cluster.reconcile(0)
     assert life.run.seats
     end_generation(life, PERIODIC, stopped=True)  # as an older server would
@@ -194,25 +208,25 @@ def test_a_trial_that_is_stopped_unevaluated_gets_one_generation_for_that(when):
 
 def test_a_stop_takes_no_more_where_there_is_nothing_to_rank_or_to_evaluate():
     for _, life in (paused(is_trial=False), paused(eval_samples=0)):
-        life.stop()
+        steering.stop(life)
         assert life.run.state == State.STOPPED
     _, life = placed()
-    life.stop()
+    steering.stop(life)
     end_generation(life, FINAL, stopped=True)
     assert life.run.state == State.STOPPED
 
 
 def test_a_second_stop_does_without_the_evaluation():
     _, life = paused()
-    life.stop()
-    life.stop()
+    steering.stop(life)
+    steering.stop(life)
     assert (life.run.state, life.run.progress) == (State.STOPPED, PERIODIC)
 
 
 def test_a_stop_does_not_wait_for_ever_for_a_worker():
     cluster, life = paused()
     cluster.nodes["w0"].drained = True
-    life.stop()
+    steering.stop(life)
     for now, state in ((0, "queued"), (EVALUATION_WAIT_SECONDS, "queued"), (61, "stopped")):
         cluster.reconcile(now)
         assert life.run.state == state

@@ -1,4 +1,4 @@
-"""What the founder reports about the model and the data. `run.proto` documents each field."""
+"""What the first worker reports about the model and the data. `run.proto` documents each field."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,13 +36,7 @@ class Blueprint:
     own_optimizer: bool = False
     own_scheduler: bool = False
     winds_up: bool = False
-    has_last_word: bool = False
     frozen_bytes: int = 0
     computes_order: bool = False
     awaits_lead: bool = False
     joins_outputs: bool = False
-
-    @property
-    def awaits_last_word(self) -> bool:
-        """The user's code may change the model after the last step, and a worker will say how."""
-        return self.winds_up and self.has_last_word

@@ -1,14 +1,16 @@
 """What the coordinator knows about runs and nodes. A `Run` is stored as JSON, whole."""
 
 import enum
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from rainband.job.reasons import Waiting
 from rainband.job.release import VERSION
 from rainband.spec import RunSpec
 from rainband.spec.scalars import LARGEST_INTEGER
@@ -37,16 +39,35 @@ class Intent(enum.StrEnum):
     FAIL = "fail"
 
 
-class Record(BaseModel):
-    """A stored field that it does not have is dropped as it is loaded."""
+class Departure(enum.StrEnum):
+    """Why a seat was given up. It is the text of a `worker_left` event."""
 
-    model_config = ConfigDict(ser_json_inf_nan="constants", protected_namespaces=())
+    LEFT = "left"
+    REOPENING = "opening its data again"
+    PAUSED = "paused"
+    STOPPED = "stopped"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    LOST = "lost"
+    SUSPENDED = "suspended"
+    TOO_SLOW = "too slow to leave"
+
+
+FAULTS = (Departure.FAILED, Departure.LOST, Departure.SUSPENDED, Departure.TOO_SLOW)
+
+
+class Record(BaseModel):
+    """A field is stored under its alias, if it has one. Loading drops the keys that it lacks."""
+
+    model_config = ConfigDict(
+        ser_json_inf_nan="constants", protected_namespaces=(), populate_by_name=True
+    )
 
 
 class Progress(Record):
     steps: int = 0
     total_steps: Annotated[int, AfterValidator(lambda steps: min(steps, LARGEST_INTEGER))] = 0
-    """The first release stored totals that fit in no message."""
+    """No more than a message can hold."""
     samples: int = 0
     skipped: int = 0
     frontier: int = 0
@@ -84,17 +105,18 @@ class Seat(Place):
     """It was given out before the first step."""
 
 
-class View(Record):
+class DataView(Record):
     """The training data and the held-out data, as a trainer sees them."""
 
     samples: tuple[int, int]
-    prints: tuple[list[float], list[float]] = ([], [])
+    statistics: Annotated[tuple[list[float], list[float]], Field(alias="prints")] = ([], [])
+    """Of a few seeded samples of each."""
 
 
-class Camp(Record):
+class DataGroup(Record):
     """The workers that see the same data."""
 
-    view: View
+    view: DataView
     names: list[str] = []
     reports: int = 0
     is_early: bool = False
@@ -108,7 +130,7 @@ class ShardPlace(Place):
 
 
 class Origin(Record):
-    """The model as its founder built it."""
+    """The model as the first worker built it."""
 
     model_bytes: int
     """Of the trained parameters."""
@@ -122,6 +144,20 @@ class Checkpoint(Record):
     """Of its folder; empty for the origin."""
     files: list[str]
     progress: Progress
+
+    @classmethod
+    def of_origin(cls, total_steps: int) -> "Checkpoint":
+        return cls(name="", files=["origin"], progress=Progress(total_steps=total_steps))
+
+    def at_length(self, total_steps: int) -> "Checkpoint":
+        """It may be from before the run was extended, and then nothing in it is final any more."""
+        progress = self.progress
+        if progress.total_steps >= total_steps:
+            return self
+        was_final = progress.eval and progress.eval_step is None
+        marks: dict[str, int | None] = {"total_steps": total_steps, "best_step": None}
+        marks |= {"eval_step": progress.steps} if was_final else {}
+        return self.model_copy(update={"progress": progress.model_copy(update=marks)})
 
 
 class ShardTotals(Record):
@@ -146,14 +182,9 @@ class Specified(Record):
     spec_json: str
     owner: str = ADMIN
     digests: dict[str, str] = {}
-    """The SHA-256 of each of its files. The first release kept none."""
-    by_admins: bool | None = None
-    """Admins both sent its code and chose to use it. Earlier releases did not note that."""
-
-    @property
-    def is_trusted(self) -> bool:
-        """Its trainers need not be confined."""
-        return self.owner == ADMIN if self.by_admins is None else self.by_admins
+    """The SHA-256 of its files, where that is known."""
+    is_trusted: Annotated[bool, Field(alias="by_admins")] = False
+    """Admins both sent its code and chose to use it, so its trainers need not be confined."""
 
     @cached_property
     def spec(self) -> RunSpec:
@@ -163,7 +194,7 @@ class Specified(Record):
 class Run(Specified):
     submitted_at: float
     submitted_json: str = ""
-    """The spec before anything was filled in, less `params`. The first release kept none."""
+    """The spec before anything was filled in, less `params`."""
     state: State = State.QUEUED
     failure: Failure | None = None
     progress: Progress = Progress()
@@ -191,18 +222,18 @@ class Run(Specified):
     model_name: str = ""
     worker_limit: int | None = None
     pool: Pool | None = None
-    founder: int = 0
-    """The seat that is to upload the model, while there is no `origin`."""
-    camps: list[Camp] = []
+    first_seat: Annotated[int, Field(alias="founder")] = 0
+    """Its worker is to describe the run and upload the model, while there is no `origin`."""
+    data_groups: Annotated[list[DataGroup], Field(alias="camps")] = []
     """The run's own comes first."""
     has_random_data: bool = False
-    benched: dict[str, Failure] = {}
+    suspended: Annotated[dict[str, Failure], Field(alias="benched")] = {}
     """By node's id."""
     failing: Failure | None = None
     """What it will fail with, once it has been saved."""
     sound: Checkpoint | None = None
     """The last from before a refusal or a divergence, which `resume` must not get past."""
-    fragile_step: int = 0
+    failing_step: Annotated[int, Field(alias="fragile_step")] = 0
     """Where the workers' state was last lost with all of them."""
     is_extendable: bool = False
     """It has completed, and its last checkpoint holds all that more steps would need."""
@@ -210,9 +241,20 @@ class Run(Specified):
     """A trial that was stopped unevaluated. It trains no more, and ends once it has a score."""
 
     @property
+    def submitted_spec(self) -> RunSpec:
+        """Without what its code, the defaults and the coordinator have filled in since."""
+        keys = json.loads(self.submitted_json or self.spec_json)
+        return RunSpec.from_dict(keys | {"params": self.spec.params})
+
+    @property
     def has_eval_data(self) -> bool | None:
-        """None until a worker has described the data. A stored run may have begun without that."""
-        return self.camps[0].view.samples[1] > 0 if self.camps else None
+        """None until a worker has described the data."""
+        return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
+
+    @property
+    def is_waiting(self) -> bool:
+        """It has begun, and now neither trains nor evaluates for lack of something."""
+        return self.state == State.RUNNING and isinstance(self.reason, Waiting)
 
     @property
     def is_ending(self) -> bool:
@@ -243,6 +285,14 @@ class Run(Specified):
     def staying(self) -> list[int]:
         """The seats that have not been asked to leave, oldest first."""
         return [number for number, seat in self.seats.items() if not seat.leaving]
+
+    def workers_among(self, nodes: Mapping[str, "Node"]) -> list["Node"]:
+        return [nodes[seat.node] for seat in self.seats.values()]
+
+
+def to_remember(spec: RunSpec) -> str:
+    """For `Run.submitted_json`."""
+    return json.dumps(json.loads(spec.to_submission()) | {"params": {}})
 
 
 class Model(Specified):
@@ -311,11 +361,11 @@ class Concerns:
     """Shard 0's. `node.proto` documents them."""
 
     overdue: Sequence[int] = ()
-    stand_ins: int = 0
+    spares: int = 0
     is_stranded: bool = False
     unsound: Mapping[int, str] = field(default_factory=dict)
     heard: Sequence[int] = ()
-    holders: Sequence[int] = ()
+    seats_with_state: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from rainband.errors import NotFoundError, RainbandError, UnreachableError
-from rainband.node.attachment import RunFiles
 from rainband.node.machine import give_back_freed_memory
+from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.spec import RunSpec
 from rainband.tensors.flat import stream_file
@@ -174,8 +174,8 @@ class ClusterSeat(Seat):
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, spec, placement = self._settings, self._spec, assignment.placement
-        shown = tokens.for_servers(assignment.credential, placement.generation)
-        streams = Streams.dial(placement, self._layout, spec, settings.security.for_run(shown))
+        security = tokens.with_pass(settings.security, assignment.credential, placement.generation)
+        streams = Streams.dial(placement, self._layout, spec, security)
         self._placement = placement
         session = self.session = Session(spec, streams.main[0], streams)
         self._review()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
+from rainband.job.reasons import Waiting
 from rainband_ps.decide import commits
 from rainband_ps.decide.leader import Concerns, Instructions, Leader
 from rainband_ps.decide.pacing import Pacing
@@ -61,7 +62,7 @@ class SummingLeader(Leader):
         self._masks: set[bytes] = set()
         self._pushers: set[int] = set()
         """The seats whose pushes have counted in the open step."""
-        self._is_pausing, self._has_last_word = False, blueprint.has_last_word
+        self._is_pausing = False
         self._is_stopping, self._loops_step = False, bool(plan.spec.script)
         self._result: int | None = None
         """The digest of the model that is to be evaluated and saved."""
@@ -182,15 +183,15 @@ class SummingLeader(Leader):
 
     def reason(self, now: float) -> str:
         if self._is_pausing:
-            return "waiting for a worker to save the checkpoint"
+            return Waiting("waiting for a worker to save the checkpoint")
         if self._agreement.is_split(self._log.next):
-            return "waiting for more workers to say whose weights are right"
+            return Waiting("waiting for more workers to say whose weights are right")
         if self._holders.is_one_absent and not self._holders.current():
-            return "waiting for the worker that holds the latest steps"
+            return Waiting("waiting for the worker that holds the latest steps")
         if self._holders.by_seat and not self._holders.current():
             return "loading the checkpoint onto the workers"
         if self._waits_for_lead(now):
-            return "waiting for the lead worker's code"
+            return Waiting("waiting for the lead worker's code")
         return super().reason(now)
 
     def notices(self) -> list[str]:
@@ -201,7 +202,7 @@ class SummingLeader(Leader):
         is_awaited = any(holder.is_joining for holder in holders.by_seat.values())
         are_all_late = set(holders.current_seats()) <= set(concerns.overdue)
         is_stranded = is_awaited and are_all_late
-        return replace(concerns, is_stranded=is_stranded, holders=holders.current_seats())
+        return replace(concerns, is_stranded=is_stranded, seats_with_state=holders.current_seats())
 
     def _work(self, session: int, now: float) -> Work | None:
         holder = self._holder(session)
@@ -228,7 +229,7 @@ class SummingLeader(Leader):
         if is_cut_short and any(not (e.in_step or e.leaving) for e in self._holders.current()):
             return Work(done=True, too_late=True)
         is_paused = self._is_pausing and not sequencer.is_complete
-        if self._has_last_word and not (sequencer.is_training or is_paused):
+        if not (sequencer.is_training or is_paused):
             if holder.digest is None:
                 return Work(last_word=True)
             is_saved = saver.newest == sequencer.position()

@@ -1,16 +1,17 @@
 """What a joined machine keeps, so that the same command brings it back after a reboot."""
 
-import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import CALL_SECONDS, Connection
-from rainband.calls.writing import write_atomically, writing
+from rainband.disk import xdg
+from rainband.disk.locks import Lock, lock_state
+from rainband.disk.writing import write_atomically, writing
 from rainband.errors import AuthError, SpecError, UnreachableError
 from rainband.rpc.invitation import Invitation, pin_of
 from rainband.security import Security
@@ -25,8 +26,7 @@ def host_name() -> str:
 
 def default_folder(invitation: Invitation) -> Path:
     """One for each cluster, and for each of the machines that share a home folder."""
-    states = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return states / "rainband" / f"{host_name()}-{invitation.pin.hex()[:8]}"
+    return xdg.state_home() / "rainband" / f"{host_name()}-{invitation.pin.hex()[:8]}"
 
 
 class Membership:
@@ -34,21 +34,14 @@ class Membership:
         self._invitation, self.folder = invitation, folder.absolute()
         self.tls_ca, self.token_file = self.folder / "ca.pem", self.folder / "token"
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        import fcntl  # here, so that on Windows the command gets as far as saying what it needs
-
+    def claim(self) -> Lock:
         with writing(self.folder):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = (self.folder / "lock").open("a")
-        with lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return lock_state(self.folder)
             except BlockingIOError:
                 raise SpecError(
                     f"this machine has joined already: another rainband join uses {self.folder}"
                 ) from None
-            yield
 
     def connect(self) -> Connection:
         security = Security(token_file=self.token_file, tls_ca=self.tls_ca)
@@ -59,7 +52,8 @@ class Membership:
         if is_member := self.token_file.exists() and self.tls_ca.exists():
             self._check_same_cluster()
         write_atomically(self.tls_ca, [self._await_authority(is_member, tell).encode()])
-        if not (is_member and self.is_valid()):
+        known_as = self.machine_name() if is_member else None
+        if known_as is None:
             try:
                 token = admission.redeem(self._invitation, self.tls_ca, name)
             except AuthError as error:
@@ -68,15 +62,15 @@ class Membership:
             write_atomically(self.token_file, [f"{token}\n".encode()], mode=0o600)
         with closing(self.connect()) as connection:
             admission.check_release(connection)
-            return admission.describe_caller(connection).machine.name
+            return known_as or admission.describe_caller(connection).machine.name
 
-    def is_valid(self) -> bool:
+    def machine_name(self) -> str | None:
+        """As the cluster knows it; None if its credential has been revoked."""
         try:
             with closing(self.connect()) as connection:
-                admission.describe_caller(connection)
+                return admission.describe_caller(connection).machine.name
         except AuthError:
-            return False
-        return True
+            return None
 
     def _check_same_cluster(self) -> None:
         try:

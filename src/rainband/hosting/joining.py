@@ -10,14 +10,15 @@ from pathlib import Path
 
 from rainband.calls import admission
 from rainband.calls.connection import Connection
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import AuthError, RainbandError, UnreachableError
-from rainband.launch.membership import Membership
+from rainband.hosting.membership import Membership
+from rainband.hosting.supervisor import Command, Supervisor
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.gpus import find_gpus, spread_over_gpus
-from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc.address import SERVER_PORT, Address, reachable_host
 from rainband.rpc.certificates import new_key
+from rainband.rpc.channels import bind_fault
 from rainband.text import counted
 
 _START_SECONDS = 300.0
@@ -120,7 +121,7 @@ class JoinedMachine:
 
     def _check_membership(self) -> None:
         with suppress(UnreachableError):
-            if not self._membership.is_valid():
+            if self._membership.machine_name() is None:
                 raise AuthError(
                     "this machine's credential has been revoked; it needs a new invitation"
                 )
@@ -140,5 +141,6 @@ def _listen(host: str, port: int | None) -> socket.socket:
     except OSError as error:
         if port is None:
             return _listen(host, 0)
-        reason = str(error.strerror).partition(" (while")[0]
-        raise RainbandError(f"cannot listen on {Address(host, port)}: {reason}") from None
+        raise RainbandError(
+            f"cannot listen on {Address(host, port)}: {bind_fault(error)}"
+        ) from None
