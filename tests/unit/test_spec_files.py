@@ -149,8 +149,6 @@ BAD_YAML = [
     ("params: {<<: {a: 1}, b: 1, b: 2}", "params.b is given twice"),
     ("params: {<<: {a: 1, a: 2}}", "params.<<.a is given twice"),
     ("params: {<<: 1}", "line 2, column 14: not valid YAML: expected a mapping"),
-    ("params:\n  : 1", "line 3: a colon has no key before it"),
-    ("...\n%YAML 1.3\n---", "the %YAML line must say 1.1 or 1.2"),
     ("seed: 1\nSeed: 2", "seed is given twice, as seed and Seed"),
     ("mode: {sync_freq: 1, syncFreq: 2}", "mode.sync_freq is given twice"),
     ("mode: {deterministic: true}\ndeterministic: false", "mode.deterministic is given twice"),

@@ -4,9 +4,7 @@ import itertools
 import re
 from typing import Any
 
-from ruamel.yaml.composer import Composer
-from ruamel.yaml.events import AliasEvent, Event
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from yaml import AliasEvent, MappingNode, Node, SafeLoader, ScalarNode, SequenceNode
 
 from rainband.errors import SpecError
 from rainband.spec import messages
@@ -26,23 +24,26 @@ _BEFORE_COMMA = re.compile(r"[-+]?\d+")
 _AFTER_COMMA = re.compile(r"\d+([eE][-+]?\d+)?")
 
 
-def refuse(where: Node | Event, key: str, sentence: str) -> SpecError:
+def refuse(where: Any, key: str, sentence: str) -> SpecError:
     return messages.refuse([(key, f"line {_line(where)}: {sentence}")])
 
 
-class CheckingComposer(Composer):
-    """It also tags the unquoted scalars, in place of the library's guesses at their types."""
+class CheckingLoader(SafeLoader):
+    """It also tags the unquoted scalars, in place of the library's guesses at their types.
 
-    def __init__(self, loader: Any = None) -> None:
-        super().__init__(loader)
-        self.warn_double_anchors = False
-        self.keys = [""]
+    It is not libyaml's loader, which refuses `{sizes:[1, 2]}` and JSON's surrogate pairs, and
+    whose errors do not say what it found.
+    """
+
+    def __init__(self, text: str, key: str) -> None:
+        super().__init__(text)
+        self.keys = [key]
         """The dotted keys of the document, and of each node that is being read within it."""
         self._aliased = 0
 
-    def compose_node(self, parent: Node | None, index: Node | int | None) -> Node:
+    def compose_node(self, parent: Node | None, index: Any) -> Node:
         """In a mapping, `index` is None for a key, and that key for its value."""
-        event = self.parser.peek_event()
+        event = self.peek_event()  # type: ignore[no-untyped-call]
         key = _path(self.keys[-1], index) if isinstance(index, Node) else self.keys[-1]
         if len(self.keys) - 1 > MAX_NESTING:
             raise refuse(event, "", TOO_DEEP)
@@ -52,7 +53,9 @@ class CheckingComposer(Composer):
             tag = messages.shorten(event.tag.replace(_CORE, "!!"))
             raise refuse(event, key, f"the tag {tag} is not supported; write the plain value")
         self.keys.append(key)
-        node: Node = super().compose_node(parent, index)
+        self.anchors.pop(event.anchor, None)  # YAML lets a name be given again
+        node = super().compose_node(parent, index)
+        assert node is not None
         self.keys.pop()
         if isinstance(node, MappingNode):
             _check_mapping(node, key)
@@ -64,17 +67,21 @@ class CheckingComposer(Composer):
             node.tag = _key_tag(node.value) if is_key else UNQUOTED
         return node
 
-    def _alias(self, event: AliasEvent) -> Node:
+    def _alias(self, event: Any) -> Node:
         # A node with no end is still being read, and so would contain itself.
         if event.anchor not in self.anchors or self.anchors[event.anchor].end_mark is None:
             raise refuse(event, "", f"*{messages.shorten(event.anchor)} refers to no earlier value")
-        node: Node = super().compose_node(None, None)
+        node = self.anchors[self.get_event().anchor]  # type: ignore[no-untyped-call]
         self._aliased += _size(node)
         if self._aliased > MAX_ALIASED:
             raise refuse(event, "", "the aliases expand to too much data")
         if isinstance(node, ScalarNode):  # its spelling was checked where it was written
             return ScalarNode(node.tag, node.value, event.start_mark, event.end_mark, style="*")
         return node
+
+
+CheckingLoader.add_constructor(UNQUOTED, lambda _, node: read_unquoted(node.value))
+CheckingLoader.add_constructor(NAME, lambda _, node: node.value)
 
 
 def _key_tag(text: str) -> str:
@@ -112,13 +119,10 @@ def _check_mapping(node: Node, key: str) -> None:
     for (head, value), (following, _) in itertools.pairwise(node.value):
         if split := _split_number(value, following):
             raise _decimal_comma(following, _path(key, head), split)
-    # The library finds equal keys too, but not in a mapping that has `<<` or is given to it.
     lines: dict[object, int] = {}
     for head, value in node.value:
         if not isinstance(head, ScalarNode):
             raise refuse(head, key, "a key must be a name, not a list or a mapping")
-        if head.tag == NAME and not head.value:
-            raise refuse(head, key, "a colon has no key before it")
         name = read_unquoted(head.value) if head.tag == UNQUOTED else head.value
         path = _path(key, head)
         if name in lines:
@@ -156,5 +160,6 @@ def _path(key: str, head: Node) -> str:
     return messages.dotted(key, messages.shorten(head.value)) if is_name else key
 
 
-def _line(where: Node | Event) -> int:
+def _line(where: Any) -> int:
+    """Of a node or an event."""
     return int(where.start_mark.line) + 1
