@@ -8,8 +8,8 @@ import torch
 
 from rainband import RunSpec
 from rainband.errors import ModelError
-from rainband.trainer.code.recipe import check_recipe, describe_recipe
 from rainband.trainer.data.batches import Batches
+from rainband.trainer.description import check_recipe, describe_recipe
 from rainband.trainer.frameworks.adapters import adapt_model
 from rainband.trainer.optim.solver import Solver
 from tests.frameworks.comparing import assert_trained_alike, notices_of, points_of

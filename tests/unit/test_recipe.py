@@ -9,7 +9,7 @@ from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
 from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.code.recipe import check_recipe, describe_recipe
+from rainband.trainer.description import check_recipe, describe_recipe
 from rainband.trainer.optim.solver import Solver
 from tests.support.model_files import open_model
 

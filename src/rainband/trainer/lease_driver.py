@@ -14,7 +14,7 @@ from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.exchange import ReplicaExchange
 from rainband.trainer.modes.registry import make_exchange
-from rainband.trainer.needs import check_no_step_hooks
+from rainband.trainer.placement import check_no_step_hooks
 from rainband.trainer.setup import Setup
 from rainband.v1 import shard_pb2 as pb
 from rainband_worker.process.assignment import Dismissed

@@ -19,14 +19,14 @@ from rainband.spec.limits import check_numbers
 from rainband.trainer.code.export import find_export
 from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.objective import Objective
-from rainband.trainer.code.recipe import check_recipe, describe_recipe
 from rainband.trainer.data.batches import Batches
+from rainband.trainer.description import check_recipe, describe_recipe
 from rainband.trainer.device.device import Device, device_of, open_device
 from rainband.trainer.frameworks.adapters import adapt_file, adapt_model
 from rainband.trainer.model.inventory import Inventory, check_storable
 from rainband.trainer.model.train_mode import start_training
-from rainband.trainer.needs import check_trainable, what_needs_workers
 from rainband.trainer.optim.solver import Solver
+from rainband.trainer.placement import check_trainable, what_needs_workers
 from rainband.trainer.randomness.seeds import own_generators, seed_all
 
 

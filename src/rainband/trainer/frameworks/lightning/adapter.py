@@ -12,7 +12,7 @@ from rainband.job.plan import Plan
 from rainband.spec.messages import listing
 from rainband.trainer.code.account import account_of
 from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.code.recipe import sets_optimizer
+from rainband.trainer.description import sets_optimizer
 from rainband.trainer.frameworks.lightning import idle_hooks, optimizers, whole_set
 from rainband.trainer.frameworks.lightning.log_book import LogBook
 from rainband.trainer.frameworks.lightning.steps import BatchEnd, Steps, clip_gradients
