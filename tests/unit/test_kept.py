@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 
 from rainband.tensors.flat import read_file, stream_file
-from rainband.trainer.model import kept as module
-from rainband.trainer.model.kept import Kept, decode_state
+from rainband.trainer import packing
+from rainband.trainer.model.kept import Kept
+from rainband.trainer.packing import decode_state
 
 CPU = torch.device("cpu")
 
@@ -42,7 +43,7 @@ def test_a_state_that_is_larger_than_any_header_comes_back(through):
 
 @pytest.mark.parametrize("through", [through_a_checkpoint, through_a_push])
 def test_very_many_tensors_come_back_and_stay_out_of_the_header(through, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_TENSORS", 2)
+    monkeypatch.setattr(packing, "_MOST_TENSORS", 2)
     state = {
         "losses": [torch.tensor(n / 3) for n in range(5)],
         "others": [torch.ones(2, 3, dtype=torch.bfloat16).T, torch.zeros(0, 2), torch.tensor(True)],
