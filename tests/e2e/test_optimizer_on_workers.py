@@ -156,6 +156,10 @@ def compute_loss(model, batch):
 
 
 NEEDS = {
+    "has an optimizer of its own": """
+def build_optimizer(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+""",
     "has hooks on its optimizer": """
 def build_optimizer(model):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -188,7 +192,7 @@ def build_scheduler(optimizer):
 
 
 @pytest.mark.parametrize("reason", NEEDS)
-def test_auto_takes_the_workers_for_what_only_they_can_train(finish, tmp_path, reason):
+def test_auto_takes_the_workers_for_the_users_own_code(finish, tmp_path, reason):
     run = finish(NEEDS[reason], eval={"interval": 4, "batches": 16})
     assert next(run.logs()).text.endswith(f"on the workers because the model file {reason}")
 
@@ -227,6 +231,19 @@ def test_auto_takes_the_servers_on_one_host_without_a_gpu(finish):
     run = finish("", max_steps=1)
     assert run.info().spec["mode"]["optimizer_on"] == "servers"
     assert "on the servers because they share a host" in next(run.logs()).text
+
+
+def test_auto_takes_the_servers_for_a_scheduler_that_has_no_state(finish):
+    code = """
+class Halving:
+    def __init__(self, optimizer): self.group = optimizer.param_groups[0]
+    def step(self): self.group["lr"] /= 2
+build_scheduler = Halving
+"""
+    run = finish(NEEDS["has an optimizer of its own"] + code, max_steps=3)
+    assert run.info().spec["mode"]["optimizer_on"] == "servers"
+    rates = [point.values["lr"] for point in run.metrics() if point.kind == "train"]
+    assert rates == pytest.approx([0.1, 0.05, 0.025])
 
 
 def test_after_step_is_refused_where_the_servers_step(finish):

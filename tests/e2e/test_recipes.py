@@ -1,11 +1,10 @@
-"""A recipe in the model's own methods is refused, and trains as in a plain loop once it is used."""
+"""A model's own methods train as in a plain loop, once the file's functions call them."""
 
 import runpy
 
 import pytest
 import torch
 
-import rainband
 from tests.support.commands import write_model
 
 LIT = """
@@ -16,7 +15,7 @@ class Lit(nn.Linear):
         return torch.optim.SGD(self.parameters(), 0.2, momentum=0.5)
 def build_model(): return Lit(4, 2)
 """
-AS_ADVISED = """
+CALLS = """
 def compute_loss(model, batch): return model.training_step(batch, 0)
 def build_optimizer(model): return model.configure_optimizers()
 """
@@ -24,13 +23,8 @@ MODES = [{"optimizer_on": "servers"}, {"optimizer_on": "workers"}, {"type": "ave
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
-def test_a_models_own_recipe_is_refused_until_the_file_uses_it(client, train, tmp_path, mode):
-    refused = client.submit(rainband.RunSpec(model=write_model(tmp_path, LIT), mode=mode))
-    result = refused.wait(timeout=60)
-    assert (result.state, result.steps) == ("failed", 0)
-    assert "Lit.training_step is never called" in result.failure.message
-
-    path, workers = write_model(tmp_path, LIT + AS_ADVISED), 1 if "type" in mode else 2
+def test_a_models_own_methods_train_through_the_files_functions(train, tmp_path, mode):
+    path, workers = write_model(tmp_path, LIT + CALLS), 1 if "type" in mode else 2
     run = train(path, mode=mode, workers=workers, batch_size=16 // workers, shuffle=False)
     file = runpy.run_path(str(path))
     with torch.random.fork_rng():

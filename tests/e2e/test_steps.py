@@ -21,7 +21,7 @@ def test_it_equals_the_plain_loop(train, recipe):
     assert (run.info().steps, run.info().spec["mode"]["optimizer_on"]) == (20, "workers")
     rates = {point.values["lr"] for point in run.metrics()}
     assert recipe != "average" or sorted(rates) == pytest.approx([0.001, 0.01, 0.1])
-    assert "because the model file uses run." in next(run.logs()).text
+    assert "because the model file has a train_loop" in next(run.logs()).text
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ import torch
 from rainband import RunSpec
 from rainband.errors import ModelError, SpecError
 from rainband.trainer.data.batches import Batches
-from rainband.trainer.description import check_recipe, describe_recipe
-from rainband.trainer.frameworks.adapters import adapt_file, adapt_model
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.setup import Setup
 from tests.frameworks.comparing import assert_trained_alike, notices_of, points_of
 from tests.support.commands import write_model
 from tests.support.model_files import open_model
@@ -148,17 +146,13 @@ MORE["compute_metrics"] = lambda p: {"sum": p.predictions.sum() + p.label_ids.su
 
 @pytest.fixture
 def adapted(tmp_path):
-    """Gives the model file, its spec and the run's first lines."""
+    """Gives the recipe, its spec and the run's first lines."""
 
     def adapted(changes="", **keys):
-        file, spec = open_model(tmp_path, BASE + changes), RunSpec(model="model.py", **keys)
-        adapt_file(file, spec)
-        plan = Batches(file, spec).plan
-        model = file.required("build_model")()
-        adapt_model(file, model, plan)
-        check_recipe(file, model)
-        lines = describe_recipe(file, model, Solver(file, plan, model), plan.spec)
-        return file, spec.over(file.keys), "\n".join(lines)
+        spec = RunSpec(model="model.py", **keys)
+        recipe = open_model(tmp_path, BASE + changes, spec)
+        lines = Setup(recipe, Batches(recipe, spec), has_gpu=False).describe()
+        return recipe, spec.over(recipe.keys), "\n".join(lines)
 
     return adapted
 
@@ -201,8 +195,8 @@ MORE = dict(callbacks=[T.EarlyStoppingCallback(4)])
 def test_the_tokenizer_is_saved_beside_the_model(adapted, tmp_path):
     import transformers
 
-    file = adapted()[0]
-    file.optional("export", "model", "folder")(file.required("build_model")(), tmp_path / "out")
+    recipe = adapted()[0]
+    recipe.export(recipe.build_model(), tmp_path / "out")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").pad_token == "[PAD]"
     assert transformers.AutoModel.from_pretrained(tmp_path / "out").config.vocab_size == 12
 

@@ -9,9 +9,7 @@ import torch
 from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.trainer.data.batches import Batches
-from rainband.trainer.description import check_recipe, describe_recipe
-from rainband.trainer.frameworks.adapters import adapt_model
-from rainband.trainer.optim.solver import Solver
+from rainband.trainer.setup import Setup
 from tests.frameworks.comparing import assert_trained_alike, notices_of, points_of
 from tests.support.commands import write_model
 from tests.support.model_files import open_model
@@ -71,6 +69,9 @@ HOOKED = """
     def configure_optimizers(self):
         adam = self.adam()
         return {"optimizer": adam, "lr_scheduler": StepLR(adam, 1, 0.5)}
+"""
+FILES_LOSS = """
+def compute_loss(model, batch): return model.training_step(batch, 0), len(batch[1])
 """
 PLATEAU = """
     def validation_step(self, batch):
@@ -154,11 +155,18 @@ def test_steps_schedules_and_logs_follow_lightnings(on_two, tmp_path, package, s
 
 
 @pytest.mark.parametrize(
-    "methods", [HOOKED, PLATEAU, WARMED_PLATEAU], ids=["hooks", "plateau", "warmed plateau"]
+    ("methods", "side"),
+    [
+        pytest.param(HOOKED, "auto", id="hooks"),
+        pytest.param(HOOKED + FILES_LOSS, "auto", id="hooks around compute_loss"),
+        pytest.param(PLATEAU, "auto", id="plateau"),
+        pytest.param(WARMED_PLATEAU, "auto", id="warmed plateau"),
+        pytest.param(WARMED_PLATEAU, "servers", id="warmed plateau on the servers"),
+    ],
 )
-def test_hooks_and_plateaus_follow_lightnings(on_two, tmp_path, methods):
+def test_hooks_and_plateaus_follow_lightnings(on_two, tmp_path, methods, side):
     path = write_model(tmp_path, BASE + methods)
-    run = on_two(path)
+    run = on_two(path, mode={"optimizer_on": side})
     assert_trained_alike(run, *fit(path)[:2])
     assert "does not call" not in notices_of(run)
 
@@ -180,12 +188,9 @@ def test_early_stopping_follows_a_logged_value(train, tmp_path):
 @pytest.fixture
 def lines(tmp_path):
     def lines(methods, **keys):
-        file = open_model(tmp_path, BASE + methods)
-        plan = Batches(file, RunSpec(model="model.py", **keys)).plan
-        model = file.required("build_model")()
-        adapt_model(file, model, plan)
-        check_recipe(file, model)
-        return describe_recipe(file, model, Solver(file, plan, model), plan.spec)
+        recipe = open_model(tmp_path, BASE + methods)
+        batches = Batches(recipe, RunSpec(model="model.py", **keys))
+        return Setup(recipe, batches, has_gpu=False).describe()
 
     return lines
 

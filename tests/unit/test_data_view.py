@@ -1,4 +1,4 @@
-"""Workers with the same data give the same fingerprint, and taking one disturbs nothing."""
+"""Workers with the same data give the same view of it, and taking one disturbs nothing."""
 
 import os
 import random
@@ -15,7 +15,7 @@ import torch
 from rainband import RunSpec
 from rainband.trainer.data import data_view as module
 from rainband.trainer.data.batches import Batches
-from rainband.trainer.data.data_view import Sampling, fingerprint
+from rainband.trainer.data.data_view import Sampling, statistics_of
 from tests.support.model_files import open_model
 from tests.support.waiting import wait_for
 
@@ -41,15 +41,15 @@ def batches_of(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "READ_SECONDS", 60)
 
     def batches_of(read):
-        file = open_model(tmp_path, MODEL)
-        file.required("train_data")().read = read
-        return Batches(file, RunSpec(model="model.py"))
+        recipe = open_model(tmp_path, MODEL)
+        recipe.train_data().read = read
+        return Batches(recipe, RunSpec(model="model.py"))
 
     return batches_of
 
 
 @pytest.fixture
-def print_of(batches_of):
+def view_of(batches_of):
     return lambda read: list(Sampling(batches_of(read)).views()[0].fingerprint)
 
 
@@ -57,26 +57,26 @@ def images(seed):
     return torch.rand(1000, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
 
 
-def test_the_same_data_agrees_and_other_data_of_that_length_does_not(batches_of, print_of):
+def test_the_same_data_agrees_and_other_data_of_that_length_does_not(batches_of, view_of):
     train, held_out = Sampling(batches_of(images(0).__getitem__)).views()
     assert (train.samples, held_out.samples) == (1000, 64)
     assert held_out.fingerprint
-    assert print_of(images(0).__getitem__) == list(train.fingerprint)
+    assert view_of(images(0).__getitem__) == list(train.fingerprint)
     for other in (images(1), images(0).flip(0), images(0) * 255):
-        assert not alike(print_of(other.__getitem__), train.fingerprint)
+        assert not alike(view_of(other.__getitem__), train.fingerprint)
 
 
 def test_rounding_makes_no_difference_and_other_labels_do():
     pixels, labels = (images(0)[:8] * 255).round(), torch.arange(8)
     decoded_elsewhere = pixels + (images(1)[:8] < 0.1)
-    assert alike(fingerprint([pixels, labels]), fingerprint([decoded_elsewhere, labels]))
-    assert not alike(fingerprint([pixels, labels]), fingerprint([pixels, labels.roll(1)]))
+    assert alike(statistics_of([pixels, labels]), statistics_of([decoded_elsewhere, labels]))
+    assert not alike(statistics_of([pixels, labels]), statistics_of([pixels, labels.roll(1)]))
 
 
 def test_hardly_any_two_random_batches_agree():
-    prints = np.array([fingerprint(batch) for batch in images(0).split(8)])
-    agree = (abs(prints[:, None] - prints).max(axis=2) <= TOLERANCE).sum()
-    assert agree == len(prints)  # each with itself
+    views = np.array([statistics_of(batch) for batch in images(0).split(8)])
+    agree = (abs(views[:, None] - views).max(axis=2) <= TOLERANCE).sum()
+    assert agree == len(views)  # each with itself
 
 
 @dataclass
@@ -109,24 +109,24 @@ KINDS = {
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_samples_of_any_kind(make):
-    one, again, other = (fingerprint(make(v)) for v in ([1, 5, 2, 7], [1, 5, 2, 7], [9, 0, 8, 3]))
+    one, again, other = (statistics_of(make(v)) for v in ([1, 5, 2, 7], [1, 5, 2, 7], [9, 0, 8, 3]))
     assert np.isfinite(np.float32(one)).all()
     assert one == again
     assert not alike(one, other)
 
 
 def test_where_a_machine_keeps_the_data_does_not_count():
-    assert fingerprint(["/mnt/a/1.png", 3]) == fingerprint(["/data/1.png", 3]) != []
+    assert statistics_of(["/mnt/a/1.png", 3]) == statistics_of(["/data/1.png", 3]) != []
 
 
-def test_randomness_that_follows_the_seeds_agrees_and_any_other_gives_no_print(print_of):
+def test_randomness_that_follows_the_seeds_agrees_and_any_other_gives_no_statistics(view_of):
     def augmented(index):
         return torch.rand(4) + np.random.rand() + random.random()
 
-    assert print_of(augmented) == print_of(augmented) != []
+    assert view_of(augmented) == view_of(augmented) != []
     unseeded = np.random.default_rng()
-    assert print_of(lambda index: unseeded.random(4)) == []
-    assert print_of(lambda index: np.random.default_rng().random(4)) == []
+    assert view_of(lambda index: unseeded.random(4)) == []
+    assert view_of(lambda index: np.random.default_rng().random(4)) == []
 
 
 def test_the_dataset_and_the_generators_stay_as_they_were(batches_of, capfd):
@@ -146,7 +146,7 @@ def test_the_dataset_and_the_generators_stay_as_they_were(batches_of, capfd):
     assert (seen, states(), capfd.readouterr().out) == ([], before, "")
 
 
-def test_an_open_file_keeps_its_place_and_a_log_gets_no_lines(print_of, tmp_path):
+def test_an_open_file_keeps_its_place_and_a_log_gets_no_lines(view_of, tmp_path):
     content = random.Random(0).randbytes(100_000)
     (tmp_path / "data").write_bytes(content)
     with (tmp_path / "data").open("rb") as file, (tmp_path / "log").open("wb", 0) as log:
@@ -157,16 +157,16 @@ def test_an_open_file_keeps_its_place_and_a_log_gets_no_lines(print_of, tmp_path
             return torch.tensor(list(file.read(100)))
 
         header = file.read(10)
-        assert print_of(read)
+        assert view_of(read)
         assert header + file.read() == content
     assert (tmp_path / "log").read_bytes() == b""
 
 
-def test_a_connection_is_neither_written_nor_read(print_of):
+def test_a_connection_is_neither_written_nor_read(view_of):
     ours, server = socket.socketpair()
     with ours, server:
         server.sendall(b"for the trainer")
-        assert print_of(lambda index: ours.send(b"?") + len(ours.recv(1))) == []
+        assert view_of(lambda index: ours.send(b"?") + len(ours.recv(1))) == []
         ours.sendall(b"first")
         assert (server.recv(100), ours.recv(100)) == (b"first", b"for the trainer")
 

@@ -44,8 +44,8 @@ def test_a_sample_says_nothing_of_its_neighbours_or_of_another_seeds(length):
 @pytest.fixture
 def batches_of(tmp_path):
     def batches_of(length, **spec):
-        file = open_model(tmp_path, f"def train_data(): return range({length})")
-        return Batches(file, RunSpec(model="model.py", batch_size=4, **spec))
+        recipe = open_model(tmp_path, f"def train_data(): return range({length})")
+        return Batches(recipe, RunSpec(model="model.py", batch_size=4, **spec))
 
     return batches_of
 

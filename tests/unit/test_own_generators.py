@@ -20,6 +20,8 @@ import functools, random
 import numpy as np, torch
 from torch.utils.data import ConcatDataset, Subset
 
+def build_model(): ...
+
 class Draws:
     def __init__(self, draw): self.draw = draw
     def __len__(self): return 8
@@ -108,7 +110,7 @@ def trainer(tmp_path, monkeypatch):
         (folder / "noise.py").write_text("import random\nRNG = random.Random(0)")
         own_generators.begin(folder)
         spec = RunSpec(model="drawn.py", batch_size=1, shuffle=False, epochs=2, **keys)
-        batches = Batches(ModelFile.load(folder / "drawn.py", {}), spec)
+        batches = Batches(ModelFile(folder / "drawn.py", {}).recipe(), spec)
         own_generators.follow = True
         return batches
 

@@ -1,15 +1,13 @@
 """What a run says of its recipe, and which recipes it refuses to pass over."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
-from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.description import check_recipe, describe_recipe
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.description import describe_recipe
 from rainband.trainer.optim.solver import Solver
 from tests.support.model_files import open_model
 
@@ -18,21 +16,12 @@ LOSS = "def compute_loss(model, batch): ...\n"
 OPTIMIZER = "def build_optimizer(model): return torch.optim.AdamW(model.parameters())\n"
 
 
-def with_methods(*names):
-    methods = "".join(f"    def {name}(self): ...\n" for name in names)
-    return f"class Net(nn.Linear):\n{methods}def build_model(): return Net(4, 2)\n"
-
-
-LIT = with_methods("training_step", "configure_optimizers")
-
-
 @pytest.fixture
 def lines(tmp_path):
     def lines(changes="", **solver):
-        file, spec = open_model(tmp_path, changes), RunSpec(model="model.py", solver=solver)
-        model = file.required("build_model")()
-        check_recipe(file, model)
-        return describe_recipe(file, model, Solver(file, Plan(spec, 64), model), spec)
+        recipe, spec = open_model(tmp_path, changes), RunSpec(model="model.py", solver=solver)
+        model = recipe.build_model()
+        return describe_recipe(recipe, model, Solver(recipe, Plan(spec, 64), model), spec)
 
     return lines
 
@@ -91,9 +80,6 @@ def test_the_first_line_says_where_each_part_comes_from(lines, changes, solver, 
         ("def collate_fn(samples): ...", "collate_fn", "collate(samples)"),
         ("def build_hook(): ...", "build_hook", "build_hooks()"),
         ("def build_samplers(data, epoch): ...", "build_samplers", "build_sampler(dataset, epoch)"),
-        (LIT, "Net.training_step", "build_optimizer(model)"),
-        (LIT + OPTIMIZER, "Net.training_step", "compute_loss(model, batch)"),
-        (LIT + LOSS, "Net.configure_optimizers", "set solver.type"),
     ],
 )
 def test_a_recipe_that_would_be_passed_over_is_refused(lines, changes, name, way_out):
@@ -111,10 +97,9 @@ def test_a_recipe_that_would_be_passed_over_is_refused(lines, changes, name, way
         + "def _val_data(): ...\ndef real_data(): ...\ndef compute_logits(model, batch): ...",
         "def collate_fn(samples): ...\ncollate = collate_fn",
         "def compute_metric(a, b): ...\ndef train_loop(run): log()\ndef log(): compute_metric",
-        "def build_sampler(data): ...\nORDER = build_sampler(None)",
+        NO_EVAL + "def val_data(): ...\nif __name__ == '__main__': val_data()",
+        "def collate_fn(samples): ...\nCHOSEN = globals()['collate_fn']",
         "from torch.utils.data import Sampler, BatchSampler",
-        LIT + LOSS + OPTIMIZER,
-        LIT + "def train_loop(run): ...",
     ],
 )
 def test_a_helper_or_a_name_beside_the_right_one_passes_in_silence(lines, changes):
@@ -125,7 +110,6 @@ def test_a_helper_or_a_name_beside_the_right_one_passes_in_silence(lines, change
     ("changes", "name"),
     [
         (NO_EVAL + "def test_data(): ...", "test_data"),
-        (NO_EVAL + "def val_data(): ...\nif __name__ == '__main__': val_data()", "val_data"),
         (NO_EVAL + "from helpers import val_data", "val_data"),
         (NO_EVAL + "def valid_data(): ...", "valid_data"),
         ("def compute_metric(prediction): ...", "compute_metric"),
@@ -133,8 +117,6 @@ def test_a_helper_or_a_name_beside_the_right_one_passes_in_silence(lines, change
         ("def get_optimizer(model): ...", "get_optimizer"),
         ("criterion = nn.MSELoss()", "criterion"),
         ("@torch.no_grad()\ndef compute_metric(model, batch): ...", "compute_metric"),
-        (with_methods("configure_optimizers"), "Net.configure_optimizers"),
-        (with_methods("training_step", "on_after_backward") + LOSS, "on_after_backward"),
     ],
 )
 def test_a_doubtful_name_gets_a_remark(lines, tmp_path, changes, name):
@@ -144,10 +126,24 @@ def test_a_doubtful_name_gets_a_remark(lines, tmp_path, changes, name):
     assert name in remark
 
 
-def test_a_solver_in_the_spec_may_replace_the_models_own(lines):
-    first, remark = lines(LIT + LOSS, type="adam")
-    assert "from the spec" in first
-    assert "Net.configure_optimizers is never called" in remark
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        (
+            "def build_sampler(data): ...\nORDER = build_sampler(None)",
+            "build_sampler cannot be called as build_sampler(dataset, epoch)",
+        ),
+        ("def build_trainer(model): ...", "build_trainer cannot be called as build_trainer()"),
+        ("def predict(inputs): ...", "predict cannot be called as predict(model, batch)"),
+        ("score = 0.5", "score is a float; it must be a function, score(outputs)"),
+        ("from torch import export", "export is a module; it must be a function"),
+        ("def train_data():\n global collate\n collate = sum", "collate is set inside a function"),
+    ],
+)
+def test_a_name_of_ours_for_something_else_is_refused_with_a_way_out(lines, changes, fault):
+    with pytest.raises(ModelError, match=r"if it is not meant for the run, rename it$") as caught:
+        lines(changes)
+    assert str(caught.value).startswith(f"model.py: {fault}")
 
 
 @pytest.mark.parametrize("keeps", [True, False])
@@ -155,14 +151,9 @@ def test_a_scripts_recipe_is_what_it_keeps(tmp_path, keeps):
     model, spec = torch.nn.Linear(4, 2), RunSpec(script="fit.py")
     optimizer = torch.optim.RMSprop(model.parameters())
     keep = {"own": optimizer, "rates": torch.optim.lr_scheduler.StepLR(optimizer, 1), "best": {}}
-    members = SimpleNamespace(train_loop=print, keep=keep if keeps else None)
-    file = ModelFile(tmp_path / "fit.py", {}, members)
-    check_recipe(file, model)
-    [line] = describe_recipe(file, model, Solver(file, Plan(spec, 64), model), spec)
+    recipe = Recipe(
+        tmp_path / "fit.py", lambda: model, list, is_script=True, kept=keep if keeps else {}
+    )
+    [line] = describe_recipe(recipe, model, Solver(recipe, Plan(spec, 64), model), spec)
     kept = "RMSprop, which the script keeps; schedule: StepLR"
     assert line.startswith(f"loss: the script's own; optimizer: {kept if keeps else 'Adam at'}")
-
-
-def test_the_stubs_of_lightnings_base_class_are_no_recipe(lines):
-    stubs = LIT + "Net.__module__ = 'lightning.pytorch.core.module'"
-    assert lines(stubs)[1:] == []

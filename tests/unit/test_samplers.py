@@ -8,7 +8,6 @@ import torch
 
 from rainband import RunSpec
 from rainband.errors import DataError, ModelError
-from rainband.trainer.code.account import account_of
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.data.data_view import Sampling
 from tests.support.model_files import open_model
@@ -38,9 +37,9 @@ def loader(arguments, name="train_data"):
 @pytest.fixture
 def opened(tmp_path):
     def opened(changes, **spec):
-        file = open_model(tmp_path, NUMBERS + changes)
-        batches = Batches(file, RunSpec(model="model.py", **{"epochs": 3} | spec))
-        batches.remarks = "\n".join(account_of(file).remarks)
+        recipe = open_model(tmp_path, NUMBERS + changes)
+        batches = Batches(recipe, RunSpec(model="model.py", **{"epochs": 3} | spec))
+        batches.remarks = "\n".join(recipe.remarks)
         return batches
 
     return opened
@@ -139,11 +138,6 @@ def test_a_wrong_sampler_or_loader_is_refused(opened, monkeypatch, changes, mess
         opened(changes)
 
 
-def test_a_helper_that_has_the_name_for_its_own_purpose_is_left_alone(opened):
-    batches = opened("def build_sampler(data): return [0]\nORDER = build_sampler(None)")
-    assert batches.plan.train_samples == 20
-
-
 def test_a_loaders_settings_are_keys_that_the_spec_overrides(opened):
     spec = opened(loader("8, shuffle=True, drop_last=True")).plan.spec
     assert (spec.batch_size, spec.shuffle, spec.drop_last) == (8, True, True)
@@ -161,7 +155,7 @@ def test_each_loader_has_its_own_collate_and_a_held_out_sampler_chooses_the_samp
     assert "held-out DataLoader: num_workers (set loader_workers) and drop_last" in batches.remarks
 
 
-def test_the_fingerprint_covers_the_samplers_choice(opened):
+def test_the_data_view_covers_the_samplers_choice(opened):
     def view(expression):
         return Sampling(opened(sampler(expression))).views()[0]
 

@@ -39,8 +39,7 @@ class Overrides:
         if is_script:
             return cls(kept=kept_optimizer(tree))
         surely, bound = _surely_functions(tree), set(_names_bound(tree))
-        may_be_a_helper = bound >= _REQUIRED.keys() or "*" in bound
-        if "build_trainer" in surely and not may_be_a_helper:
+        if "build_trainer" in surely:
             return cls(True, True, "build_trainer")
         has_only_a_loop = "train_loop" in surely and bound.isdisjoint(("build_optimizer", "*"))
         kept = kept_optimizer(tree) if has_only_a_loop else ""

@@ -1,8 +1,6 @@
-"""What in a model file needs the optimizer on the workers, and what other modes must refuse."""
+"""What in a recipe puts the optimizer on the workers, and what the servers must refuse."""
 
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -10,16 +8,21 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.spec import Mode
 from rainband.tensors.optimizers import ELEMENT_WISE
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.model.kept import Kept
 from rainband.trainer.optim.solver import Solver
 
-# The choice is made before any loop has run, so it must go by the text. A false match costs only
-# the choice, and a call that is missed is refused when it is made.
-_CALLS = re.compile(rb"\.steps\(\s*\)|\brun\.(?:keep|optimizer|scheduler)\b")
-_RATES = re.compile(rb"""\[["']lr["']\]\s*[-+*/]?=(?!=)|\bReduceLROnPlateau\(""")
 
+def what_needs_workers(
+    recipe: Recipe, solver: Solver, hooks: Sequence[Hook], has_users_hooks: bool
+) -> str:
+    """To follow "the model file". Empty if the coordinator may choose by the cluster.
 
-def what_needs_workers(solver: Solver, hooks: Sequence[Hook], folder: Path, has_loop: bool) -> str:
-    """To follow "the model file"; empty if nothing does."""
+    The choice comes before any loop or hook has run. So it goes by what the user's code could do,
+    such as call `run.steps()` or set a rate, and not by what that code does.
+    """
+    if recipe.is_script:
+        return "is a script"
     if name := _foreign_optimizer(solver):
         return f"has the optimizer {name}"
     if solver.has_step_hooks:
@@ -28,11 +31,14 @@ def what_needs_workers(solver: Solver, hooks: Sequence[Hook], folder: Path, has_
         return "has a scheduler that follows the evaluations"
     if _has_after_step(hooks):
         return "has a hook with after_step"
-    for path in sorted(folder.rglob("*.py")) if has_loop or hooks else ():
-        if call := _CALLS.search(text := path.read_bytes()):
-            return f"uses run.{call[0].decode().partition('.')[2]}"
-        if solver.own_optimizer and not solver.tables and _RATES.search(text):
-            return "sets the rate itself"
+    if not _can_be_saved(solver):
+        return ""  # the workers would refuse it, and the servers need none of that state
+    if recipe.train_loop:
+        return "has a train_loop"
+    if has_users_hooks:
+        return "has hooks"
+    if solver.own_optimizer and not solver.tables:  # only servers let a table travel by rows
+        return "has an optimizer of its own"
     return ""
 
 
@@ -67,6 +73,16 @@ def _foreign_optimizer(solver: Solver) -> str | None:
         if kind.__name__ not in ELEMENT_WISE or kind is not getattr(torch.optim, kind.__name__):
             return kind.__name__
     return None
+
+
+def _can_be_saved(solver: Solver) -> bool:
+    """Whether a worker's checkpoint can hold the state of the optimizers and the schedulers."""
+    try:
+        for each in (*solver.optimizers, *solver.schedulers):
+            Kept(torch.device("cpu")).add("state", each)
+    except ModelError:
+        return False
+    return True
 
 
 def _has_after_step(hooks: Sequence[Hook]) -> bool:

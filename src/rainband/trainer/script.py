@@ -1,4 +1,4 @@
-"""Runs the user's script as `__main__`, and makes a model file of what it gives to `prepare`."""
+"""Runs the user's script as `__main__`, and makes a recipe of what it gives to `prepare`."""
 
 import runpy
 import sys
@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +17,9 @@ from rainband.spec.code import filled_in
 from rainband.spec.files import SHORTCUTS
 from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.trainer.code.exits import explaining_arguments
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.functions import for_recipe
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.frameworks.adapters import read_recipe
 from rainband.trainer.loop import NoResult, TrainingRun
 from rainband.trainer.model.signs import data_of
 from rainband.trainer.own_steps import check_no_scaler
@@ -31,7 +32,7 @@ _FUNCTIONS = {
 """Those of a model file that `prepare` takes too."""
 
 
-def run_code(path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun]) -> None:
+def run_code(path: Path, spec: RunSpec, begin: Callable[[Recipe], TrainingRun]) -> None:
     """A script or a model file, to its end. `begin` gives the run, once its parts are known."""
     # A script may give the run's seed itself, which only workers that come later would know here.
     seed_all(0 if spec.script else spec.seed)
@@ -39,7 +40,7 @@ def run_code(path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun
         if spec.script:
             Script(path, spec, begin).execute()
         else:
-            run = begin(ModelFile.load(path, spec.params))
+            run = begin(read_recipe(path, spec))
             _seed_from_now_on(run)
             run.go_through()
 
@@ -48,9 +49,7 @@ class Script:
     running: "Script | None" = None
     """The one that this process is running, which `rainband.prepare` reports to."""
 
-    def __init__(
-        self, path: Path, spec: RunSpec, begin: Callable[[ModelFile], TrainingRun]
-    ) -> None:
+    def __init__(self, path: Path, spec: RunSpec, begin: Callable[[Recipe], TrainingRun]) -> None:
         self._path, self._spec, self._begin = path, spec, begin
         self._run: TrainingRun | None = None
 
@@ -91,17 +90,22 @@ class Script:
             )
         if not (isinstance(keep, Mapping) and all(isinstance(name, str) for name in keep)):
             raise ModelError('keep must be a dict of names and objects, as in {"optimizer": adam}')
-        members = {name: value for name, value in keywords.items() if name in _FUNCTIONS}
-        members |= {name: _giving(each) for name, each in data.items() if each is not None}
-        members["keep"] = dict(keep)
-        members["train_loop"] = lambda run: None  # there is one, but it is the script's to run
-        members["build_model"] = _Models(model, is_evaluated="eval_data" in members)
-        file = ModelFile(self._path, self._spec.params, SimpleNamespace(**members))
-        file.keys |= {SHORTCUTS.get(k, k): v for k, v in keywords.items() if k not in _FUNCTIONS}
-        file.keys.setdefault("seed", torch.initial_seed() & LARGEST_INTEGER)
+        functions = {name: value for name, value in keywords.items() if name in _FUNCTIONS}
+        keys = {SHORTCUTS.get(k, k): value for k, value in keywords.items() if k not in _FUNCTIONS}
+        train_data, eval_data = data["train_data"], data["eval_data"]
+        recipe = Recipe(
+            self._path,
+            build_model=_Models(model, is_evaluated=eval_data is not None),
+            train_data=lambda: train_data,
+            eval_data=None if eval_data is None else lambda: eval_data,
+            keys={"seed": torch.initial_seed() & LARGEST_INTEGER} | keys,
+            is_script=True,
+            kept=dict(keep),
+            **for_recipe(self._path.name, functions, deepcopy(dict(self._spec.params))),
+        )
         for name, value in (names := vars(sys.modules["__main__"])).items():
             check_no_scaler(name, value)
-        self._run = self._begin(file)
+        self._run = self._begin(recipe)
         self._run.keep(**keep)
         _seed_from_now_on(self._run, names)
         return self._run
@@ -113,12 +117,8 @@ def _seed_from_now_on(*holders: object) -> None:
     own_generators.follow = True
 
 
-def _giving(value: object) -> Callable[[], object]:
-    return lambda: value
-
-
 class _Models:
-    """Stands for `build_model`: it gives the script's model, and then a copy as that was at first.
+    """A script's `build_model`: it gives the script's model, and then a copy as that was at first.
 
     The copy is for the final evaluation, which gives it values. Until then it borrows the model's.
     """

@@ -4,6 +4,7 @@ from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,13 +17,12 @@ from rainband.job.code_checks import SCRIPT_STEPS_ITSELF, Overrides
 from rainband.job.plan import Plan
 from rainband.spec import Mode, RunSpec, Synchronous
 from rainband.spec.limits import check_numbers
-from rainband.trainer.code.export import find_export
-from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.objective import Objective
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
-from rainband.trainer.description import check_recipe, describe_recipe
+from rainband.trainer.description import describe_recipe
 from rainband.trainer.device.device import Device, device_of, open_device
-from rainband.trainer.frameworks.adapters import adapt_file, adapt_model
+from rainband.trainer.frameworks.adapters import complete_recipe
 from rainband.trainer.model.inventory import Inventory, check_storable
 from rainband.trainer.model.train_mode import start_training
 from rainband.trainer.optim.solver import Solver
@@ -30,30 +30,26 @@ from rainband.trainer.placement import check_trainable, what_needs_workers
 from rainband.trainer.randomness.seeds import own_generators, seed_all
 
 
-def open_data(file: ModelFile, spec: RunSpec) -> Batches:
-    """It may fork, so it comes before a GPU or a channel is opened."""
-    adapt_file(file, spec)
-    return Batches(file, spec)
-
-
 class Setup:
-    def __init__(self, file: ModelFile, batches: Batches, has_gpu: bool) -> None:
-        self.file, self.batches, spec = file, batches, batches.plan.spec
+    def __init__(self, recipe: Recipe, batches: Batches, has_gpu: bool) -> None:
+        self.recipe, self.batches, spec = recipe, batches, batches.plan.spec
         own_generators.remember()
         # A script has put its model where it wants it.
         device = None if spec.script else open_device(has_gpu and spec.gpus_per_worker != 0)
         self.model, self._remarks = self._build_model()
         self.device: Device = device or device_of(self.model)
-        adapt_model(file, self.model, batches.plan)
-        check_recipe(file, self.model)
-        self.objective = Objective(file, self.device.torch, spec.precision)
+        complete_recipe(recipe, self.model, batches)
+        self.objective = Objective(recipe, self.device.torch, spec.precision)
         self.model.to(self.device.torch)
         if spec.compile:
             self.model.compile()  # in place, so that the state dict keeps its names
-        self.solver = Solver(file, batches.plan, self.model)
-        self.own_loop = file.optional("train_loop", "run")
-        self.hooks = _build_hooks(file)
-        self.export = find_export(file, self.model)
+        self.solver = Solver(recipe, batches.plan, self.model)
+        self.own_loop = recipe.has_own_loop
+        self._users_hooks = _build_hooks(recipe)
+        self.hooks = [*recipe.framework_hooks(), *self._users_hooks]
+        # The models of transformers and peft write their own files.
+        saves_itself = callable(getattr(self.model, "save_pretrained", None))
+        self.export = recipe.export or (_save_pretrained if saves_itself else None)
 
     @property
     def plan(self) -> Plan:
@@ -75,16 +71,14 @@ class Setup:
             own_generators.follow = True
         return model
 
-    def what_needs_workers(self, folder: Path) -> str:
-        if self.plan.spec.script:
-            return "is a script"
-        return what_needs_workers(self.solver, self.hooks, folder, bool(self.own_loop))
+    def what_needs_workers(self) -> str:
+        return what_needs_workers(self.recipe, self.solver, self.hooks, bool(self._users_hooks))
 
-    def workers_step(self, folder: Path) -> bool:
+    def workers_step(self) -> bool:
         """Whether the spec or the code settles it that they do."""
         mode = self.plan.mode
         is_open = isinstance(mode, Synchronous) and mode.optimizer_on == "auto"
-        return mode.workers_step or bool(is_open and self.what_needs_workers(folder))
+        return mode.workers_step or bool(is_open and self.what_needs_workers())
 
     def check(self, mode: Mode, workers_step: bool) -> None:
         """Refuses what a run in this mode could not train as PyTorch would."""
@@ -96,16 +90,16 @@ class Setup:
             check_storable(name, value)
         # Elsewhere no worker sees every evaluation in time, so shard 0 must follow them.
         if self.solver.follows_evaluations and (self.plan.spec.solver.plateau or not workers_step):
-            self.file.keys |= self.solver.plateau_keys()
-        spec = self.plan.spec.over(self.file.keys)
+            self.recipe.keys |= self.solver.plateau_keys()
+        spec = self.plan.spec.over(self.recipe.keys)
         check_numbers(spec.to_dict())
         if spec.solver.plateau and not self.plan.eval_samples:
-            raise ModelError(f"{self.file.name} needs eval_data to lower its rate on a plateau")
+            raise ModelError(f"{self.recipe.name} needs eval_data to lower its rate on a plateau")
 
     def describe(self) -> list[str]:
         """For the run's first lines."""
-        recipe = describe_recipe(self.file, self.model, self.solver, self.plan.spec)
-        return [*recipe, *self.file.passed_over, *self._remarks]
+        lines = describe_recipe(self.recipe, self.model, self.solver, self.plan.spec)
+        return [*lines, *self._remarks]
 
     def take_stock(
         self, workers_step: bool, averaged: Container[str]
@@ -123,33 +117,36 @@ class Setup:
 
     def _keeps_an_optimizer(self) -> bool:
         """In the place of the spec's. A call of `run.keep` is yet to come, so it is read."""
-        file = self.file
-        if any(isinstance(each, torch.optim.Optimizer) for each in file.kept):
+        recipe = self.recipe
+        if any(isinstance(each, torch.optim.Optimizer) for each in recipe.kept.values()):
             return True
         with suppress(OSError, SyntaxError, ValueError):  # a notebook has no source to read
-            tree = sources.parse(file.path, file.path.read_bytes())
-            return bool(Overrides.of(tree, file.is_script).kept)
+            tree = sources.parse(recipe.path, recipe.path.read_bytes())
+            return bool(Overrides.of(tree, recipe.is_script).kept)
         return False
 
     def _build_model(self) -> tuple[nn.Module, list[str]]:
-        file, spec = self.file, self.plan.spec
+        recipe, spec = self.recipe, self.plan.spec
         torch.manual_seed(spec.seed)
         seed_all(spec.seed)
-        model = file.required("build_model")()
+        model = recipe.build_model()
         if not isinstance(model, nn.Module):
-            raise file.wrong("build_model", model, "an nn.Module")
+            raise recipe.wrong("build_model", model, "an nn.Module")
         if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
             where = "before rainband.prepare" if spec.script else "in build_model"
             raise ModelError(
-                f"{file.name}: the model has lazy modules whose shapes are still unknown; call it "
-                f"on a sample batch {where}"
+                f"{recipe.name}: the model has lazy modules whose shapes are still unknown; call "
+                f"it on a sample batch {where}"
             )
         return model, [] if spec.script else start_training(model)
 
 
-def _build_hooks(file: ModelFile) -> list[Hook]:
-    build = file.optional("build_hooks")
-    hooks = build() if build else []
+def _build_hooks(recipe: Recipe) -> list[Hook]:
+    hooks = recipe.build_hooks() if recipe.build_hooks else []
     if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
-        raise file.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
+        raise recipe.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
     return list(hooks)
+
+
+def _save_pretrained(model: Any, folder: Path) -> None:
+    model.save_pretrained(folder)

@@ -1,6 +1,4 @@
-"""What follows from a founder's report: the run's plan, and where its optimizer runs."""
-
-import json
+"""What follows from the first worker's report: the run's plan, and where its optimizer runs."""
 
 from rainband.job.plan import Plan
 from rainband.rpc import decode
@@ -14,7 +12,7 @@ from rainband_coordinator.decide.scheduler import choose_side
 
 
 def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) -> None:
-    """`sha256` is of the model that the founder uploaded."""
+    """`sha256` is of the model that the first worker uploaded."""
     run, blueprint = life.run, decode.blueprint(founding.blueprint)
     spec = RunSpec.from_json(founding.spec_json) if founding.spec_json else run.spec
     plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
@@ -25,9 +23,6 @@ def found(cluster: Cluster, life: Lifecycle, founding: Founding, sha256: str) ->
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = cluster.workers_of(run), cluster.servers
         side, why = choose_side(spec, founding.needs_workers, bool(blueprint.tables), *nodes)
-        predates_the_key = "optimizer_on" not in json.loads(run.spec_json)["mode"]
-        if predates_the_key and not founding.needs_workers:
-            side, why = "servers", "an earlier release stored the run"
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
     origin = Origin(

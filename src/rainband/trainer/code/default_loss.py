@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.code.sums import SUM
 
 _IGNORED = -100
@@ -31,8 +31,8 @@ class _Pass:
 
 
 class DefaultLoss:
-    def __init__(self, file: ModelFile) -> None:
-        self._file = file
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._checks_left = _CHECKED_IN_TRAINING
         self._has_one_class_each = True
 
@@ -55,7 +55,7 @@ class DefaultLoss:
         try:
             result = self._forward(model, batch)
         except NotAClassifier as error:  # only a loop with a loss of its own gets this far
-            self._file.remark(f"evaluations have no loss: {error}")
+            self._recipe.print_once(f"evaluations have no loss: {error}")
             return {}
         scores = {"loss": (result.loss, result.weight)}
         if result.classified and self._check_probabilities(result.classified[1]):
@@ -67,10 +67,10 @@ class DefaultLoss:
             return self._models_own(model, batch)
         if not (isinstance(batch, list | tuple) and len(batch) == 2):
             forms = '(inputs, labels), or a dict of arguments with "labels"'
-            raise ModelError(f"{self._file.name}: a batch must be {forms}; {_ADVICE}")
+            raise ModelError(f"{self._recipe.name}: a batch must be {forms}; {_ADVICE}")
         output = model(batch[0])
         if not isinstance(logits := getattr(output, "logits", output), Tensor):
-            raise self._file.wrong("the model", logits, f"a tensor of logits; {_ADVICE}")
+            raise self._recipe.wrong("the model", logits, f"a tensor of logits; {_ADVICE}")
         logits, labels = self._fitted(logits, batch[1])
         weight = labels[:, 0].numel() if labels.is_floating_point() else (labels != _IGNORED).sum()
         return _Pass(F.cross_entropy(logits, labels), weight, (logits, labels))
@@ -79,7 +79,7 @@ class DefaultLoss:
         """As cross-entropy takes them."""
         if not isinstance(labels, Tensor):
             raise ModelError(
-                f"{self._file.name}: a batch's labels are a {type(labels).__name__}; make each "
+                f"{self._recipe.name}: a batch's labels are a {type(labels).__name__}; make each "
                 f"sample's a class number or a tensor, or {_ADVICE}"
             )
         if logits.dim() == labels.numel() == 1 and not labels.is_floating_point():
@@ -88,7 +88,7 @@ class DefaultLoss:
         if has_classes and (fitted := _as_classes(logits, labels)) is not None:
             return logits, fitted
         found = (
-            f"{self._file.name}: the default loss, cross-entropy, does not suit outputs of shape "
+            f"{self._recipe.name}: the default loss, cross-entropy, does not suit outputs of shape "
             f"{tuple(logits.shape)} with {labels.dtype} labels of shape {tuple(labels.shape)}"
         )
         if not has_classes:
@@ -107,7 +107,7 @@ class DefaultLoss:
     def _models_own(self, model: nn.Module, batch: Mapping[str, Any]) -> _Pass:
         output, labels = model(**batch), batch["labels"]
         if not isinstance(loss := _field(output, "loss"), Tensor):
-            raise self._file.wrong("the model", output, f"an output with a loss; {_ADVICE}")
+            raise self._recipe.wrong("the model", output, f"an output with a loss; {_ADVICE}")
         if not isinstance(labels, Tensor):  # a detector's, for one
             return _Pass(loss, None, None)
         logits, config = _field(output, "logits"), getattr(model, "config", None)
@@ -127,8 +127,8 @@ class DefaultLoss:
             is_whole = (labels.float().sum(1) - 1).abs() < 0.02
             if not (is_whole.all() and (labels >= 0).all()):
                 self._has_one_class_each = False
-                self._file.remark(
-                    f"{self._file.name}: the labels are not class probabilities, so there is no "
+                self._recipe.print_once(
+                    f"{self._recipe.name}: the labels are not class probabilities, so there is no "
                     "accuracy; for several labels to a sample, or for a regression, define "
                     "compute_loss(model, batch) and compute_metrics(model, batch)"
                 )

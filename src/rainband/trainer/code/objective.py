@@ -1,8 +1,7 @@
-"""A batch's loss and metrics, with their weights: the model file's, or else the default ones."""
+"""A batch's loss and metrics, with their weights: the recipe's, or else the default ones."""
 
 import math
 from collections.abc import Callable, Mapping
-from inspect import signature
 from typing import Any, cast
 
 import torch
@@ -11,43 +10,35 @@ from torch import Tensor, nn
 from rainband.errors import ModelError
 from rainband.text import encodable
 from rainband.trainer.code.default_loss import DefaultLoss
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import BatchFunction, Recipe
 from rainband.trainer.code.scoring import Scorer
 from rainband.trainer.code.sums import SUM, is_sum, may_be_sum
 from rainband.trainer.code.whole_set import WholeSet
 from rainband.trainer.device.device import Device, Number
 
-_Function = Callable[[nn.Module, Any], Any]
-
 
 class Objective:
-    def __init__(self, file: ModelFile, device: torch.device, precision: str) -> None:
-        def precise(function: _Function) -> _Function:
+    def __init__(self, recipe: Recipe, device: torch.device, precision: str) -> None:
+        def precise(function: BatchFunction) -> BatchFunction:
             if precision != "bf16":
                 return function
-            return cast(_Function, torch.autocast(device.type, torch.bfloat16)(function))
+            return cast(BatchFunction, torch.autocast(device.type, torch.bfloat16)(function))
 
-        self._file, default = file, DefaultLoss(file)
-        loss = file.optional("compute_loss", "model", "batch")
-        metrics = file.optional("compute_metrics", "model", "batch")
+        self._recipe, default = recipe, DefaultLoss(recipe)
+        loss, metrics = recipe.compute_loss, recipe.compute_metrics
         self._is_own = self._may_remark = loss is not None
         self._loss = precise(loss or default.loss)
         self._score_loss = Scorer(precise(loss or default.scores), device)
         self._score_metrics = Scorer(precise(metrics), device) if metrics else None
-        predict, score = (
-            file.if_meant("predict", "model", "batch"),
-            file.if_meant("score", "outputs"),
-        )
-        if score and not file.is_script and {"model", "net"} & signature(score).parameters.keys():
-            predict = score = None  # helpers of the file's own
+        predict, score = recipe.predict, recipe.score
         self.whole_set = None
         if predict and score:
-            self.whole_set = WholeSet(file, Scorer(precise(predict), device), score)
+            self.whole_set = WholeSet(recipe, Scorer(precise(predict), device), score)
         elif predict or score:
             one, other = (
                 ("predict", "score(outputs)") if predict else ("score", "predict(model, batch)")
             )
-            file.passed_over.append(f"{file.name}: the run does not call {one} without {other}")
+            recipe.remarks.append(f"the run does not call {one} without {other}")
 
     def loss(
         self, model: nn.Module, batch: Any, share: Callable[[], float], on_host: Any = None
@@ -63,8 +54,8 @@ class Objective:
             if _says_empty(weight):
                 return loss, 0
             raise ModelError(
-                f"{self._file.name}: {'compute_loss' if self._is_own else 'the model'} returned a "
-                "loss that has no gradient; do not detach it or rebuild it from .item(), and "
+                f"{self._recipe.name}: {'compute_loss' if self._is_own else 'the model'} returned "
+                "a loss that has no gradient; do not detach it or rebuild it from .item(), and "
                 "return (0, 0) from compute_loss for a batch with nothing in it"
             )
         if _says_sum(weight) or (weight is None and is_sum(loss)):
@@ -75,8 +66,8 @@ class Objective:
         if self._may_remark:
             self._may_remark = False
             if (may_be_sum if weight is None else is_sum)(loss) and share() < 1:
-                self._file.remark(
-                    f"{self._file.name}: compute_loss ends in a sum, which is taken for a mean; "
+                self._recipe.print_once(
+                    f"{self._recipe.name}: compute_loss ends in a sum, which is taken for a mean; "
                     f'if it is a sum over the batch, return (loss, "{SUM}")'
                 )
         return loss, weight
@@ -86,7 +77,7 @@ class Objective:
         try:
             values = self._score_loss(model, batch)
         except ModelError as error:
-            if self._file.is_script and not self._is_own:
+            if self._recipe.is_script and not self._is_own:
                 advice = (
                     "an evaluation cannot use the loop's loss, so pass that to rainband.prepare"
                 )
@@ -97,12 +88,12 @@ class Objective:
         if self._score_metrics:
             metrics = self._score_metrics(model, batch)
             if not isinstance(metrics, Mapping):
-                raise self._file.wrong("compute_metrics", metrics, "a dict of names and means")
+                raise self._recipe.wrong("compute_metrics", metrics, "a dict of names and means")
             values.pop("accuracy", None)
             values.update(metrics)
         scores = {}
         for name, value in values.items():
-            mean, weight = _split(value)
+            mean, weight = split_weight(value)
             if name == "loss" and _says_sum(weight):
                 weight = None
             try:
@@ -110,19 +101,19 @@ class Objective:
                 scores[encodable(str(name))] = number, float(weight_of(weight, samples))
             except (TypeError, ValueError, RuntimeError):
                 wanted = f"a number or (mean, weight) for {name!r}"
-                raise self._file.wrong("compute_metrics", mean, wanted) from None
+                raise self._recipe.wrong("compute_metrics", mean, wanted) from None
         return scores
 
     def _checked(self, result: Any) -> tuple[Tensor, Any]:
-        loss, weight = _split(result)
+        loss, weight = split_weight(result)
         wanted = f'the mean loss, or (loss, weight), or (loss, "{SUM}"), or (0, 0) for no samples'
         if isinstance(weight, str | Mapping | list | tuple) and not _says_sum(weight):
-            raise self._file.wrong("compute_loss, as a weight,", weight, wanted)
+            raise self._recipe.wrong("compute_loss, as a weight,", weight, wanted)
         if isinstance(loss, Tensor) and loss.numel() == 1:
             return loss, weight
         if _says_empty(weight):
             return torch.zeros(()), 0
-        raise self._file.wrong("compute_loss" if self._is_own else "the model", loss, wanted)
+        raise self._recipe.wrong("compute_loss" if self._is_own else "the model", loss, wanted)
 
 
 def weight_of(weight: Any, samples: int, device: Device | None = None) -> Number:
@@ -147,7 +138,8 @@ def is_zero(weight: Tensor | float) -> bool:
     return not isinstance(weight, Tensor) and weight == 0
 
 
-def _split(result: Any) -> tuple[Any, Any]:
+def split_weight(result: Any) -> tuple[Any, Any]:
+    """A loss or a metric, and its weight if it came with one."""
     if isinstance(result, tuple | list) and len(result) == 2:
         return result[0], result[1]
     return result, None

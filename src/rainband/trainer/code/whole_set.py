@@ -14,9 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rainband.errors import ModelError
 from rainband.tensors.wire import MAX_OUTPUT_BYTES
 from rainband.text import encodable
-from rainband.trainer.code.account import account_of
-from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.model.kept import decode_state, encode_state
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.packing import decode_state, encode_state
 
 _LENGTH = struct.Struct("<Q")
 _ROOM = MAX_OUTPUT_BYTES // 2
@@ -29,18 +28,18 @@ class WholeSet:
 
     def __init__(
         self,
-        file: ModelFile,
+        recipe: Recipe,
         predict: Callable[[nn.Module, Any], Any],
         score: Callable[[Any], Any],
     ) -> None:
-        self._file, self._predict, self._score = file, predict, score
+        self._recipe, self._predict, self._score = recipe, predict, score
 
     def outputs(self, model: nn.Module, batch: Any, samples: int, of_samples: int) -> bytes:
         """Of a batch with `samples`, in a set `of_samples`."""
 
         def rows(value: Any) -> Tensor:
             if not isinstance(value, Tensor | np.ndarray) or value.shape[:1] != (samples,):
-                raise self._file.wrong(f"predict, for {samples} samples,", value, _ROWS)
+                raise self._recipe.wrong(f"predict, for {samples} samples,", value, _ROWS)
             tensor = torch.as_tensor(value).detach().cpu()
             # NumPy, and so scikit-learn, has no bfloat16.
             return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
@@ -52,8 +51,8 @@ class WholeSet:
         )
         if (size := sum(t.nbytes for t in tree_leaves(outputs)) * of_samples // samples) > _ROOM:
             raise ModelError(
-                f"{self._file.name}: predict would give {size / 1e9:,.1f} GB for the held-out set, "
-                f"and the limit is {_ROOM / 1e9:g} GB; return less, such as the best class "
+                f"{self._recipe.name}: predict would give {size / 1e9:,.1f} GB for the held-out "
+                f"set, and the limit is {_ROOM / 1e9:g} GB; return less, such as the best class "
                 "in place of all logits"
             )
         return _LENGTH.pack(len(data)) + data
@@ -63,16 +62,16 @@ class WholeSet:
             joined = tree_map(self._join, *_batches(outputs))
         except (RuntimeError, ValueError) as error:
             raise ModelError(
-                f"{self._file.name}: what predict gave for two batches cannot be joined ({error}); "
-                "give the same tensors each time, padded to one width"
+                f"{self._recipe.name}: what predict gave for two batches cannot be joined "
+                f"({error}); give the same tensors each time, padded to one width"
             ) from None
         scores = self._score(joined)
         if not isinstance(scores, Mapping):
-            raise self._file.wrong("score", scores, "a dict of names and numbers")
+            raise self._recipe.wrong("score", scores, "a dict of names and numbers")
         return {encodable(str(name)): self._number(name, value) for name, value in scores.items()}
 
     def _join(self, *parts: Tensor) -> Tensor:
-        padding = account_of(self._file).padding
+        padding = self._recipe.padding
         if padding is None or parts[0].dim() < 2:
             return torch.cat(parts)
         width, later = max(part.shape[1] for part in parts), [0, 0] * (parts[0].dim() - 2)
@@ -84,7 +83,7 @@ class WholeSet:
         try:
             return float(value)
         except (TypeError, ValueError, RuntimeError):
-            raise self._file.wrong("score", value, f"a number for {name!r}") from None
+            raise self._recipe.wrong("score", value, f"a number for {name!r}") from None
 
 
 def _batches(outputs: bytes) -> Iterator[Any]:

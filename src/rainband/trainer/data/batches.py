@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,9 +16,8 @@ from rainband.errors import DataError, ModelError
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband.spec.messages import listing
-from rainband.trainer.code.account import account_of
-from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.code.near_misses import unless_helper
+from rainband.trainer.code.in_hand import InHand
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.loaders import Loaders
 from rainband.trainer.data.sampled import SampledOrder
 from rainband.trainer.data.source import Source, open_source
@@ -32,38 +30,26 @@ MAX_STORED_ORDER = 10_000_000
 """In samples, each of which takes 8 bytes in every process that loads batches."""
 
 
-@dataclass(slots=True)
-class InHand:
-    """The batch that this process took last, for code that is given only its contents."""
-
-    step: int = 0
-    """Of the last training batch."""
-    eval_batch: int | None = None
-    """None while the batch is for training."""
-    micro_batches: MicroBatches = field(default_factory=list)
-
-
-in_hand = InHand()
-
-
 class Batches:
-    def __init__(self, file: ModelFile, spec: RunSpec) -> None:
-        self._file, self._remarks = file, account_of(file).remarks
-        self._seed = spec.over(file.keys).seed
-        self._train = self._open("train_data", file.required("train_data"))
-        eval_data = file.optional("eval_data")
+    def __init__(self, recipe: Recipe, spec: RunSpec) -> None:
+        """It may fork, so it comes before a GPU or a channel is opened."""
+        self.in_hand = InHand()
+        self._recipe, self._remarks = recipe, recipe.remarks
+        self._seed = spec.over(recipe.keys).seed
+        self._train = self._open("train_data", recipe.train_data)
+        eval_data = recipe.eval_data
         self._eval = self._open("eval_data", eval_data) if eval_data else Source()
         self._choose_collates()
         own_generators.find(self._train, self._eval)
         self._sampled = self._open_sampler()
         self._eval_indices = self._choose_held_out()
-        file.keys |= self._train.keys | file.keys
-        spec = spec.over(file.keys)
+        recipe.keys |= self._train.keys | recipe.keys
+        spec = spec.over(recipe.keys)
         self._shuffle = spec.shuffle
         is_whole = self._sampled is not None and self._sampled.first.bounds is not None
         self._micro_size = spec.micro_batch_size or (sys.maxsize if is_whole else spec.batch_size)
         if spec.early_stopping and not eval_data:
-            raise ModelError(f"{file.name} must define eval_data() for early_stopping")
+            raise ModelError(f"{recipe.name} must define eval_data() for early_stopping")
         held_out = self._eval.dataset if self._eval_indices is None else self._eval_indices
         self.plan = Plan(spec, self._count_positions(spec), len(held_out))
         self._remark_on_settings(spec)
@@ -87,8 +73,8 @@ class Batches:
         else:
             loaded = self._ahead.pop(batch, None) or self._load(batch, self.computes_order)
         seed_all(derive(self._seed, "compute", batch))
-        in_hand.step, in_hand.eval_batch = self.plan.step_of(batch), None
-        in_hand.micro_batches = loaded
+        self.in_hand.step, self.in_hand.eval_batch = self.plan.step_of(batch), None
+        self.in_hand.micro_batches = loaded
         return loaded
 
     def size_of(self, batch: int) -> int:
@@ -104,12 +90,12 @@ class Batches:
 
     def take_eval(self, batch: int) -> MicroBatches:
         seed_all(derive(self._seed, "eval", batch))
-        in_hand.eval_batch = batch
+        self.in_hand.eval_batch = batch
         positions = self.plan.eval_positions(batch)
         indices = np.arange(positions.start, positions.stop)
         if self._eval_indices is not None:
             indices = self._eval_indices[indices]
-        loaded = in_hand.micro_batches = self._fetch(self._eval, indices, None)
+        loaded = self.in_hand.micro_batches = self._fetch(self._eval, indices, None)
         return self.take_eval(batch) if self._made_generators("eval") else loaded
 
     def sample(self, held_out: bool, positions: list[int]) -> MicroBatches:
@@ -122,26 +108,26 @@ class Batches:
 
     def _open(self, name: str, function: Callable[[], Any]) -> Source:
         seed_all(self._seed)  # a random split must fall alike for both sets and all workers
-        return open_source(self._file, name, function())
+        return open_source(self._recipe, name, function())
 
     def _choose_collates(self) -> None:
         """A loader's own goes first. Held-out data that has no loader is collated as the rest."""
-        collate = self._file.optional("collate", "samples")
+        collate = self._recipe.collate
         self._train.collate = self._train.collate or collate
         inherited = None if self._eval.keys or self._eval.sampler else self._train.collate
         self._eval.collate = self._eval.collate or collate or inherited
 
     def _open_sampler(self) -> SampledOrder | None:
         train, name = self._train, "train_data's sampler"
-        if build := unless_helper(self._file, "build_sampler", "dataset", "epoch"):
+        if build := self._recipe.build_sampler:
             train.unhonoured += ["sampler (build_sampler goes first)"] if train.sampler else []
             train.sampler, name = partial(build, train.dataset), "build_sampler"
             train.keys.pop("shuffle", None)
         if not train.sampler:
             return None
-        name = account_of(self._file).sources.get("build_sampler", name)
+        name = self._recipe.sources.get("build_sampler", name)
         order = SampledOrder(
-            f"{self._file.name}: {name}", train.sampler, len(train.dataset), self._seed
+            f"{self._recipe.name}: {name}", train.sampler, len(train.dataset), self._seed
         )
         first = order.first
         if first.bounds is not None:  # for the evaluations, and the run's description
@@ -153,7 +139,7 @@ class Batches:
         """A sampler may choose a part of the dataset, and it is the same part each time."""
         if not self._eval.sampler:
             return None
-        name, samples = f"{self._file.name}: eval_data's sampler", len(self._eval.dataset)
+        name, samples = f"{self._recipe.name}: eval_data's sampler", len(self._eval.dataset)
         chosen = SampledOrder(name, self._eval.sampler, samples, self._seed).first
         if chosen.bounds is not None:
             self._eval.unhonoured.append("batch_sampler (its samples are, but not its batches)")
@@ -165,9 +151,10 @@ class Batches:
             return len(self._sampled.first) * spec.batch_size
         count = len(self._sampled.first if self._sampled else self._train.dataset)
         if spec.drop_last and count < spec.batch_size:
+            giver = "the sampler gives" if self._sampled else "train_data has"
             raise DataError(
-                f"{self._file.name}: {'the sampler gives' if self._sampled else 'train_data has'} "
-                f"{count} samples, so drop_last leaves no batch of {spec.batch_size}"
+                f"{self._recipe.name}: {giver} {count} samples, so drop_last leaves no batch of "
+                f"{spec.batch_size}"
             )
         return count
 

@@ -39,7 +39,7 @@ class Sampling:
     """Reads in a forked process, so that the datasets stay as they were.
 
     Start it before any channel. A sample that raises, crashes or hangs costs only the
-    fingerprint; training will come to it.
+    statistics; training will come to it.
     """
 
     def __init__(self, batches: Batches) -> None:
@@ -74,21 +74,21 @@ class Sampling:
             view = DataView()
             if length:
                 with suppress(Exception):
-                    view.fingerprint.extend(_steady_fingerprint(batches, bool(held_out), length))
+                    view.fingerprint.extend(_steady_statistics(batches, bool(held_out), length))
             results.send_bytes(view.SerializeToString())
 
 
-def _steady_fingerprint(batches: Batches, held_out: bool, length: int) -> list[float]:
+def _steady_statistics(batches: Batches, held_out: bool, length: int) -> list[float]:
     """Empty for samples that differ from one reading to the next, as they would between workers."""
     draw = random.Random(length)
     starts = [int(draw.random() * length) for _ in range(_PLACES)]
     indices = [(start + step) % length for start in starts for step in range(_NEIGHBOURS)]
-    readings = (fingerprint(batches.sample(held_out, indices)) for _ in range(_READINGS))
+    readings = (statistics_of(batches.sample(held_out, indices)) for _ in range(_READINGS))
     first = next(readings)
     return first if all(reading == first for reading in readings) else []
 
 
-def fingerprint(samples: object) -> list[float]:
+def statistics_of(samples: object) -> list[float]:
     return [number for field in islice(_fields(samples), _MAX_FIELDS) for number in _sketch(field)]
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import (
 )
 
 from rainband.errors import DataError
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.sampled import parts_of
 
 
@@ -32,18 +32,18 @@ class Source:
     unhonoured: list[str] = field(default_factory=list)
 
 
-def open_source(file: ModelFile, name: str, given: Any) -> Source:
+def open_source(recipe: Recipe, name: str, given: Any) -> Source:
     if not isinstance(given, DataLoader):
-        return Source(_checked(file, name, given))
-    source = Source(_checked(file, name, given.dataset))
+        return Source(_checked(recipe, name, given))
+    source = Source(_checked(recipe, name, given.dataset))
     if type(given).__iter__ is not DataLoader.__iter__:
         raise DataError(
-            f"{file.name}: {name} returned a {type(given).__name__}, whose own __iter__ would be "
+            f"{recipe.name}: {name} returned a {type(given).__name__}, whose own __iter__ would be "
             "passed over; return a plain DataLoader, or the dataset"
         )
     if (sampler := given.batch_sampler) is None:
         raise DataError(
-            f"{file.name}: {name} returned a DataLoader with batch_size=None; give it a "
+            f"{recipe.name}: {name} returned a DataLoader with batch_size=None; give it a "
             "batch_size or a batch_sampler, or return its dataset and define collate(samples)"
         )
     if given.collate_fn is not default_collate:
@@ -61,7 +61,7 @@ def open_source(file: ModelFile, name: str, given: Any) -> Source:
     return source
 
 
-def _checked(file: ModelFile, name: str, dataset: Any) -> Any:
+def _checked(recipe: Recipe, name: str, dataset: Any) -> Any:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexed:
         wanted = "a map-style dataset, with __len__ and __getitem__"
@@ -70,11 +70,11 @@ def _checked(file: ModelFile, name: str, dataset: Any) -> Any:
                 ", so that any worker can compute any batch; for data that does not fit in "
                 'memory, use rainband.data.Files("parts/*.npz")'
             )
-        raise file.wrong(name, dataset, wanted)
+        raise recipe.wrong(name, dataset, wanted)
     if isinstance(dataset, tuple) and all(hasattr(item, "shape") for item in dataset or [0]):
-        raise file.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
+        raise recipe.wrong(name, dataset, "a dataset, such as TensorDataset(inputs, labels)")
     if len(dataset) == 0:
-        raise DataError(f"{file.name}: {name} returned an empty dataset")
+        raise DataError(f"{recipe.name}: {name} returned an empty dataset")
     return dataset
 
 

@@ -1,4 +1,4 @@
-"""What every adapter needs to stand in for a model file's functions."""
+"""What every adapter needs to make a recipe's functions of a framework's."""
 
 from collections.abc import Callable, Iterable
 from copy import deepcopy
@@ -10,46 +10,27 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
 from rainband.errors import ModelError
-from rainband.hooks import Hook
-from rainband.trainer.code.account import account_of
-from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.data.batches import in_hand
+from rainband.trainer.code.in_hand import InHand
+from rainband.trainer.code.recipe import Recipe
 
 
-def supply(file: ModelFile, source: str, **functions: Callable[..., Any] | None) -> None:
-    """`source` is for the run's first lines. None hides the file's own function of that name."""
-    file.supplied |= functions
-    account_of(file).sources |= dict.fromkeys(functions, source)
-
-
-def add_hooks(file: ModelFile, build: Callable[[], list[Hook]]) -> None:
-    """Before the file's own."""
-    own = file.optional("build_hooks") or list
-
-    def build_hooks() -> object:
-        hooks: object = own()
-        return [*build(), *hooks] if isinstance(hooks, list | tuple) else hooks
-
-    file.supplied["build_hooks"] = build_hooks
-
-
-def rewinding(scheduler: Any) -> Callable[[object], Any]:
+def rewinding(scheduler: Any) -> Callable[[object, int], Any]:
     """A `build_scheduler` for one that was made with its optimizer, and cannot be made again."""
     first = deepcopy(scheduler.state_dict())
 
-    def build_scheduler(optimizer: object) -> Any:
+    def build_scheduler(optimizer: object, total_steps: int) -> Any:
         scheduler.load_state_dict(deepcopy(first))
         return scheduler
 
     return build_scheduler
 
 
-def follow_plateau(file: ModelFile, scheduler: ReduceLROnPlateau, metric: str) -> None:
+def follow_plateau(recipe: Recipe, scheduler: ReduceLROnPlateau, metric: str) -> None:
     if scheduler.threshold_mode != "rel":
-        raise ModelError(f'{file.name}: ReduceLROnPlateau needs the threshold_mode "rel"')
+        raise ModelError(f'{recipe.name}: ReduceLROnPlateau needs the threshold_mode "rel"')
     keys = {key: getattr(scheduler, key) for key in ("factor", "patience", "threshold", "cooldown")}
     keys |= {"direction": scheduler.mode, "metric": metric}
-    file.keys |= {f"solver.plateau.{key}": value for key, value in keys.items()}
+    recipe.keys |= {f"solver.plateau.{key}": value for key, value in keys.items()}
 
 
 def overridden(instance: object, packages: Iterable[str]) -> dict[str, Any]:
@@ -65,7 +46,7 @@ def overridden(instance: object, packages: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(type(instance), name) for name in own if name in theirs}
 
 
-def once_for_a_batch(step: Callable[..., Any]) -> Callable[..., Any]:
+def once_for_a_batch(step: Callable[..., Any], in_hand: InHand) -> Callable[..., Any]:
     """An evaluation gives several functions a copy of each batch, and one pass answers them all."""
     last: list[Any] = []
     result = None

@@ -14,7 +14,7 @@ from rainband.job.blueprint import Blueprint, OptimizerSpec, ParameterGroup, Ten
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPE_NAMES, bytes_of
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.optim.solver import Solver
 
 _TRAINABLE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -151,18 +151,18 @@ class Inventory:
                 )
 
 
-def averaged_buffers(file: ModelFile, model: nn.Module) -> set[str]:
-    """Those that the model file chooses, or else those that are known to be statistics."""
+def averaged_buffers(recipe: Recipe, model: nn.Module) -> set[str]:
+    """Those that the recipe chooses, or else those that are known to be statistics."""
     names = [name for name, _ in model.named_buffers(remove_duplicate=False)]
-    if (choose := file.optional("averaged_buffers", "model")) is None:
+    if (choose := recipe.averaged_buffers) is None:
         return {name for name in names if name.rpartition(".")[2] in _STATISTICS}
     patterns, chosen = choose(model), set[str]()
     if not isinstance(patterns, list | tuple | set) or not all(type(p) is str for p in patterns):
-        raise file.wrong("averaged_buffers", patterns, 'a list of names, such as ["*.running_*"]')
+        raise recipe.wrong("averaged_buffers", patterns, 'a list of names, such as ["*.running_*"]')
     for pattern in patterns:
         if not (found := [name for name in names if fnmatchcase(name, pattern)]):
             raise ModelError(
-                f"{file.name}: averaged_buffers has {pattern!r}, which names no buffer"
+                f"{recipe.name}: averaged_buffers has {pattern!r}, which names no buffer"
             )
         chosen.update(found)
     return chosen
@@ -200,7 +200,7 @@ def _describe(tensors: Mapping[str, Tensor]) -> tuple[TensorSpec, ...]:
 
 
 def difference(own: Blueprint, run: Blueprint) -> str | None:
-    """How this worker's model or data differs from the founder's, if it does."""
+    """How this worker's model or data differs from the first worker's, if it does."""
     for data in ("train", "eval"):
         here, there = (getattr(blueprint, f"{data}_samples") for blueprint in (own, run))
         if here != there:

@@ -1,9 +1,9 @@
-"""A `transformers.Trainer` as a model file. It computes each batch, and the run is the loop."""
+"""A `transformers.Trainer` as a recipe. It computes each batch, and the run is the loop."""
 
 import copy
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -18,32 +18,38 @@ from torch.utils.data import BatchSampler, RandomSampler
 from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.job.plan import Plan
-from rainband.trainer.code.account import account_of
+from rainband.spec import RunSpec
+from rainband.trainer.code.functions import ARGUMENTS
+from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.code.near_misses import is_unused
-from rainband.trainer.data.batches import in_hand
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.frameworks.hugging_face import settings
 from rainband.trainer.frameworks.hugging_face.metrics import Predictions
-from rainband.trainer.frameworks.supplying import (
-    add_hooks,
-    follow_plateau,
-    overridden,
-    rewinding,
-    supply,
-)
+from rainband.trainer.frameworks.supplying import follow_plateau, overridden, rewinding
 
 OLDEST = Version("4.57")
 """Earlier ones divide a loss among the micro-batches in other ways, and in several places."""
-_SOURCE = "the Trainer"
-_REPLACED = (
-    *("build_model", "train_data", "eval_data", "collate", "build_sampler", "compute_loss"),
-    *("compute_metrics", "predict", "score", "build_optimizer", "build_scheduler", "train_loop"),
-)
+_FROM_THE_FILE = ("build_trainer", "build_hooks", "averaged_buffers", "export")
+"""The Trainer takes the place of a model file's other functions."""
+_DESCRIBED = ("compute_loss", "build_optimizer", "build_scheduler")
 
 
 class TrainerAdapter:
-    def __init__(self, file: ModelFile, build: Callable[[], Any]) -> None:
-        self._file, self._build, self._remarks = file, build, account_of(file).remarks
+    def __init__(self, file: ModelFile, spec: RunSpec) -> None:
+        functions, self._remarks = file.read(_FROM_THE_FILE)
+        self._build = functions.pop("build_trainer")
+        self.recipe = recipe = Recipe(
+            file.path,
+            build_model=self._build_model,
+            train_data=lambda: self._train_loader,
+            compute_loss=self._compute_loss,
+            build_optimizer=self._build_optimizer,
+            build_scheduler=lambda optimizer, steps: self._rewind(optimizer, steps),
+            on_data=self._follow,
+            sources=dict.fromkeys(_DESCRIBED, "the Trainer"),
+            remarks=self._remarks,
+            **functions,
+        )
         self._logging = Hook()
         self._trainers: dict[int, Any] = {}
         """By model. There is a second for the final evaluation."""
@@ -51,42 +57,37 @@ class TrainerAdapter:
         self._unclaimed = [trainer]
         self._remarks += [
             f"{name} is never called, as build_trainer takes its place"
-            for name in _REPLACED
-            if name in file.names and is_unused(file, name)
+            for name in ARGUMENTS
+            if name not in _FROM_THE_FILE and file.defines(name) and file.source.is_unused(name)
         ]
         self._remarks += settings.unhonoured(trainer)
-        self._predictions = Predictions(trainer)
-        supply(file, _SOURCE, **dict.fromkeys(_REPLACED))
-        supply(file, _SOURCE, build_model=self._build_model, compute_loss=self._compute_loss)
         self._supply_data()
-        file.keys |= settings.keys(trainer)
-        if self._predictions.are_scored:
-            account_of(file).padding = -100
-            supply(file, _SOURCE, predict=self._predict, score=self._predictions.score)
-        if _tokenizer(trainer) is not None and "export" not in file.names:
-            supply(file, _SOURCE, export=self._export)
+        recipe.keys |= settings.keys(trainer)
+        if spec.epochs or spec.max_steps:
+            recipe.keys.pop("epochs", None)
+        if _tokenizer(trainer) is not None:
+            recipe.export = recipe.export or self._export
         if overridden(trainer, ["transformers"]):  # whose code may call `self.log`
-            add_hooks(file, lambda: [self._logging])
+            recipe.framework_hooks = lambda: [self._logging]
 
-    def follow(self, plan: Plan) -> None:
-        """Supplies what depends on the number of steps."""
+    def _follow(self, plan: Plan, in_hand: InHand) -> None:
+        """Supplies what depends on the number of steps, or on the batch in hand."""
+        recipe, self._in_hand = self.recipe, in_hand
         plan.spec.solver.check_overrides(True, True, function="build_trainer")
-        keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in self._file.keys)
-        self._file.keys |= keys
+        keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in recipe.keys)
+        recipe.keys |= keys
         self._steps_per_epoch = plan.steps_per_epoch
         self._total_steps = keys.get("max_steps", plan.total_steps)
-        supply(
-            self._file,
-            _SOURCE,
-            build_optimizer=self._build_optimizer,
-            build_scheduler=lambda optimizer: self._rewind(optimizer),
-        )
+        self._predictions = Predictions(self._trainer, in_hand)
+        if self._predictions.are_scored:
+            recipe.predict, recipe.score = self._predict, self._predictions.score
+            recipe.padding = -100
 
     def _new_trainer(self) -> Any:
-        trainer, name = self._build(), self._file.name
+        trainer, name = self._build(), self.recipe.name
         library = sys.modules.get("transformers")
         if library is None or not isinstance(trainer, library.Trainer):
-            raise self._file.wrong("build_trainer", trainer, "a transformers.Trainer")
+            raise self.recipe.wrong("build_trainer", trainer, "a transformers.Trainer")
         if Version(library.__version__) < OLDEST:
             raise ModelError(
                 f"{name}: build_trainer needs transformers {OLDEST} or newer, and this worker has "
@@ -105,52 +106,52 @@ class TrainerAdapter:
         return (self._unclaimed.pop() if self._unclaimed else self._new_trainer()).model
 
     def _supply_data(self) -> None:
-        trainer, file, args = self._trainer, self._file, self._trainer.args
+        trainer, recipe, args = self._trainer, self.recipe, self._trainer.args
         # Left alone, accelerate would wrap each loader in one of its own.
         with patch.object(trainer.accelerator, "prepare", lambda loader: loader):
-            train = trainer.get_train_dataloader()
+            train = self._train_loader = trainer.get_train_dataloader()
             held_out = settings.held_out_loader(trainer)
-        supply(file, _SOURCE, train_data=lambda: train)
         if held_out is not None:
-            supply(file, _SOURCE, eval_data=lambda: held_out)
+            recipe.eval_data = lambda: held_out
         batches, parts = train.batch_sampler, args.gradient_accumulation_steps
         if type(batches) is not BatchSampler:
             if parts > 1 and batches is not None:
                 raise ModelError(
-                    f"{file.name}: a {type(batches).__name__} cannot be used with "
+                    f"{recipe.name}: a {type(batches).__name__} cannot be used with "
                     "gradient_accumulation_steps; make its batches larger, and set micro_batch_size"
                 )
             return
-        file.keys["batch_size"] = batches.batch_size * parts
+        recipe.keys["batch_size"] = batches.batch_size * parts
         if parts > 1:
-            file.keys["micro_batch_size"] = batches.batch_size
+            recipe.keys["micro_batch_size"] = batches.batch_size
             if batches.drop_last:
                 self._remarks.append("dataloader_drop_last drops all of a short accumulation")
         if settings.is_plain_shuffle(batches.sampler, train.dataset):
             seed = args.seed if args.data_seed is None else args.data_seed
-            supply(file, "the Trainer's shuffle", build_sampler=partial(_shuffled, seed))
+            recipe.build_sampler = partial(_shuffled, seed)
+            recipe.sources["build_sampler"] = "the Trainer's shuffle"
 
     def _build_optimizer(self, model: nn.Module) -> Any:
         trainer = self._trainer
         if trainer.lr_scheduler is None:
-            account_of(self._file).schedule = settings.schedule(trainer, self._total_steps)
+            self.recipe.schedule = settings.schedule(trainer, self._total_steps)
         trainer.create_optimizer_and_scheduler(num_training_steps=self._total_steps)
         if hasattr(trainer.optimizer, "eval"):
             self._remarks.append("the optimizer's eval() is not called, even for the result")
         if isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-            follow_plateau(self._file, trainer.lr_scheduler, settings.best_metric(trainer.args))
+            follow_plateau(self.recipe, trainer.lr_scheduler, settings.best_metric(trainer.args))
         self._rewind = rewinding(trainer.lr_scheduler)
         return trainer.optimizer
 
     def _trainer_of(self, model: nn.Module) -> Any:
-        trainer, step = self._trainers.get(id(model), self._trainer), in_hand.step
+        trainer, step = self._trainers.get(id(model), self._trainer), self._in_hand.step
         trainer.state.global_step, trainer.state.max_steps = step, self._total_steps
         trainer.state.epoch = step / self._steps_per_epoch
         trainer.state.num_train_epochs = math.ceil(self._total_steps / self._steps_per_epoch)
         return trainer
 
     def _compute_loss(self, model: nn.Module, batch: Any) -> tuple[Any, Any]:
-        trainer = self._trainer_of(model)
+        trainer, in_hand = self._trainer_of(model), self._in_hand
         if in_hand.eval_batch is not None:
             loss = self._predictions.loss(trainer, model, batch)
             return (0, 0) if loss is None else (loss, None)
@@ -162,7 +163,7 @@ class TrainerAdapter:
             trainer.training_step(model, batch, tokens)
         if len(losses) != 1:
             raise ModelError(
-                f"{self._file.name}: training_step called accelerator.backward {len(losses)} "
+                f"{self.recipe.name}: training_step called accelerator.backward {len(losses)} "
                 "times; the run makes the one backward pass itself, so override compute_loss"
             )
         # A Trainer adds its micro-batches' losses up, where the run takes their weighted mean.
@@ -173,7 +174,7 @@ class TrainerAdapter:
         return self._predictions.predict(self._trainer_of(model), model, batch)
 
     def _log(self, logs: Mapping[str, Any], *_: object, **__: object) -> None:
-        if in_hand.eval_batch is None and hasattr(self._logging, "run"):
+        if hasattr(self._logging, "run") and self._in_hand.eval_batch is None:
             numbers = {name: v for name, v in logs.items() if isinstance(v, Real | Tensor)}
             self._logging.run.log(**numbers)
 

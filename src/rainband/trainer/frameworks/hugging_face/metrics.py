@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.frameworks.supplying import once_for_a_batch
 
 
 class Predictions:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, in_hand: InHand) -> None:
         args = trainer.args
         self._compute_metrics = trainer.compute_metrics
         self.are_scored = bool(trainer.compute_metrics) and not (
             args.batch_eval_metrics or args.prediction_loss_only
         )
-        self._step = once_for_a_batch(self._prediction_step)
+        self._step = once_for_a_batch(self._prediction_step, in_hand)
 
     def loss(self, trainer: Any, model: nn.Module, batch: Any) -> Any:
         return self._step(model, batch, trainer)[0]

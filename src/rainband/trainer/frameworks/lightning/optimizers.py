@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Config:
         return f"{type(self.scheduler).__name__} every {often}"
 
 
-def read(file: ModelFile, result: Any) -> tuple[Optimizer, list[Config]]:
+def read(recipe: Recipe, result: Any) -> tuple[Optimizer, list[Config]]:
     optimizers, schedulers, monitor = _listed(result), [], None
     if len(optimizers) == 2 and isinstance(optimizers[0], list | tuple):
         optimizers, schedulers = map(_listed, optimizers)
@@ -38,8 +38,8 @@ def read(file: ModelFile, result: Any) -> tuple[Optimizer, list[Config]]:
         schedulers = _listed(entry.get("lr_scheduler"))
     if len(optimizers) != 1 or not isinstance(optimizers[0], Optimizer):
         wanted = "one optimizer, alone or with its schedulers, as for automatic optimization"
-        raise file.wrong("configure_optimizers", result, wanted)
-    return optimizers[0], [_config(file, entry, monitor) for entry in schedulers]
+        raise recipe.wrong("configure_optimizers", result, wanted)
+    return optimizers[0], [_config(recipe, entry, monitor) for entry in schedulers]
 
 
 def moved(optimizer: Optimizer) -> Optimizer:
@@ -53,7 +53,7 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _config(file: ModelFile, entry: Any, monitor: str | None) -> Config:
+def _config(recipe: Recipe, entry: Any, monitor: str | None) -> Config:
     keys = entry if isinstance(entry, Mapping) else {"scheduler": entry}
     config = Config(
         keys.get("scheduler"),
@@ -62,7 +62,7 @@ def _config(file: ModelFile, entry: Any, monitor: str | None) -> Config:
         keys.get("monitor", monitor),
     )
     if not all(hasattr(config.scheduler, name) for name in ("step", "state_dict")):
-        raise file.wrong("configure_optimizers, as a scheduler,", config.scheduler, "a scheduler")
+        raise recipe.wrong("configure_optimizers, as a scheduler,", config.scheduler, "a scheduler")
     if config.interval not in ("epoch", "step") or config.frequency < 1:
         fault = 'needs the interval "epoch" or "step", and a frequency of at least 1'
     elif config.is_plateau and not config.monitor:
@@ -71,7 +71,7 @@ def _config(file: ModelFile, entry: Any, monitor: str | None) -> Config:
         fault = "cannot follow a metric; only ReduceLROnPlateau can"
     else:
         return config
-    raise ModelError(f"{file.name}: the {type(config.scheduler).__name__} scheduler {fault}")
+    raise ModelError(f"{recipe.name}: the {type(config.scheduler).__name__} scheduler {fault}")
 
 
 class Paced:

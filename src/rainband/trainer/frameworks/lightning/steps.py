@@ -13,17 +13,20 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
-from rainband.trainer.code.model_file import ModelFile, headline
-from rainband.trainer.data.batches import in_hand
+from rainband.trainer.code.in_hand import InHand
+from rainband.trainer.code.objective import split_weight
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.tracebacks import headline
 from rainband.trainer.frameworks.lightning.log_book import LogBook
 from rainband.trainer.frameworks.lightning.whole_set import metrics_of
 
 
-class Steps(Hook):
+class ModuleSteps(Hook):
     """It is a hook so that it has `run.log`."""
 
-    def __init__(self, file: ModelFile, model: Any, log_book: LogBook) -> None:
-        self._file, self._model, self._log_book = file, model, log_book
+    def __init__(self, recipe: Recipe, model: Any, log_book: LogBook, in_hand: InHand) -> None:
+        self._recipe, self._model, self._log_book = recipe, model, log_book
+        self._in_hand, self._files_loss = in_hand, recipe.compute_loss
         self.scores_held_out = True
         """False where `validation_step` does."""
         self.unread: Iterable[str] = ()
@@ -32,42 +35,42 @@ class Steps(Hook):
         """The outputs and the batch of a `training_step` that no step has followed yet."""
 
     def compute_loss(self, model: Any, batch: Any) -> Any:
-        is_training = in_hand.eval_batch is None
+        is_training = self._in_hand.eval_batch is None
         if not (is_training or self.scores_held_out):
             return 0, 0
-        with self.at(in_hand.step) as trainer:
+        with self.at(self._in_hand.step) as trainer:
             batch = _transferred(model, batch)
             if is_training and model.on_train_batch_start(batch, trainer.batch_idx) == -1:
                 raise ModelError(
-                    f"{self._file.name}: on_train_batch_start returned -1, but a run cannot end an "
-                    "epoch early; return None from training_step to leave a batch out"
+                    f"{self._recipe.name}: on_train_batch_start returned -1, but a run cannot end "
+                    "an epoch early; return None from training_step to leave a batch out"
                 )
-            outputs = _call(model.training_step, batch, trainer.batch_idx)
-            loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-            if outputs is not None and not (isinstance(loss, Tensor) and loss.numel() == 1):
-                wanted = 'the loss, a dict with it as "loss", or None to leave the batch out'
-                raise self._file.wrong("training_step", outputs, wanted)
-            if is_training and loss is not None:
+            loss, weight, outputs = self._training_step(model, batch, trainer.batch_idx)
+            if is_training and isinstance(loss, Tensor):
                 model.on_before_backward(loss)
+                outputs["loss"] = loss.detach()
         for metric in metrics_of(model).values():
             metric.reset()
         self._empty_lists(model)
         if is_training:
-            extras = dict(outputs) if isinstance(outputs, Mapping) else {}
-            self.last = (extras if loss is None else extras | {"loss": loss.detach()}), batch
-        return (0, 0) if loss is None else loss
+            self.last = outputs, batch
+        return loss, weight
 
-    def around(self, compute_loss: Any) -> Callable[[Any, Any], Any]:
-        """The file's own function, during which the module can still log and ask for the step."""
-
-        def within_a_step(model: Any, batch: Any) -> Any:
-            with self.at(in_hand.step):
-                return compute_loss(model, batch)
-
-        return within_a_step
+    def _training_step(self, model: Any, batch: Any, index: int) -> tuple[Any, Any, dict[str, Any]]:
+        """The loss, its weight and any other outputs. A model file's `compute_loss` goes first."""
+        if self._files_loss:
+            return *split_weight(self._files_loss(model, batch)), {}
+        outputs = _call(model.training_step, batch, index)
+        if outputs is None:
+            return 0, 0, {}
+        named = dict(outputs) if isinstance(outputs, Mapping) else {"loss": outputs}
+        if not (isinstance(loss := named.get("loss"), Tensor) and loss.numel() == 1):
+            wanted = 'the loss, a dict with it as "loss", or None to leave the batch out'
+            raise self._recipe.wrong("training_step", outputs, wanted)
+        return loss, None, named
 
     def validate(self, model: Any, batch: Any) -> Any:
-        batch, index = _transferred(model, batch), in_hand.eval_batch
+        batch, index = _transferred(model, batch), self._in_hand.eval_batch
         _call(model.on_validation_batch_start, batch, index, 0)
         outputs = _call(model.validation_step, batch, index)
         _call(model.on_validation_batch_end, outputs, batch, index, 0)
@@ -90,7 +93,7 @@ class Steps(Hook):
         trainer.go_to(step)
         with self._log_book.collecting() as entries:
             yield trainer
-        if logs and entries and (is_training or in_hand.eval_batch is None):
+        if logs and entries and (is_training or self._in_hand.eval_batch is None):
             self.run.log(**{name: entry.now() for name, entry in entries.items()})
 
     def _empty_lists(self, model: Any) -> None:
@@ -102,7 +105,7 @@ class Steps(Hook):
 class BatchEnd(Hook):
     """`on_train_batch_end`, which is where a module keeps an average of its weights."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: ModuleSteps) -> None:
         self._steps = steps
         self._latest: tuple[Any, Any] = {"loss": torch.tensor(math.nan)}, None
 

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from rainband.job.plan import Plan
-from rainband.trainer.data.batches import in_hand
+from rainband.trainer.code.in_hand import InHand
 
 
-class StandIn:
+class TrainerStub:
     """A step counts as one batch, as it does on each process under DDP."""
 
     # Whichever worker has a batch is the only one to compute it.
@@ -17,7 +17,8 @@ class StandIn:
     num_nodes = accumulate_grad_batches = 1
     limit_train_batches = limit_val_batches = 1.0
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, in_hand: InHand) -> None:
+        self._in_hand = in_hand
         self.estimated_stepping_batches = plan.total_steps
         self.num_training_batches = plan.steps_per_epoch
         self.num_val_batches = [plan.eval_batches]
@@ -36,7 +37,7 @@ class StandIn:
 
     @property
     def training(self) -> bool:
-        return in_hand.eval_batch is None
+        return self._in_hand.eval_batch is None
 
     @property
     def validating(self) -> bool:

@@ -1,4 +1,4 @@
-"""`validation_step`, as a model file's `compute_metrics`, `predict` and `score`."""
+"""`validation_step`, as a recipe's `compute_metrics`, `predict` and `score`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rainband.job.plan import Plan
-from rainband.trainer.code.model_file import ModelFile
-from rainband.trainer.data.batches import in_hand
+from rainband.trainer.code.in_hand import InHand
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.frameworks.lightning import whole_set
 from rainband.trainer.frameworks.lightning.log_book import LogBook
 from rainband.trainer.frameworks.supplying import once_for_a_batch
@@ -25,17 +25,18 @@ class _Pass(NamedTuple):
 class Validation:
     def __init__(
         self,
-        file: ModelFile,
+        recipe: Recipe,
         model: Any,
         plan: Plan,
+        in_hand: InHand,
         log_book: LogBook,
         step: Callable[[Any, Any], Any],
     ) -> None:
-        self._file, self._model, self._log_book, self._step = file, model, log_book, step
-        self._samples = plan.eval_samples
-        self._pass = once_for_a_batch(self._validate)
-        self.gives_loss = "compute_loss" not in file.names
-        self.is_scored = bool(whole_set.metrics_of(model)) and "score" not in file.names
+        self._recipe, self._model, self._log_book, self._step = recipe, model, log_book, step
+        self._samples, self._in_hand = plan.eval_samples, in_hand
+        self._pass = once_for_a_batch(self._validate, in_hand)
+        self.gives_loss = recipe.compute_loss is None
+        self.is_scored = bool(whole_set.metrics_of(model)) and recipe.score is None
         self.ends_epochs = False
         """Whether `score` calls `on_validation_epoch_end`."""
 
@@ -64,7 +65,7 @@ class Validation:
         return values
 
     def _validate(self, model: Any, batch: Any) -> _Pass:
-        metrics, samples = whole_set.metrics_of(model), _count_samples(batch)
+        metrics, samples = whole_set.metrics_of(model), _count_samples(batch, self._in_hand)
         with whole_set.recording(metrics) as updates, self._log_book.collecting() as entries:
             result = self._step(model, batch)
         paths = {id(metric): path for path, metric in metrics.items()}
@@ -89,8 +90,8 @@ class Validation:
         return _Pass(means, rows)
 
     def _leave_out(self, what: str, why: str) -> None:
-        self._file.remark(
-            f"{self._file.name}: evaluations leave out {what}, because {why}; "
+        self._recipe.print_once(
+            f"{self._recipe.name}: evaluations leave out {what}, because {why}; "
             "define predict(model, batch) and score(outputs) to compute it"
         )
 
@@ -105,7 +106,7 @@ def _loss_among(means: Mapping[str, Any], result: Any) -> dict[str, Any]:
     return {"loss": loss} if is_scalar and not is_other else {}
 
 
-def _count_samples(batch: Any) -> int:
+def _count_samples(batch: Any, in_hand: InHand) -> int:
     """The last of a batch's micro-batches may be short."""
     sizes = [size for _, size in in_hand.micro_batches]
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
