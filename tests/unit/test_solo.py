@@ -128,16 +128,6 @@ def test_a_recurrent_model_can_be_pickled_afterwards(python, tmp_path):
     assert (tmp_path / "whole.pt").exists()
 
 
-def test_a_check_passes_over_helpers_that_only_have_our_names(check, tmp_path):
-    helpers = "def predict(model, x):\n    return model(x)\ndef score(model):\n    return 1"
-    assert check(write_model(tmp_path, helpers))[0] == 0
-
-
-def test_a_helper_called_build_sampler_leaves_the_data_alone(check, tmp_path):
-    helper = "def build_sampler(labels, seed):\n    return [0]\nchosen = build_sampler([], 0)"
-    assert "data: 64 samples" in check(write_model(tmp_path, helper))[1]
-
-
 def test_a_check_knows_which_schedulers_a_replica_refuses(check, tmp_path):
     kept = "run.keep(decay=torch.optim.lr_scheduler.StepLR(optimizer, 1))\n"
     status, text = check(

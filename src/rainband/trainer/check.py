@@ -17,8 +17,9 @@ from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, RunSpec, S
 from rainband.text import counted, printable, table
 from rainband.trainer.advice import LINKS, advise
 from rainband.trainer.code import workplace
-from rainband.trainer.code.model_file import ModelFile, users_traceback
-from rainband.trainer.data.batches import MicroBatches
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.tracebacks import users_traceback
+from rainband.trainer.data.batches import Batches, MicroBatches
 from rainband.trainer.device.device import Number
 from rainband.trainer.local import SoloDriver
 from rainband.trainer.loop import TrainingRun
@@ -26,7 +27,7 @@ from rainband.trainer.model.starting_weights import load_starting_weights
 from rainband.trainer.optim.schedule import check_follows_steps
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.script import run_code
-from rainband.trainer.setup import Setup, open_data
+from rainband.trainer.setup import Setup
 
 _ON_WORKERS = Synchronous(optimizer_on="workers")
 _MODES: dict[str, Mode] = {
@@ -79,28 +80,28 @@ class _Check:
     run: TrainingRun
 
     def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
-        self._spec, self._folder, self._steps = spec, folder, steps
+        self._spec, self._steps = spec, steps
         self._files = folder.parent / "files"
 
-    def begin(self, file: ModelFile) -> TrainingRun:
-        setup = Setup(file, open_data(file, self._spec), torch.cuda.is_available())
+    def begin(self, recipe: Recipe) -> TrainingRun:
+        setup = Setup(recipe, Batches(recipe, self._spec), torch.cuda.is_available())
         if path := self._spec.weights_file:
             load_starting_weights(setup.model, Path(path).read_bytes(), Path(path).name)
         elif self._spec.weights:
             _say(f"{self._spec.weights} is on a cluster, so the check starts without those weights")
         plan, self._mode = setup.plan, setup.plan.mode
-        self._workers_step = setup.workers_step(self._folder)
+        self._workers_step = setup.workers_step()
         setup.check(plan.mode, self._workers_step)
-        keys, self._refusals = file.keys, dict[str, str]()
+        keys, self._refusals = recipe.keys, dict[str, str]()
         for name, mode in _MODES.items():
-            file.keys = dict(keys)  # to which a check may add
+            recipe.keys = dict(keys)  # to which a check may add
             self._refusals[name] = _refusal(partial(setup.check, mode, mode.workers_step))
-        file.keys = keys
+        recipe.keys = keys
         held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
         _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
         _say(f"run: {plan.describe()}")
         self._driver = _Timed(setup, lambda: self._files, self._steps)
-        self.run = TrainingRun(self._driver, setup, self._driver.replica, file.path.stem, "check")
+        self.run = TrainingRun(self._driver, setup, self._driver.replica, recipe.path.stem, "check")
         return self.run
 
     def report(self) -> None:

@@ -13,7 +13,7 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband.trainer.changes.untrained import install
-from rainband.trainer.code.model_file import headline
+from rainband.trainer.code.tracebacks import headline
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.session import Session

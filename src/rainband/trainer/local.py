@@ -44,9 +44,9 @@ class SoloDriver(Stepping):
     ) -> None:
         """With `most_steps`, the last evaluation is as short as a periodic one too."""
         setup.check(setup.plan.mode, workers_step=True)
-        setup.settle(setup.plan.spec.over(setup.file.keys).replace(_ALONE))
+        setup.settle(setup.plan.spec.over(setup.recipe.keys).replace(_ALONE))
         self._setup, self._plan, self._most_steps = setup, setup.plan, most_steps
-        inventory, blueprint = setup.take_stock(True, averaged_buffers(setup.file, setup.model))
+        inventory, blueprint = setup.take_stock(True, averaged_buffers(setup.recipe, setup.model))
         origin = _Origin(inventory)
         self.replica = Replica(
             setup.model, inventory, blueprint, self._plan.spec, setup.device, origin

@@ -15,8 +15,8 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.spec import Synchronous
 from rainband.text import encodable
-from rainband.trainer.code.model_file import users_traceback
 from rainband.trainer.code.objective import is_zero, weight_of
+from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number
 from rainband.trainer.driving import Driving, Stepping
@@ -233,7 +233,7 @@ class TrainingRun:
 
     def go_through(self) -> None:
         """The model file's loop, or the built-in one."""
-        if loop := self._setup.own_loop:
+        if loop := self._setup.recipe.train_loop:
             loop(self)
         else:
             objective = self._setup.objective
@@ -317,7 +317,7 @@ class TrainingRun:
             try:
                 export(self.model, self.files)
             except Exception as error:  # failing the run now would only withhold the model
-                report = users_traceback(error, self._setup.file.path.parent)
+                report = users_traceback(error, self._setup.recipe.path.parent)
                 print(f"export failed, so its files may be missing: {report}", flush=True)
 
     def _mention_late_changes(self) -> None:

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from rainband.calls.out_folder import default_folder
 from rainband.spec import RunSpec
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.data.batches import Batches
 from rainband.trainer.local import SoloDriver
 from rainband.trainer.loop import TrainingRun
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.script import Script
-from rainband.trainer.setup import Setup, open_data
+from rainband.trainer.setup import Setup
 
 
 def running_script() -> Script:
@@ -26,8 +27,8 @@ def running_script() -> Script:
     return Script(path, spec, partial(_begin, spec))
 
 
-def _begin(spec: RunSpec, file: ModelFile) -> TrainingRun:
-    setup, name = Setup(file, open_data(file, spec), has_gpu=False), file.path.stem
+def _begin(spec: RunSpec, recipe: Recipe) -> TrainingRun:
+    setup, name = Setup(recipe, Batches(recipe, spec), has_gpu=False), recipe.path.stem
     driver = SoloDriver(setup, lambda: default_folder(Path("runs"), name) / "files")
     run = TrainingRun(driver, setup, driver.replica, name, secrets.token_hex(6))
     if setup.export:

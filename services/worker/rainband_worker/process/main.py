@@ -17,7 +17,7 @@ from rainband.node.signals import handle
 from rainband.spec import RunSpec
 from rainband.text import encodable
 from rainband.trainer.code import workplace
-from rainband.trainer.code.model_file import headline, users_traceback
+from rainband.trainer.code.tracebacks import headline, users_traceback
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.v1 import node_pb2
 from rainband_worker.process.assignment import SETTINGS, AssignmentFeed, Dismissed, Settings

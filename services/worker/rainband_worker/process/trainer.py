@@ -20,7 +20,9 @@ from rainband.tensors.tensorfile import Entry, read_index
 from rainband.text import encodable
 from rainband.trainer.changes.untrained import install
 from rainband.trainer.code import workplace
-from rainband.trainer.code.model_file import ModelFile, users_traceback
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.tracebacks import users_traceback
+from rainband.trainer.data.batches import Batches
 from rainband.trainer.data.data_view import Sampling
 from rainband.trainer.driver import Driver, Seat
 from rainband.trainer.lease_driver import LeaseDriver
@@ -31,7 +33,7 @@ from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.starting_weights import load_starting_weights
 from rainband.trainer.replica_driver import ReplicaDriver
 from rainband.trainer.script import run_code
-from rainband.trainer.setup import Setup, open_data
+from rainband.trainer.setup import Setup
 from rainband.trainer.step_driver import StepDriver
 from rainband.v1 import node_pb2, run_pb2
 from rainband_worker.process.assignment import AssignmentFeed, Dismissed, Settings
@@ -76,11 +78,11 @@ class Trainer:
             # The model is trained, and failing the run now would only withhold it.
             print(f"after the last batch: {users_traceback(error, folder)}", flush=True)
 
-    def _begin(self, file: ModelFile) -> TrainingRun:
+    def _begin(self, recipe: Recipe) -> TrainingRun:
         settings, feed = self._settings, self._feed
-        batches = open_data(file, self._spec)
+        batches = Batches(recipe, self._spec)
         sampling = Sampling(batches)  # it forks too
-        setup = Setup(file, batches, has_gpu=settings.device != "cpu")
+        setup = Setup(recipe, batches, has_gpu=settings.device != "cpu")
         feed.await_approval(*sampling.views())
         self._heartbeat.start(partial(self._awaits_link, self._files))
         replica = self._join(setup)
@@ -135,15 +137,15 @@ class Trainer:
         if self._spec.weights:
             name = PurePath(self._spec.weights).name
             load_starting_weights(setup.model, self._files.read("weights"), name)
-        workers_step = setup.workers_step(self._settings.folder)
+        workers_step = setup.workers_step()
         setup.check(setup.plan.mode, workers_step)  # now, and not on a server
-        inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.file, setup.model))
+        inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.recipe, setup.model))
         header = node_pb2.Founding(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
-            needs_workers=encodable(setup.what_needs_workers(self._settings.folder)),
+            needs_workers=encodable(setup.what_needs_workers()),
             remarks=map(encodable, setup.describe()),
-            spec_json=self._spec.over(setup.file.keys).to_json() if setup.file.keys else "",
+            spec_json=self._spec.over(setup.recipe.keys).to_json() if setup.recipe.keys else "",
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat

@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from rainband.errors import ModelError
 from rainband.job.plan import Plan
 from rainband.tensors.optimizers import LOCAL_KEYS, GroupValues, make_optimizer
-from rainband.trainer.code.model_file import ModelFile
+from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.optim.sparse import check_tables, find_tables, sparse_counterpart
 
 _REMEMBERED_STEPS = 1024
@@ -24,17 +24,15 @@ _PLATEAU_KEYS = ("factor", "patience", "threshold", "cooldown")
 
 
 class Solver:
-    def __init__(self, file: ModelFile, plan: Plan, model: nn.Module) -> None:
-        self._file, self._plan, self._spec = file, plan, plan.spec.solver
-        build = file.optional("build_optimizer", "model")
-        self._build_scheduler = file.optional(
-            "build_scheduler", "optimizer", total_steps=plan.total_steps
-        )
+    def __init__(self, recipe: Recipe, plan: Plan, model: nn.Module) -> None:
+        self._recipe, self._plan, self._spec = recipe, plan, plan.spec.solver
+        build, self._build_scheduler = recipe.build_optimizer, recipe.build_scheduler
+        self._built_for_steps = plan.total_steps
         self.own_optimizer, self.own_scheduler = bool(build), bool(self._build_scheduler)
         self._spec.check_overrides(self.own_optimizer, self.own_scheduler)
         trainable: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         if not trainable:
-            raise ModelError(f"{file.name}: the model has no parameter that requires a gradient")
+            raise ModelError(f"{recipe.name}: the model has no parameter that requires a gradient")
         self.tables = find_tables(model)
         self.optimizers = self._checked(build(model)) if build else self._from_spec(trainable)
         check_tables(self.optimizers, self.tables)
@@ -100,7 +98,7 @@ class Solver:
         return {f"solver.plateau.{key}": value for key, value in keys[0].items()}
 
     def plateau_metric(self, scheduler: ReduceLROnPlateau) -> str:
-        plateau = self._plan.spec.over(self._file.keys).solver.plateau
+        plateau = self._plan.spec.over(self._recipe.keys).solver.plateau
         metric = plateau.metric if plateau else "loss"
         if scheduler.mode == "max" and metric == "loss":
             raise ModelError(
@@ -240,15 +238,15 @@ class Solver:
     def _checked(self, result: Any) -> list[Optimizer]:
         optimizers = list(result) if isinstance(result, list | tuple) else [result]
         if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-            raise self._file.wrong("build_optimizer", result, "an optimizer, or a list of them")
+            raise self._recipe.wrong("build_optimizer", result, "an optimizer, or a list of them")
         if any(isinstance(each, LBFGS) for each in optimizers):
             raise ModelError(
-                f"{self._file.name}: LBFGS cannot be used, because it computes each batch again "
+                f"{self._recipe.name}: LBFGS cannot be used, because it computes each batch again "
                 "through a closure"
             )
         owned = [id(p) for each in optimizers for g in each.param_groups for p in g["params"]]
         if len(set(owned)) != len(owned):
-            raise ModelError(f"{self._file.name}: build_optimizer uses a parameter twice")
+            raise ModelError(f"{self._recipe.name}: build_optimizer uses a parameter twice")
         return optimizers
 
     def _restart(self) -> None:
@@ -257,10 +255,12 @@ class Solver:
             for key in _without_params(group):
                 del group[key]
             group.update(deepcopy(initial))
-        self.schedulers = [self._build_scheduler(optimizer) for optimizer in self.optimizers]
+        self.schedulers = [
+            self._build_scheduler(each, self._built_for_steps) for each in self.optimizers
+        ]
         for scheduler in self.schedulers:
             if not callable(getattr(scheduler, "step", None)):
-                raise self._file.wrong("build_scheduler", scheduler, "a scheduler")
+                raise self._recipe.wrong("build_scheduler", scheduler, "a scheduler")
         self._history.clear()
         self._note(0, self.base_values)
 
