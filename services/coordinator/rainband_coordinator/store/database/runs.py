@@ -90,6 +90,8 @@ class Runs(Named[Run]):
         try:
             run = super()._decode(row_id, name, record)
             if (run.id, run.name) == (row_id, name) and "model" in json.loads(run.spec_json):
+                if not run.origin:
+                    run.spec_json = _with_optimizer_side(run.spec_json)
                 return run
         except (TypeError, ValueError):
             pass
@@ -101,3 +103,12 @@ class Runs(Named[Run]):
             state=State.FAILED,
             failure=Failure(message=f"the record of run {name} in rainband.db is damaged"),
         )
+
+
+def _with_optimizer_side(spec_json: str) -> str:
+    """The first release had no such key, and ran the optimizer on the servers."""
+    keys = json.loads(spec_json)
+    match keys.get("mode"):
+        case {"type": "synchronous", "sync_freq": 1} as mode if "optimizer_on" not in mode:
+            return json.dumps(keys | {"mode": mode | {"optimizer_on": "servers"}})
+    return spec_json
