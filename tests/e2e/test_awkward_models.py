@@ -196,6 +196,8 @@ def train_loop(run):
         run.step(0.0)
 """)
 
+    mode = {"optimizer_on": "servers"} if mode == "synchronous" else mode
+
     def draws(**keys):
         logged = [
             p for p in train(path, mode=mode, epochs=2, **SPEC | keys).metrics() if p.kind == "log"

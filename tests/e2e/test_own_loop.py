@@ -10,7 +10,8 @@ import rainband
 from tests.support.commands import write_model
 
 DILOCO = pytest.param({"type": "diloco", "sync_freq": 6, "fragments": 2, "delay": 1}, id="diloco")
-MODES = ["synchronous", "downpour", "elastic", "averaging", DILOCO]
+ON_SERVERS = {"type": "synchronous", "optimizer_on": "servers"}
+MODES = [pytest.param(ON_SERVERS, id="servers"), "downpour", "elastic", "averaging", DILOCO]
 SPEC = {"batch_size": 8, "epochs": 2, "shards": 2, "solver": {"type": "sgd", "lr": 0.1}}
 LOOP = """
 import json, os
@@ -85,7 +86,7 @@ def train_loop(run):
     run.step = crashing
     loop(run)
 """
-    run, _ = finish(LOOP + crash)
+    run, _ = finish(LOOP + crash, mode=ON_SERVERS)
     assert (tmp_path / "died").exists()
     torch.testing.assert_close(run.state_dict(), finish("")[0].state_dict(), rtol=0, atol=0)
 
@@ -99,7 +100,8 @@ def train_loop(run):
     ],
 )
 def test_a_misuse_is_named(finish, body, complaint):
-    assert complaint in finish(f"def train_loop(run):\n    {body}")[1].failure.message
+    _, result = finish(f"def train_loop(run):\n    {body}", mode=ON_SERVERS)
+    assert complaint in result.failure.message
 
 
 HOOKS = """
@@ -119,7 +121,7 @@ def build_hooks():
 """
 
 
-@pytest.mark.parametrize(("mode", "period"), [("synchronous", 1), ("averaging", 5), ("elastic", 8)])
+@pytest.mark.parametrize(("mode", "period"), [(ON_SERVERS, 1), ("averaging", 5), ("elastic", 8)])
 def test_hooks_see_and_change_batches_gradients_exchanges_and_evaluations(
     finish, tmp_path, mode, period
 ):

@@ -44,6 +44,7 @@ def test_fine_tuning_distilgpt2_follows_a_plain_loop(client, tmp_path):
         losses.append(loss.item())
 
     keys = {"batch_size": 2, "max_steps": 10, "shuffle": False, "solver": {"clip_norm": 1}}
+    keys |= {"mode": {"optimizer_on": "servers"}}
     run = complete(client, EXAMPLES / "fine_tune.py", params=params, workers=2, shards=2, **keys)
     trained = [point.values["loss"] for point in run.metrics()]
     print("largest difference:", max(abs(a - b) for a, b in zip(trained, losses, strict=True)))

@@ -23,6 +23,7 @@ from tests.support.reference import (
 SAMPLES, EPOCHS, TOTAL = 55, 4, 20
 STEPS = unshuffled_steps(SAMPLES, epochs=EPOCHS)
 SPEC = {"workers": 3, "shards": 2, "batch_size": BATCH_SIZE, "shuffle": False, "epochs": EPOCHS}
+SPEC |= {"mode": {"optimizer_on": "servers"}}
 
 POLICIES = {
     "step": ({"gamma": 0.5, "step_size": 6}, lambda t: 0.5 ** (t // 6)),

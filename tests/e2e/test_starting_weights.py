@@ -50,7 +50,7 @@ def refusal(client, tmp_path):
 @pytest.mark.parametrize(
     ("save", "mode"),
     [
-        (safetensors.torch.save_model, "synchronous"),
+        (safetensors.torch.save_model, {"optimizer_on": "servers"}),
         (save_state_dict, "elastic"),
         (save_checkpoint, "downpour"),
     ],

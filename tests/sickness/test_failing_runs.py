@@ -36,7 +36,8 @@ def train_data():
 
 
 def test_a_loop_that_raises_after_every_step_fails_and_meanwhile_the_reason_is_true(rig, tmp_path):
-    run = rig.client.submit(write_model(tmp_path, RAISES_AFTER_A_STEP), batch_size=4, epochs=1000)
+    keys = {"batch_size": 4, "epochs": 1000, "mode": {"optimizer_on": "servers"}}
+    run = rig.client.submit(write_model(tmp_path, RAISES_AFTER_A_STEP), **keys)
     reasons = set()
     wait_for(lambda: reasons.add(run.info().reason) or not run.last_seen.is_active)
     info = run.info()
