@@ -1,7 +1,7 @@
 """What follows a loop's last step: the model becomes the run's result, and the lead exports it."""
 
 from rainband.errors import ModelError
-from rainband.trainer.code.model_file import users_traceback
+from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.driver import Driver
 from rainband.trainer.setup import Setup
 
@@ -44,7 +44,7 @@ class Ending:
             try:
                 export(driver.replica.module, driver.files())
             except Exception as error:  # failing the run now would only withhold the model
-                report = users_traceback(error, self._setup.file.path.parent)
+                report = users_traceback(error, self._setup.recipe.path.parent)
                 print(f"export failed, so its files may be missing: {report}", flush=True)
 
     def _mention_late_changes(self) -> None:

@@ -14,7 +14,7 @@ from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.changes.untrained import install
-from rainband.trainer.code.model_file import headline
+from rainband.trainer.code.tracebacks import headline
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.outputs import read_outputs, send_outputs
 from rainband.trainer.link.pulls import pull_snapshot

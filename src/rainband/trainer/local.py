@@ -50,8 +50,8 @@ def drive_locally(
 ) -> Driver:
     """With `most_steps`, the last evaluation is as short as a periodic one too."""
     setup.check(setup.plan.mode, workers_step=True)
-    setup.settle(setup.plan.spec.over(setup.file.keys).replace(_ALONE))
-    inventory, blueprint = setup.take_stock(True, averaged_buffers(setup.file, setup.model))
+    setup.settle(setup.plan.spec.over(setup.recipe.keys).replace(_ALONE))
+    inventory, blueprint = setup.take_stock(True, averaged_buffers(setup.recipe, setup.model))
     shard = LocalShard(setup.plan, most_steps, on_step)
     seat = LocalSeat(Session(setup.plan.spec, shard, Streams()), inventory, files)
     replica = Replica(setup.model, inventory, blueprint, setup.plan.spec, setup.device)

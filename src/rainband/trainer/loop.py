@@ -148,7 +148,7 @@ class TrainingRun:
 
     def go_through(self) -> None:
         """The model file's loop, or the built-in one."""
-        if loop := self._setup.own_loop:
+        if loop := self._setup.recipe.train_loop:
             loop(self)
         else:
             feed, objective = self._feed, self._setup.objective

@@ -27,8 +27,8 @@ from rainband.trainer.modes.exchange import Exchange, OnEvaluation, Outcome
 from rainband.trainer.modes.gradient import Gradient
 from rainband.trainer.modes.optimizer_state import OptimizerState
 from rainband.trainer.modes.pusher import Pusher
-from rainband.trainer.needs import check_no_step_hooks
 from rainband.trainer.optim.stepper import Stepper
+from rainband.trainer.placement import check_no_step_hooks
 from rainband.v1 import shard_pb2 as pb
 
 

@@ -3,6 +3,7 @@
 All that is above the store sees today's records only.
 """
 
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +21,8 @@ _FIELDS = TypeAdapter(dict[str, Any])
 
 def load_run(record: str | bytes) -> Run:
     run = Run.model_validate(_with_trust(record))
+    if not run.origin:
+        run.spec_json = _with_optimizer_side(run.spec_json)
     if not run.submitted_json:
         with suppress(RainbandError):  # whoever needs the spec will say what is wrong with it
             run.submitted_json = to_remember(
@@ -45,6 +48,15 @@ def _with_trust(record: str | bytes) -> dict[str, Any]:
     if fields.get("by_admins") is None:
         fields["by_admins"] = fields.get("owner", ADMIN) == ADMIN
     return fields
+
+
+def _with_optimizer_side(spec_json: str) -> str:
+    """0.1.0 had no such key, and ran the optimizer on the servers."""
+    keys = json.loads(spec_json)
+    match keys.get("mode"):
+        case {"type": "synchronous", "sync_freq": 1} as mode if "optimizer_on" not in mode:
+            return json.dumps(keys | {"mode": mode | {"optimizer_on": "servers"}})
+    return spec_json
 
 
 def _without_defaults(spec: RunSpec) -> RunSpec:
