@@ -185,6 +185,11 @@ def test_a_check_reports_the_recipe_the_push_and_the_modes(check, tmp_path):
             [],
             "tensors with a row for each sample",
         ),
+        (
+            "class Net(nn.Linear):\n    training_step = None\nbuild_model = lambda: Net(4, 2)",
+            [],
+            "Net is no LightningModule, so its training_step is never called",
+        ),
         ("", ["--set", "early_stopping.metric=f1"], "the metrics are accuracy, loss"),
     ],
 )

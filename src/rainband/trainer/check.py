@@ -21,7 +21,7 @@ from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.local import drive_locally
-from rainband.trainer.loop import TrainingRun
+from rainband.trainer.loop import LoopRun
 from rainband.trainer.model.starting_weights import load_starting_weights
 from rainband.trainer.optim.loop_schedulers import check_follows_steps
 from rainband.trainer.randomness.seeds import own_generators
@@ -59,7 +59,7 @@ def check_run(spec: RunSpec, code: bytes, steps: int) -> None:
 
 
 class _Check:
-    run: TrainingRun
+    run: LoopRun
 
     def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
         self._spec, self._steps = spec, steps
@@ -67,7 +67,7 @@ class _Check:
         self._batch_seconds = math.inf
         """The quickest, since the first is slow and another may have sat at a breakpoint."""
 
-    def begin(self, recipe: Recipe) -> TrainingRun:
+    def begin(self, recipe: Recipe) -> LoopRun:
         setup = Setup(recipe, Batches(recipe, self._spec), torch.cuda.is_available())
         if path := self._spec.weights_file:
             load_starting_weights(setup.model, Path(path).read_bytes(), Path(path).name)
@@ -85,7 +85,7 @@ class _Check:
         _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
         _say(f"run: {plan.describe()}")
         self._driver = drive_locally(setup, lambda: self._files, self._steps, self._stepped)
-        self.run = TrainingRun(self._driver, setup, recipe.path.stem, "check")
+        self.run = LoopRun(self._driver, setup, recipe.path.stem, "check")
         return self.run
 
     def report(self) -> None:

@@ -13,12 +13,12 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
 from rainband.trainer.changes.tracker import Changes
-from rainband.trainer.changes.untrained import install
 from rainband.trainer.code.tracebacks import headline
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.outputs import read_outputs, send_outputs
 from rainband.trainer.link.pulls import pull_snapshot
 from rainband.trainer.link.session import Session
+from rainband.trainer.model.installing import install
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.signs import data_of, set_data
 from rainband.trainer.model.train_mode import in_eval_mode

@@ -20,7 +20,7 @@ from rainband.trainer.own_steps import OwnSteps, check_no_scaler
 from rainband.trainer.setup import Setup
 
 
-class TrainingRun:
+class LoopRun:
     """`rainband.hooks.TrainingRun` documents what the user's code may use of it."""
 
     def __init__(self, driver: Driver, setup: Setup, name: str, id_: str) -> None:

@@ -12,7 +12,7 @@ from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.driver import Driver
 from rainband.trainer.local import drive_locally
-from rainband.trainer.loop import TrainingRun
+from rainband.trainer.loop import LoopRun
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.script import Script
 from rainband.trainer.setup import Setup
@@ -28,16 +28,16 @@ def running_script() -> Script:
     return Script(path, spec, partial(_begin, spec))
 
 
-def _begin(spec: RunSpec, recipe: Recipe) -> TrainingRun:
+def _begin(spec: RunSpec, recipe: Recipe) -> LoopRun:
     setup, name = Setup(recipe, Batches(recipe, spec), has_gpu=False), recipe.path.stem
     driver = drive_locally(setup, lambda: default_folder(Path("runs"), name) / "files")
-    run = TrainingRun(driver, setup, name, secrets.token_hex(6))
+    run = LoopRun(driver, setup, name, secrets.token_hex(6))
     if setup.export:
         atexit.register(_finish_after_a_break, run, driver)
     return run
 
 
-def _finish_after_a_break(run: TrainingRun, driver: Driver) -> None:
+def _finish_after_a_break(run: LoopRun, driver: Driver) -> None:
     has_crashed = hasattr(sys, "last_value")
     if run.has_begun and not (driver.is_done or has_crashed):
         run.finish()

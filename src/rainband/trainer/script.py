@@ -21,7 +21,7 @@ from rainband.trainer.code.functions import for_recipe
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.ending import NoResult
 from rainband.trainer.frameworks.adapters import read_recipe
-from rainband.trainer.loop import TrainingRun
+from rainband.trainer.loop import LoopRun
 from rainband.trainer.model.signs import data_of
 from rainband.trainer.own_steps import check_no_scaler
 from rainband.trainer.randomness.seeds import own_generators, seed_all
@@ -33,7 +33,7 @@ _FUNCTIONS = {
 """Those of a model file that `prepare` takes too."""
 
 
-def run_code(path: Path, spec: RunSpec, begin: Callable[[Recipe], TrainingRun]) -> None:
+def run_code(path: Path, spec: RunSpec, begin: Callable[[Recipe], LoopRun]) -> None:
     """A script or a model file, to its end. `begin` gives the run, once its parts are known."""
     # A script may give the run's seed itself, which only workers that come later would know here.
     seed_all(0 if spec.script else spec.seed)
@@ -50,9 +50,9 @@ class Script:
     running: "Script | None" = None
     """The one that this process is running, which `rainband.prepare` reports to."""
 
-    def __init__(self, path: Path, spec: RunSpec, begin: Callable[[Recipe], TrainingRun]) -> None:
+    def __init__(self, path: Path, spec: RunSpec, begin: Callable[[Recipe], LoopRun]) -> None:
         self._path, self._spec, self._begin = path, spec, begin
-        self._run: TrainingRun | None = None
+        self._run: LoopRun | None = None
 
     def execute(self) -> None:
         Script.running, name = self, self._path.name
@@ -78,7 +78,7 @@ class Script:
 
     def prepare(
         self, model: object, data: Mapping[str, object], keep: object, keywords: Mapping[str, Any]
-    ) -> TrainingRun:
+    ) -> LoopRun:
         if self._run is not None:
             raise ModelError(
                 f"{self._path.name} calls rainband.prepare twice, but it is one run of one model; "

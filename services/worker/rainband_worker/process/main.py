@@ -43,7 +43,7 @@ def run_trainer(control: Connection) -> None:
         pass
     except RainbandError as error:
         outcome.failure.message = encodable(str(error))
-        # What the founder could do and this worker cannot is this worker's fault.
+        # What the first worker could do and this worker cannot is this worker's fault.
         is_local = isinstance(error, DataError) or (
             feed.current.HasField("blueprint") and not has_begun.is_set()
         )

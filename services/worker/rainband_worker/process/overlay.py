@@ -1,7 +1,7 @@
-"""Stand-ins for the folders that a confined trainer cannot add to, such as the home folder.
+"""Substitutes for the folders that a confined trainer cannot add to, such as the home folder.
 
 Each has a link to every entry of the real one, so `data/` and `~/.cache` lead where they always
-did. What is new stays in the stand-in, where the machine's later trainers find it.
+did. What is new stays in the substitute, where the machine's later trainers find it.
 """
 
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def place_of(folder: Path, root: Path) -> Path:
-    """The stand-ins lie as the real folders do, so `..` works too."""
+    """The substitutes lie as the real folders do, so `..` works too."""
     return root.joinpath(*folder.parts[1:])
 
 
@@ -24,7 +24,7 @@ def entries_of(folder: Path) -> list[Path]:
 
 
 def lay_over(folders: Set[Path], hidden: Set[Path], root: Path) -> None:
-    """Brings the stand-ins up to date. Other trainers may be doing the same."""
+    """Brings the substitutes up to date. Other trainers may be doing the same."""
     for folder in (each for each in folders if hidden.isdisjoint([each, *each.parents])):
         place = place_of(folder, root)
         place.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """A trainer's seat on a cluster: its sessions, the coordinator's word, and the part of the lead."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -27,6 +26,7 @@ from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import CheckpointPart, Placement, UploadHeader, WorkerAssignment
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.lead import Lead
+from rainband_worker.process.origin import Origin
 from rainband_worker.process.settings import Settings
 
 IDLE_SECONDS = 1.0
@@ -42,12 +42,12 @@ class ClusterSeat(Seat):
         settings: Settings,
         feed: AssignmentFeed,
         remote: RunFiles,
+        origin: Origin,
         spec: RunSpec,
         layout: Layout,
-        read_origin: Callable[[str], Tensor],
     ) -> None:
         self._settings, self._feed, self._remote = settings, feed, remote
-        self._spec, self._layout, self._read_origin = spec, layout, read_origin
+        self._spec, self._layout, self._origin = spec, layout, origin
         relay = Relay(settings.security, lambda: feed.current)
         self._lead = Lead(partial(ReturnedFiles, settings.folder.parent / "files", remote, relay))
         self._placement = Placement()
@@ -109,7 +109,7 @@ class ClusterSeat(Seat):
     # The coordinator's files.
 
     def read_origin(self, name: str) -> Tensor:
-        return self._read_origin(name)
+        return self._origin.read_frozen(name)
 
     def save(self, state: RunState, part: CheckpointPart) -> None:
         session, header = self.session, UploadHeader(part=part)

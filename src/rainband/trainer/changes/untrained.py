@@ -6,20 +6,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Literal
 
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.trainer.changes.outline import Outline
+from rainband.trainer.model.installing import install
 from rainband.trainer.model.inventory import Inventory, check_storable
 from rainband.trainer.model.signs import (
     SMALL_BYTES,
     data_of,
     digest,
     listen,
-    set_data,
     stop_listening,
 )
 
@@ -189,45 +188,6 @@ class Untrained:
         if name in self._inventory.frozen and name not in self._origin:
             self._origin[name] = self._read_origin(name)
         return self._origin.get(name)
-
-
-def install(
-    model: nn.Module, values: Iterable[tuple[str, Tensor | None]], inventory: Inventory
-) -> None:
-    """As `load_state_dict`, except that a tensor may have another shape, or be new, or be gone."""
-    state, computed = model.state_dict(keep_vars=True), {}
-    own = set(map(id, chain(model.parameters(), model.buffers())))
-    for name, value in values:
-        tensor = state.get(name)
-        if tensor is None or value is None:
-            _replace_buffer(model, name, value, name in inventory.empty_buffers)
-            continue
-        is_original = tensor is inventory.frozen.get(name)
-        if id(tensor) not in own:  # such as extra state
-            computed[name] = value.to(tensor.device, copy=True)
-        elif not (is_original or isinstance(tensor, nn.Parameter)):
-            _replace_buffer(model, name, value)  # the model's replacement may be a view of anything
-        elif (tensor.shape, tensor.dtype) == (
-            value.shape,
-            value.dtype,
-        ) and 0 not in tensor.stride():
-            data_of(tensor).copy_(value)
-        else:
-            set_data(tensor, value.to(tensor.device, copy=True))
-    if computed:
-        state = model.state_dict()
-        state.update(computed)
-        model.load_state_dict(state)
-
-
-def _replace_buffer(
-    model: nn.Module, name: str, value: Tensor | None, keeps_name: bool = True
-) -> None:
-    path, _, leaf = name.rpartition(".")
-    module, device = model.get_submodule(path), next(model.parameters()).device
-    module.register_buffer(leaf, None if value is None else value.to(device, copy=True))
-    if value is None and not keeps_name:
-        delattr(module, leaf)
 
 
 def _copy(tensor: Tensor) -> Tensor:

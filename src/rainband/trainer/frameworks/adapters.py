@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.recipe import Recipe
@@ -27,3 +28,8 @@ def complete_recipe(recipe: Recipe, model: nn.Module, batches: Batches) -> None:
         recipe.on_data(batches.plan, batches.in_hand)
     elif is_lightning(model) and not recipe.has_own_loop:
         LightningAdapter(recipe, model, batches.plan, batches.in_hand).fill_recipe()
+    elif hasattr(model, "training_step") and not (recipe.has_own_loop or recipe.compute_loss):
+        raise ModelError(
+            f"{recipe.name}: {type(model).__name__} is no LightningModule, so its training_step is "
+            "never called; define compute_loss(model, batch) to call it, and build_optimizer(model)"
+        )
