@@ -778,7 +778,7 @@ class Hello(_message.Message):
     layout_checksum: _builtins.int
     """The layout that the worker will send, as a checksum of names, dtypes and shapes."""
     position_json: _builtins.str
-    """With the optimizer on the workers, as in `Turn`. A generation starts from the most advanced."""
+    """With the optimizer on the workers, as in `WorkerState`. The most advanced wins."""
     was_lead: _builtins.bool
     """It was the lead in its last session."""
     wants_lane: _builtins.bool
@@ -825,12 +825,12 @@ class Stage(_message.Message):
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
-    LAST_WORD_FIELD_NUMBER: _builtins.int
+    IS_FINAL_CHANGES_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """As in `Push`; 0 if the turn has no tensors."""
-    last_word: _builtins.bool
-    """As in `Turn`."""
+    is_final_changes: _builtins.bool
+    """The push is that of `Turn.final_changes`."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -840,12 +840,12 @@ class Stage(_message.Message):
         *,
         sequence: _builtins.int = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
-        last_word: _builtins.bool = ...,
+        is_final_changes: _builtins.bool = ...,
         fetch: Global___Fetch | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "last_word", b"last_word", "parts", b"parts", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "is_final_changes", b"is_final_changes", "parts", b"parts", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -883,63 +883,98 @@ class Turn(_message.Message):
 
     PUSH_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
-    WANT_FIELD_NUMBER: _builtins.int
-    FETCH_FIELD_NUMBER: _builtins.int
-    STATS_FIELD_NUMBER: _builtins.int
-    LEASE_AHEAD_FIELD_NUMBER: _builtins.int
-    NOTES_FIELD_NUMBER: _builtins.int
-    STOP_FIELD_NUMBER: _builtins.int
-    POSITION_JSON_FIELD_NUMBER: _builtins.int
-    IN_STEP_FIELD_NUMBER: _builtins.int
-    LEAVING_FIELD_NUMBER: _builtins.int
-    CHECKSUM_FIELD_NUMBER: _builtins.int
-    LAST_WORD_FIELD_NUMBER: _builtins.int
-    DIGEST_FIELD_NUMBER: _builtins.int
+    FINAL_CHANGES_FIELD_NUMBER: _builtins.int
     WOUND_UP_FIELD_NUMBER: _builtins.int
-    MINDS_LEAD_FIELD_NUMBER: _builtins.int
+    WANT_FIELD_NUMBER: _builtins.int
+    LEASE_AHEAD_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
     WITH_STAGES_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
     HANDS_IN_FIELD_NUMBER: _builtins.int
-    want: Global___Want.ValueType
-    lease_ahead: _builtins.bool
-    """With `WANT_EXCHANGE`: add the next lease to the reply, if there is one at once."""
-    stop: _builtins.bool
-    """Ends the training, as `StopRun` does."""
-    position_json: _builtins.str
-    """The rest is for the optimizer on the workers. How far the run had come with the state that
-    this worker holds, as shard 0 last told it; empty if it holds none.
-    """
-    in_step: _builtins.bool
-    """Its loop is in the middle of a step, so its state cannot be saved before that is over."""
-    leaving: _builtins.bool
-    """It wants no more batches, and `done` as soon as the run can do without its state."""
-    last_word: _builtins.bool
-    """Answers `Work.last_word`. A push then has no batches, and only the part `amendments`."""
-    digest: _builtins.int
-    """With that, and the optimizer on the workers: a checksum of its whole model."""
+    NOTES_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
     wound_up: _builtins.bool
     """From the lead, after `done`: its code has ended, and the coordinator has its files."""
-    minds_lead: _builtins.bool
-    """Its code has asked whether it is the lead, so the run should not leave the lead behind."""
+    want: Global___Want.ValueType
+    lease_ahead: _builtins.bool
+    """With `WANT_EXCHANGE`, or in `diloco`: add the next lease to the reply, if there is one at once."""
     with_stages: _builtins.bool
-    """Every other shard has been sent a `Stage`, and awaits word of the answer."""
+    """Every other shard has been sent a `Stage`, and waits to hear that the turn was answered."""
+    stop: _builtins.bool
+    """Ends the training, as `StopRun` does."""
     hands_in: _builtins.bool
     """From a replica that has heard that the generation is about to end, perhaps before shard 0 has."""
     @_builtins.property
     def push(self) -> Global___Push: ...
     @_builtins.property
-    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]: ...
+    def scores(self) -> Global___Scores: ...
+    @_builtins.property
+    def final_changes(self) -> Global___FinalChanges: ...
     @_builtins.property
     def fetch(self) -> Global___Fetch:
         """Sends this shard's weights as well, if they have changed."""
 
     @_builtins.property
-    def stats(self) -> _run_pb2.WorkerStats:
-        """With `collect_stats`: this session's totals so far."""
+    def state(self) -> Global___WorkerState:
+        """With the optimizer on the workers."""
 
     @_builtins.property
     def notes(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """From `run.log`."""
 
+    @_builtins.property
+    def stats(self) -> _run_pb2.WorkerStats:
+        """With `collect_stats`: this session's totals so far."""
+
+    def __init__(
+        self,
+        *,
+        push: Global___Push | None = ...,
+        scores: Global___Scores | None = ...,
+        final_changes: Global___FinalChanges | None = ...,
+        wound_up: _builtins.bool = ...,
+        want: Global___Want.ValueType = ...,
+        lease_ahead: _builtins.bool = ...,
+        fetch: Global___Fetch | None = ...,
+        with_stages: _builtins.bool = ...,
+        state: Global___WorkerState | None = ...,
+        stop: _builtins.bool = ...,
+        hands_in: _builtins.bool = ...,
+        notes: _abc.Iterable[_run_pb2.Point] | None = ...,
+        stats: _run_pb2.WorkerStats | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "final_changes", b"final_changes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "wound_up", b"wound_up"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "final_changes", b"final_changes", "hands_in", b"hands_in", "lease_ahead", b"lease_ahead", "notes", b"notes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["push", "scores", "final_changes", "wound_up"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class WorkerState(_message.Message):
+    """What a worker that steps its own optimizer says of itself, in every turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    IN_STEP_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    MINDS_LEAD_FIELD_NUMBER: _builtins.int
+    position_json: _builtins.str
+    """How far the run had come with the state that this worker holds, as shard 0 last told it;
+    empty if it holds none.
+    """
+    in_step: _builtins.bool
+    """Its loop is in the middle of a step, so its state cannot be saved before that is over."""
+    leaving: _builtins.bool
+    """It wants no more batches, and `leave` as soon as the run can do without its state."""
+    minds_lead: _builtins.bool
+    """Its code has asked whether it is the lead, so the run should not leave the lead behind."""
     @_builtins.property
     def checksum(self) -> Global___Checksum:
         """Of its weights at that position, which should be like every other worker's. Absent after a
@@ -949,32 +984,69 @@ class Turn(_message.Message):
     def __init__(
         self,
         *,
-        push: Global___Push | None = ...,
-        scores: _abc.Iterable[Global___Score] | None = ...,
-        want: Global___Want.ValueType = ...,
-        fetch: Global___Fetch | None = ...,
-        stats: _run_pb2.WorkerStats | None = ...,
-        lease_ahead: _builtins.bool = ...,
-        notes: _abc.Iterable[_run_pb2.Point] | None = ...,
-        stop: _builtins.bool = ...,
         position_json: _builtins.str = ...,
+        checksum: Global___Checksum | None = ...,
         in_step: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
-        checksum: Global___Checksum | None = ...,
-        last_word: _builtins.bool = ...,
-        digest: _builtins.int = ...,
-        wound_up: _builtins.bool = ...,
         minds_lead: _builtins.bool = ...,
-        with_stages: _builtins.bool = ...,
-        hands_in: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "fetch", b"fetch", "push", b"push", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "digest", b"digest", "fetch", b"fetch", "hands_in", b"hands_in", "in_step", b"in_step", "last_word", b"last_word", "lease_ahead", b"lease_ahead", "leaving", b"leaving", "minds_lead", b"minds_lead", "notes", b"notes", "position_json", b"position_json", "push", b"push", "scores", b"scores", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "in_step", b"in_step", "leaving", b"leaving", "minds_lead", b"minds_lead", "position_json", b"position_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Turn: _TypeAlias = Turn  # noqa: Y015
+Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]: ...
+    def __init__(
+        self,
+        *,
+        batches: _abc.Iterable[Global___Score] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
+
+@_typing.final
+class FinalChanges(_message.Message):
+    """Answers `Work.final_changes`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PUSH_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    digest: _builtins.int
+    """With the optimizer on the workers: a checksum of the worker's whole model."""
+    @_builtins.property
+    def push(self) -> Global___Push:
+        """Where the servers hold the model, and the user's code has changed it. It has no batches, and
+        only the part `amendments`.
+        """
+
+    def __init__(
+        self,
+        *,
+        push: Global___Push | None = ...,
+        digest: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["push", b"push"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "push", b"push"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinalChanges: _TypeAlias = FinalChanges  # noqa: Y015
 
 @_typing.final
 class Checksum(_message.Message):
@@ -1089,7 +1161,7 @@ class Push(_message.Message):
     norm: _builtins.float
     """Of the gradient, or of the replica. Shard 0 doubts one that is far above everyone else's."""
     is_alone: _builtins.bool
-    """After `Work.is_alone`: it is of the whole step and has no parts, since its worker keeps them."""
+    """After `Work.Train.is_alone`: it is of the whole step and has no parts, since its worker keeps them."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -1305,100 +1377,135 @@ Global___Pull: _TypeAlias = Pull  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):
+    """From any shard."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     PARTS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
-    SESSION_FIELD_NUMBER: _builtins.int
-    COMMIT_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
-    LIVE_WORKERS_FIELD_NUMBER: _builtins.int
-    WORK_FIELD_NUMBER: _builtins.int
-    HELD_SECONDS_FIELD_NUMBER: _builtins.int
-    SHARED_FIELD_NUMBER: _builtins.int
     LANE_FIELD_NUMBER: _builtins.int
-    EVALUATIONS_FIELD_NUMBER: _builtins.int
-    STEPS_FIELD_NUMBER: _builtins.int
-    POSITION_JSON_FIELD_NUMBER: _builtins.int
-    GONE_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     BUFFERS_SHARE_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
     IS_LEAD_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    CATCH_UP_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
+    LIVE_WORKERS_FIELD_NUMBER: _builtins.int
+    EVALUATIONS_FIELD_NUMBER: _builtins.int
+    HELD_SECONDS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
-    session: _builtins.int
-    """The rest comes from shard 0 alone. To `hello`: the commit that opened the session."""
     commit: _builtins.int
     """To `pull`: the newest commit."""
+    shared: _builtins.bool
+    """To `share`: the segment is mapped."""
+    buffers_share: _builtins.float
+    """To `mean`: the share of the step's samples whose batches changed the buffers. Absent if the
+    mean is not kept any more.
+    """
+    session: _builtins.int
+    """From shard 0.
+
+    To `hello`: the commit that opened the session.
+    """
+    is_lead: _builtins.bool
+    """To `hello` and to `turn`: whether this worker is the lead."""
+    outputs: _builtins.bytes
+    """To `outputs`: the next piece, which is empty at the end. Absent once the evaluation is over."""
     verdict: Global___Verdict.ValueType
+    """From shard 0, to `turn`."""
     live_workers: _builtins.int
     held_seconds: _builtins.float
     """How long the turn took on the server, at the barrier and in the update."""
-    shared: _builtins.bool
-    """To `share`, from any shard: the segment is mapped."""
-    position_json: _builtins.str
-    """The run's position after those steps."""
-    gone: _builtins.bool
-    """To `mean`: it is not kept any more."""
-    buffers_share: _builtins.float
-    """To `mean`: the share of the step's samples whose batches changed the buffers."""
-    is_lead: _builtins.bool
-    """To `hello` and to a turn, from shard 0: whether this worker is the lead."""
-    outputs: _builtins.bytes
-    """To `outputs`: the next piece. Empty at the end, and `gone` once the evaluation is over."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """The chunks before it were of these parts. None if the worker's weights are current."""
 
     @_builtins.property
-    def work(self) -> Global___Work: ...
-    @_builtins.property
     def lane(self) -> Global___Lane:
-        """To a `hello` that wants one, from any shard."""
+        """To a `hello` that wants one."""
+
+    @_builtins.property
+    def catch_up(self) -> Global___CatchUp:
+        """With the optimizer on the workers. Absent if the worker's state is of no use to the run."""
+
+    @_builtins.property
+    def work(self) -> Global___Work:
+        """For after `catch_up`."""
 
     @_builtins.property
     def evaluations(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The evaluations that have finished since this session's last turn."""
-
-    @_builtins.property
-    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___Step]:
-        """With the optimizer on the workers: the steps that this worker has yet to apply, in order.
-        `work` is for after them.
-        """
 
     def __init__(
         self,
         *,
         parts: _abc.Iterable[Global___Part] | None = ...,
         version: _builtins.int = ...,
-        session: _builtins.int = ...,
-        commit: _builtins.int = ...,
-        verdict: Global___Verdict.ValueType = ...,
-        live_workers: _builtins.int = ...,
-        work: Global___Work | None = ...,
-        held_seconds: _builtins.float = ...,
-        shared: _builtins.bool = ...,
         lane: Global___Lane | None = ...,
+        commit: _builtins.int = ...,
+        shared: _builtins.bool = ...,
+        buffers_share: _builtins.float | None = ...,
+        session: _builtins.int = ...,
+        is_lead: _builtins.bool = ...,
+        outputs: _builtins.bytes | None = ...,
+        verdict: Global___Verdict.ValueType = ...,
+        catch_up: Global___CatchUp | None = ...,
+        work: Global___Work | None = ...,
+        live_workers: _builtins.int = ...,
         evaluations: _abc.Iterable[_run_pb2.Point] | None = ...,
-        steps: _abc.Iterable[Global___Step] | None = ...,
-        position_json: _builtins.str = ...,
-        gone: _builtins.bool = ...,
-        buffers_share: _builtins.float = ...,
-        is_lead: _builtins.bool | None = ...,
-        outputs: _builtins.bytes = ...,
+        held_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "is_lead", b"is_lead", "lane", b"lane", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share", "_outputs", b"_outputs", "buffers_share", b"buffers_share", "catch_up", b"catch_up", "lane", b"lane", "outputs", b"outputs", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead", "buffers_share", b"buffers_share", "commit", b"commit", "evaluations", b"evaluations", "gone", b"gone", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "lane", b"lane", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "position_json", b"position_json", "session", b"session", "shared", b"shared", "steps", b"steps", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share", "_outputs", b"_outputs", "buffers_share", b"buffers_share", "catch_up", b"catch_up", "commit", b"commit", "evaluations", b"evaluations", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "lane", b"lane", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__is_lead: _TypeAlias = _typing.Literal["is_lead"]  # noqa: Y015
-    _WhichOneofArgType__is_lead: _TypeAlias = _typing.Literal["_is_lead", b"_is_lead"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__is_lead) -> _WhichOneofReturnType__is_lead | None: ...
+    _WhichOneofReturnType__buffers_share: _TypeAlias = _typing.Literal["buffers_share"]  # noqa: Y015
+    _WhichOneofArgType__buffers_share: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share"]  # noqa: Y015
+    _WhichOneofReturnType__outputs: _TypeAlias = _typing.Literal["outputs"]  # noqa: Y015
+    _WhichOneofArgType__outputs: _TypeAlias = _typing.Literal["_outputs", b"_outputs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__buffers_share) -> _WhichOneofReturnType__buffers_share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__outputs) -> _WhichOneofReturnType__outputs | None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
 
 @_typing.final
-class Step(_message.Message):
+class CatchUp(_message.Message):
+    """What brings a worker's state up to the run's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEPS_FIELD_NUMBER: _builtins.int
+    POSITION_JSON_FIELD_NUMBER: _builtins.int
+    position_json: _builtins.str
+    """The run's position after them."""
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[Global___SealedStep]:
+        """The steps that it has yet to apply, in order."""
+
+    def __init__(
+        self,
+        *,
+        steps: _abc.Iterable[Global___SealedStep] | None = ...,
+        position_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["position_json", b"position_json", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CatchUp: _TypeAlias = CatchUp  # noqa: Y015
+
+@_typing.final
+class SealedStep(_message.Message):
+    """A step whose mean is final."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     POSITION_JSON_FIELD_NUMBER: _builtins.int
@@ -1437,89 +1544,135 @@ class Step(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Step: _TypeAlias = Step  # noqa: Y015
+Global___SealedStep: _TypeAlias = SealedStep  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    BATCHES_FIELD_NUMBER: _builtins.int
-    SNAPSHOT_FIELD_NUMBER: _builtins.int
-    UPCOMING_FIELD_NUMBER: _builtins.int
-    MORE_FIELD_NUMBER: _builtins.int
-    DONE_FIELD_NUMBER: _builtins.int
-    TOO_LATE_FIELD_NUMBER: _builtins.int
-    SAVE_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class Train(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        BATCHES_FIELD_NUMBER: _builtins.int
+        UPCOMING_FIELD_NUMBER: _builtins.int
+        MORE_FIELD_NUMBER: _builtins.int
+        RATE_DROPS_FIELD_NUMBER: _builtins.int
+        CARRY_FIELD_NUMBER: _builtins.int
+        IS_ALONE_FIELD_NUMBER: _builtins.int
+        more: _builtins.bool
+        """The open round has more batches to lease."""
+        rate_drops: _builtins.int
+        """How many times `solver.plateau` has lowered their rate."""
+        is_alone: _builtins.bool
+        """With the optimizer on the workers: the batches are all of the step, and no other worker
+        needs its mean.
+        """
+        @_builtins.property
+        def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Leased to this worker, to be done in this order. Only with `carry` may there be none."""
+
+        @_builtins.property
+        def upcoming(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+            """Batches that this worker is likely to get next; worth loading ahead."""
+
+        @_builtins.property
+        def carry(self) -> Global___Carry:
+            """In `diloco`: the exchange that follows these batches."""
+
+        def __init__(
+            self,
+            *,
+            batches: _abc.Iterable[_builtins.int] | None = ...,
+            upcoming: _abc.Iterable[_builtins.int] | None = ...,
+            more: _builtins.bool = ...,
+            rate_drops: _builtins.int = ...,
+            carry: Global___Carry | None = ...,
+            is_alone: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["carry", b"carry"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "carry", b"carry", "is_alone", b"is_alone", "more", b"more", "rate_drops", b"rate_drops", "upcoming", b"upcoming"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Evaluate(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SNAPSHOT_FIELD_NUMBER: _builtins.int
+        BATCHES_FIELD_NUMBER: _builtins.int
+        IS_FINAL_FIELD_NUMBER: _builtins.int
+        JOINS_OUTPUTS_FIELD_NUMBER: _builtins.int
+        snapshot: _builtins.int
+        """The weights to score, as in `Score`."""
+        is_final: _builtins.bool
+        """These weights are the run's result, to be loaded into a new model."""
+        joins_outputs: _builtins.bool
+        """The one batch stands for scoring the outputs of all the others."""
+        @_builtins.property
+        def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            snapshot: _builtins.int = ...,
+            batches: _abc.Iterable[_builtins.int] | None = ...,
+            is_final: _builtins.bool = ...,
+            joins_outputs: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "is_final", b"is_final", "joins_outputs", b"joins_outputs", "snapshot", b"snapshot"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TRAIN_FIELD_NUMBER: _builtins.int
+    EVALUATE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
-    LAST_WORD_FIELD_NUMBER: _builtins.int
-    IS_FINAL_FIELD_NUMBER: _builtins.int
-    JOINS_OUTPUTS_FIELD_NUMBER: _builtins.int
-    RATE_DROPS_FIELD_NUMBER: _builtins.int
-    CARRY_FIELD_NUMBER: _builtins.int
-    IS_ALONE_FIELD_NUMBER: _builtins.int
-    snapshot: _builtins.int
-    """If set, `batches` are evaluation batches, to be scored on this snapshot."""
-    more: _builtins.bool
-    """The open round has more batches to lease."""
-    done: _builtins.bool
-    """This generation has no more work."""
-    too_late: _builtins.bool
-    """With `done`: the run is paused or already saving, and will not wait for this worker."""
+    FINAL_CHANGES_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    NEXT_GENERATION_FIELD_NUMBER: _builtins.int
+    LEAVE_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
     load: _builtins.str
-    """Or take on the state in this file of the coordinator's, and ask again."""
-    last_word: _builtins.bool
+    """With the optimizer on the workers: take on the state in this file of the coordinator's."""
+    final_changes: _builtins.bool
     """Training is over: hand in what the user's code has changed since the last push."""
-    is_final: _builtins.bool
-    """With `snapshot`: these weights are the run's result, to be loaded into a new model."""
-    joins_outputs: _builtins.bool
-    """With `snapshot`: the one batch stands for scoring the outputs of all the others."""
-    rate_drops: _builtins.int
-    """With training batches: how many times `solver.plateau` has lowered their rate."""
-    is_alone: _builtins.bool
-    """With the optimizer on the workers: the batches are all of the step, and no other worker needs
-    its mean.
+    done: _builtins.bool
+    """The run has no more batches, so the user's loop ends."""
+    next_generation: _builtins.bool
+    """Where the servers hold the model: this generation is over, though the run may not be. The
+    worker closes its session, and waits for the next placement.
     """
+    leave: _builtins.bool
+    """With the optimizer on the workers: the run can do without this trainer, which exits."""
     @_builtins.property
-    def batches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Leased to this worker, to be done in this order."""
-
+    def train(self) -> Global___Work.Train: ...
     @_builtins.property
-    def upcoming(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Training batches that this worker is likely to get next; worth loading ahead."""
-
+    def evaluate(self) -> Global___Work.Evaluate: ...
     @_builtins.property
     def save(self) -> _node_pb2.CheckpointPart:
         """With the optimizer on the workers: first upload the state as a checkpoint, under this header."""
 
-    @_builtins.property
-    def carry(self) -> Global___Carry:
-        """In `diloco`: the exchange that follows these batches, of which there may be none."""
-
     def __init__(
         self,
         *,
-        batches: _abc.Iterable[_builtins.int] | None = ...,
-        snapshot: _builtins.int | None = ...,
-        upcoming: _abc.Iterable[_builtins.int] | None = ...,
-        more: _builtins.bool = ...,
-        done: _builtins.bool = ...,
-        too_late: _builtins.bool = ...,
-        save: _node_pb2.CheckpointPart | None = ...,
+        train: Global___Work.Train | None = ...,
+        evaluate: Global___Work.Evaluate | None = ...,
         load: _builtins.str = ...,
-        last_word: _builtins.bool = ...,
-        is_final: _builtins.bool = ...,
-        joins_outputs: _builtins.bool = ...,
-        rate_drops: _builtins.int = ...,
-        carry: Global___Carry | None = ...,
-        is_alone: _builtins.bool = ...,
+        final_changes: _builtins.bool = ...,
+        done: _builtins.bool = ...,
+        next_generation: _builtins.bool = ...,
+        leave: _builtins.bool = ...,
+        save: _node_pb2.CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "carry", b"carry", "save", b"save", "snapshot", b"snapshot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot", "batches", b"batches", "carry", b"carry", "done", b"done", "is_alone", b"is_alone", "is_final", b"is_final", "joins_outputs", b"joins_outputs", "last_word", b"last_word", "load", b"load", "more", b"more", "rate_drops", b"rate_drops", "save", b"save", "snapshot", b"snapshot", "too_late", b"too_late", "upcoming", b"upcoming"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__snapshot: _TypeAlias = _typing.Literal["snapshot"]  # noqa: Y015
-    _WhichOneofArgType__snapshot: _TypeAlias = _typing.Literal["_snapshot", b"_snapshot"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__snapshot) -> _WhichOneofReturnType__snapshot | None: ...
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["train", "evaluate", "load", "final_changes", "done", "next_generation", "leave"]  # noqa: Y015
+    _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
 Global___Work: _TypeAlias = Work  # noqa: Y015
 
@@ -1777,7 +1930,7 @@ class Commit(_message.Message):
 
     @_typing.final
     class Amend(_message.Message):
-        """Change the model by a staged last word."""
+        """Change the model by staged final changes."""
 
         DESCRIPTOR: _descriptor.Descriptor
 

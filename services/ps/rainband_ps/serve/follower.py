@@ -42,7 +42,9 @@ class FollowerHost(ShardHost):
         if stage.sequence:
             with self.lock:
                 self.check(caller)
-                self.shard.stage(caller.session, stage.sequence, stage.parts, stage.last_word)
+                self.shard.stage(
+                    caller.session, stage.sequence, stage.parts, stage.is_final_changes
+                )
             self._tell(pb.Word(staged=pb.Staged(session=caller.session, sequence=stage.sequence)))
         self.await_signals(caller, 1)
         with self.lock:

@@ -9,6 +9,7 @@ from rainband.job.position import POSITION_KEY, RunPosition
 from rainband.node.attachment import RunFiles
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.rpc.decode import encode_point
+from rainband.tensors.pushes import push_to_stage
 from rainband.tensors.wire import MAX_OUTPUT_BYTES
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
@@ -45,8 +46,8 @@ class LeaderHost(ShardHost):
             name, version = self._leader.name_of(session), self._leader.sequencer.version
             if turn.push and not (turn.push.diverged or turn.last_word):
                 self.shard.rule.check_push(turn.push)
-            if turn.push and turn.push.has_tensors:
-                self.shard.stage(session, turn.push.sequence, message.push.parts, turn.last_word)
+            if push := push_to_stage(message):
+                self.shard.stage(session, push.sequence, push.parts, turn.last_word)
             verdict = self._leader.hand_in(session, turn, time.monotonic())
             if turn.push and verdict is Verdict.ACCEPTED:
                 self.meter.count_push(staleness=max(version - turn.push.version, 0))
@@ -82,7 +83,7 @@ class LeaderHost(ShardHost):
         with self.lock:
             outputs = self._leader.sequencer.outputs_of(piece.snapshot)
         if outputs is None:
-            return pb.Reply(gone=True)
+            return pb.Reply()
         return pb.Reply(outputs=outputs[piece.offset : piece.offset + CHUNK_BYTES])
 
     def hear(self, seat: int, awaits_link: bool) -> None:

@@ -74,21 +74,23 @@ def decode_instructions(assignment: node_pb2.ShardAssignment) -> Instructions:
 
 def decode_turn(turn: pb.Turn, outputs: BinaryIO, parameters: int) -> Turn:
     outputs.seek(0)
+    state, is_final = turn.state, turn.HasField("final_changes")
+    holder = turn.final_changes if is_final else turn
     return Turn(
         _WANTS.get(turn.want, Want.NOTHING),
-        _decode_push(turn.push) if turn.HasField("push") else None,
-        [_decode_score(score, outputs) for score in turn.scores],
+        _decode_push(holder.push) if holder.HasField("push") else None,
+        [_decode_score(score, outputs) for score in turn.scores.batches],
         [decode.point(note) for note in turn.notes],
         turn.lease_ahead,
         turn.stop,
-        decode_position(turn.position_json),
-        turn.in_step,
-        turn.leaving,
-        _decode_checksum(turn.checksum, parameters) if turn.HasField("checksum") else None,
-        turn.last_word,
-        turn.digest,
+        decode_position(state.position_json),
+        state.in_step,
+        state.leaving,
+        _decode_checksum(state.checksum, parameters) if state.HasField("checksum") else None,
+        is_final,
+        turn.final_changes.digest,
         turn.wound_up,
-        turn.minds_lead,
+        state.minds_lead,
         turn.hands_in,
     )
 
@@ -153,13 +155,16 @@ def encode_answer(plan: Plan, answer: Answer, verdict: Verdict | None) -> pb.Rep
         work=_encode_work(plan, answer.work) if answer.work else None,
         evaluations=[decode.encode_point(point) for point in answer.evaluations],
         is_lead=answer.is_lead,
-        steps=map(_encode_step, answer.steps),
-        position_json=answer.position.to_json() if answer.position else "",
+        catch_up=pb.CatchUp(
+            steps=map(_encode_step, answer.steps), position_json=answer.position.to_json()
+        )
+        if answer.position
+        else None,
     )
 
 
-def _encode_step(step: Step) -> pb.Step:
-    return pb.Step(
+def _encode_step(step: Step) -> pb.SealedStep:
+    return pb.SealedStep(
         position_json=step.position.to_json(),
         has_gradient=step.has_gradient,
         mask=step.mask,
@@ -178,22 +183,38 @@ def _encode_work(plan: Plan, work: Work) -> pb.Work:
             complete=order.weights_only,
             points=map(decode.encode_point, order.points),
         )
-    return pb.Work(
-        batches=work.batches,
-        snapshot=work.snapshot,
-        upcoming=work.upcoming,
-        more=work.more,
-        done=work.done,
-        too_late=work.too_late,
-        save=save,
-        load=work.load,
-        last_word=work.last_word,
-        is_final=work.is_final,
-        joins_outputs=work.joins_outputs,
-        rate_drops=work.rate_drops,
-        carry=pb.Carry(**dataclasses.asdict(work.carry)) if work.carry else None,
-        is_alone=work.is_alone,
-    )
+    message = pb.Work(save=save)
+    if work.load:
+        message.load = work.load
+    elif work.last_word:
+        message.final_changes = True
+    elif work.too_late and plan.mode.workers_step:
+        message.leave = True
+    elif work.too_late:
+        message.next_generation = True
+    elif work.done:
+        message.done = True
+    elif work.snapshot is not None:
+        message.evaluate.CopyFrom(
+            pb.Work.Evaluate(
+                snapshot=work.snapshot,
+                batches=work.batches,
+                is_final=work.is_final,
+                joins_outputs=work.joins_outputs,
+            )
+        )
+    elif work.batches or work.carry:
+        message.train.CopyFrom(
+            pb.Work.Train(
+                batches=work.batches,
+                upcoming=work.upcoming,
+                more=work.more,
+                rate_drops=work.rate_drops,
+                carry=pb.Carry(**dataclasses.asdict(work.carry)) if work.carry else None,
+                is_alone=work.is_alone,
+            )
+        )
+    return message
 
 
 def encode_progress(plan: Plan, position: RunPosition) -> run_pb2.Progress:

@@ -174,7 +174,7 @@ class Means:
                     self._changed.wait(_POLL_SECONDS)
                     check()
                 if (latest := self._means.get(step)) is None:
-                    return pb.Reply(gone=True)
+                    return pb.Reply()
                 mean, sent = latest, sent if latest is mean else 0
                 fresh, is_sealed = [] if target else mean.chunks[sent:], mean.is_sealed
                 if not (fresh or is_sealed or self._work() or self._changed.wait(_POLL_SECONDS)):
@@ -191,8 +191,7 @@ class Means:
             yield from wire.cut(wire.BUFFERS, mean.buffers.memory)
         yield from wire.cut(wire.AMENDMENTS, mean.amendments)
         # If it was dropped meanwhile, its memory may have gone to a later step's.
-        reply.gone = step not in self._means
-        return reply
+        return reply if step in self._means else pb.Reply()
 
     def _guess(self) -> None:
         """Of two offers of one batch the later is the likelier, being a straggler's stand-in."""
