@@ -75,7 +75,7 @@ class LightWorker:
 
     def step(self) -> None:
         """Pushes a gradient for the leased batch, and pulls the weights that follow."""
-        results = [pb.BatchResult(batch=batch, weight=1) for batch in self.lease.batches]
+        results = [pb.BatchResult(batch=batch, weight=1) for batch in self.lease.train.batches]
         self.lease = self._turn(pb.Push(batches=results, groups_json=GROUPS), pb.WANT_WORK).work
 
     def transfer(self) -> None:

@@ -68,7 +68,7 @@ def assert_takes_a_turn(stream, dialled):
     stream.send(on_lane=True)
     dialled.send(*wire.frame(pb.TrainRequest(turn=pb.Turn(want=pb.WANT_WORK))))
     response, _ = wire.read_lane(pb.TrainResponse, dialled, lambda _, size: scratch(size))
-    assert response.reply.work.batches
+    assert response.reply.work.train.batches
 
 
 def test_a_wrong_ticket_gets_no_lane_and_leaves_the_right_one_good(raw):
@@ -97,7 +97,7 @@ def test_a_ticket_ends_with_its_stream(raw):
 def test_a_ticket_ends_when_its_caller_stays_on_the_stream(raw):
     stream, offer = offered(raw)
     stream.send(on_lane=False)
-    assert stream.ask(turn=pb.Turn(want=pb.WANT_WORK)).work.batches
+    assert stream.ask(turn=pb.Turn(want=pb.WANT_WORK)).work.train.batches
     assert_turned_away(raw, offer.ticket)
 
 

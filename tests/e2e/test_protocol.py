@@ -164,7 +164,7 @@ def test_a_seat_that_was_taken_away_is_fenced_off(cluster):
         stream.ask(hello=hello)
         staying = raw.session(0)
         push = staying.next_push()
-        [push.batches[0].batch] = stream.ask(turn=pb.Turn(want=pb.WANT_WORK)).work.batches
+        [push.batches[0].batch] = stream.ask(turn=pb.Turn(want=pb.WANT_WORK)).work.train.batches
         lost.leave()
         wait_for(lambda: staying.streams[0].ask(turn=pb.Turn()).live_workers == 1)
 

@@ -149,7 +149,7 @@ class Session:
             self.streams.append(raw.stream(shard))
             hello = raw.hello(seat, shard=shard, session=self.number)
             self.number = self.streams[-1].ask(hello=hello).session or self.number
-        self.leased = self.streams[0].ask(turn=pb.Turn(want=pb.WANT_WORK)).work.batches
+        self.leased = self.streams[0].ask(turn=pb.Turn(want=pb.WANT_WORK)).work.train.batches
 
     def gradient(self, shard):
         return np.full(self.sizes[shard] // 4, -1, np.float32).tobytes()
@@ -177,7 +177,7 @@ class Session:
         reply = self.streams[0].ask(turn=pb.Turn(push=push, want=pb.WANT_WORK, with_stages=True))
         for stream in self.streams[1:]:
             stream.reply()
-        self.leased = reply.work.batches
+        self.leased = reply.work.train.batches
         return reply.verdict
 
     def values(self):

@@ -135,7 +135,7 @@ class Driver(Driving):
 
     def _scored(self, session: Session, score: Callable[[], list[pb.Score]]) -> list[pb.Score]:
         """Of the evaluation's lease. `score` is for ordinary batches."""
-        lease, evaluator = self._lease, self._evaluator
+        lease, evaluator = self._lease.evaluate, self._evaluator
         if lease.joins_outputs:
             return evaluator.score_outputs(lease, session.read_outputs(lease.snapshot))
         scores = score()
@@ -143,9 +143,9 @@ class Driver(Driving):
         return scores
 
     def _begin_batch(self, session: Session) -> None:
-        self._batch = self._lease.batches[0]
+        self._batch = self._lease.train.batches[0]
         self.step = self._plan.step_of(self._batch)
-        del self._lease.batches[0]
+        del self._lease.train.batches[0]
         if self.step == self._plan.total_steps - 1:
             self._replica.changes.untrained.audit_soon()
         if not session.stopwatch.batches:
@@ -154,12 +154,14 @@ class Driver(Driving):
 
     def _load_batch(self, session: Session) -> MicroBatches:
         with session.stopwatch.timing("data"):
-            return self._batches.take(self._batch, [*self._lease.batches, *self._lease.upcoming])
+            return self._batches.take(
+                self._batch, [*self._lease.train.batches, *self._lease.train.upcoming]
+            )
 
     def _prefetch(self, session: Session) -> None:
         """In the time between sending a turn and its answer."""
         with session.stopwatch.timing("data"):
-            self._batches.prefetch(self._lease.upcoming)
+            self._batches.prefetch(self._lease.train.upcoming)
 
     def _adopt_threads(self) -> None:
         if (threads := self._feed.current.threads) != self._threads:

@@ -48,7 +48,7 @@ class Evaluator:
         outputs, self._outputs = self._outputs, []
         return b"".join(outputs)
 
-    def score_outputs(self, lease: pb.Work, outputs: bytes | None) -> list[pb.Score]:
+    def score_outputs(self, lease: pb.Work.Evaluate, outputs: bytes | None) -> list[pb.Score]:
         if outputs is None:
             return []
         assert self._objective.whole_set is not None
@@ -57,7 +57,7 @@ class Evaluator:
         values = {name: pb.WeightedMean(mean=value, weight=1) for name, value in scores.items()}
         return [pb.Score(snapshot=lease.snapshot, batch=lease.batches[0], values=values)]
 
-    def pull_and_score(self, session: Session, lease: pb.Work) -> list[pb.Score]:
+    def pull_and_score(self, session: Session, lease: pb.Work.Evaluate) -> list[pb.Score]:
         """On the servers' snapshot."""
         weights, buffers = map(self._snapshot.flat, (wire.WEIGHTS, wire.BUFFERS))
         if self._held != lease.snapshot:
@@ -75,7 +75,9 @@ class Evaluator:
         finally:
             untrained.adopt(own)
 
-    def score(self, lease: pb.Work, other: tuple[Flat, Flat] | None = None) -> list[pb.Score]:
+    def score(
+        self, lease: pb.Work.Evaluate, other: tuple[Flat, Flat] | None = None
+    ) -> list[pb.Score]:
         """On the model as it is, or on other weights and buffers."""
         replica = self._replica
         if lease.is_final and self._build:
@@ -99,7 +101,9 @@ class Evaluator:
         ):
             return self._score(replica.module, lease.snapshot, lease.batches)
 
-    def _score_new_model(self, build: Callable[[], nn.Module], lease: pb.Work) -> list[pb.Score]:
+    def _score_new_model(
+        self, build: Callable[[], nn.Module], lease: pb.Work.Evaluate
+    ) -> list[pb.Score]:
         """It gets the state dict and nothing else, as a model does that loads the exported file."""
         replica, model = self._replica, self._new_model or build()
         inventory = replica.inventory

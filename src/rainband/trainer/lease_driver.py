@@ -33,13 +33,13 @@ class LeaseDriver(Driver):
             return None
         self._begin_batch(session)
         self._has_begun = True
-        self._exchange.solver.rate_drops = self._lease.rate_drops
+        self._exchange.solver.rate_drops = self._lease.train.rate_drops
         self._exchange.solver.begin(self.step)
-        self._exchange.begin(session, self._batch, len(self._lease.batches))
+        self._exchange.begin(session, self._batch, len(self._lease.train.batches))
         return self._load_batch(session)
 
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
-        if self._session and not self._lease.batches:
+        if self._session and not self._lease.train.batches:
             self._exchange.expect_backward(self._session, is_final)
 
     def give_up_backward(self) -> None:
@@ -58,7 +58,7 @@ class LeaseDriver(Driver):
         if not isinstance(exchange, ReplicaExchange):
             check_no_step_hooks(exchange.solver)
         with self._surviving():
-            exchange.absorb(session, result, is_last=not self._lease.batches)
+            exchange.absorb(session, result, is_last=not self._lease.train.batches)
             for hook in self._hooks if isinstance(exchange, ReplicaExchange) else ():
                 hook.after_step(self._replica.module)
             if self._feed.leaving:
@@ -68,9 +68,9 @@ class LeaseDriver(Driver):
                 session.hands_in = True
                 self._give_back_lease(session)
                 return self._end_batch()
-            if not self._lease.batches and self._lease.more:
+            if not self._lease.train.batches and self._lease.train.more:
                 self._lease = session.turn(pb.Turn(want=pb.WANT_MORE)).work
-            if not self._lease.batches:
+            if not self._lease.train.batches:
                 self._finish(session, exchange.hand_in(session, pb.WANT_WORK))
         return self._end_batch()
 
@@ -88,7 +88,11 @@ class LeaseDriver(Driver):
     def stop_run(self) -> None:
         self._replica.clear_gradients()
         self._stopping = True
-        if (session := self._session) and session is self._joined and not self._lease.done:
+        if (
+            (session := self._session)
+            and session is self._joined
+            and not (self._lease.done or self._lease.next_generation)
+        ):
             with self._surviving():
                 self._exchange.abandon_batch(session)
                 self._give_back_lease(session)
@@ -121,15 +125,17 @@ class LeaseDriver(Driver):
                 for point in session.new_evaluations():
                     for hook in self._hooks:
                         hook.after_eval(dict(point.values), point.step)
-                if self._lease.HasField("snapshot"):
+                if self._lease.HasField("evaluate"):
                     with self._exchange.between_batches(session):
-                        score = partial(self._evaluator.pull_and_score, session, self._lease)
+                        score = partial(
+                            self._evaluator.pull_and_score, session, self._lease.evaluate
+                        )
                         self._finish(
                             session, self._exchange.ask(session, self._scored(session, score))
                         )
-                elif self._lease.last_word:
+                elif self._lease.final_changes:
                     self._finish(session, self._exchange.last_word(session))
-                elif self._lease.too_late:  # the run may only be moving to other servers
+                elif self._lease.next_generation:  # the run may only be moving to other servers
                     session.turn(pb.Turn())  # with what the hooks have just logged
                     self.leave()
                     self._await_next_generation()

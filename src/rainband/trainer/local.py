@@ -57,7 +57,7 @@ class SoloDriver(Stepping):
         self._folder = cache(files)
         self._position = RunPosition()
         self._left: deque[int] = deque()
-        self._mean: pb.Step | None = None
+        self._mean: pb.SealedStep | None = None
         """Once the step's last batch is finished."""
         self._has_batch = False
 
@@ -155,11 +155,11 @@ class SoloDriver(Stepping):
         self._folder().mkdir(parents=True, exist_ok=True)
         return self._folder().absolute()
 
-    def _take_mean(self) -> pb.Step:
+    def _take_mean(self) -> pb.SealedStep:
         push = self.steps.push.finish_alone()
         means = combine([{"loss": (batch.loss, batch.weight)} for batch in push.batches])
         self._position.frontier = self._plan.batches_of(self.step).stop
-        step = pb.Step(position_json=self._position.to_json(), mask=push.mask)
+        step = pb.SealedStep(position_json=self._position.to_json(), mask=push.mask)
         if means and not push.diverged and math.isfinite(loss := means["loss"].mean):
             step.has_gradient = True
             step.point.CopyFrom(encode_point(Point("train", self.step + 1, {"loss": loss})))
@@ -173,7 +173,10 @@ class SoloDriver(Stepping):
         count = plan.eval_batches if is_whole else min(plan.eval_batches, plan.spec.eval.batches)
         if not count:
             return
-        evaluator, lease = self._evaluator, pb.Work(batches=range(count), is_final=is_final)
+        evaluator, lease = (
+            self._evaluator,
+            pb.Work.Evaluate(batches=range(count), is_final=is_final),
+        )
         with self.replica.changes.set_aside():
             scores = evaluator.score(lease)
         means = combine([{k: (v.mean, v.weight) for k, v in s.values.items()} for s in scores])

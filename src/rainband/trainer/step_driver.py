@@ -41,7 +41,7 @@ class StepDriver(Driver):
         self._sends_early, self._is_spoilt = True, False
         """A push is spoilt once it holds part of a backward pass that raised."""
         self._unsent: pb.Push | None = None
-        self._steps: deque[pb.Step] = deque()
+        self._steps: deque[pb.SealedStep] = deque()
         """Those that are committed, and yet to be applied here. The lease is for after them."""
         self._told: RunPosition | None = None
         """The run's position after those. None unless shard 0 has accepted our state."""
@@ -75,7 +75,7 @@ class StepDriver(Driver):
                     continue
                 if not self._steps:
                     self._begin_batch(session)
-                    self._push.begin(self._lease.is_alone)
+                    self._push.begin(self._lease.train.is_alone)
                     return self._load_batch(session)
                 if self._land(session):
                     break
@@ -100,7 +100,7 @@ class StepDriver(Driver):
         return None
 
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
-        if self._session and self._sends_early and not self._lease.batches:
+        if self._session and self._sends_early and not self._lease.train.batches:
             self._push.expect_backward(self._session, self._batch, weight, is_final)
 
     def give_up_backward(self) -> None:
@@ -110,7 +110,7 @@ class StepDriver(Driver):
     def finish_batch(self, loss: Number, weight: Number) -> bool:
         session = self._session
         assert session is not None
-        is_last = not self._lease.batches or self._must_say_leaving
+        is_last = not self._lease.train.batches or self._must_say_leaving
         samples = self._batches.size_of(self._batch)
         self._push.absorb(Result(self._batch, loss, weight, self.stepper.rate, samples), is_last)
         with self._surviving():
@@ -138,7 +138,8 @@ class StepDriver(Driver):
         self._replica.changes.resume()
         self._own.is_open, self._stopping = False, True
         self._push.close()
-        self._lease.ClearField("batches")
+        self._lease.ClearField("train")
+        self._lease.ClearField("evaluate")
         with self._surviving():
             if self._session:  # the loop may have been left between a backward pass and its step
                 self._session.uplink.withdraw()
@@ -192,18 +193,21 @@ class StepDriver(Driver):
             self._save(session, lease)
         if lease.load:
             self._load(session, lease.load)
-        elif lease.done and lease.too_late:
+        elif lease.leave:
             raise Dismissed
         elif lease.done:
             self.is_done = True
-        elif lease.last_word:
-            self._turn(session, pb.Turn(last_word=True, digest=self._state.last_word()))
-        elif not lease.batches or (self._must_say_leaving and not self._push.results):
+        elif lease.final_changes:
+            changes = pb.FinalChanges(digest=self._state.last_word())
+            self._turn(session, pb.Turn(final_changes=changes))
+        elif not (lease.train.batches or lease.evaluate.batches) or (
+            self._must_say_leaving and not self._push.results
+        ):
             self._turn(session, pb.Turn())
-        elif lease.HasField("snapshot"):
+        elif lease.HasField("evaluate"):
             with self._replica.changes.set_aside():
-                scores = self._scored(session, partial(self._evaluator.score, lease))
-            self._turn(session, pb.Turn(scores=scores))
+                scores = self._scored(session, partial(self._evaluator.score, lease.evaluate))
+            self._turn(session, pb.Turn(scores=pb.Scores(batches=scores)))
         else:
             return True
         return False
@@ -221,20 +225,25 @@ class StepDriver(Driver):
 
     def _turn(self, session: Session, turn: pb.Turn) -> None:
         turn.want, turn.stop = pb.WANT_WORK, self._stopping
-        turn.leaving = self._said_leaving = self._feed.leaving
+        turn.state.leaving = self._said_leaving = self._feed.leaving
         if self._checksum:
-            turn.checksum.CopyFrom(self._checksum())
+            turn.state.checksum.CopyFrom(self._checksum())
         sent = session.send_turn(self._stamped(turn))
         self._prefetch(session)
         reply = session.finish_turn(sent)
-        self._lease, self._steps = reply.work, deque(reply.steps)
-        self._told = RunPosition.from_json(reply.position_json) if reply.position_json else None
+        self._lease, self._steps = reply.work, deque(reply.catch_up.steps)
+        told = reply.catch_up.position_json
+        self._told = RunPosition.from_json(told) if told else None
         self._ask_for_mean()
 
     def _ask_for_mean(self) -> None:
         lease = self._lease
-        trains = not (lease.HasField("snapshot") or lease.last_word or lease.done)
-        is_needed = not self._steps[0].is_alone if self._steps else trains and not lease.is_alone
+        trains = not (
+            lease.HasField("evaluate") or lease.final_changes or lease.done or lease.leave
+        )
+        is_needed = (
+            not self._steps[0].is_alone if self._steps else trains and not lease.train.is_alone
+        )
         if self._session and self._told and is_needed and not self._session.means.is_waiting:
             self._session.means.request(self._state.step, self._own.mean.destination)
 
@@ -267,8 +276,11 @@ class StepDriver(Driver):
         return pb.Hello(position_json=self._position_json(), points=points)
 
     def _stamped(self, turn: pb.Turn) -> pb.Turn:
-        turn.position_json, turn.minds_lead = self._position_json(), self._lead.is_minded
-        turn.in_step = self._own.is_open and self._own.loop_steps
+        turn.state.position_json, turn.state.minds_lead = (
+            self._position_json(),
+            self._lead.is_minded,
+        )
+        turn.state.in_step = self._own.is_open and self._own.loop_steps
         return turn
 
     def _join(self) -> Session:

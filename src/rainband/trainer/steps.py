@@ -28,7 +28,7 @@ class Steps:
         self.loop_steps = False
         """The user's loop steps the optimizer."""
         self.is_open = self._is_settled = False
-        self.landed: pb.Step | None = None
+        self.landed: pb.SealedStep | None = None
 
     @property
     def loss(self) -> float:
@@ -51,7 +51,7 @@ class Steps:
             self._is_settled = True
             self._replica.changes.settle()
 
-    def land(self, step: pb.Step, outcome: Outcome) -> None:
+    def land(self, step: pb.SealedStep, outcome: Outcome) -> None:
         """Its mean goes onto the parameters."""
         self.landed = step
         if self._replica.changes.weights.is_watching:  # what counts of them is in the step

@@ -31,4 +31,5 @@ class MeanLink:
         replies = [stream.reply() for stream in self._streams]
         self._into.flush()
         self._into = None
-        return None if any(reply.gone for reply in replies) else replies[0].buffers_share
+        is_kept = all(reply.HasField("buffers_share") for reply in replies)
+        return replies[0].buffers_share if is_kept else None

@@ -20,6 +20,7 @@ from rainband.tensors import wire
 from rainband.tensors.codecs import push_codec
 from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import Layout
+from rainband.tensors.pushes import push_to_stage
 from rainband.tensors.rows import split_ids
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.means import MeanLink
@@ -177,13 +178,13 @@ class Session:
         with self.stopwatch.timing("network"):
             fetches = self._fetches(into) if into else [None] * self.shards
             stages = [pb.Stage(fetch=fetch) for fetch in fetches[1:]]
-            if turn.HasField("push") and not (turn.push.diverged or turn.push.is_alone):
-                self._name_parts(turn, stages)
+            if push := push_to_stage(turn):
+                self._name_parts(push, stages, turn.HasField("final_changes"))
             if fetches[0]:
                 turn.fetch.CopyFrom(fetches[0])
             self._add_reports(turn)
             turn.hands_in = self.hands_in
-            turn.with_stages = bool(stages and (into or turn.push.sequence))
+            turn.with_stages = bool(stages and (into or push))
             for stream, stage in zip(self._streams[1:], stages, strict=True):
                 if turn.with_stages:
                     stream.ask(pb.TrainRequest(stage=stage), into)
@@ -259,7 +260,7 @@ class Session:
         data = bytearray()
         while (reply := self._carry(pb.Outputs(snapshot=snapshot, offset=len(data)))).outputs:
             data += reply.outputs
-        return None if reply.gone else bytes(data)
+        return bytes(data) if reply.HasField("outputs") else None
 
     def _carry(self, outputs: pb.Outputs) -> pb.Reply:
         self.settle()
@@ -275,13 +276,13 @@ class Session:
             fetches.append(pb.Fetch(have=have, exact=self.pulls_exactly, into=shared))
         return fetches
 
-    def _name_parts(self, turn: pb.Turn, stages: Sequence[pb.Stage]) -> None:
+    def _name_parts(self, push: pb.Push, stages: Sequence[pb.Stage], is_final: bool) -> None:
         self._sequence += 1
         own, *others = self.uplink.seal()
-        turn.push.sequence = self._sequence
-        turn.push.parts.extend(own)
+        push.sequence = self._sequence
+        push.parts.extend(own)
         for stage, parts in zip(stages, others, strict=True):
-            stage.sequence, stage.last_word = self._sequence, turn.last_word
+            stage.sequence, stage.is_final_changes = self._sequence, is_final
             stage.parts.extend(parts)
 
     def _add_reports(self, turn: pb.Turn) -> None:

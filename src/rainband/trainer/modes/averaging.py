@@ -28,7 +28,7 @@ class AveragingExchange(ReplicaExchange):
         self.optimizer_state.reset()
 
     def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
-        return self._restart(session, pb.Turn(scores=scores, want=pb.WANT_WORK))
+        return self._restart(session, pb.Turn(scores=pb.Scores(batches=scores), want=pb.WANT_WORK))
 
     def hand_in(self, session: Session, want: pb.Want.ValueType) -> SentTurn:
         with session.stopwatch.timing("encoding"):

@@ -25,7 +25,7 @@ class BackgroundExchange(ReplicaExchange):
 
     def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
         into = None if self._has_trained else self.destination
-        return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), into)
+        return session.send_turn(pb.Turn(scores=pb.Scores(batches=scores), want=pb.WANT_WORK), into)
 
     def last_word(self, session: Session) -> SentTurn:
         self.replica.changes.weights.is_watching = False  # the replica's are not the centre's
@@ -47,7 +47,7 @@ class BackgroundExchange(ReplicaExchange):
     ) -> SentTurn | pb.Work:
         """If training can go on with the `following` lease, `take` gets the turn meanwhile."""
         self._has_trained, self._behind = True, None
-        if not following.batches or turn.want != pb.WANT_WORK or turn.push.diverged:
+        if not following.train.batches or turn.want != pb.WANT_WORK or turn.push.diverged:
             return session.send_turn(turn)
         turn.want, turn.push.keep_leases = pb.WANT_UNSPECIFIED, True
         self._behind = session.in_background(lambda: take(turn))

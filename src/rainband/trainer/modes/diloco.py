@@ -93,10 +93,12 @@ class DilocoExchange(BackgroundExchange):
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)
-        if not reply.work.HasField("carry"):
+        if not reply.work.train.HasField("carry"):
             return reply
-        if not reply.work.batches:  # there are none left, and ours must still reach the centre
-            self._carry = reply.work.carry
+        if (
+            not reply.work.train.batches
+        ):  # there are none left, and ours must still reach the centre
+            self._carry = reply.work.train.carry
             turn = pb.Turn(push=self._push(session), want=pb.WANT_WORK)
             return self.finish(session, session.send_turn(turn))
         self._behind = session.in_background(partial(session.turn, pb.Turn(want=pb.WANT_MORE)))
@@ -108,7 +110,7 @@ class DilocoExchange(BackgroundExchange):
         super().pull(session)
 
     def _begin_lease(self, session: Session, work: pb.Work) -> None:
-        self._carry, self._began_at = work.carry, time.perf_counter()
+        self._carry, self._began_at = work.train.carry, time.perf_counter()
         self._land(session)
 
     def _push(self, session: Session) -> pb.Push:

@@ -134,11 +134,14 @@ class Exchange(Pusher, ABC):
         amendments = self.replica.changes.take_back(audit=True)
         session.uplink.amend(amendments)
         push = pb.Push() if amendments else None
-        return session.send_turn(pb.Turn(push=push, last_word=True, want=pb.WANT_WORK))
+        changes = pb.FinalChanges(push=push)
+        return session.send_turn(pb.Turn(final_changes=changes, want=pb.WANT_WORK))
 
     def ask(self, session: Session, scores: Sequence[pb.Score] = ()) -> SentTurn:
         """Asks for work, when there is nothing to push."""
-        return session.send_turn(pb.Turn(scores=scores, want=pb.WANT_WORK), self.destination)
+        return session.send_turn(
+            pb.Turn(scores=pb.Scores(batches=scores), want=pb.WANT_WORK), self.destination
+        )
 
     def begin(self, session: Session, batch: int, left: int) -> None:
         """The lease has `left` batches after it."""
