@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rainband.calls.connection import Connection, follow, unless_stalled
 from rainband.calls.file_download import download_files
 from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
-from rainband.calls.writing import write_atomically
+from rainband.disk.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
 from rainband.rpc import decode
@@ -118,14 +118,7 @@ class Run:
             if not (value is None or (type(value) is int and 0 < value <= LARGEST_INTEGER)):
                 raise SpecError(f"{key} is {value!r}; it must be a whole number, 1 or more")
         request = pb.ResumeRunRequest(run=self.id, epochs=epochs or 0, max_steps=max_steps or 0)
-        info = self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
-        # The first release's coordinator resumes the run, and knows nothing of a length.
-        if any(value and info.spec.get(key) != value for key, value in length.items()):
-            raise StateError(
-                f"{self.name} is {info.state}, and its length has not changed; pause it and try "
-                "again, with a coordinator of this release"
-            )
-        return info
+        return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
 
     def stop(self) -> RunInfo:
         """Asks the run to end with the weights it has reached. Returns at once: `wait` for it."""

@@ -19,10 +19,10 @@ import psutil
 
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
+from rainband.hosting.supervisor import Command, Supervisor
 from rainband.node.confining import ConfinementFlags
 from rainband.node.gpus import spread_over_gpus
 from rainband.node.machine import require_linux
-from rainband.node.supervisor import Command, Supervisor
 from rainband.rpc import passes, tokens
 from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT, Address
 from rainband.security import Security
@@ -152,22 +152,22 @@ class LocalCluster:
 
     def _reserve(self, address: Address) -> Address:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        holder = self._cleanup.enter_context(socket.socket(family))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved = self._cleanup.enter_context(socket.socket(family))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            holder.bind((address.host, address.port))
+            reserved.bind((address.host, address.port))
         except (OSError, OverflowError) as error:
             reason = getattr(error, "strerror", error)
             raise RainbandError(f"cannot listen on {address}: {reason}") from None
-        address = Address(address.host, holder.getsockname()[1])
+        address = Address(address.host, reserved.getsockname()[1])
         # Linux lets the coordinator listen beside a socket that does not, and meanwhile gives the
         # port to no one who asks for any free one, even during a restart. Others refuse to share.
         if sys.platform != "linux":
-            holder.close()
+            reserved.close()
         return address
 
     def _open_up(self, advertise: str | None) -> None:
-        from rainband.node import head  # its cryptography is slow to import
+        from rainband.hosting import head  # its cryptography is slow to import
 
         self._public_host = head.public_host(self._listen, advertise)
         self._security = head.certify(self.state / "tls", self._public_host, self._listen)

@@ -25,11 +25,6 @@ EventKind = Literal[
 LOG_KINDS = ("output", "notice", "eval", "state")
 
 
-def is_waiting(state: str, reason: str) -> bool:
-    """As opposed to training or evaluating, which a run that has begun is not always doing."""
-    return state == "running" and reason.startswith("waiting")
-
-
 @dataclass(frozen=True)
 class Failure:
     """Why a run or a worker failed. `traceback` has the user's own frames, if their code raised."""
@@ -77,11 +72,13 @@ class RunInfo:
     sweep_id: str | None = None
     """The sweep that it is a trial of."""
     benched: tuple[Failure, ...] = ()
-    """The workers that keep failing in it, each with its latest failure."""
+    """Workers that are suspended for failing in it, each with its latest failure."""
     eval_step: int | None = None
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     owner: str = ""
-    """The user who submitted it. A coordinator of the first release does not say."""
+    """The user who submitted it."""
+    is_waiting: bool = False
+    """It is `running`, but waits for what `reason` names, such as workers."""
 
     @property
     def most_workers(self) -> int:
@@ -161,9 +158,9 @@ class Node:
     run_names: tuple[str, ...] = ()
     drained: bool = False
     version: str = ""
-    """Its release of Rainband. A coordinator of the first release does not say."""
+    """Its release of Rainband."""
     benched_for: tuple[str, ...] = ()
-    """The names of the runs that it is benched for."""
+    """The names of the runs that it is suspended for."""
     python: str = ""
     torch: str = ""
     """The versions that it runs on."""
@@ -205,7 +202,7 @@ class ModelInfo:
     added_at: float
     """Seconds since the Unix epoch."""
     owner: str = ""
-    """The user who added it. A coordinator of the first release does not say."""
+    """The user who added it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +226,8 @@ class Trial:
     """While `eval` is only a periodic evaluation, and not the final one: its step."""
     reason: str = ""
     """Why it waits, or why it cannot be the best although it is over."""
+    is_waiting: bool = False
+    """As in `RunInfo`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +248,7 @@ class SweepInfo:
     trials: tuple[Trial, ...] = field(default=(), repr=False)
     """Best first. A listing leaves them out."""
     owner: str = ""
-    """The user who submitted it. A coordinator of the first release does not say."""
+    """The user who submitted it."""
     notes: tuple[str, ...] = ()
     """Sentences that say why there is no `best`, or which trials the choice leaves out."""
     waiting: int = 0

@@ -7,11 +7,11 @@ import pytest
 
 from rainband import RunSpec
 from rainband.job.code_checks import Overrides
-from rainband.job.unset import unset_keys
 from rainband.spec.modes import MODES
+from rainband.spec.unset import unset_keys
 from rainband_coordinator.console.form import Form
-from rainband_coordinator.decide.records import Origin, Run
-from rainband_coordinator.operate.bases import as_submitted, to_remember
+from rainband_coordinator.decide.records import Origin, Run, to_remember
+from rainband_coordinator.store.database.loading import load_run
 
 SPEC = RunSpec(
     model="model.py",
@@ -208,16 +208,16 @@ def test_a_script_is_refused_the_modes_in_which_the_servers_step():
 @pytest.mark.parametrize("is_first_releases", [False, True])
 def test_a_run_is_offered_again_without_what_was_filled_in(own_optimizer, is_first_releases):
     spec = RunSpec(model="model.py", epochs=2, params={"a": 1}, solver={"clip_norm": 1})
-    founded = spec.with_defaults(own_optimizer).replace({"mode.optimizer_on": "servers"})
+    described = spec.with_defaults(own_optimizer).replace({"mode.optimizer_on": "servers"})
     run = Run(
         id="1",
         name="old",
         submitted_at=0,
-        spec_json=founded.to_json(),
+        spec_json=described.to_json(),
         submitted_json="" if is_first_releases else to_remember(spec),
         origin=Origin(model_bytes=1, sha256=""),
     )
-    again = as_submitted(run)
+    again = load_run(run.model_dump_json(by_alias=True)).submitted_spec
     assert again.replace({"solver.type": None}) == spec
     assert is_first_releases or (again, unset_keys(again)) == (spec, unset_keys(spec))
     assert mistakes(again, Overrides(own_optimizer), synchronous__sync_freq="2") == {}

@@ -7,8 +7,10 @@ import zipfile
 import pytest
 
 import rainband
+from rainband.job.reasons import Waiting
 from rainband.records import Point
 from rainband_coordinator.console import compare
+from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.records import (
     Checkpoint,
     Failure,
@@ -138,19 +140,19 @@ def test_a_run_that_ended_early_says_so_in_place_of_a_percentage(stage, cli):
 def test_a_run_that_keeps_failing_is_marked_in_the_list(stage, cli):
     life = stage.coordinator.cluster.runs["abc"]
     assert "why-abc" not in stage.page("/runs")
-    life.seat(stage.coordinator.cluster.nodes["w1"])
-    life.trainer_ended(1, Failure(message="OSError: <b>disk"), time.monotonic())
+    seating.seat(life, stage.coordinator.cluster.nodes["w1"])
+    seating.trainer_ended(life, 1, Failure(message="OSError: <b>disk"), time.monotonic())
     assert "a trainer failed on worker-1: OSError: &lt;b&gt;disk" in stage.page("/runs")
     life.failed_at -= 100
     assert "why-abc" not in stage.page("/runs")
-    stage.run.benched = {"w1": Failure(message="OSError: disk", node="worker-1")}
+    stage.run.suspended = {"w1": Failure(message="OSError: disk", node="worker-1")}
     for shown in (stage.page("/runs"), cli("runs")):
-        assert "worker-1 is benched: OSError: disk" in shown
+        assert "worker-1 is suspended: OSError: disk" in shown
 
 
 def test_a_run_that_waits_is_not_listed_as_running(stage):
     assert "admin running" in text(stage.page("/runs"))
-    stage.run.reason = "waiting for workers"
+    stage.run.reason = Waiting("waiting for workers")
     assert "admin waiting" in text(stage.page("/runs"))
 
 
@@ -164,7 +166,7 @@ def test_a_live_run_shows_its_present_speed_beside_its_mean(stage, cli):
     stage.run.progress = Progress(steps=200, total_steps=900, samples=20_000, seconds=500)
     assert "Samples per second 25 mean 40" in text(stage.page("/runs/abc"))
     assert "40 a second on average" in cli("show abc")
-    stage.run.reason = "waiting for workers"
+    stage.run.reason = Waiting("waiting for workers")
     assert "Samples per second 0 mean 40" in text(stage.page("/runs/abc"))
     stage.run.state = State.PAUSED
     assert "Samples per second 40 mean" in text(stage.page("/runs/abc"))

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rainband.calls.out_folder import strict_json
-from rainband.calls.run_report import ended_early, scores
 from rainband.records import RunInfo
+from rainband.reports.run_report import ended_early, scores
 from rainband.text import abridged, measurements, printable, table
 
 
@@ -69,7 +69,7 @@ def remark_on(run: RunInfo) -> str:
     if run.failure:
         return abridged(run.failure.message)
     if run.is_active and run.benched:
-        return abridged(f"{run.benched[0].node} is benched: {run.benched[0].message}")
+        return abridged(f"{run.benched[0].node} is suspended: {run.benched[0].message}")
     loss = measurements({} if run.loss is None else {"loss": run.loss})
     return abridged(run.reason) or scores(run, width=60) or loss
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from rainband.errors import AuthError, LimitError, RainbandError, SpecError
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number
@@ -179,8 +179,8 @@ class Driver(Driving):
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, layout, spec = self._settings, self._replica.layout, self._plan.spec
-        shown = tokens.for_servers(assignment.credential, assignment.placement.generation)
-        security = settings.security.for_run(shown)
+        generation = assignment.placement.generation
+        security = tokens.with_pass(settings.security, assignment.credential, generation)
         session = self._session = Session(assignment.placement, layout, spec, security)
         self._generation, self._lease = session.generation, pb.Work()
         self._review()

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from rainband.calls.run_report import link_figures, log_line, weights_step
 from rainband.errors import NotFoundError, RainbandError, SpecError, StateError
 from rainband.records import LOG_KINDS, Event, RunInfo
+from rainband.reports.run_report import link_figures, log_line, weights_step
 from rainband.rpc import decode
 from rainband.stats import ACTIVITIES, bottleneck
 from rainband_coordinator.console import compare, timeline
@@ -25,6 +25,7 @@ from rainband_coordinator.console.rendering import (
     whole_number,
 )
 from rainband_coordinator.console.troubles import troubles
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Run, State
 from rainband_coordinator.operate import operations, returned
@@ -151,11 +152,13 @@ class RunPages:
         fields = await fields_of(request)
         reference, verb = request.match_info["run"], fields.get("verb", "")
         changes: dict[str, Callable[[Lifecycle], None]] = {
-            "pause": Lifecycle.pause,
-            "resume": Lifecycle.resume,
+            "pause": steering.pause,
+            "resume": steering.resume,
             "stop": stop_once,
-            "skip": Lifecycle.stop,
-            "scale": lambda life: life.scale(whole_number(fields.get("workers", ""), "workers")),
+            "skip": steering.stop,
+            "scale": lambda life: steering.scale(
+                life, whole_number(fields.get("workers", ""), "workers")
+            ),
         }
         try:
             run = self._coordinator.find(reference).run

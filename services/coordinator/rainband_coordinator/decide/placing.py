@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from rainband.job.reasons import Waiting
 from rainband.text import listed
+from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.memory import memory_needed
@@ -33,23 +35,23 @@ class Placing:
         run = life.run
         if run.shards:
             if why := self._why_place_anew(life):
-                life.place_anew(why)
+                generations.place_anew(life, why)
             elif not run.intent and not all(self._nodes[s.node].takes_work for s in run.shards):
                 life.halt(Intent.MOVE)
         if run.shards:
             if run.intent or not run.reason:  # a lack of workers is better explained from here
                 run.reason = self._shard_reason(life)
         elif run.intent and not (life.workers_hold_state and self._may_find_servers(life)):
-            life.halt_unsaved()
+            life.end_generation()
         elif run.origin is None:
-            run.reason = run.reason or "waiting for its workers to reconnect"
+            run.reason = run.reason or Waiting("waiting for its workers to reconnect")
         elif run.restore is None or self._now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
-        elif any(self._nodes[seat.node].connected for seat in run.seats.values()):
+        elif any(worker.connected for worker in run.workers_among(self._nodes)):
             choice = self._choose_servers(life)
             if not isinstance(choice, Refusal):
-                life.place(choice)
+                generations.place(life, choice)
             elif choice.too_large and not run.generation:
                 life.fail(Failure(message=choice.reason))
             else:
@@ -58,19 +60,16 @@ class Placing:
                     if other.run.shards and not other.run.seats:  # it may be waiting for ours
                         other.halt(Intent.MOVE)
         else:
-            run.reason = run.reason or "waiting for its workers to reconnect"
+            run.reason = run.reason or Waiting("waiting for its workers to reconnect")
 
     def can_place(self, life: Lifecycle) -> bool:
         return not isinstance(self._choose_servers(life), Refusal)
-
-    def _workers_of(self, run: Run) -> list[Node]:
-        return [self._nodes[seat.node] for seat in run.seats.values()]
 
     def _choose_servers(self, life: Lifecycle) -> list[ShardPlace] | Refusal:
         """Among those that its nodes reach, if it fits there."""
         run, servers = life.run, self._servers
         assert run.origin is not None
-        hosts = {worker.host for worker in self._workers_of(run) if worker.connected}
+        hosts = {worker.host for worker in run.workers_among(self._nodes) if worker.connected}
         choose = partial(choose_servers, run.spec, run.origin, load=self._load(run), hosts=hosts)
         choice = choose([server for server in servers if server.id not in life.reach.shunned])
         return choose(servers) if life.reach.shunned and isinstance(choice, Refusal) else choice
@@ -102,7 +101,9 @@ class Placing:
         if run.intent or not run.spec.mode.workers_step or run.begun != run.generation:
             return False
         # One that is leaving may be handing the state in.
-        steady = [worker.connected and worker.takes_work for worker in self._workers_of(run)]
+        steady = [
+            worker.connected and worker.takes_work for worker in run.workers_among(self._nodes)
+        ]
         if not (steady and all(steady) and len(run.staying) == len(run.all_seats)):
             return False
         choice = self._choose_servers(life)
@@ -112,7 +113,7 @@ class Placing:
     def _shard_reason(self, life: Lifecycle) -> str:
         for shard in life.run.shards:
             if not self._nodes[shard.node].connected:
-                return f"waiting for {shard.name} to reconnect"
+                return Waiting(f"waiting for {shard.name} to reconnect")
         return life.shard_reason
 
     def _load(self, besides: Run) -> Counter[str]:

@@ -12,10 +12,11 @@ from rainband.job.code_checks import mode_problems
 from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
 from rainband.spec.messages import refuse
+from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run
+from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run, to_remember
 from rainband_coordinator.operate import bases, intake
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Package, Submission
@@ -57,9 +58,9 @@ def adding_run(
         id=run_id,
         name=name,
         spec_json=spec.to_submission(),
-        submitted_json=bases.to_remember(spec),
+        submitted_json=to_remember(spec),
         owner=owner,
-        by_admins=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,
+        is_trusted=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,
         submitted_at=time.time(),
         model_name=package.model_name,
         pool=pool,
@@ -109,9 +110,9 @@ def resume(
     def extend(life: Lifecycle) -> None:
         stored = coordinator.blueprint(life.run)
         blueprint = decode.blueprint(stored) if stored else None
-        life.extend(extension_of(life.run, blueprint, epochs, max_steps))
+        steering.extend(life, extension_of(life.run, blueprint, epochs, max_steps))
 
-    change = extend if epochs or max_steps else Lifecycle.resume
+    change = extend if epochs or max_steps else steering.resume
     return steer(coordinator, caller, reference, change)
 
 
@@ -175,7 +176,7 @@ async def add_model(
             id=secrets.token_hex(6),
             name=name,
             owner=old.owner if old else caller.name,
-            by_admins=caller.is_admin and not package.has_users_code,
+            is_trusted=caller.is_admin and not package.has_users_code,
             description=description,
             # Each run needs a name of its own.
             spec_json=package.spec.replace({"name": None}).to_submission(),

@@ -13,6 +13,7 @@ from rainband.errors import StateError
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
+from rainband.job.reasons import Waiting
 from rainband_ps.decide import commits
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
@@ -364,7 +365,7 @@ class Sequencer:
             return self.referee.reason(now)
         if self.is_evaluating:
             return "evaluating"
-        return "waiting for the training loops to return"
+        return Waiting("waiting for the training loops to return")
 
     @property
     def _is_trained(self) -> bool:
@@ -398,7 +399,7 @@ class Sequencer:
             self._accepted += push.results
             if not self._pacing.all_or_nothing:
                 self._skips_in_a_row = 0
-            if self._blueprint.awaits_last_word:
+            if self._blueprint.winds_up:
                 self.speaker = session
             self.groups_json = push.groups_json
         elif self._pacing.all_or_nothing:

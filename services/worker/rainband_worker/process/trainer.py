@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import ModelError, RainbandError, StateError
-from rainband.node.attachment import RunFiles
+from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
 from rainband.spec import RunSpec
 from rainband.tensors import wire
@@ -99,7 +99,7 @@ class Trainer:
     def _join(self, setup: Setup) -> Replica:
         """One worker founds the run with the model as it built it; the others adopt that."""
         feed = self._feed
-        feed.wait(lambda assignment: assignment.founder or assignment.HasField("blueprint"))
+        feed.wait(lambda assignment: assignment.describes_run or assignment.HasField("blueprint"))
         if not feed.current.HasField("blueprint"):
             self._found(setup)
         spec = RunSpec.from_json(feed.current.spec_json)
@@ -124,7 +124,7 @@ class Trainer:
         for plane, tensors in planes.items() if workers_step else ():
             for name, tensor in tensors.items():
                 tensor.data.copy_(self._read_origin(plane, name, tensor).view(tensor.shape))
-        # A run that an earlier release began has none of what its blueprint does not provide for.
+        # Shard 0 schedules scoring and the export by the blueprint, so every worker goes by it too.
         if not blueprint.joins_outputs:
             setup.objective.whole_set = None
         if not blueprint.awaits_lead:
@@ -138,7 +138,7 @@ class Trainer:
         workers_step = setup.workers_step(self._settings.folder)
         setup.check(setup.plan.mode, workers_step)  # now, and not on a server
         inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.file, setup.model))
-        header = node_pb2.Founding(
+        header = node_pb2.RunDescription(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=encodable(setup.what_needs_workers(self._settings.folder)),
@@ -147,7 +147,7 @@ class Trainer:
         )
         chunks = partial(stream_file, inventory.origin(), {})
         with suppress(StateError):  # our seat was taken away, or this was a repeat
-            self._files.upload(node_pb2.UploadHeader(founding=header), chunks)
+            self._files.upload(node_pb2.UploadHeader(description=header), chunks)
         self._feed.wait(lambda assignment: assignment.HasField("blueprint"))
 
     @cached_property
