@@ -11,7 +11,7 @@ from itertools import count
 
 from rainband.errors import StateError
 from rainband.job.blueprint import Blueprint
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.leader import Leader
 from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Verdict, Want
 from rainband_ps.serve.messages import decode_instructions

@@ -8,8 +8,8 @@ from itertools import count
 import pytest
 
 from rainband_coordinator.decide.records import State
-from rainband_ps.decide import commits
-from rainband_ps.decide.streaming.cargo import Cargo
+from rainband_ps.decide import log as commits
+from rainband_ps.decide.streaming.fragment_ledger import Cargo
 from rainband_ps.decide.turns import BatchResult, Push, Transfer, Turn, Verdict, Want
 from tests.simulation.nodes import SessionLost, Shard, Worker
 from tests.simulation.test_promises import fired_in, samples_in

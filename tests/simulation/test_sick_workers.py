@@ -5,7 +5,7 @@ import pytest
 from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.records import State
 from rainband_coordinator.decide.stalls import ENDING_SECONDS
-from rainband_ps.decide.seats.referee import Referee
+from rainband_ps.decide.referee import Referee
 from tests.simulation.summing import checks
 from tests.simulation.summing.world import SummingWorld
 from tests.simulation.test_promises import check_every_batch_once

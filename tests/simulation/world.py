@@ -26,9 +26,9 @@ from rainband_coordinator.decide.records import (
     State,
 )
 from rainband_coordinator.operate.assignments import assignments
-from rainband_ps.modes.registry import make_rule
+from rainband_ps.centre.rules.registry import make_rule
+from rainband_ps.centre.weights import Centre
 from rainband_ps.serve.messages import encode_progress
-from rainband_ps.state.centre import Centre
 from tests.simulation.nodes import Server, Shard, Worker
 
 MODES = {

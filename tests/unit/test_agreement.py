@@ -8,7 +8,7 @@ import torch
 from rainband.job.position import RunPosition
 from rainband.trainer.device.device import Device
 from rainband.trainer.model.checksum import start_checksum
-from rainband_ps.decide.summing.agreement import ROUNDING_STEPS, Agreement, Dissent
+from rainband_ps.decide.on_workers.agreement import ROUNDING_STEPS, Agreement, Dissent
 from rainband_ps.decide.turns import Checksum
 
 SEATS, LAST = (1, 2, 3), 999

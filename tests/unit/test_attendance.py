@@ -1,7 +1,7 @@
 """Who is overdue, and how waiting for a slow link bears on that."""
 
 from rainband.trainer.link.heartbeat import HEARTBEAT_SECONDS
-from rainband_ps.decide.seats.attendance import OVERDUE_SECONDS, Attendance
+from rainband_ps.decide.attendance import OVERDUE_SECONDS, Attendance
 
 
 def away_with_a_batch(usual_seconds):

@@ -19,7 +19,7 @@ from rainband.trainer.device.device import Device
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.downlink import Destination
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.state.mirror import Mirror
+from rainband_ps.centre.mirror import Mirror
 
 CODECS = [Bf16(), Int8(), Int4(), TopK(0.1)]
 PACKED = {"codec": pb.CODEC_TOPK, "offset": 2048, "size": 12}

@@ -9,7 +9,7 @@ from rainband.job.plan import Plan
 from rainband.spec import Diloco, RunSpec
 from rainband.tensors.layout import TENSOR_ALIGNMENT, Layout
 from rainband_ps.decide.ledger import Ledger
-from rainband_ps.decide.streaming.rounds import LEAST_GRACE_SECONDS, Rounds
+from rainband_ps.decide.streaming.schedule import LEAST_GRACE_SECONDS, Rounds
 from rainband_ps.decide.streaming.tuner import Tuner
 from rainband_ps.decide.turns import BatchResult, Push, Transfer
 

@@ -7,9 +7,9 @@ import pytest
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.spec import RunSpec
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.evaluation import Evaluations
-from rainband_ps.decide.seats.roster import Roster
+from rainband_ps.decide.roster import Roster
 from rainband_ps.decide.tally import Tally
 from rainband_ps.decide.turns import BatchResult, Score
 

@@ -15,9 +15,9 @@ from rainband.tensors.chunks import Encoded, covered
 from rainband.tensors.codecs import BLOCK, Int8
 from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.commits import Accept
-from rainband_ps.state.delivery import CELL
-from rainband_ps.state.means import Means
+from rainband_ps.decide.log import Accept
+from rainband_ps.summing.delivery import CELL
+from rainband_ps.summing.streamed_means import Means
 from tests.support.waiting import wait_for
 
 SIZE = 1300 * CELL

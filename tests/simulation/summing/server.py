@@ -1,9 +1,9 @@
 """A server that only sums, round the real `Muster` and `SummingLeader`, as their host has them."""
 
 from rainband.errors import StateError
-from rainband_ps.decide import commits
-from rainband_ps.decide.summing.leader import SummingLeader
-from rainband_ps.decide.summing.muster import Arrival, Muster
+from rainband_ps.decide import log as commits
+from rainband_ps.decide.on_workers.recovery import Arrival, Muster
+from rainband_ps.decide.on_workers.state import SummingLeader
 from rainband_ps.decide.turns import Verdict
 from rainband_ps.serve.messages import decode_instructions
 from tests.simulation.summing.state import Mean

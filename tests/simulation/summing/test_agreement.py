@@ -3,7 +3,7 @@
 import pytest
 
 from rainband_coordinator.decide import steering
-from rainband_ps.decide.summing.saver import WorkerSaver
+from rainband_ps.decide.on_workers.saver import WorkerSaver
 from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
 from tests.simulation.summing.test_summing_promises import assert_fired, play

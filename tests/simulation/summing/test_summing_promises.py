@@ -6,8 +6,8 @@ from contextlib import suppress
 import pytest
 
 from rainband_coordinator.decide.records import State
-from rainband_ps.decide.summing.muster import Muster
-from rainband_ps.decide.summing.step_log import StepLog
+from rainband_ps.decide.on_workers.recovery import Muster
+from rainband_ps.decide.on_workers.step_log import StepLog
 from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
 from tests.simulation.summing.worker import Worker

@@ -8,9 +8,9 @@ from functools import cached_property
 from rainband.errors import SpecError
 from rainband.job.judging import is_out_of_patience, judge
 from rainband.job.plan import Plan
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.ledger import Ledger
-from rainband_ps.decide.seats.roster import Roster
+from rainband_ps.decide.roster import Roster
 from rainband_ps.decide.tally import Tally, weighted_sum
 from rainband_ps.decide.turns import Score
 

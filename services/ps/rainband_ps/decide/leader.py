@@ -14,11 +14,11 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
-from rainband_ps.decide.commits import Commit
+from rainband_ps.decide.log import Commit
 from rainband_ps.decide.pacing import ExchangeSlots, Pacing
 from rainband_ps.decide.saver import SavePoint, Saver
 from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.streaming.sequencer import StreamingSequencer
+from rainband_ps.decide.streaming.rounds import StreamingSequencer
 from rainband_ps.decide.turns import Answer, Turn, Verdict, Want, Work
 
 _POINTS_IN_DOUBT = 2_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rainband.job.position import RunPosition
 from rainband.spec import Checkpoint
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.evaluation import crosses
 
 CHECKPOINT_SECONDS = 60.0

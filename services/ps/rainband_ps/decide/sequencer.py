@@ -14,15 +14,15 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.job.reasons import Waiting
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
+from rainband_ps.decide.lead import Lead
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.referee import Referee
+from rainband_ps.decide.roster import Member, Roster
 from rainband_ps.decide.saver import Saver
-from rainband_ps.decide.seats.lead import Lead
-from rainband_ps.decide.seats.referee import Referee
-from rainband_ps.decide.seats.roster import Member, Roster
 from rainband_ps.decide.tally import Tally
 from rainband_ps.decide.turns import BatchResult, Push, Score, Verdict, Work
 

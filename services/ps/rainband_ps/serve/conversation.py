@@ -11,12 +11,12 @@ from rainband.errors import RainbandError, SpecError, StateError
 from rainband.tensors import wire
 from rainband.tensors.chunks import scratch
 from rainband.v1 import shard_pb2 as pb
+from rainband_ps.centre.publisher import Outgoing
 from rainband_ps.serve.backlog import Feed
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import Caller, ShardHost
 from rainband_ps.serve.leader import LeaderHost
-from rainband_ps.state.inbox import Inbox
-from rainband_ps.state.publisher import Outgoing
+from rainband_ps.summing.inbox import Inbox
 
 Requests = Callable[[wire.Room], Iterator[tuple[pb.TrainRequest, memoryview]]]
 """Gives a stream's requests until it ends, with each chunk read into its room."""

@@ -12,11 +12,11 @@ from rainband.tensors import wire
 from rainband.tensors.stream import Stream, StreamEnded
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide import commits
+from rainband_ps.centre.publisher import Outgoing
+from rainband_ps.decide import log as commits
 from rainband_ps.serve import messages
 from rainband_ps.serve.backlog import Backlog
 from rainband_ps.serve.host import Caller, ServerContext, ShardHost
-from rainband_ps.state.publisher import Outgoing
 
 _PATIENCE_SECONDS = 90.0
 """For a link to shard 0 that does not work. Giving up may cost a rollback."""

@@ -25,13 +25,13 @@ from rainband.spec import RunSpec
 from rainband.tensors.flat import Vector, stream_file, use_threads
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide import commits
-from rainband_ps.modes.registry import make_rule
+from rainband_ps.centre.publisher import Outgoing
+from rainband_ps.centre.rules.registry import make_rule
+from rainband_ps.decide import log as commits
 from rainband_ps.serve.metrics import Meter
-from rainband_ps.state.inbox import Inbox
-from rainband_ps.state.publisher import Outgoing
-from rainband_ps.state.restore import read_checkpoint
-from rainband_ps.state.shard import Shard
+from rainband_ps.serve.restore import read_checkpoint
+from rainband_ps.shard import Shard
+from rainband_ps.summing.inbox import Inbox
 
 log = structlog.get_logger()
 

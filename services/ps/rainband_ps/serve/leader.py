@@ -14,14 +14,14 @@ from rainband.tensors.pushes import push_to_stage
 from rainband.tensors.wire import MAX_OUTPUT_BYTES
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide import commits
+from rainband_ps.centre.publisher import Outgoing
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.leader import Leader
 from rainband_ps.decide.turns import Answer, Turn, Verdict
 from rainband_ps.serve import messages
 from rainband_ps.serve.backlog import Followers
 from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
 from rainband_ps.serve.relay import Relay
-from rainband_ps.state.publisher import Outgoing
 
 
 class LeaderHost(ShardHost):

@@ -14,8 +14,8 @@ from rainband.rpc import decode
 from rainband.tensors import wire
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.commits import Commit
 from rainband_ps.decide.leader import Instructions
+from rainband_ps.decide.log import Commit
 from rainband_ps.decide.turns import (
     Answer,
     BatchResult,

@@ -7,9 +7,9 @@ from rainband.job.position import RunPosition
 from rainband.rpc import decode
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.summing.leader import SummingLeader
-from rainband_ps.decide.summing.muster import Arrival, Muster
-from rainband_ps.decide.summing.step_log import steps_to_keep
+from rainband_ps.decide.on_workers.recovery import Arrival, Muster
+from rainband_ps.decide.on_workers.state import SummingLeader
+from rainband_ps.decide.on_workers.step_log import steps_to_keep
 from rainband_ps.serve import messages
 from rainband_ps.serve.host import Caller
 from rainband_ps.serve.leader import LeaderHost

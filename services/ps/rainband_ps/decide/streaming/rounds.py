@@ -1,235 +1,188 @@
-"""The rounds of `diloco`: who trains which batches, and when a fragment's outer step is due.
+"""The sequencer of `diloco`, in which a batch takes effect a fragment at a time.
 
-A round is the steps from one fragment's turn to the next one's. Its batches are shared so that all
-workers end together. Nobody waits there: each already holds its share of the next round.
+The inherited ledger settles a batch when its worker first hands it in, so that nobody else trains
+it. It is counted, and a checkpoint has it, only once every fragment has carried it. If its replica
+is lost before that, it is opened again.
 """
 
-import heapq
-from collections import deque
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
-from statistics import median_low
+from collections.abc import Iterable
+from dataclasses import replace
 
+from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
-from rainband.spec.limits import MAX_PERIOD
+from rainband.job.position import RunPosition
+from rainband.spec import Diloco
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.pacing import Pacing
+from rainband_ps.decide.saver import Saver
+from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.streaming.fragment_ledger import Cargo
+from rainband_ps.decide.streaming.schedule import Rounds
 from rainband_ps.decide.streaming.tuner import Tuner
-from rainband_ps.decide.turns import Carry, Push, Work
+from rainband_ps.decide.turns import Push, Verdict, Work
 
-LEAST_GRACE_SECONDS = 2.0
-
-
-@dataclass
-class _Round:
-    number: int
-    fragments: list[int]
-    steps: int
-    awaited: set[int] = field(default_factory=set)
-    first_answer: float | None = None
+_UNTIMED_SECONDS = 600.0
+"""Before the first push, nobody knows how long a lease should take."""
 
 
-@dataclass
-class _Share:
-    round: _Round
-    batches: list[int]
-    fragments: list[int]
-
-
-@dataclass
-class _Worker:
-    reserved: deque[_Share] = field(default_factory=deque)
-    leased: deque[_Share] = field(default_factory=deque)
-    missed: set[int] = field(default_factory=set)
-    """The fragments of the rounds in which it had no share."""
-    last_round: int = 0
-    costs: deque[float] = field(default_factory=lambda: deque(maxlen=3))
-    spent: float | None = None
-    """Seconds of computing, on a scale on which workers that are in step have the same."""
-    is_away: bool = False
-    """It is late, or has other work. Rounds go on without it until it is back."""
-    is_tardy: bool = False
-    """It missed its last round, perhaps for a slow link, so the next does not wait for it."""
+class StreamingSequencer(Sequencer):
+    def __init__(
+        self,
+        plan: Plan,
+        pacing: Pacing,
+        position: RunPosition,
+        now: float,
+        blueprint: Blueprint,
+        saver: type[Saver],
+    ) -> None:
+        mode = plan.mode
+        assert isinstance(mode, Diloco)
+        self._carried = Ledger(plan.total_batches, position.frontier, position.settled)
+        self._cargo, self._tuner = Cargo(plan, mode.fragment_count), Tuner(mode, plan.total_steps)
+        super().__init__(plan, pacing, position, now, blueprint, saver)
+        self._rounds = Rounds(plan, self._ledger, self._tuner, mode.fragment_count)
+        self._sequences: dict[int, int] = {}
+        """By session, of its latest push that counted."""
+        self._starting: set[int] = set()
+        """The sessions that have one lease, and will be back at once for the next."""
+        self._now = now
 
     @property
-    def in_hand(self) -> int:
-        return sum(len(share.batches) for share in (*self.reserved, *self.leased))
+    def choice(self) -> str:
+        return self._tuner.choice
 
+    def has_closed(self, session: int, round_number: int, now: float) -> bool:
+        self._advance(now)
+        is_open = round_number > self._rounds.closed and self.is_training
+        if is_open and (member := self.roster.members.get(session)):
+            self.roster.attendance.excuse(member.seat, now)
+        return not is_open
 
-class Rounds:
-    def __init__(self, plan: Plan, ledger: Ledger, tuner: Tuner, fragments: int) -> None:
-        self._plan, self._ledger, self._tuner = plan, ledger, tuner
-        self._all = list(range(fragments))
-        self._workers: dict[int, _Worker] = {}
-        self.open: deque[_Round] = deque()
-        self.closed = 0
-        """Rounds are numbered from 1, and close in order."""
-        self._lengths: deque[float] = deque(maxlen=3)
-        self._began_at = 0.0
-        """The oldest open round."""
-        self.step_seconds: float | None = None
+    def apply_what_is_in(self, now: float) -> None:
+        if self.is_training:
+            self._update(self._cargo.waiting, now)
 
-    @property
-    def opened(self) -> int:
-        return self.closed + len(self.open)
+    def has_unsent(self, session: int) -> bool:
+        return super().has_unsent(session) or (self.is_training and session in self._cargo.owners())
 
-    def add(self, session: int) -> None:
-        self._workers[session] = _Worker()
+    def open(self, seat: int, name: str, now: float) -> int:
+        session = super().open(seat, name, now)
+        self._rounds.add(session)
+        return session
 
-    def remove(self, session: int, now: float) -> None:
-        self.excuse(session, now)
-        del self._workers[session]
+    def close(self, session: int) -> None:
+        if session in self.roster.members:
+            self._rounds.remove(session, self._now)
+            self._ledger.reopen(self._cargo.lose(session))
+            self._sequences.pop(session, None)
+            self._starting.discard(session)
+        super().close(session)
 
-    def excuse(self, session: int, now: float, keeps_leases: bool = False) -> None:
-        """No round waits for it any more, and the shares that it has not begun are freed."""
-        worker = self._workers[session]
-        worker.is_away, worker.spent = True, None
-        worker.missed.update(*(share.fragments for share in worker.reserved))
-        worker.reserved.clear()
-        while worker.leased and not keeps_leases:
-            self._answer(worker.leased.popleft().round, session, now)
-        self._ledger.drop_earmarks(session)
-        for each in self.open:
-            each.awaited.discard(session)
+    def push(self, session: int, push: Push, now: float, is_stale: bool = False) -> Verdict:
+        if not push.diverged and push.sequence == self._sequences.get(session):
+            return Verdict.LATE
+        if push.results or push.diverged or not self.is_training:
+            verdict = super().push(session, push, now, is_stale)
+        else:
+            verdict = Verdict.ACCEPTED
+            self._settle(session, push, [], now)
+        if verdict is Verdict.ACCEPTED:
+            self._sequences[session] = push.sequence
+            self._rounds.hand_in(session, push, now)
+        else:  # the worker starts again from the centre
+            self.release(session)
+            self._rounds.excuse(session, now)
+            self._ledger.reopen(self._cargo.lose(session))
+            self.news += 1
+        self._advance(now)
+        return verdict
 
-    def busy(self) -> set[int]:
-        """The sessions that have a share."""
-        return {session for session, worker in self._workers.items() if worker.in_hand}
+    def other_work(self, session: int, now: float) -> Work | None:
+        self._advance(now)
+        if work := super().other_work(session, now):
+            self._rounds.excuse(session, now)
+        return work
 
-    def under_way(self, session: int) -> int:
-        """The batches that it is to hand in next."""
-        leased = self._workers[session].leased
-        return len(leased[0].batches) if leased else 0
-
-    def lease(
-        self, session: int, window: range, owners: Collection[int], now: float, ahead: bool
-    ) -> Work | None:
-        """Its next share. One of no batches makes the `owners` of cargo push all of it."""
-        worker = self._workers[session]
-        worker.is_away = False
-        while worker.leased and not ahead:
-            self._answer(worker.leased.popleft().round, session, now)
-        while worker.reserved and not (ahead or worker.reserved[0].batches or session in owners):
-            self._answer(worker.reserved.popleft().round, session, now)
-        has_work = self._ledger.has_free(window)
-        if not worker.reserved and (has_work or (session in owners and not ahead)):
-            if not (has_work and self.open and worker.last_round < self.open[-1].number):
-                self._open(window, owners, now)
-            # One that has no share is new or very slow, so the round does not wait for it.
-            if not worker.reserved and (spare := list(islice(self._ledger.free(window), 1))):
-                self._reserve(session, self.open[-1], spare)
-        if not worker.reserved or (ahead and not worker.reserved[0].batches):
+    def lease(self, session: int, now: float, ready: Iterable[int] = ()) -> Work | None:
+        if self.is_winding_down and self.has_unsent(session):
+            return self._rounds.lease_apart(session, [], now)
+        if not self.is_training or self.is_winding_down or self._evaluations.holds_training:
             return None
-        worker.leased.append(share := worker.reserved.popleft())
-        pace = share.round.steps / max(len(share.batches), 1)
-        carry = Carry(share.fragments, share.round.number, pace, self._tuner.delay)
-        return Work(share.batches, carry=carry)
+        self.tally.start(now)
+        seat = self.roster.members[session].seat
+        if batches := self.referee.case(seat, now):
+            return self._grant(session, self._rounds.lease_apart(session, batches, now), now)
+        if self.referee.is_sidelined(seat):
+            return None
+        if work := self._share(session, now, ahead=False):
+            return work
+        # Taking over a lease would void all that its replica holds, so it is for the overdue only.
+        leeway = 0 if self._rounds.step_seconds else _UNTIMED_SECONDS
+        for holder in self._cargo.owners() | self._rounds.busy() | self._dispatcher.grants.keys():
+            if holder != session and self.roster.is_overdue(holder, now - leeway):
+                self.close(holder)
+        return None
 
-    def lease_apart(self, session: int, batches: list[int], now: float) -> Work:
-        """Batches of no round, for a second opinion."""
-        self.excuse(session, now)
-        self._workers[session].leased.append(_Share(_Round(0, self._all, 1), batches, self._all))
-        return Work(batches, carry=Carry(self._all, 0, 1.0, 0))
+    def more(self, session: int, now: float) -> Work:
+        can = self._may_extend(session, now) and not self._evaluations.holds_training
+        work = self._share(session, now, ahead=True) if can else None
+        self._starting.discard(session)
+        return work or Work()
 
-    def hand_in(self, session: int, push: Push, now: float) -> None:
-        worker = self._workers[session]
-        if push.results and push.compute_seconds > 0:
-            worker.costs.append(push.compute_seconds / len(push.results))
-            if worker.spent is not None:
-                worker.spent += push.compute_seconds
-            if self.step_seconds is None:
-                self._measure_step()
-        if push.transfer:
-            self._tuner.hear(push.transfer)
-        if worker.leased:
-            within = worker.leased.popleft().round
-            worker.is_tardy = 0 < within.number <= self.closed
-            self._answer(within, session, now)
+    def in_hand(self, session: int) -> int:
+        if session in self._starting:  # its return says nothing about its speed
+            return 0
+        return self._rounds.under_way(session) or super().in_hand(session)
 
-    def due(self, now: float) -> Iterator[list[int]]:
-        """Closes the rounds that are over, and gives the fragments of each."""
-        while self.open and (not self.open[0].awaited or self._is_out_of_grace(now)):
-            oldest = self.open.popleft()
-            for session in oldest.awaited:
-                self.excuse(session, now, keeps_leases=True)
-            if not oldest.awaited:
-                self._lengths.append(now - self._began_at)
-            self.closed, self._began_at = oldest.number, now
-            yield oldest.fragments
+    def position(self) -> RunPosition:
+        settled = sorted(self._carried.settled)
+        return replace(self.tally.position, frontier=self._carried.frontier, settled=settled)
 
-    def _is_out_of_grace(self, now: float) -> bool:
-        """Whether those who are still awaited are about a round late.
+    def _share(self, session: int, now: float, ahead: bool) -> Work | None:
+        window = self._evaluations.within_reach(self._round)
+        opened = self._rounds.opened
+        work = self._rounds.lease(session, window, self._cargo.owners(), now, ahead)
+        self.news += self._rounds.opened - opened  # it has shares for those who wait
+        return work and self._grant(session, work, now)
 
-        A newcomer answers long before the others can, so an answer alone starts no clock.
-        """
-        answers = [each.first_answer for each in self.open if each.first_answer is not None]
-        expected = self.open[0].steps * (self.step_seconds or 0)
-        grace = max(median_low(self._lengths or [0]), expected, LEAST_GRACE_SECONDS)
-        return bool(answers) and now > max(min(answers), self._began_at + expected) + grace
+    def _grant(self, session: int, work: Work, now: float) -> Work:
+        if work.batches:
+            self._dispatcher.lease_these(session, list(work.batches), now)
+            self._starting.add(session)
+        return work
 
-    def _open(self, window: range, owners: Collection[int], now: float) -> None:
-        self._began_at = self._began_at if self.open else now
-        if step_seconds := self._measure_step():
-            self._tuner.adapt(step_seconds, now)
-        fragments, steps = self._tuner.next_round()
-        quota = min(steps * self._plan.spec.workers, MAX_PERIOD)  # one worker may get them all
-        free = list(islice(self._ledger.free(window), quota + 1))
-        is_last = len(free) <= quota
-        new = _Round(self.opened + 1, self._all if is_last else fragments, steps)
-        self.open.append(new)
-        for worker in self._workers.values():
-            worker.missed.update(new.fragments)
-        for session, batches in self._share(free[:quota]).items():
-            if batches or (is_last and (session in owners or self._workers[session].in_hand)):
-                self._reserve(session, new, batches)
-                new.awaited.add(session)
-        punctual = {session for session in new.awaited if not self._workers[session].is_tardy}
-        if punctual and not is_last:
-            new.awaited = punctual
+    def _settle(self, session: int, push: Push, batches: list[int], now: float) -> None:
+        self._ledger.settle(batches)
+        if push.diverged:
+            self._carried.settle(batches)
+            self.tally.skip(len(batches), now)
+            self._count_skip(self._plan.step_of(min(batches)))
+            if not self.failure:
+                self._go_on(now)
+            return
+        carried = self._cargo.push(session, push.results, push.fragments)
+        self.log.emit(replace(self._acceptance(session, push), fragment_samples=carried))
+        if batches:
+            self._skips_in_a_row = 0
+            self.speaker = session if self._blueprint.winds_up else None
 
-    def _share(self, batches: list[int]) -> dict[int, list[int]]:
-        """Each batch goes to whoever can end it first, which spreads a share over the steps."""
-        costs = self._costs()
-        workers = {session: self._workers[session] for session in costs}
-        for session in [s for s, worker in workers.items() if worker.is_tardy and worker.reserved]:
-            workers.pop(session).spent = None
-        busy = {session: worker.in_hand * costs[session] for session, worker in workers.items()}
-        level = min(
-            (w.spent + busy[s] for s, w in workers.items() if w.spent is not None), default=0
-        )
-        ends = []
-        for session, worker in workers.items():
-            worker.spent = level - busy[session] if worker.spent is None else worker.spent
-            ends.append((worker.spent + busy[session] + costs[session], session))
-        heapq.heapify(ends)
-        shares: dict[int, list[int]] = {session: [] for session in workers}
-        for batch in batches:
-            end, session = ends[0]
-            shares[session].append(batch)
-            heapq.heapreplace(ends, (end + costs[session], session))
-        return shares
+    def _advance(self, now: float) -> None:
+        self._now = now
+        for fragments in self._rounds.due(now):
+            self.news += 1
+            if self.is_training:
+                self._update(fragments, now)
+        window = self._evaluations.within_reach(self._round)
+        # Pushes that missed their round, when there is no other to come.
+        if self.is_training and not (self._rounds.open or self._ledger.has_free(window)):
+            self._update(self._cargo.waiting, now)
 
-    def _reserve(self, session: int, within: _Round, batches: list[int]) -> None:
-        worker = self._workers[session]
-        for batch in batches:
-            self._ledger.earmark(session, batch)
-        fragments = sorted(worker.missed.union(within.fragments))
-        worker.reserved.append(_Share(within, batches, fragments))
-        worker.missed, worker.last_round = set(), within.number
-
-    def _answer(self, within: _Round, session: int, now: float) -> None:
-        """It may now be waiting for the round, whether or not the round was waiting for it."""
-        within.awaited.discard(session)
-        within.first_answer = within.first_answer or now
-
-    def _costs(self) -> dict[int, float]:
-        """Seconds a batch, of the workers that take part."""
-        known = {s: median_low(w.costs) for s, w in self._workers.items() if w.costs}
-        usual = median_low(known.values()) if known else 1.0
-        return {s: known.get(s, usual) for s, w in self._workers.items() if not w.is_away}
-
-    def _measure_step(self) -> float | None:
-        speed = sum(1 / cost for cost in self._costs().values())
-        if speed and any(worker.costs for worker in self._workers.values()):
-            self.step_seconds = self._plan.spec.workers / speed
-        return self.step_seconds
+    def _update(self, fragments: Iterable[int], now: float) -> None:
+        if due := sorted(self._cargo.waiting.intersection(fragments)):
+            self.log.emit(commits.Update("", len(self.roster.members), fragments=due))
+            self.version += 1
+            results = sorted(self._cargo.apply(due), key=lambda result: result.batch)
+            self._carried.settle(result.batch for result in results)
+            self.tally.apply(results, now)
+            self._go_on(now)

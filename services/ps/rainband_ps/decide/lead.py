@@ -1,6 +1,6 @@
 """Which worker is the lead: the one whose code does what should happen once."""
 
-from rainband_ps.decide.seats.roster import Roster
+from rainband_ps.decide.roster import Roster
 
 _EXPECTED_SECONDS = 2.0
 PATIENCE_SECONDS = 60.0

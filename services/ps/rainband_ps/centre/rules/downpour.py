@@ -8,11 +8,11 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import Downpour, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.rule import GradientRule
+from rainband_ps.centre.weights import Centre
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import FreeRunning, Pacing
-from rainband_ps.state.centre import Centre
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.rule import GradientRule
+from rainband_ps.summing.inbox import Staged
 
 
 class DownpourRule(GradientRule):

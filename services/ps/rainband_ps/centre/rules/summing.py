@@ -10,13 +10,13 @@ from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.codecs import mean_codec
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.weights import Centre
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
 from rainband_ps.decide.turns import Push
-from rainband_ps.state.centre import Centre
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.means import Means
-from rainband_ps.state.rule import Rule
+from rainband_ps.summing.inbox import Staged
+from rainband_ps.summing.streamed_means import Means
 
 
 class SummingRule(Rule):

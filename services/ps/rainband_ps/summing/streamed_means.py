@@ -28,8 +28,8 @@ from rainband.tensors.codecs import DENSE, Codec, Levels
 from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of, use_threads
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.commits import Accept
-from rainband_ps.state.delivery import CELL, Delivery, Values, cells_of
+from rainband_ps.decide.log import Accept
+from rainband_ps.summing.delivery import CELL, Delivery, Values, cells_of
 
 _POLL_SECONDS = 0.25
 _BYTES_AT_ONCE = 32 << 20

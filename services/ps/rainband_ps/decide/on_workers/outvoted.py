@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from rainband.text import abridged, listed
+from rainband_ps.decide.on_workers.agreement import Dissent
 from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.summing.agreement import Dissent
 
 MOST_TIMES = 3
 _NOTICES = 16

@@ -14,7 +14,7 @@ from rainband.tensors import wire
 from rainband.tensors.flat import DTYPES, bytes_of
 from rainband.tensors.layout import Piece
 from rainband.tensors.tensorfile import WIDTHS, Index, read_index, shortfall
-from rainband_ps.state.centre import Tensors
+from rainband_ps.centre.weights import Tensors
 
 _MASTER = "master"
 

@@ -11,8 +11,8 @@ from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import DTYPES
 from rainband.tensors.layout import Piece, rows_of
 from rainband.tensors.rows import decode_rows
-from rainband_ps.decide.commits import Accept
-from rainband_ps.state.inbox import Staged
+from rainband_ps.decide.log import Accept
+from rainband_ps.summing.inbox import Staged
 
 
 class _Undo:

@@ -16,9 +16,9 @@ from rainband.tensors.chunks import encode_flat
 from rainband.tensors.codecs import Bf16, pull_codec
 from rainband.tensors.flat import Flat, Vector, bytes_of, tensor_of
 from rainband.v1.shard_pb2 import Part
-from rainband_ps.state.centre import Centre, Snapshot, Tensors
-from rainband_ps.state.mirror import Mirror
-from rainband_ps.state.rule import Rule
+from rainband_ps.centre.mirror import Mirror
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.weights import Centre, Snapshot, Tensors
 
 
 class Outgoing:

@@ -10,15 +10,15 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.job.reasons import Waiting
-from rainband_ps.decide import commits
+from rainband_ps.decide import log as commits
 from rainband_ps.decide.leader import Concerns, Instructions, Leader
+from rainband_ps.decide.on_workers.agreement import Agreement
+from rainband_ps.decide.on_workers.copies import Holder, Holders
+from rainband_ps.decide.on_workers.outvoted import Outvoted
+from rainband_ps.decide.on_workers.recovery import Muster
+from rainband_ps.decide.on_workers.saver import WorkerSaver
+from rainband_ps.decide.on_workers.step_log import StepLog
 from rainband_ps.decide.pacing import Pacing
-from rainband_ps.decide.summing.agreement import Agreement
-from rainband_ps.decide.summing.holders import Holder, Holders
-from rainband_ps.decide.summing.muster import Muster
-from rainband_ps.decide.summing.outvoted import Outvoted
-from rainband_ps.decide.summing.saver import WorkerSaver
-from rainband_ps.decide.summing.step_log import StepLog
 from rainband_ps.decide.turns import Answer, SaveOrder, Step, Turn, Verdict, Want, Work
 
 HAND_IN_SECONDS = 60.0

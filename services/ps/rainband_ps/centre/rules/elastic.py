@@ -6,11 +6,11 @@ Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, 
 from rainband.job.blueprint import Blueprint
 from rainband.spec import Elastic, RunSpec
 from rainband.tensors import wire
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.weights import Centre
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import FreeRunning, Pacing
-from rainband_ps.state.centre import Centre
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.rule import Rule
+from rainband_ps.summing.inbox import Staged
 
 
 class ElasticRule(Rule):

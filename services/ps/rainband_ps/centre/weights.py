@@ -9,9 +9,9 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat, Vector, blend
 from rainband.tensors.layout import Span
-from rainband_ps.decide.commits import Accept
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.table import Table
+from rainband_ps.centre.table import Table
+from rainband_ps.decide.log import Accept
+from rainband_ps.summing.inbox import Staged
 
 Tensors = dict[str, Tensor]
 """As a checkpoint names them: `plane/name`, for this shard's piece of each."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rainband.tensors.flat import Flat, Vector
-from rainband_ps.decide.commits import Accept
+from rainband_ps.decide.log import Accept
 
 
 @dataclass

@@ -6,14 +6,14 @@ from typing import Any
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.spec import RunSpec
-from rainband_ps.modes.averaging import AveragingRule
-from rainband_ps.modes.diloco import DilocoRule
-from rainband_ps.modes.downpour import DownpourRule
-from rainband_ps.modes.elastic import ElasticRule
-from rainband_ps.modes.summing import SummingRule
-from rainband_ps.modes.synchronous import SynchronousRule
-from rainband_ps.state.centre import Centre
-from rainband_ps.state.rule import Rule
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.rules.averaging import AveragingRule
+from rainband_ps.centre.rules.diloco import DilocoRule
+from rainband_ps.centre.rules.downpour import DownpourRule
+from rainband_ps.centre.rules.elastic import ElasticRule
+from rainband_ps.centre.rules.summing import SummingRule
+from rainband_ps.centre.rules.synchronous import SynchronousRule
+from rainband_ps.centre.weights import Centre
 
 _Maker = Callable[[Any, RunSpec, Blueprint, Centre], Rule]
 

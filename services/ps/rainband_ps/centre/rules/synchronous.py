@@ -6,12 +6,12 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import RunSpec, Synchronous
 from rainband.tensors import wire
 from rainband.tensors.layout import CUT_ALIGNMENT
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.rule import GradientRule
+from rainband_ps.centre.weights import BufferMean, Centre
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
-from rainband_ps.state.centre import BufferMean, Centre
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.mean import Mean
-from rainband_ps.state.rule import GradientRule
+from rainband_ps.summing.inbox import Staged
+from rainband_ps.summing.weighted_average import Mean
 
 _NORM_BLOCK = CUT_ALIGNMENT // 8  # in elements; no block of any dtype straddles a cut
 

@@ -9,14 +9,14 @@ from rainband.errors import SpecError
 from rainband.job.blueprint import Blueprint
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.optimizer import ShardOptimizer
+from rainband_ps.centre.table import RowGradients
+from rainband_ps.centre.weights import Centre, Tensors
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import Pacing
 from rainband_ps.decide.turns import Push
-from rainband_ps.state.centre import Centre, Tensors
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.means import Means
-from rainband_ps.state.optimizer import ShardOptimizer
-from rainband_ps.state.table import RowGradients
+from rainband_ps.summing.inbox import Staged
+from rainband_ps.summing.streamed_means import Means
 
 
 class Rule(ABC):

@@ -11,8 +11,8 @@ from rainband.errors import SpecError
 from rainband.job.blueprint import OptimizerSpec
 from rainband.tensors.flat import Vector
 from rainband.tensors.optimizers import ELEMENT_WISE, LOCAL_KEYS, GroupValues, make_optimizer
-from rainband_ps.state.centre import Tensors
-from rainband_ps.state.table import Table
+from rainband_ps.centre.table import Table
+from rainband_ps.centre.weights import Tensors
 
 _PLANE = "optimizer."
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat, blend, bytes_of
-from rainband_ps.decide.commits import Accept
-from rainband_ps.state.centre import Tensors, fill, named
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.mean import Mean
+from rainband_ps.centre.weights import Tensors, fill, named
+from rainband_ps.decide.log import Accept
+from rainband_ps.summing.inbox import Staged
+from rainband_ps.summing.weighted_average import Mean
 
 
 class OptimizerStateMean:

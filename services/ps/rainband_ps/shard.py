@@ -13,13 +13,13 @@ from rainband.tensors.amendments import Amendments, merge
 from rainband.tensors.layout import Layout, Span
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.shard_pb2 import Part
-from rainband_ps.decide import commits
-from rainband_ps.state.centre import Best, Centre, Tensors
-from rainband_ps.state.inbox import Inbox, Staged
-from rainband_ps.state.means import Means
-from rainband_ps.state.publisher import Publisher
-from rainband_ps.state.rule import Rule
-from rainband_ps.state.table import Table
+from rainband_ps.centre.publisher import Publisher
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.table import Table
+from rainband_ps.centre.weights import Best, Centre, Tensors
+from rainband_ps.decide import log as commits
+from rainband_ps.summing.inbox import Inbox, Staged
+from rainband_ps.summing.streamed_means import Means
 
 _NEW_BUFFER_BYTES = 1 << 30
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rainband.job.reasons import Waiting
 from rainband_ps.decide.ledger import Ledger
-from rainband_ps.decide.seats.roster import Roster
+from rainband_ps.decide.roster import Roster
 from rainband_ps.decide.turns import Push
 
 OUTLIER = 100

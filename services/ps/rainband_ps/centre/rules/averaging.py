@@ -11,14 +11,14 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import Averaging, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
-from rainband_ps.decide.commits import Accept, Update
+from rainband_ps.centre.optimizer_state import OptimizerStateMean
+from rainband_ps.centre.rule import Rule
+from rainband_ps.centre.rules.outer_step import OuterStep
+from rainband_ps.centre.weights import BufferMean, Centre, Tensors
+from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import Barrier, Pacing
-from rainband_ps.modes.outer_step import OuterStep
-from rainband_ps.state.centre import BufferMean, Centre, Tensors
-from rainband_ps.state.inbox import Staged
-from rainband_ps.state.mean import Mean
-from rainband_ps.state.optimizer_state import OptimizerStateMean
-from rainband_ps.state.rule import Rule
+from rainband_ps.summing.inbox import Staged
+from rainband_ps.summing.weighted_average import Mean
 
 
 class AveragingRule(Rule):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Set
 from dataclasses import dataclass
 
 from rainband.job.reasons import Waiting
-from rainband_ps.decide.seats.attendance import Attendance
+from rainband_ps.decide.attendance import Attendance
 
 GATHER_SECONDS = 10.0
 """How long the first step waits for workers that have a seat and are still loading."""

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from rainband_ps.decide.seats.roster import Roster
-from rainband_ps.decide.summing.step_log import StepLog
+from rainband_ps.decide.on_workers.step_log import StepLog
+from rainband_ps.decide.roster import Roster
 
 _HOLD_UP_SECONDS = 2.0
 _LONGEST_HOLD_UP = 60.0

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from rainband.tensors.flat import Vector
-from rainband_ps.state.centre import Centre, Tensors, fill, named
+from rainband_ps.centre.weights import Centre, Tensors, fill, named
 
 
 class OuterStep:

@@ -1,1 +1,0 @@
-"""A shard's tensors, and what the commit log does to them."""

@@ -1,0 +1,1 @@
+"""Where the tensors of pushes land, and how they are averaged."""
