@@ -11,10 +11,27 @@ from itertools import count
 
 from rainband.errors import StateError
 from rainband.job.blueprint import Blueprint
-from rainband_ps.decide import log as commits
-from rainband_ps.decide.leader import Leader
-from rainband_ps.decide.turns import BatchResult, Push, Score, Turn, Verdict, Want
-from rainband_ps.serve.messages import decode_instructions
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.decide import assembly
+from rainband_ps.decide.leader import Counted, Held
+from rainband_ps.decide.run import Run
+
+
+def results(batches):
+    return [pb.BatchResult(batch=batch, weight=1) for batch in batches]
+
+
+def scores_of(task, values):
+    """`values` gives a batch's mean and weight, by metric."""
+    scores = pb.Scores()
+    for batch in task.batches:
+        means = {k: pb.WeightedMean(mean=m, weight=w) for k, (m, w) in values(batch).items()}
+        scores.batches.add(snapshot=task.snapshot, batch=batch, values=means)
+    return scores
+
+
+def is_last(work):
+    return work.done or work.next_generation
 
 
 @dataclass(frozen=True)
@@ -41,13 +58,14 @@ class Shard:
         self.leader = None
         if assignment.shard == 0:
             shards = len(assignment.placement.addresses)
-            self.leader = Leader(world.plan, world.pacing, position, shards, Blueprint(), world.now)
+            run = Run(world.plan, world.pacing, Blueprint(), position, world.now)
+            self.leader = assembly.with_state_on_servers(run, shards, world.now)
             world.leaders.append(self)
             self.obey(assignment)
 
     def obey(self, assignment):
         if self.leader:
-            self.leader.obey(decode_instructions(assignment), self.world.now)
+            self.leader.obey(assignment, self.world.now)
             self.flush()
 
     def flush(self):
@@ -59,30 +77,30 @@ class Shard:
     def apply(self, commit, first):
         """`first` is shard 0."""
         self.commit += 1
-        match commit:
-            case commits.Accept(session, sequence):
-                staged_sequence, contribution = self.staged[session]
-                assert staged_sequence == sequence
+        match commit.WhichOneof("kind"):
+            case "accept":
+                staged_sequence, contribution = self.staged[commit.accept.session]
+                assert staged_sequence == commit.accept.sequence
                 self.accepted += (contribution,)
-            case commits.Measure():
+            case "measure":
                 first.leader.add_norm(self.assignment.shard, [1.0])
-            case commits.Update(norm=norm):
+            case "update":
                 if self.world.pacing.measures_norm:
-                    assert norm == len(self.assignment.placement.addresses) ** 0.5
+                    assert commit.update.norm == len(self.assignment.placement.addresses) ** 0.5
                 self.history, self.accepted = (*self.history, self.accepted), ()
-            case commits.Discard():
+            case "discard":
                 self.accepted = ()
-            case commits.Snapshot():
+            case "snapshot":
                 self.snapshots[self.commit] = self.history
                 self.evaluated.append(self.history)
-            case commits.Forget(snapshot):
-                del self.snapshots[snapshot]
-            case commits.Keep(snapshot):
-                self.best = self.snapshots[snapshot]
-            case commits.Revert():
+            case "forget":
+                del self.snapshots[commit.forget.snapshot]
+            case "keep":
+                self.best = self.snapshots[commit.keep.snapshot]
+            case "revert":
                 self.history = self.best
-            case commits.Save():
-                point = self.leader and self.leader.take_save_point(self.commit)[0]
+            case "save":
+                point = self.leader and self.leader.run.saves.pop(self.commit)
                 self.uploads.append((self.commit, (self.history, self.best), point))
 
 
@@ -170,25 +188,26 @@ class Worker:
     def _take_part(self, seat, placement):
         self.seat, self.placement, self.first = seat, placement, None
         self.first = yield from self._reach(0)
-        self.session = self.first.leader.open(seat, self.name, None, self.world.now)
+        self.session = self.first.leader.open(pb.Hello(seat=seat, worker=self.name), self.world.now)
         self.first.flush()
         self.sequences = count(1)
-        work = yield from self._ask(Turn(Want.WORK))
-        while not work.done:
+        work = yield from self._ask(pb.Turn(want=pb.WANT_WORK))
+        while not is_last(work):
             yield from self._take_time(work)
-            if work.snapshot is not None:
-                work = yield from self._evaluate(work)
+            if work.HasField("evaluate"):
+                work = yield from self._evaluate(work.evaluate)
             elif self.leaves_its_loop:
-                work = yield from self._ask(Turn(Want.WORK, stop=True))
+                work = yield from self._ask(pb.Turn(want=pb.WANT_WORK, stop=True))
             elif self.world.plan.mode.type == "elastic":
-                work = yield from self._exchange(work)
+                work = yield from self._exchange(work.train)
             else:
-                work = yield from self._train(work)
+                work = yield from self._train(work.train)
         while True:
             yield from self._reach(0)
 
     def _take_time(self, work):
-        until = self.world.now + self.world.seconds_a_batch * len(work.batches)
+        batches = len(work.train.batches or work.evaluate.batches)
+        until = self.world.now + self.world.seconds_a_batch * batches
         while self.world.now < until:
             yield from self._reach(0)
 
@@ -197,37 +216,38 @@ class Worker:
             yield from self._reach(0)
 
     def _evaluate(self, work):
-        scores = []
+        scores = None
         yield from self._hang_if_sick()
         if self.world.ending == "early_stopping" and self.world.happens("slow_evaluation", 0.3):
             for _ in range(self.world.random.randrange(60)):
                 yield from self._reach(0)
         if (weights := self.first.snapshots.get(work.snapshot)) is not None:
-            scores = [Score(work.snapshot, b, self.world.score(weights, b)) for b in work.batches]
-            for score in scores if self.sickness == "nan" else ():
-                score.values.update(id=(math.nan, 1), loss=(math.nan, 1))
-        return (yield from self._ask(Turn(Want.WORK, scores=scores)))
+            spoilt = dict.fromkeys(("id", "loss"), (math.nan, 1)) if self.sickness == "nan" else {}
+            scores = scores_of(work, lambda batch: self.world.score(weights, batch) | spoilt)
+        return (yield from self._ask(pb.Turn(want=pb.WANT_WORK, scores=scores)))
 
     def _train(self, work):
         batches = list(work.batches)
         while work.more:
             self.world.fired["more"] += 1
-            work = (yield from self._turn(Turn(Want.MORE)))[1].work
+            work = (yield from self._turn(pb.Turn(want=pb.WANT_MORE))).work.train
             batches += work.batches
-        return (yield from self._ask(Turn(Want.WORK, (yield from self._stage(batches)))))
+        return (
+            yield from self._ask(pb.Turn(want=pb.WANT_WORK, push=(yield from self._stage(batches))))
+        )
 
     def _exchange(self, work):
         """Reads the centre and then pushes; over a network, with its next lease already begun."""
         overlaps = self.world.random.random() < 0.5
-        ahead = yield from self._ask(Turn(Want.EXCHANGE, lease_ahead=overlaps))
-        keeps = bool(ahead and ahead.batches and not self._diverges(work.batches))
+        ahead = yield from self._ask(pb.Turn(want=pb.WANT_EXCHANGE, lease_ahead=overlaps))
+        keeps = bool(ahead.train.batches and not self._diverges(work.batches))
         push = yield from self._stage(work.batches, keeps)
         if not keeps:
-            return (yield from self._ask(Turn(Want.WORK, push)))
+            return (yield from self._ask(pb.Turn(want=pb.WANT_WORK, push=push)))
         self.world.fired["keep_leases"] += 1
-        verdict, answer = yield from self._turn(Turn(push=push))
+        answer = yield from self._turn(pb.Turn(push=push))
         yield from self._pull(answer)
-        if verdict is not Verdict.ACCEPTED:
+        if answer.verdict != pb.VERDICT_ACCEPTED:
             raise SessionLost
         return ahead
 
@@ -238,44 +258,52 @@ class Worker:
         for index in reversed(range(len(self.placement.addresses))):
             shard = yield from self._reach(index)
             shard.staged[self.session] = sequence, contribution
-        results = [BatchResult(batch) for batch in batches]
-        diverged = self._diverges(batches)
-        return Push(sequence, results, self.version, diverged, keep_leases=keep_leases, norm=norm)
+        return pb.Push(
+            sequence=sequence,
+            batches=results(batches),
+            version=self.version,
+            diverged=self._diverges(batches),
+            keep_leases=keep_leases,
+            norm=norm,
+        )
 
     def _diverges(self, batches):
         return self.sickness == "nan" or not self.world.poisoned.isdisjoint(batches)
 
     def _ask(self, turn):
         """A turn with a pull."""
-        _, answer = yield from self._turn(turn)
+        answer = yield from self._turn(turn)
         yield from self._pull(answer)
         return answer.work
 
     def _turn(self, turn):
         world = self.world
         leader = (yield from self._reach(0)).leader
-        while not leader.may_hand_in(self.session, turn, world.now):
+        events = leader.turn(self.session, turn, b"", lambda: world.now)
+        while isinstance(next(events), Held):
             yield from self._reach(0)
-        verdict = leader.hand_in(self.session, turn, world.now)
         self.first.flush()
-        if (turn.push or turn.scores) and world.happens("retry", 0.1):
-            leader.hand_in(self.session, turn, world.now)
+        if turn.WhichOneof("result") and world.happens("retry", 0.1):
+            assert isinstance(
+                next(leader.turn(self.session, turn, b"", lambda: world.now)), Counted
+            )
             self.first.flush()
         self.is_exchanging = False
         while True:
-            answer = leader.answer(self.session, turn, world.now)
+            answer, commit = next(events), leader.run.log.length
             self.first.flush()
-            if answer:
+            if isinstance(answer, pb.Reply):
                 break
-            world.fired["no_free_slot"] += turn.want is Want.EXCHANGE
+            world.fired["no_free_slot"] += turn.want == pb.WANT_EXCHANGE
             yield from self._reach(0)
-        if turn.want is Want.EXCHANGE and leader.sequencer.is_training:
+        if turn.want == pb.WANT_EXCHANGE and leader.phases.is_training:
             self.is_exchanging = True
             world.count_exchanges(self.first)
-        return verdict, answer
+        answer.commit = commit  # which the other shards apply before they answer
+        return answer
 
     def _pull(self, answer):
-        self.version, based_on = self.first.leader.sequencer.version, [len(self.first.history)]
+        self.version, based_on = self.first.leader.run.version, [len(self.first.history)]
         for index in range(1, len(self.placement.addresses)):
             while (shard := (yield from self._reach(index))).commit < answer.commit:
                 pass
@@ -291,5 +319,5 @@ class Worker:
                 raise SessionLost
             if shard := self.world.shard_at(self.placement, index, self.name):
                 if self.first:
-                    self.first.leader.name_of(self.session)
+                    self.first.leader.run.member(self.session)
                 return shard

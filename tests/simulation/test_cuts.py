@@ -7,7 +7,7 @@ import pytest
 
 from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.absence import Absences
-from rainband_ps.decide.leader import Leader
+from rainband_ps.decide.on_servers import StateOnServers
 from tests.simulation import test_diloco
 from tests.simulation.summing import checks
 from tests.simulation.summing.test_summing_promises import assert_fired
@@ -119,5 +119,5 @@ def test_the_simulation_notices_when_silence_is_taken_for_death(monkeypatch):
 
 
 def test_the_simulation_notices_a_pause_that_does_not_wait_for_replicas(monkeypatch):
-    monkeypatch.setattr(Leader, "_is_handing_in", lambda *_: False)
+    monkeypatch.setattr(StateOnServers, "delays", lambda *_: False)
     assert trained_twice_in_diloco(["pause"])

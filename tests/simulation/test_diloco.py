@@ -1,17 +1,16 @@
 """`diloco` under seeded schedules of faults. A shard's weights are the list of its outer steps."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
 import pytest
 
+from rainband.tensors import wire
+from rainband.v1 import shard_pb2 as pb
 from rainband_coordinator.decide.records import State
-from rainband_ps.decide import log as commits
-from rainband_ps.decide.streaming.fragment_ledger import Cargo
-from rainband_ps.decide.turns import BatchResult, Push, Transfer, Turn, Verdict, Want
-from tests.simulation.nodes import SessionLost, Shard, Worker
+from rainband_ps.decide.streaming.fragment_ledger import FragmentLedger
+from tests.simulation.nodes import SessionLost, Shard, Worker, is_last, results
 from tests.simulation.test_promises import fired_in, samples_in
 from tests.simulation.test_sick_workers import SEEDS, SLOW, Ward, benched, paces
 from tests.simulation.world import EVAL_BATCHES, World, make_spec
@@ -29,14 +28,16 @@ class FragmentedShard(Shard):
         super().__init__(world, assignment)
 
     def apply(self, commit, first):
-        if isinstance(commit, commits.Accept):
-            sequence, carried = self.staged[commit.session]
-            assert sequence == commit.sequence
-            for fragment, samples in enumerate(commit.fragment_samples):
+        if commit.HasField("accept"):
+            sequence, carried = self.staged[commit.accept.session]
+            assert sequence == commit.accept.sequence
+            for fragment, samples in enumerate(commit.accept.fragment_samples):
                 assert samples == samples_in(self.world, carried.get(fragment, ()))
                 self.waiting[fragment] += carried.get(fragment, ())
-        elif isinstance(commit, commits.Update):
-            step = tuple((fragment, self.waiting.pop(fragment)) for fragment in commit.fragments)
+        elif commit.HasField("update"):
+            step = tuple(
+                (fragment, self.waiting.pop(fragment)) for fragment in commit.update.fragments
+            )
             assert all(batches for _, batches in step), "an outer step on no push"
             self.history = (*self.history, step)
         else:
@@ -51,35 +52,39 @@ class StreamingWorker(Worker):
     def _take_part(self, seat, placement):
         self.seat, self.placement, self.first = seat, placement, None
         self.first = yield from self._reach(0)
-        self.session = self.first.leader.open(seat, self.name, None, self.world.now)
+        self.session = self.first.leader.open(pb.Hello(seat=seat, worker=self.name), self.world.now)
         self.first.flush()
         self.sequences, self.unsent, self.landings = count(1), defaultdict(tuple), []
-        work = yield from self._ask(Turn(Want.WORK))
-        while not work.done:
-            if work.snapshot is not None:
+        work = yield from self._ask(pb.Turn(want=pb.WANT_WORK))
+        while not is_last(work):
+            if work.HasField("evaluate"):
                 yield from self._take_time(work)
-                work = yield from self._evaluate(work)
+                work = yield from self._evaluate(work.evaluate)
             else:
                 work = yield from self._stream(work)
         while True:
             yield from self._reach(0)
 
     def _stream(self, work):
-        following = (yield from self._ask(Turn(Want.MORE))) if work.batches else None
-        self.world.fired["flush"] += not work.batches
+        following = (
+            (yield from self._ask(pb.Turn(want=pb.WANT_MORE))) if work.train.batches else None
+        )
+        self.world.fired["flush"] += not work.train.batches
         while True:
             push = yield from self._train_and_stage(work)
             if self.hands_in or self.leaves_its_loop:
-                yield from self._turn(Turn(push=push, hands_in=self.hands_in))
+                yield from self._turn(pb.Turn(push=push, hands_in=self.hands_in))
                 self.unsent, self.landings = defaultdict(tuple), []
-                return (yield from self._ask(Turn(Want.WORK, stop=self.leaves_its_loop)))
-            goes_on = bool(following and following.batches and not push.diverged)
-            ahead = Turn(push=replace(push, keep_leases=True), lease_ahead=True)
-            verdict, answer = yield from self._turn(ahead if goes_on else Turn(Want.WORK, push))
+                return (yield from self._ask(pb.Turn(want=pb.WANT_WORK, stop=self.leaves_its_loop)))
+            goes_on = bool(following and following.train.batches and not push.diverged)
+            push.keep_leases, want = goes_on, pb.WANT_UNSPECIFIED if goes_on else pb.WANT_WORK
+            answer = yield from self._turn(pb.Turn(push=push, want=want, lease_ahead=goes_on))
             yield from self._pull(answer)
-            if verdict is not Verdict.ACCEPTED:
+            if answer.verdict != pb.VERDICT_ACCEPTED:
                 self.unsent, self.landings = defaultdict(tuple), []
-                return (yield from self._ask(Turn(Want.WORK))) if goes_on else answer.work
+                return (
+                    (yield from self._ask(pb.Turn(want=pb.WANT_WORK))) if goes_on else answer.work
+                )
             if not goes_on:
                 return answer.work
             self.world.fired["keep_leases"] += 1
@@ -89,35 +94,37 @@ class StreamingWorker(Worker):
         began, everything = self.world.now, range(self.world.plan.mode.fragment_count)
         yield from self._take_time(work)
         yield from self._hang_if_sick()
-        seconds = (self.world.now - began) or 0.01 * len(work.batches)
+        seconds = (self.world.now - began) or 0.01 * len(work.train.batches)
         for fragment in everything:
-            self.unsent[fragment] += tuple(work.batches)
-        self.world.trained.update(work.batches)
+            self.unsent[fragment] += tuple(work.train.batches)
+        self.world.trained.update(work.train.batches)
         self.hands_in = bool(self.assignment and self.assignment.hand_in)
-        fragments = everything if self.hands_in or self.leaves_its_loop else work.carry.fragments
+        fragments = (
+            everything if self.hands_in or self.leaves_its_loop else work.train.carry.fragments
+        )
         yield from self._land(fragments)
-        self.landings.append(work.carry)
+        self.landings.append(work.train.carry)
         sequence, carried = next(self.sequences), {f: self.unsent.pop(f) for f in fragments}
         for index in reversed(range(len(self.placement.addresses))):
             (yield from self._reach(index)).staged[self.session] = sequence, carried
-        return Push(
-            sequence,
-            [BatchResult(batch) for batch in work.batches],
-            diverged=self._diverges(work.batches),
+        return pb.Push(
+            sequence=sequence,
+            batches=results(work.train.batches),
+            diverged=self._diverges(work.train.batches),
             compute_seconds=seconds,
             norm=1.0,
-            fragments=fragments,
-            transfer=Transfer(0.0, self.world.random.random() / 10),
+            parts=[pb.Part(name=wire.fragment(wire.CHANGE, each)) for each in fragments],
+            transfer=pb.Transfer(model_seconds=self.world.random.random() / 10),
         )
 
     def _land(self, needed):
         while len(self.landings) > 1 or any(set(c.fragments) & set(needed) for c in self.landings):
             number = self.landings.pop(0).round
-            while not self.first.leader.sequencer.has_closed(self.session, number, self.world.now):
+            while not self.first.leader.rounds.has_closed(self.session, number, self.world.now):
                 self.first.flush()
                 yield from self._reach(0)
             self.first.flush()
-        if self.session not in self.first.leader.sequencer.roster.members:
+        if self.session not in self.first.leader.run.roster.members:
             raise SessionLost
 
 
@@ -186,14 +193,14 @@ def test_with_no_fault_each_gets_each_exactly_once(mode):
 
 
 def test_the_simulation_notices_a_batch_that_counts_too_soon(monkeypatch):
-    apply = Cargo.apply
+    apply = FragmentLedger.apply
 
     def at_the_first_fragment(self, fragments):
         for load in self._loads:
             load.unsent.clear()
         return apply(self, fragments)
 
-    monkeypatch.setattr(Cargo, "apply", at_the_first_fragment)
+    monkeypatch.setattr(FragmentLedger, "apply", at_the_first_fragment)
     with pytest.raises(AssertionError):
         check_completed(play(StreamingWorld(0, "explicit"), faults=0))
 

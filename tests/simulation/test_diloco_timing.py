@@ -8,8 +8,12 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.spec import Diloco, RunSpec
-from rainband_ps.decide.leader import Leader
-from rainband_ps.decide.turns import BatchResult, Push, Turn, Verdict, Want
+from rainband.tensors import wire
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.decide import assembly
+from rainband_ps.decide.leader import Held, Idle
+from rainband_ps.decide.run import Run
+from tests.simulation.nodes import is_last, results
 from tests.simulation.world import real_pacing
 
 TICK, WORKERS, STEPS = 0.25, 4, 300
@@ -21,15 +25,16 @@ class Scene:
         plan = Plan(
             RunSpec(model="m.py", mode=mode, workers=WORKERS, batch_size=1), WORKERS * STEPS
         )
-        self.leader = Leader(plan, real_pacing(plan), RunPosition(), 1, Blueprint(), 0.0)
-        self.sequencer, self.nan_once, self.now = self.leader.sequencer, nan_once, 1.0
+        self.run = Run(plan, real_pacing(plan), Blueprint(), RunPosition(), 0.0)
+        self.leader = assembly.with_state_on_servers(self.run, 1, 0.0)
+        self.nan_once, self.now = nan_once, 1.0
         self.trained = self.late = 0
 
     def play(self, *odd_ones):
         """Each has the keys of `_work`. Ordinary workers make up the number."""
         usual = WORKERS - sum("start" not in keys for keys in odd_ones)
         lives = [self._work(n, **keys) for n, keys in enumerate([{}] * usual + [*odd_ones], 1)]
-        while self.sequencer.is_training:
+        while self.leader.phases.is_training:
             assert self.now < 3 * STEPS, self.leader.reason(self.now)
             for life in lives:
                 next(life, None)
@@ -40,13 +45,13 @@ class Scene:
     def _work(self, seat, start=0, end=1e9, cost=1.0):
         while self.now < start:
             yield
-        session, sequences, landings = self.leader.open(seat, "", None, self.now), count(1), []
+        session, sequences, landings = self.leader.open(pb.Hello(seat=seat), self.now), count(1), []
         yield
-        work, following = (yield from self._turn(session, Turn(Want.WORK)))[1], None
-        while not work.done:
-            if work.batches and following is None:
-                following = (yield from self._turn(session, Turn(Want.MORE)))[1]
-            for _ in work.batches:
+        work, following = (yield from self._turn(session, pb.Turn(want=pb.WANT_WORK)))[1], None
+        while not is_last(work):
+            if work.train.batches and following is None:
+                following = (yield from self._turn(session, pb.Turn(want=pb.WANT_MORE)))[1]
+            for _ in work.train.batches:
                 for _ in range(round(cost / TICK)):
                     yield
                 if self.now > end:
@@ -54,27 +59,31 @@ class Scene:
                     return
                 self.trained += 1
                 landings = [
-                    (carry, steps + work.carry.steps_per_batch) for carry, steps in landings
+                    (carry, steps + work.train.carry.steps_per_batch) for carry, steps in landings
                 ]
                 yield from self._land(session, landings, lambda c, steps: steps >= c.delay)
-            pushed = set(work.carry.fragments)
+            pushed = set(work.train.carry.fragments)
             yield from self._land(session, landings, lambda c, _, f=pushed: f & {*c.fragments})
-            landings.append((work.carry, 0))
-            self.late += work.carry.round > 0 and self._has_closed(0, work.carry)
-            diverged = self.nan_once in work.batches
+            landings.append((work.train.carry, 0))
+            self.late += work.train.carry.round > 0 and self._has_closed(0, work.train.carry)
+            diverged = self.nan_once in work.train.batches
             self.nan_once = None if diverged else self.nan_once
-            goes_on = bool(following and following.batches) and not diverged
-            push = Push(
-                next(sequences),
-                [BatchResult(batch) for batch in work.batches],
+            goes_on = bool(following and following.train.batches) and not diverged
+            push = pb.Push(
+                sequence=next(sequences),
+                batches=results(work.train.batches),
                 diverged=diverged,
                 keep_leases=goes_on,
-                compute_seconds=cost * len(work.batches),
-                fragments=work.carry.fragments,
+                compute_seconds=cost * len(work.train.batches),
+                parts=[pb.Part(name=wire.fragment(wire.CHANGE, each)) for each in pushed],
             )
-            turn = Turn(push=push, lease_ahead=True) if goes_on else Turn(Want.WORK, push)
+            turn = (
+                pb.Turn(push=push, lease_ahead=True)
+                if goes_on
+                else pb.Turn(want=pb.WANT_WORK, push=push)
+            )
             verdict, given = yield from self._turn(session, turn)
-            landings = landings if verdict is Verdict.ACCEPTED else []
+            landings = landings if verdict == pb.VERDICT_ACCEPTED else []
             work, following = (following, given) if goes_on else (given, None)
 
     def _land(self, session, landings, is_due):
@@ -84,13 +93,13 @@ class Scene:
             del landings[0]
 
     def _has_closed(self, session, carry):
-        return self.sequencer.has_closed(session, carry.round, self.now)
+        return self.leader.rounds.has_closed(session, carry.round, self.now)
 
     def _turn(self, session, turn):
-        verdict = self.leader.hand_in(session, turn, self.now)
-        while not (answer := self.leader.answer(session, turn, self.now)):
-            yield
-        return verdict, answer.work
+        for event in self.leader.turn(session, turn, b"", lambda: self.now):
+            if isinstance(event, Held | Idle):
+                yield
+        return event.verdict, event.work
 
 
 @pytest.mark.parametrize("odd_one", [{}, {"start": 103}, {"end": 101}, {"end": 108}], ids=str)
@@ -101,7 +110,7 @@ def test_nobody_misses_a_round_because_another_comes_or_goes(odd_one):
 @pytest.mark.parametrize("batch", [333, 400, 1150])
 def test_a_second_opinion_costs_one_replica_and_few_late_pushes(batch):
     scene = Scene(nan_once=batch).play()
-    assert scene.sequencer.tally.position.skipped == 0
+    assert scene.run.tally.position.skipped == 0
     assert scene.trained <= WORKERS * STEPS + 80 + 20
     assert scene.late <= 4
 

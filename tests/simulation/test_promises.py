@@ -170,7 +170,7 @@ def check_step_order(world):
     if len(world.leaders) == 1:
         assert world.history == judged_plainly(world)
     for shard in world.leaders:
-        steps = [point.step for point in shard.leader.sequencer.tally.evaluations]
+        steps = [point.step for point in shard.leader.run.tally.evaluations]
         assert steps == sorted(steps)
 
 
@@ -186,8 +186,8 @@ def test_a_deterministic_run_stops_early_at_the_same_step_whatever_dies():
 def test_the_simulation_notices_when_evaluations_are_judged_as_they_finish(monkeypatch):
     in_order = Evaluations.score
 
-    def as_they_finish(self, session, scores, now):
-        in_order(self, session, scores, now)
+    def as_they_finish(self, session, scores, outputs, now):
+        in_order(self, session, scores, outputs, now)
         if (snapshot := scores[0].snapshot) in self.open and self.open[snapshot].ledger.is_done:
             self._judge(snapshot)
             self._start_final()

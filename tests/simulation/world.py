@@ -8,7 +8,6 @@ from itertools import product
 from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
-from rainband.rpc.decode import copied
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout
 from rainband.v1 import run_pb2
@@ -16,7 +15,6 @@ from rainband_coordinator.decide import first_worker, generations, steering
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.records import (
     Checkpoint,
-    Concerns,
     DataView,
     Intent,
     Node,
@@ -26,9 +24,9 @@ from rainband_coordinator.decide.records import (
     State,
 )
 from rainband_coordinator.operate.assignments import assignments
+from rainband_coordinator.serve.messages import decode_concerns
 from rainband_ps.centre.rules.registry import make_rule
 from rainband_ps.centre.weights import Centre
-from rainband_ps.serve.messages import encode_progress
 from tests.simulation.nodes import Server, Shard, Worker
 
 MODES = {
@@ -133,7 +131,7 @@ class World:
         return {name: (value, 1) for name, value in values.items()}
 
     def count_exchanges(self, first):
-        members = first.leader.sequencer.roster.members
+        members = first.leader.run.roster.members
         workers = [node for node in self.nodes.values() if node.is_worker and node.first is first]
         under_way = sum(worker.is_exchanging and worker.session in members for worker in workers)
         self.most_exchanges = max(self.most_exchanges, under_way)
@@ -175,15 +173,15 @@ class World:
             self.life.dirty |= self.life.data_vote.hear(seat, DataView(samples=(1, 1)))
 
     def report_concerns(self, first):
-        sequencer = first.leader.sequencer
-        assert not sequencer.failure
+        run = first.leader.run
+        assert not first.leader.phases.failure
         if self.now > self._reported_at + 1 and self.hears(first.name):
             first.flush()
-            self._reported_at, told = self.now, first.leader.concerns(self.now)
+            self._reported_at, told = self.now, first.leader.report(self.now).concerns
             if self.life.is_current(first.generation):
-                self.life.concerns = copied(Concerns, told)
-                frontier = sequencer.position().frontier
-                self.run.progress = Progress(steps=sequencer.tally.steps, frontier=frontier)
+                self.life.concerns = decode_concerns(told)
+                frontier = run.position().frontier
+                self.run.progress = Progress(steps=run.tally.steps, frontier=frontier)
 
     def found(self, name):
         if self.hears(name) and self.run.origin is None:
@@ -200,10 +198,9 @@ class World:
             parts[shard.assignment.shard] = state, point
             if len(parts) == len(self.run.shards):
                 assert len({state for state, _ in parts.values()}) == 1, "the shards disagree"
-                point = parts[0][1]
-                self.checkpoints[name] = *state, point.position
-                steps = encode_progress(self.plan, point.position).steps
-                progress = Progress(steps=steps, frontier=point.position.frontier)
+                point, position = parts[0][1]
+                self.checkpoints[name] = *state, position
+                progress = Progress(steps=point.progress.steps, frontier=position.frontier)
                 saved = Checkpoint(name=name, files=[name], progress=progress)
                 generations.checkpointed(
                     self.life, saved, commit, point.last, point.complete, point.stopped
@@ -290,7 +287,7 @@ class World:
                 addresses = work.placement.addresses
                 first = addresses and self.shard_at(work.placement, 0, node.name)
                 if first and first.leader:
-                    first.leader.sequencer.roster.attendance.hear(work.seat, False, self.now)
+                    first.leader.run.roster.attendance.hear(work.seat, False, self.now)
                 for server in addresses if self.cuts else ():
                     since, until = self.cuts.get(frozenset((node.name, server)), (0, 0))
                     if since + DEAD_LINK_SECONDS < self.now < until:

@@ -1,15 +1,13 @@
 """The vote on the workers' weights, from real checksums."""
 
-from array import array
-
 import pytest
 import torch
 
 from rainband.job.position import RunPosition
 from rainband.trainer.device.device import Device
 from rainband.trainer.model.checksum import start_checksum
+from rainband.v1.shard_pb2 import Checksum
 from rainband_ps.decide.on_workers.agreement import ROUNDING_STEPS, Agreement, Dissent
-from rainband_ps.decide.turns import Checksum
 
 SEATS, LAST = (1, 2, 3), 999
 
@@ -25,8 +23,8 @@ def weights(change=lambda tensors: None):
 def vote(*models, step=1, hardware=(0, 0, 0), voters=None, agreement=None):
     agreement = agreement or Agreement(RunPosition(), LAST)
     for seat, model, kind in zip(SEATS, models, hardware, strict=False):
-        values = tuple(array("f", start_checksum(model, Device())().values))
-        agreement.add(step, seat, Checksum(values, kind))
+        values = start_checksum(model, Device())().values
+        agreement.add(step, seat, Checksum(values=values, hardware=kind))
     return agreement.dissent(step, voters or SEATS[: len(models)])
 
 

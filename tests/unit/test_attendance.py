@@ -18,14 +18,14 @@ def test_a_transfer_of_an_hour_makes_no_seat_overdue_but_excuses_no_other():
     attendance = away_with_a_batch(0.1)
     for now in range(0, 3600, int(HEARTBEAT_SECONDS)):
         assert attendance.is_busy(1, now)
-        attendance.excuse(1, now)
+        attendance.extend_deadline(1, now)
     assert attendance.overdue(3600) == [2]
 
 
 def test_code_that_hangs_after_a_transfer_gets_only_the_usual_time():
     for usual, allowed in ((0.1, OVERDUE_SECONDS), (20, 60)):
         attendance = away_with_a_batch(usual)
-        attendance.excuse(1, 100)
+        attendance.extend_deadline(1, 100)
         assert not attendance.is_overdue(1, 100 + allowed)
         assert attendance.is_overdue(1, 101 + allowed)
         assert not attendance.is_excused(1, 101 + allowed)
@@ -34,14 +34,14 @@ def test_code_that_hangs_after_a_transfer_gets_only_the_usual_time():
 def test_a_seat_with_no_session_is_excused_while_it_fetches_the_model():
     attendance = Attendance()
     attendance.reseat([1, 2], 2, now=0)
-    attendance.excuse(1, 700)
+    attendance.extend_deadline(1, 700)
     assert attendance.overdue(701) == [2]
 
 
 def test_waiting_at_shard_0_earns_no_excuse_and_a_stranger_gets_no_seat():
     attendance = away_with_a_batch(0.1)
     attendance.arrive(1, 1)
-    attendance.excuse(1, 2)
-    attendance.excuse(9, 2)
+    attendance.extend_deadline(1, 2)
+    attendance.extend_deadline(9, 2)
     assert not attendance.is_excused(1, 2)
     assert attendance.overdue(100) == [2]

@@ -8,10 +8,10 @@ from rainband.job.blueprint import TensorSpec
 from rainband.job.plan import Plan
 from rainband.spec import Diloco, RunSpec
 from rainband.tensors.layout import TENSOR_ALIGNMENT, Layout
+from rainband.v1.shard_pb2 import BatchResult, Push, Transfer
 from rainband_ps.decide.ledger import Ledger
-from rainband_ps.decide.streaming.schedule import LEAST_GRACE_SECONDS, Rounds
+from rainband_ps.decide.streaming.schedule import LEAST_GRACE_SECONDS, Schedule
 from rainband_ps.decide.streaming.tuner import Tuner
-from rainband_ps.decide.turns import BatchResult, Push, Transfer
 
 
 @pytest.mark.parametrize("count", [1, 3, 8, 64])
@@ -35,7 +35,7 @@ class Team:
         mode = Diloco(sync_freq=8, fragments=2)
         plan = Plan(RunSpec(model="m.py", mode=mode, workers=3, batch_size=1), 6_000)
         self.window, self.ledger = range(plan.total_batches), Ledger(plan.total_batches)
-        self.rounds = Rounds(plan, self.ledger, Tuner(mode, plan.total_steps), 2)
+        self.rounds = Schedule(plan, self.ledger, Tuner(mode, plan.total_steps), 2)
         for session in (1, 2, 3):
             self.rounds.add(session)
 
@@ -48,7 +48,9 @@ class Team:
         work = work or self.lease(session, now)
         self.ledger.settle(work.batches)
         seconds = seconds_a_batch * len(work.batches)
-        push = Push(0, [BatchResult(batch) for batch in work.batches], compute_seconds=seconds)
+        push = Push(
+            batches=[BatchResult(batch=batch) for batch in work.batches], compute_seconds=seconds
+        )
         self.rounds.hand_in(session, push, now)
         return work
 
@@ -89,7 +91,7 @@ def test_a_worker_that_is_late_holds_up_one_round_and_no_more():
 
 def tuned(round_trip, model_seconds, step_seconds, total_steps=100_000, **keys):
     tuner = Tuner(Diloco(**keys), total_steps)
-    tuner.hear(Transfer(round_trip, model_seconds))
+    tuner.hear(Transfer(round_trip_seconds=round_trip, model_seconds=model_seconds))
     for _ in range(8):
         tuner.adapt(step_seconds, now=0.0)
     return tuner
@@ -120,7 +122,7 @@ def test_it_follows_a_link_that_changes_and_says_so_now_and_then():
     tuner = tuned(0.0, 3.2, 0.125)
     assert "8 fragments every 32 steps" in tuner.choice
     for _ in range(3):
-        tuner.hear(Transfer(0.0, 6.4))
+        tuner.hear(Transfer(round_trip_seconds=0.0, model_seconds=6.4))
     tuner.adapt(0.125, now=1.0)
     assert tuner.period == 64
     assert "every 32 steps" in tuner.choice

@@ -7,11 +7,11 @@ import pytest
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.spec import RunSpec
-from rainband_ps.decide import log as commits
+from rainband.v1.shard_pb2 import BatchResult, Commit, Score, WeightedMean
 from rainband_ps.decide.evaluation import Evaluations
+from rainband_ps.decide.log import Log
 from rainband_ps.decide.roster import Roster
 from rainband_ps.decide.tally import Tally
-from rainband_ps.decide.turns import BatchResult, Score
 
 SESSION = 1
 
@@ -21,11 +21,11 @@ class Run:
 
     def __init__(self, steps, **keys):
         spec = RunSpec(model="model.py", batch_size=1, eval={"interval": 1}, **keys)
-        plan, self.log = Plan(spec, 100, 1), commits.Log()
+        plan, self.log = Plan(spec, 100, 1), Log()
         self.tally = Tally(plan, RunPosition())
         self.evaluations = Evaluations(plan, self.tally, self.log, Roster(1, gather=False))
         for batch in range(steps):
-            self.tally.apply([BatchResult(batch)], 0)
+            self.tally.apply([BatchResult(batch=batch, weight=1)], 0)
             self.evaluations.start_if_due()
         self.steps = {snapshot: each.step for snapshot, each in self.evaluations.open.items()}
         self.snapshots = {step: snapshot for snapshot, step in self.steps.items()}
@@ -34,7 +34,8 @@ class Run:
     def finish(self, snapshot, loss):
         if evaluation := self.evaluations.open.get(snapshot):
             evaluation.ledger.lease(SESSION, [0])
-        self.evaluations.score(SESSION, [Score(snapshot, 0, {"loss": (loss, 1)})], 0.0)
+        score = Score(snapshot=snapshot, values={"loss": WeightedMean(mean=loss, weight=1)})
+        self.evaluations.score(SESSION, [score], b"", 0.0)
 
     def reported(self):
         return [(point.step, point.values["loss"]) for point in self.tally.evaluations]
@@ -58,10 +59,10 @@ def test_every_order_of_finishing_keeps_the_weights_that_a_plain_loop_would(loss
             run.finish(run.snapshots[step], losses[step - 1])
         held, kept = dict(run.steps), None
         for commit in run.log.drain():
-            if isinstance(commit, commits.Keep):
-                kept = held[commit.snapshot]
+            if commit.HasField("keep"):
+                kept = held[commit.keep.snapshot]
             else:
-                del held[commit.snapshot]
+                del held[commit.forget.snapshot]
         position = run.tally.position
         assert (kept, position.best_step, position.best) == (best, best, losses[best - 1])
         assert run.reported() == list(enumerate(losses[:last], start=1))
@@ -82,7 +83,10 @@ def test_the_final_evaluation_waits_until_the_best_weights_are_known():
     run.finish(run.snapshots[2], 2)
     assert run.log.drain() == []
     run.finish(run.snapshots[1], 1)
-    assert run.log.drain()[-2:] == [commits.Revert(), commits.Snapshot()]
+    assert run.log.drain()[-2:] == [
+        Commit(revert=Commit.Revert()),
+        Commit(snapshot=Commit.Snapshot()),
+    ]
     run.finish(*run.evaluations.open, 0)
     assert (run.tally.position.best_step, run.tally.position.eval) == (1, {"loss": 0})
 

@@ -20,21 +20,21 @@ class LedgerAndModel(RuleBasedStateMachine):
         self.ledger = Ledger(len(BATCHES))
         self.settled = set()
         self.leases = {session: set() for session in SESSIONS}
-        self.earmarks = {}
+        self.upcoming = {}
 
     def free(self, window):
-        taken = self.settled.union(self.earmarks, *self.leases.values())
+        taken = self.settled.union(self.upcoming, *self.leases.values())
         return [batch for batch in window if batch not in taken]
 
     def grant(self, session, granted):
         self.ledger.lease(session, granted)
         self.leases[session].update(granted)
-        self.earmarks = {b: owner for b, owner in self.earmarks.items() if b not in granted}
+        self.upcoming = {b: owner for b, owner in self.upcoming.items() if b not in granted}
 
     @rule(session=sessions, window=windows, limit=st.integers(1, 3))
     def lease(self, session, window, limit):
-        own = [b for b, owner in self.earmarks.items() if b in window and owner == session]
-        others = [b for b, owner in self.earmarks.items() if b in window and owner != session]
+        own = [b for b, owner in self.upcoming.items() if b in window and owner == session]
+        others = [b for b, owner in self.upcoming.items() if b in window and owner != session]
         expected = (own + self.free(window) + others)[:limit]
         assert self.ledger.available(session, window, limit) == expected
         self.grant(session, expected)
@@ -44,11 +44,11 @@ class LedgerAndModel(RuleBasedStateMachine):
         self.grant(session, sorted(self.leases[straggler] - self.leases[session] - self.settled))
 
     @rule(session=sessions, window=windows)
-    def earmark(self, session, window):
+    def mark_upcoming(self, session, window):
         assert list(self.ledger.free(window)) == self.free(window)
         for batch in self.free(window)[:1]:
-            self.ledger.earmark(session, batch)
-            self.earmarks[batch] = session
+            self.ledger.mark_upcoming(session, batch)
+            self.upcoming[batch] = session
 
     @rule(session=sessions, pushed=st.lists(batches, min_size=1, max_size=2))
     def push_anything(self, session, pushed):
@@ -72,7 +72,7 @@ class LedgerAndModel(RuleBasedStateMachine):
     def forget(self, session):
         self.ledger.forget(session)
         self.leases[session] = set()
-        self.earmarks = {b: owner for b, owner in self.earmarks.items() if owner != session}
+        self.upcoming = {b: owner for b, owner in self.upcoming.items() if owner != session}
 
     @invariant()
     def they_agree(self):
@@ -82,8 +82,8 @@ class LedgerAndModel(RuleBasedStateMachine):
         assert ledger.is_done == (not unsettled)
         for session, leased in self.leases.items():
             assert sorted(ledger.held(session)) == sorted(leased & unsettled)
-            marked = [batch for batch, owner in self.earmarks.items() if owner == session]
-            assert ledger.earmarked(session) == marked
+            marked = [batch for batch, owner in self.upcoming.items() if owner == session]
+            assert ledger.upcoming(session) == marked
         for batch in BATCHES:
             assert sorted(ledger.holders(batch)) == [s for s in SESSIONS if batch in self.leases[s]]
 

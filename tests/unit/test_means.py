@@ -15,9 +15,9 @@ from rainband.tensors.chunks import Encoded, covered
 from rainband.tensors.codecs import BLOCK, Int8
 from rainband.tensors.layout import Layout
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.log import Accept
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.summing.delivery import CELL
-from rainband_ps.summing.streamed_means import Means
+from rainband_ps.summing.streamed_means import StreamedMeans
 from tests.support.waiting import wait_for
 
 SIZE = 1300 * CELL
@@ -72,7 +72,9 @@ class Receiver:
 @contextmanager
 def serving(workers, codec, receivers):
     """Gives step 0's means and some threads. The block must seal it, which ends the sending."""
-    means = Means(Plan(RunSpec(model="model.py", workers=workers, batch_size=1), 100), SPAN, codec)
+    means = StreamedMeans(
+        Plan(RunSpec(model="model.py", workers=workers, batch_size=1), 100), SPAN, codec
+    )
     means.seal(0, 0)
     is_over = threading.Event()
 
@@ -91,7 +93,10 @@ def serving(workers, codec, receivers):
 
 def commit(means, pushes):
     for push in pushes:
-        means.accept(Accept(push.session, 1, push.batch, push.weight, 1, b""), None)
+        accept = Commit.Accept(
+            session=push.session, first_batch=push.batch, weight=push.weight, samples=1
+        )
+        means.accept(accept, None)
     means.update()
     means.seal(1, 0)
 

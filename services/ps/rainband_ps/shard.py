@@ -12,14 +12,13 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments, merge
 from rainband.tensors.layout import Layout, Span
 from rainband.v1.node_pb2 import Placement
-from rainband.v1.shard_pb2 import Part
+from rainband.v1.shard_pb2 import Commit, Part
 from rainband_ps.centre.publisher import Publisher
 from rainband_ps.centre.rule import Rule
 from rainband_ps.centre.table import Table
 from rainband_ps.centre.weights import Best, Centre, Tensors
-from rainband_ps.decide import log as commits
 from rainband_ps.summing.inbox import Inbox, Staged
-from rainband_ps.summing.streamed_means import Means
+from rainband_ps.summing.streamed_means import StreamedMeans
 
 _NEW_BUFFER_BYTES = 1 << 30
 
@@ -53,7 +52,7 @@ class Shard:
         self.publisher = Publisher(plan.spec, self.centre, self.rule)
 
     @property
-    def means(self) -> Means:
+    def means(self) -> StreamedMeans:
         if self.rule.means is None:
             raise SpecError("this run's optimizer is not on the workers")
         return self.rule.means
@@ -63,12 +62,12 @@ class Shard:
             raise StateError(f"session {session} is closed")
         return self._inboxes[session]
 
-    def stage(self, session: int, sequence: int, parts: Iterable[Part], last_word: bool) -> None:
+    def stage(self, session: int, sequence: int, parts: Iterable[Part], is_final: bool) -> None:
         inbox = self.inbox(session)
         if inbox.staged is not None:
             raise SpecError("a push came while the last one was still staged")
         staged = inbox.seal(sequence, parts)
-        if not last_word:
+        if not is_final:
             self.rule.check(staged)
         if staged.amendments.untrained and not self._is_first:
             raise SpecError("only shard 0 takes amendments to whole tensors")
@@ -79,48 +78,49 @@ class Shard:
         self.rule.release(session)
         self.inbox(session).staged = None
 
-    def apply(self, commit: commits.Commit) -> None:
+    def apply(self, commit: Commit) -> None:
         self.commit += 1
-        match commit:
-            case commits.Open():
+        match commit.WhichOneof("kind"):
+            case "open":
                 self._inboxes[self.commit] = self._new_inbox(self.commit)
-            case commits.Close(session):
-                self.unstage(session)
+            case "close":
+                self.unstage(session := commit.close.session)
                 del self._inboxes[session]
                 self.publisher.close(session)
-            case commits.Accept():
-                staged = self._staged(commit)
-                self.rule.accept(commit, staged)
+            case "accept":
+                staged = self._staged(accept := commit.accept)
+                self.rule.accept(accept, staged)
                 if staged.amendments:
-                    self._amendments[commit.first_batch] = staged.amendments, commit.samples
-            case commits.Update():
+                    self._amendments[accept.first_batch] = staged.amendments, accept.samples
+            case "update":
                 self.publisher.before_update()
                 if terms := [self._amendments.pop(batch) for batch in sorted(self._amendments)]:
                     self.rule.amend(merge(terms))
-                self.rule.update(commit)
+                self.rule.update(commit.update)
                 self.rule.discard()
-                self.centre.publish(commit.fragments)
-            case commits.Amend():
+                self.centre.publish(commit.update.fragments)
+            case "amend":
                 self.publisher.before_update()
-                self.centre.amend(self._staged(commit).amendments)
+                self.centre.amend(self._staged(commit.amend).amendments)
                 self.centre.publish()
-            case commits.Discard():
+            case "discard":
                 self._amendments.clear()
                 self.rule.discard()
-            case commits.Seal():
-                self.means.seal(commit.next_step, commit.oldest_step)
-            case commits.Snapshot():
+            case "seal":
+                self.means.seal(commit.seal.next_step, commit.seal.oldest_step)
+            case "snapshot":
                 self.publisher.snapshot(self.commit)
-            case commits.Forget(snapshot):
-                self.publisher.forget(snapshot)
-            case commits.Keep(snapshot):
+            case "forget":
+                self.publisher.forget(commit.forget.snapshot)
+            case "keep":
+                snapshot = commit.keep.snapshot
                 self._best.keep(snapshot, self.publisher.snapshots[snapshot])
-            case commits.Revert():
+            case "revert":
                 self.publisher.before_update()
                 self._best.revert()
                 self.centre.publish()
 
-    def state(self, save: commits.Save) -> Tensors:
+    def state(self, save: Commit.Save) -> Tensors:
         """All that a checkpoint needs, in tensors that no later commit will change."""
         tensors = self.centre.state(save.weights_only)
         tensors |= {} if save.weights_only else self.rule.state()
@@ -155,7 +155,7 @@ class Shard:
         _, fragment = wire.split_fragment(part)
         return self.centre.span if fragment is None else self.centre.fragments[fragment].span
 
-    def _staged(self, accept: commits.Accept | commits.Amend) -> Staged:
+    def _staged(self, accept: Commit.Accept | Commit.Amend) -> Staged:
         staged = self.inbox(accept.session).staged
         if staged is None or staged.sequence != accept.sequence:
             raise RainbandError(f"push {accept.sequence} was committed but never staged here")

@@ -1,4 +1,6 @@
-"""What a worker and shard 0 must both read from a push's message in the same way."""
+"""What workers and shards read from a push's message, all in the same way."""
+
+from collections.abc import Collection
 
 from rainband.v1.shard_pb2 import Push, Turn
 
@@ -14,3 +16,14 @@ def push_to_stage(turn: Turn) -> Push | None:
         if holder.HasField("push") and has_tensors(holder.push):
             return holder.push
     return None
+
+
+def fragments_of(push: Push) -> list[int]:
+    """Those among its parts, which `wire.fragment` has named."""
+    numbers = (part.name.partition("#")[2] for part in push.parts)
+    return [int(number) for number in numbers if number]
+
+
+def union_of_masks(masks: Collection[bytes]) -> bytes:
+    """As in `Push.mask`: the parameters for which any of several pushes has a gradient."""
+    return b"" if b"" in masks else bytes(map(max, zip(*masks, strict=True)))

@@ -31,16 +31,16 @@ class Audit:
     def began(self, first):
         if not self.world.life.is_current(first.generation):
             return
-        muster, held = first.muster, []
-        is_late = muster.awaited(first.instructions, 0.0)
+        recovery, held = first.recovery, []
+        is_late = recovery.awaited(first.assignment, 0.0)
         for trainer in self.world.trainers:
             seat, state = trainer.assignment.seat, trainer.state
-            is_there = seat in first.instructions.seats and seat not in is_late
+            is_there = seat in first.assignment.seats and seat not in is_late
             if is_there and state.is_sound and self._is_on_the_path(state.steps):
                 held.append(state.step)
         self.world.fired["latecomer"] += bool(is_late)
         self.world.fired["uneven"] += len(set(held) - {0}) > 1
-        step, from_checkpoint = len(first.steps), not muster.best.name
+        step, from_checkpoint = len(first.steps), not recovery.best.worker
         beginning = Beginning(step, len(self.furthest), max(held, default=0), from_checkpoint)
         self.beginnings.append(beginning)
         self.first, self.furthest = first, first.steps

@@ -1,11 +1,11 @@
-"""A server that only sums, round the real `Muster` and `SummingLeader`, as their host has them."""
+"""A server that only sums, round the real `Recovery` and `Leader`, as their host has them."""
 
 from rainband.errors import StateError
-from rainband_ps.decide import log as commits
-from rainband_ps.decide.on_workers.recovery import Arrival, Muster
-from rainband_ps.decide.on_workers.state import SummingLeader
-from rainband_ps.decide.turns import Verdict
-from rainband_ps.serve.messages import decode_instructions
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.decide import assembly
+from rainband_ps.decide.leader import Held
+from rainband_ps.decide.on_workers.recovery import Recovery
+from rainband_ps.decide.run import Run
 from tests.simulation.summing.state import Mean
 
 
@@ -28,8 +28,8 @@ class Follower:
 
     def apply(self, commit):
         self.commit += 1
-        if isinstance(commit, commits.Seal):
-            self.kept = range(commit.oldest_step, commit.next_step)
+        if commit.HasField("seal"):
+            self.kept = range(commit.seal.oldest_step, commit.seal.next_step)
             self.world.most_kept = max(self.world.most_kept, len(self.kept))
 
 
@@ -37,44 +37,47 @@ class First(Follower):
     def __init__(self, world, assignment):
         super().__init__(world, assignment)
         saved = world.checkpoints[assignment.restore[0]]
-        self.muster, self.leader = Muster(saved.position, world.now), None
-        self.brought = [(saved.position, saved.steps)]
+        self.recovery, self.leader = Recovery(saved.position, world.now), None
+        self.brought = [(self.recovery.best, saved.steps)]
         self.steps, self.log = (), []
         self.staged, self.accepted = {}, ()
         self.turns, self.answers = {}, {}
         self.obey(assignment)
 
     def obey(self, assignment):
-        self.instructions = decode_instructions(assignment)
+        self.assignment = assignment
         if self.has_begun():
-            self.leader.obey(self.instructions, self.world.now)
+            self.leader.obey(self.assignment, self.world.now)
             self.flush()
 
     def tick(self):
         if self.has_begun():
-            ending = self.leader.ending(self.world.now)
             self.flush()
+            report = self.leader.report(self.world.now)
             self.world.report_concerns(self)
-            self.world.report(self, ending)
+            self.world.report(self, report)
 
-    def arrive(self, seat, name, position, steps):
+    def arrive(self, hello, steps):
         if not self.leader:
-            self.muster.add(seat, Arrival(name, position), self.world.now)
-            self.brought.append((position, steps))
+            self.recovery.add(hello, self.world.now)
+            self.brought.append((hello, steps))
 
     def has_begun(self):
-        world, muster = self.world, self.muster
-        if not (self.leader or muster.awaited(self.instructions, world.now)):
-            self.steps = next(steps for at, steps in self.brought if at is muster.position)
-            settings = self.generation, world.kept_steps, world.blueprint, world.now
-            self.leader = SummingLeader(world.plan, world.pacing, muster, *settings)
-            self.leader.obey(self.instructions, world.now)
+        world, recovery = self.world, self.recovery
+        if not (self.leader or recovery.awaited(self.assignment, world.now)):
+            self.steps = next(steps for by, steps in self.brought if by is recovery.best)
+            run = Run(world.plan, world.pacing, world.blueprint, recovery.position, world.now)
+            settings = recovery, self.generation, world.kept_steps, world.now
+            self.leader = assembly.with_state_on_workers(
+                run, len(self.placement.addresses), *settings
+            )
+            self.leader.obey(self.assignment, world.now)
             self.flush()
             world.audit.began(self)
         return bool(self.leader)
 
-    def open(self, seat, name, position):
-        session = self.leader.open(seat, name, position, self.world.now)
+    def open(self, hello):
+        session = self.leader.open(hello, self.world.now)
         self.flush()
         return session
 
@@ -82,24 +85,23 @@ class First(Follower):
         self.leader.close(session, self.world.now)
         self.flush()
 
-    def may_hand_in(self, session, turn):
-        may = self.leader.may_hand_in(session, turn, self.world.now)
-        self.flush()
-        return may
-
     def hand_in(self, session, turn, gradient):
+        """Yields for as long as the leader holds the turn back."""
+        events = self.leader.turn(session, turn, b"", lambda: self.world.now)
+        while isinstance(counted := next(events), Held):
+            self.flush()
+            yield
         self.staged[session] = gradient
-        verdict = self.leader.hand_in(session, turn, self.world.now)
-        if verdict is Verdict.ACCEPTED and gradient.is_alone:  # which no commit carries
+        if counted.verdict == pb.VERDICT_ACCEPTED and gradient.is_alone:  # which no commit carries
             self._accept(gradient)
-        self.turns[session] = turn
+        self.turns[session] = events
         self.flush()
 
     def flush(self):
         """Turns are answered whether or not their workers are there to read the answer."""
-        for session, turn in list(self.turns.items()):
+        for session, events in list(self.turns.items()):
             try:
-                if answer := self.leader.answer(session, turn, self.world.now):
+                if isinstance(answer := next(events), pb.Reply):
                     self.answers[session] = answer
                     del self.turns[session]
             except StateError:
@@ -110,12 +112,12 @@ class First(Follower):
 
     def apply(self, commit):
         super().apply(commit)
-        match commit:
-            case commits.Accept(session):
-                self._accept(self.staged[session])
-            case commits.Discard():
+        match commit.WhichOneof("kind"):
+            case "accept":
+                self._accept(self.staged[commit.accept.session])
+            case "discard":
                 self.accepted = ()
-            case commits.Seal(next_step) if next_step > len(self.steps):
+            case "seal" if commit.seal.next_step > len(self.steps):
                 self.steps, self.accepted = (*self.steps, Mean(self.accepted)), ()
 
     def _accept(self, gradient):

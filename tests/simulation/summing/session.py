@@ -1,6 +1,7 @@
 """A trainer's streams to the shards. Each call yields wherever a real one could be held up."""
 
 from rainband.errors import StateError
+from rainband.v1 import shard_pb2 as pb
 from tests.simulation.nodes import SessionLost
 
 
@@ -14,14 +15,15 @@ class Session:
         self.mean_asked = None
         """The step whose mean is on its way."""
 
-    def open(self, position, steps):
+    def open(self, position_json, steps):
         seat, name = self.trainer.assignment.seat, self.trainer.name
+        hello = pb.Hello(seat=seat, worker=name, position_json=position_json)
         self.first = yield from self._reach(0)
-        self.first.arrive(seat, name, position, steps)
+        self.first.arrive(hello, steps)
         while not self.first.has_begun():
             yield from self._reach(0)
         try:
-            self.number = self.first.open(seat, name, position)
+            self.number = self.first.open(hello)
         except StateError:
             raise SessionLost from None
         for index in range(1, self.shards):
@@ -36,15 +38,14 @@ class Session:
     def turn(self, turn, gradient, idle_seconds):
         for index in reversed(range(self.shards if gradient and not gradient.is_alone else 1)):
             yield from self._reach(index, pause=not index)
-        while not self.first.may_hand_in(self.number, turn):
+        for _ in self.first.hand_in(self.number, turn, gradient):
             yield from self._reach(0)
-        self.first.hand_in(self.number, turn, gradient)
         give_up_at = self.world.now + idle_seconds
         trainer = self.trainer
         while not (self._is_linked() and (answer := self.first.answers.pop(self.number, None))):
             yield
-            is_impatient = trainer.must_leave_at_once if turn.leaving else trainer.is_leaving
-            if trainer.uploads and turn.leaving:
+            is_impatient = trainer.must_leave_at_once if turn.state.leaving else trainer.is_leaving
+            if trainer.uploads and turn.state.leaving:
                 give_up_at = self.world.now + idle_seconds
             if is_impatient and self.world.now > give_up_at:
                 raise SessionLost
@@ -74,6 +75,6 @@ class Session:
         return shard
 
     def _check(self):
-        is_fenced = self.number and self.number not in self.first.leader.sequencer.roster.members
+        is_fenced = self.number and self.number not in self.first.leader.run.roster.members
         if self.is_closed or is_fenced or self.trainer.generation != self.generation:
             raise SessionLost

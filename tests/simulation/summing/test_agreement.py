@@ -45,7 +45,7 @@ class DriftingWorld(SummingWorld):
 def check_the_majority_stands(world):
     checks.check_completed(world)
     assert not world.checkpoints[world.run.saved.files[0]].drift, "the odd weights were saved"
-    assert len(world.audit.first.leader.notices()) == world.fired["drift"]
+    assert len(world.audit.first.leader.report(world.now).notices) == world.fired["drift"]
 
 
 def test_the_majority_stands_and_the_odd_one_is_named_once():

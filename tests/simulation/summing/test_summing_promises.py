@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from rainband_coordinator.decide.records import State
-from rainband_ps.decide.on_workers.recovery import Muster
+from rainband_ps.decide.on_workers.recovery import Recovery
 from rainband_ps.decide.on_workers.step_log import StepLog
 from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
@@ -137,8 +137,8 @@ def test_a_worker_that_is_four_times_slower_gets_almost_no_batches():
     assert batches["Worker-1"] < 0.03 * batches.total()
 
 
-def test_the_simulation_notices_a_muster_that_waits_for_nobody(monkeypatch):
-    monkeypatch.setattr(Muster, "awaited", lambda self, instructions, now: [])
+def test_the_simulation_notices_a_recovery_that_waits_for_nobody(monkeypatch):
+    monkeypatch.setattr(Recovery, "awaited", lambda self, assignment, now: [])
     with pytest.raises(AssertionError, match="a step that a live worker held was recomputed"):
         list(map(checks.check_nothing_held_is_lost, play(200, SERVER_FAULTS)))
 
@@ -152,10 +152,10 @@ def check_steps_of_all_that_end():
 
 
 def test_the_simulation_notices_when_equal_steps_are_taken_for_equal_states(monkeypatch):
-    def step_of(self, position, seat=0):
+    def step_of(self, position, seat):
         return self._plan.step_of(position.frontier) if position else None
 
     monkeypatch.setattr(StepLog, "step_of", step_of)
-    monkeypatch.setattr(Muster, "awaited", lambda self, instructions, now: [])
+    monkeypatch.setattr(Recovery, "awaited", lambda self, assignment, now: [])
     with pytest.raises(AssertionError, match="a batch was computed on other weights"):
         check_steps_of_all_that_end()

@@ -2,13 +2,15 @@
 
 from collections import deque
 from contextlib import contextmanager
-from copy import copy
+from struct import pack
+from zlib import crc32
 
+from rainband.job.position import RunPosition
 from rainband.trainer import step_driver
 from rainband.trainer.driver import IDLE_SECONDS
-from rainband_ps.decide.turns import BatchResult, Checksum, Push, Score, Turn, Want, Work
+from rainband.v1 import shard_pb2 as pb
 from rainband_worker.process.assignment import Dismissed
-from tests.simulation.nodes import SessionLost
+from tests.simulation.nodes import SessionLost, results, scores_of
 from tests.simulation.summing.session import Session
 from tests.simulation.summing.state import Gradient, State
 
@@ -62,7 +64,7 @@ class Trainer:
             self.session.close()
         self.session = self._told = None
         self._steps, self._results = deque(), []
-        self._take(Work())
+        self._take(pb.Work())
 
     def _built_in_loop(self):
         while self.in_step or (yield from self._begin_step()):
@@ -113,35 +115,34 @@ class Trainer:
         self.world.drift_if_due(self)
         self.world.audit.applied(self.state)
         is_needed = not (self._steps or any(push.is_alone for push in landed[0].pushes))
-        self._checksum = Checksum((self.state.drift, 1.0)) if is_needed else None
+        self._checksum = pb.Checksum(values=pack("2f", self.state.drift, 1)) if is_needed else None
         self._ask_for_mean()
 
     def _compute(self, batch):
-        world, results = self.world, self._results
+        world, batches = self.world, self._results
         assert self.state.is_resumable, "a batch was computed on half a checkpoint"
-        if not results:
+        if not batches:
             self._began = world.now
         yield from self._sleep(self.worker.batch_seconds)
         while self.worker.sickness == "hangs":
             yield
             if self.is_withdrawn:  # its agent kills it
                 raise Dismissed
-        results.append(batch)
+        batches.append(batch)
         with self._surviving():
             if not self._batches or self._must_say_leaving:
-                self._results, is_alone = [], self._lease.is_alone and not self._batches
-                push = Push(
-                    0,
-                    [BatchResult(batch) for batch in results],
+                self._results, is_alone = [], self._lease.train.is_alone and not self._batches
+                push = pb.Push(
+                    batches=results(batches),
                     diverged=self.worker.sickness == "nan"
-                    or not world.poisoned.isdisjoint(results),
-                    compute_seconds=max(world.now - self._began, 0.1 * len(results)),
+                    or not world.poisoned.isdisjoint(batches),
+                    compute_seconds=max(world.now - self._began, 0.1 * len(batches)),
                     is_alone=is_alone,
                 )
                 self._own = Gradient(
-                    tuple(results), self.state.weights, self.name, is_alone, self.state.drift
+                    tuple(batches), self.state.weights, self.name, is_alone, self.state.drift
                 )
-                yield from self._turn(push, self._own)
+                yield from self._turn(self._own, push=push)
             if self._steps and not world.loop_steps and (yield from self._land()):
                 self._end_step()
 
@@ -166,7 +167,7 @@ class Trainer:
 
     def _has_step(self):
         if self._steps:
-            self.state.observe(self._steps[0].position)
+            self.state.observe(RunPosition.from_json(self._steps[0].position_json))
             return True
         lease = self._lease
         if self._told:
@@ -175,49 +176,49 @@ class Trainer:
             self._save()
         if lease.load:
             yield from self._load(lease.load)
-        elif lease.done and lease.too_late:
+        elif lease.leave:
             raise Dismissed
         elif lease.done:
             self.is_done = True
-        elif lease.last_word:
-            yield from self._turn(last_word=True)
+        elif lease.final_changes:
+            digest = crc32(pack("d", self.state.drift))
+            yield from self._turn(final_changes=pb.FinalChanges(digest=digest))
         elif not self._batches or (self._must_say_leaving and not self._results):
             yield from self._turn()
-        elif lease.snapshot is not None:
+        elif lease.HasField("evaluate"):
             weights, score = self.state.weights, self.world.score
-            scores = [Score(lease.snapshot, b, score(weights, b)) for b in self._batches]
+            scores = scores_of(lease.evaluate, lambda batch: score(weights, batch))
             yield from self._turn(scores=scores)
         else:
             return True
         return False
 
-    def _turn(self, push=None, gradient=None, scores=(), last_word=False):
+    def _turn(self, gradient=None, **result):
         self._said_leaving = leaving = self.is_leaving
-        turn = Turn(
-            Want.WORK,
-            push,
-            scores,
-            stop=self._stopping,
-            position=self._position(),
+        state = pb.WorkerState(
+            position_json=self._position(),
+            checksum=self._checksum,
             in_step=self.in_step and self.world.loop_steps,
             leaving=leaving,
-            checksum=self._checksum,
-            last_word=last_word,
-            digest=hash(self.state.drift),
         )
+        turn = pb.Turn(want=pb.WANT_WORK, stop=self._stopping, state=state, **result)
         idle_seconds = step_driver._HAND_IN_SECONDS if leaving else IDLE_SECONDS
         answer = yield from self.session.turn(turn, gradient, idle_seconds)
         self._take(answer.work)
-        self._steps, self._told = deque(answer.steps), answer.position
+        self._steps, told = deque(answer.catch_up.steps), answer.catch_up.position_json
+        self._told = RunPosition.from_json(told) if told else None
         self._ask_for_mean()
 
     def _take(self, work):
-        self._lease, self._batches, self._order = work, list(work.batches), work.save
+        self._lease, self._batches = work, list(work.train.batches or work.evaluate.batches)
+        self._order = work.save if work.HasField("save") else None
 
     def _ask_for_mean(self):
         lease = self._lease
-        trains = lease.snapshot is None and not (lease.last_word or lease.done)
-        is_needed = not self._steps[0].is_alone if self._steps else trains and not lease.is_alone
+        trains = lease.WhichOneof("task") in (None, "train", "load")
+        is_needed = (
+            not self._steps[0].is_alone if self._steps else trains and not lease.train.is_alone
+        )
         if self.session and self._told and is_needed and self.session.mean_asked is None:
             self.session.mean_asked = self.state.step
 
@@ -236,13 +237,13 @@ class Trainer:
             if self._order:  # shard 0 waits for the checkpoint for as long as the session lasts
                 self.leave()
             self._steps, self._told = deque(), None
-            self._take(Work())
+            self._take(pb.Work())
             return False
-        self._landed = mean, self._steps.popleft().position
+        self._landed = mean, RunPosition.from_json(self._steps.popleft().position_json)
         return True
 
     def _position(self):
-        return copy(self.state.position) if self.state.is_sound else None
+        return self.state.position.to_json() if self.state.is_sound else ""
 
     def _join(self):
         if self.session:
@@ -258,12 +259,12 @@ class Trainer:
 
     def _save(self):
         order, self._order = self._order, None
-        saved = self.state.copy(order.weights_only, self.in_step and self.world.loop_steps)
-        assert saved.position == order.position, "a checkpoint is not of the position ordered"
+        saved = self.state.copy(order.complete, self.in_step and self.world.loop_steps)
+        assert saved.position == self._told, "a checkpoint is not of the position ordered"
         self.uploads.append((self.world.now + self.world.transfer(), self.session, order, saved))
 
     def _load(self, file):
-        self._take(Work())
+        self._take(pb.Work())
         self._checksum, self.state.is_sound = None, False
         yield from self._sleep(self.world.transfer())
         while not (self.world.hears(self.name) or self.must_leave_at_once):

@@ -63,12 +63,13 @@ class SummingWorld(World):
 
     # What nodes tell the coordinator.
 
-    def report(self, first, ending):
+    def report(self, first, report):
         life = self.life
         if self.hears(first.name) and life.is_current(first.generation):
             if life.run.begun != first.generation:
-                generations.began(life, *first.leader.beginning)
-            if ending:
+                generations.began(life, report.beginning.step, report.beginning.worker)
+            if report.HasField("ending"):
+                ending = report.ending
                 self.fired["lost"] += ending.lost
                 generations.ended(life, ending.complete, ending.stopped, ending.lost)
 
@@ -81,13 +82,11 @@ class SummingWorld(World):
         if not (self.hears(session.trainer.name) and self.life.is_current(session.generation)):
             return False
         self.fired["late_save"] += session.is_closed
-        name = f"{session.generation}-{order.number}"
+        name = f"{session.generation}-{order.commit}"
         self.checkpoints[name] = saved
         progress = Progress(steps=len(saved.steps), frontier=saved.position.frontier)
         checkpoint = Checkpoint(name=name, files=[name], progress=progress)
-        generations.checkpointed(
-            self.life, checkpoint, order.number, False, order.weights_only, False
-        )
+        generations.checkpointed(self.life, checkpoint, order.commit, False, order.complete, False)
         return True
 
     def download(self, name, file):

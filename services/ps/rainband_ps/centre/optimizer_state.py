@@ -13,17 +13,17 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat, blend, bytes_of
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.weights import Tensors, fill, named
-from rainband_ps.decide.log import Accept
 from rainband_ps.summing.inbox import Staged
-from rainband_ps.summing.weighted_average import Mean
+from rainband_ps.summing.weighted_average import WeightedAverage
 
 
 class OptimizerStateMean:
     def __init__(self, like: Flat) -> None:
         self._like = like
         self._planes: dict[str, Flat] = {}
-        self._means: dict[str, Mean] = {}
+        self._means: dict[str, WeightedAverage] = {}
         self._extras = b""
         self._round: dict[str, tuple[Tensor, int]] = {}
 
@@ -33,10 +33,12 @@ class OptimizerStateMean:
         except (safetensors.SafetensorError, KeyError):
             raise SpecError(f"{wire.EXTRAS} is not a safetensors file") from None
 
-    def add(self, accept: Accept, staged: Staged) -> None:
+    def add(self, accept: Commit.Accept, staged: Staged) -> None:
         for part, flat in staged.flats.items():
             if part.startswith(wire.STATE):
-                self._means.setdefault(part, Mean(self._like)).add(accept, flat, accept.samples)
+                self._means.setdefault(part, WeightedAverage(self._like)).add(
+                    accept, flat, accept.samples
+                )
         for name, tensor in _decode(staged.blob).items():
             mean, samples = self._round.get(name, (tensor, 0))
             if samples and (mean.shape, mean.dtype) == (tensor.shape, tensor.dtype):

@@ -9,14 +9,13 @@ from rainband.errors import SpecError
 from rainband.job.blueprint import Blueprint
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
+from rainband.v1.shard_pb2 import Commit, Push
 from rainband_ps.centre.optimizer import ShardOptimizer
 from rainband_ps.centre.table import RowGradients
 from rainband_ps.centre.weights import Centre, Tensors
-from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import Pacing
-from rainband_ps.decide.turns import Push
 from rainband_ps.summing.inbox import Staged
-from rainband_ps.summing.streamed_means import Means
+from rainband_ps.summing.streamed_means import StreamedMeans
 
 
 class Rule(ABC):
@@ -25,7 +24,7 @@ class Rule(ABC):
     pacing: Pacing
     part: str
     """The part that every push has."""
-    means: Means | None = None
+    means: StreamedMeans | None = None
     """Of a rule that hands its means back, and changes no weights."""
 
     def __init__(self, blueprint: Blueprint, centre: Centre) -> None:
@@ -33,11 +32,11 @@ class Rule(ABC):
         self.centre = centre
 
     @abstractmethod
-    def accept(self, accept: Accept, staged: Staged) -> None:
+    def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         """May go on reading `staged` until `release` is called for its session."""
 
     @abstractmethod
-    def update(self, update: Update) -> None:
+    def update(self, update: Commit.Update) -> None:
         """Changes `centre.master` and the buffers."""
 
     @abstractmethod
@@ -62,7 +61,7 @@ class Rule(ABC):
 
     def check_push(self, push: Push) -> None:
         """Raises SpecError for a push whose commit could not be applied."""
-        if not all(0 <= result.weight < float("inf") for result in push.results):
+        if not all(0 <= result.weight < float("inf") for result in push.batches):
             raise SpecError("a batch's weight must be finite, and 0 or more")
         if len(push.mask) not in (0, self._parameters):
             raise SpecError(f"the mask has {len(push.mask)} bytes, not {self._parameters}")

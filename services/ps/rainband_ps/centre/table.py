@@ -11,7 +11,7 @@ from rainband.job.blueprint import TensorSpec
 from rainband.tensors.flat import DTYPES
 from rainband.tensors.layout import Piece, rows_of
 from rainband.tensors.rows import decode_rows
-from rainband_ps.decide.log import Accept
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.summing.inbox import Staged
 
 
@@ -92,7 +92,7 @@ class RowGradients:
         found = decode_rows(staged.blob, [table.weights for table in self._tables])
         return {n: (self._tables[n].rows(ids), values) for n, (ids, values) in found.items()}
 
-    def add(self, accept: Accept, staged: Staged, weight: float) -> None:
+    def add(self, accept: Commit.Accept, staged: Staged, weight: float) -> None:
         if self._tables and weight > 0:
             self._pushes[accept.first_batch] = self.read(staged), weight
 

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
-from rainband.tensors.flat import Flat, Vector, blend
+from rainband.tensors.buffers import BufferMean, blend_buffers
+from rainband.tensors.flat import Flat, Vector
 from rainband.tensors.layout import Span
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.table import Table
-from rainband_ps.decide.log import Accept
 from rainband_ps.summing.inbox import Staged
 
 Tensors = dict[str, Tensor]
@@ -73,8 +74,7 @@ class Centre:
     def blend_buffers(self, pushed: Flat | None, fraction: float) -> None:
         """None stands for buffers that the worker did not change."""
         if pushed is not None:
-            for own, theirs in zip(self.buffers.regions, pushed.regions, strict=True):
-                blend(own, theirs, fraction)
+            blend_buffers(self.buffers, pushed, fraction)
             self.buffers_version = self.version + 1
 
     def state(self, weights_only: bool) -> Tensors:
@@ -95,24 +95,23 @@ class Centre:
         fill("master", self.master, tensors)
 
 
-class BufferMean:
+class RoundBuffers:
     """Replaces the centre's buffers by the sample-weighted mean of a round's, in batch order."""
 
     def __init__(self, centre: Centre) -> None:
         self._centre = centre
         self._terms: dict[int, tuple[Flat | None, int]] = {}
 
-    def add(self, accept: Accept, staged: Staged) -> None:
+    def add(self, accept: Commit.Accept, staged: Staged) -> None:
         self._terms[accept.first_batch] = staged.buffers and staged.buffers.clone(), accept.samples
 
     def apply(self) -> None:
         if any(buffers for buffers, _ in self._terms.values()):
-            unchanged, total = self._centre.buffers.clone(), 0
+            centre = self._centre
+            unchanged, mean = centre.buffers.clone(), BufferMean(centre.buffers)
             for _, (buffers, samples) in sorted(self._terms.items()):
-                if not total:
-                    self._centre.buffers.assign(buffers or unchanged)
-                total += samples
-                self._centre.blend_buffers(buffers or unchanged, samples / total)
+                mean.add(buffers or unchanged, samples)
+            centre.buffers_version = centre.version + 1
 
     def clear(self) -> None:
         self._terms.clear()

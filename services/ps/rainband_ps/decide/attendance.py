@@ -17,7 +17,7 @@ class _Seat:
     batches: int = 0
     paces: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     """Seconds a batch, in its latest absences."""
-    excused_at: float = -math.inf
+    extended_at: float = -math.inf
     heard_at: float = -math.inf
 
 
@@ -38,7 +38,7 @@ class Attendance:
         seat.away_since, seat.heard_at = None, now
 
     def depart(self, number: int, batches: int, now: float) -> None:
-        """Going away again, as when a session ends, does not excuse the time so far."""
+        """Going away again, as when a session ends, does not restart the time."""
         seat = self._seats.setdefault(number, _Seat(None))
         if seat.away_since is None:
             seat.away_since, seat.batches = now, batches
@@ -48,19 +48,19 @@ class Attendance:
         if seat := self._seats.get(number):
             seat.heard_at = now
         if awaits_link:
-            self.excuse(number, now)
+            self.extend_deadline(number, now)
 
     def heard(self, now: float) -> list[int]:
         return [n for n, seat in self._seats.items() if now - seat.heard_at <= SILENCE_SECONDS]
 
-    def excuse(self, number: int, now: float) -> None:
+    def extend_deadline(self, number: int, now: float) -> None:
         """Its trainer is waiting for its link or for others, which says nothing about its code."""
         if (seat := self._seats.get(number)) and seat.away_since is not None:
-            seat.excused_at = now
+            seat.extended_at = now
 
-    def is_excused(self, number: int, now: float) -> bool:
+    def is_deadline_extended(self, number: int, now: float) -> bool:
         seat = self._seats.get(number)
-        return seat is not None and now - seat.excused_at <= OVERDUE_SECONDS
+        return seat is not None and now - seat.extended_at <= OVERDUE_SECONDS
 
     def is_busy(self, number: int, now: float) -> bool:
         """Away, and expected back."""
@@ -71,7 +71,7 @@ class Attendance:
         seat = self._seats.get(number)
         if seat is None or seat.away_since is None:
             return False
-        if (away := now - max(seat.away_since, seat.excused_at)) <= OVERDUE_SECONDS:
+        if (away := now - max(seat.away_since, seat.extended_at)) <= OVERDUE_SECONDS:
             return False
         paces = seat.paces or [pace for each in self._seats.values() for pace in each.paces]
         expected = max(paces, default=0) * max(seat.batches, 1)

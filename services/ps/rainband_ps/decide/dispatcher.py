@@ -8,9 +8,10 @@ from itertools import islice
 from statistics import median_low
 
 from rainband.job.plan import Plan
+from rainband.v1.shard_pb2 import Work
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.pacing import Pacing
-from rainband_ps.decide.turns import Work
+from rainband_ps.decide.shares import share_by_speed
 
 MAX_LEASE = 32
 """A long round goes out in leases of this size, so that it follows the workers' speeds."""
@@ -87,6 +88,11 @@ class Dispatcher:
         grant = self.grants.pop(session, None)
         return grant is not None and grant.ledger.release(session)
 
+    def in_hand(self, session: int) -> int:
+        """How many batches it has been given, and has yet to hand in."""
+        grant = self.grants.get(session)
+        return grant.count if grant else 0
+
     def patience(self, session: int) -> float:
         """How long an idle session should wait before it looks for a straggler again."""
         return max((self._workers[session].pace or 0) / 2, JITTER_SECONDS)
@@ -120,12 +126,14 @@ class Dispatcher:
             return None
         batches.sort()
         self._grant(session, self._ledger, batches, now)
-        self._pacing.rounds.earmark(self._plan, self._ledger, session, window)
-        return Work(batches, upcoming=list(self._ledger.earmarked(session)), more=more)
+        self._pacing.rounds.mark_upcoming(self._plan, self._ledger, session, window)
+        return Work(
+            train=Work.Train(batches=batches, upcoming=self._ledger.upcoming(session), more=more)
+        )
 
     def lease_these(self, session: int, batches: list[int], now: float) -> Work:
         self._grant(session, self._ledger, batches, now)
-        return Work(batches, upcoming=list(self._ledger.earmarked(session)))
+        return Work(train=Work.Train(batches=batches, upcoming=self._ledger.upcoming(session)))
 
     def lease_evaluation(
         self, session: int, ledger: Ledger, window: range, now: float
@@ -146,18 +154,20 @@ class Dispatcher:
     def _share(self, session: int, window: range, again: bool) -> tuple[list[int], bool]:
         """The session's part of what is left, so that all reach the barrier together."""
         worker = self._workers[session]
-        rivals = [w for w in self._workers.values() if again or w.round_taken != window]
-        if worker.round_taken == window and not again:
-            rivals.append(worker)
-        worker.round_taken = window
-        known = [w.pace for w in rivals if w.pace]
+        rivals = {s: w for s, w in self._workers.items() if again or w.round_taken != window}
+        rivals, worker.round_taken = {session: worker} | rivals, window
+        known = [w.pace for w in rivals.values() if w.pace]
         usual = median_low(known) if known else 1.0
-        fraction = 1 / (worker.pace or usual) / sum(1 / (w.pace or usual) for w in rivals)
-        left = self._ledger.available(session, window, math.ceil((MAX_LEASE + 1) / fraction))
-        share = max(round(len(left) * fraction), 1)
-        count = min(share, MAX_LEASE, len(left))
+        paces = {s: w.pace or usual for s, w in rivals.items()}
+        left, share = [], 0
+        for batch, taker in share_by_speed(self._ledger.candidates(session, window), paces):
+            left.append(batch)
+            share += taker == session
+            if share > MAX_LEASE:
+                break
+        count = min(max(share, 1), MAX_LEASE, len(left))
         # Spread over the round's steps, so that every replica sees the same schedule.
-        own = [batch for batch in left[:count] if batch in self._ledger.earmarked(session)]
+        own = [batch for batch in left[:count] if batch in self._ledger.upcoming(session)]
         rest, needed = left[len(own) :], count - len(own)
         spread = [rest[index * len(rest) // needed] for index in range(needed)]
         return own + spread, again or share > MAX_LEASE
@@ -169,12 +179,12 @@ class Dispatcher:
         if self._opened[0] != window:
             self._opened = window, now
         worker, left = self._workers[session], self._ledger.available(session, window, len(window))
-        idle = (self._workers[s] for s in ready if s != session and s not in self.grants)
-        speeds = [worker.cost / rival.cost if worker.cost and rival.cost else 1 for rival in idle]
-        speeds = [1 if 1 / _ALIKE < speed < _ALIKE else speed for speed in speeds]
-        count = 0
-        while count + sum(math.ceil((count + 1) * speed) - 1 for speed in speeds) < len(left):
-            count += 1
+        costs = {session: 1.0}  # as multiples of its own
+        for other in ready:
+            if other != session and other not in self.grants:
+                cost = self._workers[other].cost / worker.cost if worker.cost else 0.0
+                costs[other] = 1.0 if not cost or 1 / _ALIKE < cost < _ALIKE else cost
+        count = sum(taker == session for _, taker in share_by_speed(left, costs))
         if not count and worker.costs and worker.round_taken != window:
             worker.costs = deque([worker.cost * _SECOND_CHANCE], maxlen=3)
         worker.round_taken = window

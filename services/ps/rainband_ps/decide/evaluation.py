@@ -8,11 +8,12 @@ from functools import cached_property
 from rainband.errors import SpecError
 from rainband.job.judging import is_out_of_patience, judge
 from rainband.job.plan import Plan
-from rainband_ps.decide import log as commits
+from rainband.v1.shard_pb2 import Commit, Score, Work
+from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.log import Log
 from rainband_ps.decide.roster import Roster
 from rainband_ps.decide.tally import Tally, weighted_sum
-from rainband_ps.decide.turns import Score
 
 _SECOND_OPINION_SECONDS = 15.0
 
@@ -54,18 +55,18 @@ class Evaluation:
             return bool(others)
         return any(self._roster.is_busy(other, now) for other in others)
 
-    def add(self, session: int, score: Score, now: float) -> None:
+    def add(self, session: int, score: Score, outputs: bytes, now: float) -> None:
         if self.ledger.may_settle(session, [score.batch]):
-            if not math.isfinite(score.values.get("loss", (0.0, 0.0))[0]):
+            if "loss" in score.values and not math.isfinite(score.values["loss"].mean):
                 self._doubted = self._doubted or (session, now)
                 if self.bars(session, now):
                     return
             self.ledger.settle([score.batch])
-            self._outputs[score.batch] = score.outputs
-            for name, pair in score.values.items():
+            self._outputs[score.batch] = outputs
+            for name, value in sorted(score.values.items()):
                 if score.batch == self._batches:  # of the whole set, so it replaces any mean
                     self._scores[name].clear()
-                self._scores[name].append(pair)
+                self._scores[name].append((value.mean, value.weight))
 
     def result(self) -> dict[str, float]:
         totals = {name: weighted_sum((1, w) for _, w in p) for name, p in self._scores.items()}
@@ -77,7 +78,7 @@ class Evaluations:
         self,
         plan: Plan,
         tally: Tally,
-        log: commits.Log,
+        log: Log,
         roster: Roster,
         joins_outputs: bool = False,
     ) -> None:
@@ -129,10 +130,29 @@ class Evaluations:
             self._start(self._plan.spec.eval.batches)
         self._start_final()
 
-    def score(self, session: int, scores: Sequence[Score], now: float) -> None:
+    def lease(self, session: int, dispatcher: Dispatcher, now: float) -> Work | None:
+        """Batches of the oldest evaluation that has any for this session."""
+        for snapshot, evaluation in self.open.items():
+            if evaluation.bars(session, now):
+                continue
+            ledger, window = evaluation.ledger, evaluation.window
+            if batches := dispatcher.lease_evaluation(session, ledger, window, now):
+                task = Work.Evaluate(
+                    snapshot=snapshot,
+                    batches=batches,
+                    is_final=self.is_final(snapshot),
+                    joins_outputs=evaluation.is_joining,
+                )
+                return Work(evaluate=task)
+        return None
+
+    def score(self, session: int, scores: Sequence[Score], outputs: bytes, now: float) -> None:
+        """`outputs` has each score's own, back to back."""
+        start = 0
         for score in scores:
             if evaluation := self.open.get(score.snapshot):
-                evaluation.add(session, score, now)
+                evaluation.add(session, score, outputs[start : start + score.outputs_size], now)
+            start += score.outputs_size
         while self.open and self.open[oldest := min(self.open)].ledger.is_done:
             self._judge(oldest)
         self._start_final()
@@ -143,12 +163,12 @@ class Evaluations:
         # The last step's weights stay as they are, and a longer run can go on from them.
         if position.best_step not in (None, self._plan.total_steps) and not position.reverted:
             position.reverted = True
-            self._log.emit(commits.Revert())
+            self._log.emit(Commit(revert=Commit.Revert()))
 
     def _start(self, batches: int) -> None:
         self._last_step = self._tally.steps
         if batches := min(batches, self._plan.eval_batches):
-            snapshot = self._log.emit(commits.Snapshot())
+            snapshot = self._log.emit(Commit(snapshot=Commit.Snapshot()))
             self.open[snapshot] = Evaluation(
                 self._last_step, batches, self._roster, self._joins_outputs
             )
@@ -164,11 +184,11 @@ class Evaluations:
         step, values = self.open[snapshot].step, self.open[snapshot].result()
         self._tally.evaluated(step, values, self.is_final(snapshot))
         if not self._is_final and self._is_best(step, values):
-            self._log.emit(commits.Keep(snapshot))
+            self._log.emit(Commit(keep=Commit.Keep(snapshot=snapshot)))
         # A plain loop would never have reached the steps after the one that used up the patience.
         for over in list(self.open) if self.is_out_of_patience else [snapshot]:
             del self.open[over]
-            self._log.emit(commits.Forget(over))
+            self._log.emit(Commit(forget=Commit.Forget(snapshot=over)))
 
     def _is_best(self, step: int, values: dict[str, float]) -> bool:
         try:

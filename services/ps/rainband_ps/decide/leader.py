@@ -1,260 +1,246 @@
 """Shard 0's side of the protocol: workers' turns, the coordinator's word, and the others' norms.
 
-After each call, the caller takes what `drain` gives, and has every shard apply it.
+The leader sees no tensors, and has no threads, sockets or clock of its own. After each call, and
+each event of a turn, the caller takes what `drain` gives, and has every shard apply it.
 """
 
 import math
-from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 from rainband.errors import StateError
-from rainband.job.blueprint import Blueprint
-from rainband.job.plan import Plan
-from rainband.job.position import RunPosition
-from rainband.records import Point
-from rainband_ps.decide.log import Commit
-from rainband_ps.decide.pacing import ExchangeSlots, Pacing
-from rainband_ps.decide.saver import SavePoint, Saver
-from rainband_ps.decide.sequencer import Sequencer
-from rainband_ps.decide.streaming.rounds import StreamingSequencer
-from rainband_ps.decide.turns import Answer, Turn, Verdict, Want, Work
-
-_POINTS_IN_DOUBT = 2_000
-"""The newest points that were reported; they are sent again if the report may have been lost."""
-_HAND_IN_SECONDS, _HURRIED_SECONDS = 30.0, 10.0
-"""For which a generation's end waits for a replica's batch. A transfer gets longer, if it can."""
+from rainband.rpc import decode
+from rainband.tensors.pushes import push_to_stage
+from rainband.v1 import node_pb2
+from rainband.v1 import shard_pb2 as pb
+from rainband_ps.decide import reports
+from rainband_ps.decide.halt import Halt
+from rainband_ps.decide.pacing import ExchangeSlots
+from rainband_ps.decide.parts import Rounds, State
+from rainband_ps.decide.phases import Phases
+from rainband_ps.decide.run import Run
+from rainband_ps.decide.validation import check_turn
 
 
-@dataclass(frozen=True)
-class Instructions:
-    """From the coordinator. `ShardAssignment` in `node.proto` documents them."""
-
-    seats: Collection[int]
-    last_seat: int
-    saved_commit: int
-    save_step: int
-    pause: bool
-    stop: bool
-    saved_file: str = ""
-    last_old_seat: int = 0
-    has_spare: bool = False
-    fragile_step: int = 0
-    awaits_evaluation: bool = False
-    away: Collection[int] = ()
-    reached: int = 0
-    hurry: bool = False
-    is_healing: bool = False
+@dataclass(frozen=True, slots=True)
+class Held:
+    """What the turn brings cannot be judged yet. Go on when there is `news`, or after a while."""
 
 
-@dataclass(frozen=True)
-class Concerns:
-    """For the coordinator. `node.proto` documents them."""
+@dataclass(frozen=True, slots=True)
+class Counted:
+    """What the turn brought has been dealt with. Go on at once."""
 
-    overdue: Sequence[int]
-    spares: int
-    unsound: Mapping[int, str]
-    dead_end: str
-    heard: Sequence[int]
-    is_stranded: bool = False
-    seats_with_state: Sequence[int] = ()
+    verdict: pb.Verdict.ValueType
+    staleness: int
+    """How many updates the weights had had since those behind its push."""
+
+
+@dataclass(frozen=True, slots=True)
+class Idle:
+    """There is no answer yet. Go on when there is `news`, or after `patience` seconds."""
+
+    patience: float
 
 
 class Leader:
-    _saver_kind = Saver
+    """`assembly.py` puts one together."""
 
     def __init__(
-        self,
-        plan: Plan,
-        pacing: Pacing,
-        position: RunPosition,
-        shards: int,
-        blueprint: Blueprint,
-        now: float,
+        self, run: Run, phases: Phases, halt: Halt, rounds: Rounds, state: State, shards: int
     ) -> None:
-        kind = StreamingSequencer if plan.mode.fragment_count else Sequencer
-        self.sequencer = kind(plan, pacing, position, now, blueprint, self._saver_kind)
-        self._slots = ExchangeSlots(pacing.max_exchanges)
-        self._shards, self._has_replicas = shards, not plan.mode.sends_gradients
-        self._halt: Instructions | None = None
-        """A pause or a stop that waits for the replicas."""
-        self._halt_since = math.inf
+        self.run, self.phases, self.rounds, self.state = run, phases, rounds, state
+        self._halt, self._shards = halt, shards
+        self._slots = ExchangeSlots(run.pacing.max_exchanges)
         self._norms: dict[int, Iterable[float]] = {}
-        self._reported: deque[Point] = deque(maxlen=_POINTS_IN_DOUBT)
+        self._is_push_held = False
+
+    def turn(
+        self, session: int, turn: pb.Turn, outputs: bytes, clock: Callable[[], float]
+    ) -> Iterator[Held | Counted | Idle | pb.Reply]:
+        """One turn of a worker, from its arrival to the reply, which is the last thing given.
+
+        In a synchronous run, one such turn from each worker makes a step. A push's tensors must
+        have been staged on every shard. `outputs` are those of the turn's scores.
+        """
+        run, phases, rounds, state = self.run, self.phases, self.rounds, self.state
+        check_turn(turn, run.blueprint)
+        push = turn.push if turn.HasField("push") else None
+        wants_work = turn.want == pb.WANT_WORK
+
+        # It arrives. A worker that steps brings a checksum of its weights, and while the workers'
+        # checksums disagree, nothing counts until a majority has said whose weights are right.
+        while True:
+            member, now = run.member(session), clock()
+            run.roster.attendance.arrive(member.seat, now)
+            can_judge = push is None or self._can_judge(session, push, now)
+            if state.check_weights(session, turn, now) and can_judge:
+                break
+            yield Held()
+        has_right_weights = state.hear(session, turn, now)
+        if turn.hands_in:
+            phases.wind_down()
+
+        # A push counts if the ledger still has its batches open, so a repeat changes nothing. The
+        # round's last push commits the update.
+        verdict, staleness = pb.VERDICT_UNSPECIFIED, run.version - turn.push.version
+        has_slot = self._slots.give_back(session) if push or wants_work else True
+        if push and has_right_weights:
+            verdict = rounds.judge(session, push, has_slot, now)
+            rounds.count(session, push, verdict, now)
+            state.counted(session, push, verdict)
+        elif turn.HasField("scores") and has_right_weights:
+            phases.take_scores(session, turn.scores.batches, outputs, now)
+        elif turn.HasField("final_changes"):
+            phases.take_final_changes(session, push_to_stage(turn))
+        elif turn.wound_up:
+            phases.wind_up(session, now)
+        for note in map(decode.point, turn.notes):
+            run.tally.note(note.step, note.values)
+        if turn.stop:
+            rounds.apply_what_is_in(now)
+            phases.stop(now)
+        if wants_work:
+            run.release(session)
+
+        # Where the workers step, the update is their job. Sealing makes the step's mean final, and
+        # keeps the step for each of them to apply.
+        state.seal_finished_step()
+        self._halt_if_due(now)
+        yield Counted(verdict, max(staleness, 0))
+
+        # The worker waits here for the rest of its step, since only then are there new batches.
+        while (work := self._what_it_wants(session, turn, now := clock())) is None:
+            yield Idle(run.dispatcher.patience(session))
+
+        # It is answered with the sealed steps that it has yet to apply, and its next task.
+        if work.HasField("train"):
+            work.train.rate_drops = run.tally.position.rate_drops
+        evaluations = run.tally.evaluations[member.evaluations_seen :]
+        member.evaluations_seen += len(evaluations)
+        run.roster.attendance.depart(member.seat, rounds.in_hand(session), now)
+        yield pb.Reply(
+            verdict=verdict,
+            catch_up=state.catch_up(session) if wants_work else None,
+            work=work,
+            is_lead=self.is_lead(session, now),
+            live_workers=len(run.roster.members),
+            evaluations=map(decode.encode_point, evaluations),
+        )
 
     @property
     def news(self) -> int:
-        """Rises whenever a turn that got no answer should ask again."""
-        return self.sequencer.news + self._slots.returned
+        """Rises whenever a turn that is waiting should go on."""
+        return self.run.news + self._slots.returned
 
-    def obey(self, instructions: Instructions, now: float) -> None:
-        sequencer = self.sequencer
-        sequencer.reseat(instructions.seats, instructions.last_seat, now)
-        sequencer.roster.has_spare = instructions.has_spare
-        sequencer.roster.away = instructions.away
-        sequencer.saver.confirm(instructions.saved_commit)
-        sequencer.await_evaluation(instructions.awaits_evaluation)
-        if instructions.pause or instructions.stop:
-            self._halt, self._halt_since = instructions, min(self._halt_since, now)
-            self._wind_down()
+    def obey(self, assignment: node_pb2.ShardAssignment, now: float) -> None:
+        run = self.run
+        self.state.obey(assignment)
+        for session in run.roster.reseat(assignment.seats, assignment.last_seat, now):
+            self.rounds.close(session)
+        run.roster.has_spare, run.roster.away = assignment.has_spare, set(assignment.away)
+        run.news += 1
+        self.phases.await_evaluation(assignment.awaits_evaluation)
+        if assignment.halt:
+            self._halt.ask(assignment, run.tally.steps, now)
+            self.phases.wind_down()
         self._keep_time(now)
-        sequencer.save(instructions.save_step, now)
+        self.phases.export(assignment.save_step, now)
 
-    def open(self, seat: int, name: str, position: RunPosition | None, now: float) -> int:
-        """Gives the new session. Only a worker that keeps the run's state has a `position`."""
-        return self.sequencer.open(seat, name, now)
+    def open(self, hello: pb.Hello, now: float) -> int:
+        """Gives the new session, which replaces any other of its seat."""
+        seat, roster = hello.seat, self.run.roster
+        if not roster.admits(seat):
+            raise StateError(f"seat {seat} has been taken from {hello.worker}")
+        self.state.open(seat, hello.worker, hello.position_json, now)
+        for session in roster.sessions_of(seat):
+            self.rounds.close(session)
+        session = self.run.add_session(seat, hello.worker, now)
+        self.rounds.add(session)
+        return session
 
     def close(self, session: int, now: float) -> None:
-        if member := self.sequencer.roster.members.get(session):
-            self.sequencer.roster.attendance.depart(member.seat, 0, now)
-        self.sequencer.close(session)
-
-    def name_of(self, session: int) -> str:
-        """Its worker's. Raises StateError once the session is closed."""
-        if session not in self.sequencer.roster.members:
-            raise StateError(f"session {session} is closed")
-        return self.sequencer.roster.members[session].name
-
-    def may_hand_in(self, session: int, turn: Turn, now: float) -> bool:
-        """After False, ask again as for `answer`."""
-        self.name_of(session)
-        self._attend(session, now)
-        return not turn.push or turn.last_word or self.sequencer.can_judge(session, turn.push, now)
-
-    def hand_in(self, session: int, turn: Turn, now: float) -> Verdict | None:
-        """The first half of a turn. Its push must have been staged on every shard."""
-        sequencer, verdict = self.sequencer, None
-        self._attend(session, now)
-        if turn.hands_in:
-            self._wind_down()
-        has_slot = self._slots.give_back(session) if turn.push or turn.want is Want.WORK else True
-        if turn.last_word:
-            sequencer.last_word(session, None if turn.push and turn.push.diverged else turn.push)
-        elif turn.push:
-            verdict = sequencer.push(session, turn.push, now, is_stale=not has_slot)
-        sequencer.score(session, turn.scores, now)
-        for note in turn.notes:
-            sequencer.tally.note(note.step, note.values)
-        if turn.stop:
-            sequencer.stop(now)
-        if turn.wound_up:
-            sequencer.wind_up(session, now)
-        if turn.want is Want.WORK:
-            sequencer.release(session)
-        return verdict
-
-    def answer(self, session: int, turn: Turn, now: float) -> Answer | None:
-        """The second half. After None, ask again on `news`, or after the sequencer's `patience`."""
-        self.name_of(session)
-        sequencer, members, work = self.sequencer, self.sequencer.roster.members, None
-        if turn.want is Want.WORK and not (work := self._work(session, now)):
-            return None
-        needs_slot = turn.want is Want.EXCHANGE and sequencer.is_training
-        if needs_slot and not self._slots.take(session, lambda holder: self._is_live(holder, now)):
-            return None
-        is_lead = self.is_lead(session, now)
-        is_settled = is_lead or sequencer.lead.has_wound_up or sequencer.has_ended
-        if turn.want is Want.LEAD and not is_settled:
-            return None
-        if turn.want is Want.MORE or turn.lease_ahead:
-            work = sequencer.more(session, now)
-        if work and (drops := sequencer.tally.position.rate_drops):
-            work = replace(work, rate_drops=drops)
-        unseen = sequencer.tally.evaluations[members[session].evaluations_seen :]
-        members[session].evaluations_seen += len(unseen)
-        sequencer.roster.attendance.depart(members[session].seat, sequencer.in_hand(session), now)
-        return Answer(work, sequencer.log.length, len(members), unseen, is_lead)
+        if member := self.run.roster.members.get(session):
+            self.run.roster.attendance.depart(member.seat, 0, now)
+            self.rounds.close(session)
 
     def is_lead(self, session: int, now: float) -> bool:
-        return self.sequencer.lead.falls_to(session, now)
+        self.state.review_lead(session)
+        return self.run.lead.falls_to(session, now)
 
     def add_norm(self, shard: int, blocks: Iterable[float]) -> None:
         """A shard's answer to a `Measure` commit."""
         self._norms[shard] = blocks
 
-    def drain(self, now: float) -> list[Commit]:
+    def drain(self, now: float) -> list[pb.Commit]:
         """The commits that are new. Applying them may lead to more."""
         self._keep_time(now)
         if len(self._norms) == self._shards:
             squared, self._norms = math.fsum(chain(*self._norms.values())), {}
-            self.sequencer.measured(math.sqrt(squared), now)
-        return self.sequencer.log.drain()
+            self.rounds.measured(math.sqrt(squared), now)
+        return self.run.log.drain()
 
-    def take_save_point(self, commit: int) -> tuple[SavePoint, list[Point]]:
-        return self.sequencer.saver.pending.pop(commit), self._points_to_save()
-
-    def take_points(self, again: bool) -> list[Point]:
-        """For a report. `again` says that the reports before it may have been lost."""
-        fresh = list(self.sequencer.tally.points)
-        self.sequencer.tally.points.clear()
-        points = [*self._reported, *fresh] if again else fresh
-        self._reported.extend(fresh)
-        return points
+    def report(self, now: float) -> node_pb2.ShardReport:
+        """For the coordinator, a few times a second. It has no progress and no points."""
+        report = node_pb2.ShardReport(
+            concerns=reports.concerns(self.run, self.phases, now), notices=self.rounds.notices()
+        )
+        self.state.describe(report, now)
+        return report
 
     def reason(self, now: float) -> str:
-        """What the run is waiting for, if anything."""
-        return self.sequencer.reason(now)
+        """Why the run is not training, if it is not."""
+        return self.state.reason(now) or reports.reason(self.run, self.phases, now)
 
-    def notices(self) -> list[str]:
-        """The latest things that people should be told."""
-        return [choice] if (choice := self.sequencer.choice) else []
+    def _can_judge(self, session: int, push: pb.Push, now: float) -> bool:
+        """The referee may need a second push, to compare a generation's first one with."""
+        run, grants = self.run, self.run.dispatcher.grants
+        if session not in grants or not self.phases.is_training:
+            return True
+        took, is_alone = now - grants[session].since, len(grants) == 1
+        can = run.referee.can_judge(run.member(session).seat, push, took, is_alone, now)
+        run.news += can and self._is_push_held
+        self._is_push_held = not can
+        return can
 
-    def concerns(self, now: float) -> Concerns:
-        sequencer, referee = self.sequencer, self.sequencer.referee
-        unsound = {s: how for s, how in referee.unsound.items() if sequencer.roster.admits(s)}
-        stand_ins = int(sequencer.is_training and referee.wants_stand_in(now))
-        heard = sequencer.roster.attendance.heard(now)
-        return Concerns(sequencer.overdue(now), stand_ins, unsound, sequencer.failure or "", heard)
+    def _what_it_wants(self, session: int, turn: pb.Turn, now: float) -> pb.Work | None:
+        """None if the turn must wait for it. The work may have no task."""
+        run, phases, work = self.run, self.phases, None
+        run.member(session)
+        if turn.want == pb.WANT_WORK and not (work := self.state.next_task(session, now)):
+            return None
+        needs_slot = turn.want == pb.WANT_EXCHANGE and phases.is_training
+        if needs_slot and not self._slots.take(session, lambda other: self._is_live(other, now)):
+            return None
+        if turn.want == pb.WANT_LEAD and not (
+            self.is_lead(session, now) or run.lead.has_wound_up or phases.has_ended
+        ):
+            return None
+        if turn.want == pb.WANT_MORE or turn.lease_ahead:
+            work = self.rounds.lease_ahead(session, now)
+        return work or pb.Work()
 
-    def _wind_down(self) -> None:
-        if self._has_replicas and not self.sequencer.is_winding_down:
-            self.sequencer.is_winding_down = True
-            self.sequencer.news += 1
+    def _is_live(self, session: int, now: float) -> bool:
+        roster = self.run.roster
+        return session in roster.members and not roster.is_overdue(session, now)
 
     def _keep_time(self, now: float) -> None:
         """Whatever is due, if only because time has passed."""
-        sequencer, roster = self.sequencer, self.sequencer.roster
+        roster = self.run.roster
         if roster.note_absences(now):
-            sequencer.news += 1
+            self.run.news += 1
             for seat in roster.absent:
                 for session in roster.sessions_of(seat):
                     self.close(session, now)
+        self._halt_if_due(now)
+
+    def _halt_if_due(self, now: float) -> None:
         halt = self._halt
-        if halt and not any(self._is_handing_in(each, halt.hurry, now) for each in roster.members):
-            self._halt = None
-            if halt.pause:
-                sequencer.apply_what_is_in(now)
-                sequencer.pause()
+        if halt.is_pending and not self.state.delays(halt, now):
+            halt.is_pending = False
+            self.rounds.apply_what_is_in(now)
+            if halt.is_pause:
+                self.phases.pause()
             else:
-                sequencer.stop(now, for_good=True)
-
-    def _is_handing_in(self, session: int, hurry: bool, now: float) -> bool:
-        roster, waited = self.sequencer.roster, now - self._halt_since
-        if not (self._has_replicas and self.sequencer.has_unsent(session)):
-            return False
-        if roster.is_overdue(session, now):
-            return False
-        if hurry:
-            return waited < _HURRIED_SECONDS
-        return waited < _HAND_IN_SECONDS or roster.is_excused(session, now)
-
-    def _attend(self, session: int, now: float) -> None:
-        roster = self.sequencer.roster
-        roster.attendance.arrive(roster.members[session].seat, now)
-
-    def _is_live(self, session: int, now: float) -> bool:
-        roster = self.sequencer.roster
-        return session in roster.members and not roster.is_overdue(session, now)
-
-    def _work(self, session: int, now: float) -> Work | None:
-        sequencer = self.sequencer
-        if work := sequencer.other_work(session, now):
-            return work
-        return None if sequencer.roster.shortfall(now) else sequencer.lease(session, now)
-
-    def _points_to_save(self) -> list[Point]:
-        """A checkpoint brings the points since the last, as no rollback will compute them again."""
-        points = [*self._reported, *self.sequencer.tally.points]
-        self._reported.clear()
-        return points
+                self.phases.stop(now, for_good=True)

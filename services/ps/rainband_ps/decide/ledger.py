@@ -8,8 +8,8 @@ class Ledger:
     """Batches 0 to `total`, each of which is settled exactly once.
 
     A lease is no claim: a batch may be leased to several sessions, and the first to settle it
-    wins. An earmark is weaker still. It tells a session what to load ahead, and anyone who finds
-    nothing else may take the batch.
+    wins. Marking a batch as upcoming is weaker still. It tells a session what to load ahead, and
+    anyone who finds nothing else may take the batch.
     """
 
     def __init__(self, total: int, frontier: int = 0, settled: Iterable[int] = ()) -> None:
@@ -20,8 +20,8 @@ class Ledger:
         """The settled batches above the frontier."""
         self._held: dict[int, list[int]] = {}
         self._holders: dict[int, list[int]] = {}
-        self._earmarks: dict[int, int] = {}
-        self._earmarked: dict[int, dict[int, None]] = {}
+        self._marked_for: dict[int, int] = {}
+        self._upcoming: dict[int, dict[int, None]] = {}
         self._withheld: set[int] = set()
         self._cursor = frontier  # no batch below it is free
 
@@ -39,8 +39,8 @@ class Ledger:
     def holders(self, batch: int) -> list[int]:
         return self._holders.get(batch, [])
 
-    def earmarked(self, session: int) -> list[int]:
-        return list(self._earmarked.get(session, ()))
+    def upcoming(self, session: int) -> list[int]:
+        return list(self._upcoming.get(session, ()))
 
     def may_settle(self, session: int, batches: list[int]) -> bool:
         """This is the de-duplication: a result counts only while all of its leases are open."""
@@ -72,9 +72,9 @@ class Ledger:
         """They are never `free` again: whoever withholds them must see that they are leased."""
         self._withheld.update(batches)
 
-    def earmark(self, session: int, batch: int) -> None:
-        self._earmarks[batch] = session
-        self._earmarked.setdefault(session, {})[batch] = None
+    def mark_upcoming(self, session: int, batch: int) -> None:
+        self._marked_for[batch] = session
+        self._upcoming.setdefault(session, {})[batch] = None
 
     def release(self, session: int, only: Container[int] | None = None) -> bool:
         """Ends the session's leases. True if that left a batch for someone else to do."""
@@ -93,15 +93,15 @@ class Ledger:
 
     def forget(self, session: int) -> None:
         self.release(session)
-        self.drop_earmarks(session)
+        self.drop_upcoming(session)
 
-    def drop_earmarks(self, session: int) -> None:
-        for batch in self._earmarked.pop(session, ()):
-            del self._earmarks[batch]
+    def drop_upcoming(self, session: int) -> None:
+        for batch in self._upcoming.pop(session, ()):
+            del self._marked_for[batch]
             self._cursor = min(self._cursor, batch)
 
     def free(self, within: range) -> Iterator[int]:
-        """The batches that are not settled, leased, earmarked or withheld, in order."""
+        """The batches that are not settled, leased, upcoming or withheld, in order."""
         while self._cursor < self.total and not self._is_free(self._cursor):
             self._cursor += 1
         return filter(self._is_free, range(max(within.start, self._cursor), within.stop))
@@ -110,15 +110,18 @@ class Ledger:
         return next(self.free(range(self.total) if within is None else within), None) is not None
 
     def available(self, session: int, within: range, limit: int) -> list[int]:
-        """What the session could be leased: its earmarks, free batches, and others' earmarks."""
-        own = (batch for batch in self.earmarked(session) if batch in within)
-        others = (b for b, owner in self._earmarks.items() if owner != session and b in within)
-        return list(islice(chain(own, self.free(within), others), limit))
+        return list(islice(self.candidates(session, within), limit))
+
+    def candidates(self, session: int, within: range) -> Iterator[int]:
+        """What the session could be leased: its upcoming batches, free ones, and others'."""
+        own = (batch for batch in self.upcoming(session) if batch in within)
+        others = (b for b, owner in self._marked_for.items() if owner != session and b in within)
+        return chain(own, self.free(within), others)
 
     def _is_free(self, batch: int) -> bool:
-        is_taken = batch in self._holders or batch in self._earmarks or batch in self._withheld
+        is_taken = batch in self._holders or batch in self._marked_for or batch in self._withheld
         return not (is_taken or self.is_settled(batch))
 
     def _unmark(self, batch: int) -> None:
-        if (session := self._earmarks.pop(batch, None)) is not None:
-            del self._earmarked[session][batch]
+        if (session := self._marked_for.pop(batch, None)) is not None:
+            del self._upcoming[session][batch]

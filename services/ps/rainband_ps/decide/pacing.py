@@ -20,13 +20,13 @@ class Barrier:
     def is_update_due(self, ledger: Ledger, batches: range) -> bool:
         return ledger.frontier >= batches.stop
 
-    def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
+    def mark_upcoming(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
         """One batch from each coming step."""
-        first, marked = plan.step_of(batches.stop), ledger.earmarked(session)
+        first, marked = plan.step_of(batches.stop), ledger.upcoming(session)
         for step in map(plan.batches_of, range(first, first + plan.spec.prefetch)):
             if not any(batch in step for batch in marked):
                 for batch in islice(ledger.free(step), 1):
-                    ledger.earmark(session, batch)
+                    ledger.mark_upcoming(session, batch)
 
     def may_extend(self, other_work_waits: bool) -> bool:
         """Always, since the barrier will bring the worker to the other work."""
@@ -47,10 +47,10 @@ class FreeRunning:
     def is_update_due(self, ledger: Ledger, batches: range) -> bool:
         return True
 
-    def earmark(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
-        wanted = max(plan.spec.prefetch - len(ledger.earmarked(session)), 0)
+    def mark_upcoming(self, plan: Plan, ledger: Ledger, session: int, batches: range) -> None:
+        wanted = max(plan.spec.prefetch - len(ledger.upcoming(session)), 0)
         for batch in list(islice(ledger.free(batches), wanted)):
-            ledger.earmark(session, batch)
+            ledger.mark_upcoming(session, batch)
 
     def may_extend(self, other_work_waits: bool) -> bool:
         """A worker that always has its next lease would never come to ask for anything else."""

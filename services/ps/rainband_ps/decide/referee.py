@@ -12,9 +12,9 @@ from statistics import median_low
 from typing import NamedTuple
 
 from rainband.job.reasons import Waiting
+from rainband.v1.shard_pb2 import Push
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.roster import Roster
-from rainband_ps.decide.turns import Push
 
 OUTLIER = 100
 """Times the largest that the other seats have given lately."""
@@ -22,7 +22,7 @@ CONTRADICTION = 10
 """Times what another seat gets from the same batches."""
 UNSOUND_MARKS = 2.5
 """Three marks, allowing for their fading. If the others have marks too, it takes more."""
-STAND_IN_SECONDS = 60.0
+SPARE_SECONDS = 60.0
 """A worker that is on its way is waited for so long, and kept for so long after the last case."""
 _FIRST_WAIT_SECONDS = 1.0
 _ENOUGH_OPINIONS = _MOST_OPEN_CASES = 3
@@ -38,7 +38,7 @@ class Size(NamedTuple):
 
     @classmethod
     def of(cls, push: Push) -> "Size":
-        losses = (abs(result.loss) for result in push.results if math.isfinite(result.loss))
+        losses = (abs(result.loss) for result in push.batches if math.isfinite(result.loss))
         return cls(math.nan if push.diverged else push.norm, max(losses, default=0.0))
 
     def dwarfs(self, other: "Size", factor: float) -> bool:
@@ -64,7 +64,7 @@ class Referee:
         """By seat, the latest last. Those of seats that have gone still set a standard."""
         self._first_sizes: dict[int, Size] = {}
         self._first_deadline: float | None = None
-        self._stand_in_until = -math.inf
+        self._spare_until = -math.inf
         self.marks: defaultdict[int, float] = defaultdict(float)
         self.unsound: dict[int, str] = {}
         """By seat: what is wrong with its results."""
@@ -79,7 +79,7 @@ class Referee:
 
     def stands(self, seat: int, push: Push, now: float) -> bool:
         """If not, the push must not count, and its batches go to whoever asks for a `case`."""
-        size, batches = Size.of(push), {result.batch for result in push.results}
+        size, batches = Size.of(push), {result.batch for result in push.batches}
         cases = [case for case in self._open_cases() if case.batches & batches]
         if not size.dwarfs(self._standard(seat), OUTLIER):
             for case in (case for case in cases if case.batches <= batches):
@@ -117,11 +117,11 @@ class Referee:
         cases = sum(seat in case.opinions for case in self._open_cases())
         return seat in self.unsound or cases >= _MOST_OPEN_CASES
 
-    def wants_stand_in(self, now: float) -> bool:
+    def wants_spare(self, now: float) -> bool:
         for case in self._open_cases():
-            if now < self._stand_in_until or not self._judges(case, now):
-                self._stand_in_until = now + STAND_IN_SECONDS
-        return now < self._stand_in_until
+            if now < self._spare_until or not self._judges(case, now):
+                self._spare_until = now + SPARE_SECONDS
+        return now < self._spare_until
 
     def reason(self, now: float) -> str:
         for case in self._open_cases():
@@ -145,7 +145,7 @@ class Referee:
 
     def _has_judge(self, case: _Case, now: float) -> bool:
         roster, judges = self._roster, self._judges(case, now)
-        if now > case.since + STAND_IN_SECONDS:
+        if now > case.since + SPARE_SECONDS:
             return any(roster.attendance.is_busy(seat, now) for seat in judges)
         return bool(judges) or roster.expects_another(besides={*case.opinions, *self.unsound})
 
@@ -178,4 +178,4 @@ class Referee:
                 if self.marks[seat] >= UNSOUND_MARKS + 2 * min(self.marks[s] for s in others):
                     what = "NaN or infinity" if math.isnan(size.norm) else "wildly large results"
                     self.unsound[seat] = f"it keeps getting {what} where other workers do not"
-                    self._stand_in_until = -math.inf
+                    self._spare_until = -math.inf

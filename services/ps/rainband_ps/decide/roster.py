@@ -63,9 +63,9 @@ class Roster:
     def is_busy(self, session: int, now: float) -> bool:
         return self.attendance.is_busy(self.members[session].seat, now)
 
-    def is_excused(self, session: int, now: float) -> bool:
+    def is_deadline_extended(self, session: int, now: float) -> bool:
         member = self.members.get(session)
-        return member is not None and self.attendance.is_excused(member.seat, now)
+        return member is not None and self.attendance.is_deadline_extended(member.seat, now)
 
     def punctual(self, now: float) -> set[int]:
         """The sessions that are not overdue."""

@@ -8,9 +8,12 @@ from dataclasses import replace
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
-from rainband_ps.decide.turns import BatchResult
+from rainband.rpc.decode import encode_point
+from rainband.v1 import run_pb2
+from rainband.v1.shard_pb2 import BatchResult
 
 _MAX_UNSENT_POINTS = 100_000  # what an absent coordinator can cost in memory
+_POINTS_IN_DOUBT = 2_000  # the newest reported, to send again if the report may have been lost
 _OPEN_NOTES = 4_096  # in steps; a replica hands in its notes a lease at a time
 
 
@@ -24,6 +27,7 @@ class Tally:
         self._count = position.frontier + len(position.settled)
         self.steps = plan.step_of(self._count)
         self.points: deque[Point] = deque(maxlen=_MAX_UNSENT_POINTS)
+        self._reported: deque[Point] = deque(maxlen=_POINTS_IN_DOUBT)
         self.latest: Point | None = None
         """Of the last step that had any weight."""
         self.evaluations: list[Point] = []
@@ -37,7 +41,7 @@ class Tally:
 
     def apply(self, results: Iterable[BatchResult], now: float) -> None:
         for result in results:
-            self.position.samples += result.samples_in(self._plan)
+            self.position.samples += samples_in(self._plan, result)
             self._step.append(result)
             self._advance(now)
 
@@ -63,6 +67,19 @@ class Tally:
         if position.is_on_the_curve:
             self.points.append(point)
 
+    def take_points(self, again: bool) -> list[run_pb2.Point]:
+        """For a report. `again` says that the reports before it may have been lost."""
+        points = [*self._reported, *self.points] if again else list(self.points)
+        self._reported.extend(self.points)
+        self.points.clear()
+        return list(map(encode_point, points))
+
+    def take_points_to_save(self) -> list[run_pb2.Point]:
+        """A checkpoint brings the points since the last, as no rollback will compute them again."""
+        points = [*self._reported, *self.points]
+        self._reported.clear()
+        return list(map(encode_point, points))
+
     def _advance(self, now: float) -> None:
         self._count += 1
         if self._origin is not None:
@@ -76,10 +93,32 @@ class Tally:
             position.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
             values = {"loss": position.loss, "lr": results[-1].rate}
             values.update(samples=position.samples, seconds=position.seconds)
-            if norms := [r.push_norm for r in results if r.push_norm is not None]:
+            if norms := [r.push_norm for r in results if r.HasField("push_norm")]:
                 values["push_norm"] = max(norms)
             self.latest = Point("train", self.steps, values)
             self.points.append(self.latest)
+
+
+def samples_in(plan: Plan, result: BatchResult) -> int:
+    return result.samples or len(plan.positions(result.batch))
+
+
+def progress_of(plan: Plan, position: RunPosition) -> run_pb2.Progress:
+    steps = plan.step_of(position.frontier + len(position.settled))
+    has_best = position.reverted or position.best_step == plan.total_steps
+    return run_pb2.Progress(
+        steps=steps,
+        total_steps=plan.total_steps,
+        samples=position.samples,
+        skipped=position.skipped,
+        frontier=position.frontier,
+        seconds=position.seconds,
+        loss=position.loss,
+        eval=position.eval,
+        eval_step=position.eval_step if position.eval and not position.is_scored else None,
+        best_step=position.best_step if has_best else None,
+        epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
+    )
 
 
 def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:

@@ -13,8 +13,6 @@ from rainband.tensors.stream import Stream, StreamEnded
 from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.centre.publisher import Outgoing
-from rainband_ps.decide import log as commits
-from rainband_ps.serve import messages
 from rainband_ps.serve.backlog import Backlog
 from rainband_ps.serve.host import Caller, ServerContext, ShardHost
 
@@ -77,8 +75,8 @@ class FollowerHost(ShardHost):
             for log in self._entries():
                 if log.commits:
                     with self.lock:
-                        for message in log.commits:
-                            self._carry_out(messages.decode_commit(message))
+                        for commit in log.commits:
+                            self._carry_out(commit)
                         self.lock.notify_all()
                 for session in log.answered:
                     self.signal(session)
@@ -115,12 +113,12 @@ class FollowerHost(ShardHost):
             for word in self._backlog.unheard:
                 stream.send(wire.frame(pb.TrainRequest(word=word)))
 
-    def _carry_out(self, commit: commits.Commit) -> None:
+    def _carry_out(self, commit: pb.Commit) -> None:
         self.apply(commit)
-        if isinstance(commit, commits.Measure):
+        if commit.HasField("measure"):
             self._tell(pb.Word(norm=pb.SquaredNorm(blocks=self.shard.rule.squared_norm())))
-        elif isinstance(commit, commits.Save):
-            self.save(commit, node_pb2.CheckpointPart(), {})
+        elif commit.HasField("save"):
+            self.save(commit.save, node_pb2.CheckpointPart(), {})
 
     def _tell(self, word: pb.Word) -> None:
         with self._telling:

@@ -27,7 +27,6 @@ from rainband.v1 import node_pb2, run_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.centre.publisher import Outgoing
 from rainband_ps.centre.rules.registry import make_rule
-from rainband_ps.decide import log as commits
 from rainband_ps.serve.metrics import Meter
 from rainband_ps.serve.restore import read_checkpoint
 from rainband_ps.shard import Shard
@@ -181,18 +180,18 @@ class ShardHost(ABC):
             means.threads = self.assignment.threads
         use_threads(self.assignment.threads, 0 if means else self.shard.centre.span.size)
 
-    def apply(self, commit: commits.Commit) -> None:
+    def apply(self, commit: pb.Commit) -> None:
         self.set_threads()
         started = time.perf_counter()
         self.shard.apply(commit)
-        if isinstance(commit, commits.Open):
+        if commit.HasField("open"):
             self._signals[self.shard.commit] = SimpleQueue()
-        elif isinstance(commit, commits.Close):
-            del self._signals[commit.session]
+        elif commit.HasField("close"):
+            del self._signals[commit.close.session]
         self.meter.add("applying_seconds", time.perf_counter() - started)
 
     def save(
-        self, save: commits.Save, part: node_pb2.CheckpointPart, metadata: dict[str, str]
+        self, save: pb.Commit.Save, part: node_pb2.CheckpointPart, metadata: dict[str, str]
     ) -> None:
         """Copies the state now, and uploads it while training goes on."""
         part.generation, part.shard = self.generation, self.assignment.shard

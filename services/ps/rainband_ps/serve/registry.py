@@ -9,14 +9,12 @@ import structlog
 
 from rainband.errors import AuthError, NotFoundError, StateError
 from rainband.rpc.channels import REFUSAL
-from rainband.spec import RunSpec
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1.shard_pb2 import Hello
 from rainband_ps.serve.follower import FollowerHost
 from rainband_ps.serve.host import ServerContext, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.metrics import Meter
-from rainband_ps.serve.summing_leader import SummingLeaderHost
 
 log = structlog.get_logger()
 
@@ -44,7 +42,8 @@ class Registry:
                 host.reassign(assignment)
             else:
                 try:
-                    host = _kind_of_host(assignment)(assignment, self._context)
+                    kind = FollowerHost if assignment.shard else LeaderHost
+                    host = kind(assignment, self._context)
                 except Exception as error:  # it must not cost the other runs their shards
                     log.exception("cannot hold a shard", run=assignment.run_id)
                     refusals.append(_refusal(assignment, error))
@@ -125,10 +124,3 @@ def _refusal(assignment: node_pb2.ShardAssignment, error: Exception) -> node_pb2
         generation=assignment.placement.generation,
         failure=run_pb2.Failure(message=f"setting up a shard: {error}"),
     )
-
-
-def _kind_of_host(assignment: node_pb2.ShardAssignment) -> type[ShardHost]:
-    if assignment.shard:
-        return FollowerHost
-    workers_step = RunSpec.from_json(assignment.spec_json).mode.workers_step
-    return SummingLeaderHost if workers_step else LeaderHost

@@ -23,12 +23,12 @@ from torch import Tensor
 from rainband.errors import SpecError
 from rainband.job.plan import Plan
 from rainband.tensors import wire
+from rainband.tensors.buffers import BufferMean
 from rainband.tensors.chunks import BUCKET_BYTES, Bucket, Encoded
 from rainband.tensors.codecs import DENSE, Codec, Levels
-from rainband.tensors.flat import DTYPES, Flat, Vector, blend, bytes_of, use_threads
+from rainband.tensors.flat import DTYPES, Flat, Vector, bytes_of, use_threads
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
-from rainband_ps.decide.log import Accept
 from rainband_ps.summing.delivery import CELL, Delivery, Values, cells_of
 
 _POLL_SECONDS = 0.25
@@ -47,7 +47,7 @@ class _Term:
 
 
 @dataclass(eq=False)
-class _Mean:
+class _StepMean:
     terms: list[_Term] = field(default_factory=list)
     """In batch order, so that the sum does not depend on the order of arrival."""
     values: Flat | None = None
@@ -60,7 +60,7 @@ class _Mean:
     amendments: bytes = b""
 
 
-class Means:
+class StreamedMeans:
     """Any thread may call it."""
 
     def __init__(self, plan: Plan, span: Span, codec: Codec | None) -> None:
@@ -71,7 +71,7 @@ class Means:
         self._changed = threading.Condition(self._lock)
         """There is a chunk to work out or to send."""
         self._finished = threading.Condition(self._lock)
-        self._in_progress: list[_Mean] = []
+        self._in_progress: list[_StepMean] = []
         """The mean of each chunk that is being worked out."""
         self._deliveries: defaultdict[int, Delivery] = defaultdict(Delivery)
         self._offers: dict[int, _Term] = {}
@@ -80,7 +80,7 @@ class Means:
         self._final: list[_Term] | None = None
         self._amendments = b""
         self._step = -1
-        self._means: dict[int, _Mean] = {}
+        self._means: dict[int, _StepMean] = {}
         self._spare: list[Flat] = []
 
     # What a worker's stream brings.
@@ -117,7 +117,7 @@ class Means:
 
     # What the commit log says.
 
-    def accept(self, accept: Accept, buffers: Flat | None) -> None:
+    def accept(self, accept: pb.Commit.Accept, buffers: Flat | None) -> None:
         with self._lock:
             term = self._offers.get(accept.session)
             if term is None or (term.first_batch, term.weight) != (
@@ -157,7 +157,7 @@ class Means:
             for step in [step for step in self._means if step < oldest_step]:
                 if (values := self._means.pop(step).values) and not self._spare:
                     self._spare.append(values)
-            self._step, self._final, self._means[next_step] = next_step, None, _Mean()
+            self._step, self._final, self._means[next_step] = next_step, None, _StepMean()
             self._changed.notify_all()
 
     # What goes back.
@@ -194,7 +194,7 @@ class Means:
         return reply if step in self._means else pb.Reply()
 
     def _guess(self) -> None:
-        """Of two offers of one batch the later is the likelier, being a straggler's stand-in."""
+        """Of two offers of one batch the later is the likelier, being a straggler's backup."""
         if self._final is not None or self._step not in self._means:
             return
         missing, cover = set(self._plan.batches_of(self._step)), []
@@ -204,10 +204,10 @@ class Means:
                 cover.append(term)
         self._mean_of([] if missing else sorted(cover, key=lambda term: term.first_batch))
 
-    def _mean_of(self, cover: list[_Term]) -> _Mean:
+    def _mean_of(self, cover: list[_Term]) -> _StepMean:
         terms, mean = [term for term in cover if term.weight > 0], self._means[self._step]
         if terms != mean.terms:
-            mean = self._means[self._step] = _Mean(terms, mean.values)
+            mean = self._means[self._step] = _StepMean(terms, mean.values)
             self._changed.notify_all()
         return mean
 
@@ -311,10 +311,10 @@ def _plain(bucket: Bucket, terms: list[tuple[Values, float]], into: Flat) -> lis
 
 def _mean_buffers(terms: list[_Term]) -> tuple[Flat | None, float]:
     """Over the pushes that changed them, and the share of the step's samples that those hold."""
-    mean, samples = None, 0
-    for term in terms:
-        if term.buffers:
-            mean, samples = mean or term.buffers, samples + term.samples
-            for own, theirs in zip(mean.regions, term.buffers.regions, strict=True):
-                blend(own, theirs, term.samples / samples)
-    return mean, samples / max(sum(term.samples for term in terms), 1)
+    changed = [(term.buffers, term.samples) for term in terms if term.buffers]
+    if not changed:
+        return None, 0.0
+    mean = BufferMean(into := changed[0][0])
+    for buffers, samples in changed:
+        mean.add(buffers, samples)
+    return into, mean.samples / max(sum(term.samples for term in terms), 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from rainband.tensors.flat import Flat, Vector
-from rainband_ps.decide.log import Accept
+from rainband.v1.shard_pb2 import Commit
 
 
 @dataclass
@@ -17,7 +17,7 @@ class _Term:
     weight: float
 
 
-class Mean:
+class WeightedAverage:
     """Reads pushes where they were staged, and copies one only if its worker needs the room.
 
     With `ordered`, the result does not depend on the order of arrival, at the price of keeping
@@ -31,7 +31,7 @@ class Mean:
         self._own: Vector | None = None
         self.weight = 0.0
 
-    def add(self, accept: Accept, values: Vector, weight: float) -> None:
+    def add(self, accept: Commit.Accept, values: Vector, weight: float) -> None:
         if weight > 0:
             self._terms.append(_Term(accept.session, accept.first_batch, values, weight))
             self.weight += weight

@@ -11,14 +11,14 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import Averaging, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.optimizer_state import OptimizerStateMean
 from rainband_ps.centre.rule import Rule
 from rainband_ps.centre.rules.outer_step import OuterStep
-from rainband_ps.centre.weights import BufferMean, Centre, Tensors
-from rainband_ps.decide.log import Accept, Update
+from rainband_ps.centre.weights import Centre, RoundBuffers, Tensors
 from rainband_ps.decide.pacing import Barrier, Pacing
 from rainband_ps.summing.inbox import Staged
-from rainband_ps.summing.weighted_average import Mean
+from rainband_ps.summing.weighted_average import WeightedAverage
 
 
 class AveragingRule(Rule):
@@ -29,17 +29,17 @@ class AveragingRule(Rule):
         self.pacing = Pacing(Barrier(mode.sync_freq), lease=None)
         self.part = wire.WEIGHTS if spec.compression == "none" else wire.CHANGE
         self._mode = mode
-        self._replicas = Mean(centre.weights)
-        self._buffers = BufferMean(centre)
+        self._replicas = WeightedAverage(centre.weights)
+        self._buffers = RoundBuffers(centre)
         self._optimizer_state = OptimizerStateMean(centre.weights)
         self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum != 0)
 
-    def accept(self, accept: Accept, staged: Staged) -> None:
+    def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         self._replicas.add(accept, staged.flats[self.part], accept.samples)
         self._buffers.add(accept, staged)
         self._optimizer_state.add(accept, staged)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Commit.Update) -> None:
         self._buffers.apply()
         self._optimizer_state.apply()
         rate, momentum = self._mode.outer_lr, self._mode.outer_momentum

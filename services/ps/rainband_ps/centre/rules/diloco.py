@@ -11,13 +11,13 @@ from rainband.errors import SpecError
 from rainband.job.blueprint import Blueprint
 from rainband.spec import Diloco, RunSpec
 from rainband.tensors import wire
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.rule import Rule
 from rainband_ps.centre.rules.outer_step import OuterStep
-from rainband_ps.centre.weights import BufferMean, Centre, Tensors
-from rainband_ps.decide.log import Accept, Update
+from rainband_ps.centre.weights import Centre, RoundBuffers, Tensors
 from rainband_ps.decide.pacing import FreeRunning, Pacing
 from rainband_ps.summing.inbox import Staged
-from rainband_ps.summing.weighted_average import Mean
+from rainband_ps.summing.weighted_average import WeightedAverage
 
 
 class DilocoRule(Rule):
@@ -27,13 +27,13 @@ class DilocoRule(Rule):
         super().__init__(blueprint, centre)
         self.pacing = Pacing(FreeRunning(), lease=None)
         self._parts = [wire.fragment(self.part, n) for n in range(len(centre.fragments))]
-        self._changes = [Mean(fragment) for fragment in centre.fragments]
+        self._changes = [WeightedAverage(fragment) for fragment in centre.fragments]
         """They outlast a round: a push that missed its own goes into the fragment's next."""
-        self._buffers = BufferMean(centre)
+        self._buffers = RoundBuffers(centre)
         self._mode = mode
         self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum != 0)
 
-    def accept(self, accept: Accept, staged: Staged) -> None:
+    def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         for part, mean, samples in zip(
             self._parts, self._changes, accept.fragment_samples, strict=True
         ):
@@ -42,7 +42,7 @@ class DilocoRule(Rule):
         if accept.samples:
             self._buffers.add(accept, staged)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Commit.Update) -> None:
         self._buffers.apply()
         momentum = self._mode.momentum_with(update.live_workers)
         for fragment in update.fragments:

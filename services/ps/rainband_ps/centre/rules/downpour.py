@@ -8,9 +8,9 @@ from rainband.job.blueprint import Blueprint
 from rainband.spec import Downpour, RunSpec
 from rainband.tensors import wire
 from rainband.tensors.flat import Vector
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.rule import GradientRule
 from rainband_ps.centre.weights import Centre
-from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import FreeRunning, Pacing
 from rainband_ps.summing.inbox import Staged
 
@@ -22,13 +22,13 @@ class DownpourRule(GradientRule):
         super().__init__(blueprint, centre)
         self.pacing = Pacing(FreeRunning(), lease=mode.n_push, max_staleness=mode.max_staleness)
         self._widened = None if centre.weights.is_wide else centre.weights.wide_zeros()
-        self._pushes: list[tuple[Accept, Staged]] = []
+        self._pushes: list[tuple[Commit.Accept, Staged]] = []
 
-    def accept(self, accept: Accept, staged: Staged) -> None:
+    def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         self._pushes.append((accept, staged))
         self.rows.add(accept, staged, 1)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Commit.Update) -> None:
         for accept, staged in self._pushes:
             gradient: Vector = staged.flats[self.part]
             if self._widened is not None:

@@ -6,9 +6,9 @@ Zhang, Choromanska and LeCun, "Deep Learning with Elastic Averaging SGD", 2015, 
 from rainband.job.blueprint import Blueprint
 from rainband.spec import Elastic, RunSpec
 from rainband.tensors import wire
+from rainband.v1.shard_pb2 import Commit
 from rainband_ps.centre.rule import Rule
 from rainband_ps.centre.weights import Centre
-from rainband_ps.decide.log import Accept, Update
 from rainband_ps.decide.pacing import FreeRunning, Pacing
 from rainband_ps.summing.inbox import Staged
 
@@ -24,10 +24,10 @@ class ElasticRule(Rule):
         self.pacing = Pacing(FreeRunning(), lease=mode.sync_freq, max_exchanges=at_once)
         self._pushes: list[Staged] = []
 
-    def accept(self, accept: Accept, staged: Staged) -> None:
+    def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         self._pushes.append(staged)
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Commit.Update) -> None:
         for staged in self._pushes:
             change = staged.flats[self.part]
             for centre, d in zip(self.centre.master.regions, change.regions, strict=True):

@@ -1,5 +1,5 @@
-"""Shard 0's decisions when the servers only sum, and every worker applies every step itself.
+"""The run's state on the workers: the servers only sum, and every worker applies every step itself.
 
-The run's state then lives on the workers. These modules keep track of who holds it, and see that it
-reaches checkpoints, new workers and the next generation. The sequencer still decides what counts.
+These modules keep track of who has that state, and see that it reaches checkpoints, new workers
+and the next generation. `state.py` joins them into the leader's part.
 """

@@ -5,11 +5,12 @@ by rounding, which is put right now and then, and is nobody's fault.
 """
 
 import math
+from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from rainband.job.position import RunPosition
-from rainband_ps.decide.turns import Checksum
+from rainband.v1.shard_pb2 import Checksum
 
 ALIKE, ROUNDING, GROSS = 1e-4, 1e-3, 5e-2
 """Shares of a tensor's norm: the most on like hardware; and on unlike, now and then, and ever."""
@@ -30,7 +31,9 @@ class Dissent:
 
 
 @dataclass(eq=False)
-class _Camp:
+class _Group:
+    """The seats whose weights are alike."""
+
     values: Sequence[float]
     seats: list[int]
 
@@ -45,16 +48,16 @@ class _Camp:
 
 @dataclass
 class _Vote:
-    camps: list[_Camp] = field(default_factory=list)
+    groups: list[_Group] = field(default_factory=list)
     spoken: set[int] = field(default_factory=set)
     hardware: set[int] = field(default_factory=set)
-    standard: _Camp | None = None
-    known: dict[tuple[float, ...], _Camp] = field(default_factory=dict)
+    standard: _Group | None = None
+    known: dict[bytes, _Group] = field(default_factory=dict)
     """By each checksum that has come, so that a repeat costs no comparing."""
 
     @property
     def is_uniform(self) -> bool:
-        return len(self.hardware) == len(self.known) == 1 and len(self.camps[0].seats) > 1
+        return len(self.hardware) == len(self.known) == 1 and len(self.groups[0].seats) > 1
 
 
 class Agreement:
@@ -66,7 +69,7 @@ class Agreement:
     def add(self, step: int, seat: int, checksum: Checksum | None) -> bool:
         """A seat with no checksum abstains. False for a repeat."""
         before = self._votes.get(step - 1)
-        if step not in self._votes and before and before.camps and before.is_uniform:
+        if step not in self._votes and before and before.groups and before.is_uniform:
             self._position.is_mixed = False
         vote = self._votes.setdefault(step, _Vote())
         if len(self._votes) > _KEPT_VOTES:
@@ -76,27 +79,28 @@ class Agreement:
         if checksum:
             vote.hardware.add(checksum.hardware)
             self._position.is_mixed |= len(vote.hardware) > 1
-            camp = vote.known.get(checksum.values)
-            if camp is None or camp not in vote.camps:
-                camp = vote.known[checksum.values] = self._camp_of(checksum.values, vote, step)
-            camp.seats.append(seat)
+            group = vote.known.get(checksum.values)
+            if group is None or group not in vote.groups:
+                values = array("f", checksum.values)
+                group = vote.known[checksum.values] = self._group_of(values, vote, step)
+            group.seats.append(seat)
         vote.spoken.add(seat)
         return True
 
     def withdraw(self, seat: int) -> None:
         """It has been outvoted once, which accounts for whatever else it has said."""
         for vote in self._votes.values():
-            for camp in vote.camps:
-                camp.seats = [each for each in camp.seats if each != seat]
-            vote.camps = [camp for camp in vote.camps if camp.seats or camp is vote.standard]
+            for group in vote.groups:
+                group.seats = [each for each in group.seats if each != seat]
+            vote.groups = [group for group in vote.groups if group.seats or group is vote.standard]
 
     def is_split(self, step: int) -> bool:
-        return step in self._votes and len(self._votes[step].camps) > 1
+        return step in self._votes and len(self._votes[step].groups) > 1
 
     def is_settled(self, step: int, voters: Collection[int]) -> bool:
         """Whether those `voters` that have yet to speak could no longer change the outcome."""
         vote = self._votes.get(step, _Vote())
-        silent, sizes = len(set(voters) - vote.spoken), [len(camp.seats) for camp in vote.camps]
+        silent, sizes = len(set(voters) - vote.spoken), [len(group.seats) for group in vote.groups]
         return bool(vote.standard) or not silent or 2 * max(sizes, default=0) > sum(sizes) + silent
 
     def dissent(self, step: int, voters: Collection[int]) -> Dissent | None:
@@ -104,26 +108,26 @@ class Agreement:
         if not (self.is_split(step) and self.is_settled(step, voters)):
             return None
         vote = self._votes[step]
-        best = vote.standard or max(vote.camps, key=lambda camp: camp.rank)
-        others = [camp for camp in vote.camps if camp is not best]
-        odd = [seat for camp in others for seat in camp.seats]
+        best = vote.standard or max(vote.groups, key=lambda group: group.rank)
+        others = [group for group in vote.groups if group is not best]
+        odd = [seat for group in others for seat in group.seats]
         tensor = self._first_difference(best.values, others[0].values, self._tolerance(step))
         is_rounding = self._position.is_mixed and all(
-            self._first_difference(best.values, camp.values, GROSS) is None for camp in others
+            self._first_difference(best.values, group.values, GROSS) is None for group in others
         )
-        rivals = sum(len(camp.seats) for camp in others if camp.is_finite)
+        rivals = sum(len(group.seats) for group in others if group.is_finite)
         stands = bool(vote.standard) or is_rounding or len(best.seats) > rivals
-        vote.standard, vote.camps = best, [best]
+        vote.standard, vote.groups = best, [best]
         return Dissent(
             odd if stands else sorted(best.seats + odd), tensor or 0, is_rounding, stands
         )
 
-    def _camp_of(self, values: Sequence[float], vote: _Vote, step: int) -> _Camp:
-        for camp in vote.camps:
-            if self._first_difference(camp.values, values, self._tolerance(step)) is None:
-                return camp
-        vote.camps.append(_Camp(values, []))
-        return vote.camps[-1]
+    def _group_of(self, values: Sequence[float], vote: _Vote, step: int) -> _Group:
+        for group in vote.groups:
+            if self._first_difference(group.values, values, self._tolerance(step)) is None:
+                return group
+        vote.groups.append(_Group(values, []))
+        return vote.groups[-1]
 
     def _tolerance(self, step: int) -> float:
         if not self._position.is_mixed:

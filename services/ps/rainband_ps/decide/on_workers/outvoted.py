@@ -1,11 +1,11 @@
-"""When workers' weights differ: who is named, who is benched, and when the run fails."""
+"""When workers' weights differ: who is named, who is suspended, and when the run fails."""
 
 from collections import deque
-from collections.abc import Sequence
 
 from rainband.text import abridged, listed
 from rainband_ps.decide.on_workers.agreement import Dissent
-from rainband_ps.decide.sequencer import Sequencer
+from rainband_ps.decide.phases import Phases
+from rainband_ps.decide.run import Run
 
 MOST_TIMES = 3
 _NOTICES = 16
@@ -16,8 +16,8 @@ _ADVICE = (
 
 
 class Outvoted:
-    def __init__(self, sequencer: Sequencer, tensors: Sequence[str]) -> None:
-        self._sequencer, self._tensors = sequencer, tensors
+    def __init__(self, run: Run, phases: Phases) -> None:
+        self._run, self._phases = run, phases
         self.names: dict[int, str] = {}
         """Of the workers, by seat."""
         self._cases: list[int] = []
@@ -26,11 +26,11 @@ class Outvoted:
         self.notices: deque[str] = deque(maxlen=_NOTICES)
 
     def note(self, dissent: Dissent, step: int) -> None:
-        sequencer, lead = self._sequencer, self._sequencer.lead
+        run, phases, lead = self._run, self._phases, self._run.lead
         names = abridged(listed([self.names[seat] for seat in dissent.seats]), 200)
-        where = f"after step {step:,}, first in {self._tensors[dissent.tensor]}"
+        where = f"after step {step:,}, first in {run.blueprint.parameters[dissent.tensor].name}"
         if not dissent.has_majority:
-            sequencer.fail(f"{names} hold different weights {where}, with no majority; {_ADVICE}")
+            phases.fail(f"{names} hold different weights {where}, with no majority; {_ADVICE}")
             return
         odd = f"the weights of {names} differ from the others' {where}"
         if step != self._step:  # all that one step brings to light is one case
@@ -39,7 +39,7 @@ class Outvoted:
         if len(self._cases) < MOST_TIMES:
             self.notices.append(f"{odd}; the majority's stand, and replace them")
         elif self._cases[0] and len(set(self._cases)) == 1:
-            sequencer.referee.unsound[self._cases[0]] = f"its weights keep differing, last {where}"
+            run.referee.unsound[self._cases[0]] = f"its weights keep differing, last {where}"
             self._cases = []
         else:
-            sequencer.fail(f"{odd}, and that keeps happening; {_ADVICE}")
+            phases.fail(f"{odd}, and that keeps happening; {_ADVICE}")

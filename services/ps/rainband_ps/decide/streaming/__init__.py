@@ -1,5 +1,5 @@
-"""Shard 0's decisions in `diloco`, where the weights travel a few fragments at a time.
+"""The rounds of `diloco`, where the weights travel a few fragments at a time.
 
-`rounds` shares out the batches, `cargo` follows each until every fragment has carried it, `tuner`
-chooses how long the rounds are, and `sequencer` turns all that into commits.
+`schedule` shares out the batches, `fragment_ledger` follows each until every fragment has carried
+it, `tuner` chooses how long the rounds are, and `rounds` turns all that into commits.
 """

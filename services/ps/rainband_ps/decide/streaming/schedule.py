@@ -1,10 +1,9 @@
-"""The rounds of `diloco`: who trains which batches, and when a fragment's outer step is due.
+"""The schedule of `diloco`: who trains which batches, and when a fragment's outer step is due.
 
 A round is the steps from one fragment's turn to the next one's. Its batches are shared so that all
 workers end together. Nobody waits there: each already holds its share of the next round.
 """
 
-import heapq
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ from statistics import median_low
 
 from rainband.job.plan import Plan
 from rainband.spec.limits import MAX_PERIOD
+from rainband.v1.shard_pb2 import Carry, Push, Work
 from rainband_ps.decide.ledger import Ledger
+from rainband_ps.decide.shares import share_by_speed
 from rainband_ps.decide.streaming.tuner import Tuner
-from rainband_ps.decide.turns import Carry, Push, Work
 
 LEAST_GRACE_SECONDS = 2.0
 
@@ -56,7 +56,7 @@ class _Worker:
         return sum(len(share.batches) for share in (*self.reserved, *self.leased))
 
 
-class Rounds:
+class Schedule:
     def __init__(self, plan: Plan, ledger: Ledger, tuner: Tuner, fragments: int) -> None:
         self._plan, self._ledger, self._tuner = plan, ledger, tuner
         self._all = list(range(fragments))
@@ -77,10 +77,10 @@ class Rounds:
         self._workers[session] = _Worker()
 
     def remove(self, session: int, now: float) -> None:
-        self.excuse(session, now)
+        self.go_on_without(session, now)
         del self._workers[session]
 
-    def excuse(self, session: int, now: float, keeps_leases: bool = False) -> None:
+    def go_on_without(self, session: int, now: float, keeps_leases: bool = False) -> None:
         """No round waits for it any more, and the shares that it has not begun are freed."""
         worker = self._workers[session]
         worker.is_away, worker.spent = True, None
@@ -88,7 +88,7 @@ class Rounds:
         worker.reserved.clear()
         while worker.leased and not keeps_leases:
             self._answer(worker.leased.popleft().round, session, now)
-        self._ledger.drop_earmarks(session)
+        self._ledger.drop_upcoming(session)
         for each in self.open:
             each.awaited.discard(session)
 
@@ -103,8 +103,8 @@ class Rounds:
 
     def lease(
         self, session: int, window: range, owners: Collection[int], now: float, ahead: bool
-    ) -> Work | None:
-        """Its next share. One of no batches makes the `owners` of cargo push all of it."""
+    ) -> Work.Train | None:
+        """Its next share. One of no batches makes the `owners` of unsent batches push them."""
         worker = self._workers[session]
         worker.is_away = False
         while worker.leased and not ahead:
@@ -122,24 +122,29 @@ class Rounds:
             return None
         worker.leased.append(share := worker.reserved.popleft())
         pace = share.round.steps / max(len(share.batches), 1)
-        carry = Carry(share.fragments, share.round.number, pace, self._tuner.delay)
-        return Work(share.batches, carry=carry)
+        carry = Carry(
+            fragments=share.fragments,
+            round=share.round.number,
+            steps_per_batch=pace,
+            delay=self._tuner.delay,
+        )
+        return Work.Train(batches=share.batches, carry=carry)
 
-    def lease_apart(self, session: int, batches: list[int], now: float) -> Work:
+    def lease_apart(self, session: int, batches: list[int], now: float) -> Work.Train:
         """Batches of no round, for a second opinion."""
-        self.excuse(session, now)
+        self.go_on_without(session, now)
         self._workers[session].leased.append(_Share(_Round(0, self._all, 1), batches, self._all))
-        return Work(batches, carry=Carry(self._all, 0, 1.0, 0))
+        return Work.Train(batches=batches, carry=Carry(fragments=self._all, steps_per_batch=1.0))
 
     def hand_in(self, session: int, push: Push, now: float) -> None:
         worker = self._workers[session]
-        if push.results and push.compute_seconds > 0:
-            worker.costs.append(push.compute_seconds / len(push.results))
+        if push.batches and push.compute_seconds > 0:
+            worker.costs.append(push.compute_seconds / len(push.batches))
             if worker.spent is not None:
                 worker.spent += push.compute_seconds
             if self.step_seconds is None:
                 self._measure_step()
-        if push.transfer:
+        if push.HasField("transfer"):
             self._tuner.hear(push.transfer)
         if worker.leased:
             within = worker.leased.popleft().round
@@ -151,7 +156,7 @@ class Rounds:
         while self.open and (not self.open[0].awaited or self._is_out_of_grace(now)):
             oldest = self.open.popleft()
             for session in oldest.awaited:
-                self.excuse(session, now, keeps_leases=True)
+                self.go_on_without(session, now, keeps_leases=True)
             if not oldest.awaited:
                 self._lengths.append(now - self._began_at)
             self.closed, self._began_at = oldest.number, now
@@ -197,22 +202,19 @@ class Rounds:
         level = min(
             (w.spent + busy[s] for s, w in workers.items() if w.spent is not None), default=0
         )
-        ends = []
+        free_at = {}
         for session, worker in workers.items():
             worker.spent = level - busy[session] if worker.spent is None else worker.spent
-            ends.append((worker.spent + busy[session] + costs[session], session))
-        heapq.heapify(ends)
+            free_at[session] = worker.spent + busy[session]
         shares: dict[int, list[int]] = {session: [] for session in workers}
-        for batch in batches:
-            end, session = ends[0]
+        for batch, session in share_by_speed(batches, {s: costs[s] for s in workers}, free_at):
             shares[session].append(batch)
-            heapq.heapreplace(ends, (end + costs[session], session))
         return shares
 
     def _reserve(self, session: int, within: _Round, batches: list[int]) -> None:
         worker = self._workers[session]
         for batch in batches:
-            self._ledger.earmark(session, batch)
+            self._ledger.mark_upcoming(session, batch)
         fragments = sorted(worker.missed.union(within.fragments))
         worker.reserved.append(_Share(within, batches, fragments))
         worker.missed, worker.last_round = set(), within.number

@@ -7,7 +7,7 @@ from statistics import median
 from rainband.spec import Diloco
 from rainband.spec.modes import AUTO_DILOCO_PERIODS
 from rainband.text import counted
-from rainband_ps.decide.turns import Transfer
+from rainband.v1.shard_pb2 import Transfer
 
 _MARGIN = 1.25
 """A round lasts this many times its transfers."""
