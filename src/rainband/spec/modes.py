@@ -1,6 +1,6 @@
 """The ways in which workers combine what they learn: the keys of each, and what follows from them.
 
-A new mode is a class here, added to `Mode`, and a file in each of `rainband_ps.modes` and
+A new mode is a class here, added to `Mode`, and a file in each of `rainband_ps.centre.rules` and
 `rainband.trainer.modes`, added to that package's `registry.py`.
 """
 
