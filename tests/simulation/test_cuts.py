@@ -79,7 +79,7 @@ def test_a_pause_is_saved_by_a_worker_that_can_reach_the_coordinator():
         def drift_if_due(self, trainer):
             if trainer.state.step == 3 and not self.cuts:
                 self.cuts[frozenset((trainer.name, HEAD))] = self.now, math.inf
-            elif trainer.session.first.instructions.away and not self.fired["paused"]:
+            elif trainer.session.first.assignment.away and not self.fired["paused"]:
                 steering.pause(self.life)
 
     worlds = list(play_summing(20, (), kind=HalfCutWorld))

@@ -196,8 +196,8 @@ def test_the_simulation_notices_a_batch_that_counts_too_soon(monkeypatch):
     apply = FragmentLedger.apply
 
     def at_the_first_fragment(self, fragments):
-        for load in self._loads:
-            load.unsent.clear()
+        for lease in self._leases:
+            lease.unsent.clear()
         return apply(self, fragments)
 
     monkeypatch.setattr(FragmentLedger, "apply", at_the_first_fragment)

@@ -28,20 +28,20 @@ def test_code_that_hangs_after_a_transfer_gets_only_the_usual_time():
         attendance.extend_deadline(1, 100)
         assert not attendance.is_overdue(1, 100 + allowed)
         assert attendance.is_overdue(1, 101 + allowed)
-        assert not attendance.is_excused(1, 101 + allowed)
+        assert not attendance.is_deadline_extended(1, 101 + allowed)
 
 
-def test_a_seat_with_no_session_is_excused_while_it_fetches_the_model():
+def test_a_seat_with_no_session_is_deadline_extended_while_it_fetches_the_model():
     attendance = Attendance()
     attendance.reseat([1, 2], 2, now=0)
     attendance.extend_deadline(1, 700)
     assert attendance.overdue(701) == [2]
 
 
-def test_waiting_at_shard_0_earns_no_excuse_and_a_stranger_gets_no_seat():
+def test_waiting_at_shard_0_extends_no_deadline_and_a_stranger_gets_no_seat():
     attendance = away_with_a_batch(0.1)
     attendance.arrive(1, 1)
     attendance.extend_deadline(1, 2)
     attendance.extend_deadline(9, 2)
-    assert not attendance.is_excused(1, 2)
+    assert not attendance.is_deadline_extended(1, 2)
     assert attendance.overdue(100) == [2]

@@ -12,9 +12,9 @@ def has_tensors(push: Push) -> bool:
 
 def push_to_stage(turn: Turn) -> Push | None:
     """The turn's push, of batches or of final changes, if it has one with tensors."""
-    for holder in (turn, turn.final_changes):
-        if holder.HasField("push") and has_tensors(holder.push):
-            return holder.push
+    for message in (turn, turn.final_changes):
+        if message.HasField("push") and has_tensors(message.push):
+            return message.push
     return None
 
 

@@ -36,7 +36,7 @@ KEPT = "kept objects.state"
 UNCUT = (BUFFERS, EXTRAS, AMENDMENTS)
 
 FROZEN = "frozen"
-"""Never on the stream: in the founder's file, the tensors that are not trained."""
+"""Never on the stream: in the first worker's file, the tensors that are not trained."""
 
 MAX_OUTPUT_BYTES = 2_000_000_000
 """Of `predict`, that a worker may send ahead of one turn."""
