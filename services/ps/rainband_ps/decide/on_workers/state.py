@@ -111,7 +111,7 @@ class StateOnWorkers:
         """
         run, phases = self._run, self._phases
         if halt.is_pause:
-            return not (self._saver.is_up_to_date or self._copies.is_state_lost)
+            return not (self._is_saved(now) or self._copies.is_state_lost)
         is_open = halt.step == self._steps.next and phases.is_training and not phases.is_evaluating
         return (self._loops_step and is_open) and any(
             run.dispatcher.in_hand(session) or self._copies.of(session).in_step
@@ -142,11 +142,15 @@ class StateOnWorkers:
         if ending := self._ending(now):
             report.ending.CopyFrom(ending)
 
+    def _is_saved(self, now: float) -> bool:
+        """A periodic checkpoint is taken before the vote on its weights, which may yet void it."""
+        return self._saver.is_up_to_date and self._votes.is_borne_out(now)
+
     def _ending(self, now: float) -> node_pb2.Ending | None:
         """Not None once the generation has no more to give."""
         saver, copies, roster = self._saver, self._copies, self._run.roster
         saver.give_up_unless_in(set(filter(copies.can_upload, roster.punctual(now))))
-        if saver.ending and saver.is_up_to_date:
+        if saver.ending and self._is_saved(now):
             return saver.ending
         is_one_busy = any(roster.attendance.is_busy(s, now) for s in copies.current_seats())
         may_yet_save = saver.under_way or is_one_busy or copies.is_one_absent
