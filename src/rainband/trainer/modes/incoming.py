@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
-from rainband.tensors.flat import Flat, blend
+from rainband.tensors.buffers import blend_buffers
+from rainband.tensors.flat import Flat
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.model.replica import Replica
 
@@ -31,7 +32,7 @@ class MeanOfBatches:
             replica.buffers.load(self.buffers)
         elif self.buffers_share:
             own = replica.buffers.gather()
-            blend_flats(own, self.buffers, self.buffers_share)
+            blend_buffers(own, self.buffers, self.buffers_share)
             replica.buffers.load(own)
 
 
@@ -76,8 +77,3 @@ class IncomingGradient:
 
 def _users(flat: Flat) -> int:
     return torch._C._storage_Use_Count(flat.raw.untyped_storage()._cdata)
-
-
-def blend_flats(own: Flat, theirs: Flat, fraction: float) -> None:
-    for mine, other in zip(own.regions, theirs.regions, strict=True):
-        blend(mine, other, fraction)

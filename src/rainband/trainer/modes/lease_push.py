@@ -10,13 +10,14 @@ import torch
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments, merge
+from rainband.tensors.buffers import BufferMean
 from rainband.trainer.code.objective import check_weight
 from rainband.trainer.device.device import Number
 from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import Session
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.gradient import Gradient
-from rainband.trainer.modes.incoming import MeanOfBatches, blend_flats
+from rainband.trainer.modes.incoming import MeanOfBatches
 from rainband.trainer.modes.pusher import Pusher
 from rainband.v1 import shard_pb2 as pb
 
@@ -36,7 +37,7 @@ class LeasePush(Pusher):
         self._offered: Number = 0.0
         self._weight: Number = 0.0
         self._began = 0.0
-        self._samples = self._latest = 0
+        self._buffer_mean, self._latest = BufferMean(self._buffers), 0
         self._is_open = self._has_diverged = False
         self._amendments: list[tuple[Amendments, int]] = []
 
@@ -45,7 +46,7 @@ class LeasePush(Pusher):
         if not self.results:
             self._gradient.clear(stays=is_alone)
             self._amendments = []
-            self._offer, self._weight, self._samples = None, 0.0, 0
+            self._offer, self._weight, self._buffer_mean = None, 0.0, BufferMean(self._buffers)
             self._began, self._is_open = time.perf_counter(), True
             self.common_buffers.assign(self.replica.buffers.gather())
 
@@ -77,7 +78,7 @@ class LeasePush(Pusher):
         if not is_last:
             self._gradient.add()
         if self.replica.buffers.span.size and not (is_last and len(self.results) == 1):
-            self._average_buffers(result.samples)
+            self._buffer_mean.add(self.replica.buffers.gather(), result.samples)
             self.replica.buffers.load(self._buffers if is_last else self.common_buffers)
 
     def finish(self, session: Session) -> pb.Push:
@@ -171,10 +172,3 @@ class LeasePush(Pusher):
         offer = pb.Offer(step=self._plan.step_of(batches[0]), batches=batches)
         self._offer, self._offered = (offer, self.replica.device.fetch([weight])), weight
         session.uplink.announce(*self._offer, self._gradient.flat, is_whole=False)
-
-    def _average_buffers(self, samples: int) -> None:
-        own = self.replica.buffers.gather()
-        if not self._samples:
-            self._buffers.assign(own)
-        self._samples += samples
-        blend_flats(self._buffers, own, samples / self._samples)
