@@ -31,9 +31,9 @@ from rainband_worker.process.settings import Settings
 
 IDLE_SECONDS = 1.0
 """A trainer that is leaving has nothing in hand once shard 0 has kept it waiting this long."""
-_HAND_IN_SECONDS = 20.0
+HAND_IN_SECONDS = 20.0
 """For which a trainer that must leave at once waits to hear that the run can do without it."""
-_HAND_IN_TRIES = 3
+HAND_IN_TRIES = 3
 
 
 class ClusterSeat(Seat):
@@ -54,7 +54,7 @@ class ClusterSeat(Seat):
         """Of the latest session."""
         self._threads, self._uploads = torch.get_num_threads(), ThreadPoolExecutor(1)
         self._has_said_leaving = False
-        self._hand_in_tries, self._uploaded_at = _HAND_IN_TRIES, 0.0
+        self._hand_in_tries, self._uploaded_at = HAND_IN_TRIES, 0.0
         feed.review = self._review
 
     # Sessions.
@@ -213,4 +213,4 @@ class ClusterSeat(Seat):
         if self._remote.is_transferring:
             self._uploaded_at = time.monotonic()
         idle = min(session.idle_seconds, time.monotonic() - self._uploaded_at)
-        return self._feed.must_leave_at_once and idle > _HAND_IN_SECONDS
+        return self._feed.must_leave_at_once and idle > HAND_IN_SECONDS
