@@ -49,7 +49,7 @@ def test_all_who_contribute_to_a_step_hold_the_same_history(worlds):
     assert_fired(worlds, "uneven", "spoiled", "load")
 
 
-def test_only_the_loss_of_all_holders_goes_back_to_a_checkpoint(worlds):
+def test_only_the_loss_of_every_copy_of_the_state_goes_back_to_a_checkpoint(worlds):
     for world in worlds:
         checks.check_nothing_held_is_lost(world)
     beginnings = [each for world in worlds for each in world.audit.beginnings]

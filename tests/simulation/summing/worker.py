@@ -46,7 +46,7 @@ class Worker:
                 if trainer.uploads:
                     self._upload(*trainer.uploads[0])
         except Dismissed:
-            trainer.leave()
+            trainer.disconnect()
         self.trainer, self.ended_seat = None, trainer.assignment.seat
 
     def _upload(self, due, session, order, saved):
