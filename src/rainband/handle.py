@@ -125,9 +125,9 @@ class Run:
         return self._ask(self._connection.stub.StopRun, pb.StopRunRequest(run=self.id), "stopped")
 
     def scale(self, workers: int) -> RunInfo:
-        """Lets the run hold at most this many workers, from its `min_workers` to its `workers`.
+        """Lets the run hold at most this many workers, which is no less than its `min_workers`.
 
-        Its steps stay as they are, so only its speed changes.
+        Its steps stay as they are, so only its speed changes. Pause it to go above its `workers`.
         """
         if not 0 <= workers < 2**32:
             raise SpecError(f"cannot scale {self.name} to {workers} workers")

@@ -38,6 +38,12 @@ def test_it_equals_the_plain_loop_and_its_leads_files_come_back(scripted, tmp_pa
     assert info.eval.keys() == {"loss", "accuracy"}
 
 
+@pytest.mark.parametrize(("workers", "batches"), [(2, 6), (3, 2)])
+def test_batches_per_step_fixes_the_result_on_any_workers(scripted, workers, batches):
+    run = scripted(workers=workers, batches_per_step=batches)
+    assert_equal(run.state_dict(), scripted_plainly(SAMPLES, workers=batches, rate=0.02))
+
+
 def test_the_spec_overrides_its_keywords_even_with_a_default_value(scripted):
     assert scripted(batch_size=64).info().steps == 3
 

@@ -9,11 +9,11 @@ import pytest
 from rainband import RunSpec, SpecError, StateError
 from rainband.calls.out_folder import Bookmark, OutFolder, default_folder
 from rainband.calls.submission import Submission
-from rainband.launch.resuming import find_bookmark, new_length
+from rainband.launch.resuming import find_bookmark, new_length, new_workers
 from rainband_coordinator.decide import generations, steering
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Checkpoint, Progress, Run, State
+from rainband_coordinator.decide.records import Checkpoint, Origin, Progress, Run, State
 
 BLUEPRINT = SimpleNamespace(train_samples=640, eval_samples=64, own_scheduler=False)
 """Ten steps in an epoch."""
@@ -116,10 +116,31 @@ def test_a_command_is_compared_with_what_the_run_really_has(tmp_path, flags, len
 
 
 @pytest.mark.parametrize(
+    ("flags", "workers"), [({"workers": 4}, 4), ({"workers": 2}, None), ({}, None)]
+)
+def test_a_command_may_resume_with_other_workers(tmp_path, flags, workers):
+    folder = Folder(tmp_path, False, workers=2)
+    submission = folder.submission(**flags)
+    assert new_workers(find_bookmark(folder.out, submission, None), submission) == workers
+
+
+def test_more_workers_leave_the_steps_of_a_run_that_never_named_its_batches_per_step():
+    run = completed({"workers": 2}, origin=Origin(model_bytes=1, sha256=""))
+    life = Lifecycle(run)
+    life.respecify(run.spec.replace({"batches_per_step": None}).to_json())
+    steering.scale(life, 5)
+    assert (run.most_workers, run.spec.workers, run.spec.step_batches) == (5, 5, 2)
+    run.state = State.RUNNING
+    with pytest.raises(SpecError, match="its workers is 5; pause it first"):
+        steering.scale(life, 6)
+
+
+@pytest.mark.parametrize(
     ("first", "flags", "message"),
     [
         ({}, {"batch_size": 64}, "batch_size was 16 and is now 64"),
         ({"batch_size": 8}, {}, "batch_size was 8"),
+        ({"workers": 2}, {"batches_per_step": 3}, "batches_per_step was 2 and is now 3"),
         ({}, {"epochs": 1}, "epochs was 2 and is now 1"),
         ({}, {"epochs": 3, "seed": 1}, "spec: seed was 0 and is now 1. "),
         ({}, {"root": "/moved", "code": b"other"}, "script was /a/fit.py.*project.root was /a"),

@@ -208,6 +208,8 @@ def test_a_script_is_refused_the_modes_in_which_the_servers_step():
 def test_a_run_is_offered_again_without_what_was_filled_in(own_optimizer, is_first_releases):
     spec = RunSpec(model="model.py", epochs=2, params={"a": 1}, solver={"clip_norm": 1})
     described = spec.with_defaults(own_optimizer).replace({"mode.optimizer_on": "servers"})
+    if is_first_releases:
+        described = described.replace({"batches_per_step": None})
     run = Run(
         id="1",
         name="old",

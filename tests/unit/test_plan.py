@@ -90,3 +90,22 @@ def test_the_description_gives_the_values_that_were_chosen(mode, how):
 
 def test_a_single_step_is_described_in_the_singular():
     assert plan_of(8).describe() == "1 step of 1 × 64 samples; synchronous"
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "workers", "batches"),
+    [
+        ({"workers": 3}, {}, 3, 3),
+        ({"workers": 3, "batches_per_step": 1}, {}, 3, 1),
+        ({}, {"workers": 40}, 40, 40),
+        ({"workers": 2}, {"workers": 40}, 2, 40),
+        ({"workers": 2}, {"batches_per_step": 40}, 2, 40),
+        ({}, {"workers": 2, "batches_per_step": 40}, 2, 40),
+        ({"batches_per_step": 5}, {"workers": 40}, 40, 5),
+    ],
+)
+def test_the_spec_changes_a_scripts_steps_only_by_batches_per_step(flags, code, workers, batches):
+    plan = Plan(RunSpec(script="fit.py", batch_size=1, **flags).over(code), 120)
+    assert (plan.spec.workers, plan.batches_per_step) == (workers, batches)
+    assert (plan.total_steps, plan.batches_of(1)) == (120 // batches, range(batches, 2 * batches))
+    assert plan.may_split_steps == (batches > 1)

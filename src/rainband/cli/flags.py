@@ -70,10 +70,11 @@ class Overrides:
     batch_size: Annotated[int | None, _flag("N", "Samples in one worker's batch. Default: 64.")] = (
         None
     )
-    epochs: Annotated[int | None, _flag("N", "Passes over the data. Default: 1.")] = None
-    max_steps: Annotated[
-        int | None, _flag("N", "End after this many steps, each of --workers batches.")
+    batches_per_step: Annotated[
+        int | None, _flag("N", "The batches in a step. Default: the script's, or --workers.")
     ] = None
+    epochs: Annotated[int | None, _flag("N", "Passes over the data. Default: 1.")] = None
+    max_steps: Annotated[int | None, _flag("N", "End after this many steps.")] = None
     lr: Annotated[float | None, _flag("RATE", "The learning rate.")] = None
     seed: Annotated[int | None, _flag("N", "Seeds the weights and the order. Default: 0.")] = None
     weights: Annotated[

@@ -70,7 +70,7 @@ def stop(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> 
 def scale(
     run: flags.Run,
     workers: Annotated[
-        int, typer.Argument(metavar="N", help="From the run's min_workers to its workers.")
+        int, typer.Argument(metavar="N", help="To go above the run's workers, pause it first.")
     ],
     *,
     cluster: flags.Cluster,

@@ -24,7 +24,8 @@ class Plan:
         if not self.batches_per_epoch:
             samples = counted(train_samples, "sample")
             raise DataError(f"train_data has {samples}, which make no batch of {spec.batch_size}")
-        self.steps_per_epoch = -(-self.batches_per_epoch // spec.workers)
+        self.batches_per_step = spec.step_batches
+        self.steps_per_epoch = -(-self.batches_per_epoch // self.batches_per_step)
         self.eval_batches = -(-eval_samples // spec.batch_size)
         limits = [spec.max_steps, spec.epochs and spec.epochs * self.steps_per_epoch]
         asked = min(filter(None, limits), default=self.steps_per_epoch)
@@ -33,13 +34,18 @@ class Plan:
         self.total_batches = self.first_batch(self.total_steps)
         self.mode = spec.mode.resolved(self.steps_per_epoch)
 
+    @property
+    def may_split_steps(self) -> bool:
+        """Whether several processes may compute the batches of one step."""
+        return self.spec.workers > 1 and self.batches_per_step > 1
+
     def first_batch(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)
-        return epoch * self.batches_per_epoch + within * self.spec.workers
+        return epoch * self.batches_per_epoch + within * self.batches_per_step
 
     def step_of(self, batch: int) -> int:
         epoch, index = divmod(batch, self.batches_per_epoch)
-        return epoch * self.steps_per_epoch + index // self.spec.workers
+        return epoch * self.steps_per_epoch + index // self.batches_per_step
 
     def batches_of(self, step: int, count: int = 1) -> range:
         """The batches of `count` steps from `step` on, as far as the run goes."""
@@ -64,5 +70,5 @@ class Plan:
 
     def describe(self) -> str:
         """The size of the run and the values that were chosen for it, in a line."""
-        size = f"{self.spec.workers} × {self.spec.batch_size}"
+        size = f"{self.batches_per_step} × {self.spec.batch_size}"
         return f"{counted(self.total_steps, 'step')} of {size} samples; {self.mode.describe()}"

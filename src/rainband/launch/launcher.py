@@ -12,11 +12,13 @@ from rainband.calls.submission import Submission
 from rainband.client import Client
 from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
 from rainband.handle import Run
-from rainband.launch.resuming import LENGTH, new_length
+from rainband.launch.resuming import LENGTH, new_length, new_workers
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
 from rainband.reports.run_report import failure_report
 from rainband.security import Security
+from rainband.spec import RunSpec
+from rainband.spec.unset import unset_keys
 
 SAVE_SECONDS = 300.0
 
@@ -103,11 +105,19 @@ class Launch:
             )
         if address:  # what happened before is in `rainband logs`
             self._sequence = max((event.sequence for event in run.logs(tail=1)), default=0)
+        workers = new_workers(self.bookmark, submission)
+        if workers and workers > run.last_seen.spec["workers"]:
+            if run.last_seen.is_active:
+                self._pause(run, "to give it more workers")
+            run.scale(workers)
         length = new_length(self.bookmark, submission)
         if length and length != {k: v for k in LENGTH if (v := run.last_seen.spec.get(k))}:
             self._extend(run, length)
         elif run.last_seen.state in ("paused", "failed"):
             run.resume()
+        if workers and workers != run.last_seen.most_workers:
+            with contextlib.suppress(StateError):  # it has ended meanwhile
+                run.scale(workers)
         settled = self.bookmark.settled and run.last_seen.spec
         self._note(replace(self.bookmark, spec=command, settled=settled, is_complete=False))
         self._say(f"resuming {run.name} from step {run.last_seen.steps:,}")
@@ -119,11 +129,14 @@ class Launch:
         except StateError:
             if not run.info().is_active:
                 raise
-            self._say("pausing the run, to change its length")
-            with contextlib.suppress(StateError):  # it has just ended by itself
-                run.pause()
-            run.wait()
+            self._pause(run, "to change its length")
             run.resume(**length)
+
+    def _pause(self, run: Run, purpose: str) -> None:
+        self._say(f"pausing the run, {purpose}")
+        with contextlib.suppress(StateError):  # it has just ended by itself
+            run.pause()
+        run.wait()
 
     def _note(self, bookmark: Bookmark) -> None:
         self.folder.write_bookmark(bookmark)
@@ -135,8 +148,9 @@ class Launch:
                 self._sequence = event.sequence
                 if self.bookmark and not self.bookmark.settled and run.last_seen.total_steps:
                     self._note(replace(self.bookmark, settled=run.last_seen.spec))
-                    asked = run.last_seen.spec["workers"]
-                    if asked > self.submission.spec.workers and not self.bookmark.address:
+                    asked = RunSpec.from_dict(run.last_seen.spec).step_batches
+                    is_open = "workers" in unset_keys(self.submission.spec)
+                    if asked > 1 and is_open and not self.bookmark.address:
                         self._say(f"one worker computes all batches; --workers {asked} starts more")
                 if self.listener and (event.run or event.time >= self._since):
                     self.listener(event)

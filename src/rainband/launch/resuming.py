@@ -55,6 +55,12 @@ def new_length(bookmark: Bookmark, submission: Submission) -> dict[str, int]:
     return {key: value for key in LENGTH if (value := getattr(spec, key))}
 
 
+def new_workers(bookmark: Bookmark, submission: Submission) -> int | None:
+    """The argument of `Run.scale`, if the command asks for another number than the last did."""
+    workers = _given(submission.spec).get("workers")
+    return None if workers == _given(RunSpec.from_dict(bookmark.spec)).get("workers") else workers
+
+
 def _is_longer(changes: Changes, spec: RunSpec) -> bool:
     """Whether it may be. Only the coordinator knows how many steps an epoch has."""
     limits = [changes[key] for key in LENGTH if key in changes]
@@ -72,9 +78,12 @@ def _changes(bookmark: Bookmark, submission: Submission) -> Changes:
     first, spec = RunSpec.from_dict(bookmark.spec), submission.spec
     before, now = _given(first), _given(spec)
     news = {key for key in before | now if before.get(key) != now.get(key)}
+    if bookmark.settled:
+        news.discard("workers")  # the run has its batches_per_step, so they are only machines
     if bookmark.bundle_digest == submission.bundle_digest:
         news -= set(_PLACES)  # the same code, wherever its folder is now
     settled = bookmark.settled or first.with_defaults().to_dict()
+    settled = {"batches_per_step": settled["workers"], **settled}  # as it is by default
     return {
         key: (was, wanted)
         for key, was, wanted in _differences(settled, spec.with_defaults().to_dict(), "")

@@ -28,6 +28,8 @@ _SYNONYMS = {
     "scheduler": "solver.lr_policy",
     "max_epochs": "epochs",
     "steps": "max_steps",
+    "gradient_accumulation_steps": "batches_per_step",
+    "accumulate_grad_batches": "batches_per_step",
 }
 
 FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
@@ -95,10 +97,7 @@ class RunSpec(Parent):
         default_factory=Synchronous, description="How the workers combine what they learn."
     )
     workers: Whole = Field(
-        default=1,
-        ge=1,
-        le=MAX_WORKERS,
-        description="The most workers that the run may use, and the batches in a step.",
+        default=1, ge=1, le=MAX_WORKERS, description="The most workers that the run may use."
     )
     min_workers: Whole = Field(default=1, ge=1, description="With fewer workers, the run waits.")
     priority: Whole = Field(
@@ -122,6 +121,13 @@ class RunSpec(Parent):
         description="Compute threads of each worker. By default, shared out from the CPUs.",
     )
     batch_size: Whole = Field(default=64, ge=1, description="Samples in a batch, on one worker.")
+    batches_per_step: Whole | None = Field(
+        default=None,
+        ge=1,
+        le=MAX_WORKERS,
+        description="The batches in a step, however many workers compute them. "
+        "By default, as many as workers.",
+    )
     micro_batch_size: Whole | None = Field(
         default=None, ge=1, description="Compute each batch in micro-batches of this many samples."
     )
@@ -198,6 +204,11 @@ class RunSpec(Parent):
         on_cluster = self.weights and self.weights.startswith((FROM_RUN, FROM_COORDINATOR))
         return None if on_cluster else self.weights
 
+    @property
+    def step_batches(self) -> int:
+        """`batches_per_step`, or its default."""
+        return self.batches_per_step or self.workers
+
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
         return self.from_dict(SECTIONS.override(self._tree(), SECTIONS.settings(overrides)))
@@ -209,6 +220,10 @@ class RunSpec(Parent):
         for key in sorted({path[0] for path in settings} & _BEFORE_THE_CODE):
             advice = "is needed before the code runs, so give it in the spec or with a flag"
             raise messages.refuse([(key, f"{key} {advice}")])
+        # The code's `workers` is part of its recipe, which the spec's must not change.
+        if settings.get(("batches_per_step",)) is None and ("workers",) in settings:
+            own = self.replace({"workers": settings["workers",], "min_workers": 1})
+            settings["batches_per_step",] = own.workers
         given = {
             path: value
             for path, value, _ in self.leaves()
@@ -226,7 +241,8 @@ class RunSpec(Parent):
         """
         epochs = 1 if self.epochs is None and self.max_steps is None else self.epochs
         solver = self.solver.with_defaults(own_optimizer, own_scheduler)
-        return self.replace({"epochs": epochs, "solver": solver, DEFAULTED: []})
+        keys = {"epochs": epochs, "batches_per_step": self.step_batches, "solver": solver}
+        return self.replace(keys | {DEFAULTED: []})
 
     def to_dict(self) -> dict[str, Any]:
         """Every key as plain JSON data, with None for those that are not set."""

@@ -264,7 +264,7 @@ def pull_codec(spec: RunSpec) -> Codec | None:
 
 def mean_codec(spec: RunSpec) -> Codec | None:
     """For a step's mean gradient."""
-    return _with_room_for(spec.workers, spec)
+    return _with_room_for(min(spec.workers, spec.step_batches), spec)
 
 
 def _with_room_for(pushes: int, spec: RunSpec) -> Codec | None:

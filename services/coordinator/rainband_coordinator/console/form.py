@@ -47,6 +47,7 @@ _GROUPS = {
     },
     "Hyperparameters": {
         "batch_size": "Batch size",
+        "batches_per_step": "Batches in a step",
         "solver.type": "Optimizer",
         "solver.lr": "Learning rate",
         "solver.momentum": "Momentum",

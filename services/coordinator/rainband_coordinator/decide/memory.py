@@ -19,6 +19,8 @@ def memory_needed(spec: RunSpec, origin: Origin) -> int:
 
 def _copies(spec: RunSpec) -> int:
     mode, workers = spec.mode.resolved(steps_per_epoch=1), spec.workers
+    if getattr(mode, "deterministic", False):  # each batch's push is kept until its step is whole
+        workers = max(workers, spec.step_batches)
     if mode.workers_step:
         return _MEANS + 2 * workers  # a push is copied aside when its worker makes another
     pushed = 1 + _OPTIMIZER_STATE * (isinstance(mode, Averaging) and mode.sends_updater)

@@ -45,15 +45,19 @@ def extend(life: Lifecycle, extension: Extension) -> None:
 
 def scale(life: Lifecycle, workers: int) -> None:
     run, spec = life.run, life.run.spec
-    _require(life, "scale", *ACTIVE, State.PAUSED)
     refusal = f"cannot scale {run.name} to {counted(workers, 'worker')}"
+    may_go_on = run.state == State.FAILED or (run.state == State.COMPLETED and run.is_extendable)
+    if not (may_go_on and workers > spec.workers):
+        _require(life, "scale", *ACTIVE, State.PAUSED)
     if workers < spec.min_workers:
         raise SpecError(f"{refusal}: its min_workers is {spec.min_workers}; pause it instead")
     if workers > spec.workers:
-        raise SpecError(
-            f"{refusal}: its workers is {spec.workers}, and that sets the batches in a step; "
-            f"start a larger run from this one with --weights run:{run.id}"
-        )
+        if run.origin is None:  # so its batches_per_step may still follow its workers
+            raise SpecError(f"{refusal}: it has not begun; submit it again with that many")
+        if run.state in ACTIVE:  # its servers have room for the pushes of no more
+            raise SpecError(f"{refusal}: its workers is {spec.workers}; pause it first")
+        keys = {"workers": workers, "batches_per_step": spec.step_batches}
+        life.respecify(spec.replace(keys).to_json())
     run.worker_limit = workers
     life.tell("notice", f"scaled to at most {counted(workers, 'worker')}")
 

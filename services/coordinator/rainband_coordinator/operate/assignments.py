@@ -89,7 +89,7 @@ def _shard(
         assignment.away.extend([*run.away, *life.reach.cut_off])
         assignment.is_healing = life.absences.is_healing
         # The last step that shard 0 reported may never have reached a worker.
-        assignment.reached = max(run.progress.frontier - run.spec.workers, 0)
+        assignment.reached = max(run.progress.frontier - run.spec.step_batches, 0)
         assignment.last_seat, assignment.saved_commit = run.last_seat, run.saved_commit
         if run.intent:
             assignment.halt = pb.HALT_STOP if run.intent == Intent.STOP else pb.HALT_PAUSE

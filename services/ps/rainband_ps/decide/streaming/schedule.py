@@ -177,7 +177,7 @@ class Schedule:
         if step_seconds := self._measure_step():
             self._tuner.adapt(step_seconds, now)
         fragments, steps = self._tuner.next_round()
-        quota = min(steps * self._plan.spec.workers, MAX_PERIOD)  # one worker may get them all
+        quota = min(steps * self._plan.batches_per_step, MAX_PERIOD)  # one worker may get all
         free = list(islice(self._ledger.free(window), quota + 1))
         is_last = len(free) <= quota
         new = _Round(self.opened + 1, self._all if is_last else fragments, steps)
@@ -233,5 +233,5 @@ class Schedule:
     def _measure_step(self) -> float | None:
         speed = sum(1 / cost for cost in self._costs().values())
         if speed and any(worker.costs for worker in self._workers.values()):
-            self.step_seconds = self._plan.spec.workers / speed
+            self.step_seconds = self._plan.batches_per_step / speed
         return self.step_seconds
