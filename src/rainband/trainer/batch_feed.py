@@ -32,7 +32,7 @@ class BatchFeed:
         self._whole = self._last = True
         self._own_weights: deque[float | None] = deque(maxlen=2)
         """Of the latest batches, while the loop calls `backward` itself; None if on the device."""
-        self._may_remark = setup.plan.spec.workers > 1
+        self._may_remark = max(setup.plan.spec.workers, setup.plan.batches_per_step) > 1
         self._reads_gradients = any(
             type(hook).after_batch is not Hook.after_batch for hook in self._hooks
         )

@@ -43,8 +43,8 @@ class OwnSteps:
             if decoy is not None and decoy.any():
                 raise ModelError(
                     "the loop neither used nor cleared a step's gradients, but they cannot add up "
-                    "over steps; step the optimizer every time, and accumulate with workers, which "
-                    "is the batches in a step, or with micro_batch_size"
+                    "over steps; step the optimizer every time, and accumulate with "
+                    "batches_per_step or micro_batch_size"
                 )
 
     def after_batch(self) -> None:

@@ -24,7 +24,7 @@ class TrainerStub:
         self.num_val_batches = [plan.eval_batches]
         self.max_epochs = plan.spec.epochs or -(-plan.total_steps // plan.steps_per_epoch)
         self.max_steps = plan.spec.max_steps or -1
-        self.world_size = self.num_devices = plan.spec.workers
+        self.world_size = self.num_devices = plan.batches_per_step
         self.gradient_clip_val = plan.spec.solver.clip_norm
         self.global_step = self.current_epoch = self.batch_idx = 0
         self.loggers: list[Any] = []
