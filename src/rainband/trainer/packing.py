@@ -8,6 +8,7 @@ import inspect
 import json
 from collections import Counter, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,21 @@ _PLANE = "kept/."
 _REST = f"{_PLANE}json"
 _MOST_TENSORS = 100_000
 """Each takes room in the header. Any more, as in a long list of losses, go with the rest."""
-_PLAIN = {type(None), bool, int, float, str}
+_DEEPEST = 20
+"""Objects that hold each other would go on for ever."""
+PLAIN = {type(None), bool, int, float, str}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+@dataclass(frozen=True)
+class Nested:
+    """The state of an object that another's state holds, as a warm-up holds the next scheduler."""
+
+    state: Any
+
+
+def has_state(kind: object) -> bool:
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
 
 
 def encode_state(state: Any, where: str) -> bytes:
@@ -54,15 +68,18 @@ def is_code(value: object) -> bool:
     return inspect.isroutine(value) or isinstance(value, partial)
 
 
-def pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
-    """Plain values stand for themselves, and all else is a list that opens with its kind."""
+def pack(value: Any, where: str, tensors: dict[str, Tensor] | None) -> Any:
+    """Plain values stand for themselves, and all else is a list that opens with its kind.
+
+    Tensors are added to `tensors`, or without that are written out.
+    """
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return [kind, pack(torch.from_numpy(np.array(value)), where, tensors)]
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return value
     if isinstance(value, Tensor) and value.dtype in DTYPE_NAMES and value.layout == torch.strided:
-        if len(tensors) >= _MOST_TENSORS:
+        if tensors is None or len(tensors) >= _MOST_TENSORS:
             text = base64.b64encode(bytes_of(value.detach().cpu())).decode()
             return ["bytes", text, DTYPE_NAMES[value.dtype], list(value.shape), value.is_cpu]
         tensors[key := f"{_PLANE}{len(tensors)}"] = value
@@ -76,13 +93,17 @@ def pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
         return ["counter" if isinstance(value, Counter) else "dict", items]
     if type(value) in (*_SEQUENCES.values(), deque, torch.Size):
         items = [
-            item if type(item) in _PLAIN else pack(item, f"{where}[{n}]", tensors)
+            item if type(item) in PLAIN else pack(item, f"{where}[{n}]", tensors)
             for n, item in enumerate(value)
         ]
         kind = "tuple" if isinstance(value, tuple) else type(value).__name__
         return [kind, items, getattr(value, "maxlen", None)]
     if isinstance(value, torch.dtype):
         return ["dtype", str(value).removeprefix("torch.")]
+    if isinstance(value, Nested):
+        return ["nested", pack(value.state, where, tensors)]
+    if has_state(type(value)) and where.count("[") < _DEEPEST:
+        return ["nested", pack(value.state_dict(), where, tensors)]
     raise ModelError(
         f"the state of {where} is a {type(value).__name__}, which cannot be stored; a state may "
         "hold dense tensors, arrays, numbers, text, and lists, tuples, sets and dicts of those"
@@ -90,7 +111,7 @@ def pack(value: Any, where: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device) -> Any:
-    if type(packed) in _PLAIN:
+    if type(packed) in PLAIN:
         return packed
     unpacked = partial(unpack, tensors=tensors, device=device)
     match packed:
@@ -107,6 +128,8 @@ def unpack(packed: Any, tensors: Mapping[str, Tensor], device: torch.device) -> 
             return entries if kind == "dict" else Counter(entries)
         case ["deque", items, longest]:
             return deque(map(unpacked, items), longest)
+        case ["nested", state]:
+            return Nested(unpacked(state))
         case ["dtype", name]:
             return getattr(torch, name)
         case [kind, items, _]:

@@ -1,6 +1,7 @@
 """The objects whose state goes with the model."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +11,11 @@ from torch.optim import Optimizer
 from rainband.errors import ModelError
 from rainband.tensors.optimizers import LOCAL_KEYS
 from rainband.trainer.packing import (
+    PLAIN,
+    Nested,
     decode_state,
     encode_state,
+    has_state,
     is_code,
     pack,
     rest_of,
@@ -30,7 +34,7 @@ class Kept:
         """States that came before their objects, which a hook may keep only when first called."""
 
     def add(self, name: str, kept: Any) -> None:
-        if not (isinstance(kept, MutableMapping) or _has_state(kept)):
+        if not (isinstance(kept, MutableMapping) or has_state(kept)):
             raise ModelError(
                 f"run.keep cannot keep {name}, which is a {type(kept).__name__}; it takes objects "
                 "with state_dict and load_state_dict, and dicts"
@@ -53,11 +57,25 @@ class Kept:
     def decode(self, data: bytes) -> None:
         self._take(decode_state(data, self._device) if data else {})
 
-    def pack(self) -> dict[str, Tensor]:
+    def pack(self, with_optimizers: bool = True) -> dict[str, Tensor]:
         """The objects' own tensors are not copied."""
         tensors: dict[str, Tensor] = {}
-        packed = {name: pack(state, name, tensors) for name, state in self._states().items()}
+        packed = {
+            name: pack(state, name, tensors)
+            for name, state in self._states().items()
+            if with_optimizers or not isinstance(self._objects.get(name), Optimizer)
+        }
         return with_rest(tensors, packed)
+
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{number}/{key}": value
+            for name, kept in self._objects.items()
+            if isinstance(kept, Optimizer)
+            for number, parameter in enumerate(p for g in kept.param_groups for p in g["params"])
+            for key, value in kept.state.get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
 
     def load(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         packed = rest_of(tensors, metadata.get("kept", "{}"))
@@ -73,28 +91,45 @@ class Kept:
                 _load(kept, self._unclaimed.pop(name))
 
 
-def _has_state(kept: object) -> bool:
-    return hasattr(kept, "state_dict") and hasattr(kept, "load_state_dict")
-
-
 def _state_of(kept: Any) -> Any:
-    return kept.state_dict() if _has_state(kept) else kept
+    return kept.state_dict() if has_state(kept) else kept
 
 
 def _load(kept: Any, state: Any) -> None:
+    state = _load_nested(cache(partial(_state_of, kept)), state)
     if isinstance(kept, Optimizer) and {"state", "param_groups"} <= state.keys():
         _load_optimizer(kept, state)
-    elif _has_state(kept):
+    elif has_state(kept):
         kept.load_state_dict(state)
     else:
         _update(kept, state)
+
+
+def _load_nested(own: Callable[[], Any], state: Any) -> Any:
+    """Loads each object that our `own` state holds, and gives the state with those in it."""
+
+    def inner(key: Any) -> Any:
+        part = state[key]
+        return part if type(part) in PLAIN else _load_nested(lambda: own()[key], part)
+
+    if isinstance(state, Nested):
+        _load(own(), state.state)
+        return own()
+    if type(state) is dict:
+        return {key: inner(key) for key in state}
+    return type(state)(map(inner, range(len(state)))) if type(state) in (list, tuple) else state
 
 
 def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     # How it computes is this worker's own affair, since the other may have had a GPU.
     for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=False):
         saved |= {k: v for k, v in own.items() if k in LOCAL_KEYS - {"params"} or is_code(v)}
+    groups = list(optimizer.param_groups)
     optimizer.load_state_dict(state)
+    # PyTorch has made new groups, but the loop may have names for the old ones.
+    for number, (group, new) in enumerate(zip(groups, optimizer.param_groups, strict=True)):
+        group.update(new)
+        optimizer.param_groups[number] = group
     # PyTorch has cast all state to its parameter's dtype, be it a count or a float32 moment.
     for own, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, number in zip(own["params"], saved["params"], strict=True):

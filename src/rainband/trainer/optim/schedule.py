@@ -112,8 +112,12 @@ class Schedule:
 
     def _mark(self) -> _Mark:
         states = [] if self._rebuild else [each.state_dict() for each in self._schedulers]
-        return _Mark(read_values(groups_of(self._optimizers)), deepcopy(states))
+        return _Mark(read_values(groups_of(self._optimizers)), self._copied(states))
+
+    def _copied(self, states: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A state may hold another scheduler, whose copy must still set the same optimizer."""
+        return deepcopy(states, {id(each): each for each in self._optimizers})
 
     def _load_states(self, mark: _Mark) -> None:
-        for scheduler, state in zip(self._schedulers, deepcopy(mark.states), strict=False):
+        for scheduler, state in zip(self._schedulers, self._copied(mark.states), strict=False):
             scheduler.load_state_dict(state)
