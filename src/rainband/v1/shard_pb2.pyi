@@ -93,6 +93,8 @@ class _WantEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Want.ValueType],
     """Leave to start an elastic exchange, which lasts until the next push."""
     WANT_LEAD: _Want.ValueType  # 4
     """After `done`: an answer once this worker is the lead, or the lead has wound up."""
+    WANT_EVALUATION: _Want.ValueType  # 5
+    """Batches of the evaluation that is `asked` for, or else its metrics."""
 
 class Want(_Want, metaclass=_WantEnumTypeWrapper): ...
 
@@ -106,6 +108,8 @@ WANT_EXCHANGE: Want.ValueType  # 3
 """Leave to start an elastic exchange, which lasts until the next push."""
 WANT_LEAD: Want.ValueType  # 4
 """After `done`: an answer once this worker is the lead, or the lead has wound up."""
+WANT_EVALUATION: Want.ValueType  # 5
+"""Batches of the evaluation that is `asked` for, or else its metrics."""
 Global___Want: _TypeAlias = Want  # noqa: Y015
 
 class _Verdict:
@@ -894,6 +898,7 @@ class Turn(_message.Message):
     HANDS_IN_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     STATS_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
     wound_up: _builtins.bool
     """From the lead, after `done`: its code has ended, and the coordinator has its files."""
     want: Global___Want.ValueType
@@ -927,6 +932,10 @@ class Turn(_message.Message):
     def stats(self) -> _run_pb2.WorkerStats:
         """With `collect_stats`: this session's totals so far."""
 
+    @_builtins.property
+    def asked(self) -> Global___AskedEvaluation:
+        """With `WANT_EVALUATION`. Any scores are of that evaluation."""
+
     def __init__(
         self,
         *,
@@ -943,16 +952,45 @@ class Turn(_message.Message):
         hands_in: _builtins.bool = ...,
         notes: _abc.Iterable[_run_pb2.Point] | None = ...,
         stats: _run_pb2.WorkerStats | None = ...,
+        asked: Global___AskedEvaluation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "final_changes", b"final_changes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "wound_up", b"wound_up"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["asked", b"asked", "fetch", b"fetch", "final_changes", b"final_changes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "wound_up", b"wound_up"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "final_changes", b"final_changes", "hands_in", b"hands_in", "lease_ahead", b"lease_ahead", "notes", b"notes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asked", b"asked", "fetch", b"fetch", "final_changes", b"final_changes", "hands_in", b"hands_in", "lease_ahead", b"lease_ahead", "notes", b"notes", "push", b"push", "result", b"result", "scores", b"scores", "state", b"state", "stats", b"stats", "stop", b"stop", "want", b"want", "with_stages", b"with_stages", "wound_up", b"wound_up"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["push", "scores", "final_changes", "wound_up"]  # noqa: Y015
     _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
 
 Global___Turn: _TypeAlias = Turn  # noqa: Y015
+
+@_typing.final
+class AskedEvaluation(_message.Message):
+    """One call of `run.evaluate()`, which every worker's loop makes in its own time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The same on every worker, and different for each call."""
+    step: _builtins.int
+    """Where the metrics belong on the run's curve, if they do."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        step: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step", b"_step", "key", b"key", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
+    _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step) -> _WhichOneofReturnType__step | None: ...
+
+Global___AskedEvaluation: _TypeAlias = AskedEvaluation  # noqa: Y015
 
 @_typing.final
 class WorkerState(_message.Message):
@@ -1142,6 +1180,7 @@ class Push(_message.Message):
     NORM_FIELD_NUMBER: _builtins.int
     TRANSFER_FIELD_NUMBER: _builtins.int
     IS_ALONE_FIELD_NUMBER: _builtins.int
+    MAY_OVERFLOW_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts the session's pushes, from 1."""
     version: _builtins.int
@@ -1162,6 +1201,8 @@ class Push(_message.Message):
     """Of the gradient, or of the replica. Shard 0 doubts one that is far above everyone else's."""
     is_alone: _builtins.bool
     """After `Work.Train.is_alone`: it is of the whole step and has no parts, since its worker keeps them."""
+    may_overflow: _builtins.bool
+    """Its loss was scaled up by a `GradScaler`, which expects some steps not to be finite."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     @_builtins.property
@@ -1185,10 +1226,11 @@ class Push(_message.Message):
         norm: _builtins.float = ...,
         transfer: Global___Transfer | None = ...,
         is_alone: _builtins.bool = ...,
+        may_overflow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "is_alone", b"is_alone", "keep_leases", b"keep_leases", "mask", b"mask", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "transfer", b"transfer", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "is_alone", b"is_alone", "keep_leases", b"keep_leases", "mask", b"mask", "may_overflow", b"may_overflow", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "transfer", b"transfer", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1228,6 +1270,7 @@ class BatchResult(_message.Message):
     RATE_FIELD_NUMBER: _builtins.int
     PUSH_NORM_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    EFFECTS_FIELD_NUMBER: _builtins.int
     batch: _builtins.int
     loss: _builtins.float
     """The batch's mean loss, and what that mean is over."""
@@ -1238,6 +1281,8 @@ class BatchResult(_message.Message):
     """On a push's last batch, in the gradient modes: the norm of what was pushed."""
     samples: _builtins.int
     """0 stands for as many as the plan gives it. A sampler may make batches of any size."""
+    effects: _builtins.bytes
+    """What it did to the variables of a loop on `run.steps()`. Only workers read it."""
     def __init__(
         self,
         *,
@@ -1247,10 +1292,11 @@ class BatchResult(_message.Message):
         rate: _builtins.float = ...,
         push_norm: _builtins.float | None = ...,
         samples: _builtins.int = ...,
+        effects: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "push_norm", b"push_norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "batch", b"batch", "loss", b"loss", "push_norm", b"push_norm", "rate", b"rate", "samples", b"samples", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm", "batch", b"batch", "effects", b"effects", "loss", b"loss", "push_norm", b"push_norm", "rate", b"rate", "samples", b"samples", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__push_norm: _TypeAlias = _typing.Literal["push_norm"]  # noqa: Y015
     _WhichOneofArgType__push_norm: _TypeAlias = _typing.Literal["_push_norm", b"_push_norm"]  # noqa: Y015
@@ -1508,12 +1554,33 @@ class SealedStep(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EffectsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     POSITION_JSON_FIELD_NUMBER: _builtins.int
     HAS_GRADIENT_FIELD_NUMBER: _builtins.int
     MASK_FIELD_NUMBER: _builtins.int
     POINT_FIELD_NUMBER: _builtins.int
     GROUPS_JSON_FIELD_NUMBER: _builtins.int
     IS_ALONE_FIELD_NUMBER: _builtins.int
+    EFFECTS_FIELD_NUMBER: _builtins.int
     position_json: _builtins.str
     """The run's position once it was committed."""
     has_gradient: _builtins.bool
@@ -1528,6 +1595,10 @@ class SealedStep(_message.Message):
     def point(self) -> _run_pb2.Point:
         """Its loss and rate, if it has a gradient."""
 
+    @_builtins.property
+    def effects(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """By batch, as in `BatchResult`. A step that was skipped may lack some."""
+
     def __init__(
         self,
         *,
@@ -1537,10 +1608,11 @@ class SealedStep(_message.Message):
         point: _run_pb2.Point | None = ...,
         groups_json: _builtins.str = ...,
         is_alone: _builtins.bool = ...,
+        effects: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["point", b"point"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups_json", b"groups_json", "has_gradient", b"has_gradient", "is_alone", b"is_alone", "mask", b"mask", "point", b"point", "position_json", b"position_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["effects", b"effects", "groups_json", b"groups_json", "has_gradient", b"has_gradient", "is_alone", b"is_alone", "mask", b"mask", "point", b"point", "position_json", b"position_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1633,6 +1705,7 @@ class Work(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     NEXT_GENERATION_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     SAVE_FIELD_NUMBER: _builtins.int
     load: _builtins.str
     """With the optimizer on the workers: take on the state in this file of the coordinator's."""
@@ -1651,6 +1724,10 @@ class Work(_message.Message):
     @_builtins.property
     def evaluate(self) -> Global___Work.Evaluate: ...
     @_builtins.property
+    def metrics(self) -> _run_pb2.Point:
+        """To `WANT_EVALUATION`: it is finished."""
+
+    @_builtins.property
     def save(self) -> _node_pb2.CheckpointPart:
         """With the optimizer on the workers: first upload the state as a checkpoint, under this header."""
 
@@ -1664,13 +1741,14 @@ class Work(_message.Message):
         done: _builtins.bool = ...,
         next_generation: _builtins.bool = ...,
         leave: _builtins.bool = ...,
+        metrics: _run_pb2.Point | None = ...,
         save: _node_pb2.CheckpointPart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "metrics", b"metrics", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "evaluate", b"evaluate", "final_changes", b"final_changes", "leave", b"leave", "load", b"load", "metrics", b"metrics", "next_generation", b"next_generation", "save", b"save", "task", b"task", "train", b"train"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["train", "evaluate", "load", "final_changes", "done", "next_generation", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["train", "evaluate", "load", "final_changes", "done", "next_generation", "leave", "metrics"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 

@@ -7,13 +7,14 @@ from functools import cached_property
 
 from rainband.errors import SpecError
 from rainband.job.judging import is_out_of_patience, judge
+from rainband.job.means import weighted_means
 from rainband.job.plan import Plan
 from rainband.v1.shard_pb2 import Commit, Score, Work
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.ledger import Ledger
 from rainband_ps.decide.log import Log
 from rainband_ps.decide.roster import Roster
-from rainband_ps.decide.tally import Tally, weighted_sum
+from rainband_ps.decide.tally import Tally
 
 _SECOND_OPINION_SECONDS = 15.0
 
@@ -55,7 +56,14 @@ class Evaluation:
             return bool(others)
         return any(self._roster.is_busy(other, now) for other in others)
 
-    def add(self, session: int, score: Score, outputs: bytes, now: float) -> None:
+    def add_all(self, session: int, scores: Sequence[Score], outputs: bytes, now: float) -> None:
+        """`outputs` has each score's own, back to back."""
+        start = 0
+        for score in scores:
+            self._add(session, score, outputs[start : start + score.outputs_size], now)
+            start += score.outputs_size
+
+    def _add(self, session: int, score: Score, outputs: bytes, now: float) -> None:
         if self.ledger.may_settle(session, [score.batch]):
             if "loss" in score.values and not math.isfinite(score.values["loss"].mean):
                 self._doubted = self._doubted or (session, now)
@@ -69,8 +77,7 @@ class Evaluation:
                 self._scores[name].append((value.mean, value.weight))
 
     def result(self) -> dict[str, float]:
-        totals = {name: weighted_sum((1, w) for _, w in p) for name, p in self._scores.items()}
-        return {name: weighted_sum(self._scores[name]) / w for name, w in totals.items() if w > 0}
+        return weighted_means(self._scores)
 
 
 class Evaluations:
@@ -147,12 +154,9 @@ class Evaluations:
         return None
 
     def score(self, session: int, scores: Sequence[Score], outputs: bytes, now: float) -> None:
-        """`outputs` has each score's own, back to back."""
-        start = 0
-        for score in scores:
-            if evaluation := self.open.get(score.snapshot):
-                evaluation.add(session, score, outputs[start : start + score.outputs_size], now)
-            start += score.outputs_size
+        """They are of one lease, and so of one evaluation."""
+        if evaluation := self.open.get(scores[0].snapshot):
+            evaluation.add_all(session, scores, outputs, now)
         while self.open and self.open[oldest := min(self.open)].ledger.is_done:
             self._judge(oldest)
         self._start_final()

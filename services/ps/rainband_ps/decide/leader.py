@@ -78,7 +78,8 @@ class Leader:
             if state.check_weights(session, turn, now) and can_judge:
                 break
             yield Held()
-        has_right_weights = state.hear(session, turn, now)
+        state.hear(session, turn, now)
+        has_right_weights = state.has_right_weights(session)
         if turn.hands_in:
             phases.wind_down()
 
@@ -90,6 +91,9 @@ class Leader:
             verdict = rounds.judge(session, push, has_slot, now)
             rounds.count(session, push, verdict, now)
             state.counted(session, push, verdict)
+        elif turn.HasField("asked") and has_right_weights:
+            run.asked.score(session, turn.asked, turn.scores.batches, outputs, now)
+            run.news += 1
         elif turn.HasField("scores") and has_right_weights:
             phases.take_scores(session, turn.scores.batches, outputs, now)
         elif turn.HasField("final_changes"):
@@ -217,6 +221,8 @@ class Leader:
             self.is_lead(session, now) or run.lead.has_wound_up or phases.has_ended
         ):
             return None
+        if turn.want == pb.WANT_EVALUATION and self.state.has_right_weights(session):
+            return run.asked.task(session, turn.asked, now)
         if turn.want == pb.WANT_MORE or turn.lease_ahead:
             work = self.rounds.lease_ahead(session, now)
         return work or pb.Work()

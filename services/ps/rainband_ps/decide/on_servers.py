@@ -74,7 +74,10 @@ class StateOnServers:
     def check_weights(self, session: int, turn: pb.Turn, now: float) -> bool:
         return True
 
-    def hear(self, session: int, turn: pb.Turn, now: float) -> bool:
+    def hear(self, session: int, turn: pb.Turn, now: float) -> None:
+        pass
+
+    def has_right_weights(self, session: int) -> bool:
         return True
 
     def counted(self, session: int, push: pb.Push, verdict: pb.Verdict.ValueType) -> None:

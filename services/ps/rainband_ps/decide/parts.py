@@ -60,8 +60,11 @@ class State(Protocol):
     def check_weights(self, session: int, turn: pb.Turn, now: float) -> bool:
         """False while the turn must wait, because it is open whose weights are the run's."""
 
-    def hear(self, session: int, turn: pb.Turn, now: float) -> bool:
-        """False if the turn's push or scores come from weights that are not the run's."""
+    def hear(self, session: int, turn: pb.Turn, now: float) -> None:
+        """Takes in what its worker says of itself."""
+
+    def has_right_weights(self, session: int) -> bool:
+        """False if its pushes and scores come from weights that are not the run's."""
 
     def counted(self, session: int, push: pb.Push, verdict: pb.Verdict.ValueType) -> None: ...
 

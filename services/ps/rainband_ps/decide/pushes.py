@@ -21,6 +21,8 @@ def judge(
     if not (phases.is_training and batches and run.ledger.may_settle(session, batches)):
         return pb.VERDICT_LATE
     is_stale = not has_slot or (limit is not None and run.version - push.version > limit)
+    if push.diverged and push.may_overflow and not is_stale:
+        return pb.VERDICT_SKIPPED
     if is_stale or not run.referee.stands(run.member(session).seat, push, now):
         return pb.VERDICT_STALE
     return pb.VERDICT_SKIPPED if push.diverged else pb.VERDICT_ACCEPTED

@@ -8,6 +8,7 @@ from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.v1.node_pb2 import CheckpointPart
 from rainband.v1.shard_pb2 import Commit
+from rainband_ps.decide.asked import AskedEvaluations
 from rainband_ps.decide.dispatcher import Dispatcher
 from rainband_ps.decide.evaluation import Evaluations
 from rainband_ps.decide.lead import Lead
@@ -34,6 +35,7 @@ class Run:
         self.evaluations = Evaluations(
             plan, self.tally, self.log, self.roster, blueprint.joins_outputs
         )
+        self.asked = AskedEvaluations(plan, self.tally, self.roster, blueprint.joins_outputs)
         self.save_timer = SaveTimer(plan.spec.checkpoint.interval, self.tally.steps, now)
         self.version = 0
         """How many updates the weights have had."""
@@ -47,6 +49,11 @@ class Run:
         """As of the last update: a round that is still open counts for nothing."""
         frontier, settled = self._applied
         return replace(self.tally.position, frontier=frontier, settled=settled)
+
+    def outputs_of(self, snapshot: int) -> bytes | None:
+        """Of an evaluation that has only them left to score."""
+        outputs = self.evaluations.outputs_of(snapshot)
+        return self.asked.outputs_of(snapshot) if outputs is None else outputs
 
     def mark_applied(self, ledger: Ledger) -> None:
         """The batches that this ledger has settled have now taken effect."""

@@ -1,10 +1,10 @@
 """A run's progress: the counts that are checkpointed, and the points of its curves."""
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from rainband.job.means import weighted_sum
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
@@ -119,12 +119,3 @@ def progress_of(plan: Plan, position: RunPosition) -> run_pb2.Progress:
         best_step=position.best_step if has_best else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )
-
-
-def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:
-    """Of (value, weight) pairs, with the same result in any order."""
-    terms = [value * weight for value, weight in pairs if weight]
-    try:
-        return math.fsum(terms)
-    except (OverflowError, ValueError):  # it refuses to add infinities of both signs
-        return math.nan

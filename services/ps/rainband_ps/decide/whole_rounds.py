@@ -124,17 +124,18 @@ class WholeRounds:
 
     def _skip(self, push: pb.Push) -> None:
         if self._pacing.all_or_nothing:
-            self._spoil_round()
+            self._spoil_round(is_expected=push.may_overflow)
         else:
             self._spoiled += len(push.batches)
             self._phases.count_skip(self._run.plan.step_of(min(pushes.batches_of(push))))
 
-    def _spoil_round(self) -> None:
+    def _spoil_round(self, is_expected: bool = False) -> None:
         ledger = self._run.ledger
         ledger.settle([batch for batch in self._round if not ledger.is_settled(batch)])
         self._discard()
         self._spoiled = len(self._round)
-        self._phases.count_skip(self._run.plan.step_of(self._round.start))
+        if not is_expected:
+            self._phases.count_skip(self._run.plan.step_of(self._round.start))
 
     def _discard(self) -> None:
         self._run.log.emit(pb.Commit(discard=pb.Commit.Discard()))

@@ -78,7 +78,7 @@ class LeaderHost(ShardHost):
             caller.outputs.write(piece.data)
             return pb.Reply()
         with self.lock:
-            outputs = self._leader.run.evaluations.outputs_of(piece.snapshot)
+            outputs = self._leader.run.outputs_of(piece.snapshot)
         if outputs is None:
             return pb.Reply()
         return pb.Reply(outputs=outputs[piece.offset : piece.offset + CHUNK_BYTES])

@@ -70,7 +70,7 @@ class StateOnWorkers:
             return True
         return votes.is_borne_out(now) if turn.HasField("final_changes") else not votes.is_split
 
-    def hear(self, session: int, turn: pb.Turn, now: float) -> bool:
+    def hear(self, session: int, turn: pb.Turn, now: float) -> None:
         copy, lead, state = self._copies.of(session), self._run.lead, turn.state
         copy.in_step, copy.leaving = state.in_step, state.leaving
         self._loops_step |= state.in_step
@@ -79,7 +79,9 @@ class StateOnWorkers:
             self._run.news += 1
         if turn.HasField("final_changes") and not copy.has_drifted:
             self._votes.take_digest(session, turn.final_changes.digest)
-        return not copy.has_drifted
+
+    def has_right_weights(self, session: int) -> bool:
+        return not self._copies.of(session).has_drifted
 
     def counted(self, session: int, push: pb.Push, verdict: pb.Verdict.ValueType) -> None:
         self._open_step.add(self._run.member(session).seat, push, verdict)

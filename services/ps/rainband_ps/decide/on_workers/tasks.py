@@ -139,11 +139,24 @@ class Tasks:
     def _with_save(self, work: Work | None, session: int, now: float) -> Work | None:
         """Adds the order for a checkpoint, if this worker can be the one to take it now."""
         saver = self.saver
-        if saver.under_way or self._is_suspect(session, now) or not self.copies.can_upload(session):
+        is_unfit = self._is_suspect(session, now) or self._is_for_the_lead(session, now)
+        if saver.under_way or is_unfit or not self.copies.can_upload(session):
             return work
         work = work or Work()
         work.save.CopyFrom(saver.order(session, self.phases.is_complete, now))
         return work
+
+    def _is_for_the_lead(self, session: int, now: float) -> bool:
+        """Some variables may have changed only there, as a best score does."""
+        lead, copies = self.run.lead, self.copies
+        others = set(self.run.roster.sessions_of(lead.seat or 0)) - {session}
+        return lead.is_minded and any(
+            copies.of(other).step in (self.steps.next - 1, self.steps.next)
+            and not (copies.of(other).in_step or copies.of(other).leaving)
+            and copies.can_upload(other)
+            and not self._is_suspect(other, now)
+            for other in others & self.run.roster.punctual(now)
+        )
 
     def _is_suspect(self, session: int, now: float) -> bool:
         """Its results have been contradicted, and another could save the same state."""
