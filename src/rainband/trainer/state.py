@@ -40,6 +40,9 @@ class RunState:
         for name, kept in stepper.kept.items():
             replica.kept.add(name, kept)
         self._best: dict[str, Tensor] = {}
+        self._loaded: tuple[dict[str, Tensor], Mapping[str, str]] | None = None
+        """The checkpoint, until a step has gone on from it."""
+        self.has_own_loop = False
         self.points: deque[Point] = deque(maxlen=_RECENT_POINTS)
         self._start_from(RunPosition())
 
@@ -70,12 +73,14 @@ class RunState:
         """The next step has been applied."""
         self.position, self.step, self.rate_drops = after, self.step + 1, after.rate_drops
         self.points.extend([point] if point else [])
+        self._loaded = None
 
     def copy(self, weights_only: bool) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and the metadata of a checkpoint's file."""
         with self._changes.set_aside():
             tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
-            if weights_only:
+            if weights_only:  # a new lead may yet have to run the code after the loop
+                tensors |= self._replica.kept.pack(False) if self.has_own_loop else {}
                 return _copied(tensors), metadata
             tensors |= self._replica.kept.pack()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
@@ -102,6 +107,14 @@ class RunState:
         self._replica.kept.load(tensors, metadata)
         self.points.clear()
         self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
+        self._loaded = (tensors, metadata) if self.has_own_loop else None
+
+    def load_again(self) -> None:
+        """The loop has since run code whose effects the checkpoint had already."""
+        if self._loaded:
+            tensors, metadata = self._loaded
+            self._set_model(self._best if self.position.reverted and self._best else tensors)
+            self._replica.kept.load(tensors, metadata)
 
     def _start_from(self, position: RunPosition) -> None:
         self.position, self.step = position, self._plan.step_of(position.frontier)

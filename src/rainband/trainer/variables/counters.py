@@ -1,0 +1,55 @@
+"""The `enumerate` in `for i, step in enumerate(run.steps())`, whose count is in no variable."""
+
+import ctypes
+import gc
+import inspect
+import traceback
+from itertools import islice
+from types import FrameType, GeneratorType
+
+from rainband.errors import ModelError
+from rainband.trainer.variables.scopes import OwnCode
+
+_COUNTING = enumerate, zip, islice
+_WRAPPERS = {*_COUNTING, map, filter, tuple}
+
+
+class Counters:
+    """Those that are asking the caller, which is a generator, for its next item at this moment."""
+
+    def __init__(self, code: OwnCode) -> None:
+        stack = {frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+        self._counts: list[tuple[ctypes.c_ssize_t, int]] = []
+        self.other = ""
+        """One whose count cannot be set."""
+        for each in [each for each in gc.get_objects() if type(each) in _COUNTING]:
+            if frame := _waiting_for(each, stack):
+                # CPython keeps the count right after the object's header.
+                count = ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__)
+                is_direct = type(each) is enumerate and not code.has_globals(frame.f_globals)
+                if is_direct and each.__reduce__()[1][1] == count.value:
+                    self._counts.append((count, count.value))
+                else:
+                    self.other = type(each).__name__
+
+    def shift(self, by: int) -> None:
+        """From the counts that they had when they were found. Only while they are still asking."""
+        for count, first in self._counts:
+            count.value = first + by
+
+    def check(self, loop: str) -> None:
+        if self.other:
+            raise ModelError(
+                f"the loop goes through {loop} inside {self.other}(), which counts only what this "
+                "one worker has seen; go by step.index, and end the run with run.stop()"
+            )
+
+
+def _waiting_for(iterator: object, stack: set[FrameType]) -> FrameType | None:
+    for held in gc.get_referents(iterator):
+        if isinstance(held, GeneratorType) and held.gi_frame in stack:
+            return held.gi_frame
+        is_result = type(held) is tuple and type(iterator) is not zip
+        if type(held) in _WRAPPERS and not is_result and (frame := _waiting_for(held, stack)):
+            return frame
+    return None

@@ -1,0 +1,208 @@
+"""What a batch does to a variable, in a form that a worker can repeat without computing the batch.
+
+`total += loss.item()` should come to the same on every worker as in one process. So each batch's
+effects go with its push, and every worker applies all of a step's, in the order of the batches.
+"""
+
+import enum
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, permutations
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rainband.tensors.flat import DTYPE_NAMES
+from rainband.trainer.packing import PLAIN, pack, unpack
+from rainband.trainer.variables.held import Variables
+from rainband.trainer.variables.parts import WHOLE, Place, put
+from rainband.trainer.variables.scopes import UNSET
+from rainband.trainer.variables.snapshot import SHORT, Change, is_dense, size_of
+
+_FEW = 16
+"""The most values that are sent of what a batch assigns. More is taken for the batch's own data."""
+
+
+class Way(enum.StrEnum):
+    SET = enum.auto()
+    """The batch gives it a value, whatever it had."""
+    LINEAR = enum.auto()
+    """It becomes `factor * old + value`, as a total, a count or a moving average does."""
+    EXTEND = enum.auto()
+    QUOTIENT = enum.auto()
+    """Of two that are linear, as the `avg` of a meter."""
+    OWN = enum.auto()
+    """None of those, or too large to be sent. Each worker has its own."""
+    LEADS = enum.auto()
+    """No batch has changed it, but the lead has, and perhaps no other worker."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    way: Way
+    factor: float = 0
+    terms: tuple[Place, ...] = ()
+
+
+OWN = Kind(Way.OWN)
+
+
+class Effect(NamedTuple):
+    place: Place
+    way: str
+    value: Any = None
+    factor: float = 0
+    in_place: bool = False
+
+
+Pair = tuple[Any, Any]
+"""A variable's values before and after a batch."""
+
+
+def kind_from(real: Change, onward: Pair, nudged: Sequence[Pair]) -> Kind:
+    """By one batch: as it was computed, then once more, and then from `nudge`d values."""
+    if real.place[-1] == "#" or real.new is UNSET:
+        return OWN
+    if real.key is WHOLE and isinstance(real.new, list):
+        return Kind(Way.EXTEND) if 0 < size(real.new[len(real.old) :]) <= SHORT else OWN
+    first, second = onward
+    numbers = [first, second, *chain(*nudged)]
+    if not (nudged and all(map(is_number, numbers))):
+        is_assigned = real.key is not WHOLE and max(size(first), size(second)) <= _FEW
+        return Kind(Way.SET) if is_assigned and _text(first) == _text(second) else OWN
+    if len({_exact(each).shape for each in numbers}) > 1:
+        return OWN
+    with np.errstate(all="ignore"):
+        factor = _factor(real.old, onward, nudged)
+    if factor is None or (not factor and size(first) > _FEW):
+        return OWN
+    return Kind(Way.LINEAR, factor) if factor else Kind(Way.SET)
+
+
+def _factor(old: Any, onward: Pair, nudged: Sequence[Pair]) -> float | None:
+    """The one with which `after = factor * before + constant` holds for all, if there is one."""
+    first, second = map(_exact, onward)
+    pairs = [(_exact(before), _exact(after)) for before, after in nudged]
+    slope = float(np.mean((pairs[0][1] - second) / (pairs[0][0] - first)))
+    is_narrow = _is_floating(onward[0]) and getattr(onward[0], "itemsize", 8) < 8
+    if not -1e-4 < slope < 1 + 1e-4:
+        return None
+    is_whole = abs(slope - round(slope)) < (1e-4 if is_narrow or slope < 0.5 else 1e-6)
+    factor = round(slope) if is_whole else round(slope, 4 if is_narrow else 9)
+    if is_number(old) or not factor:
+        pairs.append((_exact(old) if factor else first, first))
+    constant, noise = second - factor * first, (1e-5 if is_narrow else 1e-9) * np.abs(first).max()
+    holds = all(np.allclose(b - factor * a, constant, 1e-3, noise) for a, b in pairs)
+    return factor if holds else None
+
+
+def find_quotients(
+    kinds: Mapping[Place, Kind], runs: Sequence[Mapping[Place, Any]]
+) -> dict[Place, Kind]:
+    """Among those of no other kind. Each run has the values that a batch left."""
+    scalars = [at for at in kinds if all(is_number(r[at]) and size(r[at]) == 1 for r in runs)]
+    linear = [at for at in scalars if kinds[at].way is Way.LINEAR]
+    return {
+        at: Kind(Way.QUOTIENT, terms=(total, count))
+        for at in scalars
+        for total, count in permutations(linear if kinds[at] == OWN else (), 2)
+        if all(run[count] and run[at] == run[total] / run[count] for run in runs)
+    }
+
+
+def nudge(value: Any, upward: bool) -> Any:
+    """A little, since the loop may take a logarithm or an exponential of it, or index by it."""
+    if not _is_floating(value):
+        return value + 1
+    return value * 1.25 + 0.125 if upward else value * 0.75 + 2**-20
+
+
+def effect_of(change: Change, kind: Kind) -> Effect | None:
+    old, new, place, in_place = change.old, change.new, change.place, change.key is WHOLE
+    match kind.way:
+        case Way.EXTEND if in_place and isinstance(new, list):
+            added = new[len(old) :]
+            return Effect(place, kind.way, added) if size(added) < math.inf else None
+        case Way.LINEAR if is_number(new):
+            # A variable that had no number yet begins a total, or an average.
+            begun = new if kind.factor == 1 else (1 - kind.factor) * new
+            step = new - kind.factor * old if is_number(old) else begun
+            return Effect(place, kind.way, step, kind.factor, in_place)
+        case Way.QUOTIENT:
+            return Effect(place, kind.way, kind.terms)
+        case Way.OWN:
+            return Effect(place, kind.way) if len(place) == 2 and not in_place else None
+    return Effect(place, Way.SET, new, in_place=in_place) if size(new) <= SHORT else None
+
+
+@torch.no_grad()
+def apply(effect: Effect, variables: Variables) -> None:
+    place, way, value, factor, in_place = effect
+    terms = value if way == Way.QUOTIENT else ()
+    holder, old, *numbers = (each for _, each in variables.at([place[:-1], place, *terms]))
+    match way:
+        case Way.EXTEND if isinstance(old, list):
+            old.extend(value)
+            return
+        case Way.LINEAR if is_number(old):
+            value = factor * old + value
+        case Way.LINEAR:
+            value = value if factor == 1 else value / (1 - factor)
+        case Way.QUOTIENT if all(map(is_number, numbers)) and numbers[1]:
+            value = numbers[0] / numbers[1]
+        case Way.EXTEND | Way.QUOTIENT | Way.OWN:
+            return
+    if in_place and is_dense(old):
+        put(old, WHOLE, value)
+    elif holder is not UNSET:
+        put(holder, place[-1], value)
+
+
+def encode(effects: Iterable[Effect]) -> bytes:
+    return _text([(place, str(way), *rest) for place, way, *rest in effects]).encode()
+
+
+def decode(data: bytes, device: torch.device) -> list[Effect]:
+    return [Effect(*each) for each in unpack(json.loads(data), {}, device)]
+
+
+def is_number(value: Any) -> bool:
+    """Or a short array of them."""
+    if is_dense(value):
+        return 0 < size_of(value) <= SHORT and "bool" not in str(value.dtype)
+    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+
+
+def size(value: Any) -> float:
+    """How many values it is made of. Infinite if one of them cannot be sent."""
+    kind = type(value)
+    if kind is dict or kind is list or kind is tuple:
+        parts = [*value, *value.values()] if kind is dict else value
+        return math.inf if len(parts) > 2 * SHORT else sum(map(size, parts))
+    if kind is str:
+        return 1 + len(value) // 64
+    if is_dense(value):
+        return size_of(value) if kind is np.ndarray or value.dtype in DTYPE_NAMES else math.inf
+    return (
+        1 if kind in PLAIN or isinstance(value, np.integer | np.floating | np.bool_) else math.inf
+    )
+
+
+def _is_floating(value: Any) -> bool:
+    return (
+        value.is_floating_point()
+        if isinstance(value, Tensor)
+        else np.result_type(value).kind == "f"
+    )
+
+
+def _exact(value: Any) -> Any:
+    return np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value, float)
+
+
+def _text(value: Any) -> str:
+    return json.dumps(pack(value, "", None))
