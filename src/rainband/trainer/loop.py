@@ -15,7 +15,7 @@ from rainband.trainer.batch_feed import BatchFeed, one_number
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.ending import Ending
-from rainband.trainer.optim.schedule_length import hold_at_its_end
+from rainband.trainer.optim.schedule_length import LengthWatch, hold_at_its_end
 from rainband.trainer.own_steps import OwnSteps, check_no_scaler
 from rainband.trainer.setup import Setup
 
@@ -107,10 +107,12 @@ class LoopRun:
         self._begin(may_change=self._plan.mode.workers_step)
         driver.leave_steps_to_loop()
         watch = OwnSteps(self._replica.trained, self.kept)
+        lengths = LengthWatch(self._plan, self._setup.recipe.keys.get("epochs"))
         with watch.watching():
             while not self._is_stopping and driver.begin_step():
                 step = LoopStep(driver, self._feed, self.epoch, self._batches_of_step(watch))
                 watch.before_step()
+                lengths.before_step(self.kept)
                 yield step
                 if not step.is_over:
                     raise ModelError(
@@ -118,6 +120,7 @@ class LoopRun:
                         "every worker must go through `for batch in step` to its end"
                     )
                 watch.after_step()
+                lengths.after_step()
                 driver.end_step()
         self._ending.after_loop()
 
