@@ -7,7 +7,7 @@ import torch
 import rainband
 from tests.support.commands import write_model
 from tests.support.reference import MODELS, TOLERANCE
-from tests.support.scripts import scripted_plainly, write_script
+from tests.support.scripts import DRAWING, scripted_plainly, write_script
 from tests.support.waiting import wait_for
 
 SAMPLES = 144
@@ -42,6 +42,13 @@ def test_it_equals_the_plain_loop_and_its_leads_files_come_back(scripted, tmp_pa
 def test_batches_per_step_fixes_the_result_on_any_workers(scripted, workers, batches):
     run = scripted(workers=workers, batches_per_step=batches)
     assert_equal(run.state_dict(), scripted_plainly(SAMPLES, workers=batches, rate=0.02))
+
+
+def test_a_script_draws_the_same_batches_on_any_workers(train, tmp_path):
+    script = write_script(tmp_path, DRAWING)
+    alone, shared = (train(None, script=script, max_steps=6, workers=n) for n in (1, 2))
+    assert_equal(shared.state_dict(), alone.state_dict())
+    assert (shared.info().steps, shared.info().samples) == (6, 0)
 
 
 def test_the_spec_overrides_its_keywords_even_with_a_default_value(scripted):

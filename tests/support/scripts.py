@@ -26,6 +26,17 @@ optimizer = torch.optim.Adam(model.parameters(), 0.1)
 
 """
 
+DRAWING = """\
+run = rainband.prepare(model, keep={"optimizer": optimizer}, batches_per_step=3)
+for step in run.steps():
+    for number in step:
+        x, y = data[torch.randint(64, (8,))]
+        step.backward(F.cross_entropy(model(x), y) * [1, 2, 3][number])
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+"""The rest of a script that has no dataset."""
+
 
 def write_script(folder, rest):
     """`rest` follows lines that make `model`, `data` and `optimizer`."""

@@ -162,3 +162,87 @@ def test_the_data_view_covers_the_samplers_choice(opened):
     one = view("[[1, 2], [3]] * 40")
     assert one.statistics
     assert one == view("[[1, 2], [3]] * 40") != view("[[4, 9], [3]] * 40")
+
+
+ADVANCING = """
+class Counting(Sampler):
+    turn, step = 0, 1
+    def __iter__(self):
+        yield from ((4 * self.turn + self.step * n) % 20 for n in range(4))
+        self.turn += 1
+class Accumulating(Sampler):
+    start = 0
+    def set_epoch(self, epoch): self.start += epoch
+    def __iter__(self): return iter([self.start % 20])
+class Pool(Sampler):
+    def __init__(self): self.left = list(range(20))
+    def __iter__(self): return (self.left.pop(random.randrange(len(self.left))) for _ in "1234")
+"""
+
+
+@pytest.mark.parametrize("kind", ["Counting", "Accumulating"])
+def test_a_sampler_that_advances_by_itself_does_so_for_a_worker_that_joins(opened, kind):
+    changes = ADVANCING + loader(f"2, sampler={kind}()")
+    exec(NUMBERS.replace("del eval_data", "") + changes, names := {})
+    own, plain = names["train_data"](), []
+    for epoch in range(8):
+        getattr(own.sampler, "set_epoch", int)(epoch)
+        plain.append([batch.tolist() for batch in own])
+    veteran, joiner = opened(changes), opened(changes)
+    assert [epoch_of(veteran, epoch) for epoch in range(8)] == plain
+    assert [epoch_of(joiner, epoch) for epoch in (7, 2)] == [plain[7], plain[2]]
+
+
+def test_earlier_epochs_are_replayed_with_the_random_numbers_that_they_had(opened):
+    changes = ADVANCING + loader("4, sampler=Pool()")
+    drawn = [index for epoch in range(5) for index in epoch_of(opened(changes), epoch)[0]]
+    assert sorted(drawn) == list(range(20))
+
+
+def changing(opened, changes, **spec):
+    batches = opened(changes, **spec)
+    batches.expect_changes()
+    return batches, batches._train.loader
+
+
+@pytest.mark.parametrize("loader_workers", [0, 1])
+def test_the_loops_change_to_a_sampler_reaches_the_epoch_that_it_begins(opened, loader_workers):
+    changes = ADVANCING + loader("2, sampler=Counting()")
+    batches, own = changing(opened, changes, loader_workers=loader_workers)
+    for epoch, expected in enumerate([[0, 2, 4, 6], [4, 7, 10, 13], [8, 12, 16, 0]]):
+        own.sampler.step = epoch + 2
+        taken = [batches.take(n, [n + 1, n + 2]) for n in (2 * epoch, 2 * epoch + 1)]
+        assert [index for [(batch, _)] in taken for index in batch.tolist()] == expected
+
+
+def test_a_list_that_is_the_sampler_may_be_changed_in_place(opened):
+    batches, own = changing(opened, loader("2, sampler=[1, 2]"))
+    assert epoch_of(batches, 0) == [[1, 2]]
+    own.sampler.reverse()
+    assert epoch_of(batches, 1) == [[2, 1]]
+
+
+def test_a_count_that_both_the_sampler_and_the_loop_move_is_refused(opened):
+    batches, own = changing(opened, ADVANCING + loader("2, sampler=Counting()"))
+    own.sampler.turn = 3
+    assert epoch_of(batches, 3) == [[12, 13], [14, 15]]
+    with pytest.raises(DataError, match="counts turn up by itself, and the loop changes it too"):
+        epoch_of(batches, 4)
+
+
+@pytest.mark.parametrize(("processes", "expected"), [(0, [0, 1, 2, 3]), (2, [0, 0, 2, 2])])
+def test_a_batch_is_loaded_no_sooner_than_its_loader_would(opened, processes, expected):
+    batches, own = changing(opened, loader(f"10, num_workers={processes}"))
+    seen = []
+    for number in range(4):
+        own.collate_fn = lambda _, number=number: number
+        seen.append(batches.take(number, [])[0][0])
+        batches.prefetch([number + 1])
+    assert seen == expected
+
+
+def test_a_dataset_that_grows_is_refused(opened):
+    batches, own = changing(opened, "def train_data(): return DataLoader([1, 2], 2)")
+    own.dataset.append(3)
+    with pytest.raises(ModelError, match="train_data's length was 2, and is 3 in epoch 1"):
+        epoch_of(batches, 1)

@@ -10,7 +10,7 @@ from rainband import ModelError, SpecError
 from rainband.cli import main
 from rainband.trainer.advice import advise
 from tests.support.commands import SCRIPTS, write_model
-from tests.support.scripts import as_a_trainer, write_script
+from tests.support.scripts import DRAWING, as_a_trainer, write_script
 
 PREPARE = 'run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=8)\n'
 BATCHES = """\
@@ -221,3 +221,29 @@ def test_a_breakpoint_in_a_checked_script_reads_the_terminal(tmp_path):
 )
 def test_the_advice_follows_the_bytes(rate, modes, advice):
     assert advise(100_000_000, 1.0, rate, modes) == advice
+
+
+SCHEDULED = """\
+run = rainband.prepare(model, data, keep={{"optimizer": optimizer}}, batch_size=2)
+run.keep(scheduler=(scheduler := torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 32)))
+{loop}    if {when}: scheduler.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "when", "is_refused"),
+    [(4, True, True), (1, True, False), (4, "step.index == 0", False)],
+)
+def test_check_refuses_a_schedule_that_counts_batches(check, tmp_path, workers, when, is_refused):
+    script = write_script(tmp_path, SCHEDULED.format(loop=LOOP, when=when))
+    code, said = check(script, "--script", "--workers", workers)
+    assert (bool(code), "sized by len(loader)" in said) == (is_refused, is_refused)
+
+
+def test_a_script_with_no_dataset_needs_max_steps_and_is_told_of_no_samples(check, tmp_path):
+    script = write_script(tmp_path, DRAWING)
+    assert "no train_data has no epochs" in check(script, "--script")[1]
+    code, said = check(script, "--script", "--max-steps", 5)
+    assert not code
+    assert "5 steps of 3 batches" in said
+    assert "sample" not in said

@@ -91,7 +91,10 @@ class Pace:
         seconds, steps, samples = (new - old for new, old in zip(now, recent[0], strict=True))
         figures = [] if run.loss is None else [f"loss {run.loss:.4g}"]
         if seconds > 0 and steps > 0:
-            figures.append(f"{samples / seconds:,.0f} samples/s")
+            if run.samples:
+                figures.append(f"{samples / seconds:,.0f} samples/s")
+            else:  # a script draws its own batches
+                figures.append(f"{steps / seconds:,.1f} steps/s")
             if run.total_steps > run.steps:
                 figures.append(f"{duration((run.total_steps - run.steps) * seconds / steps)} left")
         return figures

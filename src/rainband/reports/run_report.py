@@ -73,9 +73,11 @@ def link_figures(worker: WorkerStats) -> list[str]:
 
 
 def outcome(run: RunInfo) -> str:
-    work = f"{counted(run.steps, 'step')}, {counted(run.samples, 'sample')}"
-    work += f" in {duration(run.seconds)}"
-    lines = [f"{run.name} {run.state}: {work} ({run.samples_per_second:,.0f} samples/s)"]
+    work, time = counted(run.steps, "step"), f"in {duration(run.seconds)}"
+    if run.samples or not run.steps:  # they are unknown if a script draws its own batches
+        work += f", {counted(run.samples, 'sample')}"
+        time += f" ({run.samples_per_second:,.0f} samples/s)"
+    lines = [f"{run.name} {run.state}: {work} {time}"]
     if run.skipped:
         lines.append(f"skipped: {run.skipped:,} batches that were not finite")
     for failure in run.benched:

@@ -70,7 +70,7 @@ class Curves:
             probed = self._history.columns(run, range(first, first + min(2**power, _PROBED_STEPS)))
             for then in (point for own in probed if own.kind == "train" for point in own.values):
                 if (seconds := now.seconds - then.get("seconds", math.inf)) >= _RECENT_SECONDS:
-                    return (now.samples - then["samples"]) / seconds
+                    return (now.samples - then.get("samples", 0)) / seconds
         return now.samples / now.seconds if now.seconds else 0.0
 
     async def _bring_up_to_date(self, run: str) -> _Digest:

@@ -92,7 +92,9 @@ class Tally:
             position = self.position
             position.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
             values = {"loss": position.loss, "lr": results[-1].rate}
-            values.update(samples=position.samples, seconds=position.seconds)
+            if self._plan.has_dataset:
+                values["samples"] = position.samples
+            values["seconds"] = position.seconds
             if norms := [r.push_norm for r in results if r.HasField("push_norm")]:
                 values["push_norm"] = max(norms)
             self.latest = Point("train", self.steps, values)
@@ -109,7 +111,7 @@ def progress_of(plan: Plan, position: RunPosition) -> run_pb2.Progress:
     return run_pb2.Progress(
         steps=steps,
         total_steps=plan.total_steps,
-        samples=position.samples,
+        samples=position.samples if plan.has_dataset else 0,  # or else they count batches
         skipped=position.skipped,
         frontier=position.frontier,
         seconds=position.seconds,

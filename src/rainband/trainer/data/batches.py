@@ -27,7 +27,7 @@ MicroBatches = list[tuple[Any, int]]
 """A batch's micro-batches, each with its count of samples. Usually there is just one."""
 
 MAX_STORED_ORDER = 10_000_000
-"""In samples, each of which takes 8 bytes in every process that loads batches."""
+"""In samples, each of which takes 8 bytes in every trainer."""
 
 
 class Batches:
@@ -58,35 +58,47 @@ class Batches:
         self.computes_order = spec.shuffle and is_large and not self._sampled
         """What a new run would do, until it is set from the run's blueprint."""
         self._order = lru_cache(maxsize=2)(self._permutation)
-        self._depth = spec.prefetch
+        self._depth = spec.prefetch if self.plan.has_dataset else 0
         self._unread = {"load": self._train, "eval": self._eval}
         self._loaders = Loaders(self._load, spec.loader_workers) if spec.loader_workers else None
         self._ahead: dict[int, Any] = {}
+        self._may_change, self._sizes, self._epoch = False, self._train.sizes(), -1
+
+    def expect_changes(self) -> None:
+        """The user's code runs between batches, where it may change the dataset or the sampler."""
+        self._may_change = True
+        if self._sampled:
+            self._sampled.forget()
 
     def take(self, batch: int, following: Sequence[int]) -> MicroBatches:
         """A training batch, with the random state set for computing on it."""
-        if self._loaders:
-            wanted = [batch, *following[: self._depth]]
-            start = self._loaders.start
-            self._ahead = {b: self._ahead.get(b) or start(b, self.computes_order) for b in wanted}
-            loaded: MicroBatches = self._loaders.finish(self._ahead.pop(batch))
+        self._enter(self.plan.epoch_of(batch))
+        if not self.plan.has_dataset:
+            loaded: MicroBatches = [(batch % self.plan.batches_per_step, 1)]
+        elif loaders := self._loaders:
+            wanted = [batch, *filter(self._may_load_ahead, following[: self._depth])]
+            self._ahead = {
+                b: self._ahead.get(b) or loaders.start(b, self._indices(b)) for b in wanted
+            }
+            loaded = loaders.finish(self._ahead.pop(batch))
         else:
-            loaded = self._ahead.pop(batch, None) or self._load(batch, self.computes_order)
+            loaded = self._ahead.pop(batch, None) or self._load(batch, self._indices(batch))
         seed_all(derive(self._seed, "compute", batch))
         self.in_hand.step, self.in_hand.eval_batch = self.plan.step_of(batch), None
         self.in_hand.micro_batches = loaded
         return loaded
 
     def size_of(self, batch: int) -> int:
-        """The samples in a training batch."""
-        return len(self._positions(batch))
+        """The samples in a training batch. One that the script draws itself counts as one."""
+        return len(self._positions(batch)) if self.plan.has_dataset else 1
 
     def prefetch(self, batches: Sequence[int]) -> None:
         """Loads the next of these, in time that would be spent waiting for the servers."""
         if self._depth and not self._loaders:
             self._ahead = {b: loaded for b, loaded in self._ahead.items() if b in batches}
-            if batches and batches[0] not in self._ahead:
-                self._ahead[batches[0]] = self._load(batches[0], self.computes_order)
+            for batch in filter(self._may_load_ahead, batches[:1]):
+                if batch not in self._ahead:
+                    self._ahead[batch] = self._load(batch, self._indices(batch))
 
     def take_eval(self, batch: int) -> MicroBatches:
         seed_all(derive(self._seed, "eval", batch))
@@ -108,18 +120,44 @@ class Batches:
 
     def _open(self, name: str, function: Callable[[], Any]) -> Source:
         seed_all(self._seed)  # a random split must fall alike for both sets and all workers
-        return open_source(self._recipe, name, function())
+        given = function()
+        if given is None and self._recipe.is_script:  # which draws its own batches
+            return Source()
+        return open_source(self._recipe, name, given)
+
+    def _enter(self, epoch: int) -> None:
+        was, self._epoch = self._epoch, epoch
+        for name, size in self._train.sizes().items() if epoch != was else ():
+            if size != self._sizes[name]:
+                raise ModelError(
+                    f"{self._recipe.name}: train_data's {name} was {self._sizes[name]:,}, and is "
+                    f"{size:,} in epoch {epoch}, but the run's steps are counted at the start; "
+                    "leave it as it is, and choose each epoch's batches with a batch_sampler"
+                )
+
+    def _may_load_ahead(self, batch: int) -> bool:
+        """Only where a DataLoader would not have seen the loop's changes either.
+
+        One with processes of its own sees them when an epoch begins. Our `loader_workers` are
+        forked once, so of those changes they see only the sampler's.
+        """
+        if not self._may_change or (self._loaders and not self._sampled):
+            return True
+        loader = self._train.loader
+        has_processes = self._loaders or (loader is not None and loader.num_workers)
+        return bool(has_processes) and self.plan.epoch_of(batch) == self._epoch
 
     def _choose_collates(self) -> None:
         """A loader's own goes first. Held-out data that has no loader is collated as the rest."""
         collate = self._recipe.collate
-        self._train.collate = self._train.collate or collate
-        inherited = None if self._eval.keys or self._eval.sampler else self._train.collate
-        self._eval.collate = self._eval.collate or collate or inherited
+        inherited = None if self._eval.loader is not None else self._train.present_collate()
+        self._train.collate, self._eval.collate = collate, collate or inherited
 
     def _open_sampler(self) -> SampledOrder | None:
         train, name = self._train, "train_data's sampler"
         if build := self._recipe.build_sampler:
+            if not len(train.dataset):
+                raise ModelError(f"{self._recipe.name}: build_sampler needs train_data; give both")
             train.unhonoured += ["sampler (build_sampler goes first)"] if train.sampler else []
             train.sampler, name = partial(build, train.dataset), "build_sampler"
             train.keys.pop("shuffle", None)
@@ -150,7 +188,7 @@ class Batches:
         if self._sampled and self._sampled.first.bounds is not None:
             return len(self._sampled.first) * spec.batch_size
         count = len(self._sampled.first if self._sampled else self._train.dataset)
-        if spec.drop_last and count < spec.batch_size:
+        if spec.drop_last and 0 < count < spec.batch_size:
             giver = "the sampler gives" if self._sampled else "train_data has"
             raise DataError(
                 f"{self._recipe.name}: {giver} {count} samples, so drop_last leaves no batch of "
@@ -167,10 +205,12 @@ class Batches:
                     "those batches are trained on whole, whatever batch_size and drop_last say"
                 )
             # Drawing it now also finds a wrong length before an epoch has been spent.
-            if self.plan.total_steps > self.plan.steps_per_epoch and order.of(1).is_like(
-                order.first
-            ):
+            has_second = self.plan.total_steps > self.plan.steps_per_epoch
+            is_same = has_second and order.of(1).is_like(order.first)
+            if is_same and not self._recipe.has_own_loop:  # which may yet change it
                 self._remarks.append("the sampler gives the same order in epochs 0 and 1")
+        if spec.micro_batch_size and not self.plan.has_dataset:
+            self._remarks.append("micro_batch_size cannot divide the batches that the script draws")
         if self._eval.keys.get("batch_size", 0) > spec.batch_size:
             self._eval.unhonoured.append(f"batch_size (it is the run's, {spec.batch_size})")
         if self._eval.keys.get("drop_last"):
@@ -196,29 +236,32 @@ class Batches:
             return range(bounds[number], bounds[number + 1])
         return self.plan.positions(batch)
 
-    def _load(self, batch: int, computed: bool) -> MicroBatches:
-        """Loaders are forked before the blueprint is known, so each call names the order."""
+    def _indices(self, batch: int) -> NDArray[np.int64]:
+        """Never in a loader, which has neither the run's blueprint nor the loop's sampler."""
         positions, epoch = self._positions(batch), self.plan.epoch_of(batch)
         if self._sampled:
-            indices = self._sampled.of(epoch).indices[positions.start : positions.stop]
-        elif self._shuffle:
-            indices = self._order(epoch, computed)[positions.start : positions.stop]
-        else:
-            indices = np.arange(positions.start, positions.stop)
+            return self._sampled.of(epoch).indices[positions.start : positions.stop]
+        if self._shuffle:
+            return self._order(epoch, self.computes_order)[positions.start : positions.stop]
+        return np.arange(positions.start, positions.stop)
+
+    def _load(self, batch: int, indices: NDArray[np.int64]) -> MicroBatches:
         loaded = self._fetch(self._train, indices, derive(self._seed, "load", batch))
-        return self._load(batch, computed) if self._made_generators("load") else loaded
+        return self._load(batch, indices) if self._made_generators("load") else loaded
 
     def _made_generators(self, purpose: str) -> bool:
         """A dataset may make its generator at its first sample, too late to be seeded for that."""
         source = self._unread.pop(purpose, None)
-        return bool(source and own_generators.find_used(purpose, source.dataset, source.collate))
+        if source is None:
+            return False
+        return own_generators.find_used(purpose, source.dataset, source.present_collate())
 
     def _fetch(self, source: Source, indices: NDArray[np.int64], seed: int | None) -> MicroBatches:
-        dataset, size = source.dataset, self._micro_size
+        dataset, collate, size = source.dataset, source.present_collate(), self._micro_size
         if source is self._eval:
             size = min(size, source.keys.get("batch_size", size))
         slices = [slice(at, at + size) for at in range(0, len(indices), size)]
-        if type(dataset) is TensorDataset and source.collate is None:
+        if type(dataset) is TensorDataset and collate is None:
             shares = [torch.from_numpy(indices[own]) for own in slices]
             return [
                 ([t.index_select(0, rows.to(t.device)) for t in dataset.tensors], len(rows))
@@ -226,7 +269,7 @@ class Batches:
             ]
         if seed is not None:
             seed_all(seed)
-        collate, micro_batches = source.collate or _collate, []
+        collate, micro_batches = collate or _collate, []
         for share in (indices[own].tolist() for own in slices):
             if getattr(dataset, "__getitems__", None):
                 samples = dataset.__getitems__(share)

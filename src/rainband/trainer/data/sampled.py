@@ -3,6 +3,7 @@
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Sampler
 
 from rainband.errors import DataError
+from rainband.trainer.data.own_sampler import OwnSampler, parts_of, set_epoch
 from rainband.trainer.randomness.seeds import derive, seed_held, seeded_apart
+
+Samplers = OwnSampler | Callable[[int], Any]
+"""A DataLoader's, or a function that builds each epoch's."""
 
 _MOST_INDICES, _MOST_PASSES = 20_000_000, 20
 """A sampler that gives more than both in one epoch is taken to be endless."""
@@ -36,9 +40,9 @@ class Epoch:
 
 
 class SampledOrder:
-    def __init__(self, name: str, build: Callable[[int], Any], samples: int, seed: int) -> None:
-        """`name` begins each error, and `build` gives an epoch's sampler."""
-        self._name, self._build, self._samples, self._seed = name, build, samples, seed
+    def __init__(self, name: str, samplers: Samplers, samples: int, seed: int) -> None:
+        """`name` begins each error."""
+        self._name, self._samplers, self._samples, self._seed = name, samplers, samples, seed
         self.first = self._draw(0)
         if not self.first.is_like(self._draw(0)):
             raise DataError(
@@ -47,9 +51,15 @@ class SampledOrder:
                 "shuffle a copy of any list that outlives the call"
             )
         self.of = lru_cache(maxsize=2)(self._checked)
+        self._is_first_stale = False
+
+    def forget(self) -> None:
+        """The orders drawn so far, so that each is drawn again when its epoch begins."""
+        self.of.cache_clear()
+        self._is_first_stale = True
 
     def _checked(self, epoch: int) -> Epoch:
-        drawn = self._draw(epoch) if epoch else self.first
+        drawn = self._draw(epoch) if epoch or self._is_first_stale else self.first
         if str(drawn) != str(self.first):
             raise DataError(
                 f"{self._name} gave {drawn} for epoch {epoch} and {self.first} for epoch 0; it "
@@ -58,16 +68,18 @@ class SampledOrder:
         return drawn
 
     def _draw(self, epoch: int) -> Epoch:
-        seed = derive(self._seed, "sampler", epoch)
-        with seeded_apart(seed):
-            sampler = self._build(epoch)
-            for number, part in enumerate(parts_of(sampler)):
+        with seeded_apart(derive(self._seed, "sampler", epoch)):
+            if isinstance(samplers := self._samplers, OwnSampler):
+                sampler = samplers.at(epoch, self._as_when_drawn)
+            else:
+                sampler = samplers(epoch)
+            for part in parts_of(sampler):
                 if isinstance(shares := getattr(part, "num_replicas", 1), int) and shares > 1:
                     raise DataError(
                         f"{self._name} has a {type(part).__name__} over {shares} replicas, so the "
                         "run would see only one's share; remove it, as the run shares out batches"
                     )
-                seed_held(part, derive(seed, number))
+            self._seed_parts(sampler, epoch)
             drawn = self._read(sampler)
         if not len(drawn):
             raise DataError(f"{self._name} gave nothing for epoch {epoch}")
@@ -77,6 +89,17 @@ class SampledOrder:
                 f"0 to {self._samples - 1:,}"
             )
         return drawn
+
+    def _seed_parts(self, sampler: Any, epoch: int) -> None:
+        for number, part in enumerate(parts_of(sampler)):
+            seed_held(part, derive(derive(self._seed, "sampler", epoch), number))
+
+    @contextmanager
+    def _as_when_drawn(self, sampler: Any, epoch: int) -> Iterator[None]:
+        with seeded_apart(derive(self._seed, "sampler", epoch)):
+            set_epoch(sampler, epoch)
+            self._seed_parts(sampler, epoch)
+            yield
 
     def _read(self, sampler: Any) -> Epoch:
         if not isinstance(items := _plain(sampler), Iterable) or isinstance(items, str | Mapping):
@@ -111,17 +134,6 @@ class SampledOrder:
             f"{self._name} gave {value!r:.40}, a {type(value).__name__}; it must give indices, "
             "which are integers, or lists of them as whole batches"
         )
-
-
-def parts_of(sampler: object) -> Iterator[Any]:
-    """A sampler and those that it wraps."""
-    parts = [sampler]
-    for part in parts:
-        yield part
-        for name, held in getattr(part, "__dict__", {}).items():
-            is_sampler = isinstance(held, Sampler) or name.endswith("sampler")
-            if is_sampler and not any(held is each for each in parts):
-                parts.append(held)
 
 
 def _plain(value: Any) -> Any:

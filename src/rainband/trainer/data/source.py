@@ -1,10 +1,7 @@
 """What `train_data` or `eval_data` gave: a dataset, or a DataLoader that is taken apart."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from torch.utils.data import (
@@ -18,24 +15,38 @@ from torch.utils.data import (
 
 from rainband.errors import DataError
 from rainband.trainer.code.recipe import Recipe
-from rainband.trainer.data.sampled import parts_of
+from rainband.trainer.data.own_sampler import OwnSampler
+from rainband.trainer.data.sampled import Samplers
 
 
 @dataclass(slots=True)
 class Source:
     dataset: Any = ()
     collate: Callable[..., Any] | None = None
-    sampler: Callable[[int], Any] | None = None
-    """Gives an epoch's."""
+    """For where the loader has none of its own."""
+    sampler: Samplers | None = None
+    loader: DataLoader[Any] | None = None
     keys: dict[str, Any] = field(default_factory=dict)
     """The spec's keys for a loader's settings."""
     unhonoured: list[str] = field(default_factory=list)
+
+    def present_collate(self) -> Callable[..., Any] | None:
+        """A loop may give its loader another."""
+        own = default_collate if self.loader is None else self.loader.collate_fn
+        return self.collate if own is default_collate else own
+
+    def sizes(self) -> dict[str, int]:
+        """What the run's steps are counted from, unless a sampler gives that."""
+        sizes = {} if self.sampler else {"length": len(self.dataset)}
+        if self.loader is not None and type(batches := self.loader.batch_sampler) is BatchSampler:
+            sizes["batch_size"] = batches.batch_size
+        return sizes
 
 
 def open_source(recipe: Recipe, name: str, given: Any) -> Source:
     if not isinstance(given, DataLoader):
         return Source(_checked(recipe, name, given))
-    source = Source(_checked(recipe, name, given.dataset))
+    source = Source(_checked(recipe, name, given.dataset), loader=given)
     if type(given).__iter__ is not DataLoader.__iter__:
         raise DataError(
             f"{recipe.name}: {name} returned a {type(given).__name__}, whose own __iter__ would be "
@@ -46,15 +57,13 @@ def open_source(recipe: Recipe, name: str, given: Any) -> Source:
             f"{recipe.name}: {name} returned a DataLoader with batch_size=None; give it a "
             "batch_size or a batch_sampler, or return its dataset and define collate(samples)"
         )
-    if given.collate_fn is not default_collate:
-        source.collate = given.collate_fn
     if type(sampler) is BatchSampler:
         source.keys = {"batch_size": sampler.batch_size, "drop_last": sampler.drop_last}
         sampler = sampler.sampler  # type: ignore[assignment]
     if _is_plain(sampler, source.dataset):
         source.keys["shuffle"] = isinstance(sampler, RandomSampler)
     else:
-        source.sampler = partial(_for_epoch, sampler, source.dataset)
+        source.sampler = OwnSampler(f"{recipe.name}: {name}'s sampler", sampler, source.dataset)
     if given.num_workers:
         source.unhonoured.append("num_workers (set loader_workers)")
         source.unhonoured += ["worker_init_fn"] if given.worker_init_fn else []
@@ -85,14 +94,3 @@ def _is_plain(sampler: Any, dataset: Any) -> bool:
         and not getattr(sampler, "replacement", False)
         and len(sampler) == len(sampler.data_source) == len(dataset)
     )
-
-
-def _for_epoch(sampler: Any, dataset: Any, epoch: int) -> Any:
-    """A copy, since many shuffle their own lists, and a worker need not see every epoch."""
-    shared = [dataset, getattr(dataset, "dataset", None)]
-    with suppress(TypeError):  # it holds an open file or the like
-        sampler = deepcopy(sampler, {id(each): each for each in shared})
-    for part in parts_of(sampler):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-    return sampler
