@@ -102,7 +102,7 @@ class TrainingRun(Protocol):
 
 def prepare(
     model: "torch.nn.Module",
-    train_data: Any,
+    train_data: Any = None,
     eval_data: Any = None,
     collate: Callable[[list[Any]], Any] | None = None,
     keep: Mapping[str, Any] | None = None,
@@ -114,6 +114,9 @@ def prepare(
     lasts from step to step. `keywords` are spec keys, which the spec and flags override; or they
     are a model file's `compute_loss`, `compute_metrics`, `predict`, `score`, `export`,
     `build_sampler` and `averaged_buffers`.
+
+    A script that draws its own batches leaves out `train_data`, and gives `max_steps`. Each step
+    then yields the numbers of its batches, from 0, with the random generators seeded for each.
 
     Under `rainband train --script`, the script runs on every worker. Under plain `python`, it
     trains in this process, with no services.

@@ -82,7 +82,8 @@ class _Check:
             self._refusals[name] = _refusal(partial(setup.check, mode, mode.workers_step))
         recipe.keys = keys
         held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
-        _say(*setup.describe(), f"data: {counted(plan.train_samples, 'sample')}, and {held_out}")
+        data = counted(plan.train_samples, "sample") if plan.has_dataset else "drawn by the script"
+        _say(*setup.describe(), f"data: {data}, and {held_out}")
         _say(f"run: {plan.describe()}")
         self._driver = drive_locally(setup, lambda: self._files, self._steps, self._stepped)
         self.run = LoopRun(self._driver, setup, recipe.path.stem, "check")

@@ -47,6 +47,8 @@ class Setup:
         self.own_loop = recipe.has_own_loop
         self._users_hooks = _build_hooks(recipe)
         self.hooks = [*recipe.framework_hooks(), *self._users_hooks]
+        if self.own_loop or self.hooks:
+            batches.expect_changes()
         # The models of transformers and peft write their own files.
         saves_itself = callable(getattr(self.model, "save_pretrained", None))
         self.export = recipe.export or (_save_pretrained if saves_itself else None)
