@@ -38,7 +38,7 @@ def test_it_equals_the_plain_loop_and_its_leads_files_come_back(scripted, tmp_pa
     assert info.eval.keys() == {"loss", "accuracy"}
 
 
-@pytest.mark.parametrize(("workers", "batches"), [(2, 6), (3, 2)])
+@pytest.mark.parametrize(("workers", "batches"), [(2, 3), (3, 1)])
 def test_batches_per_step_fixes_the_result_on_any_workers(scripted, workers, batches):
     run = scripted(workers=workers, batches_per_step=batches)
     assert_equal(run.state_dict(), scripted_plainly(SAMPLES, workers=batches, rate=0.02))

@@ -52,10 +52,11 @@ def scale(life: Lifecycle, workers: int) -> None:
     if workers < spec.min_workers:
         raise SpecError(f"{refusal}: its min_workers is {spec.min_workers}; pause it instead")
     if workers > spec.workers:
+        refusal += f": its workers is {spec.workers}"
         if run.origin is None:  # so its batches_per_step may still follow its workers
-            raise SpecError(f"{refusal}: it has not begun; submit it again with that many")
+            raise SpecError(f"{refusal}, and it has not begun; submit it again with more")
         if run.state in ACTIVE:  # its servers have room for the pushes of no more
-            raise SpecError(f"{refusal}: its workers is {spec.workers}; pause it first")
+            raise SpecError(f"{refusal}; pause it first")
         keys = {"workers": workers, "batches_per_step": spec.step_batches}
         life.respecify(spec.replace(keys).to_json())
     run.worker_limit = workers
