@@ -56,6 +56,7 @@ class Driver:
             self._exchange = EXCHANGES[mode.type](mode, plan, replica, stepper)
         seat.exchange = self._exchange
         self._turns = Turns(seat, setup, replica, changes, self._state, self._evaluated)
+        self.evaluator = self._turns.evaluator
 
         self.has_optimizer = mode.workers_step or not mode.sends_gradients
         """Or else it is on the servers."""
@@ -245,6 +246,8 @@ class Driver:
             self._go_on_without_loop()
 
     def take_result(self) -> bool:
+        """Once `is_done`, for the code that follows: the run's model, and the lead's files."""
+        self._seat.after_training()
         return self._turns.take_result()
 
     def _advance(self) -> None:

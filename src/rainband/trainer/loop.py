@@ -15,6 +15,7 @@ from rainband.trainer.batch_feed import BatchFeed, one_number
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.ending import Ending
+from rainband.trainer.model.result import Result
 from rainband.trainer.optim.schedule_length import hold_at_its_end
 from rainband.trainer.own_steps import OwnSteps, check_no_scaler
 from rainband.trainer.setup import Setup
@@ -107,7 +108,7 @@ class LoopRun:
         self._begin(may_change=self._plan.mode.workers_step)
         driver.leave_steps_to_loop()
         watch = OwnSteps(self._replica.trained, self.kept)
-        with watch.watching():
+        with self._ending.around_loop(self._feed.abandon), watch.watching():
             while not self._is_stopping and driver.begin_step():
                 step = LoopStep(driver, self._feed, self.epoch, self._batches_of_step(watch))
                 watch.before_step()
@@ -119,7 +120,6 @@ class LoopRun:
                     )
                 watch.after_step()
                 driver.end_step()
-        self._ending.after_loop()
 
     def batches(self) -> Iterator[Any]:
         """The batches of one step after another, with the driver stepping the optimizer."""
@@ -129,11 +129,11 @@ class LoopRun:
                 "on run.steps()"
             )
         self._begin(may_change=not self._setup.own_loop)
-        for batch in self._feed.serve(self._next_of_any_step):
-            yield batch
-            for parameter in self._replica.inventory.unoptimized:
-                parameter.grad = None  # only now, as that optimizer may step after `run.step`
-        self._ending.after_loop()
+        with self._ending.around_loop(self._feed.abandon):
+            for batch in self._feed.serve(self._next_of_any_step):
+                yield batch
+                for parameter in self._replica.inventory.unoptimized:
+                    parameter.grad = None  # only now, as that optimizer may step after `run.step`
 
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
         self._feed.take(loss, weight)
@@ -155,10 +155,10 @@ class LoopRun:
             for batch in self.batches():
                 feed.backward(*objective.loss(self.model, batch, feed.share, feed.on_host))
 
-    def finish(self) -> None:
+    def finish(self) -> Result | None:
         """After the user's code, which may have left its loop early."""
         self._feed.abandon()
-        self._ending.after_code()
+        return self._ending.after_code()
 
     def _begin(self, may_change: bool) -> None:
         was_begun, self.has_begun = self.has_begun, True

@@ -10,7 +10,6 @@ from rainband.calls.out_folder import default_folder
 from rainband.spec import RunSpec
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
-from rainband.trainer.driver import Driver
 from rainband.trainer.local import drive_locally
 from rainband.trainer.loop import LoopRun
 from rainband.trainer.randomness.seeds import own_generators
@@ -33,11 +32,11 @@ def _begin(spec: RunSpec, recipe: Recipe) -> LoopRun:
     driver = drive_locally(setup, lambda: default_folder(Path("runs"), name) / "files")
     run = LoopRun(driver, setup, name, secrets.token_hex(6))
     if setup.export:
-        atexit.register(_finish_after_a_break, run, driver)
+        atexit.register(_export_as_left, run)
     return run
 
 
-def _finish_after_a_break(run: LoopRun, driver: Driver) -> None:
+def _export_as_left(run: LoopRun) -> None:
     has_crashed = hasattr(sys, "last_value")
-    if run.has_begun and not (driver.is_done or has_crashed):
+    if run.has_begun and not has_crashed:
         run.finish()

@@ -69,6 +69,9 @@ class Seat(ABC):
     def between_steps(self) -> None:
         return
 
+    def after_training(self) -> None:
+        return
+
     def begin_leaving(self) -> None:
         """As if it had been told to."""
         raise NotImplementedError

@@ -39,7 +39,7 @@ class Setup:
         self.model, self._remarks = self._build_model()
         self.device: Device = device or device_of(self.model)
         complete_recipe(recipe, self.model, batches)
-        self.objective = Objective(recipe, self.device.torch, spec.precision)
+        self.objective = Objective(recipe, self.device.torch, spec.precision, self._repeated)
         self.model.to(self.device.torch)
         if spec.compile:
             self.model.compile()  # in place, so that the state dict keeps its names
@@ -111,9 +111,17 @@ class Setup:
             inventory.blueprint(plan, self.solver, winds_up),
             own_optimizer=self.solver.own_optimizer or self._keeps_an_optimizer(),
             computes_order=self.batches.computes_order,
-            awaits_lead=bool(self.export or plan.spec.script),
+            awaits_lead=bool(self.export or self.own_loop or plan.spec.project),
             joins_outputs=self.objective.whole_set is not None,
         )
+
+    def _repeated(self, copies: int) -> Any:
+        """`Batches.repeated`, as the loss would be given it."""
+        batch = self.device.place(self.batches.repeated(copies))
+        for hook in self.hooks:
+            replacement = hook.before_batch(batch, self.model)
+            batch = batch if replacement is None else replacement
+        return batch
 
     def _keeps_an_optimizer(self) -> bool:
         """In the place of the spec's. A call of `run.keep` is yet to come, so it is read."""

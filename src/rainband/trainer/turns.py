@@ -39,7 +39,7 @@ class Turns:
         self._seat, self._exchange, self._replica = seat, seat.exchange, replica
         self._changes, self._state, self._on_evaluation = changes, state, on_evaluation
         self._mode, self._batches = setup.plan.mode, setup.batches
-        self._evaluator = Evaluator(setup, replica, changes)
+        self.evaluator = Evaluator(setup, replica, changes)
         replica.tables.look_up = self._look_up
         self._joined: Session | None = None
         self.work = pb.Work()
@@ -115,7 +115,7 @@ class Turns:
                 return True
             case "evaluate" if not is_leaving:
                 with self._around_pull(session):
-                    scores = self._evaluator.score(session, work.evaluate)
+                    scores = self.evaluator.score(session, work.evaluate)
                     self._ask(session, pb.Turn(scores=pb.Scores(batches=scores)))
             case "load" if state:
                 self.work = pb.Work()
@@ -151,7 +151,7 @@ class Turns:
 
     def _connect(self) -> Session:
         self._joined = self._seat.session or self._seat.connect()
-        self._evaluator.start_afresh()
+        self.evaluator.start_afresh()
         self._replica.shut_out_servers()
         return self._joined
 

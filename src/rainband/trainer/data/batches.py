@@ -106,6 +106,14 @@ class Batches:
             indices = chosen[indices % len(chosen)]
         return self._fetch(source, indices, derive(self._seed, "sample"))
 
+    def repeated(self, copies: int) -> Any:
+        """One batch of so many copies of a few training samples: a quarter of a micro-batch."""
+        size = min(self._micro_size, self.plan.spec.batch_size)
+        few = np.linspace(0, len(self._train.dataset) - 1, max(size // 4, min(size, 2)), dtype=int)
+        if self._sampled:
+            few = self._sampled.first.indices[: len(few)]
+        return self._fetch(self._train, np.tile(few, copies), None, is_whole=True)[0][0]
+
     def _open(self, name: str, function: Callable[[], Any]) -> Source:
         seed_all(self._seed)  # a random split must fall alike for both sets and all workers
         return open_source(self._recipe, name, function())
@@ -213,8 +221,10 @@ class Batches:
         source = self._unread.pop(purpose, None)
         return bool(source and own_generators.find_used(purpose, source.dataset, source.collate))
 
-    def _fetch(self, source: Source, indices: NDArray[np.int64], seed: int | None) -> MicroBatches:
-        dataset, size = source.dataset, self._micro_size
+    def _fetch(
+        self, source: Source, indices: NDArray[np.int64], seed: int | None, is_whole: bool = False
+    ) -> MicroBatches:
+        dataset, size = source.dataset, len(indices) if is_whole else self._micro_size
         if source is self._eval:
             size = min(size, source.keys.get("batch_size", size))
         slices = [slice(at, at + size) for at in range(0, len(indices), size)]
