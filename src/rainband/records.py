@@ -32,6 +32,8 @@ class Failure:
     message: str
     traceback: str = ""
     node: str = ""
+    after_training: bool = False
+    """The code after the loop raised it, so the run has all of its training."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -157,7 +157,7 @@ class Launch:
         info = saved = run.last_seen
         if info.state == "completed":
             saved = run.save_model(self.folder.path / MODEL)
-        elif info.state != "failed":
+        elif info.failure is None or info.failure.after_training:
             with contextlib.suppress(NotFoundError, StateError):  # it has no weights yet
                 saved = run.save_model(self.folder.path / MODEL)
         if saved.reason:  # the weights are older, and the summary must be of those

@@ -33,6 +33,7 @@ def failure_report(run: RunInfo) -> str:
         return printable(f"run {run.name} failed")
     failure = run.failure
     where = f" on {failure.node}" if failure.node and failure.node not in failure.message else ""
+    where += " after its training, which is saved" if failure.after_training else ""
     report = f"run {run.name} failed{where}: {failure.message}\n{failure.traceback}"
     return printable(report.rstrip())
 

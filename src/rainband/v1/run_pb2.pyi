@@ -495,6 +495,7 @@ class Failure(_message.Message):
     FATAL_FIELD_NUMBER: _builtins.int
     BEFORE_TRAINING_FIELD_NUMBER: _builtins.int
     SERVER_LEVEL_FIELD_NUMBER: _builtins.int
+    AFTER_TRAINING_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     """One line that names the cause."""
     traceback: _builtins.str
@@ -515,6 +516,8 @@ class Failure(_message.Message):
     def server_level(self, value: _builtins.int) -> None:
         """Unused."""
 
+    after_training: _builtins.bool
+    """The code after the loop raised it, so the run has all of its training."""
     def __init__(
         self,
         *,
@@ -524,10 +527,11 @@ class Failure(_message.Message):
         fatal: _builtins.bool = ...,
         before_training: _builtins.bool = ...,
         server_level: _builtins.int = ...,
+        after_training: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_training", b"before_training", "fatal", b"fatal", "message", b"message", "node", b"node", "server_level", b"server_level", "traceback", b"traceback"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_training", b"after_training", "before_training", b"before_training", "fatal", b"fatal", "message", b"message", "node", b"node", "server_level", b"server_level", "traceback", b"traceback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,7 +603,7 @@ class Blueprint(_message.Message):
     computes_order: _builtins.bool
     """Each epoch's order is computed a batch at a time, and not stored."""
     awaits_lead: _builtins.bool
-    """The run makes files at its end, so it is not complete until a lead has `wound_up`."""
+    """The run's code may make files or a result at its end, so the run waits for a lead's `wound_up`."""
     joins_outputs: _builtins.bool
     """An evaluation's batches give outputs, which one worker then scores together."""
     @_builtins.property
