@@ -16,6 +16,8 @@ from pathlib import PurePosixPath
 from typing import BinaryIO
 
 FOLDER = "files"
+PROJECT = "project/"
+"""Begins the name of a file that was written in a project's folder, and not in `run.files`."""
 MAX_FILE_BYTES = 50 * 10**9
 MAX_TOTAL_BYTES = 100 * 10**9
 MAX_FILES = 10_000

@@ -1,4 +1,4 @@
-"""What the bytes of a file of starting weights tell, with no torch and nothing unpickled."""
+"""A file of weights: its names, and what its bytes tell with no torch and nothing unpickled."""
 
 import json
 import os
@@ -20,6 +20,11 @@ _MODULE = re.compile(rb"\x80\x02c[^\n]+\n[^\n]+\nq\x00\)\x81.*_parameters.*_buff
 """The start of a pickle of one object that has the attributes of an `nn.Module`."""
 _MOST_INDEX_BYTES = 10_000_000
 """A longer list of tensors is left to the worker, since reading it would hold everything up."""
+
+
+def plain_name(key: str) -> str:
+    """A state dict's key as it is without `torch.compile`, which wraps a module in another."""
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
 def is_safetensors(start: bytes) -> bool:
