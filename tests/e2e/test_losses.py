@@ -86,6 +86,12 @@ def test_a_sum_is_the_sum_over_the_whole_update(fit, losses, case, spec):
     assert_close(trained_weights(fit("losses.py", case, **spec)), weights_of(model))
 
 
+def test_a_sum_that_the_file_does_not_declare_is_refused(client, tmp_path):
+    changes = "def compute_loss(model, batch): return model(batch[0]).square().sum() / 8"
+    run = client.submit(write_model(tmp_path, changes), batch_size=8, micro_batch_size=3)
+    assert "compute_loss grows with the batch's size" in run.wait(timeout=60).failure.message
+
+
 def test_a_loop_with_its_own_regression_completes_without_a_made_up_score(train, tmp_path):
     changes = """
         def build_model(): return nn.Linear(4, 1)

@@ -22,7 +22,8 @@ TOKENS = tensor([[1, 2, -100], [0, -100, -100], [1, 1, 1], [-100, -100, 2]])
 @pytest.fixture
 def objective(tmp_path):
     def objective(changes="", precision="fp32"):
-        return Objective(open_model(tmp_path, changes), torch.device("cpu"), precision)
+        recipe, cpu = open_model(tmp_path, changes), torch.device("cpu")
+        return Objective(recipe, cpu, precision, lambda copies: LOGITS[:3].repeat(copies, 1))
 
     return objective
 
@@ -67,12 +68,14 @@ def test_a_weight_on_another_device_is_never_read(objective):
 
 
 @pytest.mark.parametrize("labels", [SEVERAL, -CHANCES], ids=["several", "regression"])
-def test_labels_that_are_not_probabilities_end_the_accuracy(objective, capsys, labels):
-    own = objective()
-    loss, _ = own.loss(nn.Identity(), (LOGITS.clone().requires_grad_(), labels), whole)
-    assert loss == F.cross_entropy(LOGITS, labels)
-    assert list(own.score(nn.Identity(), (LOGITS, CHANCES), 4)) == ["loss"]
-    assert capsys.readouterr().out.count("there is no accuracy") == 1
+def test_float_labels_are_refused_from_the_first_that_are_not_probabilities(objective, labels):
+    own, logits = objective(), LOGITS.clone().requires_grad_()
+    for _ in range(20):
+        loss, _ = own.loss(nn.Identity(), (logits, CHANCES), whole)
+        assert loss == F.cross_entropy(LOGITS, CHANCES)
+    with pytest.raises(ModelError, match=r"not class probabilities.*define compute_loss"):
+        own.loss(nn.Identity(), (logits, labels), whole)
+    assert objective().score(nn.Identity(), (LOGITS, labels), 4) == {}
 
 
 @pytest.mark.parametrize(
@@ -121,24 +124,70 @@ def test_a_transformers_sum_is_scaled_to_its_update(objective):
     assert objective().score(model, batch, 4) == {"loss": (3, 4)}
 
 
+class Noisy(nn.Sequential):
+    """It has all that an experiment could disturb."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 3))
+        self.calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        with torch.no_grad():
+            self[0].bias.add_(1)
+        return super().forward(inputs)
+
+
+def loss_in_half_an_update(objective, result, share=0.5):
+    own = objective(f"""
+        F = nn.functional
+        def compute_loss(model, x):
+            y = model(x)
+            return {result}
+    """)
+    torch.manual_seed(0)
+    model = Noisy()
+    return model, own.loss(model, LOGITS, lambda: share)[0]
+
+
+SUMS = [
+    "(y - x).square().sum()",
+    "0.5 * F.mse_loss(y, x, reduction='sum')",
+    "F.mse_loss(y, x) * len(x)",
+    "y.square().mean() + y.abs().sum() / 4",
+    "100 - y.abs().sum()",
+    "F.mse_loss(y, x, reduction='sum'), 4",
+    "y.view(4, 3).sum() / 4",
+]
+
+
+@pytest.mark.parametrize("result", SUMS)
+def test_what_may_be_a_sum_is_refused_unless_it_is_the_whole_update(objective, result):
+    with pytest.raises(ModelError, match=r'return \(loss, "sum"\)'):
+        loss_in_half_an_update(objective, result)
+    assert loss_in_half_an_update(objective, result, share=1)[1].requires_grad
+
+
 @pytest.mark.parametrize(
-    ("result", "loss", "is_remarked"),
+    ("result", "factor"),
     [
-        ("F.mse_loss(x, 0 * x, reduction='sum')", 8, False),
-        ("x.sum(), 'sum'", 8, False),
-        ("x.sum()", 4, True),
-        ("F.mse_loss(x, 0 * x, reduction='sum') - 0.5 * x.sum()", 2, True),
-        ("F.mse_loss(x, 0 * x, reduction='sum'), 4", 4, True),
-        ("x.sum(), 4", 4, False),
-        ("x.sum() / 4", 1, False),
-        ("x.mean() + x.sum()", 5, False),
+        ("F.mse_loss(y, x, reduction='sum')", 2),
+        ("y.square().sum(), 'sum'", 2),
+        ("y.square().sum() / 4, 4", 1),
+        ("F.mse_loss(y.view(4, 3), x) + 0.1 * y.abs().mean()", 1),
+        ("y.square().sum() / len(x)", 1),
+        ("10 * y.square().mean() + model[0].weight.square().sum()", 1),
+        ("-(x @ x.T + 0 * y[:, :1]).log_softmax(1).trace() / len(x)", 1),
     ],
 )
-def test_a_sum_is_scaled_if_that_is_certain(objective, capsys, result, loss, is_remarked):
-    own = objective(f"F = nn.functional\ndef compute_loss(model, x): return {result}")
-    for _ in range(2):
-        assert own.loss(None, torch.ones(4, requires_grad=True), lambda: 0.5)[0] == loss
-    assert capsys.readouterr().out.count('return (loss, "sum")') == is_remarked
+def test_any_other_loss_trains_and_an_experiment_leaves_no_trace(objective, result, factor):
+    outcomes = []
+    for share, scale in ((0.5, 1), (1, factor)):
+        model, loss = loss_in_half_an_update(objective, result, share)
+        (loss * scale).backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        outcomes.append((model.state_dict(), model.calls, gradients, torch.rand(1)))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("result", ["0, 0", "torch.tensor(0.0), 0", "None, torch.tensor(0)"])

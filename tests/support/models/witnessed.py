@@ -24,4 +24,4 @@ def compute_loss(model, batch, params):
     loss = ailing.compute_loss(model, batch, params)
     if model.training and Path(params["folder"], "slow").exists():
         time.sleep(params["slowing"])
-    return loss + witness.tick(model.clock, params["rate"])
+    return loss + witness.tick(model.clock, params["rate"]), len(batch[0])

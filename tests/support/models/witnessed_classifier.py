@@ -34,4 +34,4 @@ def compute_loss(model, batch, params):
     inputs, labels, samples = batch
     visit(samples, params)
     loss = F.cross_entropy(model.net(inputs), labels)
-    return loss + witness.tick(model.clock, 1.0) + model.ballast[0] ** 2
+    return loss + witness.tick(model.clock, 1.0) + model.ballast[0] ** 2, len(batch[0])

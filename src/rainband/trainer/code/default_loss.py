@@ -15,7 +15,7 @@ from rainband.trainer.code.sums import SUM
 _IGNORED = -100
 _ADVICE = "define compute_loss(model, batch) for anything else"
 _CHECKED_IN_TRAINING = 8
-"""Batches whose labels are read to see if they are probabilities, which waits for a GPU."""
+"""Batches whose labels are read to see if they are probabilities, even if that waits for a GPU."""
 
 
 class NotAClassifier(ModelError):
@@ -35,12 +35,16 @@ class DefaultLoss:
         self._recipe = recipe
         self._checks_left = _CHECKED_IN_TRAINING
         self._has_one_class_each = True
+        self.on_host: Any = None
+        """The next training batch as it was loaded, if that is known."""
 
     def loss(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         result = self._forward(model, batch)
-        if result.classified and self._checks_left:
-            self._checks_left -= 1
-            self._check_probabilities(result.classified[1])
+        if result.classified and not isinstance(batch, Mapping):
+            labels = batch[1] if self.on_host is None else self.on_host[1]
+            if labels.is_cpu or self._checks_left > 0:
+                self._checks_left -= 1
+                self._require_probabilities(labels)
         return result.loss, result.weight
 
     @staticmethod
@@ -54,11 +58,13 @@ class DefaultLoss:
     def scores(self, model: nn.Module, batch: Any) -> dict[str, tuple[Tensor, Any]]:
         try:
             result = self._forward(model, batch)
+            if result.classified and not isinstance(batch, Mapping):
+                self._require_probabilities(result.classified[1])
         except NotAClassifier as error:  # only a loop with a loss of its own gets this far
             self._recipe.print_once(f"evaluations have no loss: {error}")
             return {}
         scores = {"loss": (result.loss, result.weight)}
-        if result.classified and self._check_probabilities(result.classified[1]):
+        if result.classified and self._are_probabilities(result.classified[1]):
             scores["accuracy"] = _accuracy(*result.classified)
         return scores
 
@@ -121,17 +127,20 @@ class DefaultLoss:
         weight = None if fitted.is_floating_point() else (fitted != _IGNORED).sum()
         return _Pass(loss, weight, (logits, fitted))
 
-    def _check_probabilities(self, labels: Tensor) -> bool:
+    def _require_probabilities(self, labels: Tensor) -> None:
+        if not self._are_probabilities(labels):
+            raise NotAClassifier(
+                f"{self._recipe.name}: the labels are floats but not class probabilities, which "
+                "the default loss, cross-entropy, would take them for; define compute_loss(model, "
+                "batch), with mse_loss for a regression, binary_cross_entropy_with_logits for "
+                "several labels to a sample, or cross_entropy if that is meant"
+            )
+
+    def _are_probabilities(self, labels: Tensor) -> bool:
         """False from the first labels that are not, since one batch of such a set may look it."""
         if self._has_one_class_each and labels.is_floating_point():
             is_whole = (labels.float().sum(1) - 1).abs() < 0.02
-            if not (is_whole.all() and (labels >= 0).all()):
-                self._has_one_class_each = False
-                self._recipe.print_once(
-                    f"{self._recipe.name}: the labels are not class probabilities, so there is no "
-                    "accuracy; for several labels to a sample, or for a regression, define "
-                    "compute_loss(model, batch) and compute_metrics(model, batch)"
-                )
+            self._has_one_class_each = bool(is_whole.all() and (labels >= 0).all())
         return self._has_one_class_each
 
 

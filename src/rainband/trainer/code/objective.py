@@ -12,21 +12,29 @@ from rainband.text import encodable
 from rainband.trainer.code.default_loss import DefaultLoss
 from rainband.trainer.code.recipe import BatchFunction, Recipe
 from rainband.trainer.code.scoring import Scorer
-from rainband.trainer.code.sums import SUM, is_sum, may_be_sum
+from rainband.trainer.code.stand_ins import with_stand_ins
+from rainband.trainer.code.sums import SUM, grows_with_batch, is_mean, is_sum
+from rainband.trainer.code.tracebacks import headline
 from rainband.trainer.code.whole_set import WholeSet
 from rainband.trainer.device.device import Device, Number
+from rainband.trainer.randomness.seeds import seeded_apart
 
 
 class Objective:
-    def __init__(self, recipe: Recipe, device: torch.device, precision: str) -> None:
+    def __init__(
+        self, recipe: Recipe, device: torch.device, precision: str, repeat: Callable[[int], Any]
+    ) -> None:
+        """`repeat(copies)` gives a batch with so many copies of the same few training samples."""
+
         def precise(function: BatchFunction) -> BatchFunction:
             if precision != "bf16":
                 return function
             return cast(BatchFunction, torch.autocast(device.type, torch.bfloat16)(function))
 
-        self._recipe, default = recipe, DefaultLoss(recipe)
+        self._recipe, self._repeat = recipe, repeat
+        self._default = default = DefaultLoss(recipe)
         loss, metrics = recipe.compute_loss, recipe.compute_metrics
-        self._is_own = self._may_remark = loss is not None
+        self._is_own = self._is_in_doubt = loss is not None
         self._loss = precise(loss or default.loss)
         self._score_loss = Scorer(precise(loss or default.scores), device)
         self._score_metrics = Scorer(precise(metrics), device) if metrics else None
@@ -49,6 +57,7 @@ class Objective:
         it, so that the update's mean by samples is the sum of its batches' sums. The batch
         `on_host` spares the wait for a GPU to count its labels.
         """
+        self._default.on_host = on_host
         loss, weight = self._checked(self._loss(model, batch))
         if not loss.requires_grad:
             if _says_empty(weight):
@@ -63,12 +72,14 @@ class Objective:
         if not self._is_own and isinstance(weight, Tensor) and not weight.is_cpu:
             count = DefaultLoss.count(on_host)
             return loss, weight if count is None else count
-        if self._may_remark:
-            self._may_remark = False
-            if (may_be_sum if weight is None else is_sum)(loss) and share() < 1:
-                self._recipe.print_once(
-                    f"{self._recipe.name}: compute_loss ends in a sum, which is taken for a mean; "
-                    f'if it is a sum over the batch, return (loss, "{SUM}")'
+        if self._is_in_doubt and share() < 1:  # or else a sum and a mean give the same update
+            self._is_in_doubt = False
+            if doubt := self._doubt(model, loss, weight):
+                source = self._recipe.source_of("compute_loss")
+                raise ModelError(
+                    f"{self._recipe.name}: the loss from {source} {doubt}, and several batches "
+                    f'make one update; let compute_loss return (loss, "{SUM}") if it is a sum over '
+                    "the batch, or (loss, count) if it is a mean over so many samples or tokens"
                 )
         return loss, weight
 
@@ -103,6 +114,24 @@ class Objective:
                 wanted = f"a number or (mean, weight) for {name!r}"
                 raise self._recipe.wrong("compute_metrics", mean, wanted) from None
         return scores
+
+    def _doubt(self, model: nn.Module, loss: Tensor, weight: Any) -> str:
+        """Why the loss cannot be taken for a mean. Empty if it can."""
+        if weight is not None:
+            return 'has reduction="sum" but comes with a count' if is_sum(loss) else ""
+
+        def loss_of(copies: int, seed: int) -> float:
+            with seeded_apart(seed), with_stand_ins(model), torch.no_grad():
+                result = self._score_loss(model, self._repeat(copies))
+                return float(self._checked(result)[0].detach())
+
+        if is_mean(loss):
+            return ""
+        try:
+            with torch.compiler.set_stance("force_eager"):  # the sizes are new, and used only once
+                return "grows with the batch's size" if grows_with_batch(loss_of) else ""
+        except Exception as error:
+            return f"may be a sum (trying it on a batch of another size raised {headline(error)})"
 
     def _checked(self, result: Any) -> tuple[Tensor, Any]:
         loss, weight = split_weight(result)
