@@ -289,7 +289,10 @@ def compute_loss(model, batch):
     made[0].param_groups[0]["lr"] = float(batch[0].abs().mean())
     return loss_of(model, batch)
 """
-    assert "two workers set different rates for step 0" in refusal(OPTIMIZER + source, "servers", 2)
+    for side, way_out in (("servers", "optimizer_on to workers"), ("workers", "on every worker")):
+        message = refusal(OPTIMIZER + source, side, 2)
+        assert "two workers set different rates for step 0" in message
+        assert way_out in message
 
 
 def test_a_parameter_that_only_the_loop_steps_is_refused(refusal):

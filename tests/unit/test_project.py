@@ -289,6 +289,8 @@ def test_a_trainer_works_and_imports_in_a_project_only(root, monkeypatch):
         (ModuleNotFoundError(name="json.absent"), None, "json has no json.absent"),
         (ModuleNotFoundError(name="fit"), "/home", "folder scripts; list that in project.python"),
         (FileNotFoundError(2, "", "a.yaml"), None, "a.yaml did not travel: only Python files"),
+        (FileNotFoundError(2, "", "fit.py"), "/home", "fit.py did travel, but the trainer's work"),
+        (FileNotFoundError("No 'fit.py'."), "/home", "fit.py did travel"),
         (FileNotFoundError(2, "", "data/a"), "/home", "list it in project.include"),
         (FileNotFoundError(2, "", "../a"), "/home", "outside the project"),
         (FileNotFoundError(2, "", "."), "/home", "did not travel"),

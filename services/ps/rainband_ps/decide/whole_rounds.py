@@ -9,6 +9,15 @@ from rainband_ps.decide import pushes
 from rainband_ps.decide.phases import Phase, Phases
 from rainband_ps.decide.run import Run
 
+_ON_EVERY_WORKER = (
+    "change the rate, or step its scheduler, on every worker and not only on the lead, and by "
+    "values that are the same on each, such as step.loss"
+)
+_FROM_THE_STEP = (
+    "work the rate out from run.step_index alone, or set mode.optimizer_on to workers and change "
+    "it in a hook's after_step"
+)
+
 
 class WholeRounds:
     """`parts.Rounds` documents the methods. The run's `pacing.rounds` says when a round is over."""
@@ -116,10 +125,11 @@ class WholeRounds:
 
     def _compare_rates(self, result: pb.BatchResult, earlier: pb.BatchResult) -> None:
         if not math.isclose(result.rate, earlier.rate, rel_tol=1e-6):
+            plan = self._run.plan
+            way_out = _ON_EVERY_WORKER if plan.mode.workers_step else _FROM_THE_STEP
             self._phases.fail(
-                f"two workers set different rates for step {self._run.plan.step_of(result.batch)}, "
-                f"{result.rate:g} and {earlier.rate:g}; work the rate out from run.step_index "
-                "alone, or set mode.optimizer_on to workers and change it in a hook's after_step"
+                f"two workers set different rates for step {plan.step_of(result.batch)}, "
+                f"{result.rate:g} and {earlier.rate:g}; {way_out}"
             )
 
     def _skip(self, push: pb.Push) -> None:

@@ -58,8 +58,10 @@ def _about_module(name: str, folder: Path, spec: RunSpec) -> str:
             f"This worker's {top} has no {name}. Install the version that has it on the workers, "
             "and list that in requires."
         )
-    if spec.project and (found := sorted([*folder.rglob(f"{top}.py"), *folder.rglob(f"{top}/")])):
+    if found := sorted([*folder.rglob(f"{top}.py"), *folder.rglob(f"{top}/")]):
         home = min(found, key=lambda path: len(path.parts)).parent.relative_to(folder)
+        if not spec.project:
+            return f"{top} did travel, in the folder {home}; import it from there."
         return f"{top} is in the project's folder {home}; list that in project.python_path."
     return (
         f"{top} did not travel, and this worker does not have it. If it is a package, install it "
@@ -73,12 +75,19 @@ def _about_file(error: FileNotFoundError, folder: Path, spec: RunSpec) -> str:
         words = str(error).replace(f"{folder}{os.sep}", "").split()
         if any(word.lstrip("'\"(").startswith(os.sep) for word in words):
             return ""
-        name = "That file"
+        name, names = "That file", [word.lstrip("'\"(").rstrip("'\").,:") for word in words]
     else:
         path = Path(os.fsdecode(error.filename))
         if path.is_absolute() and not path.is_relative_to(folder):
             return ""
         name = os.path.relpath(folder / path, folder)
+        names = [name]
+    if travelled := next((each for each in names if _is_beside_code(each, folder, spec)), None):
+        way_out = "" if spec.project else ", or add --project DIR to work in that folder"
+        return (
+            f"{travelled} did travel, but the trainer's working directory is not the folder of "
+            f"{Path(spec.code_file).name}. Open it from Path(__file__).parent{way_out}."
+        )
     shared = "give a full path that every worker can open"
     if not spec.project:
         return (
@@ -91,3 +100,9 @@ def _about_file(error: FileNotFoundError, folder: Path, spec: RunSpec) -> str:
         f"{name} did not travel. {_WHY_LEFT_OUT}: list it in project.include, or {shared}. "
         "--dry-run shows what travels."
     )
+
+
+def _is_beside_code(name: str, folder: Path, spec: RunSpec) -> bool:
+    home = (folder / place_in_bundle(spec.code_file, spec.project)).parent
+    path = Path(os.path.normpath(home / name))
+    return path.is_relative_to(folder) and not home.is_relative_to(path) and os.path.lexists(path)
