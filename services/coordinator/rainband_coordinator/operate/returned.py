@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from io import BufferedReader
 from typing import TypeVar
 
 import structlog
 
 from rainband.errors import StateError
-from rainband.job.returned import History, ReturnedFile
+from rainband.job.returned import PROJECT, History, ReturnedFile
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.store.returned import Returned
 
@@ -57,13 +58,14 @@ async def put_file(
 
     sha256 = ""
     held = await _in_order(coordinator, reference, lambda stored: stored.check_room(name, size))
-    life, what = coordinator.find(reference), f"run.files/{name}"
-    coordinator.room.take(life, what, size, held)
+    life, room = coordinator.find(reference), coordinator.room
+    # Nobody asked for a project's files, which may be data that the code has downloaded.
+    is_unasked = life.run.spec.project and name.startswith(PROJECT)
+    take = room.check if is_unasked else partial(room.take, life, f"run.files/{name}")
+    take(size, held)
     try:
         # Again with each chunk, since others are writing too.
-        with coordinator.folder.draft(
-            lambda n, _: coordinator.room.take(life, what, n, held)
-        ) as draft:
+        with coordinator.folder.draft(lambda more, _: take(more, held)) as draft:
             async for data, sha256 in pieces:
                 if sha256 or draft.size + len(data) > size:
                     break

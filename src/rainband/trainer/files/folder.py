@@ -1,5 +1,6 @@
 """One worker's `run.files`: which version of each file it has, and how it takes on another's."""
 
+import os
 import secrets
 import shutil
 import tempfile
@@ -9,9 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rainband.errors import RainbandError
-from rainband.job.returned import History, ReturnedFile, begins_with, includes, merged, name_fault
+from rainband.job.returned import (
+    PROJECT,
+    History,
+    ReturnedFile,
+    begins_with,
+    includes,
+    merged,
+    name_fault,
+)
 from rainband.text import printable
 from rainband.trainer.files import reading
+from rainband.trainer.files.project import ProjectFolder
 from rainband.trainer.files.reading import Stamp
 
 
@@ -31,29 +41,37 @@ class Version:
 class Folder:
     """Only one thread may change `versions`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, project: ProjectFolder | None = None) -> None:
         path.mkdir(parents=True, exist_ok=True)
-        self.path = path.resolve()
+        self.path, self._project = path.resolve(), project
         self.versions: dict[str, Version] = {}
         self._author, self._changes = secrets.token_hex(6), 0
         self._said: set[str] = set()
 
+    def locate(self, name: str) -> Path:
+        """Where the file of this name lies, or is to be put."""
+        own = self.path / name
+        if self._project and name.startswith(PROJECT) and not os.path.lexists(own):
+            return self._project.path / name.removeprefix(PROJECT)
+        return own
+
     def scan(self, deletions_count: bool = True) -> None:
         """Gives each file that has changed a new version."""
-        found = reading.scan(self.path, self.refuse)
+        found = self._project.scan(self.refuse) if self._project else {}
+        found |= reading.scan(self.path, self.refuse)
         for name, stamp in found.items():
             known = self.versions.get(name)
             if not (known and known.is_sure and known.stamp == stamp):
                 self._note(name, stamp)
         for name in self.versions.keys() - found.keys():
-            if self.versions[name].stamp and reading.is_gone(self.path / name):
+            if self.versions[name].stamp and reading.is_gone(self.locate(name)):
                 if deletions_count and not name_fault(name):
                     self._note(name, None)
                 else:
                     del self.versions[name]
 
     def holds(self, content: ReturnedFile) -> bool:
-        with suppress(OSError), (self.path / content.name).open("rb") as file:
+        with suppress(OSError), self.locate(content.name).open("rb") as file:
             return reading.holds(file, content)
         return False
 
@@ -67,7 +85,7 @@ class Folder:
         """
         if fault := name_fault(name := theirs.name):
             raise RainbandError(fault)
-        ours, path = self.versions.get(name), self.path / name
+        ours, path = self.versions.get(name), self.locate(name)
         if ours and includes(ours.history, history):
             return
         is_outdated = not (ours and ours.stamp) or is_kept or includes(history, ours.history)
@@ -85,11 +103,11 @@ class Folder:
         if ours is None:
             self.versions[name] = Version(history, None)
         elif not includes(ours.history, history) and (is_kept or includes(history, ours.history)):
-            (self.path / name).unlink(missing_ok=True)
+            self.locate(name).unlink(missing_ok=True)
             self.versions[name] = Version(history, None)
 
     def forget(self, name: str) -> None:
-        (self.path / name).unlink(missing_ok=True)
+        self.locate(name).unlink(missing_ok=True)
         self.versions.pop(name, None)
 
     def refuse(self, name: str, why: str) -> None:

@@ -30,13 +30,16 @@ class Stamp(NamedTuple):
         return abs(time.time_ns() - self.changed_ns) < _CLOCK_TICK_NS
 
 
-def scan(root: Path, refuse: Callable[[str, str], None]) -> dict[str, Stamp]:
+def scan(
+    root: Path, refuse: Callable[[str, str], None], skips: Callable[[str], bool] = lambda _: False
+) -> dict[str, Stamp]:
     """The ordinary files by name. `refuse` gets the name of anything else, and why."""
     found, folders = {}, [""]
     while folders:
         prefix = folders.pop()
         for entry in _entries(root, prefix, refuse):
-            name = prefix + entry.name
+            if skips(name := prefix + entry.name):
+                continue
             try:
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(name + "/")

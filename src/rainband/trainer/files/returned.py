@@ -19,6 +19,7 @@ from rainband.job.returned import Change, History, Listing, ReturnedFile, includ
 from rainband.node.run_files import RunFiles
 from rainband.trainer.files import reading
 from rainband.trainer.files.folder import Folder, Version
+from rainband.trainer.files.project import ProjectFolder
 from rainband.trainer.files.reading import Stamp
 from rainband.trainer.files.relay import Relay
 
@@ -38,8 +39,10 @@ not cross a link twice that is merely slow."""
 class ReturnedFiles:
     """For one thread to call. A file that cannot travel gets a printed line, and nothing raises."""
 
-    def __init__(self, folder: Path, remote: RunFiles, relay: Relay) -> None:
-        self._folder, self._remote, self._relay = Folder(folder), remote, relay
+    def __init__(
+        self, folder: Path, remote: RunFiles, relay: Relay, project: ProjectFolder | None = None
+    ) -> None:
+        self._folder, self._remote, self._relay = Folder(folder, project), remote, relay
         self.path = self._folder.path
         self._is_lead = False
         self._is_behind = False
@@ -219,7 +222,7 @@ class ReturnedFiles:
                         furthest, self._moved_at = count + 1, time.monotonic()
                     yield piece
 
-        with (self.path / name).open("rb") as file:
+        with self._folder.locate(name).open("rb") as file:
             stored = self._remote.put_returned(name, stamp.size, history, pieces)
         if stored:
             self._stored.add(stored[0])
@@ -266,7 +269,7 @@ class ReturnedFiles:
     def _read(self, name: str, stamp: Stamp) -> bytes:
         if stamp.size > returned.MAX_RELAYED_BYTES:
             raise LimitError(f"it is over {returned.MAX_RELAYED_BYTES / 1e6:g} MB")
-        with (self.path / name).open("rb") as file:
+        with self._folder.locate(name).open("rb") as file:
             pieces = list(reading.pieces(file, stamp, self._stored.get(name)))
         if not (pieces and isinstance(pieces[-1], str)):
             raise StateError("it has changed")
