@@ -1,4 +1,4 @@
-"""A run's weights as they are now: its checkpoint's byte ranges, joined into one file."""
+"""A run's weights as they are now: its result, or its checkpoint's byte ranges in one file."""
 
 import asyncio
 import os
@@ -11,9 +11,10 @@ from rainband.errors import StateError
 from rainband.rpc.channels import CHUNK_BYTES
 from rainband.tensors import wire
 from rainband.tensors.tensorfile import Index, encode_header, read_index, shortfall
+from rainband.tensors.weights_file import plain_name
 from rainband.v1.run_pb2 import Blueprint, TensorSpec
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Event, Run, State
+from rainband_coordinator.decide.records import ACTIVE, Event, Run, State
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.store.checkpoints import Opened
 from rainband_coordinator.store.integrity import DamagedError
@@ -36,6 +37,10 @@ async def exporting(
     life = coordinator.find(reference)
     await _bring_up_to_date(coordinator, life)
     run, files = life.run, coordinator.folder.files(life.run)
+    if run.result and run.state not in ACTIVE:
+        async with files.open("result") as result:
+            yield run, read_whole(result)
+        return
     if not files.restorable() or (blueprint := coordinator.blueprint(run)) is None:
         raise StateError(f"{run.name} has no trained weights yet")
     async with AsyncExitStack() as stack:
@@ -131,7 +136,10 @@ def _join(
                 tensors.append((name, entry.dtype, entry.shape))
                 ranges[name] = [(fd, entry.offset, entry.size)]
     # safetensors notes tied tensors the same way: each alias with the name that is stored.
-    header, order = encode_header(tensors, {**blueprint.aliases, "format": "pt"})
+    aliases = {plain_name(alias): plain_name(name) for alias, name in blueprint.aliases.items()}
+    exported = [(plain_name(name), dtype, shape) for name, dtype, shape in tensors]
+    header, order = encode_header(exported, aliases | {"format": "pt"})
+    ranges = {plain_name(name): each for name, each in ranges.items()}
     yield header
     yield from read_ranges(each for name in order for each in ranges[name])
 

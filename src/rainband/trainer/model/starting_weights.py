@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from rainband.errors import ModelError
-from rainband.tensors.weights_file import UNREADABLE, is_safetensors
+from rainband.tensors.weights_file import UNREADABLE, is_safetensors, plain_name
 
 _LISTED = 8
 
 
 def load_starting_weights(model: nn.Module, data: bytes, name: str) -> None:
-    given = _parse(data, name)
-    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if isinstance(v, Tensor)}
+    """Either of the two may be compiled, or have compiled parts."""
+    given = {plain_name(key): value for key, value in _parse(data, name).items()}
+    state = model.state_dict(keep_vars=True)
+    own = {plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}
     supplied = {id(own[key]) for key in given if key in own}  # one name of a tied tensor will do
     faults = {
         "missing": [f"{k} {list(v.shape)}" for k, v in own.items() if id(v) not in supplied],
@@ -53,7 +55,7 @@ def _parse(data: bytes, name: str) -> dict[str, Tensor]:
             break
     if others := [str(key) for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ModelError(f"{name} is not a state dict; these are not tensors: {_abridge(others)}")
-    return dict(state)
+    return {str(key): value for key, value in state.items()}
 
 
 def _abridge(items: list[str]) -> str:
