@@ -2,6 +2,7 @@
 
 import runpy
 import subprocess
+import textwrap
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ LOOP = f"{BATCHES}{BACKWARD}    optimizer.step()\n"
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("atexit.register", lambda function, *_: function)
     with as_a_trainer():
         yield
 
@@ -113,6 +115,17 @@ def test_a_loop_may_skip_a_step_and_stop_the_run(python):
         "    step.index == 4 and run.stop()"
     )
     assert found["optimizer"].state[found["model"].weight]["step"] == 2
+
+
+@pytest.mark.parametrize(("leaving", "is_over"), [("break", True), ("1 / 0", False)])
+def test_a_break_ends_the_training_at_once_and_an_exception_does_not(python, leaving, is_over):
+    loop = textwrap.indent(f"{LOOP}    {leaving}\n", "    ")
+    found = python(
+        "import contextlib\nexported = []\n"
+        + PREPARE.replace("8)", "8, export=lambda model, folder: exported.append(model))")
+        + f"with contextlib.suppress(ZeroDivisionError):\n{loop}"
+    )
+    assert bool(found["exported"]) == is_over
 
 
 def test_the_scripts_own_seed_decides_the_order(python):

@@ -65,6 +65,36 @@ class Evaluator:
         send_outputs(session, b"".join(outputs))
         return scores
 
+    def score_as_left(self) -> dict[str, float]:
+        """The final evaluation again, by this worker alone, once the code has changed the model."""
+        if not (batches := range(self._batches.plan.eval_batches)):
+            return {}
+        if self._build:
+            with self._falling_back():
+                return self._score_alone(self._loaded_anew(self._build), batches)
+        return self._score_alone(self._replica.module, batches)
+
+    def _score_alone(self, model: nn.Module, batches: range) -> dict[str, float]:
+        with in_eval_mode(model):
+            scores = self._score(model, 0, batches)
+        means = combine([{k: (v.mean, v.weight) for k, v in s.values.items()} for s in scores])
+        if outputs := b"".join(self._outputs):
+            means |= self._score_outputs(pb.Work.Evaluate(batches=[0]), outputs)[0].values
+        return {name: each.mean for name, each in means.items()}
+
+    @contextmanager
+    def _falling_back(self) -> Iterator[None]:
+        """Around the use of a new model. Failing the run would only withhold the result."""
+        try:
+            yield
+        except Exception as error:
+            self._build = self._new_model = None
+            print(
+                "the result could not be evaluated in a newly built model, so the trained one "
+                f"was used: {headline(error)}",
+                flush=True,
+            )
+
     def _score_outputs(self, task: pb.Work.Evaluate, outputs: bytes | None) -> list[pb.Score]:
         if outputs is None:
             return []
@@ -101,16 +131,8 @@ class Evaluator:
         """The model's own, or other weights and buffers."""
         replica = self._replica
         if task.is_final and self._build:
-            try:
-                with self._putting_back(audit=True), replica.holding(other):
-                    return self._score_new_model(self._build, task)
-            except Exception as error:  # failing the run now would only withhold the model
-                self._build = self._new_model = None
-                print(
-                    "the result could not be evaluated in a newly built model, so the trained one "
-                    f"was used: {headline(error)}",
-                    flush=True,
-                )
+            with self._falling_back(), self._putting_back(audit=True), replica.holding(other):
+                return self._score_new_model(self._build, task)
         if not other:
             self._changes.resume()
         with (
@@ -124,6 +146,11 @@ class Evaluator:
     def _score_new_model(
         self, build: Callable[[], nn.Module], task: pb.Work.Evaluate
     ) -> list[pb.Score]:
+        model = self._loaded_anew(build)
+        with in_eval_mode(model), self._replica.tables.at(task.snapshot):
+            return self._score(model, task.snapshot, task.batches)
+
+    def _loaded_anew(self, build: Callable[[], nn.Module]) -> nn.Module:
         """It gets the state dict and nothing else, as a model does that loads the exported file."""
         replica, model = self._replica, self._new_model or build()
         inventory = replica.inventory
@@ -137,7 +164,7 @@ class Evaluator:
             # The frozen ones are shared, as there may be no room for two of them.
             if name in state and id(parameter) not in own:
                 is_trained = name in inventory.parameters
-                set_data(parameter, data_of(state[name]).clone() if is_trained else state[name])
+                set_data(parameter, data_of(state[name]).to(parameter.dtype, copy=is_trained))
         model.to(replica.device.torch)
         buffers = self._changes.untrained.moved.keys() - dict(model.named_parameters())
         install(model, ((name, state[name]) for name in buffers), inventory)
@@ -146,8 +173,7 @@ class Evaluator:
         loaded = model.load_state_dict(state, strict=False)
         if odd := {*loaded.missing_keys, *loaded.unexpected_keys} - tables:
             raise ModelError(f"only one of the two has {min(odd)}")
-        with in_eval_mode(model), replica.tables.at(task.snapshot):
-            return self._score(model, task.snapshot, task.batches)
+        return model
 
     def _score(self, model: nn.Module, snapshot: int, batches: Sequence[int]) -> list[pb.Score]:
         scores, place = [], self._replica.device.place

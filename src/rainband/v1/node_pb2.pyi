@@ -629,7 +629,7 @@ class ShardAssignment(_message.Message):
     credential: _builtins.str
     """As in `WorkerAssignment`."""
     awaits_evaluation: _builtins.bool
-    """With HALT_STOP: the final evaluation waits for a worker, where there is none yet."""
+    """With HALT_STOP: the final evaluation and the code after the loop wait for a worker."""
     reached: _builtins.int
     """With the optimizer on the workers: a frontier that some old seat is known to have reached."""
     hurry: _builtins.bool
@@ -729,27 +729,88 @@ class UploadHeader(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
+    CONCLUSION_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     @_builtins.property
     def description(self) -> Global___RunDescription: ...
     @_builtins.property
     def part(self) -> Global___CheckpointPart: ...
+    @_builtins.property
+    def conclusion(self) -> Global___Conclusion: ...
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         description: Global___RunDescription | None = ...,
         part: Global___CheckpointPart | None = ...,
+        conclusion: Global___Conclusion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "file", b"file", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["conclusion", b"conclusion", "description", b"description", "file", b"file", "part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "file", b"file", "part", b"part", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["conclusion", b"conclusion", "description", b"description", "file", b"file", "part", b"part", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_file: _TypeAlias = _typing.Literal["description", "part"]  # noqa: Y015
+    _WhichOneofReturnType_file: _TypeAlias = _typing.Literal["description", "part", "conclusion"]  # noqa: Y015
     _WhichOneofArgType_file: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_file) -> _WhichOneofReturnType_file | None: ...
 
 Global___UploadHeader: _TypeAlias = UploadHeader  # noqa: Y015
+
+@_typing.final
+class Conclusion(_message.Message):
+    """How the lead's code has ended. It comes before `Turn.wound_up`, and replaces an earlier lead's.
+
+    If the code has changed the model after its loop, the file is the run's result, as it is to be
+    exported. Otherwise the file is empty, and the last checkpoint is the result.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EvalEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    EVAL_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    @_builtins.property
+    def eval(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The file's final evaluation."""
+
+    @_builtins.property
+    def failure(self) -> _run_pb2.Failure:
+        """The code has raised an error, which fails the run."""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        eval: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        failure: _run_pb2.Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["eval", b"eval", "failure", b"failure", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Conclusion: _TypeAlias = Conclusion  # noqa: Y015
 
 @_typing.final
 class RunDescription(_message.Message):

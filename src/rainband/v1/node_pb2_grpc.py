@@ -86,7 +86,8 @@ class NodeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Upload(self, request_iterator, context):
-        """Stores one file of a checkpoint. The first message is the header.
+        """Stores the run's first model, one file of a checkpoint, or the lead's result. The first message
+        is the header.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,7 +47,9 @@ class NodeServiceStub:
     was last told. One of another release is refused with PERMISSION_DENIED.
     """
     Upload: _grpc.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]
-    """Stores one file of a checkpoint. The first message is the header."""
+    """Stores the run's first model, one file of a checkpoint, or the lead's result. The first message
+    is the header.
+    """
     Download: _grpc.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
     ListReturned: _grpc.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]
@@ -73,7 +75,9 @@ class NodeServiceAsyncStub(NodeServiceStub):
     was last told. One of another release is refused with PERMISSION_DENIED.
     """
     Upload: _aio.StreamUnaryMultiCallable[_node_pb2.UploadRequest, _node_pb2.UploadResponse]  # type: ignore[assignment]
-    """Stores one file of a checkpoint. The first message is the header."""
+    """Stores the run's first model, one file of a checkpoint, or the lead's result. The first message
+    is the header.
+    """
     Download: _aio.UnaryStreamMultiCallable[_node_pb2.DownloadRequest, _node_pb2.DownloadResponse]  # type: ignore[assignment]
     """Reads a run's file, or ranges of it, in chunks of up to 1 MiB."""
     ListReturned: _aio.UnaryUnaryMultiCallable[_node_pb2.ListReturnedRequest, _node_pb2.ListReturnedResponse]  # type: ignore[assignment]
@@ -108,7 +112,9 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_node_pb2.UploadRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.UploadResponse, _abc.Awaitable[_node_pb2.UploadResponse]]:
-        """Stores one file of a checkpoint. The first message is the header."""
+        """Stores the run's first model, one file of a checkpoint, or the lead's result. The first message
+        is the header.
+        """
 
     @_abc_1.abstractmethod
     def Download(

@@ -21,7 +21,7 @@ def restore_from(life: Lifecycle, checkpoint: Checkpoint) -> None:
 def place(life: Lifecycle, servers: list[ShardPlace]) -> None:
     run = life.run
     run.generation += 1
-    run.shards = servers
+    run.shards, run.result = servers, None
     run.saved_commit, life.dirty, life.unplaced_at = 0, True, None
     life.shard_reason = "loading the weights onto the servers"
     if len(servers) < (run.spec.shards or 0):

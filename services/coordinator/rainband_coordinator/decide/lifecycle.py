@@ -176,7 +176,21 @@ class Lifecycle:
             run.progress = run.saved.progress if run.saved else run.progress
         if state in (State.COMPLETED, State.STOPPED) and run.origin:
             self._tell_of_early_stopping()
+            self._adopt_result()
+        else:
+            run.result = None  # the code after the loop will run again
         self.tell("state", str(state))
+
+    def _adopt_result(self) -> None:
+        """The checkpoint keeps its own scores, for a longer run to go on from."""
+        run = self.run
+        if result := run.result:
+            run.progress = run.progress.model_copy(update={"eval": result.eval, "eval_step": None})
+            self.tell("notice", "the result is the model as the code after the loop has left it")
+            if result.eval:
+                self.events.append(
+                    Event(run.id, "eval", step=run.progress.steps, values=result.eval)
+                )
 
     def _tell_of_early_stopping(self) -> None:
         run, progress = self.run, self.run.progress

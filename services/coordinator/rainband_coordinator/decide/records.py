@@ -85,6 +85,7 @@ class Failure(Record):
     node: str = ""
     fatal: bool = False
     before_training: bool = False
+    after_training: bool = False
 
 
 class Place(Record):
@@ -160,6 +161,13 @@ class Checkpoint(Record):
         return self.model_copy(update={"progress": progress.model_copy(update=marks)})
 
 
+class Result(Record):
+    """The model as the lead's code has left it, where that is not the last checkpoint's."""
+
+    sha256: str
+    eval: dict[str, float]
+
+
 class ShardTotals(Record):
     server: str
     totals: dict[str, int | float]
@@ -215,6 +223,8 @@ class Run(Specified):
     saved: Checkpoint | None = None
     """The newest one."""
     saved_commit: int = 0
+    result: Result | None = None
+    """It is exported in that checkpoint's place, once the run has completed or stopped."""
     intent: Intent | None = None
     reason: str = ""
     stats: dict[str, ShardTotals] = {}
@@ -238,7 +248,8 @@ class Run(Specified):
     is_extendable: bool = False
     """It has completed, and its last checkpoint holds all that more steps would need."""
     awaits_evaluation: bool = False
-    """A trial that was stopped unevaluated. It trains no more, and ends once it has a score."""
+    """It trains no more, and stops once it has a score and its code has ended: a trial that was
+    stopped unevaluated, or a run that is resumed because its code failed after stopping it."""
 
     @property
     def submitted_spec(self) -> RunSpec:

@@ -4,7 +4,7 @@ from rainband.errors import SpecError, StateError
 from rainband.text import counted
 from rainband_coordinator.decide.extension import Extension
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Intent, State
+from rainband_coordinator.decide.records import ACTIVE, Intent, Run, State
 
 
 def pause(life: Lifecycle) -> None:
@@ -30,6 +30,7 @@ def resume(life: Lifecycle) -> None:
         )
     else:
         _require(life, "resume", State.PAUSED, State.FAILED)
+        run.awaits_evaluation = _was_stopped_by_its_loop(run)
         life.requeue()
 
 
@@ -56,6 +57,13 @@ def scale(life: Lifecycle, workers: int) -> None:
         )
     run.worker_limit = workers
     life.tell("notice", f"scaled to at most {counted(workers, 'worker')}")
+
+
+def _was_stopped_by_its_loop(run: Run) -> bool:
+    """And failed after that. No checkpoint records such a stop, so the shards are told again."""
+    progress = run.progress
+    is_short = progress.steps < progress.total_steps
+    return bool(run.failure and run.failure.after_training) and is_short
 
 
 def _require(life: Lifecycle, verb: str, *states: State) -> None:

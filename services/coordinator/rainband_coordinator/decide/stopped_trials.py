@@ -25,7 +25,8 @@ class EvaluationWaits:
     def overdue(self, runs: Sequence[Run], now: float) -> list[Run]:
         """Those that have waited long enough. While another trial has nodes, its turn will come."""
         served = {run.sweep_id for run in runs if run.seats and run.shards}
-        waiting = [run for run in runs if run.awaits_evaluation and run.sweep_id not in served]
+        trials = (run for run in runs if run.pool and run.awaits_evaluation)
+        waiting = [run for run in trials if run.sweep_id not in served]
         self._since = {run.id: self._since.get(run.id, now) for run in waiting}
         return [
             run

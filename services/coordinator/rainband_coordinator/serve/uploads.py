@@ -1,7 +1,8 @@
-"""Receives the first worker's model, and the shards' checkpoint files."""
+"""Receives the first worker's model, the shards' checkpoint files, and the lead's result."""
 
 import hashlib
 from collections.abc import AsyncIterator
+from functools import partial
 
 from rainband.errors import RainbandError, SpecError, StateError
 from rainband.rpc import decode
@@ -9,7 +10,7 @@ from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, State
+from rainband_coordinator.decide.records import ACTIVE, Failure, Result, State
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.description import accept_description
 from rainband_coordinator.serve import messages
@@ -35,6 +36,8 @@ async def receive(
             _check_wanted(life, header)  # again, since the run may have moved on meanwhile
             if header.HasField("description"):
                 await _describe(coordinator, life, header, draft)
+            elif header.HasField("conclusion"):
+                await _conclude(coordinator, life, header, draft)
             else:
                 await _add_part(coordinator, life, header.part, draft)
     except OSError as error:
@@ -89,13 +92,14 @@ async def _give_up_older(coordinator: Coordinator, life: Lifecycle) -> None:
 
 def _check_wanted(life: Lifecycle, header: pb.UploadHeader) -> None:
     run, part = life.run, header.part
+    generation = part.generation or header.conclusion.generation
     if header.HasField("description"):
         if header.description.seat != life.describing_seat:
             raise StateError(
                 f"seat {header.description.seat} is not the one to describe {run.name}"
             )
-    elif not life.is_current(part.generation) or part.shard >= len(run.shards):
-        raise StateError(f"generation {part.generation} of {run.name} has ended")
+    elif not life.is_current(generation) or part.shard >= len(run.shards):
+        raise StateError(f"generation {generation} of {run.name} has ended")
 
 
 async def _describe(
@@ -112,6 +116,22 @@ async def _describe(
     _check_wanted(life, header)  # another first worker's files will have replaced these
     life.run.digests["blueprint"] = hashlib.sha256(blueprint).hexdigest()
     accept_description(coordinator.cluster, life, header.description, draft.sha256)
+
+
+async def _conclude(
+    coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
+) -> None:
+    run, conclusion = life.run, header.conclusion
+    path, run.result = coordinator.folder.files(run).path("result"), None
+    if conclusion.HasField("failure"):
+        life.give_up(messages.decode_failure(conclusion.failure, conclusion.failure.node))
+    elif draft.size:
+        await coordinator.folder.in_order(draft.keep, path)
+        _check_wanted(life, header)
+        run.result = Result(sha256=draft.sha256, eval=dict(sorted(conclusion.eval.items())))
+    else:
+        await coordinator.folder.in_order(partial(path.unlink, missing_ok=True))
+    life.dirty = True
 
 
 async def _add_part(

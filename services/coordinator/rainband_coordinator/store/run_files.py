@@ -22,6 +22,7 @@ FILES = {
     "weights": "weights",
     "blueprint": "blueprint.pb",
     "origin": "origin.safetensors",
+    "result": "result.safetensors",
 }
 """By the names that nodes and `digests` have for them. Models and sweeps have the first two."""
 _CHECKPOINT_FILE = re.compile(r"checkpoints/(\d+-\d+)/shard-(\d{1,9})\.safetensors")
@@ -84,7 +85,8 @@ class RunFiles:
         run = self._run
         # The first release kept no digests, and a spec need not be readable.
         has_weights = "weights" in run.digests or self.path("weights").exists()
-        return ["bundle", *["weights"] * has_weights, *["blueprint", "origin"] * bool(run.origin)]
+        names = ["bundle", *["weights"] * has_weights, *["blueprint", "origin"] * bool(run.origin)]
+        return names + ["result"] * bool(run.result)
 
     def _is_plausible(self, blueprint: Blueprint) -> bool:
         """For one without a digest. Protobuf does not notice a cut between two fields."""
@@ -99,5 +101,6 @@ class RunFiles:
                 return self._folder / name, receipts[shard].sha256
         elif name in self.names():
             digests = run.digests | ({"origin": run.origin.sha256} if run.origin else {})
+            digests |= {"result": run.result.sha256} if run.result else {}
             return self.path(name), digests.get(name)
         raise NotFoundError(f"{run.name} has no file {name[:80]!r}")

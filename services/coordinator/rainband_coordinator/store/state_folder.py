@@ -8,7 +8,7 @@ incoming/              files that are still arriving, or on their way out
 runs/ID/bundle.zip     the model file and its neighbours
 runs/ID/weights        the starting weights, if any were given
 runs/ID/blueprint.pb   what the first worker found, with origin.safetensors
-runs/ID/checkpoints/
+runs/ID/checkpoints/   with result.safetensors beside it, if the code changed the model at its end
 runs/ID/files/         what the run has sent back
 models/ID/             a registered model's bundle.zip and weights
 sweeps/ID/             the same for a sweep

@@ -20,7 +20,7 @@ class Lead:
         """The run's code has asked who the lead is."""
         self.behind_since: float | None = None
         self.has_wound_up = False
-        """Its code has ended, and the coordinator has its files."""
+        """Its code has ended, and the coordinator has its files and its result."""
 
     def expect(self, seat: int, now: float) -> None:
         """The last generation's, which is about to open its session."""

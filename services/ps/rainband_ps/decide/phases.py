@@ -87,7 +87,8 @@ class Phases:
     @property
     def returning(self) -> set[int]:
         """The sessions whose loops may take as long as they like to return."""
-        return set() if self._is_told_to_stop else self._told_done & self._run.roster.members.keys()
+        is_hurried = self._is_told_to_stop and not self._awaits_evaluation
+        return set() if is_hurried else self._told_done & self._run.roster.members.keys()
 
     # What training brings.
 
@@ -225,9 +226,13 @@ class Phases:
             self._diverge(f"every result, up to step {tally.steps - 1},")
 
     def _diverge(self, which: str) -> None:
+        spec = self._run.plan.spec
+        is_own = self._run.blueprint.own_optimizer
+        rate = "the optimizer's rate" if is_own else "solver.lr"
+        clip = "" if spec.solver.clip_norm else " set solver.clip_norm,"
         self.fail(
             f"training diverged: {which} held NaN or infinity; "
-            "lower solver.lr, set solver.clip_norm, or check the data"
+            f"lower {rate},{clip} or check the data"
         )
 
     def _end_training(self) -> None:
@@ -250,7 +255,9 @@ class Phases:
         wound_up = not (run.blueprint.winds_up and present) or (
             bool(self._told_done) and present.isdisjoint(self._told_done)
         )
-        delivered = not (self._lacks_files and (may_wait or present))
+        # A loop that has stopped the run itself has code after it, for a dead lead's successor.
+        awaits_lead = may_wait or present or not self._is_told_to_stop
+        delivered = not (self._lacks_files and awaits_lead)
         if evaluated and wound_up and delivered and self.current in _CONCLUDING:
             run.evaluations.revert()
             self._end()

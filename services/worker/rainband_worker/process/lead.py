@@ -8,7 +8,7 @@ from rainband_worker.process.ending import flush_all
 
 
 class Lead:
-    """It costs nothing until the user's code asks for `run.is_lead` or `run.files`."""
+    """It costs nothing until the user's code asks for `run.files`, or works in a project."""
 
     def __init__(self, open_files: Callable[[], ReturnedFiles]) -> None:
         self._open_files = open_files
@@ -22,8 +22,12 @@ class Lead:
             if self.is_mine:
                 self._files.take_over()
         if is_done:
-            self._files.await_stored()
+            self.await_files()
         return self._files.path
+
+    def await_files(self) -> None:
+        if self._files:
+            self._files.await_stored()
 
     def hear(self, is_mine: bool) -> None:
         if self._files and is_mine != self.is_mine:

@@ -5,25 +5,35 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from rainband.errors import NotFoundError, RainbandError, UnreachableError
+from rainband.errors import NotFoundError, RainbandError, StateError, UnreachableError
 from rainband.node.machine import give_back_freed_memory
 from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.spec import RunSpec
 from rainband.tensors.flat import stream_file
 from rainband.tensors.layout import Layout
+from rainband.trainer.files.project import ProjectFolder
 from rainband.trainer.files.relay import Relay
 from rainband.trainer.files.returned import ReturnedFiles
 from rainband.trainer.link.session import Session
 from rainband.trainer.link.streams import Streams
-from rainband.trainer.seat import Seat
+from rainband.trainer.model.result import Result
+from rainband.trainer.seat import Dismissed, Seat
 from rainband.trainer.state import RunState
 from rainband.v1 import shard_pb2 as pb
-from rainband.v1.node_pb2 import CheckpointPart, Placement, UploadHeader, WorkerAssignment
+from rainband.v1.node_pb2 import (
+    CheckpointPart,
+    Conclusion,
+    Placement,
+    UploadHeader,
+    WorkerAssignment,
+)
+from rainband.v1.run_pb2 import Failure
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.lead import Lead
 from rainband_worker.process.origin import Origin
@@ -45,11 +55,15 @@ class ClusterSeat(Seat):
         origin: Origin,
         spec: RunSpec,
         layout: Layout,
+        project: ProjectFolder | None,
     ) -> None:
         self._settings, self._feed, self._remote = settings, feed, remote
         self._spec, self._layout, self._origin = spec, layout, origin
         relay = Relay(settings.security, lambda: feed.current)
-        self._lead = Lead(partial(ReturnedFiles, settings.folder.parent / "files", remote, relay))
+        files = settings.folder.parent / "files"
+        self._lead = Lead(partial(ReturnedFiles, files, remote, relay, project))
+        if project:  # whose folder the code writes to without asking
+            self._lead.folder(is_done=False)
         self._placement = Placement()
         """Of the latest session."""
         self._threads, self._uploads = torch.get_num_threads(), ThreadPoolExecutor(1)
@@ -95,6 +109,10 @@ class ClusterSeat(Seat):
         self._follow_lead()
         (self._lead.flush_files if self._feed.leaving else self._lead.send_files)()
 
+    def after_training(self) -> None:
+        self._follow_lead()
+        self._lead.await_files()
+
     def begin_leaving(self) -> None:
         self._feed.leave()
 
@@ -115,7 +133,9 @@ class ClusterSeat(Seat):
         session, header = self.session, UploadHeader(part=part)
         assert session is not None
         header.part.generation = self._placement.generation
-        tensors, metadata = state.copy(part.complete and not self._spec.checkpoint.resumable)
+        # The code after a loop may have to run again, and needs what the loop has kept.
+        is_needed = self._spec.checkpoint.resumable or self._feed.current.blueprint.awaits_lead
+        tensors, metadata = state.copy(weights_only=part.complete and not is_needed)
 
         def send() -> None:
             self._remote.upload(header, partial(stream_file, tensors, metadata))
@@ -150,19 +170,39 @@ class ClusterSeat(Seat):
         self.is_lead(is_done)
         return self._lead.folder(is_done)
 
-    def wind_up(self) -> None:
-        """After the user's code. A server may yet be lost before the result is stored, and then
-        a new trainer must go on, since the loop has taken what it kept with it."""
-        if self._lead.is_minded:
-            self.is_lead(is_done=True)
+    @property
+    def has_lead(self) -> bool:
+        """As shard 0 last said."""
+        return self.session is not None and self.session.is_lead
+
+    # The end of the user's code.
+
+    def wind_up(self, ended_as_lead: bool, result: Result | None) -> None:
+        """Returns if a new trainer must run the code again, since its loop has taken what it kept
+        with it: a server was lost before the result was stored, or the lead has died."""
+        awaits_lead = self._feed.current.blueprint.awaits_lead
+        if awaits_lead and self.session and self.is_lead(is_done=True):
+            if not ended_as_lead:
+                return
+            self._lead.flush_files()
+            if not self._conclude(Conclusion(eval=result.scores if result else {}), result):
+                return
         self._lead.flush_files()
         if session := self.session:
             with self.surviving():
                 session.turn(self.stamp(pb.Turn(wound_up=session.is_lead)))
         # If only our link broke, shard 0 still awaits a lead's word, which a new trainer can give.
-        if self.session or not self._feed.current.blueprint.awaits_lead:
+        if self.session or not awaits_lead:
             self.disconnect()
             self.await_next_generation()
+
+    def fail_run(self, failure: Failure) -> NoReturn:
+        """The session stays open until the run is saved, or another worker would take the lead."""
+        failure.node, failure.after_training = self._settings.name, True
+        self._lead.flush_files()
+        if self._conclude(Conclusion(failure=failure)):
+            self.await_next_generation()
+        raise Dismissed
 
     def close(self) -> None:
         """The files go first, so that the next lead starts from them."""
@@ -171,6 +211,18 @@ class ClusterSeat(Seat):
                 self._lead.flush_files()
         finally:
             self.disconnect()
+
+    def _conclude(self, conclusion: Conclusion, result: Result | None = None) -> bool:
+        """Tells the coordinator. False if the generation has ended meanwhile."""
+        conclusion.generation = self._placement.generation
+        try:
+            self._remote.upload(
+                UploadHeader(conclusion=conclusion),
+                lambda: stream_file(result.tensors, result.metadata) if result else (),
+            )
+        except (StateError, UnreachableError):
+            return False
+        return True
 
     def _open(self, assignment: WorkerAssignment) -> Session:
         settings, spec, placement = self._settings, self._spec, assignment.placement
@@ -184,6 +236,7 @@ class ClusterSeat(Seat):
         hello.was_lead = self._lead.is_mine
         session.is_lead = streams.greet(hello).is_lead
         self._adopt_threads()
+        self._follow_lead()
         return session
 
     def _is_next_generation(self, assignment: WorkerAssignment) -> bool:

@@ -16,12 +16,15 @@ from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.data.data_view import Sampling
 from rainband.trainer.driver import Driver
+from rainband.trainer.ending import NoResult
+from rainband.trainer.files.project import ProjectFolder
 from rainband.trainer.link.heartbeat import Heartbeat
 from rainband.trainer.loop import LoopRun
 from rainband.trainer.script import run_code
 from rainband.trainer.seat import Dismissed
 from rainband.trainer.setup import Setup
 from rainband_worker.process.assignment import AssignmentFeed
+from rainband_worker.process.failures import failure_of
 from rainband_worker.process.origin import Origin
 from rainband_worker.process.seat import ClusterSeat
 from rainband_worker.process.settings import Settings
@@ -36,16 +39,13 @@ class Trainer:
         self._seat: ClusterSeat | None = None
         self._driver: Driver | None = None
         self._run: LoopRun | None = None
+        self._project: ProjectFolder | None = None
         self._heartbeat = Heartbeat(settings.security, lambda: feed.current)
 
     def train(self) -> NoReturn:
         torch.set_num_threads(self._feed.current.threads)
         try:
             self._run_code()
-            assert self._seat is not None
-            assert self._run is not None
-            self._run.finish()
-            self._seat.wind_up()
         finally:
             self._heartbeat.stop()
             if self._seat:
@@ -53,17 +53,35 @@ class Trainer:
         raise Dismissed
 
     def _run_code(self) -> None:
-        folder = self._settings.folder
+        """Only the lead's ending counts: another worker lacks what the lead alone has written."""
         try:
-            run_code(workplace.enter(folder, self._spec), self._spec, self._begin)
+            path = workplace.enter(self._settings.folder, self._spec)
+            self._project = ProjectFolder(self._settings.folder) if self._spec.project else None
+            run_code(path, self._spec, self._begin)
+            assert self._seat is not None
+            assert self._run is not None
+            seat, ended_as_lead, result = self._seat, self._seat.has_lead, None
+            with suppress(NoResult):
+                result = self._run.finish()
         except (Exception, SystemExit) as error:
-            if not (self._driver and self._driver.is_done):
+            if not (self._seat and self._driver and self._driver.is_done):
                 if self._driver and not isinstance(error, ModelError):
                     with suppress(Dismissed, Exception):
                         self._driver.hand_over()
                 raise
-            # The model is trained, and failing the run now would only withhold it.
-            print(f"after the last batch: {users_traceback(error, folder)}", flush=True)
+            seat, ended_as_lead, result = self._seat, False, None
+            self._report_late_error(seat, error)
+        seat.wind_up(ended_as_lead, result)
+
+    def _report_late_error(self, seat: ClusterSeat, error: BaseException) -> None:
+        failure = failure_of(error, self._settings, self._feed.current)
+        failure.traceback = users_traceback(error, self._settings.folder)
+        if seat.has_lead:
+            seat.fail_run(failure)
+        print(
+            f"an error after the loop counts only on the lead, and not here: {failure.message}",
+            flush=True,
+        )
 
     def _begin(self, recipe: Recipe) -> LoopRun:
         settings, feed = self._settings, self._feed
@@ -74,8 +92,10 @@ class Trainer:
         self._heartbeat.start(partial(self._awaits_link, self._files))
         origin = Origin(feed, self._files, self._spec)
         replica = origin.adopt(setup)
+        if self._project:
+            self._project.leave_out_downloads()
         self._seat = ClusterSeat(
-            settings, feed, self._files, origin, setup.plan.spec, replica.layout
+            settings, feed, self._files, origin, setup.plan.spec, replica.layout, self._project
         )
         self._driver = Driver(self._seat, setup, replica)
         self._run = LoopRun(self._driver, setup, feed.current.run_name, feed.current.run_id)

@@ -21,7 +21,7 @@ def users_traceback(error: BaseException, folder: Path) -> str:
         link.stack[:] = [
             frame
             for frame in link.stack
-            if not frame.filename.startswith((*ours, "<frozen importlib"))
+            if not frame.filename.startswith((*ours, "<frozen importlib", "<frozen runpy"))
         ]
         link = link.__cause__ or link.__context__
     text = encodable("".join(report.format()).replace(f"{folder}{os.sep}", ""))
