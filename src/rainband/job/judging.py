@@ -51,7 +51,10 @@ def _is_best(stopping: EarlyStopping, position: RunPosition, step: int, value: f
     if math.isnan(value) or (position.best is not None and sign * value <= sign * position.best):
         position.since_best += 1
         return False
-    position.best, position.best_step, position.since_best = value, step, 0
+    position.best, position.since_best = value, 0
+    if stopping.keep == "last":  # with no best step, the run has nothing to go back to
+        return False
+    position.best_step = step
     return True
 
 

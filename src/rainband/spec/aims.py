@@ -32,11 +32,14 @@ class Aim(Section):
 
 
 class EarlyStopping(Aim):
-    """Ends the run when a metric has stopped improving, and keeps the best weights."""
+    """Ends the run when a metric has stopped improving."""
 
     prefix: ClassVar[str] = "early_stopping"
 
     patience: Whole = Field(default=3, ge=1, description="Evaluations in a row that are no better.")
+    keep: Annotated[Literal["best", "last"], one_of(("best", "last"))] = Field(
+        default="best", description="The result: the best evaluation's weights, or the last step's."
+    )
 
 
 class Plateau(Aim):
