@@ -187,6 +187,7 @@ class Launch:
 
 
 def _may_be_extended(run: RunInfo) -> bool:
-    """Not once early stopping has gone back to weights that the optimizer's state is not of."""
+    """Not once early stopping has ended it, or has gone back to earlier weights."""
     is_resumable = run.spec.get("checkpoint", {}).get("resumable", False)
-    return run.state == "completed" and is_resumable and run.best_step in (None, run.total_steps)
+    is_whole = run.steps == run.total_steps and run.best_step in (None, run.total_steps)
+    return run.state == "completed" and is_resumable and is_whole

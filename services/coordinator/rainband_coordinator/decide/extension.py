@@ -70,6 +70,8 @@ def _obstacle(run: Run) -> str | None:
     progress, is_complete = run.progress, run.state == State.COMPLETED
     if progress.best_step not in (None, progress.total_steps):
         return f"early stopping has ended it with the weights of step {progress.best_step:,}"
+    if is_complete and run.spec.early_stopping and progress.steps < progress.total_steps:
+        return f"early stopping has ended it at step {progress.steps:,}"
     if is_complete and not run.is_extendable:
         why = "" if run.spec.checkpoint.resumable else ", because checkpoint.resumable is false"
         return f"its last checkpoint has no optimizer state{why}"

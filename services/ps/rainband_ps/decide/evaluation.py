@@ -100,7 +100,8 @@ class Evaluations:
         """Or else timing would decide the step at which a run stops or its rate falls, and a
         rollback to a checkpoint that had overtaken an evaluation would lose its weights."""
         is_deterministic = getattr(self._plan.mode, "deterministic", False)
-        decides = self._plan.spec.solver.plateau or (self._stopping and is_deterministic)
+        ends_exactly = self._stopping and (is_deterministic or self._stopping.keep == "last")
+        decides = self._plan.spec.solver.plateau or ends_exactly
         return bool(self.open and decides)
 
     def within_reach(self, batches: range) -> range:
