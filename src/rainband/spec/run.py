@@ -9,7 +9,7 @@ from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from rainband.spec import messages
 from rainband.spec.aims import EarlyStopping
-from rainband.spec.code import Arguments, Project, Requirements, placeholders
+from rainband.spec.code import Arguments, Project, Requirements, Texts, placeholders
 from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
@@ -35,7 +35,7 @@ FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
 
 _BEFORE_THE_CODE = {
     *("name", "model", "script", "args", "params", "project", "requires", "weights"),
-    *("min_workers", "priority", "gpus_per_worker", "threads"),
+    *("min_workers", "priority", "gpus_per_worker", "threads", "skip"),
 }
 """The keys that are needed before any of the run's code has run."""
 
@@ -87,6 +87,9 @@ class RunSpec(Parent):
     )
     requires: Requirements | None = Field(
         default=None, description="Only workers that have these packages are seated."
+    )
+    skip: Texts | None = Field(
+        default=None, description="A framework's hooks, callbacks and settings to train without."
     )
     params: Annotated[dict[str, Any], BeforeValidator(copy_params)] = Field(
         default_factory=dict, description="Settings of your own, passed to the model file."
