@@ -55,6 +55,8 @@ class Recipe:
     """Tells a framework of the run's data once that is open, so that it can fill in the rest."""
     framework_hooks: Callable[[], list[Hook]] = list
     """It is called once the model has its device and its optimizer. They go before the user's."""
+    tell_epoch: Callable[[Any, int], None] | None = None
+    """It is given the training dataset and the epoch, before each batch is loaded."""
     padding: int | None = None
     """Fills out the narrower of `predict`'s rows, where a framework's batches differ in width."""
 

@@ -199,6 +199,8 @@ class Batches:
     def _load(self, batch: int, computed: bool) -> MicroBatches:
         """Loaders are forked before the blueprint is known, so each call names the order."""
         positions, epoch = self._positions(batch), self.plan.epoch_of(batch)
+        if self._recipe.tell_epoch:
+            self._recipe.tell_epoch(self._train.dataset, epoch)
         if self._sampled:
             indices = self._sampled.of(epoch).indices[positions.start : positions.stop]
         elif self._shuffle:
