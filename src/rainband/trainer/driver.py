@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rainband.tensors.amendments import Amendments
 from rainband.trainer.changes.tracker import Changes
+from rainband.trainer.code.framework_hook import FrameworkHook
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number
 from rainband.trainer.link.results import Result
@@ -69,6 +70,9 @@ class Driver:
         """The one that the loop has taken at this cue."""
         self._outcome: Outcome | None = None
         self._step_may_edit = bool(self._hooks) or stepper.runs_users_code
+        self._framework = next((h for h in self._hooks if isinstance(h, FrameworkHook)), None)
+        for name, kept in self._framework.kept.items() if self._framework else ():
+            replica.kept.add(name, kept)
 
     def _take_step(self) -> Iterator[Cue]:
         """At each `yield`, the user's loop runs until it next calls on the driver.
@@ -82,6 +86,8 @@ class Driver:
         # 1. Set the rate.
         self.step, rate_drops = exchange.begin_step(turns.work.train)
         stepper.begin(self.step, rate_drops)
+        if self._framework and self._framework.before_step():
+            self._settle()
         if self.loop_steps:
             self._seed_for("before")
             yield Cue.BEGIN
@@ -115,6 +121,8 @@ class Driver:
             else:
                 stepper.step(outcome.has_gradient)
             stepper.finish(is_whole=not turns.is_stopping)
+            if self._framework:
+                self._framework.step_loss = outcome.loss
             for hook in self._hooks:
                 hook.after_step(self.replica.module)
             self.replica.check_frozen()

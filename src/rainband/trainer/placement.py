@@ -8,6 +8,7 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.spec import Mode
 from rainband.tensors.optimizers import ELEMENT_WISE
+from rainband.trainer.code.framework_hook import FrameworkHook
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.model.kept import Kept
 from rainband.trainer.optim.solver import Solver
@@ -86,4 +87,9 @@ def _can_be_saved(solver: Solver) -> bool:
 
 
 def _has_after_step(hooks: Sequence[Hook]) -> bool:
-    return any(type(hook).after_step is not Hook.after_step for hook in hooks)
+    return any(
+        hook.needs_after_step
+        if isinstance(hook, FrameworkHook)
+        else type(hook).after_step is not Hook.after_step
+        for hook in hooks
+    )
