@@ -10,9 +10,7 @@ from torch.optim import Optimizer
 
 from rainband.errors import ModelError
 from rainband.hooks import Hook
-from rainband.job.plan import Plan
 from rainband.text import encodable
-from rainband.trainer.code.in_hand import InHand
 
 BatchFunction = Callable[[nn.Module, Any], Any]
 """It takes the model and a batch."""
@@ -51,8 +49,8 @@ class Recipe:
     kept: dict[str, object] = field(default_factory=dict)
     """What a script has given to `prepare` to keep."""
 
-    on_data: Callable[[Plan, InHand], None] | None = None
-    """Tells a framework of the run's data once that is open, so that it can fill in the rest."""
+    on_data: Callable[[Any], None] | None = None
+    """Gives a framework the run's `Batches` once they are open, so that it can fill in the rest."""
     framework_hooks: Callable[[], list[Hook]] = list
     """It is called once the model has its device and its optimizer. They go before the user's."""
     tell_epoch: Callable[[Any, int], None] | None = None

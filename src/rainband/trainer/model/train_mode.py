@@ -25,7 +25,7 @@ def start_training(model: nn.Module) -> list[str]:
                 kept[name] = module
     modes = {each: each.training for module in kept.values() for each in module.modules()}
     model.train()
-    _restore(modes)
+    restore_modes(modes)
     remarks = []
     if switched:
         remarks.append(
@@ -44,10 +44,10 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        _restore(modes)
+        restore_modes(modes)
 
 
-def _restore(modes: Mapping[nn.Module, bool]) -> None:
+def restore_modes(modes: Mapping[nn.Module, bool]) -> None:
     """Parents come first, since they set their children's too."""
     for module, training in modes.items():
         if module.training != training:
