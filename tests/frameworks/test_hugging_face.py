@@ -157,13 +157,12 @@ def adapted(tmp_path):
     return adapted
 
 
-def test_only_what_differs_from_the_defaults_is_named(adapted):
+def test_what_only_reports_is_passed_over(adapted):
     assert adapted("ARGS = dict(warmup_steps=2, per_device_eval_batch_size=4)")[2].splitlines() == [
         (
             "loss: from the Trainer; optimizer: AdamW, from the Trainer; "
             "schedule: linear with a warm-up to step 2, from the Trainer"
         ),
-        "model.py: not honoured, of the Trainer's settings: output_dir",
         "model.py: the Trainer's shuffle gives each epoch's 60 indices",
     ]
     changes = """
@@ -171,11 +170,9 @@ class Mine(T.TrainerCallback): ...
 class Kind(T.Trainer):
     def evaluate(self): ...
 def compute_loss(model, batch): ...
-ARGS, MORE = dict(save_steps=7, neftune_noise_alpha=5), dict(callbacks=[Mine()])
+ARGS, MORE = dict(save_steps=7, eval_delay=2), dict(callbacks=[Mine()])
 """
-    lines = adapted(changes)[2]
-    for name in ("save_steps", "neftune_noise_alpha", "Mine", "Kind's evaluate", "compute_loss is"):
-        assert name in lines
+    assert "compute_loss is never called" in adapted(changes)[2]
 
 
 def test_settings_become_keys_that_the_spec_overrides(adapted):
@@ -189,7 +186,12 @@ MORE = dict(callbacks=[T.EarlyStoppingCallback(4)])
     spec = adapted(changes, epochs=2)[1]
     assert (spec.batch_size, spec.micro_batch_size, spec.epochs) == (12, 4, 2)
     assert (spec.precision, spec.solver.clip_norm, spec.eval.interval) == ("bf16", 1, 5)
-    assert vars(spec.early_stopping) == {"metric": "f1", "direction": "max", "patience": 4}
+    assert vars(spec.early_stopping) == {
+        "metric": "f1",
+        "direction": "max",
+        "patience": 4,
+        "keep": "best",
+    }
 
 
 def test_the_tokenizer_is_saved_beside_the_model(adapted, tmp_path):
@@ -206,11 +208,6 @@ def test_the_tokenizer_is_saved_beside_the_model(adapted, tmp_path):
     [
         ("def build_trainer(): return build_model()", {}, "must return a transformers.Trainer"),
         ("", {"solver": {"lr": 0.1}}, "no effect, because the model file defines build_trainer"),
-        (
-            "class Kind(T.Trainer):\n def training_step(self, model, *_): model.bias.grad",
-            {},
-            "training_step uses gradients",
-        ),
     ],
 )
 def test_what_cannot_be_followed_is_refused(adapted, changes, keys, message):

@@ -102,13 +102,15 @@ METRICS = """
         self.mean(chances.max())
         self.log_dict(self.both)
         self.log("val_surest", self.mean)
+"""
+AT_THE_END = """
     def on_validation_epoch_end(self):
         self.log("val_auc", self.auc.compute())
         self.auc.reset()
 """
 
 
-def fit(path, package="lightning", eval_batch_size=16):
+def fit(path, package="lightning", eval_batch_size=16, validates=True):
     """Ten steps of 16 samples. Gives the weights before and after, and the trainer."""
     file = runpy.run_path(str(path))
     with torch.random.fork_rng():
@@ -120,7 +122,7 @@ def fit(path, package="lightning", eval_batch_size=16):
     trainer = __import__(package).Trainer(max_steps=10, num_sanity_val_steps=0, **quiet)
     loaders = [file["DataLoader"](file["train_data"](), size) for size in (16, eval_batch_size)]
     trainer.fit(model, *loaders)
-    if "validation_step" in vars(type(model)):
+    if validates and "validation_step" in vars(type(model)):
         trainer.validate(model, loaders[1], verbose=False)
     return before, model.state_dict(), trainer
 
@@ -168,13 +170,13 @@ def test_hooks_and_plateaus_follow_lightnings(on_two, tmp_path, methods, side):
     path = write_model(tmp_path, BASE + methods)
     run = on_two(path, mode={"optimizer_on": side})
     assert_trained_alike(run, *fit(path)[:2])
-    assert "does not call" not in notices_of(run)
 
 
-def test_torchmetrics_are_of_the_whole_set(on_two, tmp_path):
-    path = write_model(tmp_path, BASE + METRICS)
+@pytest.mark.parametrize("hook", ["", AT_THE_END], ids=["shared", "with a hook"])
+def test_torchmetrics_are_of_the_whole_set(on_two, tmp_path, hook):
+    path = write_model(tmp_path, BASE + METRICS + hook)
     theirs = fit(path, eval_batch_size=8)[2].callback_metrics
-    assert len(theirs) == 4
+    assert len(theirs) == 3 + bool(hook)
     expected = {name: value.item() for name, value in theirs.items()}
     assert points_of(on_two(path), "eval")[10] == pytest.approx(expected, abs=1e-5)
 
@@ -224,16 +226,6 @@ def test_each_form_of_configure_optimizers_is_read(lines, expression, schedule):
         (returning("None"), "must return one optimizer"),
         (returning("[a], [ReduceLROnPlateau(a)]"), "needs a monitor"),
         (returning("[a], [{'scheduler': StepLR(a, 1), 'interval': 'day'}]"), "the interval"),
-        ("    def optimizer_step(self, *_): ...", "cannot call Lit.optimizer_step"),
-        ("    def on_train_epoch_start(self): self.net[0].requires_grad_(False)", "it calls self"),
-        (
-            (
-                "    def forward(self, inputs): return self.net(inputs) / self.heat\n"
-                "    def on_train_epoch_end(self): self.cool()\n"
-                "    def cool(self): self.heat *= 0.9"
-            ),
-            "on_train_epoch_end, and the result depends on it: it sets self.heat",
-        ),
     ],
 )
 def test_what_would_change_the_result_is_refused(lines, methods, message):
@@ -241,15 +233,13 @@ def test_what_would_change_the_result_is_refused(lines, methods, message):
         lines(methods)
 
 
-def test_other_hooks_and_callbacks_are_named(lines):
+def test_what_only_reports_or_is_no_part_of_a_fit_is_passed_over(lines):
     methods = """
-    def validation_step(self, batch): self.outputs.append(batch)
-    def on_validation_epoch_end(self): self.best, self.outputs = len(self.outputs), []
+    def test_step(self, batch): ...
+    def train_dataloader(self): ...
     def configure_callbacks(self): return L.pytorch.callbacks.ModelCheckpoint()
     """
-    assert lines(methods)[1:] == [
-        "model.py: the run does not call Lit's on_validation_epoch_end or callback ModelCheckpoint"
-    ]
+    assert lines(methods)[1:] == []
 
 
 def test_the_files_own_functions_and_the_specs_optimizer_go_first(lines):
@@ -259,7 +249,7 @@ def test_the_files_own_functions_and_the_specs_optimizer_go_first(lines):
     ]
     first, remark = lines("    pass", solver={"type": "sgd"})
     assert "SGD at rate 0.001, from the spec" in first
-    assert "does not call Lit's configure_optimizers" in remark
+    assert "takes the place of Lit.configure_optimizers" in remark
     with pytest.raises(ModelError, match=r"solver\.lr would have no effect"):
         lines("    pass", solver={"lr": 0.1})
 

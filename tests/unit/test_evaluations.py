@@ -103,11 +103,18 @@ def test_a_late_periodic_evaluation_does_not_replace_the_final_one_of_the_same_s
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("stopping", [None, {"patience": 2}])
-def test_only_a_deterministic_run_that_may_stop_early_waits(deterministic, stopping):
+def test_a_run_that_keeps_the_best_waits_only_if_it_is_deterministic(deterministic, stopping):
     run = Run(1, mode={"deterministic": deterministic}, early_stopping=stopping)
     assert run.evaluations.holds_training == bool(deterministic and stopping)
     run.finish(run.snapshots[1], 1)
     assert not run.evaluations.holds_training
+
+
+def test_a_run_that_keeps_the_last_weights_waits_and_has_no_best_step():
+    run = Run(1, early_stopping={"keep": "last"})
+    assert run.evaluations.holds_training
+    run.finish(run.snapshots[1], 1)
+    assert (run.tally.position.best, run.tally.position.best_step) == (1, None)
 
 
 def test_the_final_evaluation_of_earlier_weights_replaces_no_point():

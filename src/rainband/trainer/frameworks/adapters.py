@@ -13,7 +13,9 @@ from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.frameworks.hugging_face.adapter import TrainerAdapter
-from rainband.trainer.frameworks.lightning.adapter import LightningAdapter, is_lightning
+from rainband.trainer.frameworks.lightning.adapter import LightningAdapter
+from rainband.trainer.frameworks.lightning.hooks import lightning_of
+from rainband.trainer.frameworks.skipping import Skips
 
 
 def read_recipe(path: Path, spec: RunSpec) -> Recipe:
@@ -24,12 +26,15 @@ def read_recipe(path: Path, spec: RunSpec) -> Recipe:
 
 def complete_recipe(recipe: Recipe, model: nn.Module, batches: Batches) -> None:
     """Adds what a framework can give only once the data is open and the model is built."""
+    skips = Skips(recipe, batches.plan.spec)
     if recipe.on_data:
-        recipe.on_data(batches.plan, batches.in_hand)
-    elif is_lightning(model) and not recipe.has_own_loop:
-        LightningAdapter(recipe, model, batches.plan, batches.in_hand).fill_recipe()
+        recipe.on_data(batches)
+    elif lightning_of(model) and not recipe.has_own_loop:
+        LightningAdapter(recipe, model, batches, skips).fill_recipe()
     elif hasattr(model, "training_step") and not (recipe.has_own_loop or recipe.compute_loss):
         raise ModelError(
             f"{recipe.name}: {type(model).__name__} is no LightningModule, so its training_step is "
             "never called; define compute_loss(model, batch) to call it, and build_optimizer(model)"
         )
+    else:
+        skips.settle()

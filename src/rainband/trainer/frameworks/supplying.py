@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
 from rainband.errors import ModelError
+from rainband.spec import RunSpec, Synchronous
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import Recipe
 
@@ -23,6 +24,12 @@ def rewinding(scheduler: Any) -> Callable[[object, int], Any]:
         return scheduler
 
     return build_scheduler
+
+
+def servers_must_step(spec: RunSpec) -> bool:
+    """The spec leaves the workers no step around which to call a hook."""
+    is_open = isinstance(spec.mode, Synchronous) and spec.mode.optimizer_on == "auto"
+    return spec.mode.sends_gradients and not (spec.mode.workers_step or is_open)
 
 
 def follow_plateau(recipe: Recipe, scheduler: ReduceLROnPlateau, metric: str) -> None:
@@ -43,7 +50,8 @@ def overridden(instance: object, packages: Iterable[str]) -> dict[str, Any]:
             theirs |= methods.keys()
         elif not kind.__module__.startswith("torch."):
             own |= methods
-    return {name: getattr(type(instance), name) for name in own if name in theirs}
+    found = {name: getattr(type(instance), name) for name in own if name in theirs}
+    return found | {k: v for k, v in vars(instance).items() if k in theirs and callable(v)}
 
 
 def once_for_a_batch(step: Callable[..., Any], in_hand: InHand) -> Callable[..., Any]:

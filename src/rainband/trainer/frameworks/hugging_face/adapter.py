@@ -3,28 +3,32 @@
 import copy
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from types import MethodType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from packaging.version import Version
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import BatchSampler, RandomSampler
 
 from rainband.errors import ModelError
-from rainband.hooks import Hook
-from rainband.job.plan import Plan
 from rainband.spec import RunSpec
 from rainband.trainer.code.functions import ARGUMENTS
-from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.data.batches import Batches
 from rainband.trainer.frameworks.hugging_face import settings
+from rainband.trainer.frameworks.hugging_face.callbacks import Callbacks
 from rainband.trainer.frameworks.hugging_face.metrics import Predictions
+from rainband.trainer.frameworks.hugging_face.sorting import Sorting, fault
+from rainband.trainer.frameworks.skipping import Skips
 from rainband.trainer.frameworks.supplying import follow_plateau, overridden, rewinding
 
 OLDEST = Version("4.57")
@@ -50,7 +54,8 @@ class TrainerAdapter:
             remarks=self._remarks,
             **functions,
         )
-        self._logging = Hook()
+        self._skips = skips = Skips(recipe, spec)
+        self._course: Callbacks | None = None
         self._trainers: dict[int, Any] = {}
         """By model. There is a second for the final evaluation."""
         self._trainer = trainer = self._new_trainer()
@@ -60,19 +65,23 @@ class TrainerAdapter:
             for name in ARGUMENTS
             if name not in _FROM_THE_FILE and file.defines(name) and file.source.is_unused(name)
         ]
-        self._remarks += settings.unhonoured(trainer)
+        self._sorting = sorting = Sorting(trainer, spec, skips)
+        self._remarks += sorting.remarks
         self._supply_data()
-        recipe.keys |= settings.keys(trainer)
+        recipe.keys |= settings.keys(trainer.args, sorting.early_stopping, sorting.loads_best)
         if spec.epochs or spec.max_steps:
             recipe.keys.pop("epochs", None)
         if _tokenizer(trainer) is not None:
             recipe.export = recipe.export or self._export
-        if overridden(trainer, ["transformers"]):  # whose code may call `self.log`
-            recipe.framework_hooks = lambda: [self._logging]
+        if hasattr(self._train_loader.dataset, "set_epoch") and not skips.has("set_epoch"):
+            recipe.tell_epoch = settings.telling_epochs(recipe.name, trainer.args.seed)
+        skips.has(Callbacks.stop_name)
+        skips.settle()
 
-    def _follow(self, plan: Plan, in_hand: InHand) -> None:
+    def _follow(self, batches: Batches) -> None:
         """Supplies what depends on the number of steps, or on the batch in hand."""
-        recipe, self._in_hand = self.recipe, in_hand
+        recipe, plan, in_hand = self.recipe, batches.plan, batches.in_hand
+        self._in_hand = in_hand
         plan.spec.solver.check_overrides(True, True, function="build_trainer")
         keys = settings.keys_in_steps(self._trainer.args, plan, "epochs" in recipe.keys)
         recipe.keys |= keys
@@ -82,6 +91,11 @@ class TrainerAdapter:
         if self._predictions.are_scored:
             recipe.predict, recipe.score = self._predict, self._predictions.score
             recipe.padding = -100
+        self._trainer.callback_handler.train_dataloader = self._train_loader
+        self._course = course = Callbacks(
+            recipe, batches, self._skips, self._trainer, self._sorting
+        )
+        recipe.framework_hooks = lambda: [course.begin_training(self._total_steps)]
 
     def _new_trainer(self) -> Any:
         trainer, name = self._build(), self.recipe.name
@@ -93,17 +107,25 @@ class TrainerAdapter:
                 f"{name}: build_trainer needs transformers {OLDEST} or newer, and this worker has "
                 f"{library.__version__}"
             )
-        if fault := settings.fault(trainer):
-            raise ModelError(f"{name}: {fault}")
-        settings.prepare_model(trainer)
-        # Batches come on the run's device. The copy is because a Trainer pops their labels.
-        trainer._prepare_input = copy.copy
+        if why := fault(trainer.args):
+            raise ModelError(f"{name}: {why}")
+        own = overridden(trainer, ["transformers"])
+        theirs = next(k for k in type(trainer).__mro__ if k.__module__.startswith("transformers."))
+        for method in filter(self._skips.has, own):
+            setattr(trainer, method, MethodType(getattr(theirs, method), trainer))
+        settings.prepare_model(trainer, self._skips)
+        if "_prepare_input" not in own:
+            # Batches come on the run's device. The copy is because a Trainer pops their labels.
+            trainer._prepare_input = copy.copy
         trainer.log = self._log
         self._trainers[id(trainer.model)] = trainer
         return trainer
 
     def _build_model(self) -> Any:
-        return (self._unclaimed.pop() if self._unclaimed else self._new_trainer()).model
+        model = (self._unclaimed.pop() if self._unclaimed else self._new_trainer()).model
+        if self._course:
+            self._course.copy_attributes_to(model)
+        return model
 
     def _supply_data(self) -> None:
         trainer, recipe, args = self._trainer, self.recipe, self._trainer.args
@@ -124,20 +146,28 @@ class TrainerAdapter:
         recipe.keys["batch_size"] = batches.batch_size * parts
         if parts > 1:
             recipe.keys["micro_batch_size"] = batches.batch_size
-            if batches.drop_last:
-                self._remarks.append("dataloader_drop_last drops all of a short accumulation")
+        # The Trainer drops only a short micro-batch, and the spec's key all of a short batch.
+        drops_less = batches.drop_last and len(batches) % parts
+        if drops_less:
+            recipe.keys["drop_last"] = False
         if settings.is_plain_shuffle(batches.sampler, train.dataset):
             seed = args.seed if args.data_seed is None else args.data_seed
-            recipe.build_sampler = partial(_shuffled, seed)
+            count = len(batches) * batches.batch_size if drops_less else None
+            recipe.build_sampler = partial(_shuffled, seed, count)
             recipe.sources["build_sampler"] = "the Trainer's shuffle"
+        elif drops_less and len(batches.sampler) % batches.batch_size:
+            why = "dataloader_drop_last cannot drop a part of an accumulation from this sampler"
+            self._skips.require("dataloader_drop_last", why)
 
     def _build_optimizer(self, model: nn.Module) -> Any:
         trainer = self._trainer
         if trainer.lr_scheduler is None:
             self.recipe.schedule = settings.schedule(trainer, self._total_steps)
         trainer.create_optimizer_and_scheduler(num_training_steps=self._total_steps)
-        if hasattr(trainer.optimizer, "eval"):
-            self._remarks.append("the optimizer's eval() is not called, even for the result")
+        is_switched = hasattr(trainer.optimizer, "eval") and trainer.args.eval_strategy != "no"
+        if is_switched and not self._skips.has("optimizer.eval"):
+            why = "the run cannot call the optimizer's eval(), which changes the weights"
+            raise self._skips.refusal(["optimizer.eval"], why)
         if isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             follow_plateau(self.recipe, trainer.lr_scheduler, settings.best_metric(trainer.args))
         self._rewind = rewinding(trainer.lr_scheduler)
@@ -159,24 +189,36 @@ class TrainerAdapter:
         tokens = trainer.get_batch_samples(iter(parts), len(parts), torch.device("cpu"))[1]
         trainer.current_gradient_accumulation_steps = len(parts)
         losses: list[Tensor] = []
-        with patch.object(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)):
+        with ExitStack() as stack:
+
+            def backward(loss: Tensor, **_: object) -> None:
+                losses.append(loss)
+                stack.enter_context(_BeforeGradients(self._refuse_training_step))
+
+            assert self._course is not None
+            stack.enter_context(self._course.computing())
+            stack.enter_context(patch.object(trainer.accelerator, "backward", backward))
             trainer.training_step(model, batch, tokens)
         if len(losses) != 1:
-            raise ModelError(
-                f"{self.recipe.name}: training_step called accelerator.backward {len(losses)} "
-                "times; the run makes the one backward pass itself, so override compute_loss"
-            )
+            self._refuse_training_step(f"calls accelerator.backward {len(losses)} times")
         # A Trainer adds its micro-batches' losses up, where the run takes their weighted mean.
         weight = sum(size for _, size in in_hand.micro_batches) if tokens is None else float(tokens)
         return losses[0] * len(parts), weight / len(parts)
+
+    def _refuse_training_step(self, what: str) -> None:
+        raise self._skips.refusal(
+            ["training_step"],
+            f"training_step {what}, but the run makes the one backward pass after it (override "
+            "compute_loss, or use a callback's on_pre_optimizer_step)",
+        )
 
     def _predict(self, model: nn.Module, batch: Any) -> Any:
         return self._predictions.predict(self._trainer_of(model), model, batch)
 
     def _log(self, logs: Mapping[str, Any], *_: object, **__: object) -> None:
-        if hasattr(self._logging, "run") and self._in_hand.eval_batch is None:
+        if self._course and hasattr(self._course, "run") and self._in_hand.eval_batch is None:
             numbers = {name: v for name, v in logs.items() if isinstance(v, Real | Tensor)}
-            self._logging.run.log(**numbers)
+            self._course.run.log(**numbers)
 
     def _export(self, model: Any, folder: Path) -> None:
         for part in (model, _tokenizer(self._trainer)):
@@ -184,9 +226,25 @@ class TrainerAdapter:
                 part.save_pretrained(str(folder))
 
 
-def _shuffled(seed: int, dataset: Any, epoch: int) -> list[int]:
-    """The very order that the Trainer would have."""
-    return list(RandomSampler(dataset, generator=torch.Generator().manual_seed(seed + epoch)))
+class _BeforeGradients(TorchFunctionMode):
+    """Notices code that takes the backward pass for done."""
+
+    def __init__(self, refuse: Callable[[str], None]) -> None:
+        super().__init__()
+        self._refuse = refuse
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__self__", None) is Tensor.grad:
+            self._refuse("uses gradients")
+        return func(*args, **kwargs or {})
+
+
+def _shuffled(seed: int, count: int | None, dataset: Any, epoch: int) -> list[int]:
+    """The very order that the Trainer would have, or the first `count` of it."""
+    generator = torch.Generator().manual_seed(seed + epoch)
+    return list(RandomSampler(dataset, generator=generator))[:count]
 
 
 def _tokenizer(trainer: Any) -> Any:

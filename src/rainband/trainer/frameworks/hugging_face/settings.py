@@ -1,57 +1,23 @@
-"""Which of a Trainer's settings become the spec's keys, and which the run cannot honour."""
+"""Which of a Trainer's settings become the spec's keys, and what the others do before the loop."""
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import RandomSampler
 
+from rainband.errors import DataError
 from rainband.job.plan import Plan
-from rainband.spec.messages import listing
+from rainband.trainer.frameworks.skipping import Skips
 from rainband.trainer.frameworks.supplying import overridden
+from rainband.trainer.randomness.seeds import derive, seed_all
 
-_HONOURED = frozenset(
-    """
-    per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps
-    num_train_epochs max_steps seed data_seed learning_rate weight_decay optim optim_args
-    optim_target_modules adafactor adam_beta1 adam_beta2 adam_epsilon max_grad_norm
-    lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio label_smoothing_factor bf16 tf32
-    gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing
-    activation_checkpointing_kwargs torch_compile torch_empty_cache_steps use_cache do_train do_eval
-    eval_strategy eval_steps prediction_loss_only include_for_metrics load_best_model_at_end
-    metric_for_best_model greater_is_better dataloader_drop_last dataloader_num_workers
-    dataloader_pin_memory remove_unused_columns label_names train_sampling_strategy group_by_length
-    length_column_name log_level
-    """.split()  # noqa: SIM905
-)
-_AS_FILLED_IN: dict[str, tuple[object, ...]] = {
-    "output_dir": ("trainer_output", "tmp_trainer"),
-    "torch_compile_backend": ("inductor",),
-    "report_to": ([],),
-}
-"""Defaults as `TrainingArguments` rewrites them."""
-_DERIVED = ("logging_dir", "local_rank", "fsdp_config", "_n_gpu")
-"""Some releases fill these in from other settings, or from the machine."""
-_LOOP = frozenset(
-    """
-    train _inner_training_loop _run_epoch _wrap_model _clip_grad_norm _maybe_log_save_evaluate
-    evaluate evaluation_loop predict log save_model _save _save_checkpoint _load_best_model
-    """.split()  # noqa: SIM905
-)
-"""A Trainer's methods whose work the run does in its own way."""
-_BUILT_IN_CALLBACKS = (
-    "DefaultFlowCallback",
-    "ProgressCallback",
-    "PrinterCallback",
-    "EarlyStoppingCallback",
-)
 _NEVER = 10**9
 
 
-def keys(trainer: Any) -> dict[str, Any]:
-    args = trainer.args
+def keys(args: Any, stopping: Any, loads_best: bool) -> dict[str, Any]:
+    """`stopping` is the EarlyStoppingCallback, if there is one."""
     found = {
         "max_steps": max(args.max_steps, 0),
         "epochs": math.ceil(args.num_train_epochs) if args.max_steps <= 0 else 0,
@@ -60,11 +26,12 @@ def keys(trainer: Any) -> dict[str, Any]:
         "compile": args.torch_compile,
         "loader_workers": min(args.dataloader_num_workers, 64),
     }
-    stopping = _early_stopping(trainer)
-    if (stopping or args.load_best_model_at_end) and args.eval_strategy != "no":
+    if (stopping or loads_best) and args.eval_strategy != "no":
+        patience = stopping.early_stopping_patience if stopping else _NEVER
         found["early_stopping.metric"] = best_metric(args)
         found["early_stopping.direction"] = "max" if args.greater_is_better else "min"
-        found["early_stopping.patience"] = stopping.early_stopping_patience if stopping else _NEVER
+        found["early_stopping.patience"] = max(patience, 1)
+        found["early_stopping.keep"] = "best" if loads_best else "last"
     return {key: value for key, value in found.items() if value}
 
 
@@ -97,40 +64,6 @@ def schedule(trainer: Any, total_steps: int) -> str:
     return kind + (f" with a warm-up to step {warmup:,}" if warmup and kind != "constant" else "")
 
 
-def fault(trainer: Any) -> str:
-    """What would make the run's result another than the Trainer's, if anything."""
-    args, optimizer = trainer.args, trainer.args.optim.value
-    if "layerwise" in optimizer or "lomo" in optimizer:
-        return f"optim {optimizer} steps inside one worker's backward pass; choose another"
-    if args.lr_scheduler_type == "greedy":
-        return "lr_scheduler_type greedy cannot be used; reduce_lr_on_plateau is the nearest"
-    step = overridden(trainer, ["transformers"]).get("training_step")
-    if step and {"grad", "step"} & set(getattr(step, "__code__", fault.__code__).co_names):
-        return (
-            "training_step uses gradients or takes a step, but the backward pass comes after it "
-            "here; move that code into a hook from build_hooks"
-        )
-    return ""
-
-
-def unhonoured(trainer: Any) -> Iterator[str]:
-    args, kind = trainer.args, type(trainer).__name__
-    changed = [name for name in _changed(args) if name not in {*_HONOURED, *_DERIVED}]
-    if stopping := _early_stopping(trainer):
-        changed += ["early_stopping_threshold"] if stopping.early_stopping_threshold else []
-    if changed:
-        yield f"not honoured, of the Trainer's settings: {listing(changed, 'and')}"
-    callbacks = [type(each).__name__ for each in trainer.callback_handler.callbacks]
-    if idle := [name for name in callbacks if name not in _BUILT_IN_CALLBACKS]:
-        yield f"not honoured, of the Trainer's callbacks: {listing(idle, 'and')}"
-    if idle := sorted(_LOOP & overridden(trainer, ["transformers"]).keys()):
-        yield f"the run does not call {kind}'s {listing(idle, 'or')}"
-    if isinstance(trainer.eval_dataset, Mapping) and len(trainer.eval_dataset) > 1:
-        yield f"of the Trainer's held-out sets, only {next(iter(trainer.eval_dataset))} is used"
-    if trainer.compute_metrics and args.batch_eval_metrics:
-        yield "compute_metrics is not called, because of batch_eval_metrics"
-
-
 def held_out_loader(trainer: Any) -> Any:
     sets = trainer.eval_dataset
     if isinstance(sets, Mapping):
@@ -145,7 +78,7 @@ def is_plain_shuffle(sampler: Any, dataset: Any) -> bool:
     return is_random and len(sampler) == len(dataset)
 
 
-def prepare_model(trainer: Any) -> None:
+def prepare_model(trainer: Any, skips: Skips) -> None:
     """What `train` and `evaluate` do before their loops."""
     args, model = trainer.args, trainer.model
     if args.gradient_checkpointing:
@@ -166,20 +99,33 @@ def prepare_model(trainer: Any) -> None:
         name: getattr(args, f"generation_{name}", None) for name in ("max_length", "num_beams")
     }
     trainer._gen_kwargs = {name: value for name, value in lengths.items() if value is not None}
+    if args.neftune_noise_alpha is not None and not skips.has("neftune_noise_alpha"):
+        _add_noise(trainer)
 
 
-def _early_stopping(trainer: Any) -> Any:
-    kind = sys.modules["transformers"].EarlyStoppingCallback
-    return next((each for each in trainer.callback_handler.callbacks if type(each) is kind), None)
+def telling_epochs(name: str, seed: int) -> Callable[[Any, int], None]:
+    """A recipe's `tell_epoch`. The Trainer calls `set_epoch` once for each."""
+    told = None
+
+    def tell_epoch(dataset: Any, epoch: int) -> None:
+        nonlocal told
+        if epoch != told:
+            told, samples = epoch, len(dataset)
+            seed_all(derive(seed, "set_epoch", epoch))
+            dataset.set_epoch(epoch)
+            if len(dataset) != samples:
+                raise DataError(
+                    f"{name}: set_epoch({epoch}) leaves {len(dataset):,} samples of {samples:,}, "
+                    "and a run's epochs have one length; repeat samples to keep that"
+                )
+
+    return tell_epoch
 
 
-def _changed(args: Any) -> Iterator[str]:
-    """A subclass's own settings are for its own code."""
-    for field in fields(sys.modules["transformers"].TrainingArguments):
-        value = getattr(args, field.name)
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        if is_dataclass(value) and not isinstance(value, type):
-            default = type(value)()
-        is_off = all(not each or each == "no" for each in (value, default))
-        if not (is_off or value == default or value in _AS_FILLED_IN.get(field.name, ())):
-            yield field.name
+def _add_noise(trainer: Any) -> None:
+    """NEFTune, which is a hook on the embeddings that acts in train mode."""
+    library = sys.modules["transformers"]
+    if activate := getattr(library.trainer, "activate_neftune", None):
+        activate(trainer.model, trainer.args.neftune_noise_alpha)
+    else:
+        trainer._activate_neftune(trainer.model)

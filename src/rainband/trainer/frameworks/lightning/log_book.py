@@ -14,6 +14,8 @@ class Entry:
     value: Any
     batch_size: int | None
     is_mean: bool
+    on_step: bool | None
+    on_epoch: bool | None
 
     @property
     def is_metric(self) -> bool:
@@ -22,6 +24,11 @@ class Entry:
     def now(self) -> Any:
         """A metric's value over the updates since it was emptied."""
         return self.value.compute() if self.is_metric else self.value
+
+    def of_batch(self) -> Any:
+        """A metric that was called has the batch's value at hand."""
+        value = self.value._forward_cache if self.is_metric else None
+        return self.now() if value is None else value
 
 
 class LogBook:
@@ -36,11 +43,13 @@ class LogBook:
             *_: object,
             reduce_fx: object = "mean",
             batch_size: int | None = None,
+            on_step: bool | None = None,
+            on_epoch: bool | None = None,
             **__: object,
         ) -> None:
             if self._entries is not None:
                 is_mean = reduce_fx in ("mean", "avg", torch.mean)
-                self._entries[name] = Entry(value, batch_size, is_mean)
+                self._entries[name] = Entry(value, batch_size, is_mean, on_step, on_epoch)
 
         module.log = log
 

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rainband.errors import ModelError
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.frameworks.lightning.trainer_stub import Standing
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +78,9 @@ def _config(recipe: Recipe, entry: Any, monitor: str | None) -> Config:
 class Paced:
     """Steps each scheduler when Lightning would."""
 
-    def __init__(self, module: Any, optimizer: Optimizer, configs: list[Config]) -> None:
-        self._module, self.optimizer, self._configs, self._step = module, optimizer, configs, 0
+    def __init__(self, module: Any, standing: Standing, configs: list[Config]) -> None:
+        self._module, self._standing, self._configs, self._step = module, standing, configs, 0
+        self.optimizer = configs[0].scheduler.optimizer
 
     @property
     def last_epoch(self) -> int:
@@ -86,7 +88,7 @@ class Paced:
         return self._step
 
     def step(self) -> None:
-        trainer = self._module.trainer
+        trainer = self._standing
         now = trainer.global_step
         trainer.go_to(self._step)  # which is earlier when a worker catches up
         trainer.global_step = self._step = self._step + 1

@@ -21,8 +21,8 @@ from rainband.tensors.wire import MAX_OUTPUT_BYTES
 
 _MOST_BYTES = MAX_OUTPUT_BYTES // 16
 """For one metric, which leaves room for several."""
-_FIRST, _COMPLETE = "first", "complete"
-"""The columns that mark each batch's first row, and say that no update was left out."""
+_FIRST = "first"
+"""The column that marks each batch's first row."""
 
 
 class Update(NamedTuple):
@@ -82,9 +82,7 @@ def obstacle(update: Update, batches: float) -> str | None:
     return "its arguments are too large to gather" if size > _MOST_BYTES else None
 
 
-def as_rows(
-    updates: list[Update], logged: Mapping[str, str], samples: int, complete: bool
-) -> dict[str, Any]:
+def as_rows(updates: list[Update], logged: Mapping[str, str], samples: int) -> dict[str, Any]:
     """`logged` has a metric's path for each name. The columns' names say what they are."""
     first = torch.arange(samples) == 0
     columns: dict[str, Any] = {json.dumps([name, path]): first for name, path in logged.items()}
@@ -97,11 +95,7 @@ def as_rows(
                 values.view(samples, values.numel() // samples),
                 shape.repeat(samples, 1),
             ]
-    return columns | {_FIRST: first, _COMPLETE: torch.full([samples], complete)}
-
-
-def is_complete(columns: Mapping[str, Any]) -> bool:
-    return bool(columns[_COMPLETE].all())
+    return columns | {_FIRST: first}
 
 
 def replay(metrics: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +103,7 @@ def replay(metrics: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, 
     starts = columns[_FIRST].nonzero()[1:, 0].tolist()
     logged: dict[str, Any] = {}
     updates: defaultdict[tuple[int, int, str], dict[Any, Tensor]] = defaultdict(dict)
-    for column in sorted(columns.keys() - {_FIRST, _COMPLETE}):
+    for column in sorted(columns.keys() - {_FIRST}):
         match json.loads(column):
             case [name, path]:
                 logged[name] = metrics[path]

@@ -1,0 +1,308 @@
+"""Takes a framework's hooks through the steps and epochs of a run, as its own loop would.
+
+Where the workers step together, each calls every hook, on the same model. A worker that joins gets
+what the earlier hooks have left, and calls none of them again. In the other modes no worker sees
+every step, so a hook at an epoch's start or end may only report.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rainband.errors import ModelError
+from rainband.job.judging import is_out_of_patience, judge
+from rainband.job.plan import Plan
+from rainband.job.position import RunPosition
+from rainband.spec import Synchronous
+from rainband.spec.code import place_in_bundle
+from rainband.trainer.code.framework_hook import FrameworkHook
+from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.data.batches import Batches
+from rainband.trainer.frameworks.attributes import Attributes
+from rainband.trainer.frameworks.places import Survey
+from rainband.trainer.frameworks.skipping import Skips
+from rainband.trainer.model.signs import digest
+from rainband.trainer.optim.groups import groups_of, read_values
+from rainband.trainer.packing import decode_state, encode_state
+from rainband.trainer.randomness.seeds import derive, seed_all
+
+TOGETHER = "mode synchronous with optimizer_on: workers"
+_STOP = "rainband_should_stop"
+"""A buffer that lasts for one step. What a batch changes in the model reaches every worker."""
+
+
+class Course(FrameworkHook):
+    """A framework's subclass says which hooks each occasion has, and calls them in `calling`."""
+
+    stop_name: str
+    """What the user's code sets to end the training."""
+    should_stop: Any
+
+    def __init__(self, recipe: Recipe, batches: Batches, skips: Skips) -> None:
+        self._recipe, self._batches, self._skips = recipe, batches, skips
+        self.kept = {"framework's hooks": self}
+        self._attributes: Attributes | None = None
+        self._epoch, self._is_in_epoch = -1, False
+        """The latest that has begun."""
+        self._evaluations = RunPosition()
+        """To see the end of the patience, as shard 0 does."""
+        self._has_ended = self._has_called = self._is_calling = self._is_idle = False
+        self._before_the_end: dict[Any, Any] | None = None
+        """The attributes, as they were before the hooks for the end."""
+        self._only_reports = ""
+        """Why the hooks that are called now may change nothing, if that is so."""
+
+    @property
+    def plan(self) -> Plan:
+        return self._batches.plan
+
+    @property
+    def is_together(self) -> bool:
+        return self.plan.mode.workers_step
+
+    @property
+    def is_alone(self) -> bool:
+        """One worker has all the batches."""
+        return self.plan.spec.workers == len(self.plan.batches_of(0)) == 1
+
+    def start(
+        self,
+        model: nn.Module,
+        optimizers: list[Any],
+        hooks: Iterable[Any],
+        holders: Mapping[str, object],
+        opaque: Iterable[object],
+    ) -> None:
+        """Once the model is on its device, and the hooks for the start have been called.
+
+        `hooks` are the user's functions that are yet to be called. `holders` are the objects beside
+        the model that they may change, and the `opaque` ones are looked after elsewhere.
+        """
+        self._model, self._optimizers, spec = model, optimizers, self.plan.spec
+        depth = len(place_in_bundle(spec.code_file, spec.project).parts)
+        folder = self._recipe.path.parents[depth - 1]
+        files = [getattr(hook, "__globals__", {}) for hook in hooks]
+        own = {
+            f"globals of {path.name}": names
+            for names in files
+            if (path := Path(names.get("__file__", ""))).is_relative_to(folder)
+        }
+        opaque = [*opaque, *optimizers, self]
+        self._survey = partial(Survey, others={**holders, **own}, folder=folder, opaque=opaque)
+        if files:
+            self._attributes = Attributes(partial(self._survey, model), self._skips, self.is_alone)
+
+    # The occasions.
+
+    def begin_epoch(self) -> None: ...
+
+    def begin_step(self) -> None: ...
+
+    def end_step(self) -> None: ...
+
+    def end_epoch(self) -> None: ...
+
+    def end_training(self) -> None: ...
+
+    def evaluated(self, metrics: Mapping[str, float], step: int) -> None: ...
+
+    # What the driver calls.
+
+    def before_step(self) -> bool:
+        self._has_called, self._batches.in_hand.eval_batch = False, None
+        if self.run.epoch > self._epoch and not self.should_stop:
+            self._close_epoch()  # if this worker did not see its last step
+            self._epoch, self._is_in_epoch, self._is_idle = self.run.epoch, True, True
+            self.begin_epoch()
+        if not self.should_stop:
+            self.begin_step()
+        self._stop_if_asked()
+        return self._has_called
+
+    def after_step(self, model: nn.Module) -> None:
+        self._batches.in_hand.eval_batch, done = None, self.run.step_index + 1
+        if _STOP in model._buffers:
+            delattr(model, _STOP)
+            self.should_stop = True
+        self.end_step()
+        if done % self.plan.steps_per_epoch == 0:
+            self._close_epoch()
+        if done == self.plan.total_steps:
+            self._close_training_for_now()
+            self.should_stop = False  # so that the run completes, and can be made longer
+        self._stop_if_asked()
+
+    def after_exchange(self, model: nn.Module) -> None:
+        if self.plan.mode.sends_gradients and not self.is_together:
+            self.after_step(model)
+
+    def after_eval(self, metrics: Mapping[str, float], step: int) -> None:
+        position, spec = self._evaluations, self.plan.spec
+        if position.eval_step == step:  # the final evaluation, after a periodic one of that step
+            return
+        position.eval_step, self._batches.in_hand.eval_batch = step, None
+        self.evaluated(metrics, step)
+        if spec.early_stopping:
+            judge(spec, position, step, metrics)
+        if self._has_ended or step == self.plan.total_steps:
+            return
+        if is_out_of_patience(spec, position):
+            self._close_epoch()
+            if position.best_step is not None:
+                self._only_reports = "after early stopping, whose result is the best step's weights"
+            self._close_training()
+        self._stop_if_asked()
+
+    # What goes around the user's code.
+
+    @contextmanager
+    def calling(self, name: str, is_frequent: bool = False) -> Iterator[None]:
+        """Around a hook that every worker calls. `name` is what `skip` calls it."""
+        if self._is_calling or not self._attributes:
+            yield
+            return
+        why = self._only_reports
+        if not (self.is_together or is_frequent):
+            why = f"in a mode in which no worker sees every step (use {TOGETHER})"
+        before = self._weights_and_rates() if why else None
+        seed_all(derive(self.plan.spec.seed, "hook", name, self.run.step_index))
+        self._has_called = self._is_calling = True
+        try:
+            with self._attributes.hook(name, is_frequent, why) as call, self._explaining(name):
+                yield
+        finally:
+            self._is_calling = False
+        if why and self._weights_and_rates() != before:
+            raise self._skips.refusal([name], f"{name} changes the model or its optimizer {why}")
+        if call.changed:
+            self._batches.prefetch([])  # what was loaded ahead may be out of date
+        if self.plan.spec.loader_workers and any(each.is_data for each in call.changed.values()):
+            fault = f"{name} changes a dataset, of which the loaders have copies"
+            raise self._skips.refusal([name], f"{fault} (set loader_workers: 0)")
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around a batch of training or of an evaluation, which only this worker has."""
+        kind = "training" if self._batches.in_hand.eval_batch is None else "evaluation"
+        self._is_idle &= kind != "training"
+        was_asked = self.should_stop
+        with self._attributes.batch(kind) if self._attributes else nullcontext():
+            yield
+        if was_asked or not self.should_stop:
+            return
+        self.should_stop = False  # until the batch has counted
+        if kind == "evaluation":
+            fault = "in an evaluation's batch, which only one worker has (use early_stopping)"
+        elif self.is_together:
+            self._model.register_buffer(_STOP, torch.ones(1, dtype=torch.uint8))
+            return
+        elif isinstance(self.plan.mode, Synchronous):
+            fault = f"in a batch, of which the other workers would hear too late (use {TOGETHER})"
+        else:
+            self.should_stop = True
+            return
+        raise self._skips.refusal([self.stop_name], f"{self.stop_name} is set {fault}")
+
+    @contextmanager
+    def keeping_rates(self) -> Iterator[None]:
+        """Around hooks that come after the last step. Weights aside, they leave no trace."""
+        groups = groups_of(self._optimizers)
+        values, should_stop = list(map(dict, groups)), self.should_stop
+        try:
+            yield
+        finally:
+            self.should_stop = should_stop
+            for group, own in zip(groups, values, strict=True):
+                group.update(own)
+
+    def note_own(self) -> None:
+        """The hook that is running has read something that only this worker has."""
+        if self._attributes and self._is_calling:
+            self._attributes.note_own()
+
+    def copy_attributes_to(self, model: nn.Module) -> None:
+        """For the final evaluation's model, which has not been through the hooks."""
+        if self._attributes:
+            self._attributes.copy_to(self._survey(model))
+
+    # What is kept.
+
+    def state_dict(self) -> dict[str, Any]:
+        attributes = self._before_the_end
+        if attributes is None:
+            attributes = self._attributes.state_dict() if self._attributes else {}
+        return {
+            "epoch": (self._epoch, self._is_in_epoch),
+            "should stop": bool(self.should_stop),
+            "evaluations": self._evaluations.to_json(),
+            "attributes": attributes,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._before_the_end = None
+        if self._attributes:
+            self._attributes.load_state_dict(state["attributes"])
+            self._batches.prefetch([])
+        if self.is_together:  # a replica is given another's state, but not its place in the run
+            (self._epoch, self._is_in_epoch), self._is_idle = state["epoch"], True
+            self._evaluations = RunPosition.from_json(state["evaluations"])
+            self.should_stop = self._has_ended = state["should stop"]
+            if self.should_stop:
+                self.run.stop()
+
+    def _stop_if_asked(self) -> None:
+        if self.should_stop and not self._has_ended:
+            self._close_training()
+            self.run.stop()
+
+    def _close_epoch(self) -> None:
+        if self._is_in_epoch:
+            self._is_in_epoch = False
+            with self._forgiving():
+                self.end_epoch()
+
+    def _close_training(self) -> None:
+        self._close_epoch()
+        self._has_ended = True
+        with self._forgiving():
+            self.end_training()
+
+    def _close_training_for_now(self) -> None:
+        """A run that is made longer goes on as if it had not ended, in the epoch that it was in."""
+        if self._attributes and self.is_together:
+            state = encode_state(self._attributes.state_dict(), "the hooks")
+            self._before_the_end = decode_state(state, self.run.device)
+        is_in_epoch = self._is_in_epoch
+        with self.keeping_rates():
+            self._close_training()
+        self._is_in_epoch = is_in_epoch
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        """A hook that sums an epoch up may fail on a worker that had none of its batches.
+
+        Any other fault of that hook shows on the workers that had them.
+        """
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ModelError) or not self._is_idle:
+                raise
+
+    @contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, ModelError):
+                error.add_note(f"The run called {name}; {self._skips.way_out([name])}.")
+            raise
+
+    def _weights_and_rates(self) -> object:
+        tensors = self._model.state_dict().values()
+        return list(map(digest, tensors)), read_values(groups_of(self._optimizers))
