@@ -247,6 +247,8 @@ class Batches:
     def _indices(self, batch: int) -> NDArray[np.int64]:
         """Never in a loader, which has neither the run's blueprint nor the loop's sampler."""
         positions, epoch = self._positions(batch), self.plan.epoch_of(batch)
+        if self._recipe.tell_epoch:
+            self._recipe.tell_epoch(self._train.dataset, epoch)
         if self._sampled:
             return self._sampled.of(epoch).indices[positions.start : positions.stop]
         if self._shuffle:
