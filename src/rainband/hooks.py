@@ -33,6 +33,23 @@ class Step(Protocol):
         """Once for each batch, in place of `loss.backward()`."""
 
 
+class Epoch(Protocol):
+    """One of `run.epochs()`. Iterating over it gives its steps.
+
+    It is also the `int` that `range(epochs)` would have given, so the loop may compute with it.
+    """
+
+    @property
+    def index(self) -> int:
+        """From 0."""
+
+    def __iter__(self) -> Iterator[Step]: ...
+
+    def __len__(self) -> int: ...
+
+    def __index__(self) -> int: ...
+
+
 class TrainingRun(Protocol):
     """What `rainband.prepare` gives, the argument of `train_loop`, and a hook's `self.run`."""
 
@@ -68,6 +85,9 @@ class TrainingRun(Protocol):
         """The epoch that the latest batch belongs to, from 0."""
 
     @property
+    def steps_per_epoch(self) -> int: ...
+
+    @property
     def total_steps(self) -> int: ...
 
     def batches(self) -> Iterator[Any]:
@@ -79,13 +99,23 @@ class TrainingRun(Protocol):
     def steps(self) -> Iterator[Step]:
         """Every step of the run, for a loop that steps the optimizer itself."""
 
+    def epochs(self) -> Iterator[Epoch]:
+        """The same steps, an epoch at a time. The code around an epoch's runs on every worker."""
+
+    def evaluate(self) -> dict[str, float]:
+        """Between steps: the metrics of `eval_data`, for the model as it is now.
+
+        The workers share its batches, and each gets the same numbers. A replica evaluates itself.
+        """
+
     def stop(self) -> None:
         """Ends the run after this step. Unlike `break`, it leaves the loop with the result."""
 
     def keep(self, **objects: Any) -> None:
         """Has their state checkpointed, and handed to workers that join, with the model's.
 
-        Each has `state_dict` and `load_state_dict`, or is a dict.
+        Each has `state_dict` and `load_state_dict`, or is a dict. What a script or a `train_loop`
+        holds in its variables is kept without this.
         """
 
     @property
@@ -110,9 +140,9 @@ def prepare(
 ) -> TrainingRun:
     """Gives the run, whose `steps()` take the place of the script's loop over its data.
 
-    The data are map-style datasets or DataLoaders. `keep` names the optimizer, and all else that
-    lasts from step to step. `keywords` are spec keys, which the spec and flags override; or they
-    are a model file's `compute_loss`, `compute_metrics`, `predict`, `score`, `export`,
+    The data are map-style datasets or DataLoaders. The script's variables are saved with the run,
+    and so is whatever `keep` names. `keywords` are spec keys, which the spec and flags override; or
+    they are a model file's `compute_loss`, `compute_metrics`, `predict`, `score`, `export`,
     `build_sampler` and `averaged_buffers`.
 
     A script that draws its own batches leaves out `train_data`, and gives `max_steps`. Each step

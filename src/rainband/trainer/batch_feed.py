@@ -30,6 +30,11 @@ class BatchFeed:
         self.on_host: Any = None
         """The open micro-batch as it was loaded, unless a hook may have changed it."""
         self._whole = self._last = True
+        self.losses: list[Number] = []
+        """Of the latest batch's micro-batches."""
+        self.is_trial = self.is_serving = False
+        self.scale = 1.0
+        """By which a GradScaler has multiplied the open micro-batch's loss."""
         self._own_weights: deque[float | None] = deque(maxlen=2)
         """Of the latest batches, while the loop calls `backward` itself; None if on the device."""
         self._may_remark = max(setup.plan.spec.workers, setup.plan.batches_per_step) > 1
@@ -42,30 +47,39 @@ class BatchFeed:
         return self._open is not None
 
     def serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
+        while micro_batches := self.take_batch(next_batch):
+            yield from self.serve_one(micro_batches)
+
+    def take_batch(self, next_batch: Callable[[], MicroBatches | None]) -> MicroBatches | None:
         if self._open or not self._last:
             raise ModelError(self._once_for_each)
-        while micro_batches := next_batch():
-            self._micro_batches = micro_batches
-            for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
-                self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
-                batch = self._replica.device.place(micro_batch)
-                for hook in self._hooks:
-                    replacement = hook.before_batch(batch, self._replica.module)
-                    batch = batch if replacement is None else replacement
-                self._open, self.on_host = (batch, samples), None if self._hooks else micro_batch
-                if self._whole and (weights := self._own_weights):
-                    guess = weights[0] if weights[0] == weights[-1] else None
-                    self._driver.expect_backward(guess, is_final=False)
-                yield batch
-                if self._open:
-                    way_out = f"to leave one out, call {self._call}(0, weight=0)"
-                    raise ModelError(f"{self._once_for_each}; {way_out}")
+        return next_batch()
+
+    def serve_one(self, micro_batches: MicroBatches, is_trial: bool = False) -> Iterator[Any]:
+        """Of a trial, only the `losses` are noted."""
+        self._micro_batches, self.losses, self.is_trial = micro_batches, [], is_trial
+        self.is_serving = True
+        for number, (micro_batch, samples) in enumerate(micro_batches, start=1):
+            self._whole, self._last = len(micro_batches) == 1, number == len(micro_batches)
+            batch = self._replica.device.place(micro_batch)
+            for hook in self._hooks:
+                replacement = hook.before_batch(batch, self._replica.module)
+                batch = batch if replacement is None else replacement
+            self._open, self.on_host = (batch, samples), None if self._hooks else micro_batch
+            if self._whole and (weights := self._own_weights) and not is_trial:
+                guess = weights[0] if weights[0] == weights[-1] else None
+                self._driver.expect_backward(guess, is_final=False)
+            yield batch
+            if self._open:
+                way_out = f"to leave one out, call {self._call}(0, weight=0)"
+                raise ModelError(f"{self._once_for_each}; {way_out}")
+        self.is_trial = self.is_serving = False
 
     def backward(self, loss: Tensor, weight: SupportsFloat | None = None) -> None:
         """As `loss.backward()` and then `take`, but with nothing in between that needs checking."""
         self._own_weights.clear()
-        device = self._replica.device
-        if self._open and not is_zero(total := weight_of(weight, self._open[1], device)):
+        device, counts = self._replica.device, not self.is_trial
+        if self._open and counts and not is_zero(total := weight_of(weight, self._open[1], device)):
             with ExitStack() as stack:
                 if self._whole:
                     self._driver.expect_backward(total, is_final=not self._reads_gradients)
@@ -81,7 +95,7 @@ class BatchFeed:
 
     def take(self, loss: SupportsFloat, weight: SupportsFloat | None) -> None:
         """After the loop's own backward pass."""
-        if self._open:
+        if self._open and not self.is_trial:
             total = weight_of(weight, self._open[1], self._replica.device)
             self._own_weights.append(None if isinstance(total, Tensor) else total)
         self._end(loss, weight)
@@ -97,6 +111,7 @@ class BatchFeed:
     def abandon(self) -> None:
         """The loop has been left, perhaps in the middle of a batch."""
         self._open, self._last = None, True
+        self.is_trial = self.is_serving = False
         self._sum.finish()
 
     @property
@@ -112,11 +127,15 @@ class BatchFeed:
         if self._open is None:
             raise ModelError(self._once_for_each)
         (batch, samples), self._open = self._open, None
+        scale, self.scale, mean = self.scale, 1.0, one_number("loss", loss)
+        self.losses.append(mean := mean if scale == 1 else mean / scale)
+        if self.is_trial:
+            return
         for hook in self._hooks:
             hook.after_batch(batch, self._replica.module)
         self._replica.check_frozen()
         self._driver.stepper.check_groups()
-        mean, total = one_number("loss", loss), weight_of(weight, samples, self._replica.device)
+        total = weight_of(weight, samples, self._replica.device)
         if not self._whole:
             self._sum.add(mean, total)
             if not self._last:
@@ -124,7 +143,7 @@ class BatchFeed:
             mean, total = self._sum.finish()
         if is_zero(total):  # a mean over nothing, which is usually NaN
             self._replica.clear_gradients()
-        self._driver.finish_batch(mean, total)
+        self._driver.finish_batch(mean, total, scale)
         if self._may_remark and (name := self._driver.copied_buffer):
             self._may_remark = False
             print(

@@ -7,6 +7,7 @@ process, through its `Seat`. `Turns` does whatever else shard 0 asks for between
 import enum
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from rainband.tensors.amendments import Amendments
@@ -25,6 +26,7 @@ from rainband.trainer.seat import Dismissed, Seat
 from rainband.trainer.setup import Setup
 from rainband.trainer.state import RunState
 from rainband.trainer.turns import Turns
+from rainband.v1.shard_pb2 import AskedEvaluation
 
 
 class Cue(enum.Enum):
@@ -51,7 +53,7 @@ class Driver:
         self._state: RunState | None = None
         """This worker's copy of the run's state, if the workers step together."""
         if mode.workers_step:
-            self._state = RunState(plan, replica, stepper, changes)
+            self._state = RunState(plan, replica, stepper, changes, setup.own_loop)
             self._exchange: Exchange = SummingExchange(plan, replica, stepper, self._state)
         else:
             self._exchange = EXCHANGES[mode.type](mode, plan, replica, stepper)
@@ -67,9 +69,10 @@ class Driver:
         """The latest one."""
         self._cues: Iterator[Cue] = iter(())
         self._cue: Cue | None = None
-        self._batch: int | None = None
+        self.batch: int | None = None
         """The one that the loop has taken at this cue."""
-        self._outcome: Outcome | None = None
+        self.outcome: Outcome | None = None
+        """Of the latest step, once its batches are done."""
         self._step_may_edit = bool(self._hooks) or stepper.runs_users_code
         self._framework = next((h for h in self._hooks if isinstance(h, FrameworkHook)), None)
         for name, kept in self._framework.kept.items() if self._framework else ():
@@ -90,12 +93,12 @@ class Driver:
         if self._framework and self._framework.before_step():
             self._settle()
         if self.loop_steps:
-            self._seed_for("before")
+            self.seed_for("before")
             yield Cue.BEGIN
             self._settle()
 
         # 2. Compute batches and push their gradient, until the step's own is on the parameters.
-        self._outcome = outcome = None
+        self.outcome = outcome = None
         while outcome is None:
             if not turns.await_work(in_step=True):
                 self._give_up_step()
@@ -106,13 +109,13 @@ class Driver:
                 if sends_gradients:
                     turns.hand_in()
             with seat.surviving():
-                self._outcome = outcome = exchange.await_outcome(seat.session)
+                self.outcome = outcome = exchange.await_outcome(seat.session)
 
         # 3. Whatever else the step's batches changed in the model, every worker changes alike.
         if self._state:
             changes.replace_with(outcome.amendments)
             self._step_may_edit |= bool(outcome.amendments)
-            self._seed_for("after")
+            self.seed_for("after")
 
         # 4. Clip the gradient and step the optimizer, unless the servers have done so.
         if self.has_optimizer:
@@ -138,10 +141,14 @@ class Driver:
 
     # What a loop calls at each step, in this order.
 
+    def await_step(self) -> bool:
+        """Does whatever else shard 0 asks for until then. False when there are no more."""
+        self._seat.between_steps()
+        return self._turns.await_work(in_step=False)
+
     def begin_step(self) -> bool:
         """False when there are no more."""
-        self._seat.between_steps()
-        if not self._turns.await_work(in_step=False):
+        if not self.await_step():
             return False
         self._cues = self._take_step()
         self._advance()
@@ -149,19 +156,19 @@ class Driver:
 
     def next_batch(self) -> MicroBatches | None:
         """None once the step's gradient is there, or the step is over."""
-        if self._cue is Cue.BEGIN or self._batch is not None:
+        if self._cue is Cue.BEGIN or self.batch is not None:
             self._advance()
         if self._cue is not Cue.COMPUTE:
             return None
         session, lease = self._seat.session, self._turns.work.train
         assert session is not None
-        self._batch = lease.batches.pop(0)
+        self.batch = lease.batches.pop(0)
         if self.step == self._plan.total_steps - 1:
             self._changes.untrained.audit_soon()
         session.stopwatch.count_batch()
-        self._exchange.begin_batch(session, self._batch, lease)
+        self._exchange.begin_batch(session, self.batch, lease)
         with session.stopwatch.timing("data"):
-            return self._batches.take(self._batch, [*lease.batches, *lease.upcoming])
+            return self._batches.take(self.batch, [*lease.batches, *lease.upcoming])
 
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         """The next backward pass is the batch's last. `Exchange` explains the arguments."""
@@ -171,14 +178,14 @@ class Driver:
     def give_up_backward(self) -> None:
         self._exchange.give_up_backward()
 
-    def finish_batch(self, loss: Number, weight: Number) -> None:
+    def finish_batch(self, loss: Number, weight: Number, scale: float) -> None:
         """Its gradients are on the parameters."""
-        session, batch, lease = self._seat.session, self._batch, self._turns.work.train
+        session, batch, lease = self._seat.session, self.batch, self._turns.work.train
         assert session is not None
         assert batch is not None
         if self._seat.must_say_leaving:
             lease.ClearField("batches")
-        result = Result(batch, loss, weight, self.stepper.rate, self._batches.size_of(batch))
+        result = Result(batch, loss, weight, self.stepper.rate, self._batches.size_of(batch), scale)
         with self._seat.surviving():
             self._exchange.absorb(session, result, is_last=not lease.batches)
         # The code after `step.backward` belongs to the batch, but the code after `run.step` is to
@@ -186,6 +193,10 @@ class Driver:
         if not self.loop_steps:
             self._advance()
         self._tell_of_push()
+
+    def add_effects(self, batch: int, effects: bytes) -> None:
+        """What it has done to the loop's variables. They come back in the step's `outcome`."""
+        self._exchange.add_effects(batch, effects)
 
     def end_step(self) -> None:
         """For a loop that steps the optimizer, at the end of its body."""
@@ -200,10 +211,67 @@ class Driver:
         self._exchange.leave_steps_to_loop()
         self._settle()
 
+    def upcoming_step(self) -> int:
+        """A replica must have been given it first, as it has been after `await_step`."""
+        if self._state:
+            return self._state.step
+        return self._plan.step_of(self._turns.work.train.batches[0])
+
+    def between_epochs(self, epoch: int, is_loaded_again: bool = False) -> None:
+        """Before and after the code around an epoch's steps, which every worker runs alike."""
+        self._settle()
+        if self._state and is_loaded_again:
+            self._state.load_again()
+        seed_all(derive(self._plan.spec.seed, "epoch", epoch))
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """On the model or its gradients, of what is computed inside."""
+        grads = [(parameter, parameter.grad) for parameter in self.replica.module.parameters()]
+        for parameter, _ in grads:
+            parameter.grad = None
+        try:
+            with self._changes.set_aside(audit=False), self.replica.holding(None):
+                self._changes.resume()
+                yield
+                self._changes.take_back()
+        finally:
+            self._changes.watch(weights=self._mode.sends_gradients)
+            for parameter, grad in grads:
+                parameter.grad = grad
+
+    def reload(self, batch: int) -> MicroBatches:
+        return self._batches.take(batch, self._turns.work.train.batches)
+
+    def evaluate(self, call: str) -> dict[str, float]:
+        """Of the model as it is now. `call` tells this from the others since the last step."""
+        if not self._state:  # no other worker has these weights
+            with self.leaving_no_trace():
+                return self.evaluator.metrics_as_is()
+        steps = self._state.step + (self._cue is Cue.OPTIMIZE)
+        asked = AskedEvaluation(key=f"{steps} {call}", step=None if self.is_done else steps)
+        with ExitStack() as stack:
+            if not self.is_done:
+                self._changes.settle()
+                stack.enter_context(self.leaving_no_trace())
+            metrics = self._turns.share_evaluation(asked) or self.evaluator.metrics_as_is()
+        seed_all(derive(self._plan.spec.seed, "evaluated", asked.key))
+        return metrics
+
+    @property
+    def is_alone(self) -> bool:
+        """No other worker has a part in the open step, or will hear of it."""
+        return self._turns.work.train.is_alone
+
+    @property
+    def has_lead(self) -> bool:
+        """As shard 0 last said. Unlike `is_lead`, this does not make the run wait for the lead."""
+        return bool(self._seat.session and self._seat.session.is_lead)
+
     @property
     def loss(self) -> float:
         """The step's mean, once its batches are done."""
-        return float(self._outcome.loss) if self._outcome else math.nan
+        return float(self.outcome.loss) if self.outcome else math.nan
 
     @property
     def is_done(self) -> bool:
@@ -259,7 +327,7 @@ class Driver:
         return self._turns.take_result()
 
     def _advance(self) -> None:
-        self._cue = self._batch = None  # for good, if the step raises
+        self._cue = self.batch = None  # for good, if the step raises
         self._cue = next(self._cues, None)
 
     def _go_on_without_loop(self) -> None:
@@ -281,7 +349,7 @@ class Driver:
         elif self._state:
             self._changes.resume()
 
-    def _seed_for(self, when: str) -> None:
+    def seed_for(self, when: str) -> None:
         """Code that every worker runs must draw the same numbers on each."""
         seed_all(derive(self._plan.spec.seed, when, self.step))
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from rainband.errors import ModelError
+from rainband.job.means import Term, weighted_means
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.flat import Flat
@@ -61,9 +62,21 @@ class Evaluator:
             scores = self._score_snapshot(task)
         else:
             return []
-        outputs, self._outputs = self._outputs, []
-        send_outputs(session, b"".join(outputs))
+        self._send_outputs(session)
         return scores
+
+    def score_as_is(self, session: Session, task: pb.Work.Evaluate) -> list[pb.Score]:
+        """For `run.evaluate()`: the model as the user's code has it at this moment."""
+        if task.joins_outputs:
+            return self.score(session, task)
+        with in_eval_mode(model := self._replica.module):
+            scores = self._score(model, task.snapshot, task.batches)
+        self._send_outputs(session)
+        return scores
+
+    def metrics_as_is(self) -> dict[str, float]:
+        """Likewise, but all of the evaluation, by this worker alone."""
+        return self._score_alone(self._replica.module, range(self._batches.plan.eval_batches))
 
     def score_as_left(self) -> dict[str, float]:
         """The final evaluation again, by this worker alone, once the code has changed the model."""
@@ -77,10 +90,14 @@ class Evaluator:
     def _score_alone(self, model: nn.Module, batches: range) -> dict[str, float]:
         with in_eval_mode(model):
             scores = self._score(model, 0, batches)
-        means = combine([{k: (v.mean, v.weight) for k, v in s.values.items()} for s in scores])
+        metrics = means_of(scores)
         if outputs := b"".join(self._outputs):
-            means |= self._score_outputs(pb.Work.Evaluate(batches=[0]), outputs)[0].values
-        return {name: each.mean for name, each in means.items()}
+            metrics |= means_of(self._score_outputs(pb.Work.Evaluate(batches=[0]), outputs))
+        return metrics
+
+    def _send_outputs(self, session: Session) -> None:
+        outputs, self._outputs = self._outputs, []
+        send_outputs(session, b"".join(outputs))
 
     @contextmanager
     def _falling_back(self) -> Iterator[None]:
@@ -200,6 +217,15 @@ class Evaluator:
             yield
         finally:
             self._changes.take_back(audit)
+
+
+def means_of(scores: Sequence[pb.Score]) -> dict[str, float]:
+    """As shard 0 works them out."""
+    terms: defaultdict[str, list[Term]] = defaultdict(list)
+    for score in scores:
+        for name, value in sorted(score.values.items()):
+            terms[name].append((value.mean, value.weight))
+    return weighted_means(terms)
 
 
 def combine(scored: list[dict[str, tuple[float, float]]]) -> dict[str, pb.WeightedMean]:

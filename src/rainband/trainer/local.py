@@ -19,7 +19,7 @@ from rainband.records import Point
 from rainband.rpc.decode import encode_point
 from rainband.text import measurements, printable
 from rainband.trainer.driver import Driver
-from rainband.trainer.evaluator import combine
+from rainband.trainer.evaluator import combine, means_of
 from rainband.trainer.link.downlink import Destination
 from rainband.trainer.link.session import Session
 from rainband.trainer.link.streams import Streams
@@ -93,7 +93,9 @@ class LocalShard:
         next(self._tasks)
 
     def ask(self, request: pb.TrainRequest, into: Destination | None = None) -> None:
-        self._reply = reply = pb.Reply()
+        self._reply = reply = pb.Reply(is_lead=True)
+        if request.turn.HasField("asked"):  # there is nobody to share it with
+            return
         if request.HasField("turn"):
             self._is_stopped |= request.turn.stop
             reply.work.CopyFrom(self._tasks.send(request.turn))
@@ -157,11 +159,10 @@ class LocalShard:
             return
         self._outputs.clear()
         scores = yield from self._scores(pb.Work.Evaluate(batches=range(count), is_final=is_final))
-        means = combine([{k: (v.mean, v.weight) for k, v in s.values.items()} for s in scores])
+        position.eval = means_of(scores)
         if self._outputs:
-            [whole] = yield from self._scores(pb.Work.Evaluate(batches=[count], joins_outputs=True))
-            means |= whole.values
-        position.eval = {name: each.mean for name, each in means.items()}
+            whole = pb.Work.Evaluate(batches=[count], joins_outputs=True)
+            position.eval |= means_of((yield from self._scores(whole)))
         position.eval_step, position.evaluations = self._step, position.evaluations + 1
         position.is_scored = is_final
         _say(f"eval at step {position.evaluated_step:,}: {measurements(position.eval)}")

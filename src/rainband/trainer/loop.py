@@ -1,7 +1,9 @@
 """The `run` object that a training loop is written on, and the built-in loop."""
 
-import math
+import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, SupportsFloat
@@ -15,22 +17,32 @@ from rainband.trainer.batch_feed import BatchFeed, one_number
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.ending import Ending
+from rainband.trainer.keeping import Keeping
 from rainband.trainer.model.result import Result
-from rainband.trainer.optim.schedule_length import LengthWatch, hold_at_its_end
-from rainband.trainer.own_steps import OwnSteps, check_no_scaler
+from rainband.trainer.scaling import Scaling
 from rainband.trainer.setup import Setup
+from rainband.trainer.sharing import Sharing
+from rainband.trainer.steps import LoopEpoch, LoopStep, Serve, StepLoop
 
 
 class LoopRun:
     """`rainband.hooks.TrainingRun` documents what the user's code may use of it."""
 
-    def __init__(self, driver: Driver, setup: Setup, name: str, id_: str) -> None:
-        self.name, self.id = name, id_
+    def __init__(
+        self, driver: Driver, setup: Setup, name: str, id_: str, is_plain: bool = False
+    ) -> None:
+        """If it `is_plain` Python, no other process will ever have a batch or the loop's state."""
+        self.name, self.id, self._is_plain = name, id_, is_plain
         self._driver, self._setup, self._replica = driver, setup, driver.replica
         self._solver, self._plan = setup.solver, setup.plan
         self._feed, self._ending = BatchFeed(driver, setup), Ending(driver, setup)
+        self._scaling = Scaling(driver, self._feed, setup.plan.spec.solver)
+        self._keeping = Keeping(driver, setup, self._scaling, says=not is_plain)
+        self._sharing: Sharing | None = None
         self._optimizers = list(self._solver.optimizers)
-        self.kept = [*self._optimizers, *self._solver.schedulers]
+        self._evaluations: Counter[object] = Counter()
+        """By step and line: how often `evaluate` has been called there."""
+        self.kept = self._keeping.objects
         self.has_begun = self.needs_optimizer = self._is_stopping = False
         for hook in setup.hooks:
             hook.run = self
@@ -56,6 +68,10 @@ class LoopRun:
         return self._driver.step // self._plan.steps_per_epoch
 
     @property
+    def steps_per_epoch(self) -> int:
+        return self._plan.steps_per_epoch
+
+    @property
     def total_steps(self) -> int:
         return self._plan.total_steps
 
@@ -71,6 +87,7 @@ class LoopRun:
 
     @property
     def is_lead(self) -> bool:
+        self._keeping.minds_lead = True
         return self._driver.is_lead()
 
     @property
@@ -79,50 +96,16 @@ class LoopRun:
 
     def keep(self, **objects: Any) -> None:
         self._need_optimizer("run.keep")
-        trained, inventory = set(map(id, self._replica.trained)), self._replica.inventory
         for name, kept in objects.items():
-            groups = kept.param_groups if isinstance(kept, torch.optim.Optimizer) else ()
-            if any(p.requires_grad and id(p) not in trained for g in groups for p in g["params"]):
-                raise ModelError(
-                    f"{name} has a parameter that the run does not train, whose gradient would not "
-                    "be averaged; make it part of the model, with requires_grad from the start"
-                )
-            if groups and kept not in self._solver.optimizers:
-                self._driver.stepper.give_way(name, kept)
-            listed = {id(p) for g in groups for p in g["params"]}
-            inventory.dormant |= {k: v for k, v in inventory.frozen.items() if id(v) in listed}
-            check_no_scaler(name, kept)
-            hold_at_its_end(kept)
-            self._replica.kept.add(name, kept)
-            if not any(each is kept for each in self.kept):
-                self.kept.append(kept)
+            self._keeping.keep(name, kept)
 
-    def steps(self) -> Iterator["LoopStep"]:
-        self._need_optimizer("run.steps()")
-        driver = self._driver
-        if driver.loop_steps:
-            raise ModelError(
-                "run.steps() was called twice, but it goes through all epochs at once; remove the "
-                "loop around it, and read step.epoch"
-            )
-        self._begin(may_change=self._plan.mode.workers_step)
-        driver.leave_steps_to_loop()
-        watch = OwnSteps(self._replica.trained, self.kept)
-        lengths = LengthWatch(self._plan, self._setup.recipe.keys.get("epochs"))
-        with self._ending.around_loop(self._feed.abandon), watch.watching():
-            while not self._is_stopping and driver.begin_step():
-                step = LoopStep(driver, self._feed, self.epoch, self._batches_of_step(watch))
-                watch.before_step()
-                lengths.before_step(self.kept)
-                yield step
-                if not step.is_over:
-                    raise ModelError(
-                        f"the loop went on before the batches of step {step.index} had ended; "
-                        "every worker must go through `for batch in step` to its end"
-                    )
-                watch.after_step()
-                lengths.after_step()
-                driver.end_step()
+    def steps(self) -> Iterator[LoopStep]:
+        with self._stepping("run.steps()") as loop:
+            yield from loop.steps(self._goes_on)
+
+    def epochs(self) -> Iterator[LoopEpoch]:
+        with self._stepping("run.epochs()") as loop:
+            yield from loop.epochs(self._goes_on, self._ending.after_loop)
 
     def batches(self) -> Iterator[Any]:
         """The batches of one step after another, with the driver stepping the optimizer."""
@@ -132,20 +115,42 @@ class LoopRun:
                 "on run.steps()"
             )
         self._begin(may_change=not self._setup.own_loop)
+        is_followed = self._setup.own_loop and self._driver.has_optimizer
+        serve = self._follow_variables() if is_followed else self._feed.serve
         with self._ending.around_loop(self._feed.abandon):
-            for batch in self._feed.serve(self._next_of_any_step):
+            for batch in serve(self._next_of_any_step):
+                if is_followed:
+                    self._keeping.note_step(self._driver.step)
                 yield batch
                 for parameter in self._replica.inventory.unoptimized:
                     parameter.grad = None  # only now, as that optimizer may step after `run.step`
+            self._keeping.say_what_travels()
 
     def step(self, loss: SupportsFloat, weight: SupportsFloat | None = None) -> None:
         self._feed.take(loss, weight)
 
+    def evaluate(self) -> dict[str, float]:
+        self._need_optimizer("run.evaluate()")
+        if not self._plan.eval_samples:
+            raise ModelError("run.evaluate() needs eval_data; give that to rainband.prepare")
+        if self._feed.is_serving or (
+            self.has_begun and not self._driver.loop_steps and not self._driver.is_done
+        ):
+            raise ModelError(
+                "run.evaluate() was called among a step's batches, where the workers are not at "
+                "the same point; call it after `for batch in step`, in a loop on run.steps()"
+            )
+        lines = [(f.f_code.co_qualname, f.f_lineno) for f in self._keeping.own_code().frames()]
+        self._evaluations[call := (self._driver.step, zlib.crc32(repr(lines).encode()))] += 1
+        return self._driver.evaluate(f"{call[1]} {self._evaluations[call]}")
+
     def stop(self) -> None:
-        self._is_stopping = True
+        self._is_stopping |= not self._feed.is_trial
 
     def log(self, **values: SupportsFloat) -> None:
-        self._driver.note({encodable(k): one_number(k, value) for k, value in values.items()})
+        numbers = {encodable(name): one_number(name, value) for name, value in values.items()}
+        if not self._feed.is_trial:
+            self._driver.note(numbers)
 
     # The rest is not for the user's code.
 
@@ -174,13 +179,35 @@ class LoopRun:
                 f"would do again; make the change {where}"
             )
 
-    def _batches_of_step(self, watch: OwnSteps) -> Iterator[Any]:
-        watch.before_batches()
-        for batch in self._feed.serve(self._driver.next_batch):
-            yield batch
-            if self._plan.mode.workers_step and not self._feed.is_open:
-                watch.after_batch()
-        watch.after_batches()
+    @contextmanager
+    def _stepping(self, member: str) -> Iterator[StepLoop]:
+        self._need_optimizer(member)
+        if self._driver.loop_steps:
+            raise ModelError(
+                f"{member} was called twice, but it goes through all epochs at once; write the "
+                "outer loop as `for epoch in run.epochs():`, and the inner as `for step in epoch:`"
+            )
+        self._begin(may_change=self._plan.mode.workers_step)
+        self._keeping.begin(steps_itself=True)
+        self._driver.leave_steps_to_loop()
+        parts = self._feed, self._keeping, self._scaling, self._follow_variables()
+        loop = StepLoop(self._driver, self._setup, *parts)
+        with self._ending.around_loop(self._feed.abandon), loop.watch.watching():
+            yield loop
+            self._keeping.say_what_travels()
+
+    def _follow_variables(self) -> Serve:
+        if not self._keeping.has_begun:
+            self._keeping.begin(steps_itself=False)
+        if self._is_plain:
+            return self._feed.serve
+        self._sharing = self._sharing or Sharing(
+            self._driver, self._feed, self._setup, self._keeping
+        )
+        return self._sharing.serve
+
+    def _goes_on(self) -> bool:
+        return not self._is_stopping
 
     def _next_of_any_step(self) -> MicroBatches | None:
         while not self._is_stopping:
@@ -197,21 +224,6 @@ class LoopRun:
                 "elastic or averaging"
             )
         self.needs_optimizer = True
-
-
-class LoopStep:
-    """`rainband.hooks.Step` documents it."""
-
-    def __init__(self, driver: Driver, feed: BatchFeed, epoch: int, batches: Iterator[Any]) -> None:
-        self._driver, self._batches = driver, batches
-        self.index, self.epoch, self.backward = driver.step, epoch, feed.backward
-        self.loss, self.is_over = math.nan, False
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self._batches:  # noqa: UP028 (`yield from` would close them at a `break`)
-            yield batch
-        if not self.is_over:
-            self.loss, self.is_over = self._driver.loss, True
 
 
 def _one_or_all(items: Sequence[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import torch
 from torch import nn
@@ -9,17 +10,26 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rainband.errors import ModelError
-
-_HOW = "to rainband.prepare's keep, or to run.keep"
+from rainband.job.plan import Plan
+from rainband.trainer.keeping import Keeping
+from rainband.trainer.optim.groups import parameters_of
 
 
 class OwnSteps:
     """Optimizers of other tensors than the trained ones, such as of inputs, are left alone."""
 
-    def __init__(self, trained: Sequence[nn.Parameter], kept: Sequence[object]) -> None:
-        """`kept` may grow."""
-        self._trained, self._kept = trained, kept
-        self._own, self._checked = set(map(id, trained)), set[int]()
+    def __init__(self, plan: Plan, trained: Sequence[nn.Parameter], keeping: Keeping) -> None:
+        self._trained, self._keeping, self._checked = trained, keeping, set[int]()
+        self._steps_together = plan.mode.workers_step
+        is_shared = self._steps_together and plan.spec.workers > 1
+        self._others = {
+            name: parameters_of(each)
+            for name, each in keeping.found.items()
+            if is_shared and isinstance(each, Optimizer) and not keeping.trains(each)
+        }
+        self._fed_by_batches: set[int] = set()
+        """The parameters of those other optimizers to which a batch has given a gradient."""
+        self._others_before: list[tuple[int, int]] = []
         self._is_in_batches = self._has_stepped = False
         self._graded: tuple[nn.Parameter, int] | None = None
         """One that has the step's gradient, and its version."""
@@ -38,6 +48,7 @@ class OwnSteps:
 
     def before_batches(self) -> None:
         self._is_in_batches, unused, self._unused = True, self._unused, None
+        self._others_before = list(self._other_gradients())
         if unused is not None:
             decoy, unused.grad = unused.grad, None
             if decoy is not None and decoy.any():
@@ -57,6 +68,9 @@ class OwnSteps:
 
     def after_batches(self) -> None:
         self._is_in_batches = False
+        self._fed_by_batches |= {
+            at for at, _ in {*self._other_gradients()} - {*self._others_before}
+        }
         self._graded = next(((p, p._version) for p in self._trained if p.grad is not None), None)
 
     def after_step(self) -> None:
@@ -66,44 +80,28 @@ class OwnSteps:
             if parameter._version == version and grad is not None and grad.to_dense().any():
                 self._unused = parameter
 
+    def _other_gradients(self) -> Iterator[tuple[int, int]]:
+        for parameter in chain(*self._others.values()):
+            if parameter.grad is not None:
+                yield id(parameter), hash((id(parameter.grad), parameter.grad._version))
+
     def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        kind, keeping = type(optimizer).__name__, self._keeping
         if self._is_in_batches:
-            if any(each is optimizer for each in self._kept):
+            is_named = keeping.has(optimizer) and optimizer not in keeping.found.values()
+            if is_named or (self._steps_together and keeping.trains(optimizer)):
                 raise ModelError(
-                    f"the {type(optimizer).__name__} optimizer was stepped inside `for batch in "
-                    "step`, before the step's gradients are there; step it after that inner loop"
+                    f"the {kind} optimizer was stepped inside `for batch in step`, before the "
+                    "step's gradients are there; step it after that inner loop"
                 )
             return
         self._has_stepped = True
-        parameters = (id(p) for group in optimizer.param_groups for p in group["params"])
-        if id(optimizer) not in self._checked and not self._own.isdisjoint(parameters):
-            _check_kept(optimizer, self._kept)
+        if self._fed_by_batches and self._fed_by_batches & set(map(id, parameters_of(optimizer))):
+            raise ModelError(
+                f"the {kind} optimizer steps a tensor outside the model on one worker's gradient; "
+                "make that tensor a parameter of the model, so that its gradient is averaged"
+            )
+        if id(optimizer) not in self._checked:
+            if keeping.trains(optimizer):
+                keeping.check_stepped(optimizer)
             self._checked.add(id(optimizer))
-
-
-def check_no_scaler(name: str, value: object) -> None:
-    if isinstance(value, torch.amp.GradScaler) and value.is_enabled():
-        raise ModelError(
-            f"{name} is a GradScaler, which needs to see the gradients that overflow, and a run "
-            "skips those; use autocast with bfloat16, and a scaler with enabled=False"
-        )
-
-
-def _check_kept(optimizer: Optimizer, kept: Sequence[object]) -> None:
-    kind = type(optimizer).__name__
-    # A scheduler refers to its optimizer without saving it. A wrapper saves the one inside.
-    wrappers = [each for each in kept if hasattr(each, "param_groups")]
-    inner = [held for each in wrappers for held in getattr(each, "__dict__", {}).values()]
-    if not any(each is optimizer for each in (*wrappers, *inner)):
-        raise ModelError(
-            f"the loop steps a {kind} optimizer that is not kept, so a worker that joins would "
-            f"start with another; give it {_HOW}"
-        )
-    # Every scheduler of PyTorch's but ReduceLROnPlateau leaves this in the groups.
-    is_scheduled = "initial_lr" in optimizer.param_groups[0] and "step" in vars(optimizer)
-    holders = [*kept, *(held for each in kept for held in getattr(each, "__dict__", {}).values())]
-    if is_scheduled and not any(getattr(each, "optimizer", None) is optimizer for each in holders):
-        raise ModelError(
-            f"the {kind} optimizer has a scheduler that is not kept, so a worker that joins would "
-            f"start its schedule again; give it {_HOW}"
-        )

@@ -30,7 +30,7 @@ def running_script() -> Script:
 def _begin(spec: RunSpec, recipe: Recipe) -> LoopRun:
     setup, name = Setup(recipe, Batches(recipe, spec), has_gpu=False), recipe.path.stem
     driver = drive_locally(setup, lambda: default_folder(Path("runs"), name) / "files")
-    run = LoopRun(driver, setup, name, secrets.token_hex(6))
+    run = LoopRun(driver, setup, name, secrets.token_hex(6), is_plain=True)
     if setup.export:
         atexit.register(_export_as_left, run)
     return run

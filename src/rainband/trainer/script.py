@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from rainband.errors import ModelError
 from rainband.spec import RunSpec
@@ -23,8 +25,9 @@ from rainband.trainer.ending import NoResult
 from rainband.trainer.frameworks.adapters import read_recipe
 from rainband.trainer.loop import LoopRun
 from rainband.trainer.model.signs import data_of
-from rainband.trainer.own_steps import check_no_scaler
+from rainband.trainer.optim.groups import parameters_of
 from rainband.trainer.randomness.seeds import own_generators, seed_all
+from rainband.trainer.variables.scopes import OwnCode
 
 _FUNCTIONS = {
     *("collate", "build_sampler", "averaged_buffers"),
@@ -101,15 +104,27 @@ class Script:
             eval_data=None if eval_data is None else lambda: eval_data,
             keys={"seed": torch.initial_seed() & LARGEST_INTEGER} | keys,
             is_script=True,
-            kept=dict(keep),
+            kept=self._optimizers(model, keys) | dict(keep),
             **for_recipe(self._path.name, functions, deepcopy(dict(self._spec.params))),
         )
-        for name, value in (names := vars(sys.modules["__main__"])).items():
-            check_no_scaler(name, value)
         self._run = self._begin(recipe)
         self._run.keep(**keep)
-        _seed_from_now_on(self._run, names)
+        _seed_from_now_on(self._run, vars(sys.modules["__main__"]))
         return self._run
+
+    def _optimizers(self, model: nn.Module, keys: Mapping[str, Any]) -> dict[str, object]:
+        """Those in the callers' variables, with their schedulers, for the run's description."""
+        if self._spec.over(dict(keys)).solver.chosen_keys():
+            return {}
+        scopes = OwnCode(self._path.parent).scopes().values()
+        names = {name: value for scope in scopes for name, value in scope.read().items()}
+        own = set(map(id, model.parameters()))
+        return {
+            name: value
+            for name, value in names.items()
+            if isinstance(value, LRScheduler)
+            or (isinstance(value, Optimizer) and own & set(map(id, parameters_of(value))))
+        }
 
 
 def _seed_from_now_on(*holders: object) -> None:

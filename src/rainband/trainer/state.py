@@ -34,7 +34,9 @@ class RunState:
     _evaluations: int
     _best_step: int | None
 
-    def __init__(self, plan: Plan, replica: Replica, stepper: Stepper, changes: Changes) -> None:
+    def __init__(
+        self, plan: Plan, replica: Replica, stepper: Stepper, changes: Changes, has_own_loop: bool
+    ) -> None:
         """The model is to be the run's origin."""
         self._plan, self._replica, self._changes = plan, replica, changes
         for name, kept in stepper.kept.items():
@@ -42,7 +44,7 @@ class RunState:
         self._best: dict[str, Tensor] = {}
         self._loaded: tuple[dict[str, Tensor], Mapping[str, str]] | None = None
         """The checkpoint, until a step has gone on from it."""
-        self.has_own_loop = False
+        self._has_own_loop = has_own_loop
         self.points: deque[Point] = deque(maxlen=_RECENT_POINTS)
         self._start_from(RunPosition())
 
@@ -80,7 +82,9 @@ class RunState:
         with self._changes.set_aside():
             tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
             if weights_only:  # a new lead may yet have to run the code after the loop
-                tensors |= self._replica.kept.pack(False) if self.has_own_loop else {}
+                tensors |= (
+                    self._replica.kept.pack(with_optimizers=False) if self._has_own_loop else {}
+                )
                 return _copied(tensors), metadata
             tensors |= self._replica.kept.pack()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
@@ -107,7 +111,7 @@ class RunState:
         self._replica.kept.load(tensors, metadata)
         self.points.clear()
         self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
-        self._loaded = (tensors, metadata) if self.has_own_loop else None
+        self._loaded = (tensors, metadata) if self._has_own_loop else None
 
     def load_again(self) -> None:
         """The loop has since run code whose effects the checkpoint had already."""

@@ -86,6 +86,19 @@ class Turns:
                 with changes.set_aside(audit=False):
                     exchange.fetch(session)
 
+    def share_evaluation(self, asked: pb.AskedEvaluation) -> dict[str, float] | None:
+        """With whichever workers ask for the same. None if there is no server to arrange that."""
+        seat = self._seat
+        with seat.surviving():
+            session = seat.session or (None if self._joined else seat.connect())
+            turn = pb.Turn(want=pb.WANT_EVALUATION, asked=asked)
+            while session and (work := session.turn(seat.stamp(turn)).work).WhichOneof("task"):
+                if work.HasField("metrics"):
+                    return dict(sorted(work.metrics.values.items()))
+                scores = self.evaluator.score_as_is(session, work.evaluate)
+                turn = pb.Turn(want=turn.want, asked=asked, scores=pb.Scores(batches=scores))
+        return None
+
     def drop_lease(self) -> None:
         if self.work.WhichOneof("task") in ("train", "evaluate"):
             self.work.ClearField("task")

@@ -47,7 +47,7 @@ class Recipe:
 
     is_script: bool = False
     kept: dict[str, object] = field(default_factory=dict)
-    """What a script has given to `prepare` to keep."""
+    """What a script has given to `prepare` to keep, and its optimizers and schedulers."""
 
     on_data: Callable[[Any], None] | None = None
     """Gives a framework the run's `Batches` once they are open, so that it can fill in the rest."""

@@ -83,10 +83,13 @@ class Batches:
             loaded = loaders.finish(self._ahead.pop(batch))
         else:
             loaded = self._ahead.pop(batch, None) or self._load(batch, self._indices(batch))
-        seed_all(derive(self._seed, "compute", batch))
+        self.seed_for(batch)
         self.in_hand.step, self.in_hand.eval_batch = self.plan.step_of(batch), None
         self.in_hand.micro_batches = loaded
         return loaded
+
+    def seed_for(self, batch: int) -> None:
+        seed_all(derive(self._seed, "compute", batch))
 
     def size_of(self, batch: int) -> int:
         """The samples in a training batch. One that the script draws itself counts as one."""

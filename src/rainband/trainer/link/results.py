@@ -15,6 +15,8 @@ class Result:
     weight: Number
     rate: float
     samples: int
+    scale: float = 1.0
+    """By which a GradScaler has multiplied its gradient."""
 
 
 def read_results(

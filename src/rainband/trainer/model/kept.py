@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from rainband.errors import ModelError
 from rainband.tensors.optimizers import LOCAL_KEYS
+from rainband.trainer.optim.groups import parameters_of
 from rainband.trainer.packing import (
     PLAIN,
     Nested,
@@ -72,7 +73,7 @@ class Kept:
             f"{name}/{number}/{key}": value
             for name, kept in self._objects.items()
             if isinstance(kept, Optimizer)
-            for number, parameter in enumerate(p for g in kept.param_groups for p in g["params"])
+            for number, parameter in enumerate(parameters_of(kept))
             for key, value in kept.state.get(parameter, {}).items()
             if isinstance(value, Tensor)
         }

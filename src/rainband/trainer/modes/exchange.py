@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rainband.tensors.amendments import Amendments
 from rainband.trainer.device.device import Number
@@ -25,6 +25,8 @@ class Outcome:
     """What the batches have changed in the model."""
     changed_values: str = ""
     """Of the optimizers' groups, as `Stepper.changed_values` gave them."""
+    effects: Mapping[int, bytes] = field(default_factory=dict)
+    """By batch: what it has done to the loop's variables."""
 
 
 class Exchange(ABC):
@@ -105,6 +107,10 @@ class Exchange(ABC):
     @abstractmethod
     def amend(self, amendments: Amendments) -> None:
         """They go with the next push."""
+
+    def add_effects(self, batch: int, effects: bytes) -> None:
+        """So do these, where the workers step together."""
+        return
 
     @property
     @abstractmethod

@@ -60,5 +60,6 @@ class Pusher:
         square = sum(numbers[len(others) :])
         push = pb.Push(batches=batches, diverged=math.isnan(square), norm=math.sqrt(square))
         if part == wire.GRADIENT:
-            push.batches[-1].push_norm = push.norm
+            push.batches[-1].push_norm = push.norm = push.norm / results[-1].scale
+            push.may_overflow = results[-1].scale > 1
         return push, numbers[: len(others)]

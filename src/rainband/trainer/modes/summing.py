@@ -32,6 +32,7 @@ class SummingExchange(Exchange):
         self._replica, self._stepper, self._state = replica, stepper, state
         self._push, self._incoming = LeasePush(plan, replica), IncomingGradient(replica)
         self._batch, self._unsent = 0, pb.Push()
+        self._effects: dict[int, bytes] = {}
         self._sealed: deque[pb.SealedStep] = deque()
         """Those that are yet to be applied here. The lease is for after them."""
         self._applying: pb.SealedStep | None = None
@@ -119,12 +120,17 @@ class SummingExchange(Exchange):
     def amend(self, amendments: Amendments) -> None:
         self._push.amend(amendments)
 
+    def add_effects(self, batch: int, effects: bytes) -> None:
+        self._effects[batch] = effects
+
     @property
     def has_results(self) -> bool:
         return bool(self._push.results)
 
     def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn:
         turn.push.CopyFrom(self._unsent)
+        for result in turn.push.batches:
+            result.effects = self._effects.pop(result.batch, b"")
         turn.push.groups_json = self._stepper.changed_values()
         self._push.send_changes(session, turn.push)
         return session.send_turn(turn)
@@ -144,7 +150,7 @@ class SummingExchange(Exchange):
             mean = self._incoming.take_mean(step.mask, buffers_share)
         mean.put_on(self._replica, step.has_gradient)
         loss = step.point.values.get("loss", math.nan)
-        return Outcome(loss, step.has_gradient, mean.amendments, step.groups_json)
+        return Outcome(loss, step.has_gradient, mean.amendments, step.groups_json, step.effects)
 
     def end_step(self, session: Session | None, is_whole: bool) -> None:
         step, replica, self._is_in_step = self._applying, self._replica, False

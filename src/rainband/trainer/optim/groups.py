@@ -12,6 +12,10 @@ from rainband.tensors.optimizers import LOCAL_KEYS, GroupValues
 Group = dict[str, Any]
 
 
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def groups_of(optimizers: Iterable[Optimizer]) -> list[Group]:
     """Not to be held on to, since `load_state_dict` replaces them."""
     return [group for optimizer in optimizers for group in optimizer.param_groups]

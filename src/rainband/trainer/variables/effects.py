@@ -48,7 +48,8 @@ class Kind:
     terms: tuple[Place, ...] = ()
 
 
-OWN = Kind(Way.OWN)
+OWN, TIMER = Kind(Way.OWN), Kind(Way.OWN, math.nan)
+"""Each worker has its own timers too, but that never matters."""
 
 
 class Effect(NamedTuple):

@@ -28,11 +28,12 @@ from torch.optim.lr_scheduler import LRScheduler
 from rainband.tensors.flat import DTYPE_NAMES
 from rainband.trainer.packing import PLAIN
 from rainband.trainer.variables.missing import Missing, kind_of
-from rainband.trainer.variables.parts import Anatomy
-from rainband.trainer.variables.scopes import UNSET, is_ours
+from rainband.trainer.variables.parts import Anatomy, has_stand_in
+from rainband.trainer.variables.scopes import UNSET
 from rainband.trainer.variables.snapshot import Snapshot, is_dense
 
 _NEW = vars(copyreg)["__newobj__"]
+_NOTHING: tuple[Any, ...] = None, None, None
 _VALUES = (
     *(list, dict, set, frozenset, int, float, complex, str, range, slice, type(Path())),
     *(Counter, OrderedDict, defaultdict, deque, SimpleNamespace, argparse.Namespace),
@@ -132,8 +133,8 @@ class Encoder:
 
     def _take_apart(self, value: Any) -> list[Any]:
         try:
-            reduced = type(value).__reduce_ex__(value, 4) if self._name(type(value)) else ()
-            make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+            reduced = value.__reduce_ex__(4) if self._name(type(value)) else ()
+            make, arguments, state, items, pairs = (*reduced, *_NOTHING)[:5]
         except Exception:
             return self.lose(kind_of(value))
         if is_new := make is _NEW:
@@ -152,8 +153,7 @@ class Encoder:
     def _name(self, kind: type) -> str:
         """Empty unless the other side knows it, or it is ours and gives way to one that it does."""
         name = _full_name(kind)
-        stands_in = is_ours(str(kind.__module__)) and kind.__reduce__ is not object.__reduce__
-        return name if stands_in or name in self._shared.classes else ""
+        return name if has_stand_in(kind) or name in self._shared.classes else ""
 
 
 class Decoder:
@@ -237,7 +237,7 @@ def _full_name(kind: type) -> str:
 
 def _descendants(kind: type) -> Iterator[type]:
     yield kind
-    for child in type.__subclasses__(kind):
+    for child in kind.__subclasses__():
         yield from _descendants(child)
 
 

@@ -71,7 +71,7 @@ class Anatomy:
         if kind in PLAIN or kind is Missing or self.is_own(kind):
             return False
         if is_ours(str(kind.__module__)):  # of a step and an epoch, the numbers travel
-            return kind.__reduce__ is object.__reduce__
+            return not has_stand_in(kind)
         is_open = hasattr(kind, "__exit__") or hasattr(kind, "close") or kind is ModuleType
         return (is_open and not hasattr(kind, "__fspath__")) or issubclass(kind, np.memmap)
 
@@ -123,6 +123,11 @@ class Anatomy:
             return attributes
         # What a library keeps to itself is mostly caches, and its text may be a credential.
         return {k: v for k, v in attributes.items() if k[:1] != "_" and type(v) is not str}
+
+
+def has_stand_in(kind: Any) -> bool:
+    """A class of ours, whose `__reduce__` gives what is to travel in its place."""
+    return is_ours(str(kind.__module__)) and kind.__reduce__ is not object.__reduce__
 
 
 def labelled(parts: Parts) -> Iterator[tuple[Any, Any]]:

@@ -72,7 +72,7 @@ class OwnCode:
         self._package = _name(self._loops).partition(".")[0]
 
     def has_globals(self, names: dict[str, Any]) -> bool:
-        module, file = _name(names), os.path.abspath(str(names.get("__file__") or os.sep))
+        module, file = _name(names), str(Path(str(names.get("__file__") or os.sep)).absolute())
         if names is self._loops or module.partition(".")[0] == self._package != "__main__":
             return True
         is_installed = "site-packages" in file[len(self._prefix) :] or is_ours(module)

@@ -3,8 +3,8 @@
 import heapq
 import operator
 import zlib
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -33,6 +33,8 @@ SHORT = 256
 _LONG = 64
 """A container with more entries may hold samples, so all else is looked at first."""
 _EFFORT, _SAMPLE_COST = 200_000, 10
+_CHANGED = object()
+"""A sign that no array has."""
 _SAMPLED = 1 << 16
 """Of a larger array, only so many values are compared."""
 
@@ -89,13 +91,30 @@ class Snapshot:
     @classmethod
     def of(cls, anatomy: Anatomy, found: Iterable[tuple[Place, Any]]) -> "Snapshot":
         """Of these values alone, and quickly enough for every batch."""
-        snapshot = cls(anatomy, is_thorough=False)
-        for place, value in found:
-            if type(value) is list and len(value) > SHORT:
-                snapshot.nodes[id(value)] = Node(place, value, range(len(value)))
-            elif type(value) not in PLAIN and value is not UNSET:
-                snapshot._add(place, value)
+        (snapshot := cls(anatomy, is_thorough=False)).add(found)
         return snapshot
+
+    def add(self, found: Iterable[tuple[Place, Any]]) -> None:
+        for place, value in found:
+            if type(value) in PLAIN or value is UNSET or id(value) in self.nodes:
+                continue
+            if type(value) is list and len(value) > SHORT:
+                self.nodes[id(value)] = Node(place, value, range(len(value)))
+            else:
+                self._add(place, value)
+
+    def add_from(self, other: "Snapshot", places: Container[Place]) -> None:
+        """What that has noted at these places."""
+        for key, node in other.nodes.items():
+            if node.place in places and not (node.sign and node.copy is None):
+                self.nodes.setdefault(key, replace(node, sign=node.sign and _CHANGED))
+
+    def let_go(self, places: Collection[Place]) -> None:
+        """Of the values there, which will count as changed."""
+        for node in self.nodes.values() if places else ():
+            for place in (place for place in places if place[:-1] == node.place):
+                if isinstance(node.parts, dict):
+                    node.parts.pop(place[-1], None)
 
     def find(self, place: Place) -> Any:
         """What was there, or UNSET."""
@@ -104,7 +123,7 @@ class Snapshot:
     def copy_too(self, arrays: Iterable[Any]) -> None:
         """So that changes to these can be undone, whatever their size."""
         for array in arrays:
-            if node := self.nodes.get(id(array)):
+            if is_dense(array) and (node := self.nodes.get(id(array))):
                 node.copy = _copy(array)
 
     def changes(self) -> Iterator[Change]:
@@ -125,10 +144,6 @@ class Snapshot:
                     yield from (Change(at, holder, n, a, b) for n, (a, b) in pairs if a is not b)
                 else:
                     yield Change(at, holder, WHOLE, before, holder)
-
-    def restore(self) -> bool:
-        """False if an array has changed that it has no copy of."""
-        return all([change.undo() for change in list(self.changes())])  # noqa: C419 (all of them)
 
     def _walk(self, scopes: Mapping[str, Any], closed: Container[int]) -> None:
         self.scopes = dict(scopes)

@@ -41,23 +41,19 @@ class TravellingVariables:
         """Whether the loop has had a step."""
         self.epoch: int | None = None
         """The one whose steps are under way, here or in the state that was last loaded."""
-        self._fixed: dict[str, Any] | None = None
-        """The state to give, while the frames that it is about are not there."""
+        self._awaited: dict[str, Any] | None = None
+        """The loaded state, while the frames that it is about are not there yet."""
         self._latest: tuple[float, dict[str, Any]] = 0.0, {}
 
     def enter_epoch(self, index: int) -> bool:
         """True if a state from the middle of this epoch is to be loaded again, now that the code
         before the epoch's steps has run here too, and the frames around them are there."""
         self._variables.enter()
-        awaited, self._fixed, self._is_in_epoch, self.epoch = self._fixed, None, True, index
+        awaited, self._awaited, self._is_in_epoch, self.epoch = self._awaited, None, True, index
         return awaited is not None and not self._is_replica
 
     def leave_epoch(self) -> None:
         self._variables.inner, self._is_in_epoch, self.epoch = {}, False, None
-
-    def fix(self) -> None:
-        """The loop has been left, and what the code after it does is no part of the run's state."""
-        self._fixed = self.state_dict()
 
     def has(self, value: object) -> bool:
         """Whether this object, which the loop has made, would travel."""
@@ -78,8 +74,8 @@ class TravellingVariables:
 
     def state_dict(self) -> dict[str, Any]:
         began, (stale_at, state) = time.monotonic(), self._latest
-        if self._fixed or began < stale_at:
-            return self._fixed or state
+        if self._awaited or began < stale_at:
+            return self._awaited or state
         encoder = Encoder(shared := self._shared())
         entries = [self._entry(change, encoder, shared) for change in self._changes()]
         state = {"epoch": self.epoch, "changes": json.dumps(entries), "arrays": encoder.arrays}
@@ -98,7 +94,7 @@ class TravellingVariables:
         for entry in json.loads(state["changes"]):
             self._apply(Entry(*entry), decoder)
         self.epoch = state["epoch"]
-        self._fixed = None if self._is_in_epoch or self.epoch is None else state
+        self._awaited = None if self._is_in_epoch or self.epoch is None else state
 
     def _changes(self) -> Iterator[Change]:
         variables = self._variables
@@ -163,7 +159,7 @@ class TravellingVariables:
         # What a library has changed in its own objects, it will change here too.
         holder = change.holder
         is_the_users = isinstance(holder, (Globals, Locals, dict, *SEQUENCES))
-        return not (is_the_users or anatomy.is_own(type(holder)) and str(change.key)[0] != "_")
+        return not (is_the_users or (anatomy.is_own(type(holder)) and str(change.key)[0] != "_"))
 
     def _stays(self, change: Change) -> bool:
         return change.place in self._variables.local or self._anatomy.stays(change.new)
