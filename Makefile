@@ -56,7 +56,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
-	bench-slow-links bench-language bench-kernels
+	bench-slow-links bench-language bench-kernels bench-rules
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -183,6 +183,9 @@ bench-listings: $(INSTALLED) ## Time `runs` and `show` with 10,000 stored runs
 
 bench-sweep: $(INSTALLED) ## Time a sweep of 12 short trials beside 12 `rainband train` commands
 	$(BIN)/python benchmarks/sweep.py $(ARGS)
+
+bench-rules: $(INSTALLED) ## Measure what following a script's variables costs a step
+	$(BIN)/python benchmarks/rules.py $(ARGS)
 
 bench-transfer: $(INSTALLED) ## Measure push and pull of a 40 MB model beside bare TCP
 	$(BIN)/python benchmarks/transfer.py $(ARGS)

@@ -37,7 +37,7 @@ def loss_of(player, real, noise):
     return (F.softplus(-critic(real)) + F.softplus(critic(generator(noise).detach()))).mean()
 
 
-run = rainband.prepare(gan, loader, keep=optimizers)
+run = rainband.prepare(gan, loader)
 out = run.files
 for step in run.steps():
     player = "generator" if step.index % 2 else "critic"

@@ -40,11 +40,3 @@ class GPT(nn.Module):
 
     def loss(self, inputs, targets):
         return F.cross_entropy(self(inputs).flatten(0, 1), targets.flatten())
-
-    @torch.no_grad()
-    def generate(self, first, length):
-        text = torch.tensor([[first]], device=self.head.weight.device)
-        for _ in range(length):
-            logits = self(text[:, -self.context :])[:, -1]
-            text = torch.cat([text, torch.multinomial(logits.softmax(1), 1)], 1)
-        return text[0].tolist()

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from gpt_model import GPT
-from torch.utils.data import DataLoader, TensorDataset
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--text", type=Path, default=argparse.__file__)
@@ -16,23 +15,32 @@ parser.add_argument("--accumulation", type=int, default=3)
 parser.add_argument("--context", type=int, default=32)
 parser.add_argument("--lr", type=float, default=1e-3)
 parser.add_argument("--warmup", type=int, default=10)
-parser.add_argument("--sample-every", type=int, default=100)
+parser.add_argument("--eval-every", type=int, default=100)
+parser.add_argument("--eval-iters", type=int, default=10)
+parser.add_argument("--float16", action="store_true")
 args = parser.parse_args()
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(1337)
 
 text = args.text.read_text(encoding="utf-8")
-alphabet = sorted(set(text))
-numbers = {character: number for number, character in enumerate(alphabet)}
-windows = torch.tensor([numbers[character] for character in text]).unfold(0, args.context + 1, 1)
-starts = torch.randint(len(windows), (args.iters * args.accumulation * args.batch_size,)).tolist()
-loader = DataLoader(TensorDataset(windows[:, :-1], windows[:, 1:]), args.batch_size, sampler=starts)
+numbers = {character: number for number, character in enumerate(sorted(set(text)))}
+tokens = torch.tensor([numbers[character] for character in text])
+splits = {"train": tokens[: len(tokens) * 9 // 10], "val": tokens[len(tokens) * 9 // 10 :]}
 
-model = GPT(len(alphabet), args.context).to(device)
+model = GPT(len(numbers), args.context).to(device)
 matrices = [p for p in model.parameters() if p.ndim > 1]
 others = [p for p in model.parameters() if p.ndim <= 1]
 groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}]
 optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+scaler = torch.amp.GradScaler(device, enabled=args.float16)
+
+
+def get_batch(split, number):
+    """The number decides the draw, so that this script's two forms see the same batches."""
+    windows = splits[split].unfold(0, args.context + 1, 1)
+    draw = torch.Generator().manual_seed(number)
+    batch = windows[torch.randint(len(windows), (args.batch_size,), generator=draw)].to(device)
+    return batch[:, :-1], batch[:, 1:]
 
 
 def get_lr(it):
@@ -42,21 +50,34 @@ def get_lr(it):
     return args.lr * (0.1 + 0.45 * (1 + math.cos(math.pi * progress)))
 
 
-batches = iter(loader)
+@torch.no_grad()
+def estimate_loss():
+    losses = [model.loss(*get_batch("val", number)) for number in range(args.eval_iters)]
+    return torch.stack(losses).mean().item()
+
+
 out = Path("samples")
 out.mkdir(exist_ok=True)
-for it in range(args.iters):
+iter_num, best_val_loss = 0, math.inf
+while iter_num < args.iters:
     for group in optimizer.param_groups:
-        group["lr"] = get_lr(it)
-    for _ in range(args.accumulation):
-        inputs, targets = next(batches)
-        loss = model.loss(inputs.to(device), targets.to(device))
-        (loss / args.accumulation).backward()
+        group["lr"] = get_lr(iter_num)
+    for micro_step in range(args.accumulation):
+        inputs, targets = get_batch("train", iter_num * args.accumulation + micro_step)
+        with torch.autocast(device, torch.float16, enabled=args.float16):
+            loss = model.loss(inputs, targets)
+        scaler.scale(loss / args.accumulation).backward()
+    scaler.unscale_(optimizer)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
-    if (it + 1) % args.sample_every == 0:
-        sample = "".join(alphabet[number] for number in model.generate(numbers[" "], 200))
-        (out / f"sample-{it + 1}.txt").write_text(sample, encoding="utf-8")
+    iter_num += 1
+    if iter_num % args.eval_every == 0:
+        val_loss = estimate_loss()
+        print(f"step {iter_num}: loss {loss.item():.4f}, val loss {val_loss:.4f}")
+        if val_loss < best_val_loss:
+            best_val_loss = val_loss
+            torch.save(model.state_dict(), out / "best.pt")
 
 torch.save(model.state_dict(), out / "gpt.pt")

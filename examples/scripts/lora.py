@@ -31,8 +31,7 @@ model = get_peft_model(AutoModelForCausalLM.from_pretrained(args.base), lora).to
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
 scheduler = get_linear_schedule_with_warmup(optimizer, 2, args.steps)
 
-keep = {"optimizer": optimizer, "scheduler": scheduler}
-run = rainband.prepare(model, loader, keep=keep, max_steps=args.steps)
+run = rainband.prepare(model, loader, max_steps=args.steps)
 for step in run.steps():
     for batch in step:
         step.backward(model(batch, labels=batch).loss)

@@ -18,7 +18,18 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.long
 
 SCRIPTS = ROOT / "examples/scripts"
-GPT = ["--iters", "30", "--sample-every", "10"]
+GPT = ["--iters", "30", "--eval-every", "10"]
+
+
+DIE_ONCE = """
+import os, sys
+
+def die_once(step):
+    run = sys._getframe(2).f_locals["run"]
+    if step.index == 40 and run.is_lead and not os.path.exists(run.params["sign"]):
+        open(run.params["sign"], "w").close()
+        os.kill(os.getpid(), 9)
+"""
 
 
 def scripted(rig, folder, name, batches, args, **spec):
@@ -35,7 +46,7 @@ def kill_trainer(trial, worker, trainer):
 @pytest.mark.parametrize(
     ("name", "args", "batch_size", "files"),
     [
-        ("gpt", GPT, 8, ["gpt.pt", "sample-10.txt", "sample-20.txt", "sample-30.txt"]),
+        ("gpt", GPT, 8, ["gpt.pt", "best.pt"]),
         ("gan", ["--points", str(30 * 96)], 32, ["gan.pt"]),
     ],
 )
@@ -62,6 +73,62 @@ def test_an_example_matches_its_plain_script(
     for weights in (trial.run.state_dict(), torch.load(out / f"files/{name}.pt")):
         torch.testing.assert_close(dict(weights), dict(plain), rtol=0, atol=TOLERANCE)
     assert {path.name for path in (out / "files").iterdir()} >= set(files)
+
+
+def test_an_epoch_loop_matches_its_plain_script_although_its_lead_dies(rig, tmp_path, monkeypatch):
+    (project := tmp_path / "project").mkdir()
+    dying = "        optimizer.step()\n        die_once(step)\n"
+    source = (SCRIPTS / "cnn.py").read_text().replace("        optimizer.step()\n", dying)
+    (script := project / "cnn.py").write_text(DIE_ONCE + source)
+    keys = {
+        "workers": 3,
+        "min_workers": 3,
+        "project": project,
+        "params": {"sign": str(tmp_path / "died")},
+    }
+    run = rig.client.submit(script, script=True, args=["--epochs=3", "--batch-size=16"], **keys)
+    monkeypatch.chdir(tmp_path)
+    with as_a_trainer():
+        sys.argv[1:] = ["--epochs=3"]
+        runpy.run_path(str(SCRIPTS / "cnn_plain.py"), run_name="__main__")
+
+    assert run.wait(timeout=90).state == "completed"
+    assert (tmp_path / "died").exists()
+    run.save_files(tmp_path / "out")
+    plain = dict(torch.load("best.pt"))
+    for weights in (run.state_dict(), torch.load("out/files/project/best.pt")):
+        torch.testing.assert_close(dict(weights), plain, rtol=0, atol=TOLERANCE)
+
+
+ON_THE_LEAD = """
+import os
+import time
+
+run = rainband.prepare(model, data, batch_size=4, epochs=4)
+best = 9.0
+for epoch in run.epochs():
+    for step in epoch:
+        for inputs, labels in step:
+            time.sleep(0.02)  # so that each worker has a batch
+            step.backward(F.cross_entropy(model(inputs), labels))
+        optimizer.step()
+        if step.index == 20 and run.is_lead and not os.path.exists(run.params["sign"]):
+            open(run.params["sign"], "w").close()
+            os.kill(os.getpid(), 9)
+    if run.is_lead and (score := [3.0, 1.0, 2.0, 4.0][epoch]) < best:
+        best = score
+        (run.files / "best.txt").write_text(f"epoch {epoch}")
+"""
+
+
+def test_a_best_score_that_only_the_lead_keeps_outlives_it(rig, tmp_path):
+    script = write_script(tmp_path, ON_THE_LEAD)
+    params = {"sign": str(tmp_path / "died")}
+    run = rig.client.submit(script, script=True, params=params, workers=2, min_workers=2)
+    assert run.wait(timeout=60).state == "completed"
+    run.save_files(tmp_path)
+    assert (tmp_path / "died").exists()
+    assert (tmp_path / "files/best.txt").read_text() == "epoch 1"
 
 
 def test_the_leads_log_goes_on_through_its_death_and_the_coordinators(rig, tmp_path):

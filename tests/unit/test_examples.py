@@ -224,18 +224,24 @@ def test_digits_learns_in_plain_pytorch():
     assert (model(held_out_images).argmax(dim=1) == held_out_labels).float().mean() > 0.94
 
 
-@pytest.mark.parametrize("name", ["gpt", "gan", "lora"])
-def test_a_script_differs_from_its_plain_form_by_at_most_8_lines(name):
-    plain, own = ((EXAMPLES / f"scripts/{name}{end}.py").read_text() for end in ("_plain", ""))
-    assert "rainband" not in plain
-    changes = [line for line in difflib.ndiff(*map(str.splitlines, (plain, own))) if line[2:]]
+def lines_of(name):
+    lines = (EXAMPLES / f"scripts/{name}.py").read_text().splitlines()
+    return [line.strip() for line in lines if line]
+
+
+@pytest.mark.parametrize("name", ["cnn", "gpt", "gan", "lora"])
+def test_a_script_differs_from_its_plain_form_by_at_most_6_lines(name):
+    """As `diff -wB` counts them."""
+    plain, own = lines_of(f"{name}_plain"), lines_of(name)
+    assert not any("rainband" in line for line in plain)
+    changes = [line[0] for line in difflib.ndiff(plain, own)]
+    assert 0 < max(changes.count("+"), changes.count("-")) <= 6
+
+
+@pytest.mark.parametrize(("number", "name"), [(0, "cnn"), (1, "gpt")])
+def test_the_manual_has_the_diffs_of_the_examples(number, name):
+    diff = blocks("docs/porting.md", "diff")[number].splitlines()
+    changes = list(difflib.ndiff(lines_of(f"{name}_plain"), lines_of(name)))
     for sign in "+-":
-        assert 0 < sum(line[0] == sign for line in changes) <= 8
-
-
-def test_the_manual_opens_with_the_gpts_diff():
-    [diff, *_] = blocks("docs/porting.md", "diff")
-    for sign, name in (("+", "gpt_plain"), ("-", "gpt")):
-        lines = [line[1:] for line in diff.splitlines() if line[1:] and line[0] != sign]
-        own = (EXAMPLES / f"scripts/{name}.py").read_text().splitlines()
-        assert [line for line in own if line in lines] == lines
+        shown = [line[1:].strip() for line in diff if line.startswith(sign)]
+        assert shown == [line[2:] for line in changes if line[0] == sign]

@@ -83,6 +83,8 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
         (f"{PREPARE}{BATCHES}{BACKWARD}        optimizer.step()", "step it after that inner loop"),
         (f"{PREPARE}run.keep(notes={{'log': open(__file__)}})", "which cannot be stored"),
         (f"{PREPARE}{LOOP}{LOOP}", "goes through all epochs at once"),
+        (f"{PREPARE}for epoch in run.epochs(): pass", "before the steps of epoch 0 had ended"),
+        (f"{PREPARE}run.evaluate()", "needs eval_data"),
         (f"{PREPARE}next(run.batches())", "would never step the optimizer that the loop keeps"),
         (PREPARE.replace("data,", "data, inputs,") + LOOP, "so pass that to rainband.prepare"),
         (f"{PREPARE}{BATCHES}{BACKWARD}    step.index % 2 and optimizer.step()", "cannot add up"),

@@ -63,12 +63,7 @@ class OwnCode:
     def __init__(self, folder: Path) -> None:
         """The loop is to be among the callers."""
         self._prefix = f"{folder}{os.sep}"
-        callers = (
-            frame.f_globals
-            for frame in _stack()
-            if not (frame.f_code.co_flags & inspect.CO_GENERATOR or is_ours(_name(frame.f_globals)))
-        )
-        self._loops = next(callers, {})
+        self._loops = next((frame.f_globals for frame in _stack() if not _passes_on(frame)), {})
         self._package = _name(self._loops).partition(".")[0]
 
     def has_globals(self, names: dict[str, Any]) -> bool:
@@ -90,19 +85,27 @@ class OwnCode:
     def scopes(self) -> dict[str, Scope]:
         """Of those frames, under names that are the same on every worker."""
         scopes: dict[str, Scope] = {}
-        for frame in reversed(self.frames()):
-            module = _name(frame.f_globals)
-            scopes.setdefault(module, Globals(frame.f_globals))
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                name = f"{module}:{frame.f_code.co_qualname}"
-                while name in scopes:
-                    name += "+"
-                scopes[name] = Locals(frame)
+
+        def add(name: str, scope: Scope) -> None:
+            add(f"{name}+", scope) if name in scopes else scopes.update({name: scope})
+
+        frames = self.frames()[::-1]
+        for names in {id(frame.f_globals): frame.f_globals for frame in frames}.values():
+            add(_name(names), Globals(names))
+        for frame in (frame for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED):
+            add(f"{_name(frame.f_globals)}:{frame.f_code.co_qualname}", Locals(frame))
         return scopes
 
 
 def _stack() -> list[FrameType]:
     return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """It stands between the loop and us, as a progress bar does."""
+    code, package = frame.f_code, _name(frame.f_globals).partition(".")[0]
+    is_iterator = code.co_flags & inspect.CO_GENERATOR or code.co_name == "__next__"
+    return bool(is_iterator) or package in _OURS or package == "contextlib"
 
 
 def _name(names: dict[str, Any]) -> str:

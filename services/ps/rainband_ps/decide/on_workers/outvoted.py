@@ -10,8 +10,8 @@ from rainband_ps.decide.run import Run
 MOST_TIMES = 3
 _NOTICES = 16
 _ADVICE = (
-    "code that changes the model outside a batch must do the same on every worker, from variables "
-    "that are kept; if it does, a machine is faulty"
+    "code that changes the model or its rate between batches must run on every worker, not only on "
+    "the lead, and go by no one worker's batches or clock; if it does, a machine is faulty"
 )
 
 
