@@ -36,7 +36,12 @@ def test_the_summary_is_strict_json(tmp_path):
         "samples_per_second": 128.0,
         "eval": {"loss": None, "accuracy": 0.5},
         "spec": {"workers": 2},
-        "failure": {"message": "boom", "traceback": "", "node": "worker-1"},
+        "failure": {
+            "message": "boom",
+            "traceback": "",
+            "node": "worker-1",
+            "after_training": False,
+        },
     }
 
 

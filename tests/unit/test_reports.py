@@ -58,8 +58,8 @@ def test_a_run_names_its_suspended_workers_and_their_faults(stage, cli, tmp_path
     stage.run.suspended = {"w1": FAULT}
     told = {"message": FAULT.message, "traceback": FAULT.traceback, "node": "worker-1"}
     assert stage.info().benched == (ShownFailure(**told),)
-    assert summary(stage, tmp_path)["benched"] == [told]
-    assert json.loads(cli("show abc --json"))["benched"] == [told]
+    assert summary(stage, tmp_path)["benched"] == [told | {"after_training": False}]
+    assert json.loads(cli("show abc --json"))["benched"] == [told | {"after_training": False}]
     assert cli("show abc").endswith(f"\n\nsuspended worker-1: {MESSAGE}\n{TRACEBACK}\\x07\n")
     assert f"\nsuspended worker-1: {MESSAGE}\n" in outcome(stage.info())
     html = stage.page("/runs/abc")
