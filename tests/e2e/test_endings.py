@@ -203,3 +203,37 @@ def test_what_the_lead_writes_in_a_project_comes_back_and_outlives_a_resume(trai
         "project/log.txt": "steps\n0\n1\n2\n3\n",
         "project/out/settings.txt": "early",
     }
+
+
+LEAD_DIES = """
+import os
+
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=4)
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    if run.is_lead and step.index == 1:
+        torch.save(model.state_dict(), "best.pt")
+if run.is_lead and not os.path.exists(run.params["sign"]):
+    os.mkdir(run.params["sign"])
+    os.kill(os.getpid(), 9)
+model.load_state_dict(torch.load("best.pt"))
+"""
+
+
+@pytest.mark.long
+def test_a_new_lead_finds_the_last_ones_files_in_its_project(train, tmp_path):
+    (root := tmp_path / "root").mkdir()
+    keys = {"project": str(root), "params": {"sign": str(tmp_path / "sign")}, "workers": 2}
+    run = train(None, script=write_script(root, LEAD_DIES), **keys)
+    result = safetensors.torch.load_file(run.export(tmp_path / "out"))
+    assert (tmp_path / "sign").exists()
+    torch.testing.assert_close(result, dict(torch.load(tmp_path / "out/files/project/best.pt")))
+
+
+@pytest.mark.long
+def test_a_break_on_the_lead_alone_ends_every_workers_training(submit, tmp_path):
+    run = submit(HALVE, "step.index >= 2 and run.is_lead", workers=2, epochs=9)
+    assert (run.wait(timeout=60).state, run.info().steps) == ("stopped", 3)
+    assert_halved(run, tmp_path / "out")
