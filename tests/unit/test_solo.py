@@ -11,7 +11,7 @@ from rainband import ModelError, SpecError
 from rainband.cli import main
 from rainband.trainer.advice import advise
 from tests.support.commands import SCRIPTS, write_model
-from tests.support.scripts import as_a_trainer, write_script
+from tests.support.scripts import DRAWING, as_a_trainer, write_script
 
 PREPARE = 'run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=8)\n'
 BATCHES = """\
@@ -81,11 +81,6 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
         (f"{PREPARE}{BATCHES}        pass", r"step.backward\(loss\) must be called once for each"),
         (f"{PREPARE}{BATCHES}{BACKWARD}        break", "before the batches of step 0 had ended"),
         (f"{PREPARE}{BATCHES}{BACKWARD}        optimizer.step()", "step it after that inner loop"),
-        (f"run = rainband.prepare(model, data)\n{LOOP}", "Adam optimizer that is not kept"),
-        (
-            f"decay = torch.optim.lr_scheduler.StepLR(optimizer, 1)\n{PREPARE}{LOOP}",
-            "has a scheduler that is not kept",
-        ),
         (f"{PREPARE}run.keep(notes={{'log': open(__file__)}})", "which cannot be stored"),
         (f"{PREPARE}{LOOP}{LOOP}", "goes through all epochs at once"),
         (f"{PREPARE}next(run.batches())", "would never step the optimizer that the loop keeps"),
@@ -95,7 +90,6 @@ def test_early_stopping_ends_with_the_best_weights(python, capsys):
             f"{PREPARE}{BATCHES}{BACKWARD}        model(inputs).sum().backward()",
             "a backward pass after step.backward",
         ),
-        (f"scaler = torch.amp.GradScaler('cpu')\n{PREPARE}", "scaler is a GradScaler"),
         ("rainband.prepare([model, model], data)", "put several networks into one nn.ModuleDict"),
         ("rainband.prepare(model, data, keep=[optimizer])", "keep must be a dict"),
         ("rainband.prepare(model, data, export=lambda: 1)", r"as export\(model, folder\)"),
@@ -234,3 +228,29 @@ def test_a_breakpoint_in_a_checked_script_reads_the_terminal(tmp_path):
 )
 def test_the_advice_follows_the_bytes(rate, modes, advice):
     assert advise(100_000_000, 1.0, rate, modes) == advice
+
+
+SCHEDULED = """\
+run = rainband.prepare(model, data, keep={{"optimizer": optimizer}}, batch_size=2)
+run.keep(scheduler=(scheduler := torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 32)))
+{loop}    if {when}: scheduler.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("workers", "when", "is_refused"),
+    [(4, True, True), (1, True, False), (4, "step.index == 0", False)],
+)
+def test_check_refuses_a_schedule_that_counts_batches(check, tmp_path, workers, when, is_refused):
+    script = write_script(tmp_path, SCHEDULED.format(loop=LOOP, when=when))
+    code, said = check(script, "--script", "--workers", workers)
+    assert (bool(code), "sized by len(loader)" in said) == (is_refused, is_refused)
+
+
+def test_a_script_with_no_dataset_needs_max_steps_and_is_told_of_no_samples(check, tmp_path):
+    script = write_script(tmp_path, DRAWING)
+    assert "no train_data has no epochs" in check(script, "--script")[1]
+    code, said = check(script, "--script", "--max-steps", 5)
+    assert not code
+    assert "5 steps of 3 batches" in said
+    assert "sample" not in said

@@ -1,10 +1,10 @@
 """A run's progress: the counts that are checkpointed, and the points of its curves."""
 
-import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from rainband.job.means import weighted_sum
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.records import Point
@@ -92,7 +92,9 @@ class Tally:
             position = self.position
             position.loss = weighted_sum((r.loss, r.weight) for r in results) / weight
             values = {"loss": position.loss, "lr": results[-1].rate}
-            values.update(samples=position.samples, seconds=position.seconds)
+            if self._plan.has_dataset:
+                values["samples"] = position.samples
+            values["seconds"] = position.seconds
             if norms := [r.push_norm for r in results if r.HasField("push_norm")]:
                 values["push_norm"] = max(norms)
             self.latest = Point("train", self.steps, values)
@@ -109,7 +111,7 @@ def progress_of(plan: Plan, position: RunPosition) -> run_pb2.Progress:
     return run_pb2.Progress(
         steps=steps,
         total_steps=plan.total_steps,
-        samples=position.samples,
+        samples=position.samples if plan.has_dataset else 0,  # or else they count batches
         skipped=position.skipped,
         frontier=position.frontier,
         seconds=position.seconds,
@@ -119,12 +121,3 @@ def progress_of(plan: Plan, position: RunPosition) -> run_pb2.Progress:
         best_step=position.best_step if has_best else None,
         epoch=min(steps, plan.total_steps - 1) // plan.steps_per_epoch,
     )
-
-
-def weighted_sum(pairs: Iterable[tuple[float, float]]) -> float:
-    """Of (value, weight) pairs, with the same result in any order."""
-    terms = [value * weight for value, weight in pairs if weight]
-    try:
-        return math.fsum(terms)
-    except (OverflowError, ValueError):  # it refuses to add infinities of both signs
-        return math.nan
