@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rainband.errors import ModelError, RainbandError
+from rainband.errors import ModelError
 from tests.frameworks.comparing import assert_trained_alike, points_of, train_here
 from tests.frameworks.test_lightning import BASE, fit
 from tests.support.commands import write_model
@@ -31,7 +31,7 @@ GATHERING = """
 EVERYTHING = """
     def __init__(self):
         super().__init__()
-        self.shape, self.history, self.draw = Shape(), [], torch.Generator().manual_seed(0)
+        self.shape, self.history, self.ticks = Shape(), [], itertools.count()
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2)
     def forward(self, inputs):
         return self.shape(self.net(inputs * SCALE[0]))
@@ -47,12 +47,11 @@ EVERYTHING = """
         return self.losses[-1]
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.shape.heat += outputs["loss"].item() / 4
-        noise = torch.randn(2, generator=self.draw)
-        self.net[2].bias.data += noise / 100
+        self.net[2].bias.data[0] += next(self.ticks) / 100
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["draw"] = self.draw.get_state()
+        checkpoint["ticks"] = next(copy.copy(self.ticks))
     def on_load_checkpoint(self, checkpoint):
-        self.draw.set_state(checkpoint["draw"])
+        self.ticks = itertools.count(checkpoint["ticks"])
     def on_train_epoch_end(self):
         self.history.append(torch.stack(self.losses).mean().item())
         self.log("train_accuracy", self.accuracy.compute())
@@ -65,6 +64,7 @@ EVERYTHING = """
         self.log("median", median := torch.cat(self.outputs).abs().median())
         SCALE[0] += median.item()
 
+import itertools
 SCALE = [1.0]
 class Shape(nn.Module):
     heat = sharpness = 1.0
@@ -183,6 +183,12 @@ def test_one_worker_may_train_by_what_it_has_gathered(tmp_path):
             "on_train_epoch_end",
         ),
         (
+            GATHERING + "    def on_train_epoch_end(self):\n"
+            "        self.optimizers().param_groups[0]['lr'] /= len(self.losses)",
+            "on_train_epoch_end sets the optimizer's values from what one worker's",
+            "on_train_epoch_end",
+        ),
+        (
             "    def on_train_epoch_end(self): self.net[1] = nn.ReLU()",
             "cannot be handed to a worker that joins",
             "on_train_epoch_end",
@@ -227,5 +233,4 @@ def test_where_the_servers_step_a_hook_may_only_report(train, tmp_path):
     assert points_of(run, "eval") == {step: {"seen": 64} for step in (4, 8, 10)}
     assert {4, 8} <= points_of(run, "log").keys()
     run.resume(max_steps=16)
-    with pytest.raises(RainbandError, match="on_train_epoch_end changes the model"):
-        run.wait(timeout=300)
+    assert "on_train_epoch_end changes the model" in str(run.wait(timeout=300).failure)

@@ -42,6 +42,7 @@ class Course(FrameworkHook):
     stop_name: str
     """What the user's code sets to end the training."""
     should_stop: Any
+    _model: Any
 
     def __init__(self, recipe: Recipe, batches: Batches, skips: Skips) -> None:
         self._recipe, self._batches, self._skips = recipe, batches, skips
@@ -146,7 +147,12 @@ class Course(FrameworkHook):
         if position.eval_step == step:  # the final evaluation, after a periodic one of that step
             return
         position.eval_step, self._batches.in_hand.eval_batch = step, None
-        self.evaluated(metrics, step)
+        is_periodic = spec.eval.interval and step % spec.eval.interval == 0
+        if is_periodic and self._attributes and self._before_the_end is not None:
+            self._attributes.load_state_dict(self._before_the_end)  # as a longer run would have it
+            self._before_the_end = None
+        with nullcontext() if is_periodic else self.keeping_rates():
+            self.evaluated(metrics, step)
         if spec.early_stopping:
             judge(spec, position, step, metrics)
         if self._has_ended or step == self.plan.total_steps:
@@ -169,7 +175,7 @@ class Course(FrameworkHook):
         why = self._only_reports
         if not (self.is_together or is_frequent):
             why = f"in a mode in which no worker sees every step (use {TOGETHER})"
-        before = self._weights_and_rates() if why else None
+        weights, rates = self._weights() if why else None, self._rates()
         seed_all(derive(self.plan.spec.seed, "hook", name, self.run.step_index))
         self._has_called = self._is_calling = True
         try:
@@ -177,8 +183,11 @@ class Course(FrameworkHook):
                 yield
         finally:
             self._is_calling = False
-        if why and self._weights_and_rates() != before:
-            raise self._skips.refusal([name], f"{name} changes the model or its optimizer {why}")
+        # Weights that come to differ between workers show in their checksums, but a rate does not.
+        if why and self._weights() != weights:
+            raise self._skips.refusal([name], f"{name} changes the model {why}")
+        if call.why_own and self._rates() != rates:
+            raise self._skips.refusal([name], f"{name} sets the optimizer's values {call.why_own}")
         if call.changed:
             self._batches.prefetch([])  # what was loaded ahead may be out of date
         if self.plan.spec.loader_workers and any(each.is_data for each in call.changed.values()):
@@ -197,16 +206,11 @@ class Course(FrameworkHook):
             return
         self.should_stop = False  # until the batch has counted
         if kind == "evaluation":
-            fault = "in an evaluation's batch, which only one worker has (use early_stopping)"
-        elif self.is_together:
+            raise self.stop_refusal("in a batch of an evaluation (use early_stopping)")
+        if self.is_together:
             self._model.register_buffer(_STOP, torch.ones(1, dtype=torch.uint8))
-            return
-        elif isinstance(self.plan.mode, Synchronous):
-            fault = f"in a batch, of which the other workers would hear too late (use {TOGETHER})"
         else:
             self.should_stop = True
-            return
-        raise self._skips.refusal([self.stop_name], f"{self.stop_name} is set {fault}")
 
     @contextmanager
     def keeping_rates(self) -> Iterator[None]:
@@ -219,6 +223,9 @@ class Course(FrameworkHook):
             self.should_stop = should_stop
             for group, own in zip(groups, values, strict=True):
                 group.update(own)
+
+    def stop_refusal(self, where: str) -> ModelError:
+        return self._skips.refusal([self.stop_name], f"{self.stop_name} is set {where}")
 
     def note_own(self) -> None:
         """The hook that is running has read something that only this worker has."""
@@ -257,6 +264,8 @@ class Course(FrameworkHook):
 
     def _stop_if_asked(self) -> None:
         if self.should_stop and not self._has_ended:
+            if isinstance(self.plan.mode, Synchronous) and not self.is_together:
+                raise self.stop_refusal(f"where the servers would step on (use {TOGETHER})")
             self._close_training()
             self.run.stop()
 
@@ -303,6 +312,8 @@ class Course(FrameworkHook):
                 error.add_note(f"The run called {name}; {self._skips.way_out([name])}.")
             raise
 
-    def _weights_and_rates(self) -> object:
-        tensors = self._model.state_dict().values()
-        return list(map(digest, tensors)), read_values(groups_of(self._optimizers))
+    def _weights(self) -> object:
+        return list(map(digest, self._model.state_dict().values()))
+
+    def _rates(self) -> object:
+        return read_values(groups_of(self._optimizers))

@@ -155,7 +155,7 @@ class TrainerAdapter:
             count = len(batches) * batches.batch_size if drops_less else None
             recipe.build_sampler = partial(_shuffled, seed, count)
             recipe.sources["build_sampler"] = "the Trainer's shuffle"
-        elif drops_less and len(batches.sampler) % batches.batch_size:
+        elif drops_less and len(train.sampler) % batches.batch_size:
             why = "dataloader_drop_last cannot drop a part of an accumulation from this sampler"
             self._skips.require("dataloader_drop_last", why)
 

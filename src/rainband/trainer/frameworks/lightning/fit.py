@@ -109,8 +109,7 @@ class Fit(Course):
             with self._calling_all(around):
                 values = self.validate_whole(model)
             if self.should_stop:
-                fault = f"{self.stop_name} is set in a validation that only one worker makes"
-                raise self._skips.refusal([self.stop_name], f"{fault} (use {TOGETHER})")
+                raise self.stop_refusal(f"in a validation that one worker makes (use {TOGETHER})")
             return values
         with self.keeping_rates():
             return self.validate_whole(model)

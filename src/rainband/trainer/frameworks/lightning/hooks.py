@@ -155,6 +155,7 @@ def _of_lightning(kind: type) -> type:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
+    each: type
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

@@ -104,7 +104,7 @@ class Validation:
 
     def _go_through_batches(self, model: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The means of what was logged, and the metric objects that were."""
-        plan, metrics = self._batches.plan, {}
+        plan, metrics = self._batches.plan, dict[str, Any]()
         sums: defaultdict[str, list[Any]] = defaultdict(lambda: [0.0, 0])
         most = plan.spec.eval.batches if model is self._model else plan.eval_batches
         for number in range(min(most, plan.eval_batches)):
