@@ -84,7 +84,7 @@ def benched(world):
 
 @paces
 @modes
-def test_a_worker_that_gives_nan_costs_no_batch_and_is_benched_alone(mode, seconds):
+def test_a_worker_that_gives_nan_costs_no_batch_and_is_suspended_alone(mode, seconds):
     worlds = [play(make(seed, mode, seconds, "nan")) for seed in SEEDS[seconds]]
     for world in worlds:
         if not (mode == "summing" and world.loop_steps and world.spec.workers == 1):

@@ -199,6 +199,15 @@ def test_a_check_reports_the_recipe_the_push_and_the_modes(check, tmp_path):
             [],
             "Net is no LightningModule, so its training_step is never called",
         ),
+        (
+            (
+                "class Net(nn.Linear):\n    training_step = configure_optimizers = None\n"
+                "build_model = lambda: Net(4, 2)\n"
+                "compute_loss = lambda model, batch: model(batch[0]).mean()"
+            ),
+            [],
+            "so its configure_optimizers is never called",
+        ),
         ("", ["--set", "early_stopping.metric=f1"], "the metrics are accuracy, loss"),
     ],
 )

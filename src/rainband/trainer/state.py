@@ -81,10 +81,7 @@ class RunState:
         """The tensors and the metadata of a checkpoint's file."""
         with self._changes.set_aside():
             tensors, metadata = self._model(), {POSITION_KEY: self.position.to_json()}
-            if weights_only:  # a new lead may yet have to run the code after the loop
-                tensors |= (
-                    self._replica.kept.pack(with_optimizers=False) if self._has_own_loop else {}
-                )
+            if weights_only:
                 return _copied(tensors), metadata
             tensors |= self._replica.kept.pack()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata

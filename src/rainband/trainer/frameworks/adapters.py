@@ -31,10 +31,23 @@ def complete_recipe(recipe: Recipe, model: nn.Module, batches: Batches) -> None:
         recipe.on_data(batches)
     elif lightning_of(model) and not recipe.has_own_loop:
         LightningAdapter(recipe, model, batches, skips).fill_recipe()
-    elif hasattr(model, "training_step") and not (recipe.has_own_loop or recipe.compute_loss):
-        raise ModelError(
-            f"{recipe.name}: {type(model).__name__} is no LightningModule, so its training_step is "
-            "never called; define compute_loss(model, batch) to call it, and build_optimizer(model)"
-        )
     else:
+        if hasattr(model, "training_step") and not recipe.has_own_loop:
+            _check_not_passed_over(recipe, model, batches.plan.spec)
         skips.settle()
+
+
+def _check_not_passed_over(recipe: Recipe, model: nn.Module, spec: RunSpec) -> None:
+    """Of a model that has a LightningModule's methods, and is none."""
+    fault = f"{recipe.name}: {type(model).__name__} is no LightningModule, so its"
+    if not recipe.compute_loss:
+        raise ModelError(
+            f"{fault} training_step is never called; define compute_loss(model, batch) to call it, "
+            "and build_optimizer(model)"
+        )
+    has_optimizer = recipe.build_optimizer or spec.solver.chosen_keys()
+    if hasattr(model, "configure_optimizers") and not has_optimizer:
+        raise ModelError(
+            f"{fault} configure_optimizers is never called; define build_optimizer(model) to call "
+            "it, or set solver.type in the spec"
+        )

@@ -58,14 +58,10 @@ class Kept:
     def decode(self, data: bytes) -> None:
         self._take(decode_state(data, self._device) if data else {})
 
-    def pack(self, with_optimizers: bool = True) -> dict[str, Tensor]:
+    def pack(self) -> dict[str, Tensor]:
         """The objects' own tensors are not copied."""
         tensors: dict[str, Tensor] = {}
-        packed = {
-            name: pack(state, name, tensors)
-            for name, state in self._states().items()
-            if with_optimizers or not isinstance(self._objects.get(name), Optimizer)
-        }
+        packed = {name: pack(state, name, tensors) for name, state in self._states().items()}
         return with_rest(tensors, packed)
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
