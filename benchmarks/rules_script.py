@@ -55,7 +55,7 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **recipe.settings)
     install(clock := Clock())
     run = rainband.prepare(model, workload.train_data(params), batch_size=recipe.batch_size)
-    iteration, seen, meter, seconds, began = 0, 0, Meter(), [], time.perf_counter()
+    best, seen, meter, seconds, began = float("inf"), 0, Meter(), [], time.perf_counter()
     for step in run.steps():
         for batch in step:
             loss = workload.compute_loss(model, batch, params)
@@ -63,7 +63,7 @@ def main() -> None:
             meter.update(loss.item(), len(batch[0]))
             seen += len(batch[0])
         optimizer.step()
-        iteration += 1
+        best = min(best, step.loss)
         seconds.append([time.perf_counter() - began, clock.seconds])
         clock.seconds, began = 0.0, time.perf_counter()
     (run.files / "seconds.json").write_text(json.dumps(seconds))

@@ -1,6 +1,5 @@
 """A small decoder-only transformer over characters."""
 
-import torch
 import torch.nn.functional as F
 from torch import nn
 

@@ -78,7 +78,7 @@ def check_whole(world):
     assert world.position.eval == {"id": (EVAL_BATCHES - 1) / 2}
 
 
-def benched(world):
+def suspended(world):
     return {text.split()[0] for text in world.notices if "is suspended" in text}
 
 
@@ -89,8 +89,8 @@ def test_a_worker_that_gives_nan_costs_no_batch_and_is_suspended_alone(mode, sec
     for world in worlds:
         if not (mode == "summing" and world.loop_steps and world.spec.workers == 1):
             check_whole(world)
-        assert benched(world) <= {node.name for node in world.sick}
-    assert sum(bool(benched(world)) for world in worlds) >= len(worlds) / 3
+        assert suspended(world) <= {node.name for node in world.sick}
+    assert sum(bool(suspended(world)) for world in worlds) >= len(worlds) / 3
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -99,7 +99,7 @@ def test_wild_results_never_reach_the_weights(mode):
     for world in worlds:
         check_whole(world)
         assert {push.norm for update in world.history for push in update} == {1.0}
-    assert sum(bool(benched(world)) for world in worlds) >= len(worlds) / 3
+    assert sum(bool(suspended(world)) for world in worlds) >= len(worlds) / 3
 
 
 def test_the_simulation_notices_a_referee_that_doubts_nothing(monkeypatch):
@@ -124,7 +124,7 @@ def test_workers_that_hang_in_an_exchange_lose_their_slots():
 
 
 @modes
-def test_slow_steps_alone_bench_and_kill_nobody(mode):
+def test_slow_steps_alone_suspend_and_kill_nobody(mode):
     for seed in SEEDS[SLOW]:
         world = play(make(seed, mode, SLOW, None))
         check_whole(world)

@@ -124,7 +124,11 @@ OTHERS = {
     ),
     "a step that is skipped on the last batch's loss": Idiom(
         setup="skipped = 0",
-        before_update="if int(loss.item() * 1000) % 3 == 0:\n    optimizer.zero_grad()\n    skipped += 1",
+        before_update="""
+            if int(loss.item() * 1000) % 3 == 0:
+                optimizer.zero_grad()
+                skipped += 1
+        """,
         report="skipped",
     ),
     "a look at the last batch": Idiom(step_end="shape = x.shape[1]", report="shape"),
@@ -139,8 +143,8 @@ OTHERS = {
     "a weight that is shrunk as an epoch begins": Idiom(epoch_start="model[2].weight.data *= 0.9"),
     "a dataset that the loop changes": Idiom(epoch_end="data.factor += 0.1"),
     "a timer and a log": Idiom(
-        setup="log, since = open(os.devnull, 'w'), time.perf_counter()",
-        step_end="assert time.perf_counter() > since\nprint(since := time.perf_counter(), file=log)",
+        setup="clock = time.perf_counter\nlog, since = open(os.devnull, 'w'), clock()",
+        step_end="assert clock() > since\nprint(since := clock(), file=log)",
     ),
     "noise from a generator of its own": Idiom(
         setup="noise = np.random.default_rng(0)", batch="loss = loss * noise.uniform(0.5, 1.5)"
@@ -283,7 +287,8 @@ def compose(idioms, shape):
         names = set(re.findall(r"\w+", prepare + ending))
         shared = sorted(names & set(compile(steps, "", "exec").co_names) - {"epoch", "x", "y"})
         declared = f"global {', '.join(shared)}\n"
-        loop = f"def train(epoch):\n{indented(declared + steps)}\nfor epoch in run.epochs():\n    train(epoch)"
+        loop = f"def train(epoch):\n{indented(declared + steps)}\n"
+        loop += "for epoch in run.epochs():\n    train(epoch)"
     body = f"{prepare}\n{loop}\n{ending}"
     if shape == "in main":
         body = f"def main():\n{indented(body)}\nmain()\n"

@@ -44,11 +44,11 @@ class Worker:
         self.kept.add("variables", self.travelling)
 
     def run(self, code):
-        exec(textwrap.dedent(code), self.names)  # noqa: S102
+        exec(textwrap.dedent(code), self.names)
         return self
 
     def __getitem__(self, expression):
-        return eval(expression, self.names)  # noqa: S307
+        return eval(expression, self.names)
 
 
 @pytest.fixture
