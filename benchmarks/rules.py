@@ -27,7 +27,7 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder, contestant.one_host() as cluster:
         data = contestant.prepare_data(Path(folder))
-        with rainband.Client(cluster.address, cluster.token) as client:
+        with rainband.Client(cluster.address, token=cluster.token) as client:
             for model, workers in ((model, workers) for model in args.models for workers in (1, 2)):
                 keys = {"workers": workers, "min_workers": workers, "max_steps": STEPS[model]}
                 words = [json.dumps({"model": model, "data": data})]

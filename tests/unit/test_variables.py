@@ -38,8 +38,8 @@ class Worker:
         self.names |= {"OwnCode": OwnCode, "Anatomy": Anatomy, "Variables": Variables}
         live = "lambda: dict([*model.named_parameters(), *model.named_buffers()])"
         self.run(f"{OPENING}\n{textwrap.dedent(setup)}")
-        self.run(f"__held = Variables(Anatomy(OwnCode(folder), model), {{}}, {live})")
-        self.travelling = TravellingVariables(self.names["__held"], is_replica=False)
+        held = self[f"Variables(Anatomy(OwnCode(folder), model), {{}}, {live})"]
+        self.travelling = TravellingVariables(held, is_replica=False)
         self.kept = Kept(torch.device("cpu"))
         self.kept.add("variables", self.travelling)
 

@@ -1,7 +1,7 @@
 """Makes a loop's variables come out as in one process, whichever workers compute its batches."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from rainband.trainer.variables.held import KEPT
 from rainband.trainer.variables.missing import Missing
 from rainband.trainer.variables.parts import WHOLE, Place, name_of
 from rainband.trainer.variables.scopes import UNSET
-from rainband.trainer.variables.snapshot import SHORT, Snapshot
+from rainband.trainer.variables.snapshot import SHORT, Change, Snapshot
 from rainband.trainer.variables.timers import is_timer
 
 _MOST_PROBES = 8
@@ -47,6 +47,8 @@ class Sharing:
         self._probes = 0
         self._start, self._began = Snapshot.of(self._variables.anatomy, ()), time.monotonic()
         """The variables before the step's batches."""
+        self._since_start: list[Change] | None = []
+        """What has changed since, while that is known without looking."""
         self._counted = self._own = range(0)
         """The step's batches that the variables have had, and the latest that was computed here."""
         self._counts: list[Effect] = []
@@ -85,7 +87,7 @@ class Sharing:
         if self._keeping.minds_lead and self._is_shared and self._driver.has_lead:
             changes = self._start.changes()
             self._leads |= {c.place for c in changes if not is_timer(c.new, now - self._began)}
-        self._start, self._began = self._look(), now
+        self._start, self._began, self._since_start = self._look(), now, []
         self._counted = self._own = range(first, first)
 
     def _go_to(self, batch: int) -> None:
@@ -95,14 +97,15 @@ class Sharing:
             self._counted = range(self._counted.start, self._counted.start)
         if batch > self._counted.stop and not self._is_shared:  # a spare has joined the run
             self._is_shared, self._surveyed = True, set()
-        for _ in range(self._counted.stop, batch):
-            for effect in self._counts:
-                effects.apply(effect, self._variables)
+        if counts := self._counts * (batch - self._counted.stop):
+            effects.apply(counts, self._variables)
+        self._since_start = None
         self._counted, self._own = range(self._counted.start, batch + 1), range(batch, batch + 1)
 
     def _go_back(self) -> None:
         """To the step's start, but for what each worker has of its own."""
-        for change in list(self._start.changes()):
+        changes = self._start.changes() if self._since_start is None else self._since_start
+        for change in list(changes):
             is_own = self._is_shared and self._kind_of(change.place).way is Way.OWN
             if not (is_own or change.place in self._large):
                 change.undo()
@@ -115,7 +118,7 @@ class Sharing:
         }
         self._start.add(variables.at(self._watched))
         yield from self._feed.serve_one(micro_batches)
-        changed = _by_place(before)
+        changed = _by_place(before.changes())
         self._note(changed)
         self._start.add_from(before, {at for c in changed.values() for at in (c.at, c.place)})
         if not self._is_shared or driver.is_done:
@@ -139,7 +142,8 @@ class Sharing:
         is_first, began = len(self._counted) == 1, time.monotonic()
         before = self._start if is_first else self._look()
         yield from self._feed.serve_one(micro_batches)
-        changed = _by_place(before)
+        changes = list(before.changes())
+        changed, self._since_start = _by_place(changes), changes if is_first else None
         is_new = [at for at in changed if at not in self._kinds and at[:-1] not in self._kinds]
         if is_new and self._probes < _MOST_PROBES:
             self._probes += 1
@@ -214,8 +218,7 @@ class Sharing:
             yield from probe.bind(unbound)
             self._driver.seed_for("after")
         variables.by_batches |= {effect.place for effect in every if effect.way != Way.LEADS}
-        for effect in sorted(every, key=lambda effect: effect.way != Way.LEADS):
-            effects.apply(effect, variables)
+        effects.apply(sorted(every, key=lambda effect: effect.way != Way.LEADS), variables)
 
     def _look(self) -> Snapshot:
         scopes = {(name,) for name in (*self._scopes, *self._variables.inner)}
@@ -225,11 +228,11 @@ class Sharing:
         return snapshot
 
 
-def _by_place(before: Snapshot) -> Changed:
+def _by_place(found: Iterable[Change]) -> Changed:
     """Where a name has been bound anew, what became of its old value does not matter."""
-    changes = sorted(before.changes(), key=lambda change: change.key is not WHOLE)
+    changes = sorted(found, key=lambda change: change.key is not WHOLE)
     by_place = {change.place: change for change in changes}
-    rebound = {change.place for change in changes if change.key is not WHOLE}
+    rebound = {at for at, change in by_place.items() if change.key is not WHOLE}
     return {
         at: c for at, c in by_place.items() if not any(at[:n] in rebound for n in range(2, len(at)))
     }

@@ -123,7 +123,8 @@ def nudge(value: Any, upward: bool) -> Any:
 
 
 def effect_of(change: Change, kind: Kind) -> Effect | None:
-    old, new, place, in_place = change.old, change.new, change.place, change.key is WHOLE
+    old, new = _detached(change.old), _detached(change.new)
+    place, in_place = change.place, change.key is WHOLE
     match kind.way:
         case Way.EXTEND if in_place and isinstance(new, list):
             added = new[len(old) :]
@@ -140,42 +141,59 @@ def effect_of(change: Change, kind: Kind) -> Effect | None:
     return Effect(place, Way.SET, new, in_place=in_place) if size(new) <= SHORT else None
 
 
-@torch.no_grad()
-def apply(effect: Effect, variables: Variables) -> None:
-    place, way, value, factor, in_place = effect
-    terms = value if way == Way.QUOTIENT else ()
-    holder, old, *numbers = (each for _, each in variables.at([place[:-1], place, *terms]))
-    match way:
-        case Way.EXTEND if isinstance(old, list):
+def apply(effects: Sequence[Effect], variables: Variables) -> None:
+    """In their order. Each variable is read and written once."""
+    places = {at for effect in effects for at in (effect.place, effect.place[:-1])}
+    found = dict(variables.at(places))
+    values, is_in_place = dict(found), dict[Place, bool]()
+    for place, way, value, factor, in_place in effects:
+        old = values[place]
+        if way == Way.EXTEND and isinstance(old, list):
             old.extend(value)
-            return
-        case Way.LINEAR if is_number(old):
-            value = factor * old + value
-        case Way.LINEAR:
-            value = value if factor == 1 else value / (1 - factor)
-        case Way.QUOTIENT if all(map(is_number, numbers)) and numbers[1]:
-            value = numbers[0] / numbers[1]
-        case Way.EXTEND | Way.QUOTIENT | Way.OWN:
-            return
-    if in_place and is_dense(old):
-        put(old, WHOLE, value)
-    elif holder is not UNSET:
-        put(holder, place[-1], value)
+        elif (new := _after(way, old, value, factor, values)) is not UNSET:
+            values[place], is_in_place[place] = new, is_in_place.get(place, True) and in_place
+    for place, in_place in is_in_place.items():
+        if in_place and is_dense(found[place]):
+            put(found[place], WHOLE, values[place])
+        elif found[place[:-1]] is not UNSET:
+            put(found[place[:-1]], place[-1], values[place])
+
+
+def _after(way: str, old: Any, value: Any, factor: float, values: Mapping[Place, Any]) -> Any:
+    if way == Way.LINEAR and is_number(old):
+        return _detached(old) * factor + value
+    if way == Way.LINEAR:
+        return value if factor == 1 else value / (1 - factor)
+    if way == Way.QUOTIENT:
+        total, count = (values.get(tuple(term)) for term in value)
+        return total / count if is_number(total) and is_number(count) and count else UNSET
+    return value if way in (Way.SET, Way.LEADS) else UNSET
 
 
 def encode(effects: Iterable[Effect]) -> bytes:
-    return _text([(place, str(way), *rest) for place, way, *rest in effects]).encode()
+    def packed(effect: Effect) -> Effect:
+        is_json = type(effect.value) in PLAIN or effect.way == Way.QUOTIENT
+        return effect if is_json else effect._replace(value=pack(effect.value, "", None))
+
+    return json.dumps(list(map(packed, effects))).encode()
 
 
 def decode(data: bytes, device: torch.device) -> list[Effect]:
-    return [Effect(*each) for each in unpack(json.loads(data), {}, device)]
+    return [
+        Effect(
+            tuple(place), way, value if way == Way.QUOTIENT else unpack(value, {}, device), *rest
+        )
+        for place, way, value, *rest in json.loads(data)
+    ]
 
 
 def is_number(value: Any) -> bool:
     """Or a short array of them."""
+    if type(value) is int or type(value) is float:
+        return True
     if is_dense(value):
         return 0 < size_of(value) <= SHORT and "bool" not in str(value.dtype)
-    return type(value) in (int, float) or isinstance(value, np.integer | np.floating)
+    return isinstance(value, np.integer | np.floating)
 
 
 def size(value: Any) -> float:
@@ -191,6 +209,10 @@ def size(value: Any) -> float:
     return (
         1 if kind in PLAIN or isinstance(value, np.integer | np.floating | np.bool_) else math.inf
     )
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _is_floating(value: Any) -> bool:

@@ -39,13 +39,17 @@ class Anatomy:
     def __init__(self, code: OwnCode, model: nn.Module) -> None:
         self.code, self._modules = code, set(map(id, model.modules()))
         self.is_own: Callable[[type], bool] = cache(code.has_class)
+        self._plain_classes: set[type] = set()
+        """The user's, whose parts have proved to be simply their attributes."""
         self._saves_itself: dict[int, tuple[object, bool]] = {}
 
     def parts(self, value: Any) -> Parts | None:
         """None for what is not looked into."""
         kind = type(value)
+        if kind in self._plain_classes:
+            return _attributes(value)
         if kind is Globals or kind is Locals:
-            return dict(value.read())
+            return value.read()  # type: ignore[no-any-return]
         if issubclass(kind, dict):
             return dict(dict.items(value))
         if issubclass(kind, SEQUENCES):
@@ -119,6 +123,8 @@ class Anatomy:
             is_partial = is_own and issubclass(kind, Optimizer)
             simple = {k: v for k, v in attributes.items() if type(v) in PLAIN or has_state(type(v))}
             return simple if is_partial else None
+        if is_own and not has_state(kind):
+            self._plain_classes.add(kind)
         if is_own or has_state(kind):
             return attributes
         # What a library keeps to itself is mostly caches, and its text may be a credential.
@@ -140,11 +146,11 @@ def labelled(parts: Parts) -> Iterator[tuple[Any, Any]]:
 def descend(value: Any, way: Place, parts_of: Callable[[Any], Parts | None]) -> Any:
     """UNSET if the way leads nowhere."""
     for label in way:
-        parts = None if value is UNSET else parts_of(value)
-        if isinstance(parts, dict) and label in parts:
-            value = parts[label]
+        parts = (value is not UNSET and parts_of(value)) or ()
+        if isinstance(parts, dict) and not str(label).startswith("#"):
+            value = parts.get(label, UNSET)
         else:
-            value = next((part for own, part in labelled(parts or ()) if own == label), UNSET)
+            value = next((part for own, part in labelled(parts) if own == label), UNSET)
     return value
 
 

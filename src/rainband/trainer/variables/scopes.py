@@ -14,6 +14,7 @@ UNSET: Any = object()
 """The value of a name, key or attribute that is not there."""
 
 _OURS = {"rainband", "rainband_worker"}
+_OF_ANY_MODULE = "__builtins__", "__loader__", "__spec__", "__warningregistry__", "__annotations__"
 _WRITES_THROUGH = sys.version_info >= (3, 13)
 
 
@@ -26,7 +27,10 @@ class Globals:
     names: dict[str, Any]
 
     def read(self) -> dict[str, Any]:
-        return {name: value for name, value in self.names.items() if name[:2] != "__"}
+        names = self.names.copy()
+        for name in _OF_ANY_MODULE:
+            names.pop(name, None)
+        return names
 
     def bind(self, name: str, value: Any) -> None:
         if value is UNSET:

@@ -133,6 +133,8 @@ class Snapshot:
                 yield Change(at, holder, WHOLE, node.copy, holder)
             if isinstance(before, dict):
                 now: Any = self._anatomy.parts(holder) or {}
+                if len(now) == len(before) and _are_same(now, before):
+                    continue
                 for key, new in now.items():
                     if (old := before.get(key, UNSET)) is not new and not _are_equal(old, new):
                         yield Change(at, holder, key, old, new)
@@ -229,6 +231,12 @@ def _copy(array: Any) -> Any:
 
 def _are_equal(old: Any, new: Any) -> bool:
     return type(old) is type(new) and type(old) in PLAIN and bool(old == new)
+
+
+def _are_same(one: dict[Any, Any], other: dict[Any, Any]) -> bool:
+    return all(map(operator.is_, one.values(), other.values())) and all(
+        map(operator.is_, one, other)
+    )
 
 
 def _differs(before: tuple[Any, ...] | range, now: Any) -> bool:
