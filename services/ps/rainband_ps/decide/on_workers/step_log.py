@@ -9,6 +9,8 @@ from rainband.job.position import RunPosition
 from rainband.v1.shard_pb2 import Commit, SealedStep
 
 _KEPT_BYTES = 64 << 20
+_TOLD_BYTES = 16 << 20
+"""Of the steps themselves, with their batches' effects. One reply may have to hold them all."""
 
 
 def steps_to_keep(model_bytes: int) -> int:
@@ -29,6 +31,7 @@ class StepLog:
         self._plan, self.generation, self.most = plan, generation, most
         self._start = start.generation, start.frontier
         self._steps: deque[SealedStep] = deque()
+        self._size = 0
         self.next = plan.step_of(start.frontier)
         """The step that is open."""
         self.alone: AloneStep | None = None
@@ -74,5 +77,8 @@ class StepLog:
     def add(self, step: SealedStep, needed_from: int) -> None:
         self._steps.append(step)
         self.next += 1
-        while self.oldest < max(needed_from, self.next - self.most):
-            self._steps.popleft()
+        self._size += step.ByteSize()
+        while self.oldest < max(needed_from, self.next - self.most) or (
+            self._size > _TOLD_BYTES and len(self._steps) > 1
+        ):
+            self._size -= self._steps.popleft().ByteSize()
