@@ -18,6 +18,7 @@ from rainband.spec import Solver
 from rainband.trainer.batch_feed import BatchFeed
 from rainband.trainer.driver import Driver
 from rainband.trainer.optim.clipping import clips
+from rainband.trainer.optim.groups import parameters_of
 
 
 class Scaling:
@@ -59,6 +60,6 @@ class Scaling:
         self, method: Callable[..., Any], optimizer: Optimizer, *args: Any, **keywords: Any
     ) -> Any:
         if (outcome := self._driver.outcome) and not outcome.has_gradient:
-            parameter = optimizer.param_groups[0]["params"][0]
-            parameter.grad = torch.full_like(parameter, math.inf)
+            for parameter in [p for p in parameters_of(optimizer) if p.requires_grad][:1]:
+                parameter.grad = torch.full_like(parameter, math.inf)
         return method(optimizer, *args, **keywords)
