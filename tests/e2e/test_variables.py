@@ -35,6 +35,8 @@ def printed(run, start):
 
 
 SCALED = """
+frozen = nn.Parameter(torch.ones(1, dtype=torch.float16), requires_grad=False)
+optimizer.param_groups[0]["params"].insert(0, frozen)
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**29, growth_interval=3)
 def loss_of(inputs, labels):
     with torch.autocast("cpu", torch.float16):
@@ -144,6 +146,87 @@ def test_the_run_says_once_which_variables_travel(share):
     assert [line.rpartition(": ")[2] for line in printed(run, "these cannot be saved")] == [
         "stream"
     ]
+
+
+TRAINER = """
+import collections, json
+
+class Meter:
+    def __init__(self):
+        self.avg = self.sum = self.count = 0
+    def update(self, value):
+        self.sum, self.count = self.sum + value, self.count + 1
+        self.avg = self.sum / self.count
+
+class Trainer:
+    def __init__(self):
+        self.seen, self.means, self.total, self.shown = 0, [], 0.0, 0.0
+
+    def train_step(self, step, lists, meters):
+        total = 0.0
+        for x, y in step:
+            self.outputs = model(x).repeat(1, 2000)
+            loss = F.cross_entropy(self.outputs, y)
+            step.backward(loss)
+            total, self.seen = total + loss.item(), self.seen + len(x)
+            self.total += loss.item()
+            self.shown = self.total / (step.index + 1)
+            lists["loss"].append(loss.item())
+            meters["loss"].update(loss.item())
+            every_output.append(self.outputs.detach())
+            every_label.append(y)
+        assert self.outputs.argmax(1).shape == y.shape
+        assert 0 <= self.shown < 40
+        optimizer.step()
+        return total
+
+    def fit(self, run):
+        for epoch in run.epochs():
+            lists, meters = collections.defaultdict(list), collections.defaultdict(Meter)
+            totals = [self.train_step(step, lists, meters) for step in epoch]
+            self.means += [*totals, *lists["loss"], meters["loss"].avg, self.seen]
+            assert sum(map(len, every_output)) == sum(map(len, every_label))
+            print("has", json.dumps(self.means))
+
+every_output, every_label = [], []
+trainer = Trainer()
+trainer.fit(rainband.prepare(model, data, batch_size=6, batches_per_step=3, epochs=2))
+"""
+
+
+def test_a_trainer_class_with_a_method_for_each_step_counts_all_batches(python, share):
+    expected = python(TRAINER)["trainer"].means
+    run, result = share(TRAINER)
+    assert result.state == "completed", result.failure
+    found = [*map(json.loads, printed(run, "has "))]  # a slow worker may miss the last epoch's end
+    assert max(map(len, found)) == len(expected)
+    assert found == [pytest.approx(expected[: len(each)], rel=1e-4) for each in found]
+    assert not [event.text for event in run.logs() if "Error" in event.text]
+
+
+ACTIVATIONS = """
+import weakref
+
+graphs = weakref.WeakSet()
+class Saved:
+    def __init__(self, tensor):
+        self.tensor = tensor.detach()
+        graphs.add(self)
+
+run = rainband.prepare(model, data, batch_size=8, micro_batch_size=4)
+for step in run.steps():
+    for inputs, labels in step:
+        assert not graphs
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            outputs = model(inputs).repeat(1, 50)
+        step.backward(F.cross_entropy(outputs, labels))
+    optimizer.step()
+"""
+
+
+def test_trials_hold_the_activations_of_one_micro_batch_at_most(share):
+    _, result = share(ACTIVATIONS, workers=2)
+    assert result.state == "completed", result.failure
 
 
 BATCHES = """

@@ -142,6 +142,7 @@ OTHERS = {
     ),
     "a weight that is shrunk as an epoch begins": Idiom(epoch_start="model[2].weight.data *= 0.9"),
     "a dataset that the loop changes": Idiom(epoch_end="data.factor += 0.1"),
+    "a list in a dataset, shuffled": Idiom(epoch_start="random.Random(1).shuffle(data.order)"),
     "a timer and a log": Idiom(
         setup="clock = time.perf_counter\nlog, since = open(os.devnull, 'w'), clock()",
         step_end="assert clock() > since\nprint(since := clock(), file=log)",
@@ -170,7 +171,7 @@ REFUSED = {
 }
 
 OPENING = """\
-import argparse, collections, copy, itertools, json, math, os, sys, time
+import argparse, collections, copy, itertools, json, math, os, random, sys, time
 
 import numpy as np
 import torch
@@ -187,14 +188,16 @@ Y = X @ torch.randn(4, 1, dtype=X.dtype)
 
 class Data(torch.utils.data.Dataset):
     factor = 1.0
+    def __init__(self):
+        self.order = list(range(len(X)))
     def __len__(self):
         return len(X)
     def __getitem__(self, index):
-        return X[index], self.factor * Y[index]
+        return X[self.order[index]], self.factor * Y[self.order[index]]
 
 class Meter:
     def __init__(self):
-        self.val = self.sum = self.count = self.avg = 0
+        self.val = self.avg = self.sum = self.count = 0
     def update(self, val, n):
         self.val, self.sum, self.count = val, self.sum + val * n, self.count + n
         self.avg = self.sum / self.count
@@ -225,6 +228,10 @@ def rates():
         return rate
     return next_rate
 
+def passed_on(steps):
+    for step in steps:
+        yield step
+
 def loss_of(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
@@ -249,7 +256,7 @@ run = rainband.prepare(
 """
 STEPS = """
 {epoch_start}
-for number, step in enumerate(epoch):
+for number, step in enumerate(passed_on(epoch)):
     {step_start}
     for x, y in step:
         loss = loss_of(model, (x, y))

@@ -27,6 +27,11 @@ class Record:
 class Cached(torch.utils.data.Dataset):
     def __init__(self):
         self.cache, self.level = {}, 0
+        self.samples = [(torch.full([999], n), n) for n in range(300)]
+
+class Picky:
+    def __setstate__(self, state):
+        self.rule = state["rule"].__name__
 """
 
 
@@ -113,6 +118,13 @@ def test_a_new_value_arrives_as_it_was(travel, value):
             "data.cache[0] = 1; data.level = 2",
             "(data.cache, data.level) == ({}, 2)",
         ),
+        (
+            "data = Cached()",
+            "data.samples.reverse(); data.samples[0] = None, -1",
+            "[label for _, label in data.samples[:2]] == [-1, 298]",
+        ),
+        ("", "a = Picky(); a.rule = lambda: 1; b = 2", "b == 2 and 'stayed' in repr(a)"),
+        ("", "__compiled_fn = {}", "'__compiled_fn' not in dir()"),
         ("log = None", "log = open(os.devnull); log.close()", "log is None"),
     ],
 )
@@ -130,9 +142,28 @@ def test_what_has_not_changed_does_not_travel(travel):
     assert len(first.kept.encode()) < 1_000
 
 
-def test_a_timer_stays_with_its_worker(travel):
-    first, joiner = travel("since = time.perf_counter()", "since = time.perf_counter()")
-    assert joiner["since"] < first["since"]
+def test_samples_that_are_shuffled_do_not_travel(travel):
+    first, _ = travel("data = Cached()", "random.shuffle(data.samples)")
+    assert len(first.kept.encode()) < 3_000
+
+
+def test_a_small_change_to_a_large_tensor_is_passed_on_by_a_worker_that_joined(travel, tmp_path):
+    _, joiner = travel(setup := "a = torch.zeros(10**6)", "a[5] = 1")
+    (third := Worker(tmp_path, setup)).kept.decode(joiner.kept.encode())
+    assert third["a.sum()"] == 1
+
+
+def test_a_timer_of_another_machine_stays_there(travel, tmp_path):
+    first, joiner = (Worker(tmp_path, "since = time.perf_counter()") for _ in range(2))
+    own, state = joiner["since"], first.run("since = time.time()").travelling.state_dict()
+    state["changes"] = state["changes"].replace(repr(first["since"]), "-1.5")
+    joiner.travelling.load_state_dict(state)
+    assert joiner["since"] == own
+
+
+def test_a_score_that_looks_like_a_timer_travels(travel):
+    first, joiner = travel("best = time.monotonic()", "best -= 1e-3")
+    assert joiner["best"] == first["best"]
 
 
 @pytest.mark.parametrize(

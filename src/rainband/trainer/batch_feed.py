@@ -91,6 +91,9 @@ class BatchFeed:
                 except Exception:  # a loop may catch it, as it does when memory runs out
                     self._driver.give_up_backward()
                     raise
+        elif self.is_trial and not self._last and isinstance(loss, Tensor) and loss.requires_grad:
+            loss.backward()  # only to free its activations, as the next micro-batch needs the room
+            self._replica.clear_gradients()
         self._end(loss, weight)
 
     def take(self, loss: SupportsFloat, weight: SupportsFloat | None) -> None:

@@ -1,13 +1,13 @@
 """Finds out by experiment what a batch depends on, and what it does to the loop's variables.
 
-The loop is handed a batch again as a *trial*, which has no backward pass and leaves no trace.
+The loop is handed a batch again as a *trial*, which gives no gradient and leaves no trace.
 """
 
 import io
 import math
 import sys
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Container, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from copy import deepcopy
 from typing import Any
@@ -32,6 +32,8 @@ from rainband.trainer.variables.timers import is_timer
 
 _ROUNDING, _NOISE = 1e-6, 1e-3
 """How far two losses may differ, where kernels repeat themselves and where they do not."""
+
+_UNSENT = object()
 
 Changed = Mapping[Place, Change]
 
@@ -83,34 +85,20 @@ class Probe:
         timers = {at for at in changed if is_timer(first[at], time.monotonic() - began)}
         numbers = [at for at in changed if effects.is_number(first[at]) and at not in timers]
         self._after.copy_too(change.holder for change in changed.values())
-        starts = [
-            first,
-            *({at: effects.nudge(first[at], up) for at in numbers} for up in (True, False)),
-        ]
-        ends = []
-        for start in starts:
-            for at in () if start is first else start:
-                put(changed[at].holder, changed[at].key, _copy(start[at]))
-            yield from self._trial(repeats=False)
-            ends.append(self._values(changed))
-            self._restore()
-        kinds = {
-            at: effects.kind_from(
-                change,
-                (first[at], ends[0][at]),
-                [
-                    (start[at], end[at])
-                    for start, end in zip(starts[1:], ends[1:], strict=True)
-                    if at in start
-                ],
-            )
-            for at, change in changed.items()
-            if at not in timers
-        }
-        kinds |= effects.find_quotients(kinds, [first, *ends])
+        second = yield from self._values_after(changed, {})
+        nudged = []
+        for upward in (True, False):
+            start = {at: effects.nudge(first[at], upward, n) for n, at in enumerate(numbers)}
+            nudged.append((start, (yield from self._values_after(changed, start))))
+        kinds: dict[Place, Kind] = {}
+        for at in (at for at in changed if at not in timers):
+            pairs = [(start[at], end[at]) for start, end in nudged if at in start]
+            kinds[at] = effects.kind_from(changed[at], (first[at], second[at]), pairs)
+        kinds |= effects.find_quotients(kinds, [first, second, *(end for _, end in nudged)])
+        kinds |= dict.fromkeys(effects.keep_together(kinds, changed), effects.OWN)
         return kinds | dict.fromkeys(timers, effects.TIMER)
 
-    def bind(self, places: list[Place]) -> Iterator[Any]:
+    def bind(self, places: Container[Place]) -> Iterator[Any]:
         """Leaves only these variables as the batch sets them."""
         yield from self._trial(repeats=False)
         self._restore(besides=places)
@@ -125,17 +113,30 @@ class Probe:
         self.counters.shift(0)
         return list(map(float, self._feed.losses))
 
-    def _restore(self, besides: list[Place] | None = None) -> None:
+    def _restore(self, besides: Container[Place] = ()) -> None:
         for change in list(self._after.changes()):
-            if change.place not in (besides or ()):
+            if change.place not in besides:
                 change.undo()
         for kept, state in self._states.values():
             if kept.encode() != state:
                 kept.decode(state)
 
+    def _values_after(
+        self, changed: Changed, start: Mapping[Place, Any]
+    ) -> Generator[Any, None, dict[Place, Any]]:
+        for at, value in start.items():
+            put(changed[at].holder, changed[at].key, _copy(value))
+        yield from self._trial(repeats=False)
+        values = self._values(changed)
+        self._restore()
+        return values
+
     def _values(self, changed: Changed) -> dict[Place, Any]:
-        found = self._variables.at(changed)
-        return {at: _copy(value) if effects.is_number(value) else value for at, value in found}
+        """Only copies, since a trial's own tensors would keep all of its activations alive."""
+        return {
+            at: tree_map(_copy, value) if effects.size(value) <= 2 * effects.MANY else _UNSENT
+            for at, value in self._variables.at(changed)
+        }
 
 
 def states_of(keeping: Keeping, driver: Driver) -> dict[str, tuple[Kept, bytes]]:
@@ -149,11 +150,9 @@ def states_of(keeping: Keeping, driver: Driver) -> dict[str, tuple[Kept, bytes]]
 
 
 def _copy(value: Any) -> Any:
-    return (
-        value.detach().clone().requires_grad_(value.requires_grad and value.is_leaf)
-        if isinstance(value, Tensor)
-        else deepcopy(value)
-    )
+    if isinstance(value, Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad and value.is_leaf)
+    return deepcopy(value)
 
 
 def _differ(losses: list[float], others: list[float], tolerance: float) -> bool:

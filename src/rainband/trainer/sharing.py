@@ -1,6 +1,7 @@
 """Makes a loop's variables come out as in one process, whichever workers compute its batches."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from rainband.trainer.batch_feed import BatchFeed
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.keeping import Keeping
+from rainband.trainer.packing import PLAIN
 from rainband.trainer.probe import Changed, Probe, states_of
 from rainband.trainer.setup import Setup
 from rainband.trainer.variables import effects
@@ -21,11 +23,12 @@ from rainband.trainer.variables.effects import OWN, Effect, Kind, Way
 from rainband.trainer.variables.held import KEPT
 from rainband.trainer.variables.missing import Missing
 from rainband.trainer.variables.parts import WHOLE, Place, name_of
-from rainband.trainer.variables.scopes import UNSET
+from rainband.trainer.variables.scopes import UNSET, Locals
 from rainband.trainer.variables.snapshot import SHORT, Change, Snapshot
 from rainband.trainer.variables.timers import is_timer
 
 _MOST_PROBES = 8
+"""Of keys that are new in a container. Further ones are taken to be like those."""
 _HELD_BYTES = 16 << 20
 """What a batch leaves in a variable is not held on to, if it is larger."""
 
@@ -42,8 +45,11 @@ class Sharing:
         self._surveyed: set[frozenset[str]] = set()
         """The inner frames with which a first batch has been seen."""
         self._watched: set[Place] = set()
+        """What is looked into at every batch, besides the scopes."""
         self._large: set[Place] = set()
         self._kinds: dict[Place, Kind] = {}
+        self._holders: set[Place] = set()
+        """Those that have a part which is shared."""
         self._probes = 0
         self._start, self._began = Snapshot.of(self._variables.anatomy, ()), time.monotonic()
         """The variables before the step's batches."""
@@ -57,6 +63,15 @@ class Sharing:
 
     def serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
         """A step's batches, or for a loop on `run.batches()` all of them."""
+        variables = self._variables
+        if self._driver.loop_steps:
+            variables.enter_step()
+        yield from self._serve(next_batch)
+        for scope in variables.in_step.values():  # so that its locals end with the function
+            self._start.nodes.pop(id(scope), None)
+        variables.in_step = {}
+
+    def _serve(self, next_batch: Callable[[], MicroBatches | None]) -> Iterator[Any]:
         if self._steps_together:
             self._begin_step()
         while micro_batches := self._take(next_batch):
@@ -64,7 +79,7 @@ class Sharing:
             assert batch is not None
             if self._steps_together:
                 self._go_to(batch)
-            if (inner := frozenset(self._variables.inner)) not in self._surveyed:
+            if (inner := frozenset(self._inner_scopes())) not in self._surveyed:
                 self._surveyed.add(inner)
                 yield from self._survey(batch, micro_batches)
             elif self._steps_together and self._is_shared and not self._driver.is_alone:
@@ -79,7 +94,10 @@ class Sharing:
             return self._feed.take_batch(next_batch)
         datasets = self._variables.snapshot_datasets()
         micro_batches = self._feed.take_batch(next_batch)
-        self._variables.local |= {change.place for change in datasets.changes()}
+        self._variables.local |= {
+            change.at if type(change.holder) is list else change.place
+            for change in datasets.changes()
+        }
         return micro_batches
 
     def _begin_step(self) -> None:
@@ -106,8 +124,9 @@ class Sharing:
         """To the step's start, but for what each worker has of its own."""
         changes = self._start.changes() if self._since_start is None else self._since_start
         for change in list(changes):
-            is_own = self._is_shared and self._kind_of(change.place).way is Way.OWN
-            if not (is_own or change.place in self._large):
+            at = change.place
+            is_shared = self._kind_of(at).way is not Way.OWN or at in self._holders
+            if (is_shared or not self._is_shared) and at not in self._large:
                 change.undo()
 
     def _survey(self, batch: int, micro_batches: MicroBatches) -> Iterator[Any]:
@@ -118,18 +137,21 @@ class Sharing:
         }
         self._start.add(variables.at(self._watched))
         yield from self._feed.serve_one(micro_batches)
-        changed = _by_place(before.changes())
-        self._note(changed)
-        self._start.add_from(before, {at for c in changed.values() for at in (c.at, c.place)})
-        if not self._is_shared or driver.is_done:
+        changes = list(before.changes())
+        self._note(changed := self._by_place(changes))
+        self._start.add_from(before, {at for change in changes for at in (change.at, change.place)})
+        if not self._is_shared or driver.is_done:  # a lost server may have a batch computed again
+            self._watched |= {change.at for change in (*changes, *changed.values())}
+            self._watched |= {
+                at for at, c in changed.items() if effects.is_number(c.new) or type(c.new) is list
+            }
             return
         probe = Probe(driver, self._feed, self._batches, self._keeping, batch)
         if driver.loop_steps:
             probe.counters.check("a step")
         if not probe.counters.other:
             yield from probe.check_carry_over(changed)
-        caches = {c.at for at, c in changed.items() if len(at) > 2 and at in self._large}
-        variables.local |= {at for at, change in changed.items() if change.at in caches}
+        self._leave_caches(changed)
         if self._steps_together:
             for name, (kept, state) in states.items():
                 is_optimizer = isinstance(self._keeping.found.get(name), Optimizer)
@@ -143,42 +165,41 @@ class Sharing:
         before = self._start if is_first else self._look()
         yield from self._feed.serve_one(micro_batches)
         changes = list(before.changes())
-        changed, self._since_start = _by_place(changes), changes if is_first else None
-        is_new = [at for at in changed if at not in self._kinds and at[:-1] not in self._kinds]
-        if is_new and self._probes < _MOST_PROBES:
-            self._probes += 1
+        changed, self._since_start = self._by_place(changes), changes if is_first else None
+        new = [at for at in changed if at not in self._kinds and at[:-1] not in self._kinds]
+        are_keys = all(isinstance(changed[at].holder, dict | list) for at in new)
+        if new and not (are_keys and self._probes >= _MOST_PROBES):
+            self._probes += are_keys
             self._note(changed)
             probe = Probe(self._driver, self._feed, self._batches, self._keeping, batch)
             kinds = yield from probe.find_kinds(changed, began)
-            self._learn({at: kinds[at] for at in is_new})
+            self._learn({at: kinds[at] for at in new})
         self._record(batch, changed)
 
     def _note(self, changed: Changed) -> None:
         self._variables.by_batches |= changed.keys()
         for at, change in changed.items():
             tensors = (each for each in tree_leaves(change.new) if isinstance(each, Tensor))
-            if (
-                change.key is not WHOLE
-                and sum(each.nbytes for each in tensors if not each.is_sparse) > _HELD_BYTES
-            ):
+            size = sum(each.nbytes for each in tensors if not each.is_sparse)
+            if change.key is not WHOLE and size > _HELD_BYTES:
                 self._large.add(at)
 
+    def _leave_caches(self, changed: Changed) -> None:
+        """A large attribute stays with each worker, and in a layer so does what goes with it."""
+        large = {at for at in self._large & changed.keys() if len(at) > 2}
+        layers = {at[:-1] for at in large if isinstance(changed[at].holder, nn.Module)}
+        self._variables.local |= large | {at for at in changed if at[:-1] in layers}
+
     def _learn(self, kinds: dict[Place, Kind]) -> None:
-        """An object's parts are shared all together, since one may describe another."""
-        found = dict(self._variables.at(kinds))
-        unsent = {
-            at[:-1]
-            for at in kinds
-            if len(at) > 2 and kinds[at] is OWN and effects.size(found[at]) > SHORT
-        }
+        self._kinds |= kinds
         for at, kind in kinds.items():
-            self._kinds[at] = kind = OWN if at[:-1] in unsent else kind
             if at[0] == KEPT and kind is OWN:
                 raise _changes_in_batches(name_of(at))
             if kind.way is not Way.OWN:
-                self._watched |= (
-                    {at[:-1], at} if kind.way in (Way.LINEAR, Way.EXTEND) else {at[:-1]}
-                )
+                self._holders.add(at[:-1])
+                self._watched |= {at[:-1], at[:-2] or at[:-1]}
+            if kind.way in (Way.LINEAR, Way.EXTEND):
+                self._watched.add(at)
 
     def _kind_of(self, place: Place) -> Kind:
         """A key that is new in a dict is taken to be like the others."""
@@ -211,31 +232,54 @@ class Sharing:
             latest = recorded.get(batch, latest if is_skipped else b"")
             every += effects.decode(latest, device) if latest else ()
         self._go_back()
-        left = [] if self._own else variables.at({e.place for e in every if e.way == Way.OWN})
-        if unbound := [at for at, value in left if value is UNSET or type(value) is Missing]:
-            # The code after the inner loop may look at a batch, and this worker has had none.
+        own = {effect.place for effect in every if effect.way == Way.OWN}
+        if not self._own and self._lacks_any(own):
             probe = Probe(self._driver, self._feed, self._batches, self._keeping, batches[-1])
-            yield from probe.bind(unbound)
+            yield from probe.bind(own)
             self._driver.seed_for("after")
         variables.by_batches |= {effect.place for effect in every if effect.way != Way.LEADS}
-        effects.apply(sorted(every, key=lambda effect: effect.way != Way.LEADS), variables)
+        effects.apply(every, variables)
+
+    def _lacks_any(self, places: set[Place]) -> bool:
+        """The code after the inner loop may look at a batch, although this worker has had none."""
+        for name, scope in self._variables.in_step.items():
+            if isinstance(scope, Locals):  # they are unbound at every step, and a trial takes time
+                places = {at for at in places if at[:-1] != (name,) or scope.may_use_later(at[1])}
+        return any(v is UNSET or type(v) is Missing for _, v in self._variables.at(places))
 
     def _look(self) -> Snapshot:
-        scopes = {(name,) for name in (*self._scopes, *self._variables.inner)}
+        scopes = {(name,) for name in (*self._scopes, *self._inner_scopes())}
         found = self._variables.at([*scopes, *sorted(self._watched - scopes, key=len)])
         snapshot = Snapshot.of(self._variables.anatomy, found)
         snapshot.let_go(self._large)
         return snapshot
 
+    def _inner_scopes(self) -> list[str]:
+        return [*self._variables.inner, *self._variables.in_step]
 
-def _by_place(found: Iterable[Change]) -> Changed:
-    """Where a name has been bound anew, what became of its old value does not matter."""
-    changes = sorted(found, key=lambda change: change.key is not WHOLE)
-    by_place = {change.place: change for change in changes}
-    rebound = {at for at, change in by_place.items() if change.key is not WHOLE}
-    return {
-        at: c for at, c in by_place.items() if not any(at[:n] in rebound for n in range(2, len(at)))
-    }
+    def _by_place(self, found: Iterable[Change]) -> Changed:
+        """Where a name has been bound anew, what became of its old value does not matter."""
+        changes = [part for change in found for part in self._from_default(change)]
+        by_place = {c.place: c for c in sorted(changes, key=lambda c: c.key is not WHOLE)}
+        rebound = {at for at, change in by_place.items() if change.key is not WHOLE}
+        return {
+            at: change
+            for at, change in by_place.items()
+            if rebound.isdisjoint(at[:n] for n in range(2, len(at)))
+        }
+
+    def _from_default(self, change: Change) -> list[Change]:
+        """A meter that is new in a `defaultdict` has changed from a blank one."""
+        anatomy, holder, new = self._variables.anatomy, change.holder, change.new
+        make = isinstance(holder, defaultdict) and change.old is UNSET and holder.default_factory
+        if not (make and anatomy.is_own(type(new)) and type(blank := make()) is type(new)):
+            return [change]
+        was: Any = anatomy.parts(blank)
+        now = anatomy.parts(new)
+        if not isinstance(now, dict) or not all(type(part) in PLAIN for part in was.values()):
+            return [change]
+        parts = (Change(change.place, new, k, was.get(k, UNSET), v) for k, v in now.items())
+        return [part for part in parts if part.old is not part.new]
 
 
 def _is_near(place: Place, value: object, parts: Any) -> bool:

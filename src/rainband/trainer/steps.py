@@ -69,6 +69,8 @@ class StepLoop:
         self._keeping, self._travelling, self._scaling = keeping, keeping.travelling, scaling
         self.watch = OwnSteps(setup.plan, driver.replica.trained, keeping)
         self._lengths = LengthWatch(setup.plan, setup.recipe.keys.get("epochs"))
+        self._checks: list[Callable[[], None]] = []
+        """Of the counts that have skipped ahead, for when the next loop inside begins."""
 
     def steps(self, goes_on: Callable[[], bool], first: int = 0) -> Iterator[LoopStep]:
         """`first` is the one that a worker begins with unless it has joined later."""
@@ -127,6 +129,7 @@ class StepLoop:
         if epoch.has_begun:
             raise ModelError(f"the loop went through epoch {epoch} twice; give epochs=N to the run")
         epoch.has_begun = True
+        self._check_skips()
         driver.between_epochs(epoch, is_loaded_again=self._travelling.enter_epoch(int(epoch)))
 
         def has_more() -> bool:
@@ -141,6 +144,7 @@ class StepLoop:
         self._travelling.leave_epoch()
 
     def _batches(self) -> Iterator[Any]:
+        self._check_skips()
         self.watch.before_batches()
         for batch in self._serve(self._driver.next_batch):
             yield batch
@@ -151,6 +155,11 @@ class StepLoop:
     def _skip_ahead(self, count: int, loop: str) -> None:
         """So that `enumerate` counts those that other workers went through."""
         if count and self._plan.mode.workers_step:
-            counters = Counters(self._keeping.variables.anatomy.code)
+            counters = Counters(self._keeping.variables.anatomy.code, trusts_generators=True)
             counters.check(loop)
             counters.shift(count)
+            self._checks.append(partial(counters.check_within, loop))
+
+    def _check_skips(self) -> None:
+        while self._checks:
+            self._checks.pop()()

@@ -7,6 +7,7 @@ effects go with its push, and every worker applies all of a step's, in the order
 import enum
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, permutations
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from rainband.tensors.flat import DTYPE_NAMES
 from rainband.trainer.packing import PLAIN, pack, unpack
@@ -25,6 +27,8 @@ from rainband.trainer.variables.snapshot import SHORT, Change, is_dense, size_of
 
 _FEW = 16
 """The most values that are sent of what a batch assigns. More is taken for the batch's own data."""
+MANY = 4096
+"""The most that are sent of what it appends to a list."""
 
 
 class Way(enum.StrEnum):
@@ -69,8 +73,10 @@ def kind_from(real: Change, onward: Pair, nudged: Sequence[Pair]) -> Kind:
     if real.place[-1] == "#" or real.new is UNSET:
         return OWN
     if real.key is WHOLE and isinstance(real.new, list):
-        return Kind(Way.EXTEND) if 0 < size(real.new[len(real.old) :]) <= SHORT else OWN
+        return Kind(Way.EXTEND) if 0 < size(_appended(real)) <= MANY else OWN
     first, second = onward
+    if _appended(real) and type(second) is list and len(second) > len(first):
+        return Kind(Way.EXTEND)  # the batch has begun the list, as in a `defaultdict(list)`
     numbers = [first, second, *chain(*nudged)]
     if not (nudged and all(map(is_number, numbers))):
         is_assigned = real.key is not WHOLE and max(size(first), size(second)) <= _FEW
@@ -107,28 +113,73 @@ def find_quotients(
     """Among those of no other kind. Each run has the values that a batch left."""
     scalars = [at for at in kinds if all(is_number(r[at]) and size(r[at]) == 1 for r in runs)]
     linear = [at for at in scalars if kinds[at].way is Way.LINEAR]
-    return {
-        at: Kind(Way.QUOTIENT, terms=(total, count))
-        for at in scalars
-        for total, count in permutations(linear if kinds[at] == OWN else (), 2)
-        if all(run[count] and run[at] == run[total] / run[count] for run in runs)
-    }
+    found = {}
+    for at in (at for at in scalars if kinds[at] == OWN):
+        # Another meter's count may be the same so far, so those beside it are tried first.
+        terms = [each for each in linear if each[:-1] == at[:-1]]
+        for total, count in chain(permutations(terms, 2), permutations(linear, 2)):
+            if all(run[count] and run[at] == run[total] / run[count] for run in runs):
+                found[at] = Kind(Way.QUOTIENT, terms=(total, count))
+                break
+    return found
 
 
-def nudge(value: Any, upward: bool) -> Any:
-    """A little, since the loop may take a logarithm or an exponential of it, or index by it."""
+def keep_together(kinds: Mapping[Place, Kind], changed: Mapping[Place, Change]) -> list[Place]:
+    """Those that must stay with each worker because another does, which they may describe.
+
+    Labels go with the logits that have as many rows, and a pointer with the queue in its object.
+    """
+    unsent = [changed[at] for at, kind in kinds.items() if kind is OWN]
+    rows = {each for change in unsent for each in _rows(change)}
+    holders = {c.at[:-1] for c in unsent if c.key is WHOLE and size(c.new) > SHORT}
+    return [
+        at
+        for at, kind in kinds.items()
+        if (len(at) > 2 and at[:-1] in holders)
+        or (kind.way in (Way.SET, Way.EXTEND) and rows & _rows(changed[at]))
+    ]
+
+
+def _rows(change: Change) -> set[tuple[bool, int]]:
+    """The lengths of what a batch has appended (True) or assigned (False)."""
+    added = _appended(change)
+    if change.key is WHOLE and not added:
+        return set()
+    value = added or change.new
+    lengths = [len(leaf) for leaf in tree_leaves(value) if is_dense(leaf) and leaf.ndim]
+    if not lengths and type(value) in (list, tuple):
+        lengths = [len(value)]
+    return {(bool(added), length) for length in lengths if length > 1}
+
+
+def _appended(change: Change) -> list[Any]:
+    """A list that is new in a container may have been appended to as well."""
+    if not isinstance(change.new, list):
+        return []
+    if change.key is WHOLE:
+        return change.new[len(change.old) :]
+    return change.new[:] if change.old is UNSET and len(change.place) > 2 else []
+
+
+def nudge(value: Any, upward: bool, number: int) -> Any:
+    """A little, since the loop may take a logarithm or an exponential of it, or index by it.
+
+    Each `number` moves by another amount, or else `mean = total / 1` would pass for a total.
+    """
     if not _is_floating(value):
         return value + 1
-    return value * 1.25 + 0.125 if upward else value * 0.75 + 2**-20
+    spread = number * 0.618 % 1 / 8
+    return value * (1.25 + spread) + 0.125 if upward else value * (0.75 + spread) + 2**-20
 
 
 def effect_of(change: Change, kind: Kind) -> Effect | None:
     old, new = _detached(change.old), _detached(change.new)
     place, in_place = change.place, change.key is WHOLE
     match kind.way:
-        case Way.EXTEND if in_place and isinstance(new, list):
-            added = new[len(old) :]
+        case Way.EXTEND if (added := _appended(change)) or (in_place and isinstance(new, list)):
             return Effect(place, kind.way, added) if size(added) < math.inf else None
+        case Way.LINEAR if type(old) is float and type(new) in (int, float) and not new:
+            pass  # a running total has been set back
         case Way.LINEAR if is_number(new):
             # A variable that had no number yet begins a total, or an average.
             begun = new if kind.factor == 1 else (1 - kind.factor) * new
@@ -137,14 +188,19 @@ def effect_of(change: Change, kind: Kind) -> Effect | None:
         case Way.QUOTIENT:
             return Effect(place, kind.way, kind.terms)
         case Way.OWN:
-            return Effect(place, kind.way) if len(place) == 2 and not in_place else None
+            is_assigned = not (in_place or isinstance(change.holder, dict | list) or new is UNSET)
+            return Effect(place, kind.way) if is_assigned else None
     return Effect(place, Way.SET, new, in_place=in_place) if size(new) <= SHORT else None
 
 
 def apply(effects: Sequence[Effect], variables: Variables) -> None:
-    """In their order. Each variable is read and written once."""
+    """In their order, but with the lead's values first and the quotients last."""
+    effects = sorted(effects, key=lambda each: (each.way != Way.LEADS, each.way == Way.QUOTIENT))
     places = {at for effect in effects for at in (effect.place, effect.place[:-1])}
     found = dict(variables.at(places))
+    if absent := [effect.place[:-1] for effect in effects if found[effect.place[:-1]] is UNSET]:
+        _make_defaults(absent, variables)
+        found = dict(variables.at(places))
     values, is_in_place = dict(found), dict[Place, bool]()
     for place, way, value, factor, in_place in effects:
         old = values[place]
@@ -159,6 +215,14 @@ def apply(effects: Sequence[Effect], variables: Variables) -> None:
             put(found[place[:-1]], place[-1], values[place])
 
 
+def _make_defaults(places: Sequence[Place], variables: Variables) -> None:
+    """As a batch has done, by looking them up in a `defaultdict`."""
+    holders = dict(variables.at({at[:-1] for at in places if len(at) > 2}))
+    for at in places:
+        if isinstance(holder := holders.get(at[:-1]), defaultdict) and holder.default_factory:
+            holder.setdefault(at[-1], holder.default_factory())
+
+
 def _after(way: str, old: Any, value: Any, factor: float, values: Mapping[Place, Any]) -> Any:
     if way == Way.LINEAR and is_number(old):
         return _detached(old) * factor + value
@@ -167,7 +231,7 @@ def _after(way: str, old: Any, value: Any, factor: float, values: Mapping[Place,
     if way == Way.QUOTIENT:
         total, count = (values.get(tuple(term)) for term in value)
         return total / count if is_number(total) and is_number(count) and count else UNSET
-    return value if way in (Way.SET, Way.LEADS) else UNSET
+    return UNSET if way == Way.OWN else value
 
 
 def encode(effects: Iterable[Effect]) -> bytes:
@@ -201,7 +265,7 @@ def size(value: Any) -> float:
     kind = type(value)
     if kind is dict or kind is list or kind is tuple:
         parts = [*value, *value.values()] if kind is dict else value
-        return math.inf if len(parts) > 2 * SHORT else sum(map(size, parts))
+        return math.inf if len(parts) > 2 * MANY else sum(map(size, parts))
     if kind is str:
         return 1 + len(value) // 64
     if is_dense(value):

@@ -28,9 +28,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from rainband.tensors.flat import DTYPE_NAMES
 from rainband.trainer.packing import PLAIN
 from rainband.trainer.variables.missing import Missing, kind_of
-from rainband.trainer.variables.parts import Anatomy, has_stand_in
+from rainband.trainer.variables.parts import Anatomy, Place, has_stand_in
 from rainband.trainer.variables.scopes import UNSET
-from rainband.trainer.variables.snapshot import Snapshot, is_dense
+from rainband.trainer.variables.snapshot import SHORT, Snapshot, is_dense
 
 _NEW = vars(copyreg)["__newobj__"]
 _NOTHING: tuple[Any, ...] = None, None, None
@@ -111,6 +111,11 @@ class Encoder:
         """Of an array or a container of the baseline, which `encode` would only refer to."""
         if isinstance(holder, Tensor):
             return self.encode(holder.detach())
+        node = self._shared.baseline.nodes[id(holder)]
+        if type(holder) is list and isinstance(node.parts, tuple) and len(node.parts) > SHORT:
+            was = {id(item): index for index, item in enumerate(node.parts)}  # as after a shuffle
+            items = [was[id(each)] if id(each) in was else [self.encode(each)] for each in holder]
+            return ["among", node.place, items]
         return self.encode(holder.view() if isinstance(holder, np.ndarray) else list(holder))
 
     def lose(self, kind: str) -> list[Any]:
@@ -171,6 +176,8 @@ class Decoder:
                 return Missing(self.name, kind)
             case ["old", place]:
                 return self._found(self._shared.baseline.find(tuple(place)))
+            case ["among", place, items]:
+                return self._among(tuple(place), items)
             case ["same", number]:
                 return self._found(self._made.get(number, UNSET))
             case ["class", name]:
@@ -187,8 +194,19 @@ class Decoder:
             case ["array", number, *about]:
                 return self._made.setdefault(number, self._array(*about))
             case ["made", number, name, *parts]:
-                return self._put_together(number, self._shared.classes.get(name), *parts)
+                try:
+                    return self._put_together(number, self._shared.classes.get(name), *parts)
+                except Exception:  # its class will not have it without a part that is missing
+                    self._made[number] = Missing(self.name, name.rpartition(":")[2])
+                    return self._made[number]
         return encoded
+
+    def _among(self, place: Place, items: list[Any]) -> Any:
+        """Each item is its index in the list that was there, or else a new value in brackets."""
+        baseline = self._shared.baseline
+        node = baseline.nodes.get(id(baseline.find(place)))
+        old: Any = node.parts if node else defaultdict(lambda: self._found(UNSET))
+        return [old[item] if type(item) is int else self.decode(item[0]) for item in items]
 
     def _found(self, value: Any) -> Any:
         return Missing(self.name, "value of one worker's own") if value is UNSET else value
@@ -237,7 +255,7 @@ def _full_name(kind: type) -> str:
 
 def _descendants(kind: type) -> Iterator[type]:
     yield kind
-    for child in kind.__subclasses__():
+    for child in list[type](kind.__subclasses__()):
         yield from _descendants(child)
 
 

@@ -24,6 +24,8 @@ class Variables:
         self.baseline = Snapshot.of_all(anatomy, anatomy.code.scopes(), closed)
         self.inner: dict[str, Scope] = {}
         """The frames that have been entered since, such as that of `train(epoch)`."""
+        self.in_step: dict[str, Scope] = {}
+        """Those that last for one step, such as that of `train_step(step)`. They never travel."""
         self.by_batches: set[Place] = set()
         """Those that a batch has been seen to change."""
         self.local: set[Place] = set()
@@ -31,12 +33,14 @@ class Variables:
 
     @property
     def scopes(self) -> dict[str, Any]:
-        return {KEPT: self._kept} | self.baseline.scopes | self.inner
+        return {KEPT: self._kept} | self.baseline.scopes | self.inner | self.in_step
 
     def enter(self) -> None:
         """Takes in the frames of the callers."""
-        scopes = self.anatomy.code.scopes().items()
-        self.inner = {name: scope for name, scope in scopes if name not in self.baseline.scopes}
+        self.inner = self._callers(besides=self.baseline.scopes)
+
+    def enter_step(self) -> None:
+        self.in_step = self._callers(besides=self.baseline.scopes | self.inner)
 
     def found(self) -> Iterator[tuple[Place, Any]]:
         """All that they led to when the loop began."""
@@ -57,8 +61,13 @@ class Variables:
         return Snapshot.of_all(self.anatomy, self.scopes, self._live_addresses())
 
     def snapshot_datasets(self) -> Snapshot:
-        found = (each for each in self.found() if issubclass(type(each[1]), Dataset))
-        return Snapshot.of(self.anatomy, found)
+        """And of their attributes."""
+        datasets = {at for at, value in self.found() if issubclass(type(value), Dataset)}
+        found = (each for each in self.found() if datasets & {each[0], each[0][:-1]})
+        return Snapshot.of(self.anatomy, found, is_thorough=True)
+
+    def _callers(self, besides: Collection[str]) -> dict[str, Scope]:
+        return {k: v for k, v in self.anatomy.code.scopes().items() if k not in besides}
 
     def _live_addresses(self) -> set[int]:
         return {address(tensor) for tensor in self.live().values() if is_dense(tensor)}

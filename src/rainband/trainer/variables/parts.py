@@ -149,6 +149,8 @@ def descend(value: Any, way: Place, parts_of: Callable[[Any], Parts | None]) -> 
         parts = (value is not UNSET and parts_of(value)) or ()
         if isinstance(parts, dict) and not str(label).startswith("#"):
             value = parts.get(label, UNSET)
+        elif isinstance(parts, tuple) and type(label) is int:
+            value = parts[label] if label < len(parts) else UNSET
         else:
             value = next((part for own, part in labelled(parts) if own == label), UNSET)
     return value

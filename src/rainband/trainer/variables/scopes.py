@@ -1,20 +1,21 @@
 """The frames and the modules of the user's code, whose names can be read and bound."""
 
 import ctypes
+import dis
 import inspect
 import os
 import sys
 import traceback
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 UNSET: Any = object()
 """The value of a name, key or attribute that is not there."""
 
 _OURS = {"rainband", "rainband_worker"}
-_OF_ANY_MODULE = "__builtins__", "__loader__", "__spec__", "__warningregistry__", "__annotations__"
 _WRITES_THROUGH = sys.version_info >= (3, 13)
 
 
@@ -27,10 +28,8 @@ class Globals:
     names: dict[str, Any]
 
     def read(self) -> dict[str, Any]:
-        names = self.names.copy()
-        for name in _OF_ANY_MODULE:
-            names.pop(name, None)
-        return names
+        """Less what Python and `torch.compile` keep there."""
+        return {name: value for name, value in self.names.copy().items() if name[:2] != "__"}
 
     def bind(self, name: str, value: Any) -> None:
         if value is UNSET:
@@ -44,10 +43,10 @@ class Locals:
     frame: FrameType
 
     def read(self) -> dict[str, Any]:
-        names = dict(cache := self.frame.f_locals)
-        # The cache would keep a batch's tensors alive, but it may be the user's own `locals()`.
-        if not (_WRITES_THROUGH or any(value is cache for value in names.values())):
-            cache.clear()
+        names = dict(copy := self.frame.f_locals)
+        # That copy would keep a batch's tensors alive, but it may be the user's own `locals()`.
+        if not (_WRITES_THROUGH or any(value is copy for value in names.values())):
+            copy.clear()
         return names
 
     def bind(self, name: str, value: Any) -> None:
@@ -56,6 +55,10 @@ class Locals:
             self.frame.f_locals[name] = value
             if not _WRITES_THROUGH:
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.frame), 0)
+
+    def may_use_later(self, name: str) -> bool:
+        """Than the `for` loop whose next item it is waiting for, if it is."""
+        return name in _names_after(self.frame.f_code, self.frame.f_lasti)
 
 
 Scope = Globals | Locals
@@ -67,15 +70,15 @@ class OwnCode:
     def __init__(self, folder: Path) -> None:
         """The loop is to be among the callers."""
         self._prefix = f"{folder}{os.sep}"
+        self._has_file = cache(self._lies_in_folder)
         self._loops = next((frame.f_globals for frame in _stack() if not _passes_on(frame)), {})
         self._package = _name(self._loops).partition(".")[0]
 
     def has_globals(self, names: dict[str, Any]) -> bool:
-        module, file = _name(names), str(Path(str(names.get("__file__") or os.sep)).absolute())
+        module = _name(names)
         if names is self._loops or module.partition(".")[0] == self._package != "__main__":
             return True
-        is_installed = "site-packages" in file[len(self._prefix) :] or is_ours(module)
-        return file.startswith(self._prefix) and not is_installed
+        return not is_ours(module) and self._has_file(str(names.get("__file__") or os.sep))
 
     def has_class(self, kind: type) -> bool:
         module = str(kind.__module__)
@@ -99,6 +102,20 @@ class OwnCode:
         for frame in (frame for frame in frames if frame.f_code.co_flags & inspect.CO_OPTIMIZED):
             add(f"{_name(frame.f_globals)}:{frame.f_code.co_qualname}", Locals(frame))
         return scopes
+
+    def _lies_in_folder(self, file: str) -> bool:
+        file = str(Path(file).absolute())
+        return file.startswith(self._prefix) and "site-packages" not in file[len(self._prefix) :]
+
+
+@cache
+def _names_after(code: CodeType, offset: int) -> set[str]:
+    instructions = list(dis.get_instructions(code))
+    current = [each for each in instructions if each.offset <= offset][-1]
+    end = current.argval if current.opname == "FOR_ITER" else 0
+    later = (each.argval for each in instructions if each.offset >= end and "FAST" in each.opname)
+    names = (name for each in later for name in (each if type(each) is tuple else [each]))
+    return {*names, *code.co_cellvars, *code.co_freevars}
 
 
 def _stack() -> list[FrameType]:

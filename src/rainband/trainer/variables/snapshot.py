@@ -55,10 +55,12 @@ class Change(NamedTuple):
         return (*self.at, self.key if type(self.key) in PLAIN else "#")
 
     def undo(self) -> bool:
-        can = not (self.key is WHOLE and self.old is None)
-        if can:
+        """False if the old value is gone. A new name stays, since compiled code may need it."""
+        if self.key is WHOLE and self.old is None:
+            return False
+        if not (self.old is UNSET and isinstance(self.holder, Globals)):
             put(self.holder, self.key, self.old)
-        return can
+        return True
 
 
 @dataclass(slots=True)
@@ -89,16 +91,18 @@ class Snapshot:
         return snapshot
 
     @classmethod
-    def of(cls, anatomy: Anatomy, found: Iterable[tuple[Place, Any]]) -> "Snapshot":
-        """Of these values alone, and quickly enough for every batch."""
-        (snapshot := cls(anatomy, is_thorough=False)).add(found)
+    def of(
+        cls, anatomy: Anatomy, found: Iterable[tuple[Place, Any]], is_thorough: bool = False
+    ) -> "Snapshot":
+        """Of these values alone. Unless it `is_thorough`, it is quick enough for every batch."""
+        (snapshot := cls(anatomy, is_thorough)).add(found)
         return snapshot
 
     def add(self, found: Iterable[tuple[Place, Any]]) -> None:
         for place, value in found:
             if type(value) in PLAIN or value is UNSET or id(value) in self.nodes:
                 continue
-            if type(value) is list and len(value) > SHORT:
+            if type(value) is list and len(value) > SHORT and not self._is_thorough:
                 self.nodes[id(value)] = Node(place, value, range(len(value)))
             else:
                 self._add(place, value)
@@ -115,6 +119,11 @@ class Snapshot:
             for place in (place for place in places if place[:-1] == node.place):
                 if isinstance(node.parts, dict):
                     node.parts.pop(place[-1], None)
+
+    def count_as_changed(self, array: Any) -> None:
+        """However little of it differs."""
+        if is_dense(array) and (node := self.nodes.get(id(array))):
+            node.sign = _CHANGED
 
     def find(self, place: Place) -> Any:
         """What was there, or UNSET."""
@@ -159,8 +168,11 @@ class Snapshot:
             node = self._add(place, value, closed)
             for inner, child in self._children(node):
                 size = len(child) if issubclass(type(child), (dict, *SEQUENCES)) else -1
-                if size >= 0 and issubclass(type(value), Dataset):  # its samples, or a cache
+                is_data = size >= 0 and issubclass(type(value), Dataset)
+                if is_data and _may_be_cache(child):
                     self.nodes.setdefault(id(child), Node(inner, child, None))
+                elif is_data and size > _LONG:  # its samples, which are not looked into
+                    self.nodes.setdefault(id(child), Node(inner, child, tuple(child)))
                 else:
                     count += 1
                     heapq.heappush(
@@ -223,6 +235,10 @@ def size_of(array: Any) -> int:
 def address(array: Any) -> int:
     """Of the memory that a tensor and its views lie in."""
     return data_of(array).untyped_storage().data_ptr() if isinstance(array, Tensor) else id(array)
+
+
+def _may_be_cache(container: Any) -> bool:
+    return type(container) not in (list, tuple) or not container or container[-1] is None
 
 
 def _copy(array: Any) -> Any:

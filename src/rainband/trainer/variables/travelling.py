@@ -87,8 +87,7 @@ class TravellingVariables:
         if self._is_replica and self.is_used:
             return
         for change in list(self._variables.baseline.changes()):
-            is_new_name = change.old is UNSET and isinstance(change.holder, Globals | Locals)
-            if not (is_new_name or self._stays(change) or is_timer(change.new)):
+            if not (self._stays(change) or is_timer(change.new)):
                 change.undo()
         decoder = Decoder(self._shared(), state["arrays"])
         for entry in json.loads(state["changes"]):
@@ -142,13 +141,15 @@ class TravellingVariables:
         own = UNSET if key is WHOLE else descend(holder, (key,), self._anatomy.parts)
         if not self._keeps_own(change._replace(old=own, new=value), entry):
             put(holder, key, value)
+            if key is WHOLE:  # or else the next state that is saved here might go without it
+                variables.baseline.count_as_changed(holder)
 
     def _keeps_own(self, change: Change, entry: Entry) -> bool:
         own, value, anatomy = change.old, change.new, self._anatomy
         if _is_the_runs(own):
             return not isinstance(own, EpochNumber) or (type(value) is EpochNumber and own == value)
-        if entry.is_whole:
-            return entry.is_timer and is_timer(own)
+        if entry.is_whole:  # a score may look like a clock's reading, so one that fits is taken
+            return entry.is_timer and is_timer(own) and not is_timer(value)
         # This worker may have made the like itself, as it does at the start of an epoch.
         is_made_here = own is not UNSET and id(own) not in self._variables.baseline.nodes
         has_a_course = anatomy.is_advancing(own) or isinstance(
@@ -162,7 +163,8 @@ class TravellingVariables:
         return not (is_the_users or (anatomy.is_own(type(holder)) and str(change.key)[0] != "_"))
 
     def _stays(self, change: Change) -> bool:
-        return change.place in self._variables.local or self._anatomy.stays(change.new)
+        local = self._variables.local
+        return change.place in local or change.at in local or self._anatomy.stays(change.new)
 
     def _shared(self) -> Shared:
         return Shared(self._anatomy, self._variables.baseline, self._variables.live())
