@@ -1,6 +1,5 @@
 """What hooks leave in plain attributes reaches another worker, with no framework involved."""
 
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,9 @@ from rainband import RunSpec
 from rainband.errors import ModelError
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.frameworks.attributes import Attributes
-from rainband.trainer.frameworks.places import Survey
 from rainband.trainer.frameworks.skipping import Skips
 from rainband.trainer.packing import decode_state, encode_state
+from rainband.trainer.variables.of_hooks import HookedCode, HookVariables
 
 
 class Ramp:
@@ -27,12 +26,15 @@ def new_skips(*names):
 def new_worker():
     model = nn.TransformerEncoderLayer(2, 1, 2)
     model.ramp, model.shadow, model.losses, model.best = Ramp(), {"w": torch.zeros(2)}, [], 9.0
-    survey = partial(Survey, model, {}, Path(__file__).parent, ())
-    return model, Attributes(survey, new_skips(), is_alone=False)
+    model.tuner = torch.optim.SGD([torch.zeros(1)], 0.1)
+    code = HookedCode(Path(__file__).parent, model, [])
+    variables = HookVariables(code, [], torch.device("cpu"))
+    return model, Attributes(variables, new_skips(), is_alone=False)
 
 
 def hand_over(giver, taker):
-    taker.load_state_dict(decode_state(encode_state(giver.state_dict(), ""), torch.device("cpu")))
+    state = encode_state(giver.variables.state_dict(), "")
+    taker.variables.load_state_dict(decode_state(state, torch.device("cpu")))
 
 
 def test_a_worker_that_joins_gets_what_hooks_have_changed_and_not_what_batches_gathered():
@@ -47,6 +49,25 @@ def test_a_worker_that_joins_gets_what_hooks_have_changed_and_not_what_batches_g
     assert (other.ramp.scale, other.dropout.p, other.losses) == (2, 0.5, [])
     assert other.shadow["w"].tolist() == [1, 1]
     assert (other.linear1.training, other.linear1.bias.requires_grad) == (False, False)
+
+
+def test_an_object_that_saves_its_own_state_travels_too():
+    (model, attributes), (other, others) = new_worker(), new_worker()
+    with attributes.hook("on_epoch", is_frequent=False):
+        model.tuner.param_groups[0]["lr"] = 0.5
+    hand_over(attributes, others)
+    assert other.tuner.param_groups[0]["lr"] == 0.5
+
+
+def test_what_a_batch_gathers_and_cannot_be_stored_is_empty_for_a_worker_that_joins():
+    (model, attributes), (other, others) = new_worker(), new_worker()
+    for _ in range(2):
+        with attributes.hook("on_epoch", is_frequent=False):
+            model.outputs = []
+        with attributes.batch("training"):
+            model.outputs.append(lambda: None)
+    hand_over(attributes, others)
+    assert (len(model.outputs), other.outputs) == (1, [])
 
 
 def test_a_worker_that_goes_back_loses_what_later_hooks_have_changed():

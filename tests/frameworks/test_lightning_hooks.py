@@ -211,6 +211,21 @@ def test_a_refusal_gives_the_key_that_trains_without_it(tmp_path, methods, messa
     assert_trained_alike(run, *fit(write_model(tmp_path, BASE + "    pass"))[:2])
 
 
+def test_trying_whether_the_loss_is_a_sum_logs_and_gathers_nothing(train, tmp_path):
+    methods = """
+    def training_step(self, batch, batch_idx):
+        self.log("size", float(len(batch[1])))
+        self.sizes.append(len(batch[1]))
+        return super().training_step(batch, batch_idx).sqrt()
+    def on_train_epoch_start(self): self.sizes = []
+    def on_train_epoch_end(self): self.log("seen", float(sum(self.sizes)))
+"""
+    path = write_model(tmp_path, BASE + methods)
+    run = train(path, **KEYS | {"workers": 1, "batches_per_step": 2, "max_steps": 4})
+    logged = points_of(run, "log")
+    assert ([each["size"] for each in logged.values()], logged[4]["seen"]) == ([8] * 4, 64)
+
+
 def test_a_skipped_name_must_match_something(tmp_path):
     path = write_model(tmp_path, BASE + "    def on_train_epoch_end(self): ...")
     with pytest.raises(ModelError, match=r"did you mean on_train_epoch_end\?"):

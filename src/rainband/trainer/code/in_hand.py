@@ -14,3 +14,5 @@ class InHand:
     """None while the batch is for training."""
     micro_batches: list[tuple[Any, int]] = field(default_factory=list)
     """Each with its count of samples."""
+    is_trial: bool = False
+    """The loss is being tried on another batch, of which nothing is to be logged or gathered."""

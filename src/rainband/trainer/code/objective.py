@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rainband.errors import ModelError
 from rainband.text import encodable
 from rainband.trainer.code.default_loss import DefaultLoss
+from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import BatchFunction, Recipe
 from rainband.trainer.code.scoring import Scorer
 from rainband.trainer.code.stand_ins import with_stand_ins
@@ -22,7 +23,12 @@ from rainband.trainer.randomness.seeds import seeded_apart
 
 class Objective:
     def __init__(
-        self, recipe: Recipe, device: torch.device, precision: str, repeat: Callable[[int], Any]
+        self,
+        recipe: Recipe,
+        device: torch.device,
+        precision: str,
+        repeat: Callable[[int], Any],
+        in_hand: InHand,
     ) -> None:
         """`repeat(copies)` gives a batch with so many copies of the same few training samples."""
 
@@ -31,7 +37,7 @@ class Objective:
                 return function
             return cast(BatchFunction, torch.autocast(device.type, torch.bfloat16)(function))
 
-        self._recipe, self._repeat = recipe, repeat
+        self._recipe, self._repeat, self._in_hand = recipe, repeat, in_hand
         self._default = default = DefaultLoss(recipe)
         loss, metrics = recipe.compute_loss, recipe.compute_metrics
         self._is_own = self._is_in_doubt = loss is not None
@@ -127,11 +133,14 @@ class Objective:
 
         if is_mean(loss):
             return ""
+        self._in_hand.is_trial = True
         try:
             with torch.compiler.set_stance("force_eager"):  # the sizes are new, and used only once
                 return "grows with the batch's size" if grows_with_batch(loss_of) else ""
         except Exception as error:
             return f"may be a sum (trying it on a batch of another size raised {headline(error)})"
+        finally:
+            self._in_hand.is_trial = False
 
     def _checked(self, result: Any) -> tuple[Tensor, Any]:
         loss, weight = split_weight(result)

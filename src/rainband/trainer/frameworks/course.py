@@ -7,8 +7,6 @@ every step, so a hook at an epoch's start or end may only report.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,17 +17,15 @@ from rainband.job.judging import is_out_of_patience, judge
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.spec import Synchronous
-from rainband.spec.code import place_in_bundle
 from rainband.trainer.code.framework_hook import FrameworkHook
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.frameworks.attributes import Attributes
-from rainband.trainer.frameworks.places import Survey
 from rainband.trainer.frameworks.skipping import Skips
 from rainband.trainer.model.signs import digest
 from rainband.trainer.optim.groups import groups_of, read_values
-from rainband.trainer.packing import decode_state, encode_state
 from rainband.trainer.randomness.seeds import derive, seed_all
+from rainband.trainer.variables.of_hooks import HookVariables
 
 TOGETHER = "mode synchronous with optimizer_on: workers"
 _STOP = "rainband_should_stop"
@@ -53,8 +49,6 @@ class Course(FrameworkHook):
         self._evaluations = RunPosition()
         """To see the end of the patience, as shard 0 does."""
         self._has_ended = self._has_called = self._is_calling = self._is_idle = False
-        self._before_the_end: dict[Any, Any] | None = None
-        """The attributes, as they were before the hooks for the end."""
         self._only_reports = ""
         """Why the hooks that are called now may change nothing, if that is so."""
 
@@ -75,28 +69,20 @@ class Course(FrameworkHook):
         self,
         model: nn.Module,
         optimizers: list[Any],
-        hooks: Iterable[Any],
-        holders: Mapping[str, object],
+        has_hooks: bool,
+        holders: Iterable[object],
         opaque: Iterable[object],
     ) -> None:
         """Once the model is on its device, and the hooks for the start have been called.
 
-        `hooks` are the user's functions that are yet to be called. `holders` are the objects beside
-        the model that they may change, and the `opaque` ones are looked after elsewhere.
+        It `has_hooks` if any of the user's are yet to be called. `FrameworkHook` explains the rest.
         """
-        self._model, self._optimizers, spec = model, optimizers, self.plan.spec
-        depth = len(place_in_bundle(spec.code_file, spec.project).parts)
-        folder = self._recipe.path.parents[depth - 1]
-        files = [getattr(hook, "__globals__", {}) for hook in hooks]
-        own = {
-            f"globals of {path.name}": names
-            for names in files
-            if (path := Path(names.get("__file__", ""))).is_relative_to(folder)
-        }
-        opaque = [*opaque, *optimizers, self]
-        self._survey = partial(Survey, others={**holders, **own}, folder=folder, opaque=opaque)
-        if files:
-            self._attributes = Attributes(partial(self._survey, model), self._skips, self.is_alone)
+        self._model, self._optimizers, self.has_hooks = model, optimizers, has_hooks
+        self.holders, self.opaque = list(holders), list(opaque)
+
+    def follow(self, variables: HookVariables) -> None:
+        if self.has_hooks:
+            self._attributes = Attributes(variables, self._skips, self.is_alone)
 
     # The occasions.
 
@@ -133,7 +119,9 @@ class Course(FrameworkHook):
         self.end_step()
         if done % self.plan.steps_per_epoch == 0:
             self._close_epoch()
-        if done == self.plan.total_steps:
+
+    def after_users_hooks(self) -> None:
+        if self.run.step_index + 1 == self.plan.total_steps:
             self._close_training_for_now()
             self.should_stop = False  # so that the run completes, and can be made longer
         self._stop_if_asked()
@@ -141,6 +129,7 @@ class Course(FrameworkHook):
     def after_exchange(self, model: nn.Module) -> None:
         if self.plan.mode.sends_gradients and not self.is_together:
             self.after_step(model)
+            self.after_users_hooks()
 
     def after_eval(self, metrics: Mapping[str, float], step: int) -> None:
         position, spec = self._evaluations, self.plan.spec
@@ -148,9 +137,8 @@ class Course(FrameworkHook):
             return
         position.eval_step, self._batches.in_hand.eval_batch = step, None
         is_periodic = spec.eval.interval and step % spec.eval.interval == 0
-        if is_periodic and self._attributes and self._before_the_end is not None:
-            self._attributes.load_state_dict(self._before_the_end)  # as a longer run would have it
-            self._before_the_end = None
+        if is_periodic and self._attributes:
+            self._attributes.variables.go_back()  # from the hooks for the end, as in a longer run
         with nullcontext() if is_periodic else self.keeping_rates():
             self.evaluated(metrics, step)
         if spec.early_stopping:
@@ -188,15 +176,19 @@ class Course(FrameworkHook):
             raise self._skips.refusal([name], f"{name} changes the model {why}")
         if call.why_own and self._rates() != rates:
             raise self._skips.refusal([name], f"{name} sets the optimizer's values {call.why_own}")
-        if call.changed:
+        if call.has_changed:
             self._batches.prefetch([])  # what was loaded ahead may be out of date
-        if self.plan.spec.loader_workers and any(each.is_data for each in call.changed.values()):
+        if self.plan.spec.loader_workers and call.has_changed_data:
             fault = f"{name} changes a dataset, of which the loaders have copies"
             raise self._skips.refusal([name], f"{fault} (set loader_workers: 0)")
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Around a batch of training or of an evaluation, which only this worker has."""
+        if self._batches.in_hand.is_trial:
+            with self._leaving_no_trace():
+                yield
+            return
         kind = "training" if self._batches.in_hand.eval_batch is None else "evaluation"
         self._is_idle &= kind != "training"
         was_asked = self.should_stop
@@ -235,25 +227,19 @@ class Course(FrameworkHook):
     def copy_attributes_to(self, model: nn.Module) -> None:
         """For the final evaluation's model, which has not been through the hooks."""
         if self._attributes:
-            self._attributes.copy_to(self._survey(model))
+            self._attributes.variables.copy_to(model)
 
     # What is kept.
 
     def state_dict(self) -> dict[str, Any]:
-        attributes = self._before_the_end
-        if attributes is None:
-            attributes = self._attributes.state_dict() if self._attributes else {}
         return {
             "epoch": (self._epoch, self._is_in_epoch),
             "should stop": bool(self.should_stop),
             "evaluations": self._evaluations.to_json(),
-            "attributes": attributes,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._before_the_end = None
-        if self._attributes:
-            self._attributes.load_state_dict(state["attributes"])
+        if self._attributes:  # a dataset may be among the variables, which are loaded next
             self._batches.prefetch([])
         if self.is_together:  # a replica is given another's state, but not its place in the run
             (self._epoch, self._is_in_epoch), self._is_idle = state["epoch"], True
@@ -284,12 +270,23 @@ class Course(FrameworkHook):
     def _close_training_for_now(self) -> None:
         """A run that is made longer goes on as if it had not ended, in the epoch that it was in."""
         if self._attributes and self.is_together:
-            state = encode_state(self._attributes.state_dict(), "the hooks")
-            self._before_the_end = decode_state(state, self.run.device)
+            self._attributes.variables.hold()
         is_in_epoch = self._is_in_epoch
         with self.keeping_rates():
             self._close_training()
         self._is_in_epoch = is_in_epoch
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """In what the hooks will read, such as a list of outputs."""
+        before = self._attributes.variables.survey() if self._attributes else None
+        was_asked = self.should_stop
+        try:
+            yield
+        finally:
+            self.should_stop = was_asked
+            for change in list(before.changes()) if before else ():
+                change.undo()
 
     @contextmanager
     def _forgiving(self) -> Iterator[None]:

@@ -63,8 +63,8 @@ class Callbacks(Course):
         self.start(
             trainer.model,
             [trainer.optimizer],
-            [hook for _, events in self._callbacks for hook in events.values()],
-            {type(each).__name__ + "'" * n: each for n, (each, _) in enumerate(self._callbacks)},
+            bool(self._events),
+            [callback for callback, _ in self._callbacks],
             opaque=[getattr(trainer, name) for name in parts],
         )
         return self

@@ -79,15 +79,12 @@ class LightningAdapter:
         if hooks.among(names.BEFORE_THE_STEP):
             model.clip_gradients = clip_gradients
             standing.optimizers[0].register_step_pre_hook(self._fit.before_optimizer_step)
-        holders = {
-            type(each).__name__ + "'" * n: each for n, (each, _) in enumerate(hooks.callbacks)
-        }
         schedulers = [config.scheduler for config in standing.lr_scheduler_configs]
         self._fit.start(
             model,
             standing.optimizers,
-            hooks.functions(names.ON_EVERY_WORKER),
-            holders | {"trainer": self._extras},
+            bool(hooks.among(names.ON_EVERY_WORKER)),
+            [*(callback for callback, _ in hooks.callbacks), self._extras],
             opaque=[self._trainer, *schedulers],
         )
         return [self._fit]

@@ -41,7 +41,7 @@ class ModuleSteps:
                 if is_training and isinstance(loss, Tensor):
                     call(model, "on_before_backward", loss)
                     outputs["loss"] = loss.detach()
-            if is_training:
+            if is_training and not self._in_hand.is_trial:
                 fit.note_batch(outputs, batch, entries)
             if not (is_training and self._hooks.among(["on_train_epoch_end"])):  # it may read them
                 for metric in metrics_of(model).values():
