@@ -160,7 +160,9 @@ def prepare(
 class Hook:
     """Code that runs on each worker around the training loop. Override what you need.
 
-    A hook may see a batch more than once, and its own state is saved only through `run.keep`.
+    What `after_step` and `after_eval` change in the hook, the model or the file's globals is saved
+    with the run, and reaches a worker that joins. A hook may see a batch more than once, and what
+    it gathers from batches stays with each worker.
     """
 
     run: TrainingRun

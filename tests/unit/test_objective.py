@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn, tensor
 
 from rainband.errors import ModelError
+from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.objective import Objective, weight_of
 from rainband.trainer.device.device import Device
 from tests.support.model_files import open_model
@@ -23,7 +24,9 @@ TOKENS = tensor([[1, 2, -100], [0, -100, -100], [1, 1, 1], [-100, -100, 2]])
 def objective(tmp_path):
     def objective(changes="", precision="fp32"):
         recipe, cpu = open_model(tmp_path, changes), torch.device("cpu")
-        return Objective(recipe, cpu, precision, lambda copies: LOGITS[:3].repeat(copies, 1))
+        return Objective(
+            recipe, cpu, precision, lambda copies: LOGITS[:3].repeat(copies, 1), InHand()
+        )
 
     return objective
 

@@ -7,9 +7,10 @@ process, through its `Seat`. `Turns` does whatever else shard 0 asks for between
 import enum
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
+from rainband.hooks import Hook
 from rainband.tensors.amendments import Amendments
 from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.code.framework_hook import FrameworkHook
@@ -77,6 +78,11 @@ class Driver:
         self._framework = next((h for h in self._hooks if isinstance(h, FrameworkHook)), None)
         for name, kept in self._framework.kept.items() if self._framework else ():
             replica.kept.add(name, kept)
+        self._variables = setup.hook_variables(self._framework)
+        if self._variables and self.has_optimizer:
+            replica.kept.add("the hooks' variables", self._variables)
+        if self._variables and self._framework:
+            self._framework.follow(self._variables)
 
     def _take_step(self) -> Iterator[Cue]:
         """At each `yield`, the user's loop runs until it next calls on the driver.
@@ -128,7 +134,10 @@ class Driver:
             if self._framework:
                 self._framework.step_loss = outcome.loss
             for hook in self._hooks:
-                hook.after_step(self.replica.module)
+                with self._calling(hook, "after_step"):
+                    hook.after_step(self.replica.module)
+            if self._framework:
+                self._framework.after_users_hooks()
             self.replica.check_frozen()
             self._settle()
 
@@ -288,7 +297,7 @@ class Driver:
             return held
 
     def note(self, values: Mapping[str, Number]) -> None:
-        if session := self._seat.session:
+        if (session := self._seat.session) and not self._batches.in_hand.is_trial:
             read = self.replica.device.fetch(list(values.values()))
             session.note(self.step + 1, list(values), read)
 
@@ -363,8 +372,16 @@ class Driver:
             self.stepper.evaluated(metrics)
         for hook in self._hooks:
             if self._state:  # every worker calls it, on the same model
-                with self._changes.set_aside(audit=False):
+                with self._changes.set_aside(audit=False), self._calling(hook, "after_eval"):
                     hook.after_eval(metrics, step)
                     self._changes.settle()
             else:
-                hook.after_eval(metrics, step)
+                with self._calling(hook, "after_eval"):
+                    hook.after_eval(metrics, step)
+
+    def _calling(self, hook: Hook, method: str) -> AbstractContextManager[object]:
+        """What it changes will travel. A framework says itself when it calls the user's code."""
+        is_idle = getattr(type(hook), method) is getattr(Hook, method)
+        if not self._variables or is_idle or hook is self._framework:
+            return nullcontext()
+        return self._variables.calling(f"{method} of {id(hook)}")

@@ -16,7 +16,9 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.code_checks import SCRIPT_STEPS_ITSELF, Overrides
 from rainband.job.plan import Plan
 from rainband.spec import Mode, RunSpec, Synchronous
+from rainband.spec.code import place_in_bundle
 from rainband.spec.limits import check_numbers
+from rainband.trainer.code.framework_hook import FrameworkHook
 from rainband.trainer.code.objective import Objective
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
@@ -28,6 +30,7 @@ from rainband.trainer.model.train_mode import start_training
 from rainband.trainer.optim.solver import Solver
 from rainband.trainer.placement import check_trainable, what_needs_workers
 from rainband.trainer.randomness.seeds import own_generators, seed_all
+from rainband.trainer.variables.of_hooks import HookedCode, HookVariables
 
 
 class Setup:
@@ -39,7 +42,9 @@ class Setup:
         self.model, self._remarks = self._build_model()
         self.device: Device = device or device_of(self.model)
         complete_recipe(recipe, self.model, batches)
-        self.objective = Objective(recipe, self.device.torch, spec.precision, self._repeated)
+        self.objective = Objective(
+            recipe, self.device.torch, spec.precision, self._repeated, batches.in_hand
+        )
         self.model.to(self.device.torch)
         if spec.compile:
             self.model.compile()  # in place, so that the state dict keeps its names
@@ -72,6 +77,18 @@ class Setup:
         finally:
             own_generators.follow = True
         return model
+
+    def hook_variables(self, framework: FrameworkHook | None) -> HookVariables | None:
+        """None if no hook runs between two steps."""
+        holders: list[object] = [hook for hook in self._users_hooks if _runs_between_steps(hook)]
+        if not (holders or (framework and framework.has_hooks)):
+            return None
+        spec, opaque = self.plan.spec, [*self.solver.optimizers, *self.solver.schedulers]
+        if framework:
+            holders, opaque = [*framework.holders, *holders], [*framework.opaque, *opaque]
+        depth = len(place_in_bundle(spec.code_file, spec.project).parts)
+        code = HookedCode(self.recipe.path.parents[depth - 1], self.model, holders)
+        return HookVariables(code, opaque, self.device.torch)
 
     def what_needs_workers(self) -> str:
         return what_needs_workers(self.recipe, self.solver, self.hooks, bool(self._users_hooks))
@@ -156,6 +173,11 @@ def _build_hooks(recipe: Recipe) -> list[Hook]:
     if not isinstance(hooks, list | tuple) or not all(isinstance(hook, Hook) for hook in hooks):
         raise recipe.wrong("build_hooks", hooks, "a list of rainband.Hook objects")
     return list(hooks)
+
+
+def _runs_between_steps(hook: Hook) -> bool:
+    kind = type(hook)
+    return kind.after_step is not Hook.after_step or kind.after_eval is not Hook.after_eval
 
 
 def _save_pretrained(model: Any, folder: Path) -> None:
