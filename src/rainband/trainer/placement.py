@@ -31,7 +31,8 @@ def what_needs_workers(
     if solver.follows_evaluations:
         return "has a scheduler that follows the evaluations"
     if _has_after_step(hooks):
-        return "has a hook with after_step"
+        is_users = _has_after_step([each for each in hooks if not isinstance(each, FrameworkHook)])
+        return "has a hook with after_step" if is_users else "has hooks that run between steps"
     if not _can_be_saved(solver):
         return ""  # the workers would refuse it, and the servers need none of that state
     if recipe.train_loop:
