@@ -70,6 +70,15 @@ def test_what_a_batch_gathers_and_cannot_be_stored_is_empty_for_a_worker_that_jo
     assert (len(model.outputs), other.outputs) == (1, [])
 
 
+def test_a_newly_built_model_gets_what_the_model_holds_now():
+    (model, attributes), (other, _) = new_worker(), new_worker()
+    with attributes.hook("on_epoch", is_frequent=False):
+        model.losses.append(3.0)
+        model.losses, model.ramp.scale = [], 2.0
+    attributes.variables.copy_to(other)
+    assert (other.losses, other.ramp.scale) == ([], 2)
+
+
 def test_a_worker_that_goes_back_loses_what_later_hooks_have_changed():
     (model, attributes), (_, earlier) = new_worker(), new_worker()
     with attributes.hook("on_epoch", is_frequent=False):

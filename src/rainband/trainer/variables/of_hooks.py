@@ -121,8 +121,12 @@ class HookVariables:
         """What hooks have changed in the model, to one that is newly built."""
         for change in list(self._baseline.changes()):
             if change.at[:2] == _MODEL and not self._is_own(change):
-                holder = descend(model, change.at[2:], self.anatomy.parts)
-                if holder is not UNSET and holder is not change.holder:
+                own, holder = (
+                    descend(each, change.at[2:], self.anatomy.parts)
+                    for each in (self._model, model)
+                )
+                # The model may have let go of what has changed, or share it with the new one.
+                if own is change.holder and holder is not UNSET and holder is not own:
                     is_container = type(change.new) in (list, dict, set)
                     put(holder, change.key, copy.copy(change.new) if is_container else change.new)
 
