@@ -44,17 +44,18 @@ def kill_trainer(trial, worker, trainer):
 
 
 @pytest.mark.parametrize(
-    ("name", "args", "batch_size", "files"),
+    ("name", "args", "samples", "files"),
     [
-        ("gpt", GPT, 8, ["gpt.pt", "best.pt"]),
-        ("gan", ["--points", str(30 * 96)], 32, ["gan.pt"]),
+        ("gpt", GPT, 0, ["gpt.pt", "best.pt"]),
+        ("gan", ["--points", str(30 * 96)], 30 * 96, ["gan.pt"]),
     ],
 )
 def test_an_example_matches_its_plain_script(
-    rig, tmp_path, monkeypatch, name, args, batch_size, files
+    rig, tmp_path, monkeypatch, name, args, samples, files
 ):
     own = [str(SCRIPTS / f"{name}.py"), *args]
-    trial = scripted(rig, tmp_path / "run", "gated.py", 90, own, batch_size=batch_size).start()
+    trial = scripted(rig, tmp_path / "run", "gated.py", 90, own, batch_size=32).start()
+    trial.samples = samples  # the GPT draws its own
     monkeypatch.chdir(tmp_path)
     with as_a_trainer():
         sys.path.insert(0, str(SCRIPTS))

@@ -102,7 +102,7 @@ def test_the_results_of_the_longest_period_fit_in_a_message(mode, key):
     assert one.ByteSize() * MAX_PERIOD < MAX_MESSAGE_BYTES
 
 
-@pytest.mark.parametrize("sizes", [(0, 0), (2**63, 0), (64, 2**63)])
+@pytest.mark.parametrize("sizes", [(2**63, 0), (64, 2**63)])
 def test_a_size_of_the_data_that_makes_no_plan(sizes):
     with pytest.raises(DataError, match="samples"):
         Plan(RunSpec(model="model.py"), *sizes)

@@ -53,7 +53,6 @@ class HookVariables:
         self._model, self._device, self.anatomy = code.model, device, Anatomy(code, code.model)
         self._opaque = {str(id(each)): each for each in opaque}
         self._variables = Variables(self.anatomy, self._opaque, self._saved_tensors)
-        # A replica's too is always up to date, as what a hook gives to `keep` is.
         self._travelling = TravellingVariables(self._variables, is_replica=False)
         self._baseline = self._with_samples(self._variables.baseline)
         self._long = {key for key, node in self._baseline.nodes.items() if _is_long(node.value)}

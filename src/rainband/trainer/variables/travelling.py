@@ -1,7 +1,6 @@
 """The loop's variables as one kept object, whose state is what has changed since the loop began."""
 
 import json
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from rainband.trainer.variables.timers import is_timer
 
 _LEFTOVER_BYTES, _REPLICAS_LEFTOVER_BYTES = 16 << 20, 1 << 10
 """The most that travels of what a batch leaves in a variable, such as its inputs."""
-_CHEAP_SECONDS, _SHARE_OF_TIME = 0.01, 0.01
 
 
 class Entry(NamedTuple):
@@ -43,7 +41,6 @@ class TravellingVariables:
         """The one whose steps are under way, here or in the state that was last loaded."""
         self._awaited: dict[str, Any] | None = None
         """The loaded state, while the frames that it is about are not there yet."""
-        self._latest: tuple[float, dict[str, Any]] = 0.0, {}
 
     def enter_epoch(self, index: int) -> bool:
         """True if a state from the middle of this epoch is to be loaded again, now that the code
@@ -73,15 +70,11 @@ class TravellingVariables:
         return travelling - lost, lost
 
     def state_dict(self) -> dict[str, Any]:
-        began, (stale_at, state) = time.monotonic(), self._latest
-        if self._awaited or began < stale_at:
-            return self._awaited or state
+        if self._awaited:
+            return self._awaited
         encoder = Encoder(shared := self._shared())
         entries = [self._entry(change, encoder, shared) for change in self._changes()]
-        state = {"epoch": self.epoch, "changes": json.dumps(entries), "arrays": encoder.arrays}
-        if self._is_replica and (took := time.monotonic() - began) > _CHEAP_SECONDS:
-            self._latest = began + took / _SHARE_OF_TIME, state
-        return state
+        return {"epoch": self.epoch, "changes": json.dumps(entries), "arrays": encoder.arrays}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._is_replica and self.is_used:
