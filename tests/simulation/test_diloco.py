@@ -12,7 +12,7 @@ from rainband_coordinator.decide.records import State
 from rainband_ps.decide.streaming.fragment_ledger import FragmentLedger
 from tests.simulation.nodes import SessionLost, Shard, Worker, is_last, results
 from tests.simulation.test_promises import fired_in, samples_in
-from tests.simulation.test_sick_workers import SEEDS, SLOW, Ward, benched, paces
+from tests.simulation.test_sick_workers import SEEDS, SLOW, Ward, paces, suspended
 from tests.simulation.world import EVAL_BATCHES, World, make_spec
 
 MODES = {
@@ -224,7 +224,7 @@ def test_a_sick_worker_costs_no_batch(sickness, seconds):
     for seed in SEEDS[seconds]:
         world = play(StreamingWard(seed, "explicit").prepare(seconds, sickness, 1), faults=0)
         check_completed(world)
-        assert benched(world) <= {node.name for node in world.sick}
+        assert suspended(world) <= {node.name for node in world.sick}
 
 
 @modes
