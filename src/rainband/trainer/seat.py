@@ -8,8 +8,8 @@ from pathlib import Path
 from torch import Tensor
 
 from rainband.errors import AuthError, LimitError, SpecError
+from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.session import Session
-from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.modes.exchange import Exchange
 from rainband.trainer.state import RunState
 from rainband.v1 import shard_pb2 as pb

@@ -14,9 +14,9 @@ from rainband.job.blueprint import TensorSpec
 from rainband.spec import Synchronous
 from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.evaluator import Evaluator
+from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.pulls import pull_rows
 from rainband.trainer.link.session import SentTurn, Session
-from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.exchange import OnEvaluation
 from rainband.trainer.seat import Dismissed, Seat

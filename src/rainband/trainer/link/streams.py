@@ -4,13 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import repeat
 
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.tensors.layout import Layout, Span
+from rainband.trainer.link.paced import greet_all
 from rainband.trainer.link.stream import ShardStream
 from rainband.trainer.link.window import Window
 from rainband.v1 import shard_pb2 as pb
@@ -71,19 +71,12 @@ class Streams:
         reply = self.main[0].greet(hello)
         hello.session = reply.session
         del hello.points[:]
-
-        def greet(shard: int, stream: ShardStream) -> None:
-            (own := pb.Hello(shard=shard)).MergeFrom(hello)
-            stream.greet(own)
-
         others = [*list(enumerate(self.main))[1:], *enumerate(self.second)]
-        with ThreadPoolExecutor(len(others) or 1) as pool:  # each takes several round trips
-            try:
-                for greeting in [pool.submit(greet, *other) for other in others]:
-                    greeting.result()
-            except BaseException:
-                self.close()
-                raise
+        try:
+            greet_all([(shard, stream, hello) for shard, stream in others])
+        except BaseException:
+            self.close()
+            raise
         lock = threading.Lock()
         for stream in self.main:
             stream.pace(self.window, lock)

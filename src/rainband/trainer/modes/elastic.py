@@ -21,8 +21,8 @@ from rainband.spec import Elastic
 from rainband.spec.modes import AUTO_ELASTIC_BETA, auto_elastic_keep
 from rainband.tensors import wire
 from rainband.tensors.flat import Flat
+from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.session import SentTurn, Session
-from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.background import BackgroundExchange, is_refusal

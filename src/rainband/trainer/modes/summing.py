@@ -14,9 +14,9 @@ from rainband.job.position import RunPosition
 from rainband.rpc import decode
 from rainband.tensors.amendments import Amendments
 from rainband.trainer.device.device import Number
+from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session
-from rainband.trainer.link.stream import SessionLost
 from rainband.trainer.model.checksum import start_checksum
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.exchange import Exchange, OnEvaluation, Outcome
