@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from rainband import data as data
     from rainband.client import Client
     from rainband.handle import Run
-    from rainband.hooks import Hook, TrainingRun, prepare
+    from rainband.hooks import Hook, TrainingRun, log, prepare
     from rainband.local import LocalCluster
     from rainband.records import (
         Event,
@@ -68,6 +68,7 @@ __all__ = [
     "UnreachableError",
     "User",
     "WaitTimeoutError",
+    "log",
     "prepare",
     "train",
 ]

@@ -157,6 +157,24 @@ def prepare(
     return running_script().prepare(model, data, keep or {}, {"collate": collate, **keywords})
 
 
+_log_to: list[Callable[..., None]] = []
+
+
+def log(**values: SupportsFloat) -> None:
+    """Records numbers at the script's latest step, for its curves and for a sweep's goal.
+
+    Under `--torchrun`, rank 0's count. After `prepare`, it is the same as `run.log`. Anywhere else,
+    as under torchrun itself, it does nothing.
+    """
+    for record in _log_to:
+        record(**values)
+
+
+def send_logs_to(record: Callable[..., None] | None) -> None:
+    """For Rainband's own use."""
+    _log_to[:] = [record] if record else []
+
+
 class Hook:
     """Code that runs on each worker around the training loop. Override what you need.
 

@@ -12,7 +12,7 @@ from rainband.calls.project.neighbours import pack_with_neighbours
 from rainband.calls.project.sorting import survey
 from rainband.errors import SpecError
 from rainband.job import bundle
-from rainband.job.code_checks import check_model_file, check_script
+from rainband.job.code_checks import check_model_file, check_script, parse_file
 from rainband.job.requirements import unmet
 from rainband.job.sources import find_sources
 from rainband.node.machine import installed_packages
@@ -55,11 +55,11 @@ class Submission:
 
     @classmethod
     def prepare(cls, spec: RunSpec) -> "Submission":
-        key = "script" if spec.script else "model"
+        key = spec.code_key
         code = _existing_file(key, spec.code_file)
         spec, weights = _with_weights(spec.replace({key: code}))
         spec = find_files(spec)
-        if not spec.script:
+        if spec.model:
             check_model_file(code, spec)
         if spec.project:
             contents = survey(spec.project, code)
@@ -69,6 +69,8 @@ class Submission:
             travelling, (packed, left_out) = [], pack_with_neighbours(code)
         if spec.script:
             check_script(code, travelling or find_sources(code))
+        elif spec.torchrun:
+            parse_file(code)
         return cls(spec, packed, weights, left_out=left_out)
 
     @classmethod

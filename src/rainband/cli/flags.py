@@ -42,6 +42,9 @@ class Overrides:
     script: Annotated[
         bool, typer.Option("--script", help="The file is a script that calls rainband.prepare.")
     ] = False
+    torchrun: Annotated[
+        bool, typer.Option("--torchrun", help="The file is a script for torchrun. Run it as it is.")
+    ] = False
     args: Annotated[
         list[str] | None,
         typer.Argument(
@@ -92,7 +95,8 @@ class Overrides:
         from rainband.spec.files import SHORTCUTS, parse_setting
 
         given = vars(self) | {"name": name, "settings": None}
-        given |= {"script": self.script or None, "args": self.args or None}
+        given |= {"script": self.script or None, "torchrun": self.torchrun or None}
+        given |= {"args": self.args or None}
         flags = {
             SHORTCUTS.get(key, key): value for key, value in given.items() if value is not None
         }

@@ -58,7 +58,7 @@ class Overrides:
 
 def check_script(path: Path, travelling: Iterable[Path]) -> None:
     """Any file that travels may make the call for it, under any name."""
-    bound = set(_names_bound(_parse(path)))
+    bound = set(_names_bound(parse_file(path)))
     files = (file for file in (path, *travelling) if file == path or file.suffix == ".py")
     if any(b"prepare" in file.read_bytes() for file in files):
         return
@@ -71,7 +71,7 @@ def check_script(path: Path, travelling: Iterable[Path]) -> None:
 
 
 def check_model_file(path: Path, spec: RunSpec) -> None:
-    tree = _parse(path)
+    tree = parse_file(path)
     bound = set(_names_bound(tree))
     if not (bound >= _REQUIRED.keys() or "build_trainer" in bound) and _calls_prepare(tree):
         raise SpecError(f"{path} calls rainband.prepare, so it is a script; add --script")
@@ -100,7 +100,8 @@ def mode_problems(spec: RunSpec) -> list[Problem]:
     return []
 
 
-def _parse(path: Path) -> ast.Module:
+def parse_file(path: Path) -> ast.Module:
+    """Raises SpecError if it is not Python."""
     try:
         return sources.parse(path, path.read_bytes())
     except SyntaxError as error:

@@ -9,7 +9,7 @@ from rainband.spec import messages
 from rainband.spec.code import place_in_bundle
 from rainband.spec.documents import read_document
 from rainband.spec.overrides import join
-from rainband.spec.run import SECTIONS, RunSpec
+from rainband.spec.run import CODE_KEYS, SECTIONS, RunSpec
 from rainband.spec.scalars import read_unquoted
 from rainband.spec.yaml_text import parse_yaml
 
@@ -35,9 +35,10 @@ def load_spec(
 ) -> RunSpec:
     """The spec for a model file (`.py`) or in a YAML or JSON file, with dotted keys overridden.
 
-    `model`, `script`, `project.root` and `weights` must exist, and come back absolute. A relative
+    The code's file, `project.root` and `weights` must exist, and come back absolute. A relative
     path in the file starts at the file's folder; one in `overrides` starts at the working
-    directory. `"script": True` among them says that the model file is a script.
+    directory. `"script": True` among them says that the model file is a script, and
+    `"torchrun": True` that it is one for torchrun.
     """
     file, overrides = Path(path), overrides or {}
     if file.suffix.lower() == ".py":
@@ -57,12 +58,13 @@ def load_spec(
 
 
 def with_script(overrides: Mapping[str, object], model: object) -> dict[str, object]:
-    """The overrides, in which `script=True` has become the keys that make `model` a script."""
-    if not isinstance(is_script := overrides.get("script"), bool):
-        return dict(overrides)
-    others = {key: value for key, value in overrides.items() if key != "script"}
+    """The overrides, in which `script=True` or `torchrun=True` has become the keys that make
+    `model` such a script."""
+    flags = {key: overrides[key] for key in CODE_KEYS[1:] if isinstance(overrides.get(key), bool)}
+    others = {key: value for key, value in overrides.items() if key not in flags}
     file = others.get("model", model)
-    return others | {"model": None, "script": file} if is_script and file else others
+    kinds = {key: file for key, is_set in flags.items() if is_set and file}
+    return others | {"model": None} | kinds if kinds else others
 
 
 def set_by(overrides: Mapping[str, object]) -> list[str]:
@@ -73,8 +75,7 @@ def set_by(overrides: Mapping[str, object]) -> list[str]:
 def paths_of(spec: RunSpec) -> dict[str, str]:
     """By dotted key, those that lead to the client's own files."""
     paths = {
-        "model": spec.model,
-        "script": spec.script,
+        spec.code_key: spec.code_file,
         "project.root": spec.project.root if spec.project else None,
         "weights": spec.weights_file,
     }
@@ -107,7 +108,7 @@ def find_files(spec: RunSpec, folder: Path = Path(), from_here: Collection[str] 
 
 def check_same_code(name: str, registered: RunSpec, spec: RunSpec) -> None:
     """Of a run of the registered model `name`."""
-    for key in ("script", "model", "project"):
+    for key in (*reversed(CODE_KEYS), "project"):
         if getattr(spec, key) != getattr(registered, key):
             sentence = f"a run of {name} has that model's code, so it cannot set {key}"
             raise messages.refuse([(key, sentence)])

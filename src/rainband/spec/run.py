@@ -35,11 +35,22 @@ _SYNONYMS = {
 FROM_RUN, FROM_COORDINATOR = "run:", "coordinator:"
 """How `weights` starts when it names another run, or a file in the coordinator's --weights-dir."""
 
+CODE_KEYS = ("model", "script", "torchrun")
+"""A spec has one of them, which says what kind of code it runs."""
+
 _BEFORE_THE_CODE = {
-    *("name", "model", "script", "args", "params", "project", "requires", "weights"),
-    *("min_workers", "priority", "gpus_per_worker", "threads", "skip"),
+    *("name", *CODE_KEYS, "args", "params", "project", "requires", "weights"),
+    *("min_workers", "priority", "gpus_per_worker", "threads", "skip", "max_restarts"),
 }
 """The keys that are needed before any of the run's code has run."""
+
+TORCHRUN_KEYS = {
+    *("name", "torchrun", "args", "params", "project", "requires", "max_restarts"),
+    *("workers", "priority", "gpus_per_worker", "shards", "threads"),
+    *("transport", "compression", "topk_fraction", "collect_stats"),
+}
+"""All that apply to a torchrun script, which decides the rest for itself."""
+_DEFAULT_RESTARTS = 3
 
 Compression = Literal["none", "bf16", "int8", "int4", "topk"]
 Transport = Literal["auto", "network", "grpc"]
@@ -73,7 +84,10 @@ class Checkpoint(Section):
 
 
 class RunSpec(Parent):
-    """Everything that defines a run. It needs `model` or `script`; a mistake raises `SpecError`."""
+    """Everything that defines a run. It needs one of `model`, `script` and `torchrun`.
+
+    A mistake raises `SpecError`.
+    """
 
     name: Label | None = Field(default=None, description="A name for the run, shown in listings.")
     model: FilePath | None = Field(
@@ -82,6 +96,9 @@ class RunSpec(Parent):
     )
     script: FilePath | None = Field(
         default=None, description="In place of model: a script that calls rainband.prepare."
+    )
+    torchrun: FilePath | None = Field(
+        default=None, description="In place of model: a script for torchrun, to run unchanged."
     )
     args: Arguments | None = Field(default=None, description="The script's arguments.")
     project: Project | None = Field(
@@ -103,6 +120,12 @@ class RunSpec(Parent):
         default=1, ge=1, le=MAX_WORKERS, description="The most workers that the run may use."
     )
     min_workers: Whole = Field(default=1, ge=1, description="With fewer workers, the run waits.")
+    max_restarts: Whole | None = Field(
+        default=None,
+        ge=0,
+        description="How often a torchrun script is started again with no progress in between. "
+        f"By default, {_DEFAULT_RESTARTS}.",
+    )
     priority: Whole = Field(
         default=0,
         ge=-100,
@@ -197,9 +220,14 @@ class RunSpec(Parent):
         return isinstance(other, RunSpec) and vars(self) == vars(other)
 
     @property
+    def code_key(self) -> str:
+        """The one of `CODE_KEYS` that is given."""
+        return next((key for key in CODE_KEYS if getattr(self, key)), "model")
+
+    @property
     def code_file(self) -> str:
         """The model file, or the script."""
-        return self.script or self.model or ""
+        return getattr(self, self.code_key) or ""
 
     @property
     def weights_file(self) -> str | None:
@@ -242,6 +270,9 @@ class RunSpec(Parent):
         The arguments say whether the model file defines `build_optimizer` and `build_scheduler`,
         whose keys stay unset. So do those that depend on the cluster, such as `shards`.
         """
+        if self.torchrun:
+            restarts = _DEFAULT_RESTARTS if self.max_restarts is None else self.max_restarts
+            return self.replace(self._of_ranks | {"max_restarts": restarts, DEFAULTED: []})
         epochs = 1 if self.epochs is None and self.max_steps is None else self.epochs
         solver = self.solver.with_defaults(own_optimizer, own_scheduler)
         keys = {"epochs": epochs, "batches_per_step": self.step_batches, "solver": solver}
@@ -278,6 +309,11 @@ class RunSpec(Parent):
     @classmethod
     def from_yaml(cls, text: str) -> "RunSpec":
         return cls.from_dict(parse_yaml(text))
+
+    @property
+    def _of_ranks(self) -> dict[str, object]:
+        """A torchrun script needs all of its workers, and its servers only sum."""
+        return {"min_workers": self.workers, "mode": Synchronous(optimizer_on="workers")}
 
     def _tree(self) -> dict[str, Any]:
         return self.to_dict() | ({DEFAULTED: self._defaulted} if self._defaulted else {})
@@ -319,10 +355,16 @@ class RunSpec(Parent):
         if not self.code_file:
             description = type(self).model_fields["model"].description
             yield "model", f"model is required. {description}"
-        if self.model and self.script:
-            yield "script", "model and script are both given; keep one"
-        if self.args and not self.script:
-            yield messages.bad_value("args", self.args, "it is for a script; add --script")
+        if others := [key for key in CODE_KEYS if getattr(self, key)][1:]:
+            yield others[0], f"{self.code_key} and {others[0]} are both given; keep one"
+        elif self.torchrun:
+            yield from self._left_to_torchrun_script()
+        elif self.max_restarts is not None:
+            advice = "it is for a torchrun script; any other run goes on without a restart"
+            yield messages.bad_value("max_restarts", self.max_restarts, advice)
+        if self.args and not (self.script or self.torchrun):
+            advice = "it is for a script; add --script or --torchrun"
+            yield messages.bad_value("args", self.args, advice)
         for name in (name for name in placeholders(self.args or []) if name not in self.params):
             yield "args", f"args has {{params.{name}}}, but params.{name} is not set"
         if self.min_workers > self.workers:
@@ -338,6 +380,16 @@ class RunSpec(Parent):
         if self.compression != "topk" and self.topk_fraction != 0.01:
             advice = f"it applies to compression topk, not {self.compression}"
             yield messages.bad_value("topk_fraction", self.topk_fraction, advice)
+
+    def _left_to_torchrun_script(self) -> Iterator[Problem]:
+        for key, field in type(self).model_fields.items():
+            default = field.get_default(call_default_factory=True)
+            harmless = default, self._of_ranks.get(key, default)
+            if key not in TORCHRUN_KEYS and getattr(self, key) not in harmless:
+                advice = "give it among the script's own arguments, after --"
+                if key in self._of_ranks:
+                    advice = "it needs all of its workers, and keeps them in step itself"
+                yield key, f"{key} does not apply to a torchrun script; {advice}"
 
 
 def _without_unset(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """How a flat buffer is cut into chunks, and what a chunk holds once it has arrived."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import SpecError
-from rainband.tensors.codecs import DENSE, Codec, Dense, TopK, check_size
+from rainband.tensors.codecs import DENSE, Codec, Dense, Levels, TopK, check_size
 from rainband.tensors.flat import DTYPES, Flat, bytes_of
 from rainband.tensors.layout import Span
 from rainband.tensors.wire import Chunked
@@ -118,3 +118,16 @@ class Encoded:
         else:
             assert self.positions is not None
             (out if add else out.zero_()).index_add_(0, self.positions, self.data, alpha=weight)
+
+
+def encode_sum(
+    codec: Codec, terms: Sequence[tuple[Encoded, float]], before: Tensor, after: Tensor
+) -> Tensor:
+    """Of whole blocks with their weights, and the residual `before`. It leaves the new one in
+    `after`, which may be the same."""
+    if isinstance(codec, Levels) and all(values.codec is DENSE[codec.id] for values, _ in terms):
+        return codec.encode_sum([(values.data, share) for values, share in terms], before, after)
+    after.copy_(before)
+    for values, share in terms:
+        values.decode(after, add=True, weight=share)
+    return codec.encode(after, after)

@@ -308,7 +308,7 @@ def _largest(sizes: Tensor, fraction: float) -> Tensor:
     if sizes.is_cpu and stride > 1 and 4 * keep < len(sizes):
         array, rank = sizes.numpy(), 3 * keep // (2 * stride) + 8
         threshold = np.partition(array[::stride], -rank)[-rank]
-        candidates = np.flatnonzero(array > threshold)
+        candidates = np.flatnonzero(~(array <= threshold))  # a NaN must show
         if len(candidates) >= keep:
             best = np.argpartition(array[candidates], -keep)[-keep:]
             return torch.from_numpy(np.sort(candidates[best]))

@@ -60,6 +60,11 @@ class Span:
     regions: tuple[Region, ...]
     pieces: tuple[Piece, ...]
 
+    @classmethod
+    def of_one(cls, dtype: str, size: int) -> "Span":
+        """Bytes of one dtype that belong to no model."""
+        return cls(0, size, (Region(dtype, 0, size, 0),), ())
+
     def region_of(self, offset: int, size: int) -> Region:
         """The one that holds all of these bytes of the span."""
         if after := bisect_right(self._starts, offset):

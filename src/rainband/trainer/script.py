@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from rainband import hooks
 from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.spec.code import filled_in
@@ -49,6 +50,17 @@ def run_code(path: Path, spec: RunSpec, begin: Callable[[Recipe], LoopRun]) -> N
             run.go_through()
 
 
+def run_as_main(path: Path, spec: RunSpec) -> None:
+    """As `python` would. It returns if the script exits with status 0."""
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path), *filled_in(spec.args or [], spec.params)]
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except SystemExit as exit_:
+        if exit_.code:
+            raise
+
+
 class Script:
     running: "Script | None" = None
     """The one that this process is running, which `rainband.prepare` reports to."""
@@ -59,13 +71,8 @@ class Script:
 
     def execute(self) -> None:
         Script.running, name = self, self._path.name
-        sys.path.insert(0, str(self._path.parent))
-        sys.argv = [str(self._path), *filled_in(self._spec.args or [], self._spec.params)]
         try:
-            runpy.run_path(str(self._path), run_name="__main__")
-        except SystemExit as exit_:
-            if exit_.code:
-                raise
+            run_as_main(self._path, self._spec)
         finally:
             Script.running = None
         if self._run is None:
@@ -108,6 +115,7 @@ class Script:
             **for_recipe(self._path.name, functions, deepcopy(dict(self._spec.params))),
         )
         self._run = self._begin(recipe)
+        hooks.send_logs_to(self._run.log)
         self._run.keep(**keep)
         _seed_from_now_on(self._run, vars(sys.modules["__main__"]))
         return self._run

@@ -76,6 +76,7 @@ class AttachRequest(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     leaving: _builtins.bool
     """The node has been told to shut down and takes no new work."""
     @_builtins.property
@@ -102,6 +103,10 @@ class AttachRequest(_message.Message):
     def links(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By address, for each of the `probes` that has been tried: why it cannot be reached, or nothing."""
 
+    @_builtins.property
+    def rank(self) -> Global___RankReport:
+        """From a worker that runs a torchrun script."""
+
     def __init__(
         self,
         *,
@@ -112,14 +117,122 @@ class AttachRequest(_message.Message):
         shards: _abc.Iterable[Global___ShardReport] | None = ...,
         data: Global___DataReport | None = ...,
         links: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rank: Global___RankReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "node", b"node", "output", b"output"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "node", b"node", "output", b"output", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "leaving", b"leaving", "links", b"links", "node", b"node", "output", b"output", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "exit", b"exit", "leaving", b"leaving", "links", b"links", "node", b"node", "output", b"output", "rank", b"rank", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class RankReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LoggedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RUN_ID_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    BEGAN_AT_FIELD_NUMBER: _builtins.int
+    LOGGED_FIELD_NUMBER: _builtins.int
+    POINTS_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    HAS_ENDED_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    IS_SENDING_FIELD_NUMBER: _builtins.int
+    run_id: _builtins.str
+    seat: _builtins.int
+    steps: _builtins.int
+    """The script's optimizer steps since it was started, and the seconds since the first."""
+    seconds: _builtins.float
+    began_at: _builtins.int
+    """From its first step on: the step at which the newest stored file that it read was written."""
+    has_ended: _builtins.bool
+    """The script has exited with status 0, of its own accord."""
+    is_sending: _builtins.bool
+    """Some of its files have yet to reach the coordinator."""
+    @_builtins.property
+    def logged(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """From `rainband.log`: the latest value of each name, and the points since the last report."""
+
+    @_builtins.property
+    def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]: ...
+    @_builtins.property
+    def stored(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepRange]:
+        """After each of these steps, its folder was what the coordinator has been sent up to that step."""
+
+    @_builtins.property
+    def failure(self) -> _run_pb2.Failure: ...
+    def __init__(
+        self,
+        *,
+        run_id: _builtins.str = ...,
+        seat: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        began_at: _builtins.int | None = ...,
+        logged: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        points: _abc.Iterable[_run_pb2.Point] | None = ...,
+        stored: _abc.Iterable[Global___StepRange] | None = ...,
+        has_ended: _builtins.bool = ...,
+        failure: _run_pb2.Failure | None = ...,
+        is_sending: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_began_at", b"_began_at", "began_at", b"began_at", "failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_began_at", b"_began_at", "began_at", b"began_at", "failure", b"failure", "has_ended", b"has_ended", "is_sending", b"is_sending", "logged", b"logged", "points", b"points", "run_id", b"run_id", "seat", b"seat", "seconds", b"seconds", "steps", b"steps", "stored", b"stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__began_at: _TypeAlias = _typing.Literal["began_at"]  # noqa: Y015
+    _WhichOneofArgType__began_at: _TypeAlias = _typing.Literal["_began_at", b"_began_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__began_at) -> _WhichOneofReturnType__began_at | None: ...
+
+Global___RankReport: _TypeAlias = RankReport  # noqa: Y015
+
+@_typing.final
+class StepRange(_message.Message):
+    """Both ends are included."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    first: _builtins.int
+    last: _builtins.int
+    def __init__(
+        self,
+        *,
+        first: _builtins.int = ...,
+        last: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepRange: _TypeAlias = StepRange  # noqa: Y015
 
 @_typing.final
 class DataReport(_message.Message):
@@ -336,12 +449,15 @@ class Concerns(_message.Message):
     DEAD_END_FIELD_NUMBER: _builtins.int
     HEARD_FIELD_NUMBER: _builtins.int
     SEATS_WITH_STATE_FIELD_NUMBER: _builtins.int
+    TIMED_OUT_FIELD_NUMBER: _builtins.int
     spares: _builtins.int
     """How many workers could be used beyond the run's own: for a late one, or for a second opinion."""
     is_stranded: _builtins.bool
     """Only those seats hold the run's state, and another worker is waiting for it."""
     dead_end: _builtins.str
     """Why the run cannot go on. The shards can still save it."""
+    timed_out: _builtins.str
+    """Of a torchrun script: which collective has taken longer than the script allows."""
     @_builtins.property
     def overdue(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The seats that have been away for far longer than their work should take."""
@@ -368,10 +484,11 @@ class Concerns(_message.Message):
         dead_end: _builtins.str = ...,
         heard: _abc.Iterable[_builtins.int] | None = ...,
         seats_with_state: _abc.Iterable[_builtins.int] | None = ...,
+        timed_out: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "is_stranded", b"is_stranded", "overdue", b"overdue", "seats_with_state", b"seats_with_state", "spares", b"spares", "unsound", b"unsound"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dead_end", b"dead_end", "heard", b"heard", "is_stranded", b"is_stranded", "overdue", b"overdue", "seats_with_state", b"seats_with_state", "spares", b"spares", "timed_out", b"timed_out", "unsound", b"unsound"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -487,6 +604,7 @@ class WorkerAssignment(_message.Message):
     HAND_IN_FIELD_NUMBER: _builtins.int
     AT_ONCE_FIELD_NUMBER: _builtins.int
     IS_TRUSTED_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -517,6 +635,10 @@ class WorkerAssignment(_message.Message):
     def placement(self) -> Global___Placement:
         """Absent while the run has no servers."""
 
+    @_builtins.property
+    def rank(self) -> Global___Rank:
+        """For a torchrun script, once all of its workers are there."""
+
     def __init__(
         self,
         *,
@@ -534,14 +656,42 @@ class WorkerAssignment(_message.Message):
         hand_in: _builtins.bool = ...,
         at_once: _builtins.bool = ...,
         is_trusted: _builtins.bool = ...,
+        rank: Global___Rank | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "rank", b"rank", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerAssignment: _TypeAlias = WorkerAssignment  # noqa: Y015
+
+@_typing.final
+class Rank(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    IS_ABANDONED_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    start: _builtins.int
+    """Counts the script's starts, from 1."""
+    is_abandoned: _builtins.bool
+    """With `leave`: another rank is gone, so no more collectives will finish."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        start: _builtins.int = ...,
+        is_abandoned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_abandoned", b"is_abandoned", "number", b"number", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rank: _TypeAlias = Rank  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
@@ -606,6 +756,8 @@ class ShardAssignment(_message.Message):
     REACHED_FIELD_NUMBER: _builtins.int
     HURRY_FIELD_NUMBER: _builtins.int
     IS_HEALING_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    ENDED_RANKS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     shard: _builtins.int
     spec_json: _builtins.str
@@ -658,6 +810,12 @@ class ShardAssignment(_message.Message):
     def away(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those of `seats` that the coordinator cannot hear, or that cannot reach one of the shards."""
 
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Of a torchrun script: the seats by rank, and the ranks whose script has ended."""
+
+    @_builtins.property
+    def ended_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -684,10 +842,12 @@ class ShardAssignment(_message.Message):
         reached: _builtins.int = ...,
         hurry: _builtins.bool = ...,
         is_healing: _builtins.bool = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        ended_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "failing_step", b"failing_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admitted", b"admitted", "awaits_evaluation", b"awaits_evaluation", "away", b"away", "blueprint", b"blueprint", "credential", b"credential", "ended_ranks", b"ended_ranks", "failing_step", b"failing_step", "halt", b"halt", "has_spare", b"has_spare", "hurry", b"hurry", "is_healing", b"is_healing", "last_old_seat", b"last_old_seat", "last_seat", b"last_seat", "placement", b"placement", "ranks", b"ranks", "reached", b"reached", "restore", b"restore", "run_id", b"run_id", "save_step", b"save_step", "saved_commit", b"saved_commit", "saved_file", b"saved_file", "seats", b"seats", "shard", b"shard", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -97,6 +97,8 @@ class Run(_message.Message):
     BENCHED_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     IS_WAITING_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    STARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -116,6 +118,8 @@ class Run(_message.Message):
     """The user who submitted it, or its sweep."""
     is_waiting: _builtins.bool
     """It is RUNNING, but waits for what `reason` names, such as workers."""
+    starts: _builtins.int
+    """How often such a script has been started, resumes and restarts included."""
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -135,6 +139,10 @@ class Run(_message.Message):
     @_builtins.property
     def benched(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
         """The workers that are suspended because they keep failing in it, each with its latest failure."""
+
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of a torchrun script: its workers' names by rank, while it runs."""
 
     def __init__(
         self,
@@ -156,10 +164,12 @@ class Run(_message.Message):
         benched: _abc.Iterable[Global___Failure] | None = ...,
         owner: _builtins.str = ...,
         is_waiting: _builtins.bool = ...,
+        ranks: _abc.Iterable[_builtins.str] | None = ...,
+        starts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "ranks", b"ranks", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "starts", b"starts", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -337,6 +337,8 @@ class TrainRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     WORD_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
+    COLLECTIVE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """A chunk's bytes, up to 4 MiB. First, so that a reader can use them in place."""
     on_lane: _builtins.bool
@@ -375,6 +377,12 @@ class TrainRequest(_message.Message):
 
     @_builtins.property
     def ping(self) -> Global___Ping: ...
+    @_builtins.property
+    def collective(self) -> Global___Collective:
+        """From a rank. Neither is answered."""
+
+    @_builtins.property
+    def held(self) -> Global___Held: ...
     def __init__(
         self,
         *,
@@ -393,12 +401,14 @@ class TrainRequest(_message.Message):
         outputs: Global___Outputs | None = ...,
         word: Global___Word | None = ...,
         ping: Global___Ping | None = ...,
+        collective: Global___Collective | None = ...,
+        held: Global___Held | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "collective", b"collective", "held", b"held", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "data", b"data", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "collective", b"collective", "data", b"data", "held", b"held", "hello", b"hello", "kind", b"kind", "lookup", b"lookup", "mean", b"mean", "offer", b"offer", "on_lane", b"on_lane", "outputs", b"outputs", "ping", b"ping", "pull", b"pull", "share", b"share", "stage", b"stage", "turn", b"turn", "withdraw", b"withdraw", "word", b"word"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "word", "ping"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["chunk", "hello", "turn", "stage", "pull", "share", "withdraw", "on_lane", "lookup", "offer", "mean", "outputs", "word", "ping", "collective", "held"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -771,6 +781,9 @@ class Hello(_message.Message):
     WANTS_LANE_FIELD_NUMBER: _builtins.int
     FOLLOWER_FIELD_NUMBER: _builtins.int
     HEARD_FIELD_NUMBER: _builtins.int
+    WANTS_RESULTS_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    GREETING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -790,9 +803,19 @@ class Hello(_message.Message):
     """From a shard, and not from a worker: the number of that shard."""
     heard: _builtins.int
     """With that: the `Log.count` that it has got to. The log goes on from there."""
+    wants_results: _builtins.bool
+    """From a rank, on its second stream to each shard."""
+    greeting: _builtins.int
+    """With that: counts the rank's greetings, so that one that comes late is not believed."""
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The latest points up to that position, which a lost server may not have reported."""
+
+    @_builtins.property
+    def held(self) -> _containers.RepeatedCompositeFieldContainer[Global___Channel]:
+        """From a rank, to shard 0: how many results it has in each channel. The reply comes once all
+        ranks have said so, and settles those that all of a channel's ranks have.
+        """
 
     def __init__(
         self,
@@ -810,14 +833,147 @@ class Hello(_message.Message):
         wants_lane: _builtins.bool = ...,
         follower: _builtins.int = ...,
         heard: _builtins.int = ...,
+        wants_results: _builtins.bool = ...,
+        held: _abc.Iterable[Global___Channel] | None = ...,
+        greeting: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "heard", b"heard", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "greeting", b"greeting", "heard", b"heard", "held", b"held", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "wants_results", b"wants_results", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Channel(_message.Message):
+    """A sequence of collectives that some ranks all call: a process group's, or one pair's messages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    count: _builtins.int
+    """Of its first collectives."""
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "name", b"name", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Channel: _TypeAlias = Channel  # noqa: Y015
+
+@_typing.final
+class Collective(_message.Message):
+    """One rank's part in a collective. Whatever its kind, that is a buffer to which each rank gives a
+    range, and of which each wants a range. It goes to shard 0, and to each other that has a stripe.
+
+    The chunks of what it gives follow, in order, with offsets into the buffer. Those of what it
+    wants come in any order, with offsets into that range.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    STRIPE_FIELD_NUMBER: _builtins.int
+    GIVES_FIELD_NUMBER: _builtins.int
+    WANTS_FIELD_NUMBER: _builtins.int
+    REDUCTION_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    RESIDUAL_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_AWAITED_FIELD_NUMBER: _builtins.int
+    signature: _builtins.str
+    """What all ranks must agree on, in words."""
+    call: _builtins.str
+    """What the script called, and where."""
+    part: _builtins.str
+    """The `part` of its chunks."""
+    reduction: _builtins.str
+    """A `ReduceOp`'s name, with PyTorch's for the dtype. Without it, no two ranks give the same bytes."""
+    dtype: _builtins.str
+    residual: _builtins.str
+    """For compressed gradients: names the error that the server carries over to the next such sum."""
+    timeout_seconds: _builtins.float
+    is_awaited: _builtins.bool
+    """The script's main thread waits for it."""
+    @_builtins.property
+    def channel(self) -> Global___Channel:
+        """With the count of those before it."""
+
+    @_builtins.property
+    def stripe(self) -> _node_pb2.ByteRange: ...
+    @_builtins.property
+    def gives(self) -> _node_pb2.ByteRange: ...
+    @_builtins.property
+    def wants(self) -> _node_pb2.ByteRange: ...
+    def __init__(
+        self,
+        *,
+        channel: Global___Channel | None = ...,
+        signature: _builtins.str = ...,
+        call: _builtins.str = ...,
+        part: _builtins.str = ...,
+        stripe: _node_pb2.ByteRange | None = ...,
+        gives: _node_pb2.ByteRange | None = ...,
+        wants: _node_pb2.ByteRange | None = ...,
+        reduction: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        residual: _builtins.str = ...,
+        timeout_seconds: _builtins.float = ...,
+        is_awaited: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "gives", b"gives", "stripe", b"stripe", "wants", b"wants"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "channel", b"channel", "dtype", b"dtype", "gives", b"gives", "is_awaited", b"is_awaited", "part", b"part", "reduction", b"reduction", "residual", b"residual", "signature", b"signature", "stripe", b"stripe", "timeout_seconds", b"timeout_seconds", "wants", b"wants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Collective: _TypeAlias = Collective  # noqa: Y015
+
+@_typing.final
+class Held(_message.Message):
+    """To shard 0: this rank has these results. It uses none before shard 0 has `settled` it, so if a
+    server dies, either all ranks have a result or all can give their inputs again.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANNEL_FIELD_NUMBER: _builtins.int
+    STATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def channel(self) -> Global___Channel: ...
+    @_builtins.property
+    def stats(self) -> _run_pb2.WorkerStats:
+        """As in `Turn`."""
+
+    def __init__(
+        self,
+        *,
+        channel: Global___Channel | None = ...,
+        stats: _run_pb2.WorkerStats | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "stats", b"stats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "stats", b"stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Held: _TypeAlias = Held  # noqa: Y015
 
 @_typing.final
 class Stage(_message.Message):
@@ -1442,6 +1598,7 @@ class Reply(_message.Message):
     LIVE_WORKERS_FIELD_NUMBER: _builtins.int
     EVALUATIONS_FIELD_NUMBER: _builtins.int
     HELD_SECONDS_FIELD_NUMBER: _builtins.int
+    SETTLED_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """How many updates the shard's weights have had in this generation."""
     commit: _builtins.int
@@ -1486,6 +1643,12 @@ class Reply(_message.Message):
     def evaluations(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The evaluations that have finished since this session's last turn."""
 
+    @_builtins.property
+    def settled(self) -> _containers.RepeatedCompositeFieldContainer[Global___Channel]:
+        """From shard 0, to a rank: the results that all of their ranks have. With them, `held_seconds`
+        is for how long the last one lacked another rank.
+        """
+
     def __init__(
         self,
         *,
@@ -1504,10 +1667,11 @@ class Reply(_message.Message):
         live_workers: _builtins.int = ...,
         evaluations: _abc.Iterable[_run_pb2.Point] | None = ...,
         held_seconds: _builtins.float = ...,
+        settled: _abc.Iterable[Global___Channel] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share", "_outputs", b"_outputs", "buffers_share", b"buffers_share", "catch_up", b"catch_up", "lane", b"lane", "outputs", b"outputs", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share", "_outputs", b"_outputs", "buffers_share", b"buffers_share", "catch_up", b"catch_up", "commit", b"commit", "evaluations", b"evaluations", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "lane", b"lane", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "session", b"session", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share", "_outputs", b"_outputs", "buffers_share", b"buffers_share", "catch_up", b"catch_up", "commit", b"commit", "evaluations", b"evaluations", "held_seconds", b"held_seconds", "is_lead", b"is_lead", "lane", b"lane", "live_workers", b"live_workers", "outputs", b"outputs", "parts", b"parts", "session", b"session", "settled", b"settled", "shared", b"shared", "verdict", b"verdict", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__buffers_share: _TypeAlias = _typing.Literal["buffers_share"]  # noqa: Y015
     _WhichOneofArgType__buffers_share: _TypeAlias = _typing.Literal["_buffers_share", b"_buffers_share"]  # noqa: Y015

@@ -70,6 +70,9 @@ class ShardServiceServicer(object):
         asks for one step's `mean` after another. So means come down while the push is still going up.
         In `diloco` it has one too, on which it pulls fragments.
 
+        A torchrun script's rank has two streams to each shard too. On the first it sends each
+        `collective` with its chunks, and gets only receipts. The second brings the results.
+
         Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -50,6 +50,9 @@ class ShardServiceStub:
     asks for one step's `mean` after another. So means come down while the push is still going up.
     In `diloco` it has one too, on which it pulls fragments.
 
+    A torchrun script's rank has two streams to each shard too. On the first it sends each
+    `collective` with its chunks, and gets only receipts. The second brings the results.
+
     Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
     """
     Heartbeat: _grpc.UnaryUnaryMultiCallable[_shard_pb2.HeartbeatRequest, _shard_pb2.HeartbeatResponse]
@@ -76,6 +79,9 @@ class ShardServiceAsyncStub(ShardServiceStub):
     With the optimizer on the workers, a session has a second stream to each shard, on which it
     asks for one step's `mean` after another. So means come down while the push is still going up.
     In `diloco` it has one too, on which it pulls fragments.
+
+    A torchrun script's rank has two streams to each shard too. On the first it sends each
+    `collective` with its chunks, and gets only receipts. The second brings the results.
 
     Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
     """
@@ -106,6 +112,9 @@ class ShardServiceServicer(metaclass=_abc_1.ABCMeta):
         With the optimizer on the workers, a session has a second stream to each shard, on which it
         asks for one step's `mean` after another. So means come down while the push is still going up.
         In `diloco` it has one too, on which it pulls fragments.
+
+        A torchrun script's rank has two streams to each shard too. On the first it sends each
+        `collective` with its chunks, and gets only receipts. The second brings the results.
 
         Each other shard opens one to shard 0 too, with `Hello.follower`, and reads the `log` on it.
         """

@@ -80,7 +80,7 @@ class Absences:
 
 def _workers_not_needed(run: Run, concerns: Concerns) -> Iterator[str]:
     """One that shard 0 still hears is training. It goes only if the run's end waits for it."""
-    has_others = any(not seat.held for seat in run.seats.values())
+    has_others = bool(run.gang) or any(not seat.held for seat in run.seats.values())
     is_over = run.is_ending or 0 < run.progress.total_steps <= run.progress.steps
     is_held_here = not (
         run.spec.mode.workers_step and run.seats.keys().isdisjoint(concerns.seats_with_state)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from rainband.errors import ForbiddenError, NotFoundError
 from rainband.job.reasons import Waiting
 from rainband.text import abridged, listed
-from rainband_coordinator.decide import first_worker, seating
+from rainband_coordinator.decide import first_worker, gangs, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
@@ -155,14 +155,19 @@ class Cluster:
         placing = Placing(self.active, self.nodes, servers, self._server_came_at, now)
         self._give_up_on_absent(placing, now)
         for life in self.active:
-            screen(life, self.nodes, now)
+            if not life.run.gang:
+                screen(life, self.nodes, now)
         self._stop_unevaluated(now)
         staff(self.active, self.nodes, now)
         for life in self.active:
-            first_worker.choose(life)
-            if not life.run.is_ending:
-                life.run.reason = life.run.reason or waiting_reason(life, now)
-            placing.place(life)
+            if life.run.gang:
+                gangs.arrange(life, self.nodes, now)
+            else:
+                first_worker.choose(life)
+                if not life.run.is_ending:
+                    life.run.reason = life.run.reason or waiting_reason(life, now)
+            if life.run.state in ACTIVE:
+                placing.place(life)
             life.run.reason = self._link_reason(life) or life.run.reason
 
     def _give_up_on_absent(self, placing: Placing, now: float) -> None:

@@ -23,7 +23,7 @@ def place(life: Lifecycle, servers: list[ShardPlace]) -> None:
     run.generation += 1
     run.shards, run.result = servers, None
     run.saved_commit, life.dirty, life.unplaced_at = 0, True, None
-    life.shard_reason = "loading the weights onto the servers"
+    life.shard_reason = "" if run.gang else "loading the weights onto the servers"
     if len(servers) < (run.spec.shards or 0):
         wanted = f"{run.spec.shards} shards were asked for"
         life.tell("notice", f"{wanted}; using {len(servers)}, one on each server that is up")

@@ -1,6 +1,6 @@
 """One run's state machine, with all that the coordinator holds for the run while it is active.
 
-`steering`, `seating`, `first_worker` and `generations` say what each kind of event does to it.
+`steering`, `seating`, `first_worker`, `gangs` and `generations` say what each event does to it.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from rainband_coordinator.decide.records import (
     Failure,
     Intent,
     Run,
+    Start,
     State,
 )
 from rainband_coordinator.decide.stalls import Stalls
@@ -71,6 +72,8 @@ class Lifecycle:
     def workers_hold_state(self) -> bool:
         """Between generations: a pause or a stop then takes one more, for them to save it."""
         run = self.run
+        if run.gang:
+            return bool(run.gang.start.seats)
         is_any_old = any(seat <= run.last_old_seat for seat in run.all_seats)
         return run.spec.mode.workers_step and is_any_old
 
@@ -151,7 +154,7 @@ class Lifecycle:
 
     def complete(self) -> None:
         run = self.run
-        run.is_extendable = run.spec.checkpoint.resumable
+        run.is_extendable = run.spec.checkpoint.resumable and not run.gang
         self.enter(State.FAILED if run.failing else State.COMPLETED)
 
     def requeue(self) -> None:
@@ -171,6 +174,8 @@ class Lifecycle:
             self.unseat_all(Departure(state))
             run.shards, run.restore, run.intent, run.reason = [], None, None, ""
             run.awaits_evaluation = False
+            if gang := run.gang:
+                gang.start, gang.failures, gang.repeats = Start(), 0, 0
         if state == State.FAILED:
             run.failure, run.failing, run.suspended = run.failing, None, {}
             run.progress = run.saved.progress if run.saved else run.progress

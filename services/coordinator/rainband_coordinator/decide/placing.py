@@ -43,9 +43,9 @@ class Placing:
                 run.reason = self._shard_reason(life)
         elif run.intent and not (life.workers_hold_state and self._may_find_servers(life)):
             life.end_generation()
-        elif run.origin is None:
+        elif run.size is None:
             run.reason = run.reason or Waiting("waiting for its workers to reconnect")
-        elif run.restore is None or self._now < life.shard_strikes.not_before:
+        elif life.needs_checkpoint or self._now < life.shard_strikes.not_before:
             run.reason = "checking the last checkpoint"
         # After everything has restarted, old seats would have it settle for the first server back.
         elif any(worker.connected for worker in run.workers_among(self._nodes)):
@@ -68,17 +68,17 @@ class Placing:
     def _choose_servers(self, life: Lifecycle) -> list[ShardPlace] | Refusal:
         """Among those that its nodes reach, if it fits there."""
         run, servers = life.run, self._servers
-        assert run.origin is not None
+        assert run.size is not None
         hosts = {worker.host for worker in run.workers_among(self._nodes) if worker.connected}
-        choose = partial(choose_servers, run.spec, run.origin, load=self._load(run), hosts=hosts)
+        choose = partial(choose_servers, run.spec, run.size, load=self._load(run), hosts=hosts)
         choice = choose([server for server in servers if server.id not in life.reach.shunned])
         return choose(servers) if life.reach.shunned and isinstance(choice, Refusal) else choice
 
     def _may_find_servers(self, life: Lifecycle) -> bool:
         """To save what the workers hold, before the run is paused or ends."""
-        if self.can_place(life):
-            return True
         run = life.run
+        if run.gang or self.can_place(life):  # ranks need none to leave
+            return True
         life.unplaced_at = self._now if life.unplaced_at is None else life.unplaced_at
         is_unsaved = run.saved is not None and run.progress.frontier > run.saved.progress.frontier
         is_any_away = any(not (node.is_worker or node.connected) for node in self._nodes.values())
@@ -125,4 +125,4 @@ class Placing:
 
 
 def shard_memory(run: Run) -> int:
-    return memory_needed(run.spec, run.origin) // len(run.shards) if run.origin else 0
+    return memory_needed(run.spec, run.size) // len(run.shards) if run.size else 0

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from rainband.job.captures import StepRange
 from rainband.job.reasons import Waiting
 from rainband.job.release import VERSION
 from rainband.spec import RunSpec
@@ -140,6 +141,10 @@ class Origin(Record):
     """Of the sparse tables, which no push holds a copy of."""
 
 
+_OF_ANY_SCRIPT = Origin(model_bytes=16 << 20, sha256="")
+"""Nobody knows what a torchrun script will send. This much gets a shard for each link."""
+
+
 class Checkpoint(Record):
     name: str
     """Of its folder; empty for the origin."""
@@ -182,6 +187,46 @@ class Pool(Record):
     trial: int
     size: int | None
     """The most workers that the sweep's runs may hold together."""
+
+
+class Start(Record):
+    """One start of a torchrun script, from the seating of its ranks until the last has left."""
+
+    seats: list[int] = []
+    """By rank."""
+    names: list[str] = []
+    began_at: int | None = None
+    """The run's step that rank 0 went on from, once it has taken one."""
+    steps: int = 0
+    """The most that a rank has taken since."""
+    seconds_before: float = 0.0
+    stored: Annotated[dict[int, list[StepRange]], Field(exclude=True)] = {}
+    """By rank, as in `RankReport`."""
+    ended: set[int] = set()
+    """The ranks whose script has."""
+    finished: set[int] = set()
+    """Those of them whose files are here too."""
+    is_closing: bool = False
+    """Its ranks have been told to leave."""
+    failure: Failure | None = None
+    """The first."""
+
+
+class Gang(Record):
+    """The ranks of a torchrun script, which start and stop together."""
+
+    starts: int = 0
+    start: Start = Start()
+    """It has no seats between two."""
+    confirmed: tuple[int, int] = (0, 0)
+    """The start and the step as of which all ranks' files are stored."""
+    furthest: int = 0
+    """The highest step that an earlier start has reached."""
+    failures: int = 0
+    """Since it last got further."""
+    last_fault: str = ""
+    repeats: int = 0
+    """Of that in a row, whatever the progress."""
 
 
 class Specified(Record):
@@ -247,6 +292,8 @@ class Run(Specified):
     """Where the workers' state was last lost with all of them."""
     is_extendable: bool = False
     """It has completed, and its last checkpoint holds all that more steps would need."""
+    gang: Gang | None = None
+    """For a torchrun script, which has no origin and no checkpoints."""
     awaits_evaluation: bool = False
     """It trains no more, and stops once it has a score and its code has ended: a trial that was
     stopped unevaluated, or a run that is resumed because its code failed after stopping it."""
@@ -260,7 +307,14 @@ class Run(Specified):
     @property
     def has_eval_data(self) -> bool | None:
         """None until a worker has described the data."""
+        if self.gang:
+            return False
         return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
+
+    @property
+    def size(self) -> Origin | None:
+        """What its shards are chosen for. None while it can have none."""
+        return _OF_ANY_SCRIPT if self.gang and self.gang.start.seats else self.origin
 
     @property
     def is_waiting(self) -> bool:
@@ -377,6 +431,21 @@ class Concerns:
     unsound: Mapping[int, str] = field(default_factory=dict)
     heard: Sequence[int] = ()
     seats_with_state: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """`node.proto` documents it."""
+
+    seat: int
+    steps: int = 0
+    seconds: float = 0.0
+    began_at: int | None = None
+    logged: Mapping[str, float] = field(default_factory=dict)
+    stored: Sequence[StepRange] = ()
+    has_ended: bool = False
+    failure: Failure | None = None
+    is_sending: bool = False
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,8 @@ def lose_node(life: Lifecycle, node: Node, is_heaviest: bool, now: float) -> Non
     for number in [number for number, seat in run.all_seats.items() if seat.node == node.id]:
         if not run.away.pop(number, None):
             life.unseat(number, Departure.LOST)
-        life.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
+        if not run.gang:  # which has a word of its own
+            life.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
     if any(shard.node == node.id for shard in run.shards):
         if is_heaviest:
             life.server_losses.add(run.progress.frontier, now)

@@ -47,6 +47,8 @@ def extend(life: Lifecycle, extension: Extension) -> None:
 def scale(life: Lifecycle, workers: int) -> None:
     run, spec = life.run, life.run.spec
     refusal = f"cannot scale {run.name} to {counted(workers, 'worker')}"
+    if run.gang:
+        raise SpecError(f"{refusal}: a torchrun script keeps its size; submit it again")
     may_go_on = run.state == State.FAILED or (run.state == State.COMPLETED and run.is_extendable)
     if not (may_go_on and workers > spec.workers):
         _require(life, "scale", *ACTIVE, State.PAUSED)

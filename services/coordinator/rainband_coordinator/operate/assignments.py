@@ -68,7 +68,16 @@ def _work(
         held=seat.held,
         hand_in=bool(run.intent),
         is_trusted=run.is_trusted,
+        rank=_rank(run, number),
     )
+
+
+def _rank(run: Run, seat: int) -> pb.Rank | None:
+    if not (run.gang and seat in (start := run.gang.start).seats):
+        return None
+    is_short = not run.all_seats.keys() >= set(start.seats)
+    is_abandoned = start.is_closing and (is_short or start.failure is not None)
+    return pb.Rank(number=start.seats.index(seat), start=run.gang.starts, is_abandoned=is_abandoned)
 
 
 def _shard(
@@ -84,6 +93,9 @@ def _shard(
         restore=run.restore.files if run.restore else (),
         threads=threads,
     )
+    if run.gang:
+        assignment.ranks.extend(run.gang.start.seats)
+        assignment.ended_ranks.extend(sorted(run.gang.start.ended))
     if index == 0:
         assignment.seats.extend(run.all_seats)
         assignment.away.extend([*run.away, *life.reach.cut_off])

@@ -158,7 +158,7 @@ async def overrides_in(bundle_file: Path, spec: RunSpec) -> Overrides:
 
     with suppress(Exception):  # zips and the parser have many kinds of their own
         if len(source := await asyncio.to_thread(read)) <= _MOST_PARSED_BYTES:
-            return Overrides.of(sources.parse(name, source), bool(spec.script))
+            return Overrides.of(sources.parse(name, source), not spec.model)
     return Overrides()
 
 

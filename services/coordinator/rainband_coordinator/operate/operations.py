@@ -16,7 +16,7 @@ from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Model, Node, Pool, Run, to_remember
+from rainband_coordinator.decide.records import ACTIVE, Gang, Model, Node, Pool, Run, to_remember
 from rainband_coordinator.operate import bases, intake
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Package, Submission
@@ -57,7 +57,8 @@ def adding_run(
     run = Run(
         id=run_id,
         name=name,
-        spec_json=spec.to_submission(),
+        spec_json=spec.with_defaults().to_json() if spec.torchrun else spec.to_submission(),
+        gang=Gang() if spec.torchrun else None,
         submitted_json=to_remember(spec),
         owner=owner,
         is_trusted=coordinator.database.accounts.is_admin(owner) and not package.has_users_code,

@@ -1,6 +1,6 @@
 """The files that runs send back: the lead worker stores them, and people read them."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from io import BufferedReader
@@ -9,12 +9,15 @@ from typing import TypeVar
 import structlog
 
 from rainband.errors import StateError
+from rainband.job.captures import Captured
 from rainband.job.returned import PROJECT, History, ReturnedFile
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.store import captures
 from rainband_coordinator.store.returned import Returned
 
 log = structlog.get_logger()
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 async def list_files(
@@ -24,7 +27,7 @@ async def list_files(
     return await _in_order(
         coordinator,
         reference,
-        lambda stored: (list(stored.listing.values()), list(map(str, stored.damage.values()))),
+        lambda stored: (_shown(stored), list(map(str, stored.damage.values()))),
     )
 
 
@@ -34,7 +37,7 @@ async def list_versions(
     return await _in_order(
         coordinator,
         reference,
-        lambda stored: [(file, stored.histories[name]) for name, file in stored.listing.items()],
+        lambda stored: [(file, stored.histories[file.name]) for file in _shown(stored)],
     )
 
 
@@ -61,7 +64,8 @@ async def put_file(
     life, room = coordinator.find(reference), coordinator.room
     # Nobody asked for a project's files, which may be data that the code has downloaded.
     is_unasked = life.run.spec.project and name.startswith(PROJECT)
-    take = room.check if is_unasked else partial(room.take, life, f"run.files/{name}")
+    shown = captured.name if (captured := Captured.from_hidden(name)) else f"run.files/{name}"
+    take = room.check if is_unasked else partial(room.take, life, shown)
     take(size, held)
     try:
         # Again with each chunk, since others are writing too.
@@ -98,6 +102,26 @@ async def opening_file(
         yield file, reader
 
 
+def _shown(stored: Returned) -> list[ReturnedFile]:
+    return [file for name, file in stored.listing.items() if not Captured.from_hidden(name)]
+
+
 async def _in_order(coordinator: Coordinator, reference: str, act: Callable[[Returned], T]) -> T:
     folder, run = coordinator.folder, coordinator.find(reference).run
-    return await folder.in_order(lambda: act(folder.returned(run.id, run.name)))
+
+    def in_order(act: Callable[[Returned], U]) -> Awaitable[U]:
+        return folder.in_order(lambda: act(folder.returned(run.id, run.name)))
+
+    if gang := run.gang:
+        known = gang.confirmed, gang.starts if gang.start.seats else None
+
+        def sort(stored: Returned) -> None:
+            captures.sort_out(stored, *known)
+            stored.sorted_out = known
+
+        if await in_order(lambda stored: stored.sorted_out != known):
+            if life := coordinator.cluster.runs.get(run.id):
+                life.dirty = True  # stored first, so that after a crash the rest follows
+                coordinator.settle()
+            await in_order(sort)
+    return await in_order(act)

@@ -11,6 +11,7 @@ from rainband_coordinator.decide.records import (
     Failure,
     Node,
     Progress,
+    RankReport,
     Run,
     State,
 )
@@ -57,6 +58,16 @@ def decode_concerns(concerns: node_pb2.Concerns) -> Concerns:
     return copied(Concerns, concerns, unsound=dict(concerns.unsound), **seats)
 
 
+def decode_rank(report: node_pb2.RankReport, node: str) -> RankReport:
+    return copied(
+        RankReport,
+        report,
+        began_at=report.began_at if report.HasField("began_at") else None,
+        stored=[(each.first, each.last) for each in report.stored],
+        failure=decode_failure(report.failure, node) if report.HasField("failure") else None,
+    )
+
+
 def decode_progress(progress: run_pb2.Progress) -> Progress:
     fields = {field.name: value for field, value in progress.ListFields()}
     return Progress.model_validate(fields | {"eval": dict(progress.eval)})
@@ -99,5 +110,7 @@ def encode_run(run: Run) -> run_pb2.Run:
         workers=[seat.name for seat in run.seats.values()],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
+        ranks=run.gang.start.names if run.gang else (),
+        starts=run.gang.starts if run.gang else 0,
         benched=[copied(run_pb2.Failure, failure) for failure in run.suspended.values()],
     )

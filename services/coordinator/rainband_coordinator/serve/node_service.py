@@ -19,7 +19,7 @@ from rainband.text import abridged
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import File
 from rainband.v1.node_pb2_grpc import NodeServiceServicer
-from rainband_coordinator.decide import generations, seating
+from rainband_coordinator.decide import gangs, generations, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Event, Failure, Node
 from rainband_coordinator.operate import returned
@@ -33,7 +33,7 @@ from rainband_coordinator.serve.serving import Context, answering
 from rainband_coordinator.serve.stats import note_stats
 
 log = structlog.get_logger()
-News = TypeVar("News", pb.TrainerExit, pb.DataReport, pb.ShardReport)
+News = TypeVar("News", pb.TrainerExit, pb.DataReport, pb.RankReport, pb.ShardReport)
 
 
 def _stored(file: ReturnedFile, history: History) -> pb.StoredFile:
@@ -146,6 +146,8 @@ class NodeService(NodeServiceServicer):
                     self._coordinator.nodes_changed()
                 if request.HasField("output"):
                     self._take_output(node, request.output)
+                if request.HasField("rank"):
+                    self._take(self._take_rank, node, request.rank)
                 if request.HasField("exit"):
                     self._take(self._take_exit, node, request.exit)
                 if request.HasField("data"):
@@ -178,7 +180,13 @@ class NodeService(NodeServiceServicer):
 
     def _take_exit(self, life: Lifecycle, node: Node, ended: pb.TrainerExit) -> None:
         failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
-        seating.trainer_ended(life, ended.seat, failure, time.monotonic())
+        rules = gangs if life.run.gang else seating
+        rules.trainer_ended(life, ended.seat, failure, time.monotonic())
+
+    def _take_rank(self, life: Lifecycle, node: Node, report: pb.RankReport) -> None:
+        if (gang := life.run.gang) and report.seat in gang.start.seats:
+            after = gangs.hear(life, messages.decode_rank(report, node.name), time.monotonic())
+            self._coordinator.record(life.run, map(decode.point, report.points), after=after)
 
     def _take_data(self, life: Lifecycle, node: Node, report: pb.DataReport) -> None:
         life.dirty |= life.data_vote.hear(report.seat, messages.decode_view(report))
@@ -194,15 +202,17 @@ class NodeService(NodeServiceServicer):
             generations.hear_notices(life, list(report.notices))
             if report.HasField("progress"):
                 life.run.progress = messages.decode_progress(report.progress)
-                concerns = messages.decode_concerns(report.concerns)
-                life.dirty |= concerns != life.concerns
-                life.concerns = concerns
+            if report.HasField("progress") or life.run.gang:
+                before, life.concerns = life.concerns, messages.decode_concerns(report.concerns)
+                life.dirty |= life.concerns != before
             after = None
             if report.HasField("beginning") and life.run.begun != report.generation:
                 generations.began(life, after := report.beginning.step, report.beginning.worker)
             self._coordinator.record(life.run, map(decode.point, report.points), after=after)
-        if why := report.concerns.dead_end:
-            life.give_up(Failure(message=why, node=node.name, fatal=True))
+        concerns = report.concerns
+        if why := concerns.dead_end or concerns.timed_out:
+            failure = Failure(message=why, node=node.name, fatal=bool(concerns.dead_end))
+            gangs.fail(life, failure, time.monotonic()) if life.run.gang else life.give_up(failure)
         if report.HasField("failure"):
             generations.shard_failed(
                 life, messages.decode_failure(report.failure, node.name), time.monotonic()

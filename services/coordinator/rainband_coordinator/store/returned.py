@@ -44,6 +44,8 @@ class Returned:
         """Also of the files that were removed last, so that no late copy brings one back."""
         self.damage: dict[Path, DamagedError] = {}
         """By the folder of each file whose receipt is lost."""
+        self.sorted_out: object = None
+        """Of a torchrun script: what was known when its captures were last sorted out."""
         for home in (path for path in folder.glob("*") if path.suffix != PARTIAL):
             try:
                 file, history = self._read_receipt(home)
@@ -77,16 +79,23 @@ class Returned:
     def remove(self, name: str, history: History) -> None:
         """Unless the stored version is one that the remover did not know."""
         if includes(history, self.histories.get(name, {})):
-            if name in self.listing:
-                home = self._home(name)
-                shutil.rmtree(leftover := home.with_suffix(PARTIAL), ignore_errors=True)
-                rename(home, leftover)
-                self.listing.discard(name)
-                shutil.rmtree(leftover)
+            self._remove(name)
             self.histories.pop(name, None)
             self.histories[name] = history
             if len(self.histories) > 2 * MAX_FILES:
                 del self.histories[next(old for old in self.histories if old not in self.listing)]
+
+    def copy(self, name: str, target: str, history: History) -> None:
+        """In the place of whatever has that name."""
+        file = self.listing[name]
+        self.check_room(target, file.size)
+        source, new = self._home(name) / file.sha256, ReturnedFile(target, file.size, file.sha256)
+        self._store(new, history, lambda path: None if path.exists() else link(source, path))
+
+    def discard(self, name: str) -> None:
+        """Whichever version it is."""
+        self._remove(name)
+        self.histories.pop(name, None)
 
     def open(self, name: str) -> tuple[ReturnedFile, BufferedReader]:
         """It is yet to be verified, and stays readable even if it is replaced meanwhile."""
@@ -95,6 +104,14 @@ class Returned:
         path = self._home(name) / file.sha256
         with reading(self.owner_of(name), path):
             return file, path.open("rb")
+
+    def _remove(self, name: str) -> None:
+        if name in self.listing:
+            home = self._home(name)
+            shutil.rmtree(leftover := home.with_suffix(PARTIAL), ignore_errors=True)
+            rename(home, leftover)
+            self.listing.discard(name)
+            shutil.rmtree(leftover)
 
     def _keep_beside(self, old: ReturnedFile) -> None:
         path = self._home(old.name) / old.sha256

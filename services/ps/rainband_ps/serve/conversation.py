@@ -13,9 +13,12 @@ from rainband.tensors.chunks import scratch
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.centre.publisher import Outgoing
 from rainband_ps.serve.backlog import Feed
+from rainband_ps.serve.base import Caller
 from rainband_ps.serve.follower import FollowerHost
-from rainband_ps.serve.host import Caller, ShardHost
+from rainband_ps.serve.host import ShardHost
 from rainband_ps.serve.leader import LeaderHost
+from rainband_ps.serve.ranks import RanksHost, Session
+from rainband_ps.summing.collective import Share
 from rainband_ps.summing.inbox import Inbox
 
 Requests = Callable[[wire.Room], Iterator[tuple[pb.TrainRequest, memoryview]]]
@@ -71,6 +74,45 @@ def with_follower(
     yield from (wire.frame(pb.TrainResponse(log=log)) for log in leader.followers.read(shard, feed))
     if not leader.closed.is_set():
         raise StateError(f"shard {shard}'s link to this generation has broken")
+
+
+def inputs_of(
+    host: RanksHost, session: Session, rank: int, requests: Requests
+) -> Iterator[wire.Frame]:
+    """It never waits for another rank, so ranks may call their groups in any order."""
+    share: Share | None = None
+    for request, data in requests(lambda _, size: scratch(size)):
+        match request.WhichOneof("kind"):
+            case "collective":
+                share = host.announce(session, rank, request.collective)
+            case "chunk" if share:
+                if request.chunk.wants_receipt:
+                    yield wire.RECEIPT
+                host.take(session, share, request.chunk, data)
+            case "ping":
+                yield wire.ECHO
+            case kind:
+                raise SpecError(f"a rank's first stream does not take {kind} here")
+
+
+def results_to(
+    host: RanksHost, session: Session, rank: int, requests: Requests
+) -> Iterator[wire.Frame]:
+    outbox = session.outboxes[rank]
+
+    def listen() -> None:
+        with suppress(RainbandError, DecodeError):
+            for request, _ in requests(lambda _, size: scratch(size)):
+                if request.HasField("held"):
+                    host.hold(session, rank, request.held)
+                else:
+                    outbox.put(wire.ECHO)
+        outbox.put(None)
+
+    threading.Thread(target=listen, daemon=True).start()
+    for frame in iter(outbox.get, None):
+        host.meter.add("bytes_out", len(frame[1]))
+        yield frame
 
 
 def _answer(

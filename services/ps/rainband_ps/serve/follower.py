@@ -14,7 +14,8 @@ from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.centre.publisher import Outgoing
 from rainband_ps.serve.backlog import Backlog
-from rainband_ps.serve.host import Caller, ServerContext, ShardHost
+from rainband_ps.serve.base import Caller, ServerContext
+from rainband_ps.serve.host import ShardHost
 
 _PATIENCE_SECONDS = 90.0
 """For a link to shard 0 that does not work. Giving up may cost a rollback."""

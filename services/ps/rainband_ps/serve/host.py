@@ -1,84 +1,42 @@
-"""The threads and the lock round one shard: what shard 0 and the others have in common."""
+"""The threads and the lock round one shard of a model: what shard 0 and the others share."""
 
-import io
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-import structlog
-
-from rainband.errors import LimitError, RainbandError, SpecError, StateError
+from rainband.errors import SpecError, StateError
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.node.machine import give_back_freed_memory
 from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
-from rainband.rpc.address import Address
-from rainband.security import Security
-from rainband.spec import RunSpec
 from rainband.tensors.flat import Vector, stream_file, use_threads
-from rainband.v1 import node_pb2, run_pb2
+from rainband.v1 import node_pb2
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.centre.publisher import Outgoing
 from rainband_ps.centre.rules.registry import make_rule
-from rainband_ps.serve.metrics import Meter
+from rainband_ps.serve.base import POLL_SECONDS, Caller, Host, ServerContext
 from rainband_ps.serve.restore import read_checkpoint
 from rainband_ps.shard import Shard
 from rainband_ps.summing.inbox import Inbox
 
-log = structlog.get_logger()
 
-POLL_SECONDS = 0.25
-"""How often a waiting handler checks that its caller is still there."""
-
-
-@dataclass(frozen=True)
-class ServerContext:
-    coordinator: Address
-    security: Security
-    report_now: Callable[[], None]
-
-
-@dataclass
-class Caller:
-    """One worker's stream."""
-
-    is_active: Callable[[], bool]
-    session: int = 0
-    outputs: io.BytesIO = field(default_factory=io.BytesIO)
-    """Those that will go with its next scores."""
-
-
-class ShardHost(ABC):
-    """The shard and its decisions are under `lock`, which a long update holds for seconds.
-
-    Closing, failing and reporting cannot wait for that. So `ready`, `closed`, `failure` and `meter`
-    are each safe without it, and `assignment` is replaced but never changed.
-    """
+class ShardHost(Host):
+    """The shard and its decisions are under `lock`, which a long update holds for seconds."""
 
     shard: Shard
     """Set, once the checkpoint has been read, when `ready` is."""
 
     def __init__(self, assignment: node_pb2.ShardAssignment, context: ServerContext) -> None:
-        self.assignment = assignment
-        self.generation = assignment.placement.generation
-        self.context = context
+        super().__init__(assignment, context)
         self.blueprint = blueprint = decode.blueprint(assignment.blueprint)
-        spec = RunSpec.from_json(assignment.spec_json)
-        self.plan = Plan(spec, blueprint.train_samples, blueprint.eval_samples)
-        self.lock = threading.Condition()
-        self.meter = Meter()
-        self.ready, self.closed = threading.Event(), threading.Event()
-        self.failure: run_pb2.Failure | None = None
-        self._first_failure = threading.Lock()
-        """Taken by whoever sets `failure`, and never given back."""
-        self.log = log.bind(run=assignment.run_id, shard=assignment.shard, gen=self.generation)
+        self.plan = Plan(self.spec, blueprint.train_samples, blueprint.eval_samples)
+        self.lock, self.ready = threading.Condition(), threading.Event()
         self.security = context.security.for_run(assignment.credential)
         self._files = RunFiles(
             context.coordinator, self.security, assignment.run_id, self.closed.is_set
@@ -88,10 +46,6 @@ class ShardHost(ABC):
         """By session, what other shards have said of its turn. It wakes no other session."""
 
     @property
-    def is_serving(self) -> bool:
-        return not (self.closed.is_set() or self.failure)
-
-    @property
     def is_saving(self) -> bool:
         return self.ready.is_set() and self._files.is_transferring
 
@@ -99,20 +53,9 @@ class ShardHost(ABC):
         self._background.submit(self._restore)
 
     def close(self) -> None:
-        self.closed.set()
+        super().close()
         self._files.close()
         self._background.shutdown(wait=False, cancel_futures=True)
-
-    def reassign(self, assignment: node_pb2.ShardAssignment) -> None:
-        self.assignment = assignment
-
-    def report(self, first: bool) -> node_pb2.ShardReport:
-        return node_pb2.ShardReport(
-            run_id=self.assignment.run_id,
-            generation=self.generation,
-            failure=self.failure,
-            stats=self.meter.read() if self.plan.spec.collect_stats else None,
-        )
 
     def greet(self, caller: Caller, hello: pb.Hello) -> tuple[pb.Reply, Inbox]:
         with self.lock:
@@ -148,7 +91,6 @@ class ShardHost(ABC):
         )
 
     def leave(self, caller: Caller) -> None:
-        """The caller's stream has ended."""
         self.meter.receiving(caller.session, False)
 
     def wait(self, caller: Caller, condition: Callable[[], bool]) -> None:
@@ -169,10 +111,6 @@ class ShardHost(ABC):
                 raise StateError(f"session {caller.session} is closed")
             with suppress(Empty):
                 count -= signals.get(timeout=POLL_SECONDS) == number
-
-    def check(self, caller: Caller) -> None:
-        if not (self.is_serving and caller.is_active()):
-            raise StateError(f"generation {self.generation} of this shard has ended")
 
     def set_threads(self) -> None:
         """For a thread that is about to compute."""
@@ -208,22 +146,6 @@ class ShardHost(ABC):
             give_back_freed_memory()
 
         self._background.submit(upload)
-
-    @contextmanager
-    def failing(self, doing: str) -> Iterator[None]:
-        """Turns any error into the shard's failure, which the coordinator then acts on."""
-        try:
-            yield
-        except Exception as error:
-            if not self.closed.is_set():
-                self.log.warning("shard failed", exc_info=not isinstance(error, RainbandError))
-                self.fail(f"{doing}: {error}", fatal=isinstance(error, LimitError | SpecError))
-
-    def fail(self, message: str, fatal: bool) -> None:
-        if self._first_failure.acquire(blocking=False):
-            self.log.error("failed", reason=message)
-            self.failure = run_pb2.Failure(message=message, fatal=fatal)
-            self.context.report_now()
 
     @abstractmethod
     def _open(self, caller: Caller, hello: pb.Hello) -> pb.Reply:

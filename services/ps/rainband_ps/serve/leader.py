@@ -20,7 +20,8 @@ from rainband_ps.decide.on_workers.step_log import steps_to_keep
 from rainband_ps.decide.run import Run
 from rainband_ps.decide.tally import progress_of
 from rainband_ps.serve.backlog import Followers
-from rainband_ps.serve.host import POLL_SECONDS, Caller, ServerContext, ShardHost
+from rainband_ps.serve.base import POLL_SECONDS, Caller, ServerContext
+from rainband_ps.serve.host import ShardHost
 from rainband_ps.serve.relay import Relay
 
 

@@ -46,6 +46,11 @@ class Meter:
                 self._since = now
                 (self._senders.add if is_sending else self._senders.discard)(session)
 
+    def stop_receiving(self) -> None:
+        """From every session."""
+        for session in self._senders.copy():
+            self.receiving(session, False)
+
     def count_push(self, staleness: int) -> None:
         """One that was accepted, and was that many updates old."""
         with self._lock:

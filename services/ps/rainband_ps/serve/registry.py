@@ -11,10 +11,11 @@ from rainband.errors import AuthError, NotFoundError, StateError
 from rainband.rpc.channels import REFUSAL
 from rainband.v1 import node_pb2, run_pb2
 from rainband.v1.shard_pb2 import Hello
+from rainband_ps.serve.base import Host, ServerContext
 from rainband_ps.serve.follower import FollowerHost
-from rainband_ps.serve.host import ServerContext, ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.metrics import Meter
+from rainband_ps.serve.ranks import RanksHost
 
 log = structlog.get_logger()
 
@@ -27,10 +28,10 @@ _SWEEP_SECONDS = 0.3
 class Registry:
     def __init__(self, context: ServerContext) -> None:
         self._context = context
-        self._hosts: dict[str, ShardHost] = {}
+        self._hosts: dict[str, Host] = {}
         self._refusals: list[node_pb2.ShardReport] = []
         """Of the shards that could not even be set up."""
-        self._calls: dict[Callable[[], object], tuple[ShardHost, bytes]] = {}
+        self._calls: dict[Callable[[], object], tuple[Host, bytes]] = {}
         """By what ends it, each call that was admitted with a pass."""
         self._changed = threading.Condition()
 
@@ -42,8 +43,7 @@ class Registry:
                 host.reassign(assignment)
             else:
                 try:
-                    kind = FollowerHost if assignment.shard else LeaderHost
-                    host = kind(assignment, self._context)
+                    host = _kind_of(assignment)(assignment, self._context)
                 except Exception as error:  # it must not cost the other runs their shards
                     log.exception("cannot hold a shard", run=assignment.run_id)
                     refusals.append(_refusal(assignment, error))
@@ -83,7 +83,7 @@ class Registry:
     @contextmanager
     def visiting(
         self, hello: Hello, digest: bytes | None, end: Callable[[], object]
-    ) -> Iterator[ShardHost]:
+    ) -> Iterator[Host]:
         """`digest` is that of the caller's pass, or None for an admin.
 
         `end` is called if the caller's machine is revoked during the block.
@@ -98,7 +98,7 @@ class Registry:
             with self._changed:
                 self._calls.pop(end, None)
 
-    def _find(self, hello: Hello, digest: bytes | None) -> ShardHost:
+    def _find(self, hello: Hello, digest: bytes | None) -> Host:
         def has_arrived() -> bool:
             host = self._hosts.get(hello.run_id)
             return host is not None and host.generation >= hello.generation
@@ -116,6 +116,12 @@ class Registry:
         if (host := self._hosts[hello.run_id]).generation != hello.generation:
             raise StateError(f"generation {hello.generation} was replaced by {host.generation}")
         return host
+
+
+def _kind_of(assignment: node_pb2.ShardAssignment) -> type[Host]:
+    if assignment.ranks:
+        return RanksHost
+    return FollowerHost if assignment.shard else LeaderHost
 
 
 def _refusal(assignment: node_pb2.ShardAssignment, error: Exception) -> node_pb2.ShardReport:

@@ -19,7 +19,7 @@ from rainband.security import Security
 from rainband.v1 import node_pb2
 from rainband.v1.control_pb2 import ROLE_SERVER
 from rainband_ps.serve import metrics
-from rainband_ps.serve.host import ServerContext
+from rainband_ps.serve.base import ServerContext
 from rainband_ps.serve.port import Port
 from rainband_ps.serve.registry import Registry
 from rainband_ps.serve.servicer import RequireToken, ShardServicer

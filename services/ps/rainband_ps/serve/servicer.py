@@ -18,9 +18,11 @@ from rainband.security import Security, offered_token
 from rainband.tensors import wire
 from rainband.v1 import shard_pb2 as pb
 from rainband_ps.serve import conversation
-from rainband_ps.serve.host import Caller, ShardHost
+from rainband_ps.serve.base import Caller, Host
+from rainband_ps.serve.host import ShardHost
 from rainband_ps.serve.leader import LeaderHost
 from rainband_ps.serve.port import Port
+from rainband_ps.serve.ranks import RanksHost
 from rainband_ps.serve.registry import Registry
 
 
@@ -123,7 +125,7 @@ class ShardServicer:
 
     def _visiting(
         self, hello: pb.Hello, context: grpc.ServicerContext
-    ) -> AbstractContextManager[ShardHost]:
+    ) -> AbstractContextManager[Host]:
         metadata = context.invocation_metadata()
         is_admin = _has_clusters_token(metadata, self._security)
         digest = None if is_admin else tokens.digest(offered_token(metadata))
@@ -155,12 +157,16 @@ def _has_clusters_token(metadata: Iterable[tuple[str, str | bytes]], security: S
 
 
 def _greet(
-    host: ShardHost, caller: Caller, hello: pb.Hello
+    host: Host, caller: Caller, hello: pb.Hello
 ) -> tuple[pb.Reply, Callable[[conversation.Requests], Iterator[wire.Frame]]]:
     """The reply, and what answers the requests after it."""
     if hello.shard != host.assignment.shard:
         raise SpecError(f"this is shard {host.assignment.shard} of the run")
-    if not hello.follower:
+    if isinstance(host, RanksHost):
+        reply, session, rank = host.greet(caller, hello)
+        converse = conversation.results_to if hello.wants_results else conversation.inputs_of
+        return reply, partial(converse, host, session, rank)
+    if isinstance(host, ShardHost) and not hello.follower:
         reply, inbox = host.greet(caller, hello)
         return reply, partial(conversation.with_worker, host, caller, inbox)
     if not isinstance(host, LeaderHost):

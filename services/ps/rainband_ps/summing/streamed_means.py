@@ -24,8 +24,8 @@ from rainband.errors import SpecError
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.buffers import BufferMean
-from rainband.tensors.chunks import BUCKET_BYTES, Bucket, Encoded
-from rainband.tensors.codecs import DENSE, Codec, Levels
+from rainband.tensors.chunks import BUCKET_BYTES, Bucket, Encoded, encode_sum
+from rainband.tensors.codecs import Codec
 from rainband.tensors.flat import DTYPES, Flat, Vector, bytes_of, use_threads
 from rainband.tensors.layout import Span
 from rainband.v1 import shard_pb2 as pb
@@ -281,15 +281,8 @@ def _encoded(
     shares = [
         (values, weight / total) for values, weight in cast(list[tuple[Encoded, float]], terms)
     ]
-    old, new = bucket.values(before.raw), bucket.values(after.raw)
-    if isinstance(codec, Levels) and all(values.codec is DENSE[codec.id] for values, _ in shares):
-        data = codec.encode_sum([(values.data, share) for values, share in shares], old, new)
-    else:
-        assert codec is not None
-        new.copy_(old)
-        for values, share in shares:
-            values.decode(new, add=True, weight=share)
-        data = codec.encode(new, new)
+    assert codec is not None
+    data = encode_sum(codec, shares, bucket.values(before.raw), bucket.values(after.raw))
     return [(bucket.describe(wire.GRADIENT), bytes_of(data))]
 
 

@@ -41,6 +41,8 @@ log = structlog.get_logger()
 _EXIT_SECONDS = 2.0
 """For a trainer whose seat is gone, and whose work in hand is therefore of no use."""
 _POLL_SECONDS = 0.02
+_MOST_POINTS = 10_000
+"""Of a rank's, while the coordinator is away."""
 
 
 class Agent:
@@ -65,9 +67,10 @@ class Agent:
         self._changed = threading.Condition()
         self._assignment: pb.WorkerAssignment | None = None
         self._last_exit: pb.TrainerExit | None = None
-        self._data: pb.DataReport | None = None
+        self._news = pb.AttachRequest()
+        """The latest from the trainer, to be repeated in each report."""
         self._leaving = False
-        self._output = OutputBuffer()
+        self._output, self._label = OutputBuffer(), ""
         self._outcomes = {"left": 0, "failed": 0}
         """How its trainers have ended."""
 
@@ -101,9 +104,24 @@ class Agent:
         self._attachment.report_now()
 
     def _report(self, first: bool) -> pb.AttachRequest:
-        return pb.AttachRequest(
-            leaving=self._leaving, exit=self._last_exit, output=self._output.take(), data=self._data
-        )
+        with self._changed:
+            report = pb.AttachRequest(leaving=self._leaving, exit=self._last_exit)
+            report.MergeFrom(self._news)
+            if self._news.rank.points:
+                del self._news.rank.points[:]
+        report.MergeFrom(pb.AttachRequest(output=self._output.take()))
+        return report
+
+    def _pass_on(self, trainer: TrainerProcess) -> None:
+        while trainer.news:
+            said = trainer.news.pop(0)
+            with self._changed:
+                if (unsent := self._news.rank).points and unsent.seat == said.rank.seat:
+                    points = [*unsent.points, *said.rank.points][-_MOST_POINTS:]
+                    said.rank.ClearField("points")
+                    said.rank.points.extend(points)
+                self._news = said
+            self._attachment.report_now()
 
     def _obey(self, response: pb.AttachResponse) -> None:
         with self._changed:
@@ -124,8 +142,10 @@ class Agent:
                 if failed:
                     log.warning("trainer failed", run=seat.run_id, reason=outcome.failure.message)
                 outcome.run_id, outcome.seat = seat.run_id, seat.seat
-                self._output.end_line()
-                self._last_exit, self._data = outcome, None
+                self._output.end_line(self._label)
+                with self._changed:
+                    self._last_exit = outcome
+                    self._news.ClearField("data")
                 self._attachment.report_now()
         finally:
             self._spawner.close()
@@ -155,7 +175,7 @@ class Agent:
             if not self._spawner.is_alive:
                 self._spawner.close()
                 self._spawner = Spawner(self._node.device, self._work_dir)
-            on_output = partial(self._on_output, seat.run_id)
+            on_output, self._label = partial(self._on_output, seat), ""
             with closing(TrainerProcess(self._spawner, on_output)) as trainer:
                 links = replace(self._security, token=None, token_file=None)
                 node = self._node
@@ -179,9 +199,7 @@ class Agent:
         passed_on: tuple[pb.WorkerAssignment | None, bool] | None = None
         wanted_at = time.monotonic()
         while (outcome := trainer.poll(_POLL_SECONDS)) is None:
-            if trainer.data is not self._data:
-                self._data = trainer.data
-                self._attachment.report_now()
+            self._pass_on(trainer)
             order = self._order_for(seat)
             if trainer.pid is not None and (order, self._leaving) != passed_on:
                 passed_on = order, self._leaving
@@ -190,10 +208,14 @@ class Agent:
                 wanted_at = time.monotonic()
             elif time.monotonic() - wanted_at > _EXIT_SECONDS:
                 trainer.interrupt()
+        self._pass_on(trainer)
         return outcome
 
-    def _on_output(self, run_id: str, data: bytes) -> None:
-        if self._output.write(run_id, data):
+    def _on_output(self, seat: pb.WorkerAssignment, data: bytes) -> None:
+        order = self._order_for(seat)
+        if order and order.HasField("rank"):
+            self._label = f"[rank{order.rank.number}] "
+        if self._output.write(seat.run_id, data, self._label):
             self._attachment.report_now()
 
 

@@ -24,8 +24,11 @@ class OutputBuffer:
         self._lines: list[str] = []
         self._allowance, self._written_at = float(MAX_LINES), self._clock()
 
-    def write(self, run_id: str, data: bytes) -> bool:
-        """True if the lines deserve a report of their own, as those of a flood do not."""
+    def write(self, run_id: str, data: bytes, label: str = "") -> bool:
+        """True if the lines deserve a report of their own, as those of a flood do not.
+
+        Each line gets the `label` in front.
+        """
         with self._lock:
             if run_id != self._run_id:
                 self._start(run_id)
@@ -39,12 +42,12 @@ class OutputBuffer:
             self._dropped += len(lines) - len(kept)
             for line in kept:
                 shown = _as_shown(line).rstrip(b"\r")[:MAX_LINE_BYTES]
-                self._lines.append(shown.decode(errors="replace"))
+                self._lines.append(label + shown.decode(errors="replace"))
             return bool(kept) and self._allowance > MAX_LINES / 2
 
-    def end_line(self) -> None:
+    def end_line(self, label: str = "") -> None:
         if self._partial:
-            self.write(self._run_id, b"\n")
+            self.write(self._run_id, b"\n", label)
 
     def take(self) -> Output | None:
         with self._lock:

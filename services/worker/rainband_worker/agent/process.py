@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from rainband.node.gpus import only_this_gpu
-from rainband.v1.node_pb2 import AttachRequest, DataReport, TrainerExit
+from rainband.v1.node_pb2 import AttachRequest, TrainerExit
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.agent.spawner import NUMBER, kill_group
 from rainband_worker.process import ending
@@ -73,7 +73,8 @@ class TrainerProcess:
             self._selector.register(source, selectors.EVENT_READ)
         self.pid: int | None = None
         """None while the spawner is still importing torch."""
-        self.data: DataReport | None = None
+        self.news: list[AttachRequest] = []
+        """What it has said for the coordinator. The agent takes it out."""
         self._report: TrainerExit | None = None
         self._running_at = time.monotonic()
         self._deadline: float | None = None
@@ -132,8 +133,8 @@ class TrainerProcess:
     def _read_report(self) -> None:
         with suppress(EOFError, OSError):
             said = AttachRequest.FromString(self._control.recv_bytes())
-            if said.HasField("data"):
-                self.data = said.data
+            if not said.HasField("exit"):
+                self.news.append(said)
                 return
             self._report = said.exit
             self._deadline = time.monotonic() + _ENDING_SECONDS
@@ -144,10 +145,7 @@ class TrainerProcess:
             self._read_report()
         if self._report is not None:
             return self._report
-        if code >= 0:
-            return _failed(f"the trainer exited with status {code}")
-        hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-        return _failed(f"the trainer died of signal {-code} ({signal.strsignal(-code)}){hint}")
+        return _failed(ending.death_of("the trainer", code))
 
     def _is_frozen(self) -> bool:
         with suppress(psutil.Error):

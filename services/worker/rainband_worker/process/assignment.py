@@ -34,13 +34,17 @@ class AssignmentFeed:
         """Safe in a signal handler."""
         self._told_to_leave = True
 
+    def say(self, news: AttachRequest) -> None:
+        """For the agent to pass on to the coordinator."""
+        self._control.send_bytes(news.SerializeToString())
+
     def await_approval(self, train: DataView, evaluation: DataView) -> None:
         """Of this trainer's data, which the coordinator compares with that of the others."""
         said = AttachRequest()
         said.data.run_id, said.data.seat = self.current.run_id, self.current.seat
         said.data.train.CopyFrom(train)
         said.data.eval.CopyFrom(evaluation)
-        self._control.send_bytes(said.SerializeToString())
+        self.say(said)
         self.wait(lambda assignment: not assignment.held)
 
     def wait(

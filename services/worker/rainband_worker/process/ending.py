@@ -33,9 +33,21 @@ def disown_finalizers() -> None:
         finalizer.atexit = False
 
 
+def await_threads() -> None:
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def death_of(what: str, code: int) -> str:
+    """For a process that has ended with this exit code, and has not said why."""
+    if code >= 0:
+        return f"{what} exited with status {code}"
+    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+    return f"{what} died of signal {-code} ({signal.strsignal(-code)}){hint}"
+
+
 def wind_down() -> None:
     """From the main thread. Nothing but `os._exit` may follow."""
-    _within(THREAD_SECONDS, "its threads", threading._shutdown)  # type: ignore[attr-defined]
+    _within(THREAD_SECONDS, "its threads", await_threads)
     _within(ATEXIT_SECONDS, "its atexit functions", atexit._run_exitfuncs)
     _within(FILE_SECONDS, "its files to close", _close_all)
 

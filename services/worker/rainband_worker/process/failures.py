@@ -31,7 +31,8 @@ def failure_of(error: BaseException, settings: Settings, assignment: WorkerAssig
 def _out_of_memory(error: Exception, device: str, spec: RunSpec) -> str:
     asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
     size = "micro_batch_size" if spec.micro_batch_size else "batch_size"
-    precision = "" if spec.precision == "bf16" or spec.script else " set precision to bf16,"
+    size = "the script's batch size" if spec.torchrun else size
+    precision = "" if spec.precision == "bf16" or not spec.model else " set precision to bf16,"
     return (
         f"{device} ran out of memory{f' asking for {asked[1]}' if asked else ''}; "
         f"lower {size},{precision} or give each worker a GPU of its own"

@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from rainband.errors import DataError, LimitError, ModelError, SpecError
@@ -18,6 +19,8 @@ from rainband.v1 import node_pb2
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.confinement import confine
 from rainband_worker.process.failures import failure_of
+from rainband_worker.process.rank import serve_rank
+from rainband_worker.process.script import ScriptProcess
 from rainband_worker.process.settings import SETTINGS, Settings
 from rainband_worker.process.trainer import Trainer
 
@@ -28,12 +31,18 @@ def run_trainer(control: Connection) -> None:
     if settings.confinement:  # before any thread is started, since those would stay free
         confine(settings.confinement)
     feed = AssignmentFeed(control)
+    spec = RunSpec.from_json(feed.current.spec_json)
+    script = ScriptProcess(settings, control) if spec.torchrun else None
     handle(signal.SIGTERM, feed.leave)
     handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
     feed.start()
     outcome, has_begun = node_pb2.TrainerExit(), threading.Event()
     try:
-        _train(settings, feed, has_begun.set)
+        with _until_dismissed(feed):
+            if script is None:
+                _train(settings, spec, feed, has_begun.set)
+            elif failure := serve_rank(settings, feed, script):
+                outcome.failure.CopyFrom(failure)
     except Dismissed:
         pass
     except BaseException as error:
@@ -43,16 +52,23 @@ def run_trainer(control: Connection) -> None:
         is_local = feed.current.HasField("blueprint") and not has_begun.is_set()
         is_refusal = isinstance(error, ModelError | SpecError | LimitError)
         outcome.failure.fatal = is_refusal and not (is_local or isinstance(error, DataError))
-    control.send_bytes(node_pb2.AttachRequest(exit=outcome).SerializeToString())
+    feed.say(node_pb2.AttachRequest(exit=outcome))
 
 
-def _train(settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None]) -> None:
+def _train(
+    settings: Settings, spec: RunSpec, feed: AssignmentFeed, on_begin: Callable[[], None]
+) -> None:
+    if spec.gpus_per_worker == 0:
+        os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
+    own_generators.begin(settings.folder)
+    Trainer(settings, feed, on_begin).train()
+
+
+@contextmanager
+def _until_dismissed(feed: AssignmentFeed) -> Iterator[None]:
     try:
         handle(signal.SIGHUP, _drop_work)
-        if RunSpec.from_json(feed.current.spec_json).gpus_per_worker == 0:
-            os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
-        own_generators.begin(settings.folder)
-        Trainer(settings, feed, on_begin).train()
+        yield
     finally:
         handle(signal.SIGHUP, lambda: None)
         feed.leave()  # so that no thread of ours goes on waiting for the coordinator

@@ -10,14 +10,20 @@ from rainband.spec.code import place_in_bundle
 from rainband.text import encodable
 
 _WHY_LEFT_OUT = "A project leaves out hidden files, secrets and what git ignores"
+_NO_SHARED_DISK = (
+    "Did another rank write it? Ranks share no disk, and get each other's files only when they "
+    "start again: broadcast what it holds."
+)
 
 
 def enter(folder: Path, spec: RunSpec) -> Path:
-    """Gives the model file or script in `folder`. A project's code then works and imports there."""
+    """Gives the model file or script in `folder`. A project's code then works and imports there,
+    and a torchrun script always works there."""
     folder = folder.absolute()
-    if project := spec.project:
+    if spec.project or spec.torchrun:
         os.chdir(folder)
         os.environ["PWD"] = str(folder)
+    if project := spec.project:
         names = [".", "src"] if project.python_path is None else project.python_path
         sys.path[:0] = [str(folder / name) for name in names if (folder / name).exists()]
     return folder / place_in_bundle(spec.code_file, spec.project)
@@ -29,7 +35,9 @@ def hint(error: BaseException, folder: Path, spec: RunSpec) -> str:
         if isinstance(link, ModuleNotFoundError) and link.name:
             return encodable(_about_module(link.name, folder, spec))
         if isinstance(link, FileNotFoundError):
-            return encodable(_about_file(link, folder, spec))
+            about = encodable(_about_file(link, folder, spec))
+            is_of_ranks = about and spec.torchrun and spec.workers > 1
+            return f"{about} {_NO_SHARED_DISK}" if is_of_ranks else about
     return ""
 
 

@@ -44,8 +44,11 @@ class Device:
 
         return read
 
+    def empty_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.torch)
+
     def host_bytes(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def pin(self, host: Tensor) -> Callable[[], object]:
         """For memory that `host_bytes` did not make. Gives the function that undoes it."""
@@ -89,7 +92,7 @@ class Gpu(Device):
         self._downloads, self._uploads = (torch.cuda.Stream(self.torch) for _ in range(2))
 
     def host_bytes(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=size > 0)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size > 0)
 
     def pin(self, host: Tensor) -> Callable[[], object]:
         runtime = torch.cuda.cudart()

@@ -20,7 +20,9 @@ class DeviceFlat(Flat):
     With `shared`, the host's side lies where servers on this host can read and write it.
     """
 
-    def __init__(self, span: Span, device: Device, shared: bool = False) -> None:
+    def __init__(
+        self, span: Span, device: Device, shared: bool = False, is_zeroed: bool = True
+    ) -> None:
         self.device, self.span = device, span
         self.segment: Segment | None = None
         self._host: Tensor | None = None
@@ -31,10 +33,9 @@ class DeviceFlat(Flat):
         if self.segment:
             self._host = torch.frombuffer(self.segment.memory, dtype=torch.uint8)
             self._pin()
-        if device.staged:
-            raw = torch.zeros(span.size, dtype=torch.uint8, device=device.torch)
-        else:
-            raw = self.host if self.segment else self.host.zero_()
+        raw = self.host if not device.staged else device.empty_bytes(span.size)
+        if is_zeroed and (device.staged or not self.segment):  # a segment's new pages are zero
+            raw.zero_()
         super().__init__(span, raw)
 
     @property

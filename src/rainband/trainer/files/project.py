@@ -1,7 +1,7 @@
 """What the user's code writes in a project's folder, which goes back as part of `run.files`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from rainband.job.returned import MAX_FILES, PROJECT
@@ -14,17 +14,18 @@ _MOST_FILES = MAX_FILES // 2
 
 
 class ProjectFolder:
-    """Its files are named `project/` and their paths. It is made before the user's code runs."""
+    """Made before the user's code runs. Its files are named by a prefix and their paths."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+    def __init__(self, path: Path, prefix: str = PROJECT) -> None:
+        self.path, self._prefix = path.resolve(), prefix
         self._given = self._files()
         """Those that every worker has without the lead, as long as they stay unchanged."""
         self._downloads: list[str] = []
 
-    def leave_out_downloads(self) -> None:
+    def leave_out_downloads(self, besides: Container[str] = ()) -> None:
         """As training begins. Each worker writes what is here by now, and much of it is data."""
-        for top, files in _by_top(self._written()).items():
+        written = {name: new for name, new in self._written().items() if name not in besides}
+        for top, files in _by_top(written).items():
             size = sum(stamp.size for stamp in files.values())
             if size > _DOWNLOAD_BYTES or len(files) > _DOWNLOAD_FILES:
                 self._given |= files
@@ -33,13 +34,15 @@ class ProjectFolder:
     def scan(self, refuse: Callable[[str, str], None]) -> dict[str, Stamp]:
         """The files that are new or changed. `refuse` hears of those that are left out."""
         for top in self._downloads:
-            refuse(PROJECT + top, "what it held when training began is taken for downloaded data")
+            refuse(
+                self._prefix + top, "what it held when training began is taken for downloaded data"
+            )
         found: dict[str, Stamp] = {}
         for top, files in sorted(_by_top(self._written()).items(), key=lambda each: len(each[1])):
             if len(found) + len(files) > _MOST_FILES:
-                refuse(PROJECT + top, f"a project may send back {_MOST_FILES:,} files")
+                refuse(self._prefix + top, f"a project may send back {_MOST_FILES:,} files")
             else:
-                found |= {PROJECT + name: stamp for name, stamp in files.items()}
+                found |= {self._prefix + name: stamp for name, stamp in files.items()}
         return found
 
     def _written(self) -> dict[str, Stamp]:

@@ -4,13 +4,16 @@ import hashlib
 import os
 import stat
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from rainband.job.returned import ReturnedFile, begins_with, chunks
+from rainband.tensors.tensorfile import WIDTHS, read_index
 
 _CLOCK_TICK_NS = 20_000_000
+_ZIP_MARK = b"PK\x03\x04"
 
 
 class Stamp(NamedTuple):
@@ -74,6 +77,22 @@ def is_gone(path: Path) -> bool:
         return True
     except OSError:
         return False
+
+
+def is_cut_short(path: Path) -> bool:
+    """As far as its format shows: `torch.save` writes a zip file, whose index comes last."""
+    with path.open("rb") as file:
+        size = os.fstat(descriptor := file.fileno()).st_size
+        if file.read(len(_ZIP_MARK)) == _ZIP_MARK:
+            return not zipfile.is_zipfile(file)
+        if path.suffix != ".safetensors":
+            return not size and path.suffix in (".pt", ".pth", ".ckpt")
+        try:
+            index = read_index(lambda offset, count: os.pread(descriptor, count, offset))
+        except ValueError:
+            return True
+        known = (entry for entry in index.entries.values() if entry.dtype in WIDTHS)
+        return any(entry.offset + entry.size > size for entry in known)
 
 
 def holds(file: BinaryIO, content: ReturnedFile) -> bool:

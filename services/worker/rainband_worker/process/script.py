@@ -1,0 +1,200 @@
+"""The process in which one rank of a torchrun script runs, and its trainer's handle on it.
+
+It is a child of the trainer, so that the script may treat its process as its own: signals reach it
+as they would from torchrun, and however it ends, the trainer is there to send its files.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import NamedTuple, NoReturn, SupportsFloat
+
+import numpy as np
+import torch
+
+from rainband import hooks
+from rainband.errors import ModelError
+from rainband.node.gpus import only_this_gpu
+from rainband.text import encodable
+from rainband.trainer.batch_feed import one_number
+from rainband.trainer.code import workplace
+from rainband.trainer.code.exits import explaining_arguments
+from rainband.trainer.code.tracebacks import users_traceback
+from rainband.trainer.script import run_as_main
+from rainband.trainer.torchrun import backend
+from rainband.trainer.torchrun.link import Link
+from rainband.trainer.torchrun.steps import Resumption, count_steps
+from rainband.v1.node_pb2 import WorkerAssignment
+from rainband.v1.run_pb2 import Failure
+from rainband_worker.process.assignment import AssignmentFeed
+from rainband_worker.process.ending import await_threads, wind_down
+from rainband_worker.process.failures import failure_of
+from rainband_worker.process.settings import Settings
+
+_DRAIN_SECONDS = 10.0
+_FILES_CLOCK = 5
+"""CLOCK_REALTIME_COARSE, for which Python has no name."""
+
+
+class Stepped(NamedTuple):
+    time_ns: int
+    began_at: int
+
+
+class Logged(NamedTuple):
+    values: dict[str, float]
+
+
+class Raised(NamedTuple):
+    failure: bytes
+    is_exit: bool
+
+
+News = Stepped | Logged | Raised
+
+
+class ScriptProcess:
+    """To be made before this process has any thread. The script waits for `start`."""
+
+    def __init__(self, settings: Settings, control: Connection) -> None:
+        (orders, self._orders), (self._news, news) = Pipe(duplex=False), Pipe()
+        self._code: int | None = None
+        self._pid = os.fork()
+        if self._pid == 0:
+            for connection in (control, self._orders, self._news):
+                connection.close()
+            _run(settings, orders, news)
+        orders.close()
+        news.close()
+
+    def start(self, assignment: WorkerAssignment, stored: dict[str, int]) -> None:
+        """`stored` is for `Resumption`."""
+        self.tell(assignment)
+        self._news.send(stored)
+
+    def tell(self, assignment: WorkerAssignment) -> None:
+        with suppress(ConnectionError):
+            self._orders.send_bytes(assignment.SerializeToString())
+
+    def let_go(self, next_step: int) -> None:
+        """It stands still after its first step, and then after the one that it is given."""
+        with suppress(ConnectionError):
+            self._news.send(next_step)
+
+    def signal(self, number: signal.Signals) -> None:
+        if self._code is None:
+            os.kill(self._pid, number)
+
+    def exit_code(self) -> int | None:
+        if self._code is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+            self._code = os.waitstatus_to_exitcode(ended[1])
+        return self._code
+
+    def news(self, seconds: float) -> Iterator[News]:
+        """All that comes within that time."""
+        deadline = time.monotonic() + seconds
+        try:
+            while self._news.poll(max(deadline - time.monotonic(), 0)):
+                yield self._news.recv()
+                if time.monotonic() > deadline and self._code is None:
+                    return
+        except (EOFError, ConnectionError):
+            time.sleep(0.005)  # it is about to exit
+
+
+def _run(settings: Settings, orders: Connection, news: Connection) -> NoReturn:
+    code = 1
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        code = _Script(settings, AssignmentFeed(orders), news).run()
+    except EOFError:
+        pass  # it was never started
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+class _Script:
+    def __init__(self, settings: Settings, feed: AssignmentFeed, news: Connection) -> None:
+        self._settings, self._feed, self._news = settings, feed, news
+        self._resumption = Resumption(news.recv())
+        self._link = Link(lambda: feed.current, settings.name, settings.security, self._give_up)
+        self._steps, self._next_hold = 0, 1
+        self._pid, self._lock = os.getpid(), threading.RLock()
+
+    def run(self) -> int:
+        """Gives the exit code."""
+        feed, link, folder = self._feed, self._link, self._settings.folder
+        feed.review = link.review
+        feed.start()
+        self._prepare()
+        try:
+            path = workplace.enter(folder, link.spec)
+            with explaining_arguments(path.name):
+                run_as_main(path, link.spec)
+        except BaseException as error:
+            self._report(error)
+            code = 1
+        else:
+            link.drain(_DRAIN_SECONDS)
+            await_threads()  # one may be writing a snapshot
+            code = 0
+        wind_down()
+        return code
+
+    def _prepare(self) -> None:
+        link, assignment = self._link, self._feed.current
+        if link.spec.gpus_per_worker == 0:
+            os.environ.update(only_this_gpu("cpu"))
+        torch.set_num_threads(assignment.threads)
+        torch.default_generator.seed()  # as in a new process, which this one only seems to be
+        np.random.seed()
+        backend.set_variables(assignment, link)
+        backend.install(link, self._settings.folder)
+        count_steps(self._note_step)
+        hooks.send_logs_to(self._log)
+
+    def _note_step(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._link.timing.note_step()
+        with self._lock:
+            self._steps += 1
+            self._news.send(
+                Stepped(time.clock_gettime_ns(_FILES_CLOCK), self._resumption.conclude())
+            )
+            if self._steps == self._next_hold:
+                self._next_hold = self._news.recv()
+
+    def _log(self, **values: SupportsFloat) -> None:
+        numbers = {encodable(name): one_number(name, value) for name, value in values.items()}
+        if self._link.rank == 0 and os.getpid() == self._pid:
+            self._say(Logged({name: float(number) for name, number in numbers.items()}))
+
+    def _say(self, news: News) -> None:
+        with self._lock, suppress(OSError):
+            self._news.send(news)
+
+    def _report(self, error: BaseException) -> None:
+        failure = failure_of(error, self._settings, self._feed.current)
+        if not isinstance(error, SystemExit):
+            failure.traceback = users_traceback(error, self._settings.folder)
+            print(failure.traceback, end="", file=sys.stderr)
+        elif isinstance(error.code, str):
+            print(error.code, file=sys.stderr)
+        failure.fatal = any(isinstance(each, ModelError) for each in workplace.causes(error))
+        self._say(Raised(failure.SerializeToString(), isinstance(error, SystemExit)))
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        traceback.print_exception(error)
+        failure = Failure(message=encodable(f"a collective failed: {error}"))
+        self._say(Raised(failure.SerializeToString(), is_exit=False))
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""Runs a script that was written for torchrun, as its `torch.distributed` backend."""

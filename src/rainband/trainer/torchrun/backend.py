@@ -1,0 +1,93 @@
+"""Puts Rainband in the place of whichever backend and rendezvous a script asks for."""
+
+import functools
+import inspect
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+from torch.distributed import distributed_c10d as c10d
+
+from rainband.errors import ModelError
+from rainband.tensors.codecs import push_codec
+from rainband.trainer.torchrun.calls import Calls
+from rainband.trainer.torchrun.gradients import compress_with
+from rainband.trainer.torchrun.group import BACKEND, Group
+from rainband.trainer.torchrun.link import Link
+from rainband.v1 import shard_pb2 as pb
+from rainband.v1.node_pb2 import WorkerAssignment
+
+
+def set_variables(assignment: WorkerAssignment, link: Link) -> None:
+    """As torchrun does, on as many machines as there are ranks."""
+    rank, size = link.rank, link.spec.workers
+    variables = {
+        **dict.fromkeys(("RANK", "GROUP_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE"), size),
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",  # nothing listens there
+        "MASTER_PORT": 29500,
+        "OMP_NUM_THREADS": assignment.threads,
+        "TORCHELASTIC_RUN_ID": assignment.run_id,
+        "TORCHELASTIC_RESTART_COUNT": assignment.rank.start - 1,
+        "TORCHELASTIC_MAX_RESTARTS": link.spec.max_restarts,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+def install(link: Link, folder: Path) -> None:
+    """Before the script, which lies in `folder`, is run."""
+    size, store = link.spec.workers, _NoStore()
+
+    def make_group(options: Any, _: object) -> Group:
+        ranks = options.global_ranks_in_group or range(size)
+        own = options.group_rank, options.group_size
+        if not options.global_ranks_in_group and own != (link.rank, size):
+            raise ModelError(
+                f"init_process_group was told that this is rank {own[0]} of {own[1]}, but it is "
+                f"rank {link.rank} of {size}; take both from the variables RANK and WORLD_SIZE"
+            )
+        link.connect()
+        channel = pb.Channel(name=options.group_id, ranks=ranks)
+        return Group(options.group_id, *own, Calls(link, channel, options.timeout, folder))
+
+    def rendezvous(url: str, rank: int, world_size: int, **_: object) -> Iterator[Any]:
+        yield store, link.rank if rank < 0 else rank, size if world_size < 0 else world_size
+
+    dist.Backend.register_backend(BACKEND, make_group, extended_api=True, devices=["cpu", "cuda"])
+    c10d.rendezvous = rendezvous  # type: ignore[attr-defined,assignment]
+    c10d._new_process_group_helper = _with_our_backend(c10d._new_process_group_helper)
+    if codec := push_codec(link.spec):
+        compress_with(codec)
+
+
+def _with_our_backend(new_group: Any) -> Any:
+    """`get_backend` still gives what the script asked for, since frameworks decide by that."""
+    signature = inspect.signature(new_group)
+
+    @functools.wraps(new_group)
+    def ours(*args: Any, **keywords: Any) -> Any:
+        given = signature.bind(*args, **keywords).arguments
+        group, store = new_group(**given | {"backend": dist.Backend(BACKEND), "device_id": None})
+        if isinstance(group, Group):
+            c10d._world.pg_map[group] = given["backend"], store
+        return group, store
+
+    return ours
+
+
+class _NoStore(Store):
+    """A script that waited for another rank's key would hang."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ModelError(
+            "Rainband's process group has no key-value store; pass the values with "
+            "broadcast_object_list or all_gather_object"
+        )
+
+    set = get = add = wait = check = compare_set = _refuse  # type: ignore[assignment]

@@ -1,0 +1,120 @@
+"""Compresses DDP's gradients, and nothing else that a script sends.
+
+A communication hook is the only sure way to tell them from its other all-reduces.
+"""
+
+import functools
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from rainband.tensors.chunks import BUCKET_BYTES, Bucket
+from rainband.tensors.codecs import Codec, Dense
+from rainband.tensors.layout import CUT_ALIGNMENT, Span
+from rainband.trainer.device.flat import DeviceFlat
+from rainband.trainer.torchrun.calls import device_of
+from rainband.trainer.torchrun.collective import Collective, Given
+from rainband.trainer.torchrun.group import Group, future_of
+from rainband.v1.node_pb2 import ByteRange
+
+_TOPK_GRAINS = 8
+"""`topk` chooses within each, and so can be spread over as many shards."""
+
+
+def compress_with(codec: Codec) -> None:
+    """From now on, each DDP model gets the hook at its first call, unless it has the script's."""
+    forward, seen = DistributedDataParallel.forward, weakref.WeakSet[nn.Module]()
+
+    def register(model: DistributedDataParallel) -> None:
+        group = model.process_group
+        if model not in seen and isinstance(group, Group) and group.size() > 1:
+            seen.add(model)
+            with suppress(RuntimeError):  # it has one already
+                model.register_comm_hook(_Compressor(group, codec), _hook)
+
+    outside_graphs = torch.compiler.disable(register)
+
+    @functools.wraps(forward)
+    def hooked(model: DistributedDataParallel, *args: Any, **keywords: Any) -> Any:
+        outside_graphs(model)
+        return forward(model, *args, **keywords)  # type: ignore[no-untyped-call]
+
+    DistributedDataParallel.forward = hooked  # type: ignore[method-assign,assignment]
+
+
+def _hook(compressor: "_Compressor", bucket: GradBucket) -> Future[Tensor]:
+    return compressor.average(bucket)
+
+
+@dataclass
+class _Room:
+    """For one of DDP's buckets, padded to whole blocks."""
+
+    name: str
+    parameters: list[int]
+    flat: DeviceFlat
+    residual: Tensor
+
+
+class _Compressor:
+    def __init__(self, group: Group, codec: Codec) -> None:
+        self._group, self._codec = group, codec
+        self._rooms: dict[int, _Room] = {}
+        self._residuals: dict[int, Tensor] = {}
+        """By parameter, since DDP sorts them into new buckets after its first step."""
+
+    def average(self, bucket: GradBucket) -> Future[Tensor]:
+        gradients = bucket.buffer()
+        if gradients.dtype != torch.float32 or gradients.is_sparse:
+            work = self._group.allreduce([gradients.div_(self._group.size())])
+            return work.get_future().then(lambda done: done.value()[0])
+        room = self._room_for(bucket)
+        flat, size = room.flat, room.flat.span.size
+        mean = flat.regions[0][: len(gradients)].copy_(gradients)
+        flat.regions[0][len(gradients) :].zero_()  # it shares its last block's overflow
+        grain = CUT_ALIGNMENT if isinstance(self._codec, Dense) else _topk_grain(size)
+        stride = size if isinstance(self._codec, Dense) else grain
+        pieces = (Bucket(at, min(stride, size - at), self._codec) for at in range(0, size, stride))
+        given = [self._encode(room, piece) for piece in pieces]
+        room.residual.nan_to_num_(0, 0, 0)  # a step that overflows is skipped, and leaves nothing
+
+        calls, whole = self._group.calls, ByteRange(size=size)
+        message = calls.message(f"all_reduce of {len(gradients):,} gradients", whole, whole)
+        message.reduction, message.residual = "AVG", f"{message.channel.name} {room.name}"
+        calls.link.start(collective := Collective(message, size, given, flat, _leave, grain))
+        return future_of([collective.future], mean, [mean])
+
+    def _encode(self, room: _Room, piece: Bucket) -> Given:
+        device = room.flat.device
+        values, residual = (
+            piece.values(raw) for raw in (room.flat.raw, room.residual.view(torch.uint8))
+        )
+        return Given(piece, device.download(device.kernels.encode(self._codec, values, residual)))
+
+    def _room_for(self, bucket: GradBucket) -> _Room:
+        parameters, gradients = bucket.parameters(), bucket.buffer()
+        room, ids = self._rooms.get(bucket.index()), list(map(id, parameters))
+        if room is None or room.parameters != ids:
+            size = -(-gradients.nbytes // CUT_ALIGNMENT) * CUT_ALIGNMENT
+            flat = DeviceFlat(Span.of_one("F32", size), device_of(gradients))
+            name = str(next(self._group.room_numbers))
+            room = self._rooms[bucket.index()] = _Room(name, ids, flat, flat.regions[0].clone())
+            owns = room.residual[: len(gradients)].split([p.numel() for p in parameters])
+            for key, own in zip(ids, owns, strict=True):
+                self._residuals[key] = own.copy_(self._residuals.get(key, own))
+        return room
+
+
+def _topk_grain(size: int) -> int:
+    return min(-(-size // (_TOPK_GRAINS * CUT_ALIGNMENT)) * CUT_ALIGNMENT, BUCKET_BYTES)
+
+
+def _leave(result: Tensor) -> None:
+    """DDP takes the mean from where it has landed."""
