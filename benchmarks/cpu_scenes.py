@@ -18,6 +18,7 @@ from scene import (
     Peer,
     Scene,
     compressed,
+    unchanged,
 )
 
 RPC, AVERAGER = Peer("rpc", "torch RPC server"), Peer("averager", "PeriodicModelAverager")
@@ -46,11 +47,16 @@ def _further(contestant: Contestant, against: Contestant, target: float | None =
     return Contest(contestant, against, target, is_headline=False)
 
 
+def _unchanged(like: Ours, target: float | None = 0.95) -> Contest:
+    return _further(unchanged(like), like, target)
+
+
 def _one_host(model: str, warmup: int, steps: int, sync: float, downpour: float | None) -> Scene:
     contests = [
         Contest(SYNCHRONOUS, DDP, sync),
         *([_further(GRPC, DDP, 0.75)] if model == "L" else []),
         *([_further(ON_WORKERS, DDP)] if model != "C" else []),
+        _further(unchanged(SYNCHRONOUS), DDP),
         _further(DOWNPOUR, RPC, downpour),
         _further(ELASTIC, AVERAGER, 1.0),
         _further(AVERAGING, AVERAGER, 1.0),
@@ -64,7 +70,7 @@ SCENES = {
         "MLP-67, one worker",
         "MLP-67",
         OneHost(1),
-        [Contest(ON_WORKERS, PLAIN_LOOP, 0.95)],
+        [Contest(ON_WORKERS, PLAIN_LOOP, 0.95), _unchanged(ON_WORKERS)],
         warmup=8,
         steps=20,
     ),
@@ -84,7 +90,11 @@ SCENES = {
         "L, 1 Gbit/s links",
         "L",
         layouts.TWO_ON_GIGABIT,
-        [Contest(compressed("int8"), DDP_FP16, 1.0), _further(DDP_FP16, DDP)],
+        [
+            Contest(compressed("int8"), DDP_FP16, 1.0),
+            _unchanged(compressed("int8")),
+            _further(DDP_FP16, DDP),
+        ],
         warmup=4,
         steps=10,
     ),
@@ -92,7 +102,7 @@ SCENES = {
         "MLP-67, 10 Gbit/s links, 2 workers and 2 servers apart",
         "MLP-67",
         layouts.TWO_ON_TEN_GIGABIT,
-        [Contest(SYNCHRONOUS, DDP, 0.75), Contest(TLS, DDP, 0.75)],
+        [Contest(SYNCHRONOUS, DDP, 0.75), Contest(TLS, DDP, 0.75), _unchanged(SYNCHRONOUS)],
         warmup=6,
         steps=10,
     ),
@@ -111,7 +121,7 @@ SCENES = {
         "M, 100 Mbit/s links, a server beside each of 4 workers",
         "M",
         layouts.FOUR_BESIDE,
-        [Contest(SYNCHRONOUS, DDP, 0.97)],
+        [Contest(SYNCHRONOUS, DDP, 0.97), _unchanged(SYNCHRONOUS)],
         warmup=3,
         steps=5,
         repeats=3,
@@ -125,6 +135,8 @@ SCENES = {
             Contest(SYNCHRONOUS, DDP, 1.35),
             Contest(compressed("bf16"), DDP_FP16, 1.25),
             Contest(compressed("int8"), DDP_FP16, 2.0),
+            _unchanged(SYNCHRONOUS),
+            _unchanged(compressed("int8")),
             _further(ON_SERVERS, DDP),
             _further(TORCHFT, DDP),
         ],

@@ -1,9 +1,11 @@
 """One contestant's turn in a scene, and the figures that it gives: one for each stretch."""
 
+import json
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import bare_peer
 import journal
@@ -52,11 +54,25 @@ class Turn:
 def speed(turn: Turn) -> list[float]:
     """Samples a second."""
     job = turn.job
+    if isinstance(turn.contestant, Ours) and turn.contestant.runs_ddp_script:
+        return job.speeds(_ddp_script(turn))
     if isinstance(turn.contestant, Ours):
         return timing.speeds(turn.train(job.steps), job.warmup, job.stretches)
     if job.peer == "torchft":
         return [torchft_peer.run(job, turn.stage.places)]
     return peers.measure(job)
+
+
+def _ddp_script(turn: Turn) -> list[float]:
+    """The moments at which its ranks finished their steps."""
+    job, cluster = turn.job, turn.stage.cluster
+    params = turn.params | {"marks": timing.marks(job.warmup, job.steps, job.stretches)}
+    script = {"model": None, "torchrun": str(Path(__file__).resolve().with_name("ddp_script.py"))}
+    script |= {"args": [json.dumps(params), job.steps], "max_steps": None, "max_restarts": 0}
+    scratch = {"scratch": params["scratch"]}
+    cluster.train(scratch, job.steps, script | turn.contestant.spec, turn.stage.options.settings)
+    files = Path(params["scratch"]).glob("finished-*.json")
+    return [moment for file in files for moment in json.loads(file.read_text())]
 
 
 def computing(turn: Turn) -> list[float]:

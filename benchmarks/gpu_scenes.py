@@ -16,6 +16,7 @@ from scene import (
     Ours,
     Scene,
     compressed,
+    unchanged,
 )
 
 _MODELS = {"gpt": "GPT-2", "resnet": "ResNet-50"}
@@ -54,6 +55,7 @@ _FOR_EACH_MODEL = {
             Contest(_beside(SYNCHRONOUS, "beside"), DDP, 0.95),
             Contest(INT8, DDP_FP16, 2.0),
             Contest(_beside(INT8, "beside-int8"), DDP_FP16, 2.0),
+            *(Contest(unchanged(ours), ours, 0.95, False) for ours in (SYNCHRONOUS, INT8)),
         ],
         warmup=7,
         steps=9,

@@ -1,20 +1,17 @@
 """What Rainband is measured against: PyTorch workers of one thread each, tuned.
 
 They get a fused optimizer, batches by one indexing operation, and the allocator settings of
-Rainband's own trainers. Run as a script, this is DistributedDataParallel under torchrun.
+Rainband's own trainers.
 """
 
-import json
 import math
 import multiprocessing
 import os
-import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -125,7 +122,7 @@ def _process(job: Job, rank: int, start, taken, results) -> None:
     elif job.peer != "limit":
         dist.init_process_group("gloo", rendezvous, rank=rank, world_size=job.workers)
     if rank < job.workers:
-        step, finished = _make_step(job, model, optimizer), []
+        step, finished = make_step(job, model, optimizer), []
         marks = timing.marks(job.warmup, job.steps, job.stretches)
         start.wait()
         for batch in batches(job, rank):
@@ -170,7 +167,7 @@ def batches(job: Job, rank: int) -> Iterator[list[torch.Tensor]]:
             yield [tensor.index_select(0, rows) for tensor in tensors]
 
 
-def _make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+def make_step(job: Job, model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
     parameters, network = list(model.parameters()), model
     clip_norm = workload.recipe(job.params).clip_norm
     device, is_bf16 = parameters[0].device.type, workload.recipe(job.params).precision == "bf16"
@@ -222,12 +219,3 @@ def _push_and_pull(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
             parameter.grad = gradient
         server.optimizer.step()
     return [parameter.data for parameter in server.parameters]
-
-
-if __name__ == "__main__":
-    first_steps = Job("ddp", json.loads(sys.argv[1]), steps=2, warmup=0)
-    dist.init_process_group("gloo")
-    take_step = _make_step(first_steps, *prepare(first_steps.params))
-    for first in islice(batches(first_steps, dist.get_rank()), first_steps.steps):
-        take_step(first)
-    dist.destroy_process_group()

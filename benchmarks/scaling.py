@@ -20,7 +20,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import contestant
-import peers
 import psutil
 import structlog
 import torch
@@ -48,7 +47,8 @@ def startup(data: str, repeats: int) -> list[Row]:
 
     def torchrun(params: dict) -> list:
         place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
-        return [contestant.SCRIPTS / "torchrun", *place, peers.__file__, json.dumps(params)]
+        script = Path(__file__).with_name("ddp_script.py")
+        return [contestant.SCRIPTS / "torchrun", *place, script, json.dumps(params), "2"]
 
     def ours(params: dict) -> list:
         return contestant.Cluster(None).command(params, 2, {})

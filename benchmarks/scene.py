@@ -15,6 +15,8 @@ class Ours:
     spec: Mapping[str, object] = field(default_factory=dict, compare=False)
     layout: Layout | None = None
     """In place of the scene's, so that several layouts can share one peer."""
+    runs_ddp_script: bool = False
+    """With `--torchrun`, in place of a model file."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,13 @@ ON_WORKERS = Ours(
 
 def compressed(codec: str) -> Ours:
     return Ours(codec, f"synchronous, {codec}", {"compression": codec})
+
+
+def unchanged(like: Ours) -> Ours:
+    """DDP's own script under Rainband, with the same compression."""
+    spec = {key: value for key, value in like.spec.items() if key == "compression"}
+    name, label = "-".join(["torchrun", *spec.values()]), ", ".join(["--torchrun", *spec.values()])
+    return Ours(name, label, spec, like.layout, runs_ddp_script=True)
 
 
 class Gauge(Enum):
