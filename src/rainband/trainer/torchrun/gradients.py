@@ -3,6 +3,7 @@
 A communication hook is the only sure way to tell them from its other all-reduces.
 """
 
+import concurrent.futures
 import functools
 import weakref
 from contextlib import suppress
@@ -18,12 +19,14 @@ from torch.nn.parallel import DistributedDataParallel
 from rainband.tensors.chunks import BUCKET_BYTES, Bucket
 from rainband.tensors.codecs import Codec, Dense
 from rainband.tensors.layout import CUT_ALIGNMENT, Span
+from rainband.trainer.device.device import Arrival
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.torchrun.calls import device_of
 from rainband.trainer.torchrun.collective import Collective, Given
 from rainband.trainer.torchrun.group import Group, future_of
 from rainband.v1.node_pb2 import ByteRange
 
+_BYTES_IN_CACHE = 2 << 20
 _TOPK_GRAINS = 8
 """`topk` chooses within each, and so can be spread over as many shards."""
 
@@ -75,28 +78,36 @@ class _Compressor:
         if gradients.dtype != torch.float32 or gradients.is_sparse:
             work = self._group.allreduce([gradients.div_(self._group.size())])
             return work.get_future().then(lambda done: done.value()[0])
-        room = self._room_for(bucket)
-        flat, size = room.flat, room.flat.span.size
-        mean = flat.regions[0][: len(gradients)].copy_(gradients)
-        flat.regions[0][len(gradients) :].zero_()  # it shares its last block's overflow
-        grain = CUT_ALIGNMENT if isinstance(self._codec, Dense) else _topk_grain(size)
-        stride = size if isinstance(self._codec, Dense) else grain
-        pieces = (Bucket(at, min(stride, size - at), self._codec) for at in range(0, size, stride))
-        given = [self._encode(room, piece) for piece in pieces]
-        room.residual.nan_to_num_(0, 0, 0)  # a step that overflows is skipped, and leaves nothing
-
-        calls, whole = self._group.calls, ByteRange(size=size)
+        room, calls = self._room_for(bucket), self._group.calls
+        flat, whole = room.flat, ByteRange(size=room.flat.span.size)
         message = calls.message(f"all_reduce of {len(gradients):,} gradients", whole, whole)
         message.reduction, message.residual = "AVG", f"{message.channel.name} {room.name}"
-        calls.link.start(collective := Collective(message, size, given, flat, _leave, grain))
+        pieces, grain = self._cut(flat)
+        encodings = [concurrent.futures.Future[Arrival]() for _ in pieces]
+        given = [Given(*each) for each in zip(pieces, map(_awaiting, encodings), strict=True)]
+        calls.link.start(collective := Collective(message, whole.size, given, flat, _leave, grain))
+        for piece, encoding in zip(pieces, encodings, strict=True):  # each leaves at once
+            encoding.set_result(self._encode(gradients, room, piece))
+        mean = flat.regions[0][: len(gradients)]
         return future_of([collective.future], mean, [mean])
 
-    def _encode(self, room: _Room, piece: Bucket) -> Given:
-        device = room.flat.device
-        values, residual = (
-            piece.values(raw) for raw in (room.flat.raw, room.residual.view(torch.uint8))
-        )
-        return Given(piece, device.download(device.kernels.encode(self._codec, values, residual)))
+    def _cut(self, flat: DeviceFlat) -> tuple[list[Bucket], int]:
+        """The pieces that are encoded together, and the grain at which those can be cut."""
+        size, grain = flat.span.size, CUT_ALIGNMENT
+        stride = flat.device.bucket_bytes or _BYTES_IN_CACHE
+        if not isinstance(self._codec, Dense):
+            stride = grain = min(-(-size // (_TOPK_GRAINS * grain)) * grain, BUCKET_BYTES)
+        starts = range(0, size, stride)
+        return [Bucket(at, min(stride, size - at), self._codec) for at in starts], grain
+
+    def _encode(self, gradients: Tensor, room: _Room, piece: Bucket) -> Arrival:
+        own, device = slice(piece.offset // 4, (piece.offset + piece.size) // 4), room.flat.device
+        values, residual = gradients[own], room.residual[own]
+        if short := len(residual) - len(values):
+            values = nn.functional.pad(values, (0, short))
+        data = device.kernels.encode(self._codec, values, residual)
+        residual.nan_to_num_(0, 0, 0)  # a step that overflows is skipped, and must leave nothing
+        return device.download(data)
 
     def _room_for(self, bucket: GradBucket) -> _Room:
         parameters, gradients = bucket.parameters(), bucket.buffer()
@@ -112,8 +123,8 @@ class _Compressor:
         return room
 
 
-def _topk_grain(size: int) -> int:
-    return min(-(-size // (_TOPK_GRAINS * CUT_ALIGNMENT)) * CUT_ALIGNMENT, BUCKET_BYTES)
+def _awaiting(encoding: concurrent.futures.Future[Arrival]) -> Arrival:
+    return lambda: encoding.result()()
 
 
 def _leave(result: Tensor) -> None:

@@ -94,6 +94,5 @@ class RankStreams:
 
 def _once_on_host(collective: Collective, request: pb.TrainRequest) -> Iterator[wire.Frame]:
     """By then the device is through with all that the script did before the call."""
-    for given in collective.given:
-        given.arrival()
+    collective.given[0].arrival()
     yield wire.frame(request)
