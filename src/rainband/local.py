@@ -57,7 +57,7 @@ class LocalCluster:
         servers: int = 1,
         state: str | os.PathLike[str] | None = None,
         *,
-        gpus_per_worker: int | None = None,
+        gpus_per_worker: int | Literal["auto"] | None = None,
         port: int = 0,
         listen: str | None = None,
         advertise: str | None = None,

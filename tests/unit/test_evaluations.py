@@ -23,7 +23,7 @@ class Run:
         spec = RunSpec(model="model.py", batch_size=1, eval={"interval": 1}, **keys)
         plan, self.log = Plan(spec, 100, 1), Log()
         self.tally = Tally(plan, RunPosition())
-        self.evaluations = Evaluations(plan, self.tally, self.log, Roster(1, gather=False))
+        self.evaluations = Evaluations(plan, self.tally, self.log, Roster(plan.spec, gather=False))
         for batch in range(steps):
             self.tally.apply([BatchResult(batch=batch, weight=1)], 0)
             self.evaluations.start_if_due()

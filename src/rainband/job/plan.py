@@ -41,7 +41,7 @@ class Plan:
     @property
     def may_split_steps(self) -> bool:
         """Whether several processes may compute the batches of one step."""
-        return self.spec.workers > 1 and self.batches_per_step > 1
+        return self.spec.processes > 1 and self.batches_per_step > 1
 
     def first_batch(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)

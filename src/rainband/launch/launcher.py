@@ -43,7 +43,7 @@ class Launch:
         try:
             with (
                 LocalCluster(
-                    spec.workers,
+                    spec.processes,
                     spec.shards or 1,
                     folder.cluster_state,
                     gpus_per_worker=spec.gpus_per_worker,

@@ -111,12 +111,14 @@ def choose_device(wanted: str) -> str:
     raise SpecError(f"--device is {wanted}, but {found}")
 
 
-def spread_over_gpus(workers: int, gpus_per_worker: int | None) -> tuple[list[str], str | None]:
+def spread_over_gpus(workers: int, gpus_per_worker: object) -> tuple[list[str], str | None]:
     """A device for each worker of one machine, and a warning if they have to share."""
     count, why_none = (0, "") if gpus_per_worker == 0 or not workers else find_gpus()
     if not count:
         if gpus_per_worker and workers:
-            raise SpecError(f"gpus_per_worker is 1, but there is no GPU: {why_none}")
+            raise SpecError(
+                f"gpus_per_worker is {gpus_per_worker}, but there is no GPU: {why_none}"
+            )
         return ["cpu"] * workers, None
     warning = f"{workers} workers share {count} GPU{'s' * (count > 1)}, and its memory and time"
     return [f"cuda:{n % count}" for n in range(workers)], warning if workers > count else None

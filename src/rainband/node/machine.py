@@ -37,6 +37,7 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
         cpus=available_cpus(),
         cpu_pool=f"{zlib.crc32(repr(((_machine(), _affinity()), limited_by)).encode()):08x}",
         host=host_id(),
+        device_pool=_device_pool() if role == ROLE_WORKER else "",
         memory=available_memory(),
         version=VERSION,
         python=platform.python_version(),
@@ -48,6 +49,12 @@ def describe_node(role: Role.ValueType, name: str | None) -> Node:
 def host_id() -> str:
     """A container with a network of its own is another host."""
     return f"{zlib.crc32(repr((_machine(), _network())).encode()):08x}"
+
+
+def _device_pool() -> str:
+    """A container has devices of its own, even where it shares the host's network."""
+    container = Path("/proc/self/ns/mnt").stat().st_ino
+    return f"{zlib.crc32(repr((host_id(), container, os.getuid())).encode()):08x}"
 
 
 def _machine() -> str:

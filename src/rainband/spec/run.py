@@ -16,7 +16,17 @@ from rainband.spec.messages import Problem
 from rainband.spec.modes import MODE_KEYS, Mode, Synchronous, build_mode
 from rainband.spec.overrides import DEFAULTED, Sections, join
 from rainband.spec.params import copy_params
-from rainband.spec.scalars import LARGEST_INTEGER, FilePath, Flag, Label, Number, Whole, one_of
+from rainband.spec.scalars import (
+    LARGEST_INTEGER,
+    Count,
+    FilePath,
+    Flag,
+    Label,
+    Number,
+    Whole,
+    count_or_auto,
+    one_of,
+)
 from rainband.spec.section import Parent, Section
 from rainband.spec.solver import Solver
 from rainband.spec.yaml_text import format_yaml, parse_yaml
@@ -40,13 +50,14 @@ CODE_KEYS = ("model", "script", "torchrun")
 
 _BEFORE_THE_CODE = {
     *("name", *CODE_KEYS, "args", "params", "project", "requires", "weights"),
-    *("min_workers", "priority", "gpus_per_worker", "threads", "skip", "max_restarts"),
+    *("min_workers", "priority", "gpus_per_worker", "processes_per_worker", "threads"),
+    *("skip", "max_restarts"),
 }
 """The keys that are needed before any of the run's code has run."""
 
 TORCHRUN_KEYS = {
     *("name", "torchrun", "args", "params", "project", "requires", "max_restarts"),
-    *("workers", "priority", "gpus_per_worker", "shards", "threads"),
+    *("workers", "priority", "gpus_per_worker", "processes_per_worker", "shards", "threads"),
     *("transport", "compression", "topk_fraction", "collect_stats"),
 }
 """All that apply to a torchrun script, which decides the rest for itself."""
@@ -132,8 +143,13 @@ class RunSpec(Parent):
         le=100,
         description="On a shared cluster, runs with a higher one get their workers first.",
     )
-    gpus_per_worker: Whole | None = Field(
-        default=None, ge=0, le=1, description="0 or 1. By default, 1 where the worker has a GPU."
+    gpus_per_worker: Annotated[Count | None, count_or_auto(0)] = Field(
+        default=None,
+        description="So many GPUs of one machine are one worker, or with auto all that it gives "
+        "the run. By default, 1 where the worker has a GPU.",
+    )
+    processes_per_worker: Annotated[Count | None, count_or_auto(1)] = Field(
+        default=None, description="The same for any devices. By default, as gpus_per_worker."
     )
     shards: Whole | None = Field(
         default=None,
@@ -152,7 +168,7 @@ class RunSpec(Parent):
         ge=1,
         le=MAX_WORKERS,
         description="The batches in a step, however many workers compute them. "
-        "By default, as many as workers.",
+        "By default, one for each process of each worker.",
     )
     micro_batch_size: Whole | None = Field(
         default=None, ge=1, description="Compute each batch in micro-batches of this many samples."
@@ -238,7 +254,21 @@ class RunSpec(Parent):
     @property
     def step_batches(self) -> int:
         """`batches_per_step`, or its default."""
-        return self.batches_per_step or self.workers
+        return self.batches_per_step or self.processes
+
+    @property
+    def group_size(self) -> Count:
+        """How many processes of one machine are one worker."""
+        return self.processes_per_worker or self.gpus_per_worker or 1
+
+    @property
+    def processes(self) -> int:
+        """The most that the run may use, each of which takes one attached worker."""
+        return self.processes_of(self.workers)
+
+    def processes_of(self, workers: int) -> int:
+        """With `auto`, `workers` and `min_workers` count processes themselves."""
+        return workers * (1 if self.group_size == "auto" else self.group_size)
 
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
@@ -370,6 +400,7 @@ class RunSpec(Parent):
         if self.min_workers > self.workers:
             advice = f"it must be at most workers, which is {self.workers}"
             yield messages.bad_value("min_workers", self.min_workers, advice)
+        yield from self._unfit_for_groups()
         if self.compression != "none" and getattr(self.mode, "deterministic", False):
             advice = "what it rounds away stays with each worker, so deterministic needs none"
             yield messages.bad_value("compression", self.compression, advice)
@@ -380,6 +411,25 @@ class RunSpec(Parent):
         if self.compression != "topk" and self.topk_fraction != 0.01:
             advice = f"it applies to compression topk, not {self.compression}"
             yield messages.bad_value("topk_fraction", self.topk_fraction, advice)
+
+    def _unfit_for_groups(self) -> Iterator[Problem]:
+        size, mode = self.group_size, self.mode
+        key = "processes_per_worker" if self.processes_per_worker else "gpus_per_worker"
+        if self.gpus_per_worker and self.gpus_per_worker != size:
+            advice = f"each process has one GPU, and gpus_per_worker is {self.gpus_per_worker}"
+        elif size == 1:
+            return
+        elif self.processes > MAX_WORKERS:
+            advice = f"a run may have {MAX_WORKERS:,} processes in all"
+        elif self.torchrun and size == "auto":
+            advice = "a torchrun script has as many ranks on each machine, so give their number"
+        elif getattr(mode, "deterministic", False):
+            advice = "the bits of a sum would depend on the groups, so deterministic needs 1"
+        elif mode.resolved(1).type == "downpour" or getattr(mode, "optimizer_on", "") == "servers":
+            advice = "a group steps its own optimizer, which this mode has on the servers"
+        else:
+            return
+        yield messages.bad_value(key, size, advice)
 
     def _left_to_torchrun_script(self) -> Iterator[Problem]:
         for key, field in type(self).model_fields.items():

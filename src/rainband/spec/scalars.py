@@ -8,7 +8,8 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
@@ -160,6 +161,19 @@ def one_of(names: Iterable[str]) -> BeforeValidator:
     return BeforeValidator(lambda value: choose(value, choices))
 
 
+def count_or_auto(least: int) -> BeforeValidator:
+    def read(value: object) -> object:
+        if value is None or (isinstance(value, str) and fold(value) == "auto"):
+            return value and "auto"
+        with suppress(ValueError):
+            if (count := whole(value)) >= least:
+                return count
+        raise ValueError(f"it must be auto, or a whole number from {least} up")
+
+    return BeforeValidator(read)
+
+
+Count = int | Literal["auto"]
 Number = Annotated[float, BeforeValidator(number)]
 Whole = Annotated[int, BeforeValidator(whole)]
 Flag = Annotated[bool, BeforeValidator(flag)]

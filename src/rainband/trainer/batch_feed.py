@@ -37,7 +37,7 @@ class BatchFeed:
         """By which a GradScaler has multiplied the open micro-batch's loss."""
         self._own_weights: deque[float | None] = deque(maxlen=2)
         """Of the latest batches, while the loop calls `backward` itself; None if on the device."""
-        self._may_remark = max(setup.plan.spec.workers, setup.plan.batches_per_step) > 1
+        self._may_remark = max(setup.plan.spec.processes, setup.plan.batches_per_step) > 1
         self._reads_gradients = any(
             type(hook).after_batch is not Hook.after_batch for hook in self._hooks
         )

@@ -16,11 +16,11 @@ from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.code.framework_hook import FrameworkHook
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.device.device import Number
+from rainband.trainer.group.choice import make_exchange
+from rainband.trainer.group.turns import HeadTurns
 from rainband.trainer.link.results import Result
 from rainband.trainer.model.replica import Replica
-from rainband.trainer.modes.exchange import Exchange, Outcome
-from rainband.trainer.modes.registry import EXCHANGES
-from rainband.trainer.modes.summing import SummingExchange
+from rainband.trainer.modes.exchange import Outcome
 from rainband.trainer.optim.stepper import Stepper
 from rainband.trainer.randomness.seeds import derive, seed_all
 from rainband.trainer.seat import Dismissed, Seat
@@ -55,11 +55,11 @@ class Driver:
         """This worker's copy of the run's state, if the workers step together."""
         if mode.workers_step:
             self._state = RunState(plan, replica, stepper, changes, setup.own_loop)
-            self._exchange: Exchange = SummingExchange(plan, replica, stepper, self._state)
-        else:
-            self._exchange = EXCHANGES[mode.type](mode, plan, replica, stepper)
-        seat.exchange = self._exchange
-        self._turns = Turns(seat, setup, replica, changes, self._state, self._evaluated)
+        seat.exchange = self._exchange = make_exchange(
+            plan, replica, stepper, self._state, seat.crew
+        )
+        turns = HeadTurns if seat.crew and seat.crew.is_head else Turns
+        self._turns = turns(seat, setup, replica, changes, self._state, self._evaluated)
         self.evaluator = self._turns.evaluator
 
         self.has_optimizer = mode.workers_step or not mode.sends_gradients
@@ -181,7 +181,8 @@ class Driver:
 
     def expect_backward(self, weight: Number | None, is_final: bool) -> None:
         """The next backward pass is the batch's last. `Exchange` explains the arguments."""
-        if self._seat.session and not self._turns.work.train.batches:
+        is_last = self._exchange.expects_each_backward or not self._turns.work.train.batches
+        if self._seat.session and is_last:
             self._exchange.expect_backward(self._seat.session, weight, is_final)
 
     def give_up_backward(self) -> None:
@@ -269,8 +270,8 @@ class Driver:
 
     @property
     def is_alone(self) -> bool:
-        """No other worker has a part in the open step, or will hear of it."""
-        return self._turns.work.train.is_alone
+        """No other process has a part in the open step, or will hear of it."""
+        return self._turns.work.train.is_alone and not self._seat.crew
 
     @property
     def has_lead(self) -> bool:

@@ -47,6 +47,11 @@ class Evaluator:
         self._held: int | None = None
         """The number of the snapshot that has been pulled."""
 
+    @property
+    def has_outputs(self) -> bool:
+        """Whether scores come with what `predict` gave."""
+        return self._objective.whole_set is not None
+
     def start_afresh(self) -> None:
         """For a new session, which may be of another generation."""
         self._held = None

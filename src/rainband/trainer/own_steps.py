@@ -21,7 +21,7 @@ class OwnSteps:
     def __init__(self, plan: Plan, trained: Sequence[nn.Parameter], keeping: Keeping) -> None:
         self._trained, self._keeping, self._checked = trained, keeping, set[int]()
         self._steps_together = plan.mode.workers_step
-        is_shared = self._steps_together and plan.spec.workers > 1
+        is_shared = self._steps_together and plan.spec.processes > 1
         self._others = {
             name: parameters_of(each)
             for name, each in keeping.found.items()

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from rainband.errors import AuthError, LimitError, SpecError
+from rainband.trainer.link.crew import Crew
 from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.session import Session
 from rainband.trainer.modes.exchange import Exchange
@@ -24,6 +25,8 @@ class Seat(ABC):
     """It has one session at a time, and knows whatever the driver hears from outside of that."""
 
     session: Session | None = None
+    crew: Crew | None = None
+    """If this process is one of a group."""
     exchange: Exchange
     """Set by the driver. It has a part in each greeting and each turn."""
 

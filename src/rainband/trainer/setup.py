@@ -91,6 +91,8 @@ class Setup:
         return HookVariables(code, opaque, self.device.torch)
 
     def what_needs_workers(self) -> str:
+        if self.plan.spec.group_size != 1:
+            return "runs in groups of processes"
         return what_needs_workers(self.recipe, self.solver, self.hooks, bool(self._users_hooks))
 
     def workers_step(self) -> bool:

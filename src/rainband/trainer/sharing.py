@@ -39,7 +39,7 @@ class Sharing:
     def __init__(self, driver: Driver, feed: BatchFeed, setup: Setup, keeping: Keeping) -> None:
         self._driver, self._feed, self._keeping = driver, feed, keeping
         self._plan, self._batches, self._variables = setup.plan, setup.batches, keeping.variables
-        self._is_shared = setup.plan.spec.workers > 1
+        self._is_shared = setup.plan.spec.processes > 1
         self._steps_together = driver.loop_steps and setup.plan.mode.workers_step
         self._scopes = {*self._variables.anatomy.code.scopes()}
         self._surveyed: set[frozenset[str]] = set()

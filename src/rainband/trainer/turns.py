@@ -4,8 +4,9 @@ Training is the one task that is left to the caller. All the others happen betwe
 so does the recovery from a lost session.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 
@@ -95,7 +96,7 @@ class Turns:
             while session and (work := session.turn(seat.stamp(turn)).work).WhichOneof("task"):
                 if work.HasField("metrics"):
                     return dict(sorted(work.metrics.values.items()))
-                scores = self.evaluator.score_as_is(session, work.evaluate)
+                scores = self._score(work.evaluate, partial(self.evaluator.score_as_is, session))
                 turn = pb.Turn(want=turn.want, asked=asked, scores=pb.Scores(batches=scores))
         return None
 
@@ -128,7 +129,7 @@ class Turns:
                 return True
             case "evaluate" if not is_leaving:
                 with self._around_pull(session):
-                    scores = self.evaluator.score(session, work.evaluate)
+                    scores = self._score(work.evaluate, partial(self.evaluator.score, session))
                     self._ask(session, pb.Turn(scores=pb.Scores(batches=scores)))
             case "load" if state:
                 self.work = pb.Work()
@@ -148,6 +149,11 @@ class Turns:
             case _:
                 self._give_back_lease(session)
         return False
+
+    def _score(
+        self, task: pb.Work.Evaluate, score: Callable[[pb.Work.Evaluate], list[pb.Score]]
+    ) -> list[pb.Score]:
+        return score(task)
 
     def _join(self) -> Session:
         """A worker that holds the run's state brings it along. Any other starts from a pull."""

@@ -298,8 +298,11 @@ class TrainerExit(_message.Message):
     RUN_ID_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
+    process: _builtins.int
+    """In a group: the process that has failed."""
     @_builtins.property
     def failure(self) -> _run_pb2.Failure:
         """Absent when the trainer left because it was asked to."""
@@ -310,10 +313,11 @@ class TrainerExit(_message.Message):
         run_id: _builtins.str = ...,
         seat: _builtins.int = ...,
         failure: _run_pb2.Failure | None = ...,
+        process: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "run_id", b"run_id", "seat", b"seat"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "process", b"process", "run_id", b"run_id", "seat", b"seat"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -605,6 +609,7 @@ class WorkerAssignment(_message.Message):
     AT_ONCE_FIELD_NUMBER: _builtins.int
     IS_TRUSTED_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -639,6 +644,12 @@ class WorkerAssignment(_message.Message):
     def rank(self) -> Global___Rank:
         """For a torchrun script, once all of its workers are there."""
 
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If the seat is a group's: each process's `Node.device_id`, this worker's own first. This worker
+        starts them all, and the group's other workers only lend their devices. `threads` is for each.
+        """
+
     def __init__(
         self,
         *,
@@ -657,10 +668,11 @@ class WorkerAssignment(_message.Message):
         at_once: _builtins.bool = ...,
         is_trusted: _builtins.bool = ...,
         rank: Global___Rank | None = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "rank", b"rank", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "devices", b"devices", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "rank", b"rank", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

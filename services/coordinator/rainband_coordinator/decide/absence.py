@@ -56,6 +56,7 @@ class Absences:
             *(node.id for node in away if node.drained),
             *self._servers_lost(run, nodes, overdue, can_move),
             *overdue.intersection(_workers_not_needed(run, concerns)),
+            *_dead_in_groups(run, nodes),
         }
         return [node for node in away if node.id in lost]
 
@@ -76,6 +77,14 @@ class Absences:
                 is_dead and (can_move or run.is_ending)
             ):
                 yield shard.node
+
+
+def _dead_in_groups(run: Run, nodes: Mapping[str, Node]) -> Iterator[str]:
+    """One that has hung up is not cut off if another worker of its machine is still heard."""
+    for seat in run.all_seats.values():
+        members = [nodes[place.node] for place in seat.places]
+        if any(member.connected for member in members):
+            yield from (member.id for member in members if member.has_hung_up)
 
 
 def _workers_not_needed(run: Run, concerns: Concerns) -> Iterator[str]:

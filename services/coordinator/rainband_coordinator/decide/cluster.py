@@ -15,7 +15,7 @@ from rainband_coordinator.decide import first_worker, gangs, seating
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.placing import Placing, shard_memory
 from rainband_coordinator.decide.reach import survey
-from rainband_coordinator.decide.records import ACTIVE, Departure, Intent, Node, Place, Run, Seat
+from rainband_coordinator.decide.records import ACTIVE, Departure, Intent, Node, Run
 from rainband_coordinator.decide.screening import screen, waiting_reason
 from rainband_coordinator.decide.staffing import staff
 from rainband_coordinator.decide.stopped_trials import EvaluationWaits
@@ -44,9 +44,9 @@ class Cluster:
         self._let_go = {seat.node for seat in seats if seat.leaving}
         """Workers that were told to leave before a restart, and have not been heard from since."""
         for life in self.runs.values():
-            held: list[Place] = [*life.run.all_seats.values(), *life.run.shards]
-            for each in held:
-                node = self.nodes[each.node] = Node(each.node, each.name, isinstance(each, Seat))
+            workers = [place for seat in life.run.all_seats.values() for place in seat.places]
+            for index, each in enumerate([*workers, *life.run.shards]):
+                node = self.nodes[each.node] = Node(each.node, each.name, index < len(workers))
                 node.machine, node.host = each.machine, each.host
                 node.is_remote, node.has_hung_up = each.is_remote, not each.is_remote
                 node.connected, node.deadline = False, now + RESTART_SECONDS
@@ -205,7 +205,7 @@ class Cluster:
     def _link_reason(self, life: Lifecycle) -> str:
         """If too few of its workers are in touch."""
         run, cut_off = life.run, life.reach.cut_off
-        is_short = len(run.seats.keys() - cut_off.keys()) < run.spec.min_workers
+        is_short = not run.are_enough(run.seats.keys() - cut_off.keys())
         if run.state not in ACTIVE or not (is_short or life.concerns.is_stranded):
             return ""
         if seated := [number for number in cut_off if number in run.seats]:

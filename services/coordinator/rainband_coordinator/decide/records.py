@@ -3,9 +3,10 @@
 import enum
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -105,6 +106,14 @@ class Seat(Place):
     """Its trainer may not train until its data has been accepted."""
     is_early: bool = False
     """It was given out before the first step."""
+    companions: list[Place] = []
+    """If it is a group's: the other workers, which only lend their devices."""
+    devices: list[str] = []
+    """Of all its processes then, as in `Node.device_id`."""
+
+    @property
+    def places(self) -> list[Place]:
+        return [self, *self.companions]
 
 
 class DataView(Record):
@@ -338,13 +347,42 @@ class Run(Specified):
         return self.worker_limit or self.spec.workers
 
     @property
+    def most_processes(self) -> int:
+        """Runs share the cluster out in these, each of which takes one attached worker."""
+        return self.spec.processes_of(self.most_workers)
+
+    @property
+    def min_processes(self) -> int:
+        least = self.spec.min_workers
+        return least if self.takes_short_groups else self.spec.processes_of(least)
+
+    @property
+    def takes_short_groups(self) -> bool:
+        """Once it has begun, it makes do with the devices that a machine has left."""
+        return self.spec.group_size == "auto" or bool(self.progress.frontier and not self.gang)
+
+    def processes_in(self, seats: Iterable[int]) -> int:
+        return sum(1 + len(self.seats[number].companions) for number in seats)
+
+    def are_enough(self, seats: Collection[int]) -> bool:
+        """For its `min_workers`."""
+        count = self.processes_in(seats) if self.spec.group_size == "auto" else len(seats)
+        return count >= self.spec.min_workers
+
+    def staying_beyond(self, processes: int) -> list[int]:
+        """The newest seats, which take it over that many."""
+        totals = accumulate(self.processes_in([number]) for number in self.staying)
+        return [n for n, total in zip(self.staying, totals, strict=True) if total > processes]
+
+    @property
     def all_seats(self) -> dict[int, Seat]:
         return self.seats | self.away
 
     @property
     def nodes(self) -> list[str]:
         """The ids of all that serve it."""
-        return [seat.node for seat in self.all_seats.values()] + [s.node for s in self.shards]
+        places = (place for seat in self.all_seats.values() for place in seat.places)
+        return [place.node for place in (*places, *self.shards)]
 
     @property
     def staying(self) -> list[int]:
@@ -389,6 +427,8 @@ class Node:
     links: Mapping[str, str] = field(default_factory=dict)
     """By address, for each server that it has tried: why it cannot reach that, or nothing."""
     admins_only: bool = False
+    device_id: str = ""
+    device_pool: str = ""
     connected: bool = True
     has_hung_up: bool = False
     """Its stream was closed, as by its death, and did not just fall silent."""

@@ -57,7 +57,7 @@ def share_workers(
     def grant(run: Run, count: int) -> bool:
         nonlocal workers, gpus
         with_gpu = count if run.spec.gpus_per_worker else 0
-        if count > workers or with_gpu > gpus or shares[run.id] + count > run.most_workers:
+        if count > workers or with_gpu > gpus or shares[run.id] + count > run.most_processes:
             return False
         if pooled[run.sweep_id] + count > run.pool_size:
             return False
@@ -90,10 +90,10 @@ def _claims(runs: Sequence[Run], grant: Callable[[Run, int], bool]) -> Iterator[
     for _, equals in groupby(ranked, key=lambda run: run.spec.priority):
         admitted = []
         for run in equals:
-            if grant(run, run.spec.min_workers):
+            if grant(run, run.min_processes):
                 admitted.append(run)
-                yield run.spec.min_workers
-        growing = sorted((run.spec.min_workers, age) for age, run in enumerate(admitted))
+                yield run.min_processes
+        growing = sorted((run.min_processes, age) for age, run in enumerate(admitted))
         while growing:
             share, age = heapq.heappop(growing)
             if grant(admitted[age], 1):

@@ -43,7 +43,7 @@ def waiting_reason(life: Lifecycle, now: float) -> str:
     awaited = [number for number, seat in run.seats.items() if seat.held]
     if not run.origin and run.first_seat in run.seats:
         awaited = [run.first_seat]
-    elif not awaited or (run.origin and len(run.seats) - len(awaited) >= run.spec.min_workers):
+    elif not awaited or (run.origin and run.are_enough(run.seats.keys() - set(awaited))):
         return ""
     loading = [number for number in awaited if number not in life.data_vote.views]
     if not loading:
@@ -99,9 +99,9 @@ def _count_votes(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> bool
                 seating.approve(life, number)
             case Outcome.UNCONFIRMED:
                 vote.ask_again(number)
-                worker = nodes[run.seats[number].node]
+                workers = [nodes[place.node] for place in run.seats[number].places]
                 life.unseat(number, Departure.REOPENING)
-                seating.seat(life, worker)
+                seating.seat(life, *workers)
                 undecided += 1
             case Outcome.LOST:
                 seating.reject(life, number, f"its data differs: {difference(group, own)}", now)

@@ -2,18 +2,22 @@
 
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Departure, Failure, Node, Seat
+from rainband_coordinator.decide.records import ACTIVE, Departure, Failure, Node, Place, Seat
 
 MAX_SERVER_LOSSES = 8
 
 
-def seat(life: Lifecycle, node: Node) -> None:
+def seat(life: Lifecycle, node: Node, *companions: Node) -> None:
     run = life.run
     run.last_seat += 1
     # A run that began with no view of its data has nothing to compare a newcomer's with.
     held = bool(run.data_groups or not run.origin)
     is_early = not run.progress.frontier
-    run.seats[run.last_seat] = Seat(**node.place, held=held, is_early=is_early)
+    new = run.seats[run.last_seat] = Seat(**node.place, held=held, is_early=is_early)
+    if companions:
+        has_gpus = run.spec.gpus_per_worker != 0
+        new.companions = [Place(**each.place) for each in companions]
+        new.devices = [each.device_id if has_gpus else "" for each in (node, *companions)]
     life.tell("worker_joined", node=node.name)
 
 
@@ -62,6 +66,11 @@ def lose_node(life: Lifecycle, node: Node, is_heaviest: bool, now: float) -> Non
             life.unseat(number, Departure.LOST)
         if not run.gang:  # which has a word of its own
             life.tell("notice", f"{node.name} was lost; its batches go to the others", node.name)
+    for seat in run.all_seats.values():
+        if any(place.node == node.id for place in seat.companions):
+            seat.companions = [place for place in seat.companions if place.node != node.id]
+            seat.leaving = True
+            life.tell("notice", f"{node.name} was lost; its group is seated again", node.name)
     if any(shard.node == node.id for shard in run.shards):
         if is_heaviest:
             life.server_losses.add(run.progress.frontier, now)
@@ -74,10 +83,14 @@ def lose_node(life: Lifecycle, node: Node, is_heaviest: bool, now: float) -> Non
             life.give_up(Failure(message=message, node=node.name))
 
 
-def trainer_ended(life: Lifecycle, seat: int, failure: Failure | None, now: float) -> None:
+def trainer_ended(
+    life: Lifecycle, seat: int, failure: Failure | None, now: float, process: int = 0
+) -> None:
     run = life.run
-    if (held := run.seats.get(seat)) is None:
+    if seat not in run.seats:
         return
+    places = run.seats[seat].places
+    held = places[process] if len(places) == len(run.seats[seat].devices) > process else places[0]
     life.unseat(seat, Departure.FAILED if failure else Departure.LEFT)
     if failure is None:
         return

@@ -21,14 +21,14 @@ def shortage(
     """`workers` have the device that it needs, and `short` has those that lack packages, by what
     they lack. `others` are the other runs that hold workers."""
     run, spec, suspensions = life.run, life.run.spec, life.suspensions
-    seated = {seat.node for seat in run.seats.values()}
+    seated, least = set(run.nodes), run.min_processes
     suspended, notes = [], []
     for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
         notes.append(f"{_are(nodes, 'lacks', 'lack')} {abridged(listed(missing), 200)}")
     for node in (node for node in workers if node.id not in seated):
         if (failure := suspensions.latest_failure(node.id)) and suspensions.is_suspended(node.id):
             suspended.append((node, failure))
-        elif failure and not suspensions.is_rested(node.id, now):
+        elif failure and not run.gang and not suspensions.is_rested(node.id, now):
             return f"{node.name} is starting a new trainer after: {failure.message}"
     if suspended:
         cause = abridged(suspended[-1][1].message, 200)
@@ -37,13 +37,16 @@ def shortage(
         pool = counted(int(run.pool_size), "worker")
         return Waiting(f"waiting for workers: other trials hold the sweep's pool of {pool}")
     able = len(workers) - sum(map(len, short.values())) - len(suspended)
-    if others and able >= spec.min_workers:
+    if others and able >= least:
         notes.append(f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}")
     kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
-    but = f", but {' and '.join(notes)}" if notes else ""
-    return Waiting(
-        f"waiting for {kind}: it needs {spec.min_workers} and the cluster has {len(workers)}{but}"
+    kind += (
+        ""
+        if run.takes_short_groups or spec.group_size == 1
+        else f", {spec.group_size} to a machine"
     )
+    but = f", but {' and '.join(notes)}" if notes else ""
+    return Waiting(f"waiting for {kind}: it needs {least} and the cluster has {len(workers)}{but}")
 
 
 def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:

@@ -1,10 +1,14 @@
-"""Brings each run's seats in line with its share of the workers."""
+"""Brings each run's seats in line with its share of the workers.
+
+Shares count processes, each of which takes one attached worker. A group's seat has several.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
-from rainband_coordinator.decide import seating
+from rainband_coordinator.decide import grouping, seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.matching import Matching
@@ -26,12 +30,26 @@ def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> 
 def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
     run = life.run
     for number, seat in list(run.seats.items()):
-        if not seat.leaving and nodes[seat.node].drained:
+        is_called_off = any(not nodes[place.node].takes_work for place in seat.companions)
+        if not seat.leaving and (nodes[seat.node].drained or is_called_off):
             seating.dismiss(life, number, now)
         elif seat.leaving and _has_outstayed(life, number, now):
             life.unseat(number, Departure.TOO_SLOW)
-    for number in run.staying[run.most_workers + life.spares :]:
+    for number in run.staying_beyond(run.most_processes + _spares(life)):
         seating.dismiss(life, number, now)
+
+
+def _spares(life: Lifecycle) -> int:
+    return life.run.spec.processes_of(life.spares)
+
+
+def _held(run: Run) -> int:
+    """By the seats that are staying."""
+    return run.processes_in(run.staying)
+
+
+def _workers_of(run: Run, seats: Iterable[int]) -> list[str]:
+    return [place.node for number in seats for place in run.seats[number].places]
 
 
 def _has_outstayed(life: Lifecycle, seat: int, now: float) -> bool:
@@ -59,11 +77,14 @@ class Staffing:
 
     def __init__(self, lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
         self._lives, self._nodes, self._now = lives, nodes, now
-        seats = {seat.node: seat for life in lives for seat in life.run.seats.values()}
+        seats = {p.node: s for life in lives for s in life.run.seats.values() for p in s.places}
+        # A group that is away goes on using its companions' devices.
+        lent = {p.node for life in lives for s in life.run.away.values() for p in s.companions}
         self._workers = workers = [
             node
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
+            if node.id not in lent
         ]
         # GPUs are given out last, and so are workers that some run has suspended.
         suspects = {worker for life in lives for worker in life.run.suspended}
@@ -72,7 +93,10 @@ class Staffing:
         self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
         self._pooled: Counter[str] = Counter()
         for life in lives:
-            self._pooled[life.run.sweep_id] += max(len(life.run.seats) - life.spares, 0)
+            run = life.run
+            self._pooled[run.sweep_id] += max(run.processes_in(run.seats) - _spares(life), 0)
+        self._awaited: Counter[str] = Counter()
+        """By run, the idle workers that are kept for a group that cannot be seated just yet."""
         self._by_ease = {node.id: node for node in (*self._idle, *self._leaving, *workers)}
         self._known: dict[object, _Fitness] = {}
         self._able = {life.run.id: self._fitness(life.run).able for life in lives}
@@ -93,10 +117,10 @@ class Staffing:
         for life in due:
             self._seat(life, shares[life.run.id])
         for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
-            for number in life.run.staying[shares[life.run.id] + life.spares :]:
+            for number in life.run.staying_beyond(shares[life.run.id] + _spares(life)):
                 seating.dismiss(life, number, self._now)
         for life in (life for life in due if life.run.id not in self._options):
-            for _ in range(shares[life.run.id] - len(life.run.staying)):
+            for _ in range(shares[life.run.id] - _held(life.run) - self._awaited[life.run.id]):
                 self._claim_one(life)
         for life in (life for life in hiring if self._idle and not life.run.pool):
             self._lend(life)
@@ -127,12 +151,26 @@ class Staffing:
                         if (self._may_try if key in idle else self._is_welcome)(life, node)
                     }
                 # After a restart, a seated worker may be yet to say what it has.
-                unknown = (seat.node for seat in run.seats.values() if seat.node not in able)
-                options[run.id] = (*able, *unknown)
+                unknown = (node for node in _workers_of(run, run.seats) if node not in able)
+                options[run.id] = (*self._by_machine(run, able), *unknown)
         return options
 
+    def _by_machine(self, run: Run, able: Mapping[str, Node]) -> Iterable[str]:
+        """For groups: its own machines first, and then those with the most idle workers."""
+        if not _needs_whole_machines(run):
+            return able
+        own = set(_workers_of(run, run.seats))
+        free = own | {node.id for node in (*self._idle, *self._leaving)}
+
+        def ease(nodes: list[Node]) -> tuple[int, int]:
+            return sum(node.id in own for node in nodes), sum(node.id in free for node in nodes)
+
+        nodes = sorted(able.values(), key=lambda node: node.id not in own)
+        machines = sorted(grouping.by_machine(run, nodes).values(), key=ease, reverse=True)
+        return (node.id for node in grouping.in_whole_groups(run, chain(*machines)))
+
     def _is_choosy(self, run: Run) -> bool:
-        return bool(run.spec.requires or self._fitness(run).short)
+        return bool(run.spec.requires or self._fitness(run).short or _needs_whole_machines(run))
 
     def _fitness(self, run: Run) -> _Fitness:
         """Worked out once for all runs with the same needs, such as a sweep's."""
@@ -151,7 +189,7 @@ class Staffing:
         """Picks each choosy run's share, its own workers if possible, and frees the others."""
         matching, wanting = Matching(self._options), []
         for run in (life.run for life in self._lives if life.run.id in self._options):
-            own = [run.seats[number].node for number in run.staying][: self._shares[run.id]]
+            own = _workers_of(run, run.staying)[: self._shares[run.id]]
             matching.owners |= dict.fromkeys(own, run.id)
             wanting += [] if run.is_ending else [run.id] * (self._shares[run.id] - len(own))
         for run_id in wanting:
@@ -159,7 +197,8 @@ class Staffing:
         self._reserved = matching.owners
         for life in self._lives if self._reserved else ():
             for number in life.run.staying:
-                if not self._is_open_to(life.run, self._nodes[life.run.seats[number].node]):
+                own = (self._nodes[node] for node in _workers_of(life.run, [number]))
+                if not all(self._is_open_to(life.run, node) for node in own):
                     seating.dismiss(life, number, self._now)
 
     def _is_open_to(self, run: Run, node: Node) -> bool:
@@ -173,9 +212,9 @@ class Staffing:
         run = life.run
         if not (run.suspended or self._is_choosy(run)):
             return True
-        seated = {seat.node for seat in run.seats.values()}
+        seated = set(_workers_of(run, run.seats))
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))
-        return any(count >= run.spec.min_workers for count, _ in enumerate(able, 1))
+        return any(count >= run.min_processes for count, _ in enumerate(able, 1))
 
     def _is_welcome(self, life: Lifecycle, node: Node) -> bool:
         return self._suits(node, life.run) and not life.suspensions.is_suspended(node.id)
@@ -193,13 +232,30 @@ class Staffing:
             rested, key=lambda n: (suspensions.has_record(n.id), n.id not in self._reserved)
         )
 
-    def _seat(self, life: Lifecycle, seats: int) -> None:
+    def _seat(self, life: Lifecycle, processes: int) -> None:
         run = life.run
-        room = min(seats - len(run.seats), run.pool_size - self._pooled[run.sweep_id])
-        for node in self._candidates(life)[: int(room)] if room > 0 else ():
-            seating.seat(life, node)
+        room = processes - run.processes_in(run.seats) - self._awaited[run.id]
+        if (room := int(min(room, run.pool_size - self._pooled[run.sweep_id]))) > 0:
+            self._pooled[run.sweep_id] += self._take(life, self._candidates(life), room)
+
+    def _take(self, life: Lifecycle, candidates: Sequence[Node], room: int) -> int:
+        """Gives how many of them it has seated."""
+        run, suspensions = life.run, life.suspensions
+        seated = {number: self._nodes[seat.node] for number, seat in run.seats.items()}
+        resting = (
+            node
+            for node in self._idle
+            if not (suspensions.is_rested(node.id, self._now) or suspensions.is_suspended(node.id))
+        )
+        plan = grouping.plan(run, candidates, room, seated, resting)
+        for number in plan.outgrown:
+            seating.dismiss(life, number, self._now)
+        for group in plan.groups:
+            seating.seat(life, *group)
+        for node in chain(plan.awaited, *plan.groups):
             self._idle.remove(node)
-            self._pooled[run.sweep_id] += 1
+        self._awaited[run.id] += len(plan.awaited)
+        return sum(map(len, plan.groups))
 
     def _claim_one(self, life: Lifecycle) -> None:
         """A worker that is about to be free, or else one that another run must give up."""
@@ -217,46 +273,49 @@ class Staffing:
                         return
 
     def _has_surplus(self, life: Lifecycle) -> bool:
-        return len(life.run.staying) > self._shares[life.run.id]
+        return _held(life.run) > self._shares[life.run.id]
 
     def _must_yield(self, life: Lifecycle, to: Run) -> bool:
         """Even within its share, if that share counts on workers that are of no use to `to`."""
-        spec, held = life.run.spec, len(life.run.staying)
+        spec, held = life.run.spec, _held(life.run)
         if self._has_surplus(life) or (to.spec.gpus_per_worker and not spec.gpus_per_worker):
             return True
         if bool(spec.gpus_per_worker) > bool(to.spec.gpus_per_worker) or to.pool:
             return False
         if life.run.owner != to.owner:
             is_ahead = self._held_by(life.run.owner) > self._held_by(to.owner) + 1
-            return is_ahead and held > spec.min_workers
-        is_richer = held > max(len(to.staying) + 1, spec.min_workers)
+            return is_ahead and held > life.run.min_processes
+        is_richer = held > max(_held(to) + 1, life.run.min_processes)
         return spec.priority < to.spec.priority or (spec.priority == to.spec.priority and is_richer)
 
     def _held_by(self, owner: str) -> int:
-        return sum(len(life.run.staying) for life in self._lives if life.run.owner == owner)
+        return sum(_held(life.run) for life in self._lives if life.run.owner == owner)
 
     def _lend(self, life: Lifecycle) -> None:
         """What is still idle, because the runs that it was due to cannot use it."""
         run = life.run
-        if len(run.seats) + len(self._candidates(life)) >= run.spec.min_workers:
-            self._seat(life, run.most_workers)
+        usable = grouping.in_whole_groups(run, self._candidates(life))
+        if run.processes_in(run.seats) + len(usable) >= run.min_processes:
+            self._seat(life, run.most_processes)
 
     def _find_spares(self, life: Lifecycle) -> None:
         run = life.run
-        own = self._shares[run.id] if run.pool else run.most_workers
+        own = self._shares[run.id] if run.pool else run.most_processes
         welcome = [node for node in self._candidates(life) if self._is_welcome(life, node)]
-        for node in welcome[: max(own + life.spares - len(run.seats), 0)]:
-            seating.seat(life, node)
-            self._idle.remove(node)
+        self._take(life, welcome, max(own + _spares(life) - run.processes_in(run.seats), 0))
 
     def _shortage(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
         run = life.run
-        if len(run.seats) >= run.spec.min_workers:
+        if run.are_enough(run.seats):
             return ""
         workers = [node for node in self._workers if has_device(node, run.spec)]
         is_pool_full = self._pooled[run.sweep_id] >= run.pool_size
         others = [other for other in staffed if other is not run]
         return shortage(life, workers, self._fitness(run).short, is_pool_full, others, self._now)
+
+
+def _needs_whole_machines(run: Run) -> bool:
+    return run.spec.group_size not in (1, "auto")
 
 
 def _neediest(life: Lifecycle) -> tuple[bool, int, int]:

@@ -95,7 +95,7 @@ class Suspensions:
         if record is None or record.is_own_fault:
             return None
         able = suited.keys() - self.suspended.keys() | {seat.node for seat in run.seats.values()}
-        if len(able) < run.spec.min_workers:
+        if len(able) < run.min_processes:
             return record.failure
         victims = [suited[worker] for worker in self._victims(record, run) if worker in suited]
         hosts = min(WITNESSES, _hosts(suited.values()))

@@ -27,7 +27,8 @@ def assignments(
 ) -> defaultdict[str, pb.AttachResponse]:
     """By node id. `token` is the cluster's. Each node's stream adds its credentials."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
-    trainers = Counter(nodes[s.node].cpu_pool for run in runs for s in run.all_seats.values())
+    seats = (seat for run in runs for seat in run.all_seats.values())
+    trainers = Counter(nodes[place.node].cpu_pool for seat in seats for place in seat.places)
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.nodes):
@@ -68,6 +69,7 @@ def _work(
         held=seat.held,
         hand_in=bool(run.intent),
         is_trusted=run.is_trusted,
+        devices=seat.devices,
         rank=_rank(run, number),
     )
 

@@ -25,9 +25,8 @@ def decode_node(node: control_pb2.Node) -> Node:
     release = node.version, node.python, node.torch
     # A thousand workers mostly have the same few hundred packages.
     packages = {sys.intern(name): sys.intern(version) for name, version in node.packages.items()}
-    return Node(
-        node.id, node.name, is_worker, *place, *release, packages, admins_only=node.admins_only
-    )
+    more = {key: getattr(node, key) for key in ("admins_only", "device_id", "device_pool")}
+    return Node(node.id, node.name, is_worker, *place, *release, packages, **more)
 
 
 def encode_node(node: Node, runs: list[Run], suspended_for: list[Run]) -> control_pb2.Node:
@@ -107,7 +106,7 @@ def encode_run(run: Run) -> run_pb2.Run:
         state=enum_number(run_pb2.RunState, run.state),
         progress=encode_progress(run.progress),
         failure=run.failure and copied(run_pb2.Failure, run.failure),
-        workers=[seat.name for seat in run.seats.values()],
+        workers=[place.name for seat in run.seats.values() for place in seat.places],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
         ranks=run.gang.start.names if run.gang else (),

@@ -56,7 +56,7 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
 def _demand(coordinator: Coordinator, runs: list[Run], unstarted: dict[str, int]) -> int:
     by_sweep: defaultdict[str, int] = defaultdict(int)
     for run in runs:
-        by_sweep[run.sweep_id] += run.most_workers
+        by_sweep[run.sweep_id] += run.most_processes
     total = by_sweep.pop("", 0)
     for sweep_id in by_sweep.keys() | unstarted.keys():
         spec = coordinator.database.sweeps.find(sweep_id).spec

@@ -180,8 +180,10 @@ class NodeService(NodeServiceServicer):
 
     def _take_exit(self, life: Lifecycle, node: Node, ended: pb.TrainerExit) -> None:
         failure = messages.decode_failure(ended.failure) if ended.HasField("failure") else None
-        rules = gangs if life.run.gang else seating
-        rules.trainer_ended(life, ended.seat, failure, time.monotonic())
+        if life.run.gang:
+            gangs.trainer_ended(life, ended.seat, failure, time.monotonic())
+        else:
+            seating.trainer_ended(life, ended.seat, failure, time.monotonic(), ended.process)
 
     def _take_rank(self, life: Lifecycle, node: Node, report: pb.RankReport) -> None:
         if (gang := life.run.gang) and report.seat in gang.start.seats:

@@ -19,7 +19,7 @@ def has_room(settings: Settings, active: Sequence[Run], wanted: int, workers: in
     """For a trial of `wanted` workers, on a cluster of `workers`. A lone trial always has room."""
     if settings.execution == "sequential" or not active:
         return not active
-    held = sum(run.most_workers for run in active)
+    held = sum(run.most_processes for run in active)
     return held + wanted <= min(settings.pool_size or workers, workers)
 
 

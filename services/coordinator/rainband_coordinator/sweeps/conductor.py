@@ -52,7 +52,7 @@ async def _advance(coordinator: Coordinator, sweep: Sweep) -> bool:
 
 
 async def _start(coordinator: Coordinator, sweep: Sweep, trial: Trial) -> bool:
-    wanted = sweep.spec.candidate(trial.point).spec.workers if trial.point else 1
+    wanted = sweep.spec.candidate(trial.point).spec.processes if trial.point else 1
     runs, workers = occupancy(coordinator, sweep)
     if not has_room(sweep.spec.settings, runs, wanted, workers):
         return False

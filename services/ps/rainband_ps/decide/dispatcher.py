@@ -28,12 +28,14 @@ _SECOND_CHANCE = 0.98
 
 @dataclass
 class _Worker:
+    lanes: int = 1
+    """How many batches it computes at once, as a group does."""
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     pace: float | None = None
     """Seconds a batch, transfers included."""
     round_taken: range | None = None
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=3))
-    """Seconds a batch, transfers left out."""
+    """Seconds a batch on one lane, transfers left out."""
 
     @property
     def cost(self) -> float:
@@ -63,8 +65,8 @@ class Dispatcher:
         self._opened = range(0), 0.0
         """The latest round that was asked for, and since when."""
 
-    def add(self, session: int) -> None:
-        self._workers[session] = _Worker()
+    def add(self, session: int, lanes: int = 1) -> None:
+        self._workers[session] = _Worker(lanes)
 
     def remove(self, session: int) -> None:
         self.release(session)
@@ -79,9 +81,10 @@ class Dispatcher:
             worker.samples.append(max(now - grant.since, 1e-6) / grant.count)
             worker.pace = median_low(worker.samples)
             if compute_seconds > 0:
+                cost = compute_seconds / math.ceil(grant.count / worker.lanes)
                 if len(worker.costs) == 1:  # a first batch, or a guess
-                    worker.costs[0] = compute_seconds / grant.count
-                worker.costs.append(compute_seconds / grant.count)
+                    worker.costs[0] = cost
+                worker.costs.append(cost)
 
     def release(self, session: int) -> bool:
         """Ends the session's leases. True if that left work for someone else."""
@@ -112,15 +115,15 @@ class Dispatcher:
         With `in_one_push`, the round is shared with the sessions that are `ready`. The session
         takes over none of the batches that it must `shun`.
         """
-        more = False
-        if self._pacing.lease is not None:
-            batches = self._ledger.available(session, window, self._pacing.lease)
+        more, size = False, self._pacing.lease and self._pacing.lease * self._workers[session].lanes
+        if size is not None:
+            batches = self._ledger.available(session, window, size)
         elif self._pacing.in_one_push:
             batches = self._whole_share(session, window, ready, now)
         else:
             batches, more = self._share(session, window, again)
         if not batches and not again:
-            batches = self._take_over(session, self._ledger, now, self._pacing.lease)
+            batches = self._take_over(session, self._ledger, now, size)
             batches = [batch for batch in batches if batch not in shun]
         if not batches:
             return None
@@ -139,7 +142,10 @@ class Dispatcher:
         self, session: int, ledger: Ledger, window: range, now: float
     ) -> list[int]:
         # Each worker that takes part pulls the snapshot, which a batch or two would not repay.
-        count = min(max(math.ceil(len(window) / len(self._workers)), 4), MAX_LEASE)
+        lanes = sum(worker.lanes for worker in self._workers.values())
+        count = (
+            min(max(math.ceil(len(window) / lanes), 4), MAX_LEASE) * self._workers[session].lanes
+        )
         batches = ledger.available(session, window, count)
         batches = batches or self._take_over(session, ledger, now, count)
         if batches:
@@ -156,21 +162,21 @@ class Dispatcher:
         worker = self._workers[session]
         rivals = {s: w for s, w in self._workers.items() if again or w.round_taken != window}
         rivals, worker.round_taken = {session: worker} | rivals, window
-        known = [w.pace for w in rivals.values() if w.pace]
+        known = [w.pace * w.lanes for w in rivals.values() if w.pace]
         usual = median_low(known) if known else 1.0
-        paces = {s: w.pace or usual for s, w in rivals.items()}
-        left, share = [], 0
+        paces = {s: w.pace or usual / w.lanes for s, w in rivals.items()}
+        left, share, most = [], 0, MAX_LEASE * worker.lanes
         for batch, taker in share_by_speed(self._ledger.candidates(session, window), paces):
             left.append(batch)
             share += taker == session
-            if share > MAX_LEASE:
+            if share > most:
                 break
-        count = min(max(share, 1), MAX_LEASE, len(left))
+        count = min(max(round(share / worker.lanes), 1) * worker.lanes, most, len(left))
         # Spread over the round's steps, so that every replica sees the same schedule.
         own = [batch for batch in left[:count] if batch in self._ledger.upcoming(session)]
         rest, needed = left[len(own) :], count - len(own)
         spread = [rest[index * len(rest) // needed] for index in range(needed)]
-        return own + spread, again or share > MAX_LEASE
+        return own + spread, again or share > most
 
     def _whole_share(
         self, session: int, window: range, ready: Iterable[int], now: float
@@ -184,12 +190,14 @@ class Dispatcher:
             if other != session and other not in self.grants:
                 cost = self._workers[other].cost / worker.cost if worker.cost else 0.0
                 costs[other] = 1.0 if not cost or 1 / _ALIKE < cost < _ALIKE else cost
-        count = sum(taker == session for _, taker in share_by_speed(left, costs))
+        owners = [each for each in costs for _ in range(self._workers[each].lanes)]
+        by_lane = {lane: costs[owner] for lane, owner in enumerate(owners)}
+        count = sum(owners[lane] == session for _, lane in share_by_speed(left, by_lane))
         if not count and worker.costs and worker.round_taken != window:
             worker.costs = deque([worker.cost * _SECOND_CHANCE], maxlen=3)
         worker.round_taken = window
         if now - self._opened[1] > worker.cost + JITTER_SECONDS:  # the faster ones have not come
-            count = max(count, 1)
+            count = max(count, worker.lanes)
         return left[:count]
 
     def _take_over(self, session: int, ledger: Ledger, now: float, limit: int | None) -> list[int]:

@@ -160,7 +160,7 @@ class Leader:
         self.state.open(seat, hello.worker, hello.position_json, now)
         for session in roster.sessions_of(seat):
             self.rounds.close(session)
-        session = self.run.add_session(seat, hello.worker, now)
+        session = self.run.add_session(seat, hello.worker, now, max(hello.processes, 1))
         self.rounds.add(session)
         return session
 

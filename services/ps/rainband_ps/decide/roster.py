@@ -4,6 +4,7 @@ from collections.abc import Collection, Set
 from dataclasses import dataclass
 
 from rainband.job.reasons import Waiting
+from rainband.spec import RunSpec
 from rainband_ps.decide.attendance import Attendance
 
 GATHER_SECONDS = 10.0
@@ -16,12 +17,13 @@ class Member:
     name: str
     evaluations_seen: int
     """How many of the run's evaluations came before it, or have been passed on to it."""
+    processes: int = 1
     is_stuck: bool = False
     """It lacks the run's state, and cannot get it before the open step is over."""
 
 
 class Roster:
-    def __init__(self, min_workers: int, gather: bool) -> None:
+    def __init__(self, spec: RunSpec, gather: bool) -> None:
         self.members: dict[int, Member] = {}
         """By session."""
         self.attendance = Attendance()
@@ -31,7 +33,7 @@ class Roster:
         """The seats that the coordinator cannot vouch for."""
         self.absent: set[int] = set()
         """Those of them that have fallen silent here too. They may come back."""
-        self._min_workers = min_workers
+        self._min_workers, self._counts_processes = spec.min_workers, spec.group_size == "auto"
         self._seats: Collection[int] = ()
         self._last_seat = 0
         self._gathering = gather
@@ -85,9 +87,12 @@ class Roster:
     def shortfall(self, now: float) -> str | None:
         """Why training cannot go on with these workers, if it cannot."""
         present = len(self.members)
-        if present < self._min_workers:
+        ready = (
+            sum(m.processes for m in self.members.values()) if self._counts_processes else present
+        )
+        if ready < self._min_workers:
             return Waiting(
-                f"waiting for workers: {present} ready, and min_workers is {self._min_workers}"
+                f"waiting for workers: {ready} ready, and min_workers is {self._min_workers}"
             )
         if self._gathering and self._first_arrival is not None:
             expected = len(set(self._seats) - self.absent)

@@ -28,7 +28,7 @@ class Run:
         self.plan, self.pacing, self.blueprint = plan, pacing, blueprint
         self.log = Log()
         self.ledger = Ledger(plan.total_batches, position.frontier, position.settled)
-        self.roster = Roster(plan.spec.min_workers, gather=position.frontier == 0)
+        self.roster = Roster(plan.spec, gather=position.frontier == 0)
         self.dispatcher = Dispatcher(plan, pacing, self.ledger, self.roster.is_overdue)
         self.referee, self.lead = Referee(self.ledger, self.roster), Lead(self.roster)
         self.tally = Tally(plan, position)
@@ -59,10 +59,10 @@ class Run:
         """The batches that this ledger has settled have now taken effect."""
         self._applied = ledger.frontier, sorted(ledger.settled)
 
-    def add_session(self, seat: int, name: str, now: float) -> int:
+    def add_session(self, seat: int, name: str, now: float, processes: int = 1) -> int:
         session = self.log.emit(Commit(open=Commit.Open()))
-        self.roster.add(session, Member(seat, name, len(self.tally.evaluations)), now)
-        self.dispatcher.add(session)
+        self.roster.add(session, Member(seat, name, len(self.tally.evaluations), processes), now)
+        self.dispatcher.add(session, processes)
         self.news += 1
         return session
 

@@ -19,6 +19,7 @@ from rainband.errors import RainbandError
 from rainband.node import landlock
 from rainband.node.attachment import Attachment
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
+from rainband.node.gpus import only_this_gpu
 from rainband.node.machine import describe_node
 from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
@@ -60,6 +61,7 @@ class Agent:
         self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
         self._node = describe_node(ROLE_WORKER, name)
         self._node.device, self._node.admins_only = device, confinement.admins_only
+        (self._node.device_id,) = only_this_gpu(device).values()
         if self._node.admins_only:
             log.warning(NO_LANDLOCK)
         self._confinement = confinement

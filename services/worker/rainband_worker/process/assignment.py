@@ -34,6 +34,10 @@ class AssignmentFeed:
         """Safe in a signal handler."""
         self._told_to_leave = True
 
+    def close(self) -> None:
+        """In a child that has a feed of its own."""
+        self._control.close()
+
     def say(self, news: AttachRequest) -> None:
         """For the agent to pass on to the coordinator."""
         self._control.send_bytes(news.SerializeToString())

@@ -7,18 +7,23 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 from rainband.errors import DataError, LimitError, ModelError, SpecError
 from rainband.node.gpus import only_this_gpu
 from rainband.node.signals import handle
 from rainband.spec import RunSpec
+from rainband.trainer.link.crew import Crew
 from rainband.trainer.randomness.seeds import own_generators
 from rainband.trainer.seat import Dismissed
 from rainband.v1 import node_pb2
+from rainband.v1.run_pb2 import Failure
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.confinement import confine
 from rainband_worker.process.failures import failure_of
+from rainband_worker.process.followers import Followers
 from rainband_worker.process.rank import serve_rank
 from rainband_worker.process.script import ScriptProcess
 from rainband_worker.process.settings import SETTINGS, Settings
@@ -32,36 +37,55 @@ def run_trainer(control: Connection) -> None:
         confine(settings.confinement)
     feed = AssignmentFeed(control)
     spec = RunSpec.from_json(feed.current.spec_json)
-    script = ScriptProcess(settings, control) if spec.torchrun else None
-    handle(signal.SIGTERM, feed.leave)
-    handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
-    feed.start()
-    outcome, has_begun = node_pb2.TrainerExit(), threading.Event()
-    try:
-        with _until_dismissed(feed):
-            if script is None:
-                _train(settings, spec, feed, has_begun.set)
-            elif failure := serve_rank(settings, feed, script):
-                outcome.failure.CopyFrom(failure)
-    except Dismissed:
-        pass
-    except BaseException as error:
-        outcome.failure.CopyFrom(failure_of(error, settings, feed.current))
-        outcome.failure.before_training = not has_begun.is_set()
-        # What the first worker could do and this worker cannot is this worker's fault.
-        is_local = feed.current.HasField("blueprint") and not has_begun.is_set()
-        is_refusal = isinstance(error, ModelError | SpecError | LimitError)
-        outcome.failure.fatal = is_refusal and not (is_local or isinstance(error, DataError))
+    if spec.gpus_per_worker == 0:
+        os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
+    if spec.torchrun:
+        script = ScriptProcess(settings, control)
+        outcome = _see_through(settings, feed, lambda _: serve_rank(settings, feed, script))
+    elif feed.current.devices[1:]:
+        followers = Followers(settings, feed, _follow)
+        outcome = _see_through(settings, feed, partial(_train, settings, feed, followers.crew))
+        followers.end()
+        if followers.failure and not outcome.HasField("failure"):
+            outcome = node_pb2.TrainerExit(failure=followers.failure, process=followers.culprit)
+    else:
+        outcome = _see_through(settings, feed, partial(_train, settings, feed, None))
     feed.say(node_pb2.AttachRequest(exit=outcome))
 
 
+def _follow(settings: Settings, feed: AssignmentFeed, crew: Crew) -> None:
+    outcome = _see_through(settings, feed, partial(_train, settings, feed, crew))
+    feed.say(node_pb2.AttachRequest(exit=outcome))
+
+
+def _see_through(
+    settings: Settings, feed: AssignmentFeed, work: Callable[[Callable[[], None]], Failure | None]
+) -> node_pb2.TrainerExit:
+    """`work` is given what to call once its training begins."""
+    handle(signal.SIGTERM, feed.leave)
+    handle(signal.SIGINT, lambda: None)  # the agent gets it too, and passes the word on
+    feed.start()
+    failure, has_begun = None, threading.Event()
+    try:
+        with _until_dismissed(feed):
+            failure = work(has_begun.set)
+    except Dismissed:
+        pass
+    except BaseException as error:
+        failure = failure_of(error, settings, feed.current)
+        failure.before_training = not has_begun.is_set()
+        # What the first worker could do and this worker cannot is this worker's fault.
+        is_local = feed.current.HasField("blueprint") and not has_begun.is_set()
+        is_refusal = isinstance(error, ModelError | SpecError | LimitError)
+        failure.fatal = is_refusal and not (is_local or isinstance(error, DataError))
+    return node_pb2.TrainerExit(failure=failure)
+
+
 def _train(
-    settings: Settings, spec: RunSpec, feed: AssignmentFeed, on_begin: Callable[[], None]
-) -> None:
-    if spec.gpus_per_worker == 0:
-        os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
+    settings: Settings, feed: AssignmentFeed, crew: Crew | None, on_begin: Callable[[], None]
+) -> NoReturn:
     own_generators.begin(settings.folder)
-    Trainer(settings, feed, on_begin).train()
+    Trainer(settings, feed, crew, on_begin).train()
 
 
 @contextmanager

@@ -20,7 +20,6 @@ import torch
 
 from rainband import hooks
 from rainband.errors import ModelError
-from rainband.node.gpus import only_this_gpu
 from rainband.text import encodable
 from rainband.trainer.batch_feed import one_number
 from rainband.trainer.code import workplace
@@ -152,8 +151,6 @@ class _Script:
 
     def _prepare(self) -> None:
         link, assignment = self._link, self._feed.current
-        if link.spec.gpus_per_worker == 0:
-            os.environ.update(only_this_gpu("cpu"))
         torch.set_num_threads(assignment.threads)
         torch.default_generator.seed()  # as in a new process, which this one only seems to be
         np.random.seed()

@@ -46,6 +46,14 @@ HAND_IN_SECONDS = 20.0
 HAND_IN_TRIES = 3
 
 
+def load_state(remote: RunFiles, state: RunState, file: str) -> None:
+    state.is_sound = False  # it may have been outvoted
+    # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
+    with suppress(NotFoundError, UnreachableError):
+        state.load(remote, file)
+    give_back_freed_memory()
+
+
 class ClusterSeat(Seat):
     def __init__(
         self,
@@ -147,11 +155,7 @@ class ClusterSeat(Seat):
         upload.add_done_callback(lambda done: session.close() if done.exception() else None)
 
     def load(self, state: RunState, file: str) -> None:
-        state.is_sound = False  # it may have been outvoted
-        # A newer checkpoint may have replaced it, and we stop waiting only if we are leaving.
-        with suppress(NotFoundError, UnreachableError):
-            state.load(self._remote, file)
-        give_back_freed_memory()
+        load_state(self._remote, state, file)
 
     # The lead.
 
@@ -233,6 +237,7 @@ class ClusterSeat(Seat):
         self._review()
         hello = self.exchange.hello()
         hello.run_id, hello.seat, hello.worker = assignment.run_id, assignment.seat, settings.name
+        hello.processes = self.crew.size if self.crew and not self.crew.is_dissolved else 1
         hello.was_lead = self._lead.is_mine
         session.is_lead = streams.greet(hello).is_lead
         self._adopt_threads()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -18,22 +19,29 @@ from rainband.trainer.data.data_view import Sampling
 from rainband.trainer.driver import Driver
 from rainband.trainer.ending import NoResult
 from rainband.trainer.files.project import ProjectFolder
+from rainband.trainer.group.follower import FollowerSeat
+from rainband.trainer.link.crew import Crew
 from rainband.trainer.link.heartbeat import Heartbeat
 from rainband.trainer.loop import LoopRun
 from rainband.trainer.script import run_code
-from rainband.trainer.seat import Dismissed
+from rainband.trainer.seat import Dismissed, Seat
 from rainband.trainer.setup import Setup
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.failures import failure_of
 from rainband_worker.process.origin import Origin
-from rainband_worker.process.seat import ClusterSeat
+from rainband_worker.process.seat import ClusterSeat, load_state
 from rainband_worker.process.settings import Settings
 
 
 class Trainer:
     def __init__(
-        self, settings: Settings, feed: AssignmentFeed, on_begin: Callable[[], None]
+        self,
+        settings: Settings,
+        feed: AssignmentFeed,
+        crew: Crew | None,
+        on_begin: Callable[[], None],
     ) -> None:
+        self._crew = crew
         self._settings, self._feed, self._on_begin = settings, feed, on_begin
         self._spec = RunSpec.from_json(feed.current.spec_json)
         self._seat: ClusterSeat | None = None
@@ -65,7 +73,7 @@ class Trainer:
                 result = self._run.finish()
         except (Exception, SystemExit) as error:
             if not (self._seat and self._driver and self._driver.is_done):
-                if self._driver and not isinstance(error, ModelError):
+                if self._seat and self._driver and not isinstance(error, ModelError):
                     with suppress(Dismissed, Exception):
                         self._driver.hand_over()
                 raise
@@ -86,18 +94,27 @@ class Trainer:
     def _begin(self, recipe: Recipe) -> LoopRun:
         settings, feed = self._settings, self._feed
         batches = Batches(recipe, self._spec)
-        sampling = Sampling(batches)  # it forks too
+        is_follower = self._crew and not self._crew.is_head
+        sampling = None if is_follower else Sampling(batches)  # it forks too
         setup = Setup(recipe, batches, has_gpu=settings.device != "cpu")
-        feed.await_approval(*sampling.views())
-        self._heartbeat.start(partial(self._awaits_link, self._files))
         origin = Origin(feed, self._files, self._spec)
-        replica = origin.adopt(setup)
-        if self._project:
-            self._project.leave_out_downloads()
-        self._seat = ClusterSeat(
-            settings, feed, self._files, origin, setup.plan.spec, replica.layout, self._project
-        )
-        self._driver = Driver(self._seat, setup, replica)
+        if sampling is None:
+            assert self._crew is not None
+            feed.wait(lambda assignment: not assignment.held)
+            replica = origin.adopt(setup)
+            files, load = Path(f"{settings.folder}-files"), partial(load_state, self._files)
+            seat: Seat = FollowerSeat(self._crew, setup.plan.spec, files, origin.read_frozen, load)
+        else:
+            feed.await_approval(*sampling.views())
+            self._heartbeat.start(partial(self._awaits_link, self._files))
+            replica = origin.adopt(setup)
+            if self._project:
+                self._project.leave_out_downloads()
+            seat = self._seat = ClusterSeat(
+                settings, feed, self._files, origin, setup.plan.spec, replica.layout, self._project
+            )
+            seat.crew = self._crew
+        self._driver = Driver(seat, setup, replica)
         self._run = LoopRun(self._driver, setup, feed.current.run_name, feed.current.run_id)
         self._on_begin()
         return self._run

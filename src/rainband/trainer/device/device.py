@@ -73,6 +73,15 @@ class Device:
     def await_uploads(self) -> None:
         return
 
+    def mark(self) -> Callable[[], object]:
+        """Gives the function that waits, in any thread, for the work queued so far."""
+        return lambda: None
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """For another thread. Its work inside waits for no other, and has ended after the block."""
+        yield
+
     def place(self, batch: Any) -> Any:
         return batch
 
@@ -89,7 +98,9 @@ class Gpu(Device):
             )
         super().__init__(name, staged=True)
         torch.cuda.set_device(self.torch)
-        self._downloads, self._uploads = (torch.cuda.Stream(self.torch) for _ in range(2))
+        self._downloads, self._uploads, self._apart = (
+            torch.cuda.Stream(self.torch) for _ in range(3)
+        )
 
     def host_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size > 0)
@@ -125,6 +136,15 @@ class Gpu(Device):
 
     def await_uploads(self) -> None:
         _event_on(self._uploads).synchronize()
+
+    def mark(self) -> Callable[[], object]:
+        return _event_on(torch.cuda.current_stream(self.torch)).synchronize
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        with torch.cuda.stream(self._apart):
+            yield
+        _event_on(self._apart).synchronize()
 
     def place(self, batch: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:

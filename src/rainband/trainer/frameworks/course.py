@@ -63,7 +63,7 @@ class Course(FrameworkHook):
     @property
     def is_alone(self) -> bool:
         """One worker has all the batches."""
-        return self.plan.spec.workers == len(self.plan.batches_of(0)) == 1
+        return self.plan.spec.processes == len(self.plan.batches_of(0)) == 1
 
     def start(
         self,

@@ -4,8 +4,10 @@ A worker's step is then one batch of its own, and it needs nothing but its lease
 """
 
 import json
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -178,6 +180,24 @@ class GradientExchange(CentreExchange):
         return push
 
 
+class Team(Protocol):
+    """The processes of a group that is one replica."""
+
+    has_new_weights: bool
+    """To be set when anything but a step changes them."""
+    is_dealt: bool
+
+    def deal(self, batch: int, lease: pb.Work.Train, revision: int) -> None:
+        """Takes the other processes' batches out of the lease. `revision` is the optimizer's."""
+
+    def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None: ...
+
+    def absorb(self, result: Result) -> list[Result]:
+        """Puts the mean of all their gradients on the parameters, and gives all their results."""
+
+    def abandon(self) -> None: ...
+
+
 class ReplicaExchange(CentreExchange):
     """Trains the replica with an optimizer of its own.
 
@@ -192,12 +212,17 @@ class ReplicaExchange(CentreExchange):
         self.optimizer_state = OptimizerState(replica, stepper, self.destination)
         self._kept_at_first: bytes | None = None
         self._is_joining = self._awaits_optimizer = False
+        self.team: Team | None = None
+        self._latest: list[Result] = []
+        """The batches of the latest step: one, unless there is a team."""
 
     def start_afresh(self) -> None:
         super().start_afresh()
         if self._kept_at_first is None:
             self._kept_at_first = self.replica.kept.encode()
         self.destination.kept, self._is_joining = None, True
+        if self.team:
+            self.team.abandon()
 
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply = super().finish(session, sent)
@@ -214,19 +239,49 @@ class ReplicaExchange(CentreExchange):
         self.optimizer_state = OptimizerState(self.replica, self.stepper, self.destination)
 
     def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:
-        return
+        if self.team:
+            self.team.deal(batch, lease, self.optimizer_state.revision)
+
+    def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None:
+        if self.team:
+            self.team.expect_backward(session, weight, is_final)
+
+    @property
+    def expects_each_backward(self) -> bool:
+        return self.team is not None
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
-        super().absorb(session, result, is_last)
+        self._latest = self.team.absorb(result) if self.team else [result]
+        self.results += self._latest
         self._awaits_optimizer = True
 
+    @property
+    def is_dealt(self) -> bool:
+        return bool(self.team and self.team.is_dealt)
+
     def await_outcome(self, session: Session | None) -> Outcome:
-        return Outcome(self.results[-1].loss)
+        if len(self._latest) == 1:
+            return Outcome(self._latest[0].loss)
+        weighted = [(float(r.loss), float(r.weight)) for r in self._latest if r.weight]
+        total = sum(weight for _, weight in weighted)
+        return Outcome(
+            sum(loss * weight for loss, weight in weighted) / total if total else math.nan
+        )
 
     def end_step(self, session: Session | None, is_whole: bool) -> None:
         self._awaits_optimizer = False
 
     def abandon_step(self, session: Session | None) -> None:
+        if self.team:
+            self.team.abandon()
         if self._awaits_optimizer:
             self._awaits_optimizer = False
-            self.results.pop()
+            del self.results[len(self.results) - len(self._latest) :]
+
+    def _become_centre(self) -> None:
+        super()._become_centre()
+        self._note_new_weights()
+
+    def _note_new_weights(self) -> None:
+        if self.team:
+            self.team.has_new_weights = True

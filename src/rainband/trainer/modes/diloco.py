@@ -68,7 +68,7 @@ class DilocoExchange(BackgroundExchange):
         super().end_step(session, is_whole)
         self._unsent.update(self._all)
         for landing in self._landings:
-            landing.steps += self._carry.steps_per_batch
+            landing.steps += self._carry.steps_per_batch * len(self._latest)
         if session:
             self._land(session)
 
@@ -160,6 +160,7 @@ class DilocoExchange(BackgroundExchange):
         Left with the codec as well, the share of it that the replica keeps would be sent twice.
         """
         self.replica.mend()
+        self._note_new_weights()
         share, unsent = 1 - self._mode.mix, session.uplink.unsent(wire.CHANGE)
         for span in self._spans(session, fragments):
             own, pushed, centre = (

@@ -56,7 +56,7 @@ class ElasticExchange(BackgroundExchange):
 
     def end_step(self, session: Session | None, is_whole: bool) -> None:
         super().end_step(session, is_whole)
-        self._batch_seconds = time.perf_counter() - self._begun_at
+        self._batch_seconds = (time.perf_counter() - self._begun_at) / max(len(self._latest), 1)
 
     def hand_in(self, session: Session, turn: pb.Turn) -> SentTurn | pb.Work:
         pulling, self._pulling = self._pulling, None
@@ -69,6 +69,7 @@ class ElasticExchange(BackgroundExchange):
             turn.push.CopyFrom(self.send(session, wire.CHANGE, self._change, d))
             if keep:
                 self._follow_centre(keep)
+            self._note_new_weights()
         return self._hand_on(session, turn, work, session.turn)
 
     def _overlaps(self, session: Session) -> bool:

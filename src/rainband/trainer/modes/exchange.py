@@ -96,6 +96,11 @@ class Exchange(ABC):
         """
         return
 
+    @property
+    def expects_each_backward(self) -> bool:
+        """That is to be called for every batch, and not only for a lease's last."""
+        return False
+
     def give_up_backward(self) -> None:
         """That pass has raised, so whatever has left during it must not count."""
         return
@@ -116,6 +121,11 @@ class Exchange(ABC):
     @abstractmethod
     def has_results(self) -> bool:
         """Of batches that are in no push yet."""
+
+    @property
+    def is_dealt(self) -> bool:
+        """For a group's head: its followers are busy with their shares of the lease."""
+        return False
 
     @property
     def has_unsent(self) -> bool:

@@ -51,7 +51,7 @@ class IncomingGradient:
         self._views = replica.views(gradient)
         if not replica.device.staged:
             _ = gradient.memory  # which then counts as a user too
-        self._own_users = _users(gradient)
+        self._own_users = users_of(gradient)
         return Destination({wire.GRADIENT: gradient, wire.BUFFERS: replica.buffers.new_flat()})
 
     def take_mean(self, mask: bytes, buffers_share: float) -> MeanOfBatches:
@@ -69,11 +69,15 @@ class IncomingGradient:
         """Code that has kept a gradient keeps this memory too, and gets copies from then on."""
         self._replica.clear_gradients()
         has_lent, self._has_lent = self._has_lent, False
-        if has_lent and _users(gradient := self.destination.flat(wire.GRADIENT)) > self._own_users:
+        if (
+            has_lent
+            and users_of(gradient := self.destination.flat(wire.GRADIENT)) > self._own_users
+        ):
             self._replica.disown(gradient)
             self._lends = False
             del self.destination
 
 
-def _users(flat: Flat) -> int:
+def users_of(flat: Flat) -> int:
+    """How many tensors share its memory."""
     return torch._C._storage_Use_Count(flat.raw.untyped_storage()._cdata)

@@ -95,7 +95,7 @@ class LeasePush(Pusher):
                 self._gradient.clear()
                 self.results, self._offer = results, None
                 push = self._send_gradient(session)
-        return self._closed(push)
+        return self.closed(push)
 
     def take_mean(self) -> MeanOfBatches:
         """Of the step that it has finished alone. One that is not finite leaves no trace."""
@@ -132,9 +132,9 @@ class LeasePush(Pusher):
         elif math.isinf(push.norm):  # as it is after an overflow too
             push.diverged = not all(total.isfinite().all() for total in totals)
         push.is_alone = True
-        return self._closed(push)
+        return self.closed(push)
 
-    def _closed(self, push: pb.Push) -> pb.Push:
+    def closed(self, push: pb.Push) -> pb.Push:
         self.close()
         self._has_diverged = push.diverged
         push.mask, push.compute_seconds = self._gradient.mask, time.perf_counter() - self._began

@@ -36,8 +36,11 @@ class OptimizerState:
         self._counts_on_device = [owners[id(parameter)][1] for parameter in replica.parameters]
         self._initial = deepcopy(self._states())  # not empty for Adagrad
         self._views: dict[str, list[Tensor]] = {}
+        self.revision = 0
+        """Rises whenever anything but a step changes the state."""
 
     def reset(self) -> None:
+        self.revision += 1
         for state, initial in zip(self._states(), deepcopy(self._initial), strict=True):
             state.clear()
             state.update(initial)
@@ -78,6 +81,7 @@ class OptimizerState:
         if (pulled := self._pulled.blobs.pop(wire.EXTRAS, None)) is None:
             self.reset()
             return
+        self.revision += 1
         states = self._states()
         for state in states:
             for key in [k for k, v in state.items() if isinstance(v, Tensor | int | float)]:

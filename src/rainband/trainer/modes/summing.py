@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 from rainband.errors import StateError
-from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.rpc import decode
 from rainband.tensors.amendments import Amendments
@@ -20,7 +19,7 @@ from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.model.checksum import start_checksum
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.exchange import Exchange, OnEvaluation, Outcome
-from rainband.trainer.modes.incoming import IncomingGradient
+from rainband.trainer.modes.incoming import IncomingGradient, MeanOfBatches
 from rainband.trainer.modes.lease_push import LeasePush
 from rainband.trainer.optim.stepper import Stepper
 from rainband.trainer.state import RunState
@@ -28,9 +27,11 @@ from rainband.v1 import shard_pb2 as pb
 
 
 class SummingExchange(Exchange):
-    def __init__(self, plan: Plan, replica: Replica, stepper: Stepper, state: RunState) -> None:
+    def __init__(
+        self, push: LeasePush, replica: Replica, stepper: Stepper, state: RunState
+    ) -> None:
         self._replica, self._stepper, self._state = replica, stepper, state
-        self._push, self._incoming = LeasePush(plan, replica), IncomingGradient(replica)
+        self._push, self._incoming = push, IncomingGradient(replica)
         self._batch, self._unsent = 0, pb.Push()
         self._effects: dict[int, bytes] = {}
         self._sealed: deque[pb.SealedStep] = deque()
@@ -142,12 +143,7 @@ class SummingExchange(Exchange):
             # One that was asked for before the step proved to be ours alone is empty.
             buffers_share = session.means.finish() if session.means.is_waiting else None
         step = self._applying = self._sealed.popleft()
-        if step.is_alone:
-            mean = self._push.take_mean()
-        elif buffers_share is None:
-            raise SessionLost(StateError("the servers no longer have the next step's mean"))
-        else:
-            mean = self._incoming.take_mean(step.mask, buffers_share)
+        mean = self._take_mean(step, buffers_share)
         mean.put_on(self._replica, step.has_gradient)
         loss = step.point.values.get("loss", math.nan)
         return Outcome(loss, step.has_gradient, mean.amendments, step.groups_json, step.effects)
@@ -160,7 +156,7 @@ class SummingExchange(Exchange):
         self._state.advance(RunPosition.from_json(step.position_json), point)
         # One that is catching up will have moved on before anyone sees it, and the code after a
         # loop need not do the same on every worker.
-        is_voted = is_whole and not (step.is_alone or self._sealed)
+        is_voted = is_whole and self._has_company(step) and not self._sealed
         self._checksum = start_checksum(replica.parameters, replica.device) if is_voted else None
         if session:
             self._ask_for_mean(session)
@@ -175,6 +171,17 @@ class SummingExchange(Exchange):
         """They stay in this worker's model, which shard 0 compares with the others'."""
         turn.final_changes.digest = self._state.digest()
         return session.send_turn(turn)
+
+    def _take_mean(self, step: pb.SealedStep, buffers_share: float | None) -> MeanOfBatches:
+        if step.is_alone:
+            return self._push.take_mean()
+        if buffers_share is None:
+            raise SessionLost(StateError("the servers no longer have the next step's mean"))
+        return self._incoming.take_mean(step.mask, buffers_share)
+
+    def _has_company(self, step: pb.SealedStep) -> bool:
+        """Whether another process has taken it, whose weights can be compared with ours."""
+        return not step.is_alone
 
     def _ask_for_mean(self, session: Session) -> None:
         """Of the next step to be applied, so that it can arrive while the pushes still leave."""
