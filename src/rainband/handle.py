@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -16,6 +17,7 @@ from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
 from rainband.disk.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
+from rainband.reports.run_report import check_has_rank, is_for_rank
 from rainband.rpc import decode
 from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.v1 import control_pb2 as pb
@@ -81,19 +83,26 @@ class Run:
         threading.Thread(target=tell, name=f"listener of {self.id}", daemon=True).start()
         return future
 
-    def logs(self, *, tail: int | None = None, follow: bool = False) -> Iterator[Event]:
+    def logs(
+        self, *, tail: int | None = None, follow: bool = False, rank: int | None = None
+    ) -> Iterator[Event]:
         """What the run printed, with its notices, evaluations and changes of state.
 
         `tail` keeps only so many of the newest. `follow` goes on until the run is paused or over.
+        `rank` leaves out what a torchrun script's other ranks printed.
         """
+        if rank is not None:
+            check_has_rank(self.last_seen, rank)
         if tail is not None and not 0 <= tail < 2**32:
             raise SpecError(f"tail is {tail}; it must be 0 or more")
         kinds = [decode.enum_number(pb.EventKind, kind) for kind in LOG_KINDS]
-        request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail)
+        request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail if rank is None else None)
         replies = self._connection.read(self._connection.stub.ReadEvents, request)
-        yield from (decode.event(event) for reply in replies for event in reply.events)
-        if follow:
-            yield from (e for e in self.watch(replies[-1].sequence) if e.kind in LOG_KINDS)
+        stored = (e for reply in replies for e in reply.events if is_for_rank(e.text, rank))
+        yield from map(decode.event, deque(stored, tail))
+        for event in self.watch(replies[-1].sequence) if follow else ():
+            if event.kind in LOG_KINDS and is_for_rank(event.text, rank):
+                yield event
 
     def metrics(self) -> list[Point]:
         """The run's measurements so far, by step."""
@@ -144,16 +153,21 @@ class Run:
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes the model, the metrics up to it, `files/` and a summary. Gives the model's path.
 
-        A run that has no weights yet raises before anything is written.
+        A run that has no weights yet raises before anything is written. A torchrun script has no
+        model besides its files, so for that this gives the path of `files/`.
         """
         out = OutFolder(Path(folder))
         if out.holds_run() and not overwrite:
             raise StateError(f"{out.path} already holds a run; pass overwrite=True to replace it")
-        info = self.save_model(out.path / MODEL)
+        if self.last_seen.is_torchrun:
+            info = self.info()
+            out.clear_results()  # or an earlier run's model would pass for this one's
+        else:
+            info = self.save_model(out.path / MODEL)
         self.save_files(folder)
         out.write_metrics(point for point in self.metrics() if point.step <= info.steps)
         out.write_summary(info)
-        return out.path / MODEL
+        return out.files.path if info.is_torchrun else out.path / MODEL
 
     def save_model(self, path: str | os.PathLike[str]) -> RunInfo:
         """Writes the weights as one safetensors file, and gives the run as of those weights.
@@ -175,7 +189,7 @@ class Run:
         return info
 
     def save_files(self, folder: str | os.PathLike[str]) -> None:
-        """Writes what the run has put in `run.files` to `files/` in the folder.
+        """Writes what the run has put in `run.files`, or a torchrun script's own, to `files/` there.
 
         Files that Rainband wrote there before are replaced or removed, and all others are kept.
         One that is damaged is left out, with a warning.

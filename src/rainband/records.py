@@ -81,6 +81,15 @@ class RunInfo:
     """The user who submitted it."""
     is_waiting: bool = False
     """It is `running`, but waits for what `reason` names, such as workers."""
+    ranks: tuple[str, ...] = ()
+    """Of a torchrun script, while it runs: its workers' names by rank."""
+    starts: int = 0
+    """How often a torchrun script has been started, resumes and restarts included."""
+
+    @property
+    def is_torchrun(self) -> bool:
+        """Such a run's results are its files. It has no weights, samples or `total_steps`."""
+        return bool(self.spec.get("torchrun"))
 
     @property
     def most_workers(self) -> int:

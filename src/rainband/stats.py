@@ -66,6 +66,11 @@ class RunStats:
         return cls(workers, servers, fields["mean_staleness"], fields["max_staleness"])
 
 
+def activities_of(spec: Mapping[str, Any]) -> tuple[str, ...]:
+    """From outside a torchrun script, all that is not a collective looks like computing."""
+    return ("compute", "network", "waiting") if spec.get("torchrun") else ACTIVITIES
+
+
 def bottleneck(stats: RunStats, spec: Mapping[str, Any]) -> str:
     """One sentence: the largest cost besides computing, and the setting that relieves it."""
     total = sum(worker.total_seconds for worker in stats.workers)
@@ -75,6 +80,8 @@ def bottleneck(stats: RunStats, spec: Mapping[str, Any]) -> str:
     if (compute := shares.pop("compute")) >= _MOSTLY_COMPUTE:
         return f"Workers compute for {compute:.0%} of their time; to go faster, raise workers."
     activity = max(shares, key=shares.__getitem__)
+    if spec.get("torchrun"):
+        return _sentence(shares[activity], *_of_ranks(activity, stats, spec))
     if activity == "waiting":
         applying = max((server.applying_seconds for server in stats.servers), default=0.0)
         if applying > shares["waiting"] * total / len(stats.workers) / 2:
@@ -103,13 +110,27 @@ def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -
         if compressed:
             return cause, rarer
     if activity == "network":
-        batches = max(sum(worker.batches for worker in stats.workers), 1)
-        if sum(server.bytes_in for server in stats.servers) / batches < 100_000:
+        if _are_pushes_small(stats):
             return "on round trips", rarer
         return "on the network", "raise shards" if compressed else "set compression to int8"
     if fully_synchronous:
         return "waiting for each other", "use mode downpour, which has no barrier"
     return "waiting for each other", rarer
+
+
+def _of_ranks(activity: str, stats: RunStats, spec: Mapping[str, Any]) -> tuple[str, str]:
+    """A torchrun script has no mode to change, so most remedies are in the script."""
+    rarer = "raise the script's batch size, or add up gradients under no_sync"
+    if activity == "waiting":
+        return "waiting for each other", "give the ranks equal work, and machines of equal speed"
+    if _are_pushes_small(stats):
+        return "on round trips", rarer
+    return "on the network", "set compression to int8" if spec["compression"] == "none" else rarer
+
+
+def _are_pushes_small(stats: RunStats) -> bool:
+    batches = max(sum(worker.batches for worker in stats.workers), 1)
+    return sum(server.bytes_in for server in stats.servers) / batches < 100_000
 
 
 def _rate_if_slow(stats: RunStats, shrink: float) -> float | None:

@@ -9,11 +9,12 @@ import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
-from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
+from rainband.calls.out_folder import MODEL, RUNS, OutFolder, default_folder, read_state_dict
 from rainband.calls.submission import Submission, check_installed_here
 from rainband.client import Client
-from rainband.errors import SpecError
+from rainband.errors import SpecError, StateError
 from rainband.launch.interrupts import interruptible
 from rainband.launch.launcher import Launch
 from rainband.launch.progress import display
@@ -39,11 +40,13 @@ def train(
     """Trains a model file, a spec file, a `RunSpec` or a registered model, and waits for it.
 
     `keys` override the spec's, with `alpha`, `sync_freq` and `lr` as shortcuts. With `script=True`
-    the file is a script, whose arguments are `args`. Without `address` or `RAINBAND_ADDRESS`, the
-    run gets an embedded cluster. With one, `security` takes the place of the `RAINBAND_TOKEN` and
-    `RAINBAND_TLS_*` variables. `progress` is whether to report on standard error, or a function to
-    call with each event instead. An embedded cluster writes event files in the folder
-    `tensorboard`.
+    the file is a script, whose arguments are `args`. With `torchrun=True` it is one for torchrun.
+    That has no results but its files, so its `out` is by default a new folder under `runs/`.
+
+    Without `address` or `RAINBAND_ADDRESS`, the run gets an embedded cluster. With one, `security`
+    takes the place of the `RAINBAND_TOKEN` and `RAINBAND_TLS_*` variables. `progress` is whether
+    to report on standard error, or a function to call with each event instead. An embedded cluster
+    writes event files in the folder `tensorboard`.
 
     A failed run raises `RunFailedError`. Ctrl-C and SIGTERM raise `KeyboardInterrupt`, once an
     embedded run has been saved in `out`; `resume=True` continues it.
@@ -60,6 +63,9 @@ def train(
         raise SpecError("on a standing cluster, --tensorboard is a flag of the coordinator")
     if tensorboard:
         require_extra("tensorboard", "--tensorboard")
+    if out is None and submission.spec.torchrun:
+        stem = submission.spec.name or submission.model_name or Path(submission.spec.torchrun).stem
+        out = default_folder(RUNS, stem, reuse=overwrite)
 
     with contextlib.ExitStack() as unless_kept, contextlib.ExitStack() as stack:
         stack.enter_context(interruptible())
@@ -78,9 +84,15 @@ def train(
         unless_kept.pop_all()
 
     load = partial(read_state_dict, folder.path.absolute() / MODEL)
+    if info.is_torchrun:
+        load = partial(_refuse_weights, folder.files.path)
     if out is None:
         weakref.finalize(load, discard)
     return RunResult(**vars(info), out=None if out is None else folder.path, _load=load)
+
+
+def _refuse_weights(files: Path) -> NoReturn:
+    raise StateError(f"a torchrun script saves its own weights; load them from {files}")
 
 
 def make_submission(

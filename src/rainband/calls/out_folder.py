@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 MODEL = "model.safetensors"
 SUMMARY = "summary.json"
 METRICS = "metrics.jsonl"
+RUNS = Path("runs")
+"""Where a folder is made for a run that was given none."""
 _RESULTS = (SUMMARY, METRICS, MODEL)
 
 
@@ -96,9 +98,16 @@ class OutFolder:
                 pass
             except (OSError, ValueError, TypeError) as error:
                 raise SpecError(f"cannot resume: {path} is unreadable ({error})") from None
-        state = None
+        state = is_torchrun = None
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            state = json.loads((self.path / SUMMARY).read_bytes())["state"]
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            state = summary["state"]
+            is_torchrun = summary["spec"]["torchrun"]
+        if state == "completed" and is_torchrun:
+            raise SpecError(
+                f"the run in {self.path} is already complete; to train further, start a new one "
+                f"whose script reads its snapshot from {self.files.path}"
+            )
         if state == "completed":
             raise SpecError(
                 f"the run in {self.path} is already complete, and has kept no optimizer state; to "
@@ -159,6 +168,8 @@ class OutFolder:
         }
         if run.eval_step is not None:
             summary["eval_step"] = run.eval_step
+        if run.is_torchrun:
+            summary |= {"starts": run.starts, "loss": run.loss}
         if run.benched:
             summary["benched"] = [asdict(failure) for failure in run.benched]
         if run.best_step is not None:

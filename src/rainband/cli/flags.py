@@ -68,7 +68,7 @@ class Overrides:
             "N", "Between exchanges: epochs if synchronous, batches if elastic, otherwise steps."
         ),
     ] = None
-    workers: Annotated[int | None, _flag("N", "The most workers to use. Default: 1.")] = None
+    workers: Annotated[int | None, _flag("N", "The most workers, or ranks. Default: 1.")] = None
     shards: Annotated[int | None, _flag("N", "Parameter servers to spread the model on.")] = None
     batch_size: Annotated[int | None, _flag("N", "Samples in one worker's batch. Default: 64.")] = (
         None

@@ -71,5 +71,7 @@ def remove(name: flags.Model, *, cluster: flags.Cluster) -> None:
 
 
 def _mode(model: ModelInfo) -> str:
+    if model.spec.get("torchrun"):
+        return "torchrun"
     is_open = model.spec.get("script") and "mode.type" in model.spec.get("defaulted", ())
     return "the script's" if is_open else str(model.spec["mode"]["type"])

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rainband.calls.out_folder import strict_json
+from rainband.calls.out_folder import OutFolder, strict_json
 from rainband.records import RunInfo
-from rainband.reports.run_report import ended_early, scores
+from rainband.reports.run_report import ended_early, scores, steps_text
 from rainband.text import abridged, measurements, printable, table
 
 
@@ -37,6 +37,13 @@ def print_fields(fields: Mapping[str, object]) -> None:
     print(table(first, rest))
 
 
+def name_files(folder: OutFolder, run: RunInfo) -> None:
+    if folder.files.path.is_dir():
+        say(f"files: {folder.files.path}")
+    elif run.is_torchrun:
+        remark("no file has come back: only those under the script's working directory do")
+
+
 def run_json(run: RunInfo) -> dict[str, Any]:
     return asdict(run) | {"samples_per_second": run.samples_per_second}
 
@@ -62,7 +69,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
 def _steps(run: RunInfo) -> str:
     if ended_early(run):
         return f"{run.steps:,} (ended early)"
-    return f"{run.steps:,}/{run.total_steps:,}" if run.total_steps else ""
+    return steps_text(run.steps, run.total_steps) if run.steps or run.total_steps else ""
 
 
 def remark_on(run: RunInfo) -> str:

@@ -15,6 +15,7 @@ from rainband.reports.run_report import (
     ended_early,
     failure_report,
     log_line,
+    mode_of,
     outcome,
     scores,
     weights_step,
@@ -66,7 +67,10 @@ def show(
         output.say(RunSpec.from_dict(info.spec).to_yaml().rstrip())
     else:
         speed = f"{info.samples_per_second:,.0f} a second on average"
+        total = f" of {info.total_steps:,}" if info.total_steps else ""
         early = " (ended early)" * ended_early(info)
+        code = info.spec["model"] or info.spec["script"] or info.spec["torchrun"]
+        bound = "it needs" if info.is_torchrun else "at most"
         output.print_fields(
             {
                 "name": info.name,
@@ -75,17 +79,19 @@ def show(
                 "state": info.state,
                 "reason": info.reason,
                 "submitted": output.moment(info.submitted_at),
-                "model": info.model or info.spec["model"] or info.spec["script"],
-                "mode": info.spec["mode"]["type"],
+                "model": info.model or code,
+                "mode": mode_of(info),
                 "priority": info.spec.get("priority"),
-                "workers": f"{', '.join(info.workers) or 'none'} (at most {info.most_workers})",
+                "workers": f"{', '.join(info.workers) or 'none'} ({bound} {info.most_workers})",
+                "ranks": ", ".join(f"{rank} on {name}" for rank, name in enumerate(info.ranks)),
+                "starts": info.starts,
                 "servers": ", ".join(info.servers),
-                "steps": info.total_steps and f"{info.steps:,} of {info.total_steps:,}{early}",
+                "steps": (info.steps or total) and f"{info.steps:,}{total}{early}",
                 "samples": info.samples
                 and f"{info.samples:,} in {duration(info.seconds)}, {speed}",
                 "skipped": info.skipped,
                 "loss": info.loss is not None and f"{info.loss:.4g}",
-                "eval": scores(info),
+                "logged" if info.is_torchrun else "eval": scores(info),
                 "best step": info.best_step,
             }
         )
@@ -97,9 +103,11 @@ def show(
 
 def _ways_on(failed: RunInfo) -> str:
     resume = f"once the cause is mended, continue with: rainband resume {failed.id}"
+    export = f"rainband export {failed.id} --out DIR"
+    if failed.is_torchrun:
+        return f"get its files with: {export}\n{resume}"
     if not failed.steps:
         return resume
-    export = f"rainband export {failed.id} --out DIR"
     return f"get its weights of step {weights_step(failed):,} with: {export}\n{resume}"
 
 
@@ -129,12 +137,16 @@ def logs(
     timestamps: Annotated[
         bool, typer.Option("--timestamps", "-t", help="Start each line with its time.")
     ] = False,
+    rank: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Of a torchrun script: leave out the other ranks."),
+    ] = None,
     cluster: flags.Cluster,
 ) -> None:
     """Print what a run's code printed, and what Rainband said about it."""
     with cluster.client() as client:
         handle = client.run(run)
-        for event in handle.logs(tail=tail, follow=follow):
+        for event in handle.logs(tail=tail, follow=follow, rank=rank):
             when = datetime.fromtimestamp(event.time).astimezone().isoformat(timespec="seconds")
             output.say(f"{when} {log_line(event)}" if timestamps else log_line(event))
         if (info := handle.info()).failure:
@@ -154,8 +166,9 @@ def export(
         if folder.holds_run() and not overwrite:
             raise SpecError(f"{out} already holds a run; add --overwrite, or choose another --out")
         handle = client.run(run)
-        output.say(f"model: {handle.export(out, overwrite=True)}")
+        model = handle.export(out, overwrite=True)
+        if not handle.last_seen.is_torchrun:
+            output.say(f"model: {model}")
         if (step := weights_step(info := handle.last_seen)) != info.steps:
             output.remark(f"early stopping kept the weights of step {step:,}")
-        if folder.files.path.is_dir():
-            output.say(f"files: {folder.files.path}")
+        output.name_files(folder, info)

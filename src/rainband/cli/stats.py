@@ -13,7 +13,7 @@ from rainband.calls.out_folder import SUMMARY
 from rainband.cli import flags, output
 from rainband.errors import StateError
 from rainband.reports.run_report import link_figures
-from rainband.stats import ACTIVITIES, RunStats, bottleneck
+from rainband.stats import RunStats, activities_of, bottleneck
 from rainband.text import printable, table
 
 
@@ -30,17 +30,20 @@ def stats(
     The run needs collect_stats: true.
     """
     found, spec = _find(run, cluster)
+    if found is None and spec.get("collect_stats"):
+        raise StateError(f"{run} has no statistics yet; they come once it has taken a step")
     if found is None:
         raise StateError(f"{run} has no statistics; train with --set collect_stats=true")
     advice = bottleneck(found, spec)
     if as_json:
         output.print_json(asdict(found) | {"bottleneck": advice})
         return
+    activities, is_torchrun = activities_of(spec), spec.get("torchrun")
     workers = [
         [w.name, f"{w.batches:,}"]
         + [
             f"{w.seconds(a):.1f} s ({w.seconds(a) / (w.total_seconds or 1):.0%})"
-            for a in ACTIVITIES
+            for a in activities
         ]
         + link_figures(w)
         for w in found.workers
@@ -53,9 +56,11 @@ def stats(
         ]
         for s in found.servers
     ]
-    print(table(["worker", "batches", *ACTIVITIES, "link rate", "link busy"], workers), end="\n\n")
+    heads = ["worker", "steps" if is_torchrun else "batches", *activities, "link rate", "link busy"]
+    print(table(heads, workers), end="\n\n")
     print(table(["server", "applying", "receiving", "received", "sent"], servers), end="\n\n")
-    print(f"staleness in updates: mean {found.mean_staleness:.2f}, most {found.max_staleness}")
+    if not is_torchrun:
+        print(f"staleness in updates: mean {found.mean_staleness:.2f}, most {found.max_staleness}")
     print(printable(advice))
 
 

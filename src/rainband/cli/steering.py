@@ -7,7 +7,7 @@ import typer
 import rainband
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
-from rainband.reports.run_report import failure_report, outcome
+from rainband.reports.run_report import failure_report, outcome, resumption
 from rainband.text import counted
 
 
@@ -55,7 +55,7 @@ def resume(
     """Continue a paused or failed run from its last checkpoint, or extend a completed one."""
     with cluster.client() as client:
         info = client.run(run).resume(epochs=epochs, max_steps=max_steps)
-    output.say(f"{info.name} resumed from step {info.steps:,}")
+    output.say(f"{info.name} resumed {resumption(info)}")
 
 
 def stop(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import rainband
-from rainband.calls.out_folder import OutFolder, default_folder
+from rainband.calls.out_folder import RUNS, OutFolder, default_folder
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError, SpecError, StateError
 from rainband.launch.interrupts import interruptible
@@ -57,7 +57,7 @@ def sweep(
         print(handle.id)
         return
     stem = spec.first_trial().name or Path(source).stem
-    out = out or default_folder(Path("runs"), stem, reuse=overwrite)
+    out = out or default_folder(RUNS, stem, reuse=overwrite)
     state = out / report.STATE
     with interruptible(), OutFolder(out).claim(), contextlib.ExitStack() as stack:
         _check_free(out, overwrite)
@@ -68,8 +68,7 @@ def sweep(
         handle = stack.enter_context(host.client()).sweep(spec)
         interrupted = _follow_or_stop(handle)
         info = handle.export(out, overwrite=True)
-    has_weights = any(t.steps and t.state in ("completed", "stopped") for t in info.trials)
-    if state.exists() and info.best is None and has_weights:
+    if state.exists() and info.best is None and _has_results(info):
         output.remark(
             f"no trial is best, so all are kept; see them with: rainband up --state {state}"
         )
@@ -230,6 +229,12 @@ def _follow_or_stop(handle: "rainband.Sweep") -> bool:
     return False
 
 
+def _has_results(sweep: SweepInfo) -> bool:
+    """A torchrun script may have written files without taking a step."""
+    over = (trial for trial in sweep.trials if trial.state in ("completed", "stopped"))
+    return any(trial.steps or (trial.run_id and sweep.spec.get("torchrun")) for trial in over)
+
+
 def _check_free(out: Path, overwrite: bool) -> None:
     if report.holds_sweep(out) and not overwrite:
         raise SpecError(f"{out} already holds a sweep; add --overwrite, or choose another --out")
@@ -252,4 +257,5 @@ def _conclude(info: SweepInfo, out: Path | None = None, interrupted: bool = Fals
 def _name_files(info: SweepInfo, out: Path) -> None:
     output.say(f"trials: {out / report.TRIALS}")
     if info.best:
-        output.say(f"best model and spec: {out / report.BEST}")
+        result = "files" if info.spec.get("torchrun") else "model"
+        output.say(f"best {result} and spec: {out / report.BEST}")

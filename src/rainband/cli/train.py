@@ -11,11 +11,10 @@ from typing import Annotated
 import typer
 
 import rainband
-from rainband.calls.out_folder import MODEL, OutFolder, default_folder
+from rainband.calls.out_folder import MODEL, RUNS, OutFolder, default_folder
 from rainband.cli import flags, output
+from rainband.errors import SpecError
 from rainband.reports.run_report import outcome
-
-_RUNS = Path("runs")
 
 
 def train(
@@ -47,7 +46,7 @@ def train(
         output.say(preview(submission))
         return
     stem = submission.spec.name or submission.model_name or Path(source).stem
-    folder = out or default_folder(_RUNS, stem, resume, overwrite)
+    folder = out or default_folder(RUNS, stem, resume, overwrite)
     try:
         result = rainband.train(
             submission,
@@ -69,8 +68,7 @@ def train(
     print(outcome(result))
     if (folder / MODEL).exists():
         output.say(f"model: {folder / MODEL}")
-    if (files := OutFolder(folder).files.path).is_dir():
-        output.say(f"files: {files}")
+    output.name_files(OutFolder(folder), result)
 
 
 def resume_command(
@@ -97,7 +95,13 @@ def check(
     """
     from rainband.calls.submission import Submission
     from rainband.spec import load_spec
-    from rainband.trainer.check import check_run
 
     submission = Submission.prepare(load_spec(source, overrides.keys()))
+    if submission.spec.torchrun:
+        raise SpecError(
+            "check cannot end a torchrun script after a few steps; to try it on this machine, run "
+            "the same command with train in place of check"
+        )
+    from rainband.trainer.check import check_run
+
     check_run(submission.spec, submission.bundle, steps)

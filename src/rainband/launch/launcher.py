@@ -15,7 +15,7 @@ from rainband.handle import Run
 from rainband.launch.resuming import LENGTH, new_length, new_workers
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
-from rainband.reports.run_report import failure_report
+from rainband.reports.run_report import failure_report, resumption
 from rainband.security import Security
 from rainband.spec import RunSpec
 from rainband.spec.unset import unset_keys
@@ -120,7 +120,7 @@ class Launch:
                 run.scale(workers)
         settled = self.bookmark.settled and run.last_seen.spec
         self._note(replace(self.bookmark, spec=command, settled=settled, is_complete=False))
-        self._say(f"resuming {run.name} from step {run.last_seen.steps:,}")
+        self._say(f"resuming {run.name} {resumption(run.last_seen)}")
         return run
 
     def _extend(self, run: Run, length: dict[str, int]) -> None:
@@ -156,9 +156,12 @@ class Launch:
                     self.listener(event)
 
     def _save(self, run: Run) -> None:
-        fallback = "the run will continue from its last checkpoint"
+        doing, saved = "saving a checkpoint", "its last checkpoint"
+        if run.last_seen.is_torchrun:
+            doing, saved = "waiting for the script to end on SIGTERM", "the files that are stored"
+        fallback = f"the run will continue from {saved}"
         try:
-            self._say("saving a checkpoint; press Ctrl-C again to skip it")
+            self._say(f"{doing}; press Ctrl-C again to skip it")
             with contextlib.suppress(StateError):  # it has just ended by itself
                 run.pause()
             self._follow(run, SAVE_SECONDS)
@@ -169,10 +172,10 @@ class Launch:
 
     def _write(self, run: Run) -> None:
         info = saved = run.last_seen
-        if info.state == "completed":
+        if info.state == "completed" and not info.is_torchrun:
             saved = run.save_model(self.folder.path / MODEL)
         elif info.failure is None or info.failure.after_training:
-            with contextlib.suppress(NotFoundError, StateError):  # it has no weights yet
+            with contextlib.suppress(NotFoundError, StateError):  # it has no weights
                 saved = run.save_model(self.folder.path / MODEL)
         if saved.reason:  # the weights are older, and the summary must be of those
             info = saved
@@ -183,6 +186,8 @@ class Launch:
 
     def _conclude(self, info: RunInfo) -> RunInfo:
         if info.state == "failed":
+            if info.is_torchrun and self.folder.files.path.is_dir():
+                self._say(f"the script's files are in {self.folder.files.path}")
             raise RunFailedError(failure_report(info))
         if info.state == "paused":
             raise StateError(
@@ -204,4 +209,4 @@ def _may_be_extended(run: RunInfo) -> bool:
     """Not once early stopping has ended it, or has gone back to earlier weights."""
     is_resumable = run.spec.get("checkpoint", {}).get("resumable", False)
     is_whole = run.steps == run.total_steps and run.best_step in (None, run.total_steps)
-    return run.state == "completed" and is_resumable and is_whole
+    return run.state == "completed" and is_resumable and is_whole and not run.is_torchrun

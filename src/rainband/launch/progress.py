@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from rainband.records import Event, Listener, RunInfo
-from rainband.reports.run_report import describe
+from rainband.reports.run_report import describe, steps_text
 from rainband.text import duration, printable
 
 LINE_SECONDS = 5.0
@@ -44,9 +44,11 @@ def progress_bar(stream: TextIO) -> Iterator[Listener]:
     def hear(event: Event) -> None:
         if run := event.run:
             steps, total = run.steps, run.total_steps
-            label = "  ".join([f"{steps:,}/{total:,}", *pace.figures(run)])
+            label = "  ".join([steps_text(steps, total), *pace.figures(run)])
             bar.update(task, completed=steps, total=total, description=label, visible=total > 0)
-            spinner.text = Text(printable(run.reason or ("" if total else "starting")))
+            # With no total there is no bar, and the spinner has the figures.
+            doing = f"step {label}" if steps else "running" if run.ranks else "starting"
+            spinner.text = Text(printable(run.reason or ("" if total else doing)))
         elif (line := describe(event)) is not None:
             lines.append(line)
             if event.kind == "reconnecting":
@@ -132,7 +134,7 @@ class PlainLines:
         figures = self._pace.figures(run)
         if run.steps != self._steps and (self._clock() >= self._steps_due or not run.is_active):
             self._steps, self._steps_due = run.steps, self._clock() + LINE_SECONDS
-            self._write(", ".join([f"step {run.steps:,}/{run.total_steps:,}", *figures]))
+            self._write(", ".join([f"step {steps_text(run.steps, run.total_steps)}", *figures]))
 
     def _write(self, line: str) -> None:
         # Ctrl-C also ends the `tee` that we write to, and the run must still be saved.

@@ -9,10 +9,11 @@ from rainband.calls.submission import Submission
 from rainband.errors import SpecError
 from rainband.spec import RunSpec
 from rainband.spec.overrides import DEFAULTED, join
+from rainband.spec.run import CODE_KEYS
 
 _MAX_SHOWN = 60
 LENGTH = ("epochs", "max_steps")
-_PLACES = ("model", "script", "project.root")
+_PLACES = (*CODE_KEYS, "project.root")
 
 Changes = dict[str, tuple[Any, Any]]
 """By dotted key, what the run has and what the command gives."""
@@ -22,6 +23,9 @@ def find_bookmark(folder: OutFolder, submission: Submission, address: str | None
     """Raises `SpecError` unless `submission` describes the folder's run, or a longer one."""
     bookmark = folder.read_bookmark()
     refusal = f"cannot resume the run in {folder.path}"
+    if (kind := RunSpec.from_dict(bookmark.spec).code_key) != submission.spec.code_key:
+        advice = f"leave out --{submission.spec.code_key}" if kind == "model" else f"use --{kind}"
+        raise SpecError(f"{refusal} as another kind of code; {advice}, or choose another --out")
     changes = _changes(bookmark, submission)
     if _is_longer(changes, submission.spec):
         changes = {key: change for key, change in changes.items() if key not in LENGTH}

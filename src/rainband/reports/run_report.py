@@ -1,10 +1,15 @@
 """What a run's events and its end look like, in a terminal and in the console."""
 
+import re
 from collections import defaultdict
 
+from rainband.errors import SpecError
 from rainband.records import Event, RunInfo
 from rainband.stats import WorkerStats
 from rainband.text import abridged, counted, duration, measurements, printable
+
+_RANK = re.compile(r"\[rank(\d{1,4})\] ")
+"""What a worker puts before each line that a torchrun script prints."""
 
 
 def describe(event: Event) -> str | None:
@@ -13,7 +18,8 @@ def describe(event: Event) -> str | None:
         case "eval":
             line = f"eval at step {event.step:,}: {measurements(event.values)}"
         case "output":
-            line = f"[{event.node}] {event.text}" if event.node else event.text
+            is_unlabelled = event.node and not _RANK.match(event.text)
+            line = f"[{event.node}] {event.text}" if is_unlabelled else event.text
         case "notice" | "reconnecting":
             line = event.text
         case _:
@@ -25,6 +31,18 @@ def log_line(event: Event) -> str:
     if event.kind != "state":
         return describe(event) or ""
     return f"the run {'has' if event.text in ('completed', 'failed') else 'is'} {event.text}"
+
+
+def check_has_rank(run: RunInfo, rank: int) -> None:
+    if not run.is_torchrun:
+        raise SpecError(f"{run.name} has no ranks, since it is not a run of a torchrun script")
+    if not 0 <= rank < run.most_workers:
+        raise SpecError(f"{run.name} has no rank {rank}; its last is {run.most_workers - 1}")
+
+
+def is_for_rank(line: str, rank: int | None) -> bool:
+    """A rank's log has every line but those that other ranks printed. None stands for all."""
+    return rank is None or not (label := _RANK.match(line)) or int(label[1]) == rank
 
 
 def failure_report(run: RunInfo) -> str:
@@ -57,6 +75,20 @@ def scores(run: RunInfo, width: int | None = None) -> str:
     return (abridged(text, width - len(step)) if width else text) + step
 
 
+def steps_text(steps: int, total: int) -> str:
+    """Only a torchrun script knows its own total."""
+    return f"{steps:,}/{total:,}" if total else f"{steps:,}"
+
+
+def mode_of(run: RunInfo) -> str:
+    return "torchrun" if run.is_torchrun else str(run.spec["mode"]["type"])
+
+
+def resumption(run: RunInfo) -> str:
+    """Where a run that has just been resumed goes on."""
+    return "from the files that it has saved" if run.is_torchrun else f"from step {run.steps:,}"
+
+
 def weights_step(run: RunInfo) -> int:
     """Early stopping goes back to the best weights, so they may be older than the last step."""
     return run.steps if run.best_step is None else run.best_step
@@ -75,7 +107,7 @@ def link_figures(worker: WorkerStats) -> list[str]:
 
 def outcome(run: RunInfo) -> str:
     work, time = counted(run.steps, "step"), f"in {duration(run.seconds)}"
-    if run.samples or not run.steps:  # they are unknown if a script draws its own batches
+    if run.samples or not (run.steps or run.is_torchrun):  # a script may draw its own batches
         work += f", {counted(run.samples, 'sample')}"
         time += f" ({run.samples_per_second:,.0f} samples/s)"
     lines = [f"{run.name} {run.state}: {work} {time}"]
@@ -86,6 +118,10 @@ def outcome(run: RunInfo) -> str:
         lines.append(f"suspended {failure.node}: {cause}")
     if run.best_step is not None:
         lines.append(f"early stopping kept the weights of step {run.best_step:,}")
+    if run.starts > 1:
+        lines.append(f"starts: {run.starts:,}")
     if run.eval:
-        lines.append(f"eval: {scores(run)}")
+        lines.append(f"{'logged' if run.is_torchrun else 'eval'}: {scores(run)}")
+    elif run.is_torchrun and run.loss is not None:
+        lines.append(f"logged: {measurements({'loss': run.loss})}")
     return printable("\n".join(lines))

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rainband.records import SweepInfo, Trial
+from rainband.reports.run_report import steps_text
 from rainband.text import abridged, printable, table
 
 TRIALS, BEST = "trials.csv", "best"
@@ -47,7 +48,7 @@ def ranking(sweep: SweepInfo, most: int | None = None) -> str:
             "waiting" if trial.is_waiting else trial.state,
             "" if trial.score is None else f"{trial.score:.4g}",
             *(abridged(_shown(trial.values.get(key, "")), 24) for key in keys),
-            f"{trial.steps:,}/{trial.total_steps:,}" if trial.total_steps else "",
+            steps_text(trial.steps, trial.total_steps) if trial.steps or trial.total_steps else "",
             trial.run_name or "",
             abridged(trial.failure or trial.reason, 80),
         ]
@@ -72,9 +73,10 @@ def restart_warning(sweep: SweepInfo, number: int) -> str | None:
     if trial is None or trial.score is None:
         return None
     was_best = ", the best so far," if sweep.best and sweep.best.number == number else ""
+    results = "files" if sweep.spec.get("torchrun") else "weights"
     return (
         f"trial {number}'s {sweep.metric} of {trial.score:.4g}{was_best} is no longer ranked; "
-        + (trial.reason or f"its weights stay in the run {trial.run_name}")
+        + (trial.reason or f"its {results} stay in the run {trial.run_name}")
     )
 
 

@@ -63,6 +63,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         failure=copied(Failure, run.failure) if run.state == run_pb2.RUN_STATE_FAILED else None,
         workers=tuple(run.workers),
         servers=tuple(run.servers),
+        ranks=tuple(run.ranks),
         best_step=progress.best_step if progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
         model=run.model_name or None,

@@ -21,7 +21,7 @@ def make_spec(source: Source, keys: Mapping[str, object]) -> RunSpec:
     """From the SDK's arguments, among which `alpha`, `sync_freq` and `lr` are shortcuts."""
     overrides = {SHORTCUTS.get(key, key): value for key, value in keys.items()}
     if isinstance(source, RunSpec):
-        return source.replace(with_script(overrides, source.model))
+        return source.replace(with_script(overrides, vars(source)))
     if not isinstance(source, str | os.PathLike):
         raise SpecError(
             "a run starts from the path of a model file or a spec file, or from a RunSpec, "
@@ -42,7 +42,7 @@ def load_spec(
     """
     file, overrides = Path(path), overrides or {}
     if file.suffix.lower() == ".py":
-        settings = SECTIONS.settings(with_script(overrides, file))
+        settings = SECTIONS.settings(with_script(overrides, {"model": file}))
         return find_files(RunSpec.from_dict(SECTIONS.override({"model": file}, settings)))
 
     data = read_document(path)
@@ -52,24 +52,24 @@ def load_spec(
             raise SpecError("the file is empty; a spec needs at least model: MODEL.py")
         if isinstance(data, Mapping):
             tree = SECTIONS.expand(data)
-            settings = SECTIONS.settings(with_script(overrides, tree.get("model")))
+            settings = SECTIONS.settings(with_script(overrides, tree))
             data = SECTIONS.override(tree, settings)
         return find_files(RunSpec.from_dict(data), file.parent, overridden)
 
 
-def with_script(overrides: Mapping[str, object], model: object) -> dict[str, object]:
+def with_script(overrides: Mapping[str, object], base: Mapping[str, object]) -> dict[str, object]:
     """The overrides, in which `script=True` or `torchrun=True` has become the keys that make
-    `model` such a script."""
+    the code of the spec `base` such a script."""
     flags = {key: overrides[key] for key in CODE_KEYS[1:] if isinstance(overrides.get(key), bool)}
     others = {key: value for key, value in overrides.items() if key not in flags}
-    file = others.get("model", model)
+    file = next((keys[key] for keys in (others, base) for key in CODE_KEYS if keys.get(key)), None)
     kinds = {key: file for key, is_set in flags.items() if is_set and file}
-    return others | {"model": None} | kinds if kinds else others
+    return others | dict.fromkeys(CODE_KEYS) | kinds if kinds else others
 
 
 def set_by(overrides: Mapping[str, object]) -> list[str]:
     """The dotted keys whose values come from the overrides, in their proper spelling."""
-    return [join(path) for path in SECTIONS.settings(with_script(overrides, None))]
+    return [join(path) for path in SECTIONS.settings(with_script(overrides, {}))]
 
 
 def paths_of(spec: RunSpec) -> dict[str, str]:

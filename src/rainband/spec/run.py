@@ -240,6 +240,10 @@ class RunSpec(Parent):
         """`batches_per_step`, or its default."""
         return self.batches_per_step or self.workers
 
+    def applies(self, key: str) -> bool:
+        """False for a dotted key that a torchrun script decides for itself."""
+        return not self.torchrun or key.partition(".")[0] in TORCHRUN_KEYS
+
     def replace(self, overrides: Mapping[str, object]) -> "RunSpec":
         """A validated copy with some dotted keys changed: `spec.replace({"solver.lr": 0.1})`."""
         return self.from_dict(SECTIONS.override(self._tree(), SECTIONS.settings(overrides)))
@@ -293,8 +297,8 @@ class RunSpec(Parent):
         return json.dumps(self._tree())
 
     def to_yaml(self) -> str:
-        """The text of a spec file, without the keys that are not set."""
-        data = _without_unset(self.to_dict())
+        """The text of a spec file, without the keys that are not set or do not apply."""
+        data = _without_unset({k: v for k, v in self.to_dict().items() if self.applies(k)})
         sections = {name: _without_unset(data[name]) for name in SECTIONS.sections if name in data}
         return format_yaml(data | sections)
 
@@ -333,6 +337,8 @@ class RunSpec(Parent):
             if not isinstance(value, dict | None)
             if not is_set or (isinstance(listed, list) and join(path) in listed)
         ]
+        if problems := list(spec._left_to_torchrun_script()):
+            raise messages.refuse(problems)
         return spec
 
     @classmethod
@@ -357,9 +363,7 @@ class RunSpec(Parent):
             yield "model", f"model is required. {description}"
         if others := [key for key in CODE_KEYS if getattr(self, key)][1:]:
             yield others[0], f"{self.code_key} and {others[0]} are both given; keep one"
-        elif self.torchrun:
-            yield from self._left_to_torchrun_script()
-        elif self.max_restarts is not None:
+        elif self.max_restarts is not None and not self.torchrun:
             advice = "it is for a torchrun script; any other run goes on without a restart"
             yield messages.bad_value("max_restarts", self.max_restarts, advice)
         if self.args and not (self.script or self.torchrun):
@@ -382,13 +386,22 @@ class RunSpec(Parent):
             yield messages.bad_value("topk_fraction", self.topk_fraction, advice)
 
     def _left_to_torchrun_script(self) -> Iterator[Problem]:
+        """`batch_size: 64` is refused too, but in a stored spec, which writes every default out."""
+        if not self.torchrun:
+            return
+        leaves = (path for path, value, _ in self.leaves() if value is not None)
+        given = {path[0] for path in leaves if self._defaulted and join(path) not in self._defaulted}
         for key, field in type(self).model_fields.items():
-            default = field.get_default(call_default_factory=True)
-            harmless = default, self._of_ranks.get(key, default)
-            if key not in TORCHRUN_KEYS and getattr(self, key) not in harmless:
-                advice = "give it among the script's own arguments, after --"
-                if key in self._of_ranks:
-                    advice = "it needs all of its workers, and keeps them in step itself"
+            value, default = getattr(self, key), field.get_default(call_default_factory=True)
+            if self.applies(key):
+                continue
+            if key in self._of_ranks:
+                is_idle = value not in (default, self._of_ranks[key])
+                advice = "it needs all of its workers, and keeps them in step itself"
+            else:
+                is_idle = value != default or key in given
+                advice = "leave that to the script, whose own arguments go after --"
+            if is_idle:
                 yield key, f"{key} does not apply to a torchrun script; {advice}"
 
 

@@ -3,11 +3,12 @@
 import asyncio
 import json
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rainband.errors import RainbandError
+from rainband.spec.run import CODE_KEYS
 from rainband.spec.unset import left_to_the_script
 from rainband_coordinator.console.form import written
 from rainband_coordinator.decide.records import Run
@@ -43,8 +44,11 @@ class _Keys:
     """What those that are not given become, unless the model file has an optimizer or schedule."""
     open: frozenset[str] = frozenset()
     """Those that may yet become anything."""
+    applies: Callable[[str], bool] = lambda key: True
 
     def cell(self, key: str) -> Cell:
+        if not self.applies(key):
+            return _OWN
         if key in self.open:
             return _UNSETTLED
         if key in self.defaults:
@@ -62,7 +66,7 @@ def spec_differences(runs: Sequence[Run]) -> Rows:
     specs = [_keys_of(run) for run in runs]
     rows = {}
     for key in dict.fromkeys(key for spec in specs for key in (*spec.given, *spec.defaults)):
-        judged = [spec for spec in specs if key not in spec.open]
+        judged = [spec for spec in specs if key not in spec.open and spec.applies(key)]
         if key.startswith("mode."):  # that only one mode has a key says no more than mode.type
             modes = {spec.given.get("mode.type") for spec in judged if key in spec.given}
             judged = [spec for spec in judged if spec.given.get("mode.type") in modes]
@@ -77,6 +81,8 @@ def _keys_of(run: Run) -> _Keys:
     except RainbandError:  # a stored spec need not be valid
         return _Keys(_given(json.loads(run.spec_json)), {})
     given = _given(spec.to_dict())
+    if spec.torchrun:
+        return _Keys(given, {}, applies=lambda key: key in CODE_KEYS or spec.applies(key))
     if run.origin:
         return _Keys(given, {})
     defaults = {k: v for k, v in _given(spec.with_defaults().to_dict()).items() if k not in given}

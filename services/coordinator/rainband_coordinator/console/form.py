@@ -14,7 +14,7 @@ from rainband.spec.files import parse_value
 from rainband.spec.messages import Problem
 from rainband.spec.modes import MODES
 from rainband.spec.overrides import DEFAULTED, KeyPath, join
-from rainband.spec.run import SECTIONS
+from rainband.spec.run import CODE_KEYS, SECTIONS
 from rainband.spec.section import Section
 from rainband.spec.unset import left_to_the_script, unset_keys
 from rainband_coordinator.console.form_fields import Field, field_of, written
@@ -27,17 +27,19 @@ OTHER_KEYS = "other"
 UPLOAD = "upload"
 """The field for a file of weights. Its text is the file's name."""
 
-_CODE = ("model", "script", "project")
+_CODE = (*CODE_KEYS, "project")
 _NEVER_A_LINE = (*_CODE, "name", "weights", "mode", "params", "args")
 _OVERRIDDEN_HINT = "Leave it empty: the code decides."
 _PARAM_HINT = "Empty is None."
 _ARGS_HINT = "The script's own, as on a command line."
+_RANKS_HINT = "One for each rank. The run waits for all of them."
 _BASICS = {
     "workers": "Most workers",
     "gpus_per_worker": "GPUs per worker",
     "compression": "Compression",
     "collect_stats": "Time breakdown",
 }
+_OF_RANKS = {"workers": "Workers", "max_restarts": "Most restarts"}
 _GROUPS = {
     "Length and testing": {
         "epochs": "Epochs",
@@ -72,13 +74,14 @@ class Form:
         self._unset = left_to_the_script(spec)
         self.mode = "" if "mode.type" in self._unset else spec.mode.type
         """Empty if the script is free to choose it."""
-        self.basics = [self._field(key, label) for key, label in _BASICS.items()]
-        if spec.script:
+        basics = _BASICS | _OF_RANKS if spec.torchrun else _BASICS
+        self.basics = [self._field(key, label) for key, label in basics.items()]
+        if not spec.model:
             arguments = shlex.join(spec.args or [])
             arguments = arguments if arguments.isprintable() else written(spec.args)
             self.basics.append(Field("args", "args", "Arguments", arguments, hint=_ARGS_HINT))
         self.groups = {
-            title: [self._field(key, label) for key, label in labels.items()]
+            title: [self._field(key, label) for key, label in labels.items() if spec.applies(key)]
             for title, labels in _GROUPS.items()
         }
         self.groups["The model's params"] = [
@@ -86,7 +89,7 @@ class Form:
             for name, value in spec.params.items()
             if re.fullmatch(r"[\w-]+", name)
         ]
-        self.modes = {name: list(self._mode_fields(name)) for name in MODES}
+        self.modes = {name: list(self._mode_fields(name)) for name in MODES if spec.applies("mode")}
         self._lines = {line.key: line for line in self._keys_without_a_field(spec, "")}
         self.other = "\n".join(f"{line.key}={line.initial}" for line in self._lines.values())
 
@@ -168,6 +171,8 @@ class Form:
         field = field_of(getattr(self.spec, section) if section else self.spec, key, label)
         if key in self._overridden:
             field = replace(field, hint=_OVERRIDDEN_HINT)
+        if key == "workers" and self.spec.torchrun:
+            field = replace(field, hint=_RANKS_HINT)
         return self._for_a_script(field, is_set=key not in self._unset)
 
     def _mode_fields(self, name: str) -> Iterator[Field]:
@@ -183,7 +188,7 @@ class Form:
         unset = unset_keys(self.spec)
         for name, value in section:
             key, default = prefix + name, type(section).model_fields[name].default
-            if key in skipped or key in unset or value is None:
+            if key in skipped or key in unset or value is None or not self.spec.applies(key):
                 continue
             if isinstance(value, Section) and default is not None:
                 yield from self._keys_without_a_field(value, f"{key}.")

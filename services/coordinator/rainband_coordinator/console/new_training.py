@@ -116,8 +116,9 @@ class NewTraining:
             which = Selection(model=model)
             runs += operations.list_runs(coordinator, which, "", _OFFERED_WEIGHTS)[0]
         files = await asyncio.to_thread(coordinator.weights_folder.names, _OFFERED_WEIGHTS)
+        trained = (run for run in runs if run.progress.steps and not run.gang)
         offers = {
-            "Runs of this model": {FROM_RUN + r.id: r.name for r in runs if r.progress.steps},
+            "Runs of this model": {FROM_RUN + r.id: r.name for r in trained},
             "Files on the coordinator": {FROM_COORDINATOR + name: name for name in files},
         }
         if chosen and not any(chosen in group for group in offers.values()):

@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from rainband import text
 from rainband.errors import ForbiddenError, NotFoundError, RainbandError, SpecError
-from rainband.reports.run_report import scores
+from rainband.reports.run_report import mode_of, scores
 from rainband.reports.sweep_report import in_words
 from rainband.spec import RunSpec
 from rainband_coordinator.console.charts import MOST_CHARTS
@@ -157,6 +157,7 @@ _TEMPLATES.filters.update(
     in_words=in_words,
     iso=lambda moment: datetime.fromtimestamp(moment, UTC).isoformat(timespec="seconds"),
     measurements=text.measurements,
+    mode=mode_of,
     quote=lambda name: quote(name, safe=""),
     scores=scores,
     size=_size,

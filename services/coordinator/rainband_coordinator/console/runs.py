@@ -2,17 +2,25 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from urllib.parse import quote
 
 from aiohttp import web
 
 from rainband.errors import NotFoundError, RainbandError, SpecError, StateError
 from rainband.records import LOG_KINDS, Event, RunInfo
-from rainband.reports.run_report import link_figures, log_line, weights_step
+from rainband.reports.run_report import (
+    check_has_rank,
+    is_for_rank,
+    link_figures,
+    log_line,
+    weights_step,
+)
 from rainband.rpc import decode
-from rainband.stats import ACTIVITIES, bottleneck
+from rainband.stats import activities_of, bottleneck
 from rainband_coordinator.console import compare, timeline
 from rainband_coordinator.console.charts import charts
 from rainband_coordinator.console.curves import Curves
@@ -33,6 +41,7 @@ from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting, has_weights, read_whole
 from rainband_coordinator.serve import messages
 from rainband_coordinator.serve.descriptions import describe
+from rainband_coordinator.store.database.history import Stored
 from rainband_coordinator.store.database.runs import Selection
 from rainband_coordinator.sweeps.operations import stop_once
 
@@ -121,7 +130,7 @@ class RunPages:
         run = self._coordinator.find(run_id).run
         info = _info(self._coordinator, run)
         moves = (each for own in self._history.events(run.id, 0, timeline.KINDS) for each in own)
-        skipped = self._history.start_of_tail(run.id, LOG_KINDS, _LOG_LINES)
+        rank = _rank_asked_for(request, info)
         return await page(
             "run",
             status_of(refusal) if refusal else 200,
@@ -135,14 +144,15 @@ class RunPages:
             speed=self._curves.recent_speed(run.id, run.progress) if info.is_active else None,
             charts=charts([(run.name, series)]),
             stays=timeline.stays(moves, time.time()),
-            activities=ACTIVITIES,
+            activities=activities_of(info.spec),
             bottleneck=info.stats and bottleneck(info.stats, info.spec),
             links={
                 worker.name: link_figures(worker)
                 for worker in (info.stats.workers if info.stats else ())
                 if worker.link_rate is not None
             },
-            lines=[line for own in self._log(run.id, skipped) for line in own],
+            rank=rank,
+            lines=self._newest_lines(run.id, rank),
             spec_json=run.spec_json,
             files=files,
             damage=damage,
@@ -184,11 +194,12 @@ class RunPages:
 
     async def _whole_log(self, request: web.Request) -> web.StreamResponse:
         run = self._coordinator.find(request.match_info["run"]).run
+        rank = _rank_asked_for(request, _info(self._coordinator, run))
         response = web.StreamResponse(headers={"Content-Type": "text/plain; charset=utf-8"})
         await response.prepare(request)
         with suppress(ConnectionError):
-            for lines in self._log(run.id, 0):
-                await response.write("".join(f"{text}\n" for _, text in lines).encode())
+            for own in self._log(run.id, 0, rank):
+                await response.write("".join(f"{text}\n" for _, text in map(_line, own)).encode())
                 await asyncio.sleep(0)
         return response
 
@@ -207,10 +218,27 @@ class RunPages:
         files, damage = await returned.list_files(self._coordinator, run.id)
         return await page("files", run=_info(self._coordinator, run), files=files, damage=damage)
 
-    def _log(self, run: str, after: int) -> Iterator[list[tuple[Event, str]]]:
+    def _newest_lines(self, run: str, rank: int | None) -> list[tuple[Event, str]]:
+        """A quiet rank's may be anywhere in the log."""
+        after = self._history.start_of_tail(run, LOG_KINDS, _LOG_LINES) if rank is None else 0
+        newest = deque(chain.from_iterable(self._log(run, after, rank)), _LOG_LINES)
+        return list(map(_line, newest))
+
+    def _log(self, run: str, after: int, rank: int | None) -> Iterator[list[Stored]]:
         for own in self._history.events(run, after, LOG_KINDS):
-            events = (decode.event(messages.encode_event(stored)) for stored in own)
-            yield [(event, log_line(event)) for event in events]
+            yield [stored for stored in own if is_for_rank(stored.event.text, rank)]
+
+
+def _line(stored: Stored) -> tuple[Event, str]:
+    event = decode.event(messages.encode_event(stored))
+    return event, log_line(event)
+
+
+def _rank_asked_for(request: web.Request, run: RunInfo) -> int | None:
+    if "rank" not in request.query:
+        return None
+    check_has_rank(run, rank := whole_number(request.query["rank"], "rank"))
+    return rank
 
 
 async def _attachment(

@@ -24,6 +24,11 @@ def extension_of(
     run: Run, blueprint: Blueprint | None, epochs: int | None, max_steps: int | None
 ) -> Extension:
     """A limit that is not given stays as it is, unless it is what ends the run now."""
+    if run.gang:
+        raise SpecError(
+            f"cannot extend {run.name}: a torchrun script decides its own length; submit it again "
+            "with other arguments"
+        )
     given = {key: value for key, value in (("epochs", epochs), ("max_steps", max_steps)) if value}
     # Not `RunSpec.replace`, which would also write out the keys that the stored spec leaves out.
     keys = json.loads(run.spec_json) | given

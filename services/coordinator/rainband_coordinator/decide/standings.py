@@ -59,6 +59,10 @@ class Standings:
         return [note for note in found if note]
 
     @property
+    def is_torchrun(self) -> bool:
+        return bool(self.sweep.spec.base.get("torchrun"))
+
+    @property
     def _goal(self) -> Goal:
         return self.sweep.spec.settings.goal
 
@@ -75,12 +79,17 @@ class Standings:
     def _missing_metric(self) -> str:
         metric = self._goal.metric
         measured = [trial.metrics for trial in self.trials if trial.metrics]
+        to_log = f"call rainband.log({metric}=...) in the script" * self.is_torchrun
+        if to_log and not measured and State.COMPLETED in self.counts:
+            return f"no trial has logged anything, so none can be ranked; {to_log}"
         if not measured or any(math.isfinite(each.get(metric, math.nan)) for each in measured):
             return ""
         if metric in (names := {name for each in measured for name in each}):
             return f"no trial has a finite {metric}"
         known = abridged(listed(sorted(names), most=8), 300)
-        if not any(trial.progress.eval for trial in self.trials):
+        if to_log:
+            known += f"; choose another goal, or {to_log}"
+        elif not any(trial.progress.eval for trial in self.trials):
             known = "only the training loss, since the model has no eval_data"
         return f"no trial reports {metric}, which is the sweep's goal; they report {known}"
 

@@ -35,6 +35,11 @@ async def exporting(
     Its `reason` is empty unless a damaged checkpoint has given way to an older one.
     """
     life = coordinator.find(reference)
+    if life.run.gang:
+        raise StateError(
+            f"{life.run.name} is a torchrun script's run, so its weights are among its own files; "
+            f"fetch those with: rainband export {life.run.id} --out DIR"
+        )
     await _bring_up_to_date(coordinator, life)
     run, files = life.run, coordinator.folder.files(life.run)
     if run.result and run.state not in ACTIVE:

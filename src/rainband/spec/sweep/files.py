@@ -47,7 +47,7 @@ def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> Swe
             given["space"] = {**space, **axes}
     settings = Settings.model_validate(given)
     run_keys = {key: value for key, value in overrides.items() if key not in own}
-    changes = SECTIONS.settings(with_script(run_keys, base.get("model")))
+    changes = SECTIONS.settings(with_script(run_keys, base))
     if clashes := sorted(settings.space.keys() & set(map(join, changes))):
         raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
     sweep = SweepSpec(SECTIONS.override(base, changes), settings)

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from rainband.spec import messages
 from rainband.spec.modes import MODES
 from rainband.spec.overrides import join
-from rainband.spec.run import SECTIONS, RunSpec
+from rainband.spec.run import CODE_KEYS, SECTIONS, RunSpec
 from rainband.spec.scalars import flag, number, read_unquoted
 from rainband.spec.section import given_twice, respell
 from rainband.spec.solver import Solver
@@ -20,7 +20,7 @@ Point = dict[str, float]
 
 _PREFIX = "sweep.space"
 _RANGE_KEYS = ("low", "high", "log")
-_FIXED = ("model", "script", "project", "weights", "name")
+_FIXED = (*CODE_KEYS, "project", "weights", "name")
 _REAL = {
     messages.dotted(section.prefix, name)
     for section in (RunSpec, Solver, *MODES.values())

@@ -59,12 +59,13 @@ class SweepSpec:
             for section, name in idle:
                 tree[section] = _without(tree[section], name)
             saving = tree.get("checkpoint", {})
-            if isinstance(saving, dict):  # few trials are ever trained further
+            if isinstance(saving, dict) and not tree.get("torchrun"):  # few trials are ever trained further
                 tree["checkpoint"] = {"resumable": False} | saving
             spec = RunSpec.from_dict(tree)
-            if spec.min_workers > (pool := self.settings.pool_size or spec.min_workers):
+            key = "workers" if spec.torchrun else "min_workers"
+            if (fewest := getattr(spec, key)) > (pool := self.settings.pool_size or fewest):
                 advice = f"it must be at most sweep.pool_size, which is {pool}"
-                raise messages.refuse([messages.bad_value("min_workers", spec.min_workers, advice)])
+                raise messages.refuse([messages.bad_value(key, fewest, advice)])
         except SpecError as error:
             trial = ", ".join(f"{key} {messages.show(value)}" for key, value in values.items())
             problems = [
