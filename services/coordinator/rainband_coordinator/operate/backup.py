@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rainband.errors import RainbandError, SpecError
 from rainband.job.returned import FOLDER
+from rainband_coordinator.decide import gangs
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Departure, Model, Run
 from rainband_coordinator.decide.trials import Sweep
@@ -79,10 +80,12 @@ def _prepare(path: Path) -> list[Run | Model | Sweep]:
             run = life.run
             life.tell("notice", "the cluster was started from a backup")
             life.unseat_all(Departure.LOST)
+            if run.gang:  # in good order, so that it costs the script none of its restarts
+                gangs.fail(life, None, now=0)
             with suppress(SpecError):  # such a run fails at the start
                 life.end_generation()
             run.last_seat += _HEADROOM
-            run.generation += _HEADROOM if run.origin else 0
+            run.generation += _HEADROOM if run.origin or run.gang else 0
             database.runs.save(run)
             database.sweeps.note(run)
             database.history.add_events(life.events)
