@@ -12,7 +12,7 @@ from rainband.calls.project.neighbours import pack_with_neighbours
 from rainband.calls.project.sorting import survey
 from rainband.errors import SpecError
 from rainband.job import bundle
-from rainband.job.code_checks import check_model_file, check_script, parse_file
+from rainband.job.code_checks import check_model_file, check_script, check_torchrun_script
 from rainband.job.requirements import unmet
 from rainband.job.sources import find_sources
 from rainband.node.machine import installed_packages
@@ -70,7 +70,7 @@ class Submission:
         if spec.script:
             check_script(code, travelling or find_sources(code))
         elif spec.torchrun:
-            parse_file(code)
+            check_torchrun_script(code, travelling or find_sources(code))
         return cls(spec, packed, weights, left_out=left_out)
 
     @classmethod

@@ -1,13 +1,14 @@
 """What reading a model file or a script can tell, before any process is started for it."""
 
 import ast
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rainband.errors import SpecError
 from rainband.job import sources
+from rainband.job.code_kinds import calls_prepare, sign_of_torchrun, with_imports
 from rainband.job.own_optimizer import kept_optimizer
 from rainband.spec import Downpour, RunSpec, Synchronous
 from rainband.spec.messages import Problem, bad_value, refuse
@@ -17,6 +18,10 @@ from rainband.spec.unset import unset_keys
 SCRIPT_STEPS_ITSELF = (
     "a script steps its own optimizer, so the servers cannot; use mode synchronous "
     "with optimizer_on workers, or mode diloco, elastic or averaging"
+)
+PREPARE_IS_NOT_FOR_TORCHRUN = (
+    "calls rainband.prepare, with which each rank would train alone; use --script in place of "
+    "--torchrun"
 )
 
 _REQUIRED = {"build_model": "an nn.Module", "train_data": "a dataset"}
@@ -56,9 +61,11 @@ class Overrides:
         return [beside_own(key, self.kept) for key in unchecked.chosen_keys() if self.kept]
 
 
-def check_script(path: Path, travelling: Iterable[Path]) -> None:
+def check_script(path: Path, travelling: Collection[Path]) -> None:
     """Any file that travels may make the call for it, under any name."""
-    bound = set(_names_bound(parse_file(path)))
+    bound = set(_names_bound(tree := parse_file(path)))
+    trees = with_imports(tree, travelling)
+    _check_not_for_torchrun(path, trees, "use --torchrun in place of --script")
     files = (file for file in (path, *travelling) if file == path or file.suffix == ".py")
     if any(b"prepare" in file.read_bytes() for file in files):
         return
@@ -70,11 +77,27 @@ def check_script(path: Path, travelling: Iterable[Path]) -> None:
     )
 
 
+def check_torchrun_script(path: Path, travelling: Collection[Path]) -> None:
+    """Any script may be one, unless it shows that it is of another kind and nothing else."""
+    tree = parse_file(path)
+    if sign_of_torchrun(with_imports(tree, travelling)):
+        return
+    if calls_prepare(tree):
+        raise SpecError(f"{path} {PREPARE_IS_NOT_FOR_TORCHRUN}")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    if (_surely_functions(tree) - used) & {"build_model", "build_trainer"}:
+        raise SpecError(f"{path} is a model file, and not a script; leave out --torchrun")
+
+
 def check_model_file(path: Path, spec: RunSpec) -> None:
     tree = parse_file(path)
     bound = set(_names_bound(tree))
-    if not (bound >= _REQUIRED.keys() or "build_trainer" in bound) and _calls_prepare(tree):
-        raise SpecError(f"{path} calls rainband.prepare, so it is a script; add --script")
+    if not (bound >= _REQUIRED.keys() or "build_trainer" in bound):
+        if calls_prepare(tree):
+            raise SpecError(f"{path} calls rainband.prepare, so it is a script; add --script")
+        if not any(isinstance(node, ast.alias) and node.name == "*" for node in ast.walk(tree)):
+            trees = with_imports(tree, sources.find_sources(path))
+            _check_not_for_torchrun(path, trees, "add --torchrun")
     missing = [
         f"{name}(), which returns {returns}"
         for name, returns in _REQUIRED.items()
@@ -112,14 +135,9 @@ def parse_file(path: Path) -> ast.Module:
         raise SpecError(f"{path} is not a Python file: {error}") from None
 
 
-def _calls_prepare(tree: ast.Module) -> bool:
-    for node in ast.walk(tree):
-        match node:
-            case ast.Attribute(value=ast.Name(id="rainband" | "rb"), attr="prepare"):
-                return True
-            case ast.ImportFrom(module="rainband") if any(a.name == "prepare" for a in node.names):
-                return True
-    return False
+def _check_not_for_torchrun(path: Path, trees: list[ast.Module], way_out: str) -> None:
+    if (sign := sign_of_torchrun(trees)) and not any(map(calls_prepare, trees)):
+        raise SpecError(f"{path} {sign}, so it is a script for torchrun; {way_out}")
 
 
 def _surely_functions(tree: ast.Module) -> set[str]:
