@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rainband.errors import ModelError
 from rainband.text import listed, printable
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.driver import Driver
 from rainband.trainer.optim.groups import parameters_of
 from rainband.trainer.optim.schedule_length import hold_at_its_end
@@ -91,7 +91,7 @@ class Keeping:
         if name is None and (self.has(optimizer) or id(optimizer) in _held_by(wrappers)):
             return
         if not (name or (self._setup.plan.mode.workers_step and self.travelling.has(optimizer))):
-            raise ModelError(
+            raise refusal(
                 f"the loop steps a {kind} optimizer that would not reach a worker that joins; make "
                 "it before the loop, and hold it in a variable or give it to run.keep"
             )
@@ -123,7 +123,7 @@ class Keeping:
         """As the one that trains the model."""
         parameters, inventory = parameters_of(optimizer), self._replica.inventory
         if any(p.requires_grad and id(p) not in self._trained for p in parameters):
-            raise ModelError(
+            raise refusal(
                 f"{name} has a parameter that the run does not train, whose gradient would not "
                 "be averaged; make it part of the model, with requires_grad from the start"
             )

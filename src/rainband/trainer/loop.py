@@ -14,6 +14,7 @@ from torch import nn
 from rainband.errors import ModelError
 from rainband.text import encodable
 from rainband.trainer.batch_feed import BatchFeed, one_number
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.ending import Ending
@@ -174,7 +175,7 @@ class LoopRun:
             who, where = "train_loop", "in build_model"
             if self._plan.spec.script:
                 who, where = "the script", "before rainband.prepare"
-            raise ModelError(
+            raise refusal(
                 f"{who} changed {name} before its first batch, which a worker that joins later "
                 f"would do again; make the change {where}"
             )
@@ -183,7 +184,7 @@ class LoopRun:
     def _stepping(self, member: str) -> Iterator[StepLoop]:
         self._need_optimizer(member)
         if self._driver.loop_steps:
-            raise ModelError(
+            raise refusal(
                 f"{member} was called twice, but it goes through all epochs at once; write the "
                 "outer loop as `for epoch in run.epochs():`, and the inner as `for step in epoch:`"
             )

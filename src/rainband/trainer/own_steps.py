@@ -9,8 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from rainband.errors import ModelError
 from rainband.job.plan import Plan
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.keeping import Keeping
 from rainband.trainer.optim.groups import parameters_of
 
@@ -52,7 +52,7 @@ class OwnSteps:
         if unused is not None:
             decoy, unused.grad = unused.grad, None
             if decoy is not None and decoy.any():
-                raise ModelError(
+                raise refusal(
                     "the loop neither used nor cleared a step's gradients, but they cannot add up "
                     "over steps; step the optimizer every time, and accumulate with "
                     "batches_per_step or micro_batch_size"
@@ -61,7 +61,7 @@ class OwnSteps:
     def after_batch(self) -> None:
         """Where `step.backward` has taken the batch's gradients away, to be averaged."""
         if any(parameter.grad is not None for parameter in self._trained):
-            raise ModelError(
+            raise refusal(
                 "there was a backward pass after step.backward, whose gradients would not be "
                 "averaged; give it the sum of the losses, or take them in turn by step.index"
             )
@@ -90,14 +90,14 @@ class OwnSteps:
         if self._is_in_batches:
             is_named = keeping.has(optimizer) and optimizer not in keeping.found.values()
             if is_named or (self._steps_together and keeping.trains(optimizer)):
-                raise ModelError(
+                raise refusal(
                     f"the {kind} optimizer was stepped inside `for batch in step`, before the "
                     "step's gradients are there; step it after that inner loop"
                 )
             return
         self._has_stepped = True
         if self._fed_by_batches and self._fed_by_batches & set(map(id, parameters_of(optimizer))):
-            raise ModelError(
+            raise refusal(
                 f"the {kind} optimizer steps a tensor outside the model on one worker's gradient; "
                 "make that tensor a parameter of the model, so that its gradient is averaged"
             )

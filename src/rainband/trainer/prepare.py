@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from rainband.calls.out_folder import default_folder
+from rainband.errors import ModelError
+from rainband.job.code_checks import PREPARE_IS_NOT_FOR_TORCHRUN
 from rainband.spec import RunSpec
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.data.batches import Batches
@@ -21,6 +23,8 @@ def running_script() -> Script:
     """A notebook may train many models, so under plain `python` each call begins a run."""
     if Script.running:
         return Script.running
+    if Script.is_for_torchrun:
+        raise ModelError(f"the script {PREPARE_IS_NOT_FOR_TORCHRUN}")
     path = Path(getattr(sys.modules["__main__"], "__file__", "script.py")).absolute()
     spec = RunSpec(script=path)
     own_generators.begin(path.parent, is_imported=True)

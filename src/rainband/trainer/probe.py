@@ -15,9 +15,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rainband.errors import ModelError
 from rainband.text import listed
 from rainband.trainer.batch_feed import BatchFeed
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import Batches, MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.keeping import Keeping
@@ -73,7 +73,7 @@ class Probe:
                 name_of(at) for at, v in self._variables.found() if anatomy.is_advancing(v)
             ]
             such_as = f", such as {listed(suspects, 6, 'or')}" if suspects else ""
-            raise ModelError(
+            raise refusal(
                 f"the same batch gave the loss {sum(before):.7g} and then {sum(after):.7g}, so "
                 f"something carries over from batch to batch{such_as}; any worker may get any "
                 "batch, so work that out from the batch and step.index, or run with --workers 1"

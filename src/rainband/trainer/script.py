@@ -22,6 +22,7 @@ from rainband.spec.scalars import LARGEST_INTEGER
 from rainband.trainer.code.exits import explaining_arguments
 from rainband.trainer.code.functions import for_recipe
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.ending import NoResult
 from rainband.trainer.frameworks.adapters import read_recipe
 from rainband.trainer.loop import LoopRun
@@ -52,6 +53,7 @@ def run_code(path: Path, spec: RunSpec, begin: Callable[[Recipe], LoopRun]) -> N
 
 def run_as_main(path: Path, spec: RunSpec) -> None:
     """As `python` would. It returns if the script exits with status 0."""
+    Script.is_for_torchrun = bool(spec.torchrun)
     sys.path.insert(0, str(path.parent))
     sys.argv = [str(path), *filled_in(spec.args or [], spec.params)]
     try:
@@ -64,6 +66,8 @@ def run_as_main(path: Path, spec: RunSpec) -> None:
 class Script:
     running: "Script | None" = None
     """The one that this process is running, which `rainband.prepare` reports to."""
+    is_for_torchrun = False
+    """This process is a rank, and `rainband.prepare` has no place in it."""
 
     def __init__(self, path: Path, spec: RunSpec, begin: Callable[[Recipe], LoopRun]) -> None:
         self._path, self._spec, self._begin = path, spec, begin
@@ -76,7 +80,7 @@ class Script:
         finally:
             Script.running = None
         if self._run is None:
-            raise ModelError(
+            raise refusal(
                 f"{name} ended without calling rainband.prepare(model, train_data), so it has no "
                 "run to train; call that before the loop, and write the loop on run.steps()"
             )

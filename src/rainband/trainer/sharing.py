@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from rainband.errors import ModelError
 from rainband.trainer.batch_feed import BatchFeed
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.keeping import Keeping
@@ -289,7 +290,7 @@ def _is_near(place: Place, value: object, parts: Any) -> bool:
 
 
 def _changes_in_batches(name: str) -> ModelError:
-    return ModelError(
+    return refusal(
         f"{name} changes inside `for batch in step`, where each worker sees only its own batches; "
         "change it after that inner loop, or run with --workers 1"
     )

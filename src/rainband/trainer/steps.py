@@ -8,6 +8,7 @@ from typing import Any
 
 from rainband.errors import ModelError
 from rainband.trainer.batch_feed import BatchFeed
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.driver import Driver
 from rainband.trainer.keeping import Keeping
 from rainband.trainer.optim.schedule_length import LengthWatch
@@ -87,7 +88,7 @@ class StepLoop:
             its_epoch = driver.step // self._plan.steps_per_epoch
             yield (step := LoopStep(driver, self._feed, its_epoch, self._batches()))
             if not step.is_over:
-                raise ModelError(
+                raise refusal(
                     f"the loop went on before the batches of step {step.index} had ended; "
                     "every worker must go through `for batch in step` to its end"
                 )
@@ -115,7 +116,7 @@ class StepLoop:
             driver.between_epochs(index)
             yield epoch
             if goes_on() and not epoch.is_over:
-                raise ModelError(
+                raise refusal(
                     f"the loop went on before the steps of epoch {index} had ended; every worker "
                     "must go through `for step in epoch` to its end, or else call run.stop()"
                 )

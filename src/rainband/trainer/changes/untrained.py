@@ -10,8 +10,8 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from rainband.errors import ModelError
 from rainband.trainer.changes.outline import Outline
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.model.installing import install
 from rainband.trainer.model.inventory import Inventory, check_storable
 from rainband.trainer.model.signs import (
@@ -109,7 +109,7 @@ class Untrained:
         tensors = self.current()
         for name in self._scan(tensors, "step", audit=False):
             if name in self.with_gradients and name not in self._by_batch:
-                raise ModelError(
+                raise refusal(
                     f"{name} is stepped on one worker's gradient, because the run's optimizer does "
                     "not have it; let build_optimizer return every optimizer, in a list"
                 )

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.tensors.amendments import Edit
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.model.signs import data_of, digest, listen, set_data
 
 _FIRST_AUDITS = 6
@@ -123,7 +124,7 @@ class Weights:
         if writes != 1 and _is_restored(before, after):
             return None
         if not (writes or name in self._likely or self._audits < _FIRST_AUDITS):
-            raise ModelError(
+            raise refusal(
                 f"{name} was changed outside the optimizer by means that PyTorch does not record, "
                 "such as NumPy, so earlier changes may have been missed; make the change in place "
                 "under torch.no_grad(), or in a hook's after_step"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rainband.errors import ModelError
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import OR_TORCHRUN
 from rainband.trainer.code.sums import SUM
 
 _IGNORED = -100
@@ -133,7 +134,7 @@ class DefaultLoss:
                 f"{self._recipe.name}: the labels are floats but not class probabilities, which "
                 "the default loss, cross-entropy, would take them for; define compute_loss(model, "
                 "batch), with mse_loss for a regression, binary_cross_entropy_with_logits for "
-                "several labels to a sample, or cross_entropy if that is meant"
+                f"several labels to a sample, or cross_entropy if that is meant. {OR_TORCHRUN}"
             )
 
     def _are_probabilities(self, labels: Tensor) -> bool:

@@ -12,6 +12,7 @@ from rainband.text import encodable
 from rainband.trainer.code.default_loss import DefaultLoss
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import BatchFunction, Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.code.scoring import Scorer
 from rainband.trainer.code.stand_ins import with_stand_ins
 from rainband.trainer.code.sums import SUM, grows_with_batch, is_mean, is_sum
@@ -82,7 +83,7 @@ class Objective:
             self._is_in_doubt = False
             if doubt := self._doubt(model, loss, weight):
                 source = self._recipe.source_of("compute_loss")
-                raise ModelError(
+                raise refusal(
                     f"{self._recipe.name}: the loss from {source} {doubt}, and several batches "
                     f'make one update; let compute_loss return (loss, "{SUM}") if it is a sum over '
                     "the batch, or (loss, count) if it is a mean over so many samples or tokens"

@@ -10,6 +10,10 @@ from rainband.spec.code import place_in_bundle
 from rainband.text import encodable
 
 _WHY_LEFT_OUT = "A project leaves out hidden files, secrets and what git ignores"
+_EXPECTS_TORCHRUN = (
+    "This code expects torchrun's variables. Take that part out, or else make it a plain script "
+    "for torchrun, and run that with --torchrun."
+)
 _NO_SHARED_DISK = (
     "Did another rank write it? Ranks share no disk, and get each other's files only when they "
     "start again: broadcast what it holds."
@@ -30,8 +34,10 @@ def enter(folder: Path, spec: RunSpec) -> Path:
 
 
 def hint(error: BaseException, folder: Path, spec: RunSpec) -> str:
-    """What to do, if the error is about a package or a file that is out of reach. Or else ""."""
+    """What to do, if the error is about a package, a file or a rank that is not there. Or ""."""
     for link in causes(error):
+        if _lacks_torchrun(link) and not spec.torchrun:
+            return _EXPECTS_TORCHRUN
         if isinstance(link, ModuleNotFoundError) and link.name:
             return encodable(_about_module(link.name, folder, spec))
         if isinstance(link, FileNotFoundError):
@@ -49,6 +55,13 @@ def causes(error: BaseException) -> Iterator[BaseException]:
         seen.add(id(link))
         yield link
         link = link.__cause__
+
+
+def _lacks_torchrun(error: BaseException) -> bool:
+    """As `init_process_group` fails with no rendezvous of its own, or the line before it."""
+    if isinstance(error, KeyError):
+        return str(error) in ("'RANK'", "'LOCAL_RANK'", "'WORLD_SIZE'")
+    return isinstance(error, ValueError) and "using env:// rendezvous" in str(error)
 
 
 def _about_module(name: str, folder: Path, spec: RunSpec) -> str:

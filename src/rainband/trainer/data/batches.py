@@ -18,6 +18,7 @@ from rainband.spec import RunSpec
 from rainband.spec.messages import listing
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.loaders import Loaders
 from rainband.trainer.data.sampled import SampledOrder
 from rainband.trainer.data.source import Source, open_source
@@ -140,7 +141,7 @@ class Batches:
         was, self._epoch = self._epoch, epoch
         for name, size in self._train.sizes().items() if epoch != was else ():
             if size != self._sizes[name]:
-                raise ModelError(
+                raise refusal(
                     f"{self._recipe.name}: train_data's {name} was {self._sizes[name]:,}, and is "
                     f"{size:,} in epoch {epoch}, but the run's steps are counted at the start; "
                     "leave it as it is, and choose each epoch's batches with a batch_sampler"

@@ -6,6 +6,7 @@ from rainband.errors import ModelError
 from rainband.spec import RunSpec
 from rainband.spec.messages import listing, nearest
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 
 
 class Skips:
@@ -42,7 +43,7 @@ class Skips:
 
     def refusal(self, names: Iterable[str], fault: str) -> ModelError:
         """For what shows only during training."""
-        return ModelError(f"{self._recipe.name}: {fault}; {self.way_out(names)}")
+        return refusal(f"{self._recipe.name}: {fault}; {self.way_out(names)}")
 
     def way_out(self, names: Iterable[str]) -> str:
         new = [name for each in names for name in each.split(", ")]

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
-from rainband.errors import ModelError
 from rainband.spec import RunSpec, Synchronous
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 
 
 def rewinding(scheduler: Any) -> Callable[[object, int], Any]:
@@ -34,7 +34,7 @@ def servers_must_step(spec: RunSpec) -> bool:
 
 def follow_plateau(recipe: Recipe, scheduler: ReduceLROnPlateau, metric: str) -> None:
     if scheduler.threshold_mode != "rel":
-        raise ModelError(f'{recipe.name}: ReduceLROnPlateau needs the threshold_mode "rel"')
+        raise refusal(f'{recipe.name}: ReduceLROnPlateau needs the threshold_mode "rel"')
     keys = {key: getattr(scheduler, key) for key in ("factor", "patience", "threshold", "cooldown")}
     keys |= {"direction": scheduler.mode, "metric": metric}
     recipe.keys |= {f"solver.plateau.{key}": value for key, value in keys.items()}

@@ -15,6 +15,7 @@ from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.flat import DTYPE_NAMES, bytes_of
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.optim.solver import Solver
 
 _TRAINABLE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -169,7 +170,7 @@ def averaged_buffers(recipe: Recipe, model: nn.Module) -> set[str]:
 
 def check_storable(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise ModelError(
+        raise refusal(
             f"{name} is a {type(value).__name__}, and the exported file can hold only tensors; "
             "let get_extra_state return a tensor, or keep it in a buffer"
         )
@@ -178,7 +179,7 @@ def check_storable(name: str, value: object) -> None:
 
 
 def _reshaped(fault: str) -> ModelError:
-    return ModelError(
+    return refusal(
         f"{fault} during training, but a run's parameters are fixed when it begins; give the "
         "model its last form in build_model (to prune, call prune.identity there)"
     )

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from rainband.errors import ModelError
 from rainband.job.blueprint import Blueprint
 from rainband.spec import RunSpec
 from rainband.tensors.flat import Flat
 from rainband.tensors.layout import Layout
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.device.device import Device
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.model.buffers import Buffers
@@ -93,7 +93,7 @@ class Replica:
     def check_frozen(self) -> None:
         for name, parameter in self.inventory.dormant.items():
             if parameter.grad is not None:
-                raise ModelError(
+                raise refusal(
                     f"{name} was frozen when the run began, and has a gradient now; let it start "
                     "with requires_grad=True, and freeze it for a while in the loop or a hook"
                 )
@@ -129,7 +129,7 @@ class Replica:
         ):
             if not parameter.is_set_to(home):
                 if (parameter.shape, parameter.dtype) != (home.shape, home.dtype):
-                    raise ModelError(
+                    raise refusal(
                         f"{name} has become {parameter.dtype} of shape {tuple(parameter.shape)}, "
                         "but a run's parameters keep the shape and dtype that build_model gave them"
                     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from rainband.errors import ModelError
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.optim.schedule import Schedule
 
 _WAY_OUT = "set the rate from step.index or step.epoch, or use mode synchronous"
@@ -13,9 +13,9 @@ _WAY_OUT = "set the rate from step.index or step.epoch, or use mode synchronous"
 def check_follows_steps(name: str, scheduler: LRScheduler, steps: int | None) -> None:
     """It should have been stepped so often, if that is known."""
     if isinstance(scheduler, ReduceLROnPlateau):
-        raise ModelError(f"each replica would lower its own rate with {name}; {_WAY_OUT}")
+        raise refusal(f"each replica would lower its own rate with {name}; {_WAY_OUT}")
     if steps is not None and getattr(scheduler, "last_epoch", steps) != steps:
-        raise ModelError(
+        raise refusal(
             f"in a replica mode, the loop must step {name} once at every step; {_WAY_OUT}"
         )
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from rainband.errors import ModelError
 from rainband.tensors.optimizers import GroupValues
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.optim.groups import groups_of, holds, read_values, write_value
 
 _REMEMBERED_STEPS = 1024
@@ -77,7 +77,7 @@ class Schedule:
         groups = groups_of(self._optimizers)
         for (number, key), value in self._scheduled.items():
             if not holds(groups[number], key, value):
-                raise ModelError(
+                raise refusal(
                     f"the optimizer's {key} was set by hand, but build_scheduler sets it too, from "
                     "the step alone; put the change into the scheduler, as with LambdaLR, or use "
                     "mode synchronous with optimizer_on workers"

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
-from rainband.errors import ModelError
 from rainband.job.plan import Plan
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.optim.schedule import Schedule
 
 _OF_A_SCHEDULER = ("optimizer", "last_epoch", "state_dict", "load_state_dict")
@@ -104,7 +104,7 @@ def check_schedule_length(scheduler: Any, plan: Plan, epochs: int | None = None)
     second_half = (abs(rate - last) for step, rate in course if step >= end // 2)
     # One that only tends to a limit ends wherever floats can no longer tell the difference.
     if least <= end <= most and max(second_half) > max(rate for _, rate in course) / 1000:
-        raise ModelError(
+        raise refusal(
             f"the {type(scheduler).__name__.removeprefix('_Held')} schedule takes about {end:,} "
             f"steps, as if it were sized by len(loader), but a step is {plan.batches_per_step} "
             f"batches and the run ends after {steps:,}; build it after rainband.prepare, with "

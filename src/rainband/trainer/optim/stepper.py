@@ -17,6 +17,7 @@ from rainband.errors import ModelError
 from rainband.job.plan import Plan
 from rainband.spec.solver import beside_own
 from rainband.tensors.optimizers import GroupValues
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.optim.clipping import clip
 from rainband.trainer.optim.groups import Group, read_values, write_value
 from rainband.trainer.optim.loop_schedulers import LoopSchedulers
@@ -158,7 +159,7 @@ class Stepper:
 
     def check_groups(self) -> None:
         if self._count_parameters() != self._parameter_count:
-            raise ModelError(
+            raise refusal(
                 "an optimizer's parameters were changed during training, as add_param_group does; "
                 "give it them all in build_optimizer, and freeze some for a while in a hook"
             )

@@ -7,7 +7,7 @@ import traceback
 from itertools import islice
 from types import FrameType, GeneratorType
 
-from rainband.errors import ModelError
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.variables.scopes import OwnCode
 
 _COUNTING = enumerate, zip, islice
@@ -49,7 +49,7 @@ class Counters:
 
     def check(self, loop: str) -> None:
         if self.other:
-            raise ModelError(
+            raise refusal(
                 f"the loop goes through {loop} inside {self.other}(), which counts only what this "
                 "one worker has seen; go by step.index, and end the run with run.stop()"
             )

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch.utils._pytree import tree_leaves
 
-from rainband.errors import ModelError
+from rainband.trainer.code.refusal import refusal
 
 
 class Missing:
@@ -17,7 +17,7 @@ class Missing:
         return f"<a {self._kind} that stayed on another worker>"
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise ModelError(
+        raise refusal(
             f"{self._name} holds a {self._kind}, which cannot travel to a worker that joins or "
             "starts again, and the loop needs it there; make it anew where it is used, or hold its "
             "state in numbers, tensors, lists and dicts"

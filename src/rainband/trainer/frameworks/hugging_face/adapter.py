@@ -23,6 +23,7 @@ from rainband.spec import RunSpec
 from rainband.trainer.code.functions import ARGUMENTS
 from rainband.trainer.code.model_file import ModelFile
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.frameworks.hugging_face import settings
 from rainband.trainer.frameworks.hugging_face.callbacks import Callbacks
@@ -108,7 +109,7 @@ class TrainerAdapter:
                 f"{library.__version__}"
             )
         if why := fault(trainer.args):
-            raise ModelError(f"{name}: {why}")
+            raise refusal(f"{name}: {why}")
         own = overridden(trainer, ["transformers"])
         theirs = next(k for k in type(trainer).__mro__ if k.__module__.startswith("transformers."))
         for method in filter(self._skips.has, own):
@@ -138,7 +139,7 @@ class TrainerAdapter:
         batches, parts = train.batch_sampler, args.gradient_accumulation_steps
         if type(batches) is not BatchSampler:
             if parts > 1 and batches is not None:
-                raise ModelError(
+                raise refusal(
                     f"{recipe.name}: a {type(batches).__name__} cannot be used with "
                     "gradient_accumulation_steps; make its batches larger, and set micro_batch_size"
                 )

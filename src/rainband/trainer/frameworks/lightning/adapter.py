@@ -8,6 +8,7 @@ from rainband.errors import ModelError
 from rainband.hooks import Hook
 from rainband.spec.messages import listing
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import Batches
 from rainband.trainer.frameworks.course import TOGETHER
 from rainband.trainer.frameworks.lightning import hooks as names
@@ -108,13 +109,13 @@ class LightningAdapter:
                 self._hooks.require(around, f"as {self._kind} has no training_step")
                 return
             if not model.automatic_optimization:
-                raise ModelError(
+                raise refusal(
                     f"{recipe.name}: {self._kind} uses manual optimization, and the run makes the "
                     "backward pass and the optimizer's step itself; write it as train_loop(run) on "
                     "run.steps()"
                 )
             if "dataloader_iter" in inspect.signature(model.training_step).parameters:
-                raise ModelError(
+                raise refusal(
                     f"{recipe.name}: training_step must take a batch, and not dataloader_iter"
                 )
             recipe.sources["compute_loss"] = f"{self._kind}.training_step"
@@ -208,7 +209,7 @@ class LightningAdapter:
             return optimizers.Paced(self._model, self._standing, others)
         plateau, name = plateaus[0], self._recipe.name
         if len(plateaus) > 1 or not self._plan.eval_samples:
-            raise ModelError(
+            raise refusal(
                 f"{name}: a run can have one ReduceLROnPlateau, which follows its evaluations; "
                 "it needs eval_data(), and a monitor that validation_step logs"
             )
@@ -218,7 +219,7 @@ class LightningAdapter:
         if not others:
             return plateau.scheduler
         if any(plateau.scheduler.min_lrs):
-            raise ModelError(f"{name}: beside other schedulers, ReduceLROnPlateau has no min_lr")
+            raise refusal(f"{name}: beside other schedulers, ReduceLROnPlateau has no min_lr")
         return optimizers.Paced(self._model, self._standing, others)
 
     def _evaluate_every(self, steps: int) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from rainband.errors import ModelError
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.frameworks.lightning.trainer_stub import Standing
 
 
@@ -72,7 +72,7 @@ def _config(recipe: Recipe, entry: Any, monitor: str | None) -> Config:
         fault = "cannot follow a metric; only ReduceLROnPlateau can"
     else:
         return config
-    raise ModelError(f"{recipe.name}: the {type(config.scheduler).__name__} scheduler {fault}")
+    raise refusal(f"{recipe.name}: the {type(config.scheduler).__name__} scheduler {fault}")
 
 
 class Paced:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rainband.errors import ModelError
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.objective import split_weight
 from rainband.trainer.code.recipe import Recipe
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.frameworks.lightning.fit import Fit
 from rainband.trainer.frameworks.lightning.hooks import Hooks, with_fitting
 from rainband.trainer.frameworks.lightning.log_book import LogBook
@@ -33,7 +33,7 @@ class ModuleSteps:
             with self._log_book.collecting() as entries:
                 batch, index = _transferred(model, batch), fit.standing.batch_idx
                 if is_training and call(model, "on_train_batch_start", batch, index) == -1:
-                    raise ModelError(
+                    raise refusal(
                         f"{self._recipe.name}: on_train_batch_start returned -1, but a run cannot "
                         "end an epoch early; return None from training_step to leave a batch out"
                     )
