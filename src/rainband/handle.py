@@ -96,7 +96,9 @@ class Run:
         if tail is not None and not 0 <= tail < 2**32:
             raise SpecError(f"tail is {tail}; it must be 0 or more")
         kinds = [decode.enum_number(pb.EventKind, kind) for kind in LOG_KINDS]
-        request = pb.ReadEventsRequest(run=self.id, kinds=kinds, tail=tail if rank is None else None)
+        request = pb.ReadEventsRequest(
+            run=self.id, kinds=kinds, tail=tail if rank is None else None
+        )
         replies = self._connection.read(self._connection.stub.ReadEvents, request)
         stored = (e for reply in replies for e in reply.events if is_for_rank(e.text, rank))
         yield from map(decode.event, deque(stored, tail))
@@ -189,7 +191,7 @@ class Run:
         return info
 
     def save_files(self, folder: str | os.PathLike[str]) -> None:
-        """Writes what the run has put in `run.files`, or a torchrun script's own, to `files/` there.
+        """Writes the run's files to `files/` in the folder: `run.files`, or a torchrun script's.
 
         Files that Rainband wrote there before are replaced or removed, and all others are kept.
         One that is damaged is left out, with a warning.

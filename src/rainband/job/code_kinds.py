@@ -45,7 +45,9 @@ def sign_of_torchrun(trees: Iterable[ast.Module]) -> str:
             return "calls init_process_group"
         if "accelerate" in imported and "Accelerator" in called:
             return "uses Accelerate"
-        if imported & _LIGHTNING and ((has_trainer and "fit" in called) or "LightningCLI" in called):
+        if imported & _LIGHTNING and (
+            (has_trainer and "fit" in called) or "LightningCLI" in called
+        ):
             return "calls Lightning's fit()"
         if imported & {"transformers", "trl"} and has_trainer and "train" in called:
             return "calls Trainer.train()"

@@ -390,7 +390,9 @@ class RunSpec(Parent):
         if not self.torchrun:
             return
         leaves = (path for path, value, _ in self.leaves() if value is not None)
-        given = {path[0] for path in leaves if self._defaulted and join(path) not in self._defaulted}
+        given = {
+            path[0] for path in leaves if self._defaulted and join(path) not in self._defaulted
+        }
         for key, field in type(self).model_fields.items():
             value, default = getattr(self, key), field.get_default(call_default_factory=True)
             if self.applies(key):

@@ -59,7 +59,8 @@ class SweepSpec:
             for section, name in idle:
                 tree[section] = _without(tree[section], name)
             saving = tree.get("checkpoint", {})
-            if isinstance(saving, dict) and not tree.get("torchrun"):  # few trials are ever trained further
+            # Few trials are ever trained further.
+            if isinstance(saving, dict) and not tree.get("torchrun"):
                 tree["checkpoint"] = {"resumable": False} | saving
             spec = RunSpec.from_dict(tree)
             key = "workers" if spec.torchrun else "min_workers"
