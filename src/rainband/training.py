@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 from rainband.calls.out_folder import MODEL, RUNS, OutFolder, default_folder, read_state_dict
 from rainband.calls.submission import Submission, check_installed_here
@@ -91,7 +91,7 @@ def train(
     return RunResult(**vars(info), out=None if out is None else folder.path, _load=load)
 
 
-def _refuse_weights(files: Path) -> NoReturn:
+def _refuse_weights(files: Path) -> dict[str, Any]:
     raise StateError(f"a torchrun script saves its own weights; load them from {files}")
 
 

@@ -244,7 +244,7 @@ OUTSIDE = "shift = torch.zeros((), requires_grad=True)\nother = torch.optim.SGD(
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        (BATCHES, "carries over from batch to batch, such as .*hidden"),
+        (BATCHES, "carries over from batch to batch, such as .*hidden.* with --torchrun"),
         ("bank = torch.zeros(100, 4)\n" + loop(BANK), "carries over .* such as .*bank"),
         (loop(batches="(inputs, labels), _ in zip(step, 'abc')"), r"inside zip\(\)"),
         (OUTSIDE + loop("loss = loss + shift", "other.step()"), "steps a tensor outside the model"),

@@ -105,5 +105,7 @@ def test_a_refusal_repeats_what_is_skipped_already():
     skips = new_skips("backward")
     for name in ("backward", "Pruning"):
         skips.require(name, f"no {name}")
-    with pytest.raises(ModelError, match=r"py: no Pruning; .* `skip: \[backward, Pruning\]`"):
+    with pytest.raises(
+        ModelError, match=r"py: no Pruning; .* `skip: \[backward, Pruning\]`.*--torchrun$"
+    ):
         skips.settle()

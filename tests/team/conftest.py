@@ -40,6 +40,7 @@ def shared_rig(standing_rig):
     standing_rig.await_whole()
     standing_rig.client.drain(spare)
     empty(standing_rig)
+    standing_rig.notices.clear()  # of the deaths that these tests have caused
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ import rainband
 from rainband.cli import main
 from rainband.spec import load_spec
 from tests.support.commands import train_command, write_model
-from tests.torchrun.support import SCRIPTS, ended
+from tests.support.waiting import wait_for
+from tests.torchrun.support import SCRIPTS, ended, returned, submit, told
 
 SCRIPT = SCRIPTS / "quadratic.py"
 
@@ -63,7 +64,7 @@ def test_a_run_from_the_command_line(cli, client, tmp_path):
     assert cli("export parabola --out copy --overwrite") == "files: copy/files"
     assert not Path("copy/model.safetensors").exists()
     assert Path("copy/files/place.txt").read_text() == "1"
-    with pytest.raises(rainband.StateError, match="among its own files.* rainband export"):
+    with pytest.raises(rainband.StateError, match=r"among its own files.* rainband export"):
         client.run("parabola").state_dict()
     assert "rainband export" in cli(f"submit {write_model(tmp_path)} --weights run:parabola", 2)
     assert "decides its own length" in cli("resume parabola --epochs 2", 2)
@@ -104,6 +105,19 @@ def test_code_of_both_kinds_is_told_when_it_runs(client, tmp_path, keys, source,
     imports = "import torch.distributed as dist, rainband"
     (script := tmp_path / "both.py").write_text(f"{imports}\n{source}\nrainband.prepare(None)")
     assert words in ended(client.submit(script, **keys), "failed").failure.message
+
+
+@pytest.mark.long
+def test_a_backup_goes_on_from_the_scripts_files_and_costs_no_restart(client, tmp_path):
+    (gate := tmp_path / "gate").write_text("4")
+    arguments = "--steps", 5, "--every", 2, "--gate", gate
+    run = submit(client, "recurrent.py", 1, *arguments, max_restarts=0)
+    wait_for(lambda: (returned(run, tmp_path) / "snapshot/shared.pt").exists())
+    client.backup(tmp_path / "copy")
+    gate.write_text("5")
+    with rainband.LocalCluster(1, 1, tmp_path / "copy") as other, other.client() as theirs:
+        assert ended(copy := theirs.run(run.id)).starts == 2
+        assert any(line.startswith("[rank0] resuming at step") for line in told(copy, "output"))
 
 
 @pytest.mark.long

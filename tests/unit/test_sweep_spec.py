@@ -52,7 +52,8 @@ def test_the_trials_are_validated_once(tmp_path, monkeypatch):
 
 def test_the_page_has_every_key_and_a_valid_example(read):
     assert all(f"| `sweep.{key}` |" in page("docs/sweeps.md") for key in Settings.model_fields)
-    of_a_model, of_a_script = blocks("docs/sweeps.md", "yaml")
+    of_a_model, of_a_script, for_torchrun = blocks("docs/sweeps.md", "yaml")
+    assert len(SweepSpec.from_dict(yaml.safe_load(for_torchrun)).candidates()) == 2
     found = read(of_a_model)
     assert len(found) == len(SweepSpec.from_dict(yaml.safe_load(of_a_script)).candidates()) == 8
     assert {getattr(each.spec.mode, "alpha", None) for each in found} == {None, 0.3}
