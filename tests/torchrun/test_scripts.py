@@ -64,8 +64,8 @@ def test_compression_is_for_ddps_gradients_alone(client, tmp_path, compression):
         (
             "different_collectives",
             (
-                r"rank 0 called all_reduce \(SUM\) of 10 float32 in all_reduce\(\) at scenes.py:\d+, "
-                r"but rank 1 called barrier in barrier\(\)"
+                r"rank 0 called all_reduce \(SUM\) of 10 float32 in all_reduce\(\) "
+                r"at scenes.py:\d+, but rank 1 called barrier in barrier\(\)"
             ),
         ),
         ("different_sizes", "100,000 float32 .* but rank 1 called .* 200,000 float32"),

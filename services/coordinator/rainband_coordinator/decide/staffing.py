@@ -197,8 +197,8 @@ class Staffing:
         self._reserved = matching.owners
         for life in self._lives if self._reserved else ():
             for number in life.run.staying:
-                own = (self._nodes[node] for node in _workers_of(life.run, [number]))
-                if not all(self._is_open_to(life.run, node) for node in own):
+                members = (self._nodes[node] for node in _workers_of(life.run, [number]))
+                if not all(self._is_open_to(life.run, node) for node in members):
                     seating.dismiss(life, number, self._now)
 
     def _is_open_to(self, run: Run, node: Node) -> bool:

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from rainband.errors import RainbandError, StateError
+from rainband.errors import ModelError, RainbandError, StateError
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.tensors import wire
@@ -25,15 +23,13 @@ from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Uplink
+from rainband.trainer.model.checksum import first_difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.incoming import MeanOfBatches
 from rainband.trainer.modes.summing import SummingExchange
 from rainband.trainer.optim.stepper import Stepper
 from rainband.trainer.state import RunState
 from rainband.v1 import shard_pb2 as pb
-
-_ROUNDING = 1e-4
-"""Of a tensor's norm. A machine's GPUs need not be alike."""
 
 
 class _Rest(NamedTuple):
@@ -197,26 +193,26 @@ class SummingHead(_Member):
         rests: list[_Rest] | None = self._crew.gather() if self._group.shares[1:] else []
         if rests is None:
             raise SessionLost(StateError("a process of the group has left its batches"))
-        for number, rest in enumerate(rests, 1):
-            self._compare(number, rest.checksum)
+        self._compare([rest.checksum for rest in rests])
+        for rest in rests:
             self._effects |= rest.effects
             self._amendments += [(b, Amendments.decode(data), n) for b, data, n in rest.amendments]
         ordered = sorted(self._amendments, key=lambda each: each[0])
         return merge([(amendments, samples) for _, amendments, samples in ordered])
 
-    def _compare(self, number: int, checksum: bytes) -> None:
-        """Shard 0 compares only the head's weights with other workers'."""
-        if not (checksum and (own := self._own_checksum())) or own == checksum:
-            return
-        ours, theirs = (np.frombuffer(each, np.float32).reshape(2, -1) for each in (own, checksum))
-        sizes = np.sqrt([parameter.numel() for parameter in self._replica.parameters])
-        room = _ROUNDING * ours[1] * np.stack([sizes, np.ones_like(sizes)])
-        if len(odd := np.flatnonzero(~np.isclose(ours, theirs, 0, room, equal_nan=True).all(0))):
-            name = self._replica.layout.tensors[odd[0]].name
-            raise RainbandError(
-                f"process {number} of the group has another {name} "
-                f"than its first after step {self._state.step:,}; change the weights alike on "
-                "every process, and not only on the lead"
+    def _compare(self, checksums: list[bytes]) -> None:
+        """Shard 0 compares only the head's weights with other workers'. If nobody is there to bear
+        them out, the run cannot go on. Otherwise it goes on without this group."""
+        own, sizes = self._own_checksum(), [each.numel() for each in self._replica.parameters]
+        tensors = (first_difference(own, each, sizes) for each in checksums)
+        if odd := {n: tensor for n, tensor in enumerate(tensors, 1) if tensor is not None}:
+            number, tensor = next(iter(odd.items()))
+            has_no_witness = self._is_alone and len(odd) == len(checksums)
+            raise (ModelError if has_no_witness else RainbandError)(
+                f"process {number} of the group has another "
+                f"{self._replica.layout.tensors[tensor].name} than its first after step "
+                f"{self._state.step:,}; change the weights alike on every process, and not only "
+                "on the lead"
             )
 
     def _send(self, session: Session, batches: list[int], amendments: Amendments) -> pb.Push:

@@ -5,12 +5,16 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rainband.tensors.flat import bytes_of
 from rainband.trainer.device.device import Device
 from rainband.v1.shard_pb2 import Checksum
+
+_ROUNDING = 1e-4
+"""Of a tensor's norm. A machine's GPUs need not be alike."""
 
 
 @torch.no_grad()
@@ -22,6 +26,15 @@ def start_checksum(parameters: Sequence[Tensor], device: Device) -> Callable[[],
     arrival = device.download(values.view(torch.uint8))
     hardware = _hardware(device.torch, torch.get_num_threads())
     return cache(lambda: Checksum(values=bytes(bytes_of(arrival())), hardware=hardware))
+
+
+def first_difference(one: bytes, other: bytes, sizes: Sequence[int]) -> int | None:
+    """Between two checksums' values, beyond rounding: the number of a tensor of those sizes."""
+    if one == other or not (one and other):
+        return None
+    ours, theirs = (np.frombuffer(each, np.float32).reshape(2, -1) for each in (one, other))
+    room = _ROUNDING * ours[1] * np.stack([np.sqrt(sizes), np.ones(len(sizes))])
+    return next(iter(np.flatnonzero(~np.isclose(ours, theirs, 0, room, True).all(0))), None)
 
 
 @cache
