@@ -32,8 +32,8 @@ def arrange(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         life.end_generation()
     if gang.start.seats and not gang.start.is_closing:
         _watch(life, nodes, now)
-    if gang.start.is_closing and run.all_seats.keys().isdisjoint(gang.start.seats):
-        _conclude(life)
+    if gang.start.is_closing:
+        _close(life, now)
     ready = [number for number in run.staying if _is_steady(nodes[run.seats[number].node])]
     if not (gang.start.seats or run.intent) and len(ready) >= run.spec.workers:
         _start(life, ready[: run.spec.workers])
@@ -49,7 +49,7 @@ def hear(life: Lifecycle, report: RankReport, now: float) -> int | None:
     rank = start.seats.index(report.seat)
     start.steps, start.stored[rank] = max(start.steps, report.steps), list(report.stored)
     if step := latest_in_all(start.stored.get(each, ()) for each in range(len(start.seats))):
-        gang.confirmed = max(gang.confirmed, (gang.starts, step))
+        _confirm(life, step)
     if rank == 0:
         if start.began_at is None and report.began_at is not None:
             back_to = start.began_at = report.began_at
@@ -79,11 +79,12 @@ def trainer_ended(life: Lifecycle, seat: int, failure: Failure | None, now: floa
 
 def fail(life: Lifecycle, failure: Failure | None, now: float) -> None:
     """Ends the start. With no failure it ends in good order, which never counts against the run."""
-    run, start = life.run, _gang(life).start
+    start = _gang(life).start
+    if failure and not start.is_broken:
+        start.is_broken = life.dirty = True
     if not start.is_closing:
         start.is_closing, start.failure, life.dirty = True, failure, True
-        for seat in run.seats.keys() & start.seats:
-            seating.dismiss(life, seat, now)
+        _dismiss(life, now)
 
 
 def _watch(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
@@ -112,6 +113,23 @@ def _start(life: Lifecycle, seats: list[int]) -> None:
         seating.approve(life, seat)
 
 
+def _dismiss(life: Lifecycle, now: float) -> None:
+    for seat in set(life.run.staying) & set(_gang(life).start.seats):
+        seating.dismiss(life, seat, now)
+
+
+def _close(life: Lifecycle, now: float) -> None:
+    """A rank that is away is waited for only if it may be saving something because it was told."""
+    run, seats = life.run, _gang(life).start.seats
+    _dismiss(life, now)  # any that has come back
+    if run.seats.keys().isdisjoint(seats):
+        for number in run.away.keys() & seats:
+            if not run.away[number].leaving or number in life.concerns.heard:
+                del run.away[number]
+    if run.all_seats.keys().isdisjoint(seats):
+        _conclude(life)
+
+
 def _conclude(life: Lifecycle) -> None:
     """Only now has every rank said how far it came."""
     run, gang = life.run, _gang(life)
@@ -135,6 +153,14 @@ def _conclude(life: Lifecycle) -> None:
             life.tell("notice", text, failure.node)
     if run.intent:
         life.end_generation()
+
+
+def _confirm(life: Lifecycle, step: int) -> None:
+    """What confirms new files is stored at once, since the ranks may not live to say it again."""
+    gang = _gang(life)
+    before, gang.confirmed = gang.confirmed, max(gang.confirmed, (gang.starts, step))
+    changes = ((gang.starts, first) for own in gang.start.stored.values() for first, _ in own)
+    life.dirty |= any(before < change <= gang.confirmed for change in changes)
 
 
 def _note_progress(life: Lifecycle, report: RankReport) -> None:

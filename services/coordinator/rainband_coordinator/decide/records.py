@@ -208,6 +208,8 @@ class Start(Record):
     """Those of them whose files are here too."""
     is_closing: bool = False
     """Its ranks have been told to leave."""
+    is_broken: bool = False
+    """Something has failed, if only since then, so a collective may never end."""
     failure: Failure | None = None
     """The first."""
 
@@ -310,6 +312,15 @@ class Run(Specified):
         if self.gang:
             return False
         return self.data_groups[0].view.samples[1] > 0 if self.data_groups else None
+
+    @property
+    def ranks_left(self) -> list[Seat]:
+        """Of a torchrun script that goes on while another rank's worker is away or has finished."""
+        if not self.gang or self.gang.start.is_closing:
+            return []
+        seats = self.gang.start.seats
+        left = [self.seats[number] for number in seats if number in self.seats]
+        return left if len(left) < len(seats) else []
 
     @property
     def size(self) -> Origin | None:

@@ -76,7 +76,7 @@ def _rank(run: Run, seat: int) -> pb.Rank | None:
     if not (run.gang and seat in (start := run.gang.start).seats):
         return None
     is_short = not run.all_seats.keys() >= set(start.seats)
-    is_abandoned = start.is_closing and (is_short or start.failure is not None)
+    is_abandoned = start.is_closing and (is_short or start.is_broken)
     return pb.Rank(number=start.seats.index(seat), start=run.gang.starts, is_abandoned=is_abandoned)
 
 
