@@ -60,10 +60,13 @@ class Staffing:
     def __init__(self, lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
         self._lives, self._nodes, self._now = lives, nodes, now
         seats = {seat.node: seat for life in lives for seat in life.run.seats.values()}
+        # They are too few to be granted a share, but to take one would end all of their work.
+        kept = {seat.node for life in lives for seat in life.run.ranks_left}
         self._workers = workers = [
             node
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
+            if node.id not in kept
         ]
         # GPUs are given out last, and so are workers that some run has suspended.
         suspects = {worker for life in lives for worker in life.run.suspended}
@@ -78,11 +81,12 @@ class Staffing:
         self._able = {life.run.id: self._fitness(life.run).able for life in lives}
         self._reserved: dict[str, str] = {}
         """By worker, the only run that it may go to."""
-        feasible = [life for life in lives if self._could_start(life)]
+        feasible = [life for life in lives if not life.run.ranks_left and self._could_start(life)]
         gpus = sum(node.has_gpu for node in workers)
         self._options = self._find_options(feasible)
         runs = [life.run for life in feasible]
         self._shares = Counter(share_workers(runs, len(workers), gpus, self._options))
+        self._shares.update({life.run.id: len(life.run.ranks_left) for life in lives})
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
@@ -251,7 +255,7 @@ class Staffing:
 
     def _shortage(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
         run = life.run
-        if len(run.seats) >= run.spec.min_workers:
+        if len(run.seats) >= run.spec.min_workers or run.ranks_left:
             return ""
         workers = [node for node in self._workers if has_device(node, run.spec)]
         is_pool_full = self._pooled[run.sweep_id] >= run.pool_size
