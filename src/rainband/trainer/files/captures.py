@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from rainband.errors import RainbandError, UnreachableError
+from rainband.errors import RainbandError, StateError, UnreachableError
 from rainband.job.captures import END, Captured, Provenance, StepRange
 from rainband.node.run_files import RunFiles
 from rainband.trainer.files import reading
@@ -59,6 +59,8 @@ class Captures:
         self._stored: deque[StepRange] = deque(maxlen=_MOST_RANGES)
         self._parcels: SimpleQueue[_Parcel] = SimpleQueue()
         self._waiting: deque[_Parcel] = deque()
+        self._refused: dict[str, str] = {}
+        """Why, by name. Until each has been sent or deleted, what is stored is no whole folder."""
         self.has_given_up = False
         """On the coordinator."""
         self._lock = threading.Lock()
@@ -68,6 +70,12 @@ class Captures:
         """The steps as of which the coordinator has the folder, and whether more is on its way."""
         with self._lock:
             return list(self._stored), bool(self._waiting)
+
+    @property
+    def refusal(self) -> str:
+        """Of a file that the coordinator still lacks."""
+        with self._lock:
+            return next((f"cannot store {name}: {why}" for name, why in self._refused.items()), "")
 
     def note_step(self, time_ns: int) -> None:
         self.steps += 1
@@ -79,6 +87,7 @@ class Captures:
             self._folder.leave_out_downloads()
         with self._lock:
             is_behind = sum(parcel.size for parcel in self._waiting) > _WAITING_BYTES
+        self._offer_again()
         if not is_behind and (capture := self._folder.capture()) is not None:
             self._has_written |= bool(capture) and self.steps > 1
             self._post(capture, self.steps)
@@ -89,12 +98,17 @@ class Captures:
 
         One that we ended, and that never saves anything, holds up no other rank's last snapshot.
         """
+        self._offer_again()
         capture = self._folder.capture_last()
         is_bystander = was_ended and not (capture or self._has_written)
-        if is_orderly or is_bystander:
+        if (is_orderly and not (was_ended and capture.has_gaps)) or is_bystander:
             self._post(capture, END)
         else:
             self._post(capture, END if capture else self.steps, is_usable=not capture)
+
+    def _offer_again(self) -> None:
+        with self._lock:
+            self._folder.forget(self._refused)
 
     def _plan_next(self, began: float, is_behind: bool) -> None:
         """At a multiple of a power of two, so that all ranks have some such steps in common."""
@@ -133,7 +147,7 @@ class Captures:
                 shutil.rmtree(spool, ignore_errors=True)
             with self._lock:
                 self._sending_seconds += min(time.monotonic() - began, 1) if parcel.capture else 0
-                if parcel.is_usable and not self.has_given_up:
+                if parcel.is_usable and not (self.has_given_up or self._refused):
                     self._note_stored(parcel)
                 self._waiting.popleft()
 
@@ -165,9 +179,18 @@ class Captures:
             self._remote.put_returned(hidden, stamp.size, asdict(origin), pieces)
 
     def _reporting(self, name: str, send: Callable[[], object]) -> None:
+        """`name` may be that of a deleted folder."""
+        refused = {}
         try:
             send()
         except UnreachableError:
             raise
         except (OSError, RainbandError) as error:
-            self._folder.say(name, f"is not sent back: {getattr(error, 'strerror', None) or error}")
+            why = str(getattr(error, "strerror", None) or error)
+            self._folder.say(name, f"is not sent back: {why}")
+            # Those two are of a file that is in use by a process that has outlived the script.
+            if not isinstance(error, StateError | FileNotFoundError):
+                refused[name] = why
+        with self._lock:
+            others = (old for old in self._refused if not f"{old}/".startswith(f"{name}/"))
+            self._refused = {old: self._refused[old] for old in others} | refused

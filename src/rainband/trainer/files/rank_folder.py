@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -33,6 +33,8 @@ class Capture:
     """Files, and whole folders."""
     spool: Path | None = None
     """Holds the copies, and is for the sender to remove."""
+    has_gaps: bool = False
+    """The script has ended in the middle of a file."""
 
     def __bool__(self) -> bool:
         return bool(self.files or self.deleted)
@@ -92,10 +94,14 @@ class RankFolder:
 
     def capture_last(self) -> Capture:
         """Once the script has ended, so that nothing needs a copy."""
-        found = self._scan()
+        found, self._cut_short = self._scan(), {}
         paths = {name: self._path / name for name in self._whole(found, is_last=True)}
         files = {name: Copy(path, path.stat().st_mtime_ns) for name, path in paths.items()}
-        return self._note(found, Capture(files))
+        return self._note(found, Capture(files, has_gaps=bool(self._cut_short)))
+
+    def forget(self, names: Iterable[str]) -> None:
+        """These files or folders were not stored, so the next capture is to have them again."""
+        self._known |= dict.fromkeys(names, Stamp(0, 0, 0))
 
     def say(self, name: str, outcome: str) -> None:
         """Each line only once."""
@@ -117,6 +123,7 @@ class RankFolder:
             elif not reading.is_cut_short(self._path / name):
                 names.append(name)
             elif is_last:
+                self._cut_short[name] = stamp
                 self.say(name, "is not sent back: it is only half written")
             elif self._cut_short.get(name) != stamp:
                 self._cut_short[name] = stamp
