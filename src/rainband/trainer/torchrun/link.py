@@ -83,10 +83,13 @@ class Link:
                 self._streams.send(collective)
         self._say_if_held(collective)
 
-    def drain(self, seconds: float) -> None:
-        """Others may need the collectives that the script has started and not waited for."""
+    def drain(self, seconds: float) -> bool:
+        """Others may need the collectives that the script has started and not waited for.
+
+        False if some are still open after that time.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: not self._open, seconds)
+            return self._changed.wait_for(lambda: not self._open, seconds)
 
     # What the streams bring.
 
