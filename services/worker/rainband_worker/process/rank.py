@@ -18,8 +18,6 @@ from rainband_worker.process.settings import Settings
 
 GRACE_SECONDS = 30.0
 """From SIGTERM to SIGKILL, as torchrun has it."""
-ABANDONED_SECONDS = 5.0
-"""The same once another rank is gone, since the script may be waiting for it in a collective."""
 _POLL_SECONDS, _REPORT_SECONDS = 0.02, 0.2
 
 
@@ -123,8 +121,6 @@ class _Rank:
         if self._kill_at is None:
             self._kill_at = now + GRACE_SECONDS
             self._script.signal(signal.SIGTERM)
-        if assignment.rank.is_abandoned:
-            self._kill_at = min(self._kill_at, now + ABANDONED_SECONDS)
         if now > self._kill_at:
             self._script.signal(signal.SIGKILL)
 
@@ -134,6 +130,8 @@ class _Rank:
             return
         stored, report.is_sending = self._captures.state()
         report.has_ended &= not self._captures.has_given_up
+        if report.has_ended and not report.is_sending and (refusal := self._captures.refusal):
+            report.failure.message, report.failure.fatal = refusal, True
         del report.stored[:]
         for first, last in stored:
             report.stored.add(first=first, last=last)

@@ -27,7 +27,7 @@ from rainband.trainer.code import workplace
 from rainband.trainer.code.exits import explaining_arguments
 from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.script import run_as_main
-from rainband.trainer.torchrun import backend
+from rainband.trainer.torchrun import backend, frameworks
 from rainband.trainer.torchrun.link import Link
 from rainband.trainer.torchrun.steps import Resumption, count_steps
 from rainband.v1.node_pb2 import WorkerAssignment
@@ -38,8 +38,14 @@ from rainband_worker.process.failures import failure_of
 from rainband_worker.process.settings import Settings
 
 _DRAIN_SECONDS = 10.0
+_ABANDONED_SECONDS = 3.0
+"""For which a collective may stay open once another rank is gone."""
 _FILES_CLOCK = 5
 """CLOCK_REALTIME_COARSE, for which Python has no name."""
+_ALONE = (
+    "the script takes optimizer steps with no process group, so each rank trains a model of its "
+    "own; to train one together, call init_process_group and use DistributedDataParallel"
+)
 
 
 class Stepped(NamedTuple):
@@ -135,6 +141,7 @@ class _Script:
         feed, link, folder = self._feed, self._link, self._settings.folder
         feed.review = link.review
         feed.start()
+        threading.Thread(target=self._die_if_abandoned, daemon=True).start()
         self._prepare()
         try:
             path = workplace.enter(folder, link.spec)
@@ -152,6 +159,7 @@ class _Script:
 
     def _prepare(self) -> None:
         link, assignment = self._link, self._feed.current
+        has_gpu = self._settings.device != "cpu" and link.spec.gpus_per_worker != 0
         if link.spec.gpus_per_worker == 0:
             os.environ.update(only_this_gpu("cpu"))
         torch.set_num_threads(assignment.threads)
@@ -159,12 +167,22 @@ class _Script:
         np.random.seed()
         backend.set_variables(assignment, link)
         backend.install(link, self._settings.folder)
+        frameworks.adapt(link.spec.workers, has_gpu)
         count_steps(self._note_step)
         hooks.send_logs_to(self._log)
+
+    def _die_if_abandoned(self) -> None:
+        """A script's handler of SIGTERM cannot run while it waits in a collective. One that is
+        busy with anything else, such as a last snapshot, keeps all of its time."""
+        while not self._feed.current.rank.is_abandoned or self._link.drain(_ABANDONED_SECONDS):
+            time.sleep(0.2)
+        os.kill(self._pid, signal.SIGKILL)
 
     def _note_step(self) -> None:
         if os.getpid() != self._pid:
             return
+        if not (self._steps or self._link.spec.workers == 1 or torch.distributed.is_initialized()):
+            print(_ALONE, flush=True)
         self._link.timing.note_step()
         with self._lock:
             self._steps += 1

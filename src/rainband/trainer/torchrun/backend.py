@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 from torch.distributed import distributed_c10d as c10d
@@ -16,6 +17,7 @@ from rainband.tensors.codecs import push_codec
 from rainband.trainer.torchrun.calls import Calls
 from rainband.trainer.torchrun.gradients import compress_with
 from rainband.trainer.torchrun.group import BACKEND, Group
+from rainband.trainer.torchrun.hook_order import keep_hooks_in_order
 from rainband.trainer.torchrun.link import Link
 from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
@@ -62,8 +64,17 @@ def install(link: Link, folder: Path) -> None:
     dist.Backend.register_backend(BACKEND, make_group, extended_api=True, devices=["cpu", "cuda"])
     c10d.rendezvous = rendezvous  # type: ignore[attr-defined,assignment]
     c10d._new_process_group_helper = _with_our_backend(c10d._new_process_group_helper)
+    _hide_from_compiler()
+    keep_hooks_in_order()
     if codec := push_codec(link.spec):
         compress_with(codec)
+
+
+def _hide_from_compiler() -> None:
+    """DDP's C++ calls the group from inside a compiled model, whose compiler would follow it."""
+    for name, method in list(vars(Group).items()):
+        if inspect.isfunction(method) and not name.startswith("__"):
+            setattr(Group, name, torch.compiler.disable(method))
 
 
 def _with_our_backend(new_group: Any) -> Any:
