@@ -24,6 +24,7 @@ from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.torchrun.calls import device_of
 from rainband.trainer.torchrun.collective import Collective, Given
 from rainband.trainer.torchrun.group import Group, future_of
+from rainband.trainer.torchrun.hook_order import register_as_it_is
 from rainband.v1.node_pb2 import ByteRange
 
 _BYTES_IN_CACHE = 2 << 20
@@ -40,7 +41,7 @@ def compress_with(codec: Codec) -> None:
         if model not in seen and isinstance(group, Group) and group.size() > 1:
             seen.add(model)
             with suppress(RuntimeError):  # it has one already
-                model.register_comm_hook(_Compressor(group, codec), _hook)
+                register_as_it_is(model, _Compressor(group, codec), torch.compiler.disable(_hook))
 
     outside_graphs = torch.compiler.disable(register)
 
