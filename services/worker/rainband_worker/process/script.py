@@ -27,11 +27,12 @@ from rainband.trainer.code import workplace
 from rainband.trainer.code.exits import explaining_arguments
 from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.script import run_as_main
-from rainband.trainer.torchrun import backend, frameworks
+from rainband.trainer.torchrun import backend
 from rainband.trainer.torchrun.link import Link
 from rainband.trainer.torchrun.steps import Resumption, count_steps
 from rainband.v1.node_pb2 import WorkerAssignment
 from rainband.v1.run_pb2 import Failure
+from rainband_worker.process import frameworks
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.ending import await_threads, wind_down
 from rainband_worker.process.failures import failure_of
