@@ -11,6 +11,7 @@ import rainband
 from benchmarks import links
 from rainband.hosting.supervisor import Supervisor
 from rainband.rpc.address import COORDINATOR_PORT, SERVER_PORT
+from rainband.rpc.certificates import issue
 from rainband.security import Security
 from tests.chaos.rig import EXTRA_SPEC, Rig
 from tests.support.proxy import Proxy
@@ -61,9 +62,14 @@ class CoordinatorProxy(Proxy):
 class NetworkCluster:
     """As much of `rainband.LocalCluster` as a rig needs."""
 
+    has_tls = False
+
     def __init__(self, workers, servers, state, on_notice):
         self.state, self.logs = Path(state), Path(state, "logs")
-        self._security = Security(secrets.token_urlsafe(32), insecure=True)
+        authority = self.state / "tls/ca.pem" if self.has_tls else None
+        self._security = Security(
+            secrets.token_urlsafe(32), tls_ca=authority, insecure=not self.has_tls
+        )
         self._supervisors = {}
         names = [f"server-{n}" for n in range(servers)] + [f"worker-{n}" for n in range(workers)]
         (self.state / "scratch").mkdir(parents=True)
@@ -90,12 +96,21 @@ class NetworkCluster:
         """Moves this thread to the host. The one that starts the service again is born there."""
         links.enter(self.hosts[name])
         environment = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
-        environment |= {"RAINBAND_TOKEN": self._security.token, "RAINBAND_INSECURE": "1"}
+        environment |= {"RAINBAND_TOKEN": self._security.token} | self._protection(name)
         supervisor = Supervisor({name: self._command(name)}, environment, self.logs)
         self._supervisors[name] = supervisor
         stack.callback(supervisor.kill_all)
         supervisor.start(lambda: [name], START_SECONDS)
         supervisor.watch(on_notice)
+
+    def _protection(self, name):
+        if not self.has_tls:
+            return {"RAINBAND_INSECURE": "1"}
+        files = {"CA": self._security.tls_ca}
+        if not name.startswith("worker"):
+            addresses = [self.hosts[name].address, "127.0.0.1"]
+            *_, files["CERT"], files["KEY"] = issue(self.state / "tls", name, addresses)
+        return {f"RAINBAND_TLS_{kind}": str(path) for kind, path in files.items()}
 
     def _command(self, name):
         if name == "coordinator":
