@@ -1,7 +1,10 @@
 """Runs a script under torchrun itself, and under Rainband."""
 
+import functools
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -17,9 +20,36 @@ def under_torchrun(script, ranks, folder, *args):
     folder.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr"]
     command += ["127.0.0.1", f"--nproc-per-node={ranks}", SCRIPTS / script, *map(str, args)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true"}  # as `accelerate launch --cpu`
+    done = subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
     return folder
+
+
+def reference(script, ranks):
+    """The folder that torchrun leaves with the script's usual arguments. It is run only once."""
+    return Path(_reference(script, ranks).name)
+
+
+@functools.cache
+def _reference(script, ranks):
+    folder, args = tempfile.TemporaryDirectory(), ["--devices", ranks] * ("lightning" in script)
+    under_torchrun(script, ranks, Path(folder.name), *args)
+    return folder
+
+
+class Gate:
+    """A script that is given its path as --gate waits before the step that it is moved to."""
+
+    def __init__(self, path):
+        self.path = path
+        self.move(0)
+
+    def move(self, step):
+        self.path.with_suffix(".new").write_text(str(step))
+        self.path.with_suffix(".new").replace(self.path)
 
 
 def submit(client, script, ranks, *args, **keys):
@@ -27,9 +57,9 @@ def submit(client, script, ranks, *args, **keys):
     return client.submit(rainband.RunSpec(torchrun=SCRIPTS / script, **keys))
 
 
-def ended(run, state="completed"):
-    info = run.wait(timeout=90)
-    assert info.state == state, info.failure
+def ended(run, state="completed", timeout=90):
+    info = run.wait(timeout=timeout)
+    assert info.state == state, info.failure and f"{info.failure.message}\n{info.failure.traceback}"
     return info
 
 

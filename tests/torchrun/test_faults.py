@@ -8,6 +8,7 @@ import pytest
 from tests.chaos.rig import Rig
 from tests.support.waiting import wait_for
 from tests.torchrun.support import (
+    Gate,
     assert_same_weights,
     ended,
     returned,
@@ -18,16 +19,6 @@ from tests.torchrun.support import (
 
 pytestmark = pytest.mark.long
 STEPS = "--steps", 150
-
-
-class Gate:
-    def __init__(self, path):
-        self.path = path
-        self.move(0)
-
-    def move(self, step):
-        self.path.with_suffix(".new").write_text(str(step))
-        self.path.with_suffix(".new").replace(self.path)
 
 
 def test_it_ends_with_torchruns_weights_whatever_dies(tmp_path):

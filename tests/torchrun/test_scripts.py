@@ -1,6 +1,7 @@
 """Scripts that were written for torchrun, on the shared cluster."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def test_every_collective(client, ranks, transport):
     run = submit(client, "collectives.py", ranks, transport=transport, shards=2, max_restarts=0)
     ended(run)
     lines = [line for line in told(run, "output") if "as expected" in line]
-    assert sorted(lines) == [f"[rank{rank}] all is as expected" for rank in range(ranks)]
+    assert sorted(lines) == [f"[rank{rank}] all is as expected on cpu" for rank in range(ranks)]
 
 
 @pytest.mark.long
@@ -64,8 +65,8 @@ def test_compression_is_for_ddps_gradients_alone(client, tmp_path, compression):
         (
             "different_collectives",
             (
-                r"rank 0 called all_reduce \(SUM\) of 10 float32 in all_reduce\(\) at scenes.py:\d+, "
-                r"but rank 1 called barrier in barrier\(\)"
+                r"rank 0 called all_reduce \(SUM\) of 10 float32 in all_reduce\(\) at "
+                r"scenes.py:\d+, but rank 1 called barrier in barrier\(\)"
             ),
         ),
         ("different_sizes", "100,000 float32 .* but rank 1 called .* 200,000 float32"),
@@ -133,3 +134,62 @@ def test_a_pause_sends_sigterm_and_keeps_what_that_saves(client):
     run.resume()
     ended(run)
     assert {"[rank0] found on SIGTERM", "[rank1] found on SIGTERM"} <= set(told(run, "output"))
+
+
+@pytest.mark.long
+def test_a_rank_keeps_its_time_to_save_when_the_others_are_gone(client, tmp_path):
+    run = submit(client, "scenes.py", 2, "saves_slowly")
+    wait_for(lambda: run.info().steps == 1)
+    run.pause()
+    ended(run, "paused")
+    assert (returned(run, tmp_path) / "saved.txt").read_text() == "at last"
+
+
+@pytest.mark.long
+def test_a_rank_that_waits_for_a_dead_one_does_not_hold_up_the_restart(client):
+    run = submit(client, "scenes.py", 2, "waits_with_a_handler")
+    ended(run, timeout=25)  # which is less than SIGTERM's grace
+    assert any("rank 1: the script exited with status 3" in text for text in told(run, "notice"))
+
+
+@pytest.mark.long
+def test_a_pause_is_not_held_up_by_a_handler_that_calls_a_collective(client):
+    run = submit(client, "scenes.py", 2, "broadcasts_when_told")
+    wait_for(lambda: run.info().steps == 1)
+    run.pause()
+    ended(run, "paused", timeout=25)
+
+
+def test_a_run_whose_last_files_cannot_be_stored_fails(client, tmp_path):
+    run = submit(client, "scenes.py", 2, "writes_too_much")
+    assert ended(run, "failed").failure.message.startswith("rank 1: cannot store huge.bin: ")
+    assert (returned(run, tmp_path) / "unconfirmed/result.txt").read_text() == "kept"
+
+
+@pytest.mark.slow
+def test_ranks_that_block_in_different_channels_are_told_so(client):
+    message = ended(submit(client, "scenes.py", 2, "send_against_all_reduce"), "failed").failure
+    assert re.search(r"rank 0 waits for rank 1 in send\(\).* in all_reduce\(\)", message.message)
+
+
+@pytest.mark.parametrize(
+    ("scene", "names"),
+    [("ends_oddly", {"at_exit.txt", "abrupt.txt"}), ("downloads", {"result.txt"})],
+)
+def test_which_files_come_back(client, tmp_path, scene, names):
+    ended(run := submit(client, "scenes.py", 2, scene, max_restarts=0))
+    assert {path.name for path in returned(run, tmp_path).iterdir()} == names
+
+
+def test_ranks_that_train_alone_say_so(client):
+    ended(run := submit(client, "scenes.py", 2, "trains_alone"))
+    assert sum("a model of its own" in line for line in told(run, "output")) == 2
+
+
+@pytest.mark.long
+def test_the_example_learns(client, tmp_path):
+    example = Path(__file__).parents[2] / "examples/torchrun/train.py"
+    ended(run := submit(client, example, 2, "--epochs", 4))
+    last = [line for line in told(run, "output") if "accuracy" in line][-1]
+    assert float(last.removeprefix("[rank0] epoch 4: accuracy ")) > 0.9
+    assert torch.load(returned(run, tmp_path) / "snapshot.pt")["epochs"] == 4

@@ -22,6 +22,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--every", type=int, default=10, help="Steps between snapshots.")
 parser.add_argument("--overflow-at", type=int, default=3)
+parser.add_argument("--device", default="cpu")
 parser.add_argument("--gate", type=Path, help="A file with the step before which it waits.")
 args = parser.parse_args()
 SYMBOLS, WIDTH, BATCH, LENGTH = 20, 96, 4, 8
@@ -50,10 +51,10 @@ class Model(nn.Module):
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)  # DDP gives everyone rank 0's weights
-model = Model()
+model = Model().to(args.device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
-first, hidden = 0, torch.zeros(1, BATCH, WIDTH)
+scaler = torch.amp.GradScaler(args.device, init_scale=64.0)
+first, hidden = 0, torch.zeros(1, BATCH, WIDTH, device=args.device)
 if os.path.exists("snapshot/shared.pt"):  # noqa: PTH110
     shared, own = torch.load("snapshot/shared.pt"), torch.load(f"snapshot/rank{rank}.pt")
     assert shared["step"] == own["step"], "the snapshot's files are of different steps"
@@ -70,8 +71,8 @@ for step in range(first, args.steps):
     optimizer.zero_grad()
     for is_last, batch in zip((False, True), batches, strict=False):
         with contextlib.nullcontext() if is_last else ddp.no_sync():
-            logits, hidden = ddp(batch[:, :-1], hidden)
-            loss = nn.functional.cross_entropy(logits, batch[:, 1:].flatten())
+            logits, hidden = ddp(batch[:, :-1].to(args.device), hidden)
+            loss = nn.functional.cross_entropy(logits, batch[:, 1:].flatten().to(args.device))
             overflows = step == args.overflow_at and rank == 1
             scaler.scale(loss * (torch.inf if overflows else 0.5)).backward()
     scaler.step(optimizer)

@@ -1,5 +1,6 @@
 """Short scenes of a torchrun script, most of which go wrong. The argument names one."""
 
+import atexit
 import datetime
 import os
 import shutil
@@ -115,6 +116,74 @@ def saves_when_told():
     step()
     while True:
         time.sleep(0.01)
+
+
+def saves_slowly():
+    """Rank 1 is gone at once."""
+
+    def save(*_):
+        time.sleep(6)
+        Path("saved.txt").write_text("at last")
+        sys.exit(143)
+
+    if rank == 0:
+        signal.signal(signal.SIGTERM, save)
+    step()
+    while True:
+        time.sleep(0.01)
+
+
+def waits_with_a_handler():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    step()
+    if rank == 1 and not restarts:
+        os._exit(3)
+    dist.barrier()
+
+
+def broadcasts_when_told():
+    """As Lightning does, wherever the signal finds it."""
+    signal.signal(signal.SIGTERM, lambda *_: dist.broadcast(torch.ones(1), 0))
+    step()
+    while not rank:
+        time.sleep(0.01)
+    dist.barrier()
+
+
+def writes_too_much():
+    step()
+    if rank == 1:
+        with Path("huge.bin").open("wb") as file:
+            file.truncate(51 * 10**9)  # it takes no room
+        os.utime("huge.bin", (0, time.time() + 60))  # so that it is not read for being so new
+    Path("result.txt").write_text("kept")
+
+
+def send_against_all_reduce():
+    dist.send(torch.zeros(1), 1) if rank == 0 else dist.all_reduce(torch.zeros(1))
+
+
+def ends_oddly():
+    """With no optimizer."""
+    if rank == 0:
+        atexit.register(lambda: Path("at_exit.txt").write_text("kept"))
+        atexit.register(dist.barrier)
+    else:
+        dist.barrier()
+        Path("abrupt.txt").write_text("kept")
+        os._exit(0)
+
+
+def downloads():
+    Path("data").mkdir()
+    Path("data/large.bin").write_bytes(bytes(11 * 10**6))
+    step()
+    Path("result.txt").write_text("small")
+
+
+def trains_alone():
+    dist.destroy_process_group()
+    optimizer.step()
 
 
 dist.init_process_group("gloo")
