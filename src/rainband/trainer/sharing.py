@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from rainband.errors import ModelError
 from rainband.trainer.batch_feed import BatchFeed
+from rainband.trainer.code.refusal import refusal
 from rainband.trainer.data.batches import MicroBatches
 from rainband.trainer.driver import Driver
 from rainband.trainer.keeping import Keeping
@@ -39,7 +40,7 @@ class Sharing:
     def __init__(self, driver: Driver, feed: BatchFeed, setup: Setup, keeping: Keeping) -> None:
         self._driver, self._feed, self._keeping = driver, feed, keeping
         self._plan, self._batches, self._variables = setup.plan, setup.batches, keeping.variables
-        self._is_shared = setup.plan.spec.workers > 1
+        self._is_shared = setup.plan.spec.processes > 1
         self._steps_together = driver.loop_steps and setup.plan.mode.workers_step
         self._scopes = {*self._variables.anatomy.code.scopes()}
         self._surveyed: set[frozenset[str]] = set()
@@ -289,7 +290,7 @@ def _is_near(place: Place, value: object, parts: Any) -> bool:
 
 
 def _changes_in_batches(name: str) -> ModelError:
-    return ModelError(
+    return refusal(
         f"{name} changes inside `for batch in step`, where each worker sees only its own batches; "
         "change it after that inner loop, or run with --workers 1"
     )
