@@ -80,11 +80,13 @@ class Staffing:
         seats = {p.node: s for life in lives for s in life.run.seats.values() for p in s.places}
         # A group that is away goes on using its companions' devices.
         lent = {p.node for life in lives for s in life.run.away.values() for p in s.companions}
+        # They are too few to be granted a share, but to take one would end all of their work.
+        kept = {seat.node for life in lives for seat in life.run.ranks_left}
         self._workers = workers = [
             node
             for node in nodes.values()
             if node.is_worker and node.takes_work and (node.connected or node.id in seats)
-            if node.id not in lent
+            if node.id not in lent and node.id not in kept
         ]
         # GPUs are given out last, and so are workers that some run has suspended.
         suspects = {worker for life in lives for worker in life.run.suspended}
@@ -102,11 +104,12 @@ class Staffing:
         self._able = {life.run.id: self._fitness(life.run).able for life in lives}
         self._reserved: dict[str, str] = {}
         """By worker, the only run that it may go to."""
-        feasible = [life for life in lives if self._could_start(life)]
+        feasible = [life for life in lives if not life.run.ranks_left and self._could_start(life)]
         gpus = sum(node.has_gpu for node in workers)
         self._options = self._find_options(feasible)
         runs = [life.run for life in feasible]
         self._shares = Counter(share_workers(runs, len(workers), gpus, self._options))
+        self._shares.update({life.run.id: len(life.run.ranks_left) for life in lives})
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
@@ -306,7 +309,7 @@ class Staffing:
 
     def _shortage(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
         run = life.run
-        if run.are_enough(run.seats):
+        if run.are_enough(run.seats) or run.ranks_left:
             return ""
         workers = [node for node in self._workers if has_device(node, run.spec)]
         is_pool_full = self._pooled[run.sweep_id] >= run.pool_size
