@@ -35,6 +35,7 @@ ON_SERVERS = Ours(
     "optimizer on servers",
     {"mode": {"type": "synchronous", "optimizer_on": "servers"}},
 )
+GROUPS = Ours("groups", "two groups", {"workers": 2, "min_workers": 2, "processes_per_worker": 2})
 MICRO_BATCHES = Ours("micro-batches", "two micro-batches", {"micro_batch_size": 4})
 OWN_LOOP = Ours(
     "own-loop",
@@ -155,6 +156,16 @@ SCENES = {
         repeats=3,
         straggler=True,
         ddp_steps=1,
+    ),
+    "machines": Scene(
+        "M, 100 Mbit/s links, 2 machines of 2 workers, 2 servers apart",
+        "M",
+        layouts.TWO_OF_TWO,
+        [Contest(GROUPS, DDP, 1.0), _further(GROUPS, SYNCHRONOUS, 1.8), _unchanged(GROUPS)],
+        warmup=3,
+        steps=5,
+        repeats=3,
+        ddp_steps=3,
     ),
     "overlap": Scene(
         "12 layers, 100 Mbit/s links, servers apart: the transfer behind the backward pass",

@@ -29,7 +29,7 @@ class OneHost:
 
 @dataclass(frozen=True)
 class Layout:
-    """Each worker and the coordinator have a host of their own."""
+    """The coordinator has a host of its own, and so has each worker unless they share."""
 
     workers: int
     servers: int
@@ -39,13 +39,16 @@ class Layout:
     mtu: int = links.USUAL_MTU
     tls: bool = False
     """For Rainband. DDP always sends in the clear."""
+    workers_per_host: int = 1
 
     @contextmanager
     def build(self) -> Iterator[Places]:
-        size = self.workers + 1 + (0 if self.servers_beside_workers else self.servers)
+        machines = self.workers // self.workers_per_host
+        size = machines + 1 + (0 if self.servers_beside_workers else self.servers)
         with links.network(size, next(_NAMES), self.link, self.round_trip_ms, self.mtu) as hosts:
-            workers, (coordinator, *others) = hosts[: self.workers], hosts[self.workers :]
-            servers = workers[: self.servers] if self.servers_beside_workers else others
+            own, (coordinator, *others) = hosts[:machines], hosts[machines:]
+            servers = own[: self.servers] if self.servers_beside_workers else others
+            workers = (host for host in own for _ in range(self.workers_per_host))
             yield Places(tuple(workers), coordinator, tuple(servers), self.tls)
 
 
@@ -57,6 +60,7 @@ TWO_UNSHAPED_TLS = Layout(2, 1, None, mtu=links.JUMBO_MTU, tls=True)
 # With four workers on two cores, faster links than these would measure the CPU.
 FOUR_BESIDE = Layout(4, 4, links.HUNDRED_MEGABIT, servers_beside_workers=True)
 FOUR_APART = Layout(4, 4, links.HUNDRED_MEGABIT)
+TWO_OF_TWO = Layout(4, 2, links.HUNDRED_MEGABIT, workers_per_host=2)
 FOUR_ON_TWENTY_MEGABIT = Layout(4, 1, links.TWENTY_MEGABIT)
 # These need more cores than two.
 FOUR_ON_GIGABIT = Layout(4, 4, links.GIGABIT)

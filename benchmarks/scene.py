@@ -43,9 +43,10 @@ def compressed(codec: str) -> Ours:
 
 
 def unchanged(like: Ours) -> Ours:
-    """DDP's own script under Rainband, with the same compression."""
-    spec = {key: value for key, value in like.spec.items() if key == "compression"}
-    name, label = "-".join(["torchrun", *spec.values()]), ", ".join(["--torchrun", *spec.values()])
+    """DDP's own script under Rainband, with the same keys."""
+    spec = {key: value for key, value in like.spec.items() if key != "mode"}
+    words = [like.name] if spec else []
+    name, label = "-".join(["torchrun", *words]), ", ".join(["--torchrun", *words])
     return Ours(name, label, spec, like.layout, runs_ddp_script=True)
 
 

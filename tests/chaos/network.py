@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
+from typing import ClassVar
 
 import rainband
 from benchmarks import links
@@ -63,6 +64,8 @@ class NetworkCluster:
     """As much of `rainband.LocalCluster` as a rig needs."""
 
     has_tls = False
+    beside: ClassVar = {}
+    """By service, another whose host it shares."""
 
     def __init__(self, workers, servers, state, on_notice):
         self.state, self.logs = Path(state), Path(state, "logs")
@@ -74,7 +77,10 @@ class NetworkCluster:
         names = [f"server-{n}" for n in range(servers)] + [f"worker-{n}" for n in range(workers)]
         (self.state / "scratch").mkdir(parents=True)
         with ExitStack() as stack:
-            self.hosts = network(["coordinator", *names], stack)
+            self.hosts = network(
+                ["coordinator", *(n for n in names if n not in self.beside)], stack
+            )
+            self.hosts |= {name: self.hosts[other] for name, other in self.beside.items()}
             self._proxy = CoordinatorProxy(self.hosts["coordinator"])
             stack.callback(self._proxy.close)
             for name in self.hosts:

@@ -53,7 +53,7 @@ def host_id() -> str:
 
 def _device_pool() -> str:
     """A container has devices of its own, even where it shares the host's network."""
-    container = Path("/proc/self/ns/mnt").stat().st_ino
+    container = Path("/dev").stat().st_dev
     return f"{zlib.crc32(repr((host_id(), container, os.getuid())).encode()):08x}"
 
 
