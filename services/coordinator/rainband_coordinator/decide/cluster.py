@@ -48,6 +48,7 @@ class Cluster:
             for index, each in enumerate([*workers, *life.run.shards]):
                 node = self.nodes[each.node] = Node(each.node, each.name, index < len(workers))
                 node.machine, node.host = each.machine, each.host
+                node.device, node.device_pool = each.device, each.device_pool
                 node.is_remote, node.has_hung_up = each.is_remote, not each.is_remote
                 node.connected, node.deadline = False, now + RESTART_SECONDS
 
@@ -88,7 +89,7 @@ class Cluster:
             if old.name == node.name and old.id != node.id and not old.connected:
                 self._lose(old, now)  # its successor is here, so there is no point in waiting
         was_away = node.id in self.nodes and self.nodes[node.id].away_since is not None
-        node.deadline = now + SILENCE_SECONDS
+        node.came_at, node.deadline = now, now + SILENCE_SECONDS
         self.nodes[node.id] = node
         for life in self.active:
             seating.welcome_back(life, node, was_away, now)

@@ -1,75 +1,160 @@
-"""Which of a run's workers are to be seated together, as the processes of one group."""
+"""Which workers are to be a run's groups. A share is of no use to a group unless it is on one
+machine, so each claim that such a run is granted is for particular workers."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+import enum
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Run
 
 
+class Price(enum.IntEnum):
+    """What it disturbs to take a worker."""
+
+    FREE = 0
+    SURPLUS = 1
+    """Its run holds more than its share."""
+    DUE = 2
+
+
 @dataclass
-class Plan:
-    groups: list[list[Node]] = field(default_factory=list)
-    awaited: list[Node] = field(default_factory=list)
-    """To be kept idle, until the run's seats on their machines have been given up."""
-    outgrown: list[int] = field(default_factory=list)
-    """The seats that are to leave, so that a larger group can take their place."""
+class Group:
+    machine: Hashable
+    workers: list[str] = field(default_factory=list)
+    seated: list[str] = field(default_factory=list)
+    """The workers of the seat that it continues, if any. It claims those before any other."""
 
 
 def by_machine(run: Run, workers: Iterable[Node]) -> dict[Hashable, list[Node]]:
     machines: defaultdict[Hashable, list[Node]] = defaultdict(list)
     for worker in workers:
-        machines[machine_of(run, worker)].append(worker)
+        machines[_machine_of(run, worker)].append(worker)
     return machines
 
 
-def machine_of(run: Run, worker: Node) -> Hashable:
+def usable(run: Run, workers: Iterable[Node]) -> int:
+    """How many of them could be in its groups."""
+    unit = run.smallest_group
+    return sum(len(own) // unit * unit for own in by_machine(run, workers).values())
+
+
+def _machine_of(run: Run, worker: Node) -> Hashable:
     """A group has GPUs in all of its processes, or in none."""
     return worker.machine, worker.device_pool, worker.has_gpu and run.spec.gpus_per_worker != 0
 
 
-def in_whole_groups(run: Run, workers: Iterable[Node]) -> list[Node]:
-    """Those that it can use, a machine at a time. The machines keep their order."""
-    size, machines = _size(run), by_machine(run, workers).values()
-    unit = 1 if run.takes_short_groups else size
-    return [worker for own in machines for worker in own[: len(own) // unit * unit]]
+class Grouping:
+    """The groups that one run should have, as its claims are granted.
 
-
-def plan(
-    run: Run, idle: Sequence[Node], room: int, seated: dict[int, Node], resting: Iterable[Node]
-) -> Plan:
-    """For up to `room` of the `idle` workers, in their order but for the largest groups first.
-
-    `seated` has the first worker of each of the run's seats. Those that are `resting` after a
-    failure will be idle in a moment.
+    It first claims what it holds, so a run that has its share is left as it is.
     """
-    size, result = _size(run), Plan()
-    if size == 1:
-        return Plan([[worker] for worker in idle[:room]])
-    unsettled = {machine_of(run, worker) for worker in resting}
-    short: dict[Hashable, int] = {}
-    for number, first in seated.items():
-        if run.seats[number].leaving:
-            unsettled.add(machine_of(run, first))
-        elif run.processes_in([number]) < size:
-            short[machine_of(run, first)] = number
-    machines = by_machine(run, idle).values()
-    groups = [own[at : at + size] for own in machines for at in range(0, len(own), size)]
-    for whole in sorted(groups, key=len, reverse=True):
-        if not (group := whole[:room]):
-            break
-        machine, is_short = machine_of(run, group[0]), len(group) < size
-        if is_short and machine in short and machine not in unsettled:
-            result.outgrown.append(short[machine])
-            unsettled.add(machine)
-        if is_short and machine in unsettled:
-            result.awaited += group
-        elif not is_short or run.takes_short_groups:
-            result.groups.append(group)
-        room -= len(group)
-    return result
 
+    def __init__(self, run: Run, able: Mapping[str, Node], price: Callable[[str], Price]) -> None:
+        self.groups: list[Group] = []
+        self._run, self._able, self._price = run, able, price
+        self._size = run.largest_group
+        self._fewest = 1 if run.spec.group_size == "auto" else run.spec.min_workers
+        self._machines = by_machine(run, able.values())
+        self._unclaimed = deque(self._as_seated())
 
-def _size(run: Run) -> int:
-    size = run.spec.group_size
-    return run.most_processes if size == "auto" else size
+    def grow(self, matching: Matching, count: int) -> bool:
+        """By all of `count` processes, or by none. More than one only ever go to new groups."""
+        before = len(self.groups)
+        if all(self._add(matching) for _ in range(count // self._run.smallest_group)):
+            return True
+        while self.groups[before:]:
+            matching.release(self.groups.pop().workers)
+        return False
+
+    def _as_seated(self) -> list[Group]:
+        """Largest first. Seats of one machine that fit into one group become one."""
+        run, groups = self._run, list[Group]()
+        seats = ([place.node for place in run.seats[n].places] for n in run.staying)
+        held = [able for seat in seats if (able := [key for key in seat if key in self._able])]
+        has_spares = len(held) > run.most_workers or sum(map(len, held)) > run.most_processes
+        mergers = 0 if has_spares else len(held) - self._fewest
+        latest: dict[Hashable, Group] = {}
+        for workers in sorted(held, key=len, reverse=True):
+            other = latest.get(machine := _machine_of(run, self._able[workers[0]]))
+            if other and mergers > 0 and len(other.seated) + len(workers) <= self._size:
+                other.seated += workers
+                mergers -= 1
+            else:
+                latest[machine] = Group(machine, seated=workers)
+                groups.append(latest[machine])
+        return groups
+
+    def _add(self, matching: Matching) -> bool:
+        if len(self.groups) < self._fewest or not self._run.takes_short_groups:
+            return self._continue(matching) or any(self._open(matching, each) for each in Price)
+        if self._keep(matching) or self._continue(matching):
+            return True
+        short = [group for group in self.groups if len(group.workers) < self._size]
+        short.sort(key=lambda group: len(group.workers))
+        return any(
+            self._enlarge(matching, short, price)
+            or self._move(matching, [group for group in short if not group.seated], price)
+            or self._open(matching, price)
+            or self._move(matching, short, price)
+            for price in Price
+        )
+
+    def _keep(self, matching: Matching) -> bool:
+        for group in self.groups:
+            if len(group.workers) < len(group.seated) and (
+                taken := matching.withhold(group.seated, 1)
+            ):
+                group.workers += taken
+                return True
+        return False
+
+    def _continue(self, matching: Matching) -> bool:
+        """Begins a group with the next of its seats."""
+        while self._unclaimed and len(self.groups) < self._run.most_workers:
+            group = self._unclaimed.popleft()
+            if taken := matching.withhold(group.seated, self._run.smallest_group):
+                group.workers = taken
+                self.groups.append(group)
+                return True
+        return False
+
+    def _enlarge(self, matching: Matching, short: list[Group], price: Price) -> bool:
+        for group in reversed(short):
+            if taken := matching.withhold(self._offer(matching, group.machine, price), 1):
+                group.workers += taken
+                return True
+        return False
+
+    def _open(self, matching: Matching, price: Price) -> bool:
+        has_room = len(self.groups) < self._run.most_workers
+        return has_room and self._begin(matching, self._run.smallest_group, price)
+
+    def _move(self, matching: Matching, short: list[Group], price: Price) -> bool:
+        """The smallest group, to a machine where it can have one more."""
+        if not (short and self._begin(matching, len(short[0].workers) + 1, price)):
+            return False
+        self.groups.remove(short[0])
+        matching.release(short[0].workers)
+        return True
+
+    def _begin(self, matching: Matching, count: int, price: Price) -> bool:
+        """Where it can grow furthest, and of such machines on the one that it fills best."""
+
+        def drawbacks(machine: Hashable) -> tuple[int, int, bool, int]:
+            top = offers[machine][: self._size]
+            has_gpu = self._machines[machine][0].has_gpu
+            return -len(top), sum(map(self._price, top)), has_gpu, len(offers[machine])
+
+        offers = {machine: self._offer(matching, machine, price) for machine in self._machines}
+        for machine in sorted((m for m in offers if len(offers[m]) >= count), key=drawbacks):
+            if taken := matching.withhold(offers[machine], count):
+                self.groups.append(Group(machine, taken))
+                return True
+        return False
+
+    def _offer(self, matching: Matching, machine: Hashable, price: Price) -> list[str]:
+        """What a machine has left for at most that price, cheapest first."""
+        left = (node.id for node in self._machines[machine] if not matching.is_withheld(node.id))
+        return sorted((key for key in left if self._price(key) <= price), key=self._price)

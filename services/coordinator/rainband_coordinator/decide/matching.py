@@ -1,6 +1,9 @@
 """Shares out workers among claimants that can each use only some of them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+_WITHHELD = ""
+"""The claimant of all such workers, which takes no other in exchange."""
 
 
 class Matching:
@@ -8,7 +11,7 @@ class Matching:
 
     def __init__(self, options: Mapping[str, Sequence[str]]) -> None:
         """`options` are the workers that each claimant can use, in the order that it likes them."""
-        self._options = options
+        self._options = {**options, _WITHHELD: ()}
         self._untried: dict[str, Iterator[str]] = {}
         self.owners: dict[str, str] = {}
         """By worker."""
@@ -22,6 +25,28 @@ class Matching:
             return True
         self.owners, self._untried = before, {}
         return False
+
+    def withhold(self, workers: Iterable[str], count: int) -> list[str]:
+        """Takes out the first `count` of them that the claimants can do without, or none."""
+        taken = []
+        for worker in (worker for worker in workers if not self.is_withheld(worker)):
+            owner, self.owners[worker] = self.owners.get(worker), _WITHHELD
+            if owner and not self._add(owner):
+                self.owners[worker] = owner
+                continue
+            taken.append(worker)
+            if len(taken) == count:
+                return taken
+        self.release(taken)
+        return []
+
+    def is_withheld(self, worker: str) -> bool:
+        return self.owners.get(worker) == _WITHHELD
+
+    def release(self, workers: Iterable[str]) -> None:
+        for worker in workers:
+            del self.owners[worker]
+            self._untried = {}
 
     def _add(self, claimant: str) -> bool:
         gives_up: dict[str, tuple[str, str]] = {}  # which worker, and to whom

@@ -6,7 +6,6 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -98,6 +97,8 @@ class Place(Record):
     machine: str = ""
     host: str = ""
     is_remote: bool = False
+    device: str = ""
+    device_pool: str = ""
 
 
 class Seat(Place):
@@ -114,6 +115,12 @@ class Seat(Place):
     @property
     def places(self) -> list[Place]:
         return [self, *self.companions]
+
+    @property
+    def lost_devices(self) -> list[tuple[str, str]]:
+        """With their pool: those that it goes on using after a companion's death, among others."""
+        is_short = len(self.devices) > len(self.places)
+        return [(self.device_pool, device) for device in self.devices if device and is_short]
 
 
 class DataView(Record):
@@ -364,8 +371,20 @@ class Run(Specified):
 
     @property
     def min_processes(self) -> int:
-        least = self.spec.min_workers
-        return least if self.takes_short_groups else self.spec.processes_of(least)
+        return self.spec.min_workers * self.smallest_group
+
+    @property
+    def has_groups(self) -> bool:
+        return self.spec.group_size != 1
+
+    @property
+    def smallest_group(self) -> int:
+        return 1 if self.takes_short_groups else self.spec.processes_of(1)
+
+    @property
+    def largest_group(self) -> int:
+        size = self.spec.group_size
+        return self.most_processes if size == "auto" else size
 
     @property
     def takes_short_groups(self) -> bool:
@@ -375,15 +394,17 @@ class Run(Specified):
     def processes_in(self, seats: Iterable[int]) -> int:
         return sum(1 + len(self.seats[number].companions) for number in seats)
 
-    def are_enough(self, seats: Collection[int]) -> bool:
-        """For its `min_workers`."""
-        count = self.processes_in(seats) if self.spec.group_size == "auto" else len(seats)
-        return count >= self.spec.min_workers
+    def workers_in(self, seats: Collection[int]) -> int:
+        """As `workers` and `min_workers` count them."""
+        return self.processes_in(seats) if self.spec.group_size == "auto" else len(seats)
 
-    def staying_beyond(self, processes: int) -> list[int]:
-        """The newest seats, which take it over that many."""
-        totals = accumulate(self.processes_in([number]) for number in self.staying)
-        return [n for n, total in zip(self.staying, totals, strict=True) if total > processes]
+    def are_enough(self, seats: Collection[int]) -> bool:
+        return self.workers_in(seats) >= self.spec.min_workers
+
+    def group_of(self, node: str) -> Seat | None:
+        """The seat in which that worker is one of several."""
+        groups = (seat for seat in self.all_seats.values() if seat.companions)
+        return next((seat for seat in groups if any(p.node == node for p in seat.places)), None)
 
     @property
     def all_seats(self) -> dict[int, Seat]:
@@ -445,6 +466,7 @@ class Node:
     """Its stream was closed, as by its death, and did not just fall silent."""
     leaving: bool = False
     drained: bool = False
+    came_at: float = -math.inf
     deadline: float = 0.0
     """It is away unless it is heard from by then."""
     away_since: float | None = None

@@ -12,6 +12,7 @@ from rainband.job.requirements import unmet
 from rainband.spec import RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
+from rainband_coordinator.decide.grouping import Grouping
 from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.memory import memory_needed
 from rainband_coordinator.decide.records import Node, Origin, Run, ShardPlace
@@ -41,11 +42,12 @@ def share_workers(
     workers: int,
     gpus: int,
     options: Mapping[str, tuple[str, ...]] | None = None,
+    groupings: Mapping[str, Grouping] | None = None,
 ) -> dict[str, int]:
     """Each run's due, of `workers` of which `gpus` have a GPU. `runs` come oldest first.
 
     Whichever user holds fewest makes the next claim. `options` are the workers that a run can use,
-    for those runs that are to be held to them.
+    for those runs that are to be held to them. `groupings` grow with the shares of their runs.
     """
     shares = {run.id: 0 for run in runs}
     pooled: Counter[str] = Counter()
@@ -62,6 +64,8 @@ def share_workers(
         if pooled[run.sweep_id] + count > run.pool_size:
             return False
         if run.id in claimants and not matching.grow(claimants[run.id], count):
+            return False
+        if groupings and run.id in groupings and not groupings[run.id].grow(matching, count):
             return False
         shares[run.id] += count
         pooled[run.sweep_id] += count
@@ -84,7 +88,7 @@ def _claims(runs: Sequence[Run], grant: Callable[[Run, int], bool]) -> Iterator[
     """Makes one user's claims in their order, and gives the size of each that is granted.
 
     A priority is served in full before the next lower one. Within it, each run gets its minimum
-    if that is still to be had, and then whichever has fewest gets the next worker.
+    if that is still to be had, and then whichever has fewest gets the next worker or group.
     """
     ranked = sorted(runs, key=lambda run: -run.spec.priority)
     for _, equals in groupby(ranked, key=lambda run: run.spec.priority):
@@ -96,9 +100,9 @@ def _claims(runs: Sequence[Run], grant: Callable[[Run, int], bool]) -> Iterator[
         growing = sorted((run.min_processes, age) for age, run in enumerate(admitted))
         while growing:
             share, age = heapq.heappop(growing)
-            if grant(admitted[age], 1):
-                heapq.heappush(growing, (share + 1, age))
-                yield 1
+            if grant(admitted[age], count := admitted[age].smallest_group):
+                heapq.heappush(growing, (share + count, age))
+                yield count
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ def lose_node(life: Lifecycle, node: Node, is_heaviest: bool, now: float) -> Non
     for seat in run.all_seats.values():
         if any(place.node == node.id for place in seat.companions):
             seat.companions = [place for place in seat.companions if place.node != node.id]
-            seat.leaving = True
-            life.tell("notice", f"{node.name} was lost; its group is seated again", node.name)
+            seat.leaving, verb = True, "has left" if node.leaving else "was lost"
+            life.tell("notice", f"{node.name} {verb}; its group is seated again", node.name)
     if any(shard.node == node.id for shard in run.shards):
         if is_heaviest:
             life.server_losses.add(run.progress.frontier, now)

@@ -1,9 +1,11 @@
 """Says why a run has fewer workers than its `min_workers`."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from rainband.job.reasons import Waiting
 from rainband.text import abridged, counted, listed
+from rainband_coordinator.decide.grouping import by_machine, usable
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import Node, Run
 
@@ -36,15 +38,15 @@ def shortage(
     if is_pool_full and not (notes or run.seats):
         pool = counted(int(run.pool_size), "worker")
         return Waiting(f"waiting for workers: other trials hold the sweep's pool of {pool}")
-    able = len(workers) - sum(map(len, short.values())) - len(suspended)
-    if others and able >= least:
+    unfit = {node.id for node in chain(*short.values(), (node for node, _ in suspended))}
+    able = [node for node in workers if node.id not in unfit]
+    if len(able) >= least > usable(run, able):
+        sizes = sorted(map(len, by_machine(run, able).values()), reverse=True)
+        notes.append(f"its machines or containers have {listed(list(map(str, sizes)), most=8)}")
+    elif others and len(able) >= least:
         notes.append(f"{'the rest' if notes else 'they'} are busy with {_first_of(others, run)}")
     kind = "workers with a GPU" if spec.gpus_per_worker else "workers"
-    kind += (
-        ""
-        if run.takes_short_groups or spec.group_size == 1
-        else f", {spec.group_size} to a machine"
-    )
+    kind += f", {run.smallest_group} to a machine" * (run.smallest_group > 1)
     but = f", but {' and '.join(notes)}" if notes else ""
     return Waiting(f"waiting for {kind}: it needs {least} and the cluster has {len(workers)}{but}")
 

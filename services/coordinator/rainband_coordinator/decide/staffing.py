@@ -6,10 +6,12 @@ Shares count processes, each of which takes one attached worker. A group's seat 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import partial
 
-from rainband_coordinator.decide import grouping, seating
+from rainband.job.reasons import Waiting
+from rainband_coordinator.decide import seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
+from rainband_coordinator.decide.grouping import Grouping, Price, by_machine, usable
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Departure, Node, Run
@@ -18,6 +20,8 @@ from rainband_coordinator.decide.shortage import shortage
 
 HAND_OVER_SECONDS = 60.0
 """A trainer that was asked to leave loses its seat after this long, unless it is handing in."""
+GATHER_SECONDS = 2.0
+"""A machine's workers that attach within this of each other cost a run one regrouping."""
 
 
 def staff(lives: Sequence[Lifecycle], nodes: Mapping[str, Node], now: float) -> None:
@@ -35,7 +39,7 @@ def _dismiss_unwanted(life: Lifecycle, nodes: Mapping[str, Node], now: float) ->
             seating.dismiss(life, number, now)
         elif seat.leaving and _has_outstayed(life, number, now):
             life.unseat(number, Departure.TOO_SLOW)
-    for number in run.staying_beyond(run.most_processes + _spares(life)):
+    for number in () if run.has_groups else run.staying[run.most_workers + life.spares :]:
         seating.dismiss(life, number, now)
 
 
@@ -50,6 +54,14 @@ def _held(run: Run) -> int:
 
 def _workers_of(run: Run, seats: Iterable[int]) -> list[str]:
     return [place.node for number in seats for place in run.seats[number].places]
+
+
+def _sizes(run: Run) -> list[int]:
+    return [len(seat.places) for seat in run.seats.values()]
+
+
+def _staying_workers(run: Run) -> list[str]:
+    return _workers_of(run, run.staying)
 
 
 def _has_outstayed(life: Lifecycle, seat: int, now: float) -> bool:
@@ -81,7 +93,7 @@ class Staffing:
         # A group that is away goes on using its companions' devices.
         lent = {p.node for life in lives for s in life.run.away.values() for p in s.companions}
         # They are too few to be granted a share, but to take one would end all of their work.
-        kept = {seat.node for life in lives for seat in life.run.ranks_left}
+        kept = {p.node for life in lives for seat in life.run.ranks_left for p in seat.places}
         self._workers = workers = [
             node
             for node in nodes.values()
@@ -91,14 +103,18 @@ class Staffing:
         # GPUs are given out last, and so are workers that some run has suspended.
         suspects = {worker for life in lives for worker in life.run.suspended}
         workers.sort(key=lambda node: (node.has_gpu, node.id in suspects))
-        self._idle = [node for node in workers if node.id not in seats]
-        self._leaving = [node for node in workers if node.id in seats and seats[node.id].leaving]
+        # A dead companion's successor must wait for the old group to let go of its device.
+        in_use = {d for life in lives for s in life.run.all_seats.values() for d in s.lost_devices}
+        busy = seats.keys() | {n.id for n in workers if (n.device_pool, n.device_id) in in_use}
+        self._holders = {key: life for life in lives for key in _staying_workers(life.run)}
+        self._idle = [node for node in workers if node.id not in busy]
+        self._leaving = [n for n in workers if n.id in busy and n.id not in self._holders]
         self._pooled: Counter[str] = Counter()
         for life in lives:
             run = life.run
             self._pooled[run.sweep_id] += max(run.processes_in(run.seats) - _spares(life), 0)
-        self._awaited: Counter[str] = Counter()
-        """By run, the idle workers that are kept for a group that cannot be seated just yet."""
+        self._gathering: set[str] = set()
+        """The runs that wait for more of a machine's workers."""
         self._by_ease = {node.id: node for node in (*self._idle, *self._leaving, *workers)}
         self._known: dict[object, _Fitness] = {}
         self._able = {life.run.id: self._fitness(life.run).able for life in lives}
@@ -108,30 +124,39 @@ class Staffing:
         gpus = sum(node.has_gpu for node in workers)
         self._options = self._find_options(feasible)
         runs = [life.run for life in feasible]
-        self._shares = Counter(share_workers(runs, len(workers), gpus, self._options))
-        self._shares.update({life.run.id: len(life.run.ranks_left) for life in lives})
+        share = partial(share_workers, runs, len(workers), gpus, self._options)
+        self._shares = Counter(share())  # as if a group could span machines
+        self._groupings = self._find_groupings()
+        if self._groupings:
+            self._shares = Counter(share(self._groupings))
+        for run in (life.run for life in lives):
+            self._shares[run.id] += sum(len(seat.places) for seat in run.ranks_left)
 
     def arrange(self) -> None:
         lives, shares = self._lives, self._shares
         self._reserve()
         hiring = [life for life in lives if not life.run.is_ending]
         hiring.sort(key=_neediest)
-        due = [life for life in hiring if shares[life.run.id]]
+        for life in (life for life in lives if life.run.has_groups):
+            self._regroup(life)
+        due = [life for life in hiring if shares[life.run.id] and not life.run.has_groups]
         for life in due:
             self._seat(life, shares[life.run.id])
-        for life in (life for life in lives if life.run.pool):  # its pool may have no room to spare
-            for number in life.run.staying_beyond(shares[life.run.id] + _spares(life)):
+        for life in (life for life in lives if life.run.pool and not life.run.has_groups):
+            for number in life.run.staying[shares[life.run.id] + life.spares :]:  # the pool is full
                 seating.dismiss(life, number, self._now)
         for life in (life for life in due if life.run.id not in self._options):
-            for _ in range(shares[life.run.id] - _held(life.run) - self._awaited[life.run.id]):
+            for _ in range(shares[life.run.id] - _held(life.run)):
                 self._claim_one(life)
         for life in (life for life in hiring if self._idle and not life.run.pool):
-            self._lend(life)
+            if not life.run.has_groups:
+                self._lend(life)
         for life in (life for life in hiring if life.spares and life.run.seats):
             self._find_spares(life)
         staffed = [life.run for life in lives if life.run.seats]
         for life in lives:
-            has_spare = any(self._is_welcome(life, node) for node in self._idle)
+            welcome = (node for node in self._idle if self._is_welcome(life, node))
+            has_spare = bool(usable(life.run, welcome)) if life.run.has_groups else any(welcome)
             life.dirty |= has_spare != life.has_spare and bool(life.run.shards)
             life.has_spare = has_spare
             life.run.reason = "" if life.run.is_ending else self._shortage(life, staffed)
@@ -141,39 +166,49 @@ class Staffing:
 
         Counting is enough for GPUs alone. With `requires`, it matters which run gets which worker.
         """
-        if not any(self._is_choosy(life.run) for life in lives):
+        if not any(life.run.has_groups or self._is_choosy(life.run) for life in lives):
             return {}
-        idle, options = {node.id for node in self._idle}, {}
+        return {
+            life.run.id: tuple(self._choice(life))
+            for life in lives
+            if self._is_choosy(life.run) or life.run.spec.gpus_per_worker
+            if not life.run.has_groups
+        }
+
+    def _choice(self, life: Lifecycle) -> dict[str, Node]:
+        run, able = life.run, self._able[life.run.id]
+        if life.suspensions.suspended:  # they are worth a try, but not worth taking from another
+            idle = {node.id for node in self._idle}
+            able = {
+                key: node
+                for key, node in able.items()
+                if (self._may_try if key in idle else self._is_welcome)(life, node)
+            }
+        # After a restart, a seated worker may be yet to say what it has.
+        return able | {key: self._nodes[key] for key in _workers_of(run, run.seats)}
+
+    def _find_groupings(self) -> dict[str, Grouping]:
+        lives = [life for life in self._lives if life.run.has_groups]
+        prices: dict[str, Price] = {}
+        for run in (life.run for life in self._lives if lives):
+            held = _staying_workers(run)
+            prices |= dict.fromkeys(held, Price.SURPLUS)
+            prices |= dict.fromkeys(held[: self._shares[run.id]], Price.DUE)
+
+        def price(life: Lifecycle, worker: str) -> Price:
+            if self._holders.get(worker) is life:
+                return Price.SURPLUS
+            has_failed = life.suspensions.has_record(worker)
+            return prices.get(worker, Price.SURPLUS if has_failed else Price.FREE)
+
+        groupings = {}
         for life in lives:
-            if self._is_choosy(run := life.run) or run.spec.gpus_per_worker:
-                able = self._able[run.id]
-                if run.suspended:  # such a worker is worth a try, but not worth taking from another
-                    able = {
-                        key: node
-                        for key, node in able.items()
-                        if (self._may_try if key in idle else self._is_welcome)(life, node)
-                    }
-                # After a restart, a seated worker may be yet to say what it has.
-                unknown = (node for node in _workers_of(run, run.seats) if node not in able)
-                options[run.id] = (*self._by_machine(run, able), *unknown)
-        return options
-
-    def _by_machine(self, run: Run, able: Mapping[str, Node]) -> Iterable[str]:
-        """For groups: its own machines first, and then those with the most idle workers."""
-        if not _needs_whole_machines(run):
-            return able
-        own = set(_workers_of(run, run.seats))
-        free = own | {node.id for node in (*self._idle, *self._leaving)}
-
-        def ease(nodes: list[Node]) -> tuple[int, int]:
-            return sum(node.id in own for node in nodes), sum(node.id in free for node in nodes)
-
-        nodes = sorted(able.values(), key=lambda node: node.id not in own)
-        machines = sorted(grouping.by_machine(run, nodes).values(), key=ease, reverse=True)
-        return (node.id for node in grouping.in_whole_groups(run, chain(*machines)))
+            able = {key: node for key, node in self._choice(life).items() if key in self._by_ease}
+            groupings[life.run.id] = Grouping(life.run, able, partial(price, life))
+        return groupings
 
     def _is_choosy(self, run: Run) -> bool:
-        return bool(run.spec.requires or self._fitness(run).short or _needs_whole_machines(run))
+        return bool(run.spec.requires or self._fitness(run).short)
 
     def _fitness(self, run: Run) -> _Fitness:
         """Worked out once for all runs with the same needs, such as a sweep's."""
@@ -190,19 +225,67 @@ class Staffing:
 
     def _reserve(self) -> None:
         """Picks each choosy run's share, its own workers if possible, and frees the others."""
+        grouped = {
+            worker: life.run.id
+            for life in self._lives
+            for group in (self._groupings[life.run.id].groups if life.run.has_groups else ())
+            for worker in group.workers
+            if not life.run.is_ending or self._holders.get(worker) is life
+        }
         matching, wanting = Matching(self._options), []
+        matching.withhold(grouped, len(grouped))
         for run in (life.run for life in self._lives if life.run.id in self._options):
-            own = _workers_of(run, run.staying)[: self._shares[run.id]]
+            own = [key for key in _staying_workers(run) if key not in grouped]
+            own = own[: self._shares[run.id]]
             matching.owners |= dict.fromkeys(own, run.id)
             wanting += [] if run.is_ending else [run.id] * (self._shares[run.id] - len(own))
         for run_id in wanting:
             matching.grow(run_id, 1)
-        self._reserved = matching.owners
+        self._reserved = matching.owners | grouped
         for life in self._lives if self._reserved else ():
             for number in life.run.staying:
                 members = (self._nodes[node] for node in _workers_of(life.run, [number]))
                 if not all(self._is_open_to(life.run, node) for node in members):
-                    seating.dismiss(life, number, self._now)
+                    self._dismiss(life, number)
+
+    def _dismiss(self, life: Lifecycle, seat: int) -> None:
+        seating.dismiss(life, seat, self._now)
+        workers = _workers_of(life.run, [seat])
+        self._leaving += [self._nodes[key] for key in workers if key in self._by_ease]
+
+    def _regroup(self, life: Lifecycle) -> None:
+        """A group never changes: it leaves, and the next is seated once its workers are idle."""
+        run, planned = life.run, [group.workers for group in self._groupings[life.run.id].groups]
+        if run.is_ending:
+            return
+        others = {frozenset(_workers_of(run, [number])): number for number in run.staying}
+        missing = [group for group in planned if not others.pop(frozenset(group), None)]
+        due = [group for group in missing if not self._is_gathering(run, group)]
+        if due != missing:
+            self._gathering.add(run.id)
+        else:
+            wanted, sizes = {key for group in missing for key in group}, list(map(len, planned))
+            for workers, number in others.items():
+                if wanted.isdisjoint(workers) and self._may_hold(life, [*sizes, len(workers)]):
+                    sizes.append(len(workers))
+                else:
+                    self._dismiss(life, number)
+        ready = {node.id for node in self._candidates(life)} if due else set()
+        for group in (group for group in due if ready.issuperset(group)):
+            has_room = self._pooled[run.sweep_id] + len(group) <= run.pool_size
+            if has_room and self._may_hold(life, [*_sizes(run), len(group)]):
+                self._take(life, [self._nodes[key] for key in group])
+                self._pooled[run.sweep_id] += len(group)
+
+    def _is_gathering(self, run: Run, group: Sequence[str]) -> bool:
+        is_short = len(group) < run.largest_group and self._shares[run.id] < run.most_processes
+        return is_short and any(self._now < self._nodes[k].came_at + GATHER_SECONDS for k in group)
+
+    def _may_hold(self, life: Lifecycle, sizes: Sequence[int]) -> bool:
+        """Seats of these sizes. Its servers have room for the pushes of `workers` and no more."""
+        run = life.run
+        own = self._shares[run.id] if run.pool else run.most_processes
+        return sum(sizes) <= own + _spares(life) and len(sizes) <= run.most_workers + life.spares
 
     def _is_open_to(self, run: Run, node: Node) -> bool:
         return self._reserved.get(node.id, run.id) == run.id
@@ -213,11 +296,11 @@ class Staffing:
     def _could_start(self, life: Lifecycle) -> bool:
         """As far as packages and suspensions go."""
         run = life.run
-        if not (run.suspended or self._is_choosy(run)):
+        if run.has_groups or not (run.suspended or self._is_choosy(run)):
             return True
         seated = set(_workers_of(run, run.seats))
         able = (n for n in self._workers if n.id in seated or self._may_try(life, n))
-        return any(count >= run.min_processes for count, _ in enumerate(able, 1))
+        return any(count >= run.spec.min_workers for count, _ in enumerate(able, 1))
 
     def _is_welcome(self, life: Lifecycle, node: Node) -> bool:
         return self._suits(node, life.run) and not life.suspensions.is_suspended(node.id)
@@ -235,30 +318,17 @@ class Staffing:
             rested, key=lambda n: (suspensions.has_record(n.id), n.id not in self._reserved)
         )
 
-    def _seat(self, life: Lifecycle, processes: int) -> None:
+    def _seat(self, life: Lifecycle, count: int) -> None:
         run = life.run
-        room = processes - run.processes_in(run.seats) - self._awaited[run.id]
-        if (room := int(min(room, run.pool_size - self._pooled[run.sweep_id]))) > 0:
-            self._pooled[run.sweep_id] += self._take(life, self._candidates(life), room)
+        if (room := int(min(count - len(run.seats), run.pool_size - self._pooled[run.sweep_id]))) > 0:
+            for node in self._candidates(life)[:room]:
+                self._take(life, [node])
+                self._pooled[run.sweep_id] += 1
 
-    def _take(self, life: Lifecycle, candidates: Sequence[Node], room: int) -> int:
-        """Gives how many of them it has seated."""
-        run, suspensions = life.run, life.suspensions
-        seated = {number: self._nodes[seat.node] for number, seat in run.seats.items()}
-        resting = (
-            node
-            for node in self._idle
-            if not (suspensions.is_rested(node.id, self._now) or suspensions.is_suspended(node.id))
-        )
-        plan = grouping.plan(run, candidates, room, seated, resting)
-        for number in plan.outgrown:
-            seating.dismiss(life, number, self._now)
-        for group in plan.groups:
-            seating.seat(life, *group)
-        for node in chain(plan.awaited, *plan.groups):
+    def _take(self, life: Lifecycle, workers: Sequence[Node]) -> None:
+        seating.seat(life, *workers)
+        for node in workers:
             self._idle.remove(node)
-        self._awaited[run.id] += len(plan.awaited)
-        return sum(map(len, plan.groups))
 
     def _claim_one(self, life: Lifecycle) -> None:
         """A worker that is about to be free, or else one that another run must give up."""
@@ -272,7 +342,8 @@ class Staffing:
                 for number in (*late, *reversed(other.run.staying)):
                     node = self._nodes[other.run.seats[number].node]
                     if node.takes_work and self._is_welcome(life, node):
-                        seating.dismiss(other, number, self._now)
+                        self._dismiss(other, number)
+                        self._leaving = [each for each in self._leaving if each is not node]
                         return
 
     def _has_surplus(self, life: Lifecycle) -> bool:
@@ -297,28 +368,31 @@ class Staffing:
     def _lend(self, life: Lifecycle) -> None:
         """What is still idle, because the runs that it was due to cannot use it."""
         run = life.run
-        usable = grouping.in_whole_groups(run, self._candidates(life))
-        if run.processes_in(run.seats) + len(usable) >= run.min_processes:
-            self._seat(life, run.most_processes)
+        if len(run.seats) + len(self._candidates(life)) >= run.spec.min_workers:
+            self._seat(life, run.most_workers)
 
     def _find_spares(self, life: Lifecycle) -> None:
-        run = life.run
-        own = self._shares[run.id] if run.pool else run.most_processes
+        run, size = life.run, life.run.spec.processes_of(1)
         welcome = [node for node in self._candidates(life) if self._is_welcome(life, node)]
-        self._take(life, welcome, max(own + _spares(life) - run.processes_in(run.seats), 0))
+        spares = [[node] for node in welcome]
+        if run.has_groups:  # what is reserved for it is for a group that has yet to be seated
+            machines = by_machine(run, (n for n in welcome if n.id not in self._reserved)).values()
+            spares = [own[at : at + size] for own in machines for at in range(0, len(own), size)]
+        for spare in sorted(spares, key=len, reverse=True):
+            if len(spare) < run.smallest_group or not self._may_hold(life, [*_sizes(run), len(spare)]):
+                return
+            self._take(life, spare)
 
     def _shortage(self, life: Lifecycle, staffed: Sequence[Run]) -> str:
         run = life.run
         if run.are_enough(run.seats) or run.ranks_left:
             return ""
+        if run.id in self._gathering:
+            return Waiting("waiting a moment for more of a machine's workers to attach")
         workers = [node for node in self._workers if has_device(node, run.spec)]
         is_pool_full = self._pooled[run.sweep_id] >= run.pool_size
         others = [other for other in staffed if other is not run]
         return shortage(life, workers, self._fitness(run).short, is_pool_full, others, self._now)
-
-
-def _needs_whole_machines(run: Run) -> bool:
-    return run.spec.group_size not in (1, "auto")
 
 
 def _neediest(life: Lifecycle) -> tuple[bool, int, int]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from rainband_coordinator.decide.grouping import usable
 from rainband_coordinator.decide.records import Failure, Node, Progress, Run
 from rainband_coordinator.decide.strikes import Strikes
 
@@ -94,8 +95,9 @@ class Suspensions:
         record, self._unjudged = self._unjudged, None
         if record is None or record.is_own_fault:
             return None
-        able = suited.keys() - self.suspended.keys() | {seat.node for seat in run.seats.values()}
-        if len(able) < run.min_processes:
+        seated = {place.node for seat in run.seats.values() for place in seat.places}
+        others = (suited[worker] for worker in suited.keys() - self.suspended.keys() - seated)
+        if len(seated) + usable(run, others) < run.min_processes:
             return record.failure
         victims = [suited[worker] for worker in self._victims(record, run) if worker in suited]
         hosts = min(WITNESSES, _hosts(suited.values()))

@@ -13,7 +13,7 @@ _OF_A_RUN: dict[str, tuple[str, Callable[[Run], float]]] = {
     "samples": ("Samples applied. A rollback lowers it.", lambda run: run.progress.samples),
     "steps": ("Steps done. A rollback lowers it.", lambda run: run.progress.steps),
     "total_steps": ("Steps in all.", lambda run: run.progress.total_steps),
-    "workers": ("Workers that it holds.", lambda run: len(run.seats)),
+    "workers": ("Workers that it holds.", lambda run: run.workers_in(run.seats)),
 }
 
 
@@ -62,6 +62,6 @@ def _demand(coordinator: Coordinator, runs: list[Run], unstarted: dict[str, int]
         spec = coordinator.database.sweeps.find(sweep_id).spec
         wanted = by_sweep[sweep_id]
         if spec.settings.execution == "simultaneous":
-            wanted += unstarted.get(sweep_id, 0) * spec.first_trial().workers
+            wanted += unstarted.get(sweep_id, 0) * spec.first_trial().processes
         total += min(wanted, spec.settings.pool_size or wanted)
     return total
