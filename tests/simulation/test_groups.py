@@ -126,10 +126,10 @@ class World:
             if node.connected and node.host not in self.cut_off:
                 self.cluster.heard(node, self.now)
         self.cluster.expire(self.now)
-        before = {run.id: (run.last_seat, set(run.all_seats)) for run in self.runs}
+        before = {run.id: run.last_seat for run in self.runs}
         self.cluster.reconcile(self.now)
         for life in self.cluster.active:
-            run, (last_seat, _) = life.run, before[life.run.id]
+            run, last_seat = life.run, before[life.run.id]
             self.seatings[run.id] += run.last_seat - last_seat
             for number in (number for number in run.seats if number > last_seat):
                 self.check_new_seat(life, run.seats[number])
@@ -158,7 +158,10 @@ class World:
         seats, quiet = None, 0.0
         for _ in range(round(seconds / TICK)):
             self.tick()
-            before, seats = seats, [(run.last_seat, run.staying, len(run.seats)) for run in self.runs]
+            before, seats = (
+                seats,
+                [(run.last_seat, run.staying, len(run.seats)) for run in self.runs],
+            )
             is_away = not all(node.connected for node in self.cluster.nodes.values())
             is_leaving = any(len(run.staying) < len(run.seats) for run in self.runs)
             quiet = 0 if before != seats or self.due or is_away or is_leaving else quiet + TICK
@@ -170,7 +173,9 @@ class World:
 
     def inject(self, fault):
         choice, later = self.random.choice, self.random.uniform(0, 12)
-        name = choice([name for name, w in self.workers.items() if w[1] not in self.cut_off] or [""])
+        name = choice(
+            [name for name, w in self.workers.items() if w[1] not in self.cut_off] or [""]
+        )
         life = choice(self.cluster.active or [None])
         match fault:
             case "submit":
@@ -236,7 +241,11 @@ def check_at_rest(world):
         run = life.run
         assert run.workers_in(run.seats) <= run.most_workers
         assert run.are_enough(run.seats) or run.reason
-        if run.pool or life.suspensions.suspended or run.processes_in(run.seats) == run.most_processes:
+        if (
+            run.pool
+            or life.suspensions.suspended
+            or run.processes_in(run.seats) == run.most_processes
+        ):
             continue
         able = [node for node in idle if suits(node, run)]
         if run.workers_in(run.seats) < run.most_workers:
@@ -266,7 +275,7 @@ def play(seed):
 
 
 def test_no_worker_is_in_two_seats_and_a_steady_cluster_comes_to_rest_well_used():
-    fired = sum((play(seed).fired for seed in range(60)), Counter())
+    fired = sum((play(seed).fired for seed in (*range(60), 536)), Counter())
     assert min(fired[fault] for fault in FAULTS) >= 10, fired
 
 

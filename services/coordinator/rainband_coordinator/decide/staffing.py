@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 
 from rainband.job.reasons import Waiting
 from rainband_coordinator.decide import seating
@@ -271,11 +272,13 @@ class Staffing:
                 else:
                     self._dismiss(life, number)
         ready = {node.id for node in self._candidates(life)} if due else set()
-        for group in (group for group in due if ready.issuperset(group)):
+        # In their order: a later one that was seated first would lead to another plan.
+        for group in takewhile(ready.issuperset, due):
             has_room = self._pooled[run.sweep_id] + len(group) <= run.pool_size
-            if has_room and self._may_hold(life, [*_sizes(run), len(group)]):
-                self._take(life, [self._nodes[key] for key in group])
-                self._pooled[run.sweep_id] += len(group)
+            if not (has_room and self._may_hold(life, [*_sizes(run), len(group)])):
+                return
+            self._take(life, [self._nodes[key] for key in group])
+            self._pooled[run.sweep_id] += len(group)
 
     def _is_gathering(self, run: Run, group: Sequence[str]) -> bool:
         is_short = len(group) < run.largest_group and self._shares[run.id] < run.most_processes
@@ -320,7 +323,9 @@ class Staffing:
 
     def _seat(self, life: Lifecycle, count: int) -> None:
         run = life.run
-        if (room := int(min(count - len(run.seats), run.pool_size - self._pooled[run.sweep_id]))) > 0:
+        if (
+            room := int(min(count - len(run.seats), run.pool_size - self._pooled[run.sweep_id]))
+        ) > 0:
             for node in self._candidates(life)[:room]:
                 self._take(life, [node])
                 self._pooled[run.sweep_id] += 1
@@ -379,7 +384,9 @@ class Staffing:
             machines = by_machine(run, (n for n in welcome if n.id not in self._reserved)).values()
             spares = [own[at : at + size] for own in machines for at in range(0, len(own), size)]
         for spare in sorted(spares, key=len, reverse=True):
-            if len(spare) < run.smallest_group or not self._may_hold(life, [*_sizes(run), len(spare)]):
+            if len(spare) < run.smallest_group or not self._may_hold(
+                life, [*_sizes(run), len(spare)]
+            ):
                 return
             self._take(life, spare)
 
