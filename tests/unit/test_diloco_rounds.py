@@ -31,13 +31,13 @@ def test_fragments_are_equal_and_cover_a_shard_once(count):
 class Team:
     """Workers 1, 2 and 3, with rounds of 4 steps."""
 
-    def __init__(self):
+    def __init__(self, lanes=(1, 1, 1)):
         mode = Diloco(sync_freq=8, fragments=2)
-        plan = Plan(RunSpec(model="m.py", mode=mode, workers=3, batch_size=1), 6_000)
+        plan = Plan(RunSpec(model="m.py", mode=mode, workers=sum(lanes), batch_size=1), 6_000)
         self.window, self.ledger = range(plan.total_batches), Ledger(plan.total_batches)
         self.rounds = Schedule(plan, self.ledger, Tuner(mode, plan.total_steps), 2)
-        for session in (1, 2, 3):
-            self.rounds.add(session)
+        for session, count in enumerate(lanes, 1):
+            self.rounds.add(session, count)
 
     def lease(self, session, now=0.0):
         work = self.rounds.lease(session, self.window, (), now, ahead=True)
@@ -69,6 +69,20 @@ def test_fast_workers_train_more_so_that_all_keep_in_step():
             assert sum(len(work.batches) for work in shares.values()) == 12
             assert max(spent.values()) - min(spent.values()) < costs[3] + 1e-6
             assert len(shares[3].batches) < len(shares[1].batches)
+
+
+@pytest.mark.parametrize("slowest", [0.1, 0.25])
+def test_a_group_gets_whole_multiples_of_its_lanes(slowest):
+    team, lanes, turn = Team((2, 3, 4)), {1: 2, 2: 3, 3: 4}, {1: 0.1, 2: slowest, 3: 0.1}
+    spent = dict.fromkeys(lanes, 0.0)
+    for number in range(30):
+        sizes = {s: len(team.train(s, turn[s] / lanes[s]).batches) for s in lanes}
+        team.closed(0.0)
+        assert all(sizes[s] % lanes[s] == 0 for s in lanes)
+        assert number or sizes == {1: 8, 2: 12, 3: 16}
+        for s in lanes:
+            spent[s] += turn[s] * sizes[s] / lanes[s]
+    assert max(spent.values()) - min(spent.values()) < 2 * slowest
 
 
 def test_a_worker_that_is_late_holds_up_one_round_and_no_more():

@@ -18,6 +18,7 @@ class Session:
     def open(self, position_json, steps):
         seat, name = self.trainer.assignment.seat, self.trainer.name
         hello = pb.Hello(seat=seat, worker=name, position_json=position_json)
+        hello.processes = self.trainer.worker.lanes
         self.first = yield from self._reach(0)
         self.first.arrive(hello, steps)
         while not self.first.has_begun():

@@ -11,7 +11,13 @@ from rainband_ps.decide.on_workers.step_log import StepLog
 from tests.simulation.summing import checks
 from tests.simulation.summing.server import Server
 from tests.simulation.summing.worker import Worker
-from tests.simulation.summing.world import ALL_FAULTS, ORDERLY, SERVER_FAULTS, SummingWorld
+from tests.simulation.summing.world import (
+    ALL_FAULTS,
+    ORDERLY,
+    SERVER_FAULTS,
+    SummingWorld,
+    make_spec,
+)
 from tests.simulation.world import Hang
 
 
@@ -135,6 +141,51 @@ def test_a_worker_that_is_four_times_slower_gets_almost_no_batches():
     pushes = [push for world in worlds for mean in world.history for push in mean.pushes]
     batches = Counter(push.worker for push in pushes for _ in push.batches)
     assert batches["Worker-1"] < 0.03 * batches.total()
+
+
+class GroupsWorld(SummingWorld):
+    """The servers see only a group's lanes, so a step has more batches than there are seats."""
+
+    epochs = 4
+
+    def lanes(self):
+        return self.random.randint(1, 3)
+
+    def _make_spec(self, mode, workers, shards):
+        spec = make_spec(workers, shards, False, 2, self.epochs, False)[0]
+        spec = spec.replace({"batches_per_step": 5})
+        return spec, spec.to_json()
+
+
+def test_groups_keep_every_promise():
+    worlds = list(play(36, kind=GroupsWorld))
+    for world in worlds:
+        checks.check_completed(world)
+        checks.check_nothing_held_is_lost(world)
+        assert not (world.audit.strays or world.silent_waits)
+    assert_fired(worlds, "kill_worker", "kill_server", "leave", "load")
+
+
+class TwoBesideThree(GroupsWorld):
+    def lanes(self):
+        return 3 if self.nodes else 2
+
+    def batch_seconds(self):
+        return 4.0
+
+    def _first_nodes(self):
+        return [Worker, Worker, Server]
+
+    def _make_spec(self, mode, workers, shards):
+        return super()._make_spec(mode, 2, shards)
+
+
+def test_unequal_groups_get_shares_to_match_from_the_first_step():
+    for world in play(10, (), kind=TwoBesideThree):
+        if world.poisoned.isdisjoint(range(5)):
+            pushes = world.history[0].pushes
+            shares = {world.nodes[push.worker].lanes: len(push.batches) for push in pushes}
+            assert shares == {2: 2, 3: 3}
 
 
 def test_the_simulation_notices_a_recovery_that_waits_for_nobody(monkeypatch):

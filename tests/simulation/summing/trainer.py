@@ -95,7 +95,8 @@ class Trainer:
         assert self.state.is_resumable, "a batch was computed on half a checkpoint"
         if not self._results:
             self._began = self.world.now
-        yield from self._sleep(self.worker.batch_seconds)
+        if len(self._results) % self.worker.lanes == 0:
+            yield from self._sleep(self.worker.batch_seconds)
         while self.worker.sickness == "hangs":
             yield
             if self.is_withdrawn:  # its agent kills it
@@ -218,7 +219,9 @@ class Trainer:
         return pb.Push(
             batches=results(batches),
             diverged=self.worker.sickness == "nan" or not world.poisoned.isdisjoint(batches),
-            compute_seconds=max(world.now - self._began, 0.1 * len(batches)),
+            compute_seconds=max(
+                world.now - self._began, 0.1 * -(-len(batches) // self.worker.lanes)
+            ),
             is_alone=is_alone,
         )
 

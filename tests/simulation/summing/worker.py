@@ -10,7 +10,7 @@ class Worker:
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.frozen_until = 0.0
-        self.batch_seconds = world.batch_seconds()
+        self.batch_seconds, self.lanes = world.batch_seconds(), world.lanes()
         self.is_leaving, self.sickness = False, None
         self.assignment = self.trainer = None
         self.ended_seat = 0

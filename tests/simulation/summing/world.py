@@ -54,6 +54,10 @@ class SummingWorld(World):
     def batch_seconds(self):
         return 2.0 if self.happens("slow_worker", 0.15) else 0.0
 
+    def lanes(self):
+        """The processes of a new worker."""
+        return 1
+
     def transfer(self):
         """The seconds that a checkpoint takes to or from the coordinator."""
         return self.random.uniform(2, 8) if self.happens("slow_transfer", 0.15) else 0.0

@@ -41,6 +41,10 @@ class _Worker:
     def cost(self) -> float:
         return median_low(self.costs) if self.costs else 0.0
 
+    def padded(self, batches: int) -> int:
+        """The most batches that would take it just as long."""
+        return math.ceil(batches / self.lanes) * self.lanes
+
 
 @dataclass(frozen=True)
 class Grant:
@@ -78,7 +82,7 @@ class Dispatcher:
         grant = self.grants.get(session)
         if grant and grant.ledger is self._ledger:
             worker = self._workers[session]
-            worker.samples.append(max(now - grant.since, 1e-6) / grant.count)
+            worker.samples.append(max(now - grant.since, 1e-6) / worker.padded(grant.count))
             worker.pace = median_low(worker.samples)
             if compute_seconds > 0:
                 cost = compute_seconds / math.ceil(grant.count / worker.lanes)
@@ -190,9 +194,8 @@ class Dispatcher:
             if other != session and other not in self.grants:
                 cost = self._workers[other].cost / worker.cost if worker.cost else 0.0
                 costs[other] = 1.0 if not cost or 1 / _ALIKE < cost < _ALIKE else cost
-        owners = [each for each in costs for _ in range(self._workers[each].lanes)]
-        by_lane = {lane: costs[owner] for lane, owner in enumerate(owners)}
-        count = sum(owners[lane] == session for _, lane in share_by_speed(left, by_lane))
+        lanes = {each: self._workers[each].lanes for each in costs}
+        count = sum(taker == session for _, taker in share_by_speed(left, costs, lanes=lanes))
         if not count and worker.costs and worker.round_taken != window:
             worker.costs = deque([worker.cost * _SECOND_CHANCE], maxlen=3)
         worker.round_taken = window
@@ -209,12 +212,12 @@ class Dispatcher:
             pace = self._workers[session].pace or self._workers[holder].pace
             if batches and pace:
                 left = min(self._time_left(h, pace, now) for h in ledger.holders(batches[0]))
-                if left > TAKEOVER_MARGIN * pace * len(batches):
+                if left > TAKEOVER_MARGIN * pace * self._workers[session].padded(len(batches)):
                     return batches
         return []
 
     def _time_left(self, holder: int, usual_pace: float, now: float) -> float:
         """Until it is due. One that is overdue is expected to take as long again."""
-        grant = self.grants[holder]
-        due = grant.since + (self._workers[holder].pace or usual_pace) * grant.count
+        grant, worker = self.grants[holder], self._workers[holder]
+        due = grant.since + (worker.pace or usual_pace) * worker.padded(grant.count)
         return max(due - now, now - due - JITTER_SECONDS)

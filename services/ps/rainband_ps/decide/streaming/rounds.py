@@ -40,7 +40,7 @@ class StreamingRounds:
         self._now = now
 
     def add(self, session: int) -> None:
-        self._schedule.add(session)
+        self._schedule.add(session, self._run.member(session).processes)
 
     def close(self, session: int) -> None:
         self._schedule.remove(session, self._now)

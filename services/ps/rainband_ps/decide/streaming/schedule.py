@@ -4,6 +4,7 @@ A round is the steps from one fragment's turn to the next one's. Its batches are
 workers end together. Nobody waits there: each already holds its share of the next round.
 """
 
+import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -38,12 +39,15 @@ class _Share:
 
 @dataclass
 class _Worker:
+    lanes: int
+    """How many batches it trains at once, as a group does."""
     reserved: deque[_Share] = field(default_factory=deque)
     leased: deque[_Share] = field(default_factory=deque)
     missed: set[int] = field(default_factory=set)
     """The fragments of the rounds in which it had no share."""
     last_round: int = 0
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    """Seconds for a batch on each lane."""
     spent: float | None = None
     """Seconds of computing, on a scale on which workers that are in step have the same."""
     is_away: bool = False
@@ -54,6 +58,9 @@ class _Worker:
     @property
     def in_hand(self) -> int:
         return sum(len(share.batches) for share in (*self.reserved, *self.leased))
+
+    def turns(self, batches: int) -> int:
+        return math.ceil(batches / self.lanes)
 
 
 class Schedule:
@@ -73,8 +80,8 @@ class Schedule:
     def opened(self) -> int:
         return self.closed + len(self.open)
 
-    def add(self, session: int) -> None:
-        self._workers[session] = _Worker()
+    def add(self, session: int, lanes: int = 1) -> None:
+        self._workers[session] = _Worker(lanes)
 
     def remove(self, session: int, now: float) -> None:
         self.go_on_without(session, now)
@@ -116,7 +123,8 @@ class Schedule:
             if not (has_work and self.open and worker.last_round < self.open[-1].number):
                 self._open(window, owners, now)
             # One that has no share is new or very slow, so the round does not wait for it.
-            if not worker.reserved and (spare := list(islice(self._ledger.free(window), 1))):
+            free = islice(self._ledger.free(window), worker.lanes)
+            if not worker.reserved and (spare := list(free)):
                 self._reserve(session, self.open[-1], spare)
         if not worker.reserved or (ahead and not worker.reserved[0].batches):
             return None
@@ -139,7 +147,7 @@ class Schedule:
     def hand_in(self, session: int, push: Push, now: float) -> None:
         worker = self._workers[session]
         if push.batches and push.compute_seconds > 0:
-            worker.costs.append(push.compute_seconds / len(push.batches))
+            worker.costs.append(push.compute_seconds / worker.turns(len(push.batches)))
             if worker.spent is not None:
                 worker.spent += push.compute_seconds
             if self.step_seconds is None:
@@ -185,6 +193,8 @@ class Schedule:
         for worker in self._workers.values():
             worker.missed.update(new.fragments)
         for session, batches in self._share(free[:quota]).items():
+            if not is_last and len(batches) > (lanes := self._workers[session].lanes):
+                del batches[len(batches) // lanes * lanes :]  # the rest would leave lanes idle
             if batches or (is_last and (session in owners or self._workers[session].in_hand)):
                 self._reserve(session, new, batches)
                 new.awaited.add(session)
@@ -198,7 +208,7 @@ class Schedule:
         workers = {session: self._workers[session] for session in costs}
         for session in [s for s, worker in workers.items() if worker.is_tardy and worker.reserved]:
             workers.pop(session).spent = None
-        busy = {session: worker.in_hand * costs[session] for session, worker in workers.items()}
+        busy = {s: worker.turns(worker.in_hand) * costs[s] for s, worker in workers.items()}
         level = min(
             (w.spent + busy[s] for s, w in workers.items() if w.spent is not None), default=0
         )
@@ -207,7 +217,10 @@ class Schedule:
             worker.spent = level - busy[session] if worker.spent is None else worker.spent
             free_at[session] = worker.spent + busy[session]
         shares: dict[int, list[int]] = {session: [] for session in workers}
-        for batch, session in share_by_speed(batches, {s: costs[s] for s in workers}, free_at):
+        lanes = {session: worker.lanes for session, worker in workers.items()}
+        for batch, session in share_by_speed(
+            batches, {s: costs[s] for s in workers}, free_at, lanes
+        ):
             shares[session].append(batch)
         return shares
 
@@ -225,13 +238,13 @@ class Schedule:
         within.first_answer = within.first_answer or now
 
     def _costs(self) -> dict[int, float]:
-        """Seconds a batch, of the workers that take part."""
+        """Seconds a turn, of the workers that take part."""
         known = {s: median_low(w.costs) for s, w in self._workers.items() if w.costs}
         usual = median_low(known.values()) if known else 1.0
         return {s: known.get(s, usual) for s, w in self._workers.items() if not w.is_away}
 
     def _measure_step(self) -> float | None:
-        speed = sum(1 / cost for cost in self._costs().values())
+        speed = sum(self._workers[s].lanes / cost for s, cost in self._costs().items())
         if speed and any(worker.costs for worker in self._workers.values()):
             self.step_seconds = self._plan.batches_per_step / speed
         return self.step_seconds
