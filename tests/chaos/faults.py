@@ -47,8 +47,8 @@ KINDS = [
     *((ailment, "patient") for ailment in (*IN_TRAINING, *ON_JOINING)),
     *((damage, "checkpoint") for damage in DAMAGE),
 ]
-
-
+IN_GROUPS = [(action, role) for action in SIGNALS for role in ("follower", "companion")]
+"""Of a group's second process, and of the worker that lends it its device."""
 CUTS = [
     (action, role)
     for action in ("cut", "half-cut")
@@ -153,6 +153,10 @@ def victims(trial, role):
         return victims(trial, role) if _checkpoints(trial) else []
     if role == "server":
         return info.servers if len(attached & set(SERVERS)) > len(info.servers) else []
+    if role == "follower":  # which goes by the name of its group's first worker
+        return [name for name in training if rig.followers(name)] if training[1:] else []
+    if role == "companion":
+        return [name for first, *rest in info.groups if first in training for name in rest]
     if role == "patient":  # it takes two to outvote it
         return training if len(training) == len(WORKERS) and not info.benched else []
     return training if len(training) > 1 else []
@@ -161,26 +165,30 @@ def victims(trial, role):
 def _training(trial, since):
     """The workers whose present trainers have computed a batch since that visit."""
     busy = {visit.pid for visit in trial.visits()[since:]}
-    trainers = {name: trial.rig.trainer(name) for name in WORKERS}
+    trainers = {name: trial.rig.trainer(name) for name in trial.rig.workers}
     return [name for name, t in trainers.items() if t and t.pid in busy and not is_gone(t)]
 
 
 def inflict(trial, fault, names):
     """Gives the pause, once the others are training again."""
     rig, name = trial.rig, names[0]
-    trainer = next((rig.trainer(each) for each in names if each in WORKERS), None)
+    heads = {each: group[0] for group in trial.run.info().groups for each in group}
+    worker = next((heads.get(each, each) for each in names if each in rig.workers), None)
+    trainer, followers = (rig.trainer(worker), rig.followers(worker)) if worker else (None, [])
+    own = {process.pid for process in (trainer, *followers) if process}
+    process = {"trainer": trainer, "follower": next(iter(followers), None)}.get(fault.role)
     servers_hold_state = not trial.spec.mode.workers_step
     first, began = len(trial.visits()), time.monotonic()
 
     def others(since):
-        return [v.time for v in trial.visits()[since:] if not trainer or v.pid != trainer.pid]
+        return [v.time for v in trial.visits()[since:] if v.pid not in own]
 
     def await_training():
         since = len(trial.visits())
         _await(trial, "training to go on", lambda: len(others(since)) >= RECOVERED)
 
-    if trainer and (fault.action == "kill" or fault.role in ("patient", "checkpoint")):
-        trial.killed.add(trainer.pid)
+    if fault.action == "kill" or fault.role in ("patient", "checkpoint"):
+        trial.killed |= own
     restores = len(trial.told("notice", "continuing from"))
     if fault.role == "patient":
         with _sick(trial, fault, name, trainer):
@@ -192,7 +200,7 @@ def inflict(trial, fault, names):
     elif fault.action == "freeze":
         with (
             slowed(trial, fault.held_seconds),
-            frozen([trainer] if fault.role == "trainer" else rig.family(name)),
+            frozen([process] if process else rig.family(name)),
         ):
             if fault.role == "server" and servers_hold_state:  # the run waits for what it holds
                 time.sleep(fault.held_seconds or LONG_FREEZE)
@@ -200,7 +208,7 @@ def inflict(trial, fault, names):
                 await_training()
                 time.sleep(max(began + fault.held_seconds - time.monotonic(), 0))
     else:
-        _end(trainer if fault.role == "trainer" else rig.process(name), SIGNALS[fault.action])
+        _end(process or rig.process(name), SIGNALS[fault.action])
         if fault.role == "coordinator":
             rig.attached()  # returns once its successor answers
     destroys_steps = servers_hold_state and name in SERVERS and fault.action in ("kill", *DAMAGE)

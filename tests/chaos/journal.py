@@ -63,6 +63,8 @@ class Witnessed:
     _excused_until, _excused_events = -math.inf, 0
     has_stamps = True
     """Only a synchronous step has one result for all workers."""
+    has_positions = True
+    """A replica that is a group's cannot tell the servers' batches from its other processes'."""
 
     def start(self, run=None):
         (self.folder / "journal.log").touch()
@@ -85,7 +87,7 @@ class Witnessed:
         sightings, events = self.sightings(), self.events[self._excused_events :]
         return [
             *(f"a notice says: {e.text}" for e in events if "rolling back" in e.text),
-            *older_weights(sightings),
+            *(older_weights(sightings) if self.has_positions else ()),
             *(steps_taken_twice(sightings, self.killed) if self.has_stamps else ()),
         ]
 
@@ -106,3 +108,4 @@ class WitnessedCountingTrial(Witnessed, CountingTrial):
         more = {"rate": self.spec.solver.lr, "slowing": slowing, "witness": witness}
         self.spec = self.spec.replace({f"params.{key}": value for key, value in more.items()})
         self.has_stamps = self.mode == "synchronous"
+        self.has_positions = self.has_stamps or self.spec.group_size == 1

@@ -26,6 +26,8 @@ MODES = {
     "diloco": {"type": "diloco"},
 }
 WORKERS = ("worker-0", "worker-1", "worker-2")
+GROUP_SIZE = 2
+GROUP_MODES = ("summing", "elastic", "averaging", "diloco")
 SERVERS = ("server-0", "server-1", "server-2")
 SHARDS = len(SERVERS) - 1
 
@@ -60,6 +62,10 @@ class Rig:
     def trainer(self, worker):
         family = self.family(worker)
         return family[2] if len(family) > 2 else None
+
+    def followers(self, worker):
+        """The other processes of the group that this worker heads."""
+        return self.family(worker)[3:]
 
     def attached(self):
         return {node.name for node in self.client.nodes()}
@@ -221,7 +227,8 @@ class CountingTrial(Trial):
 
     def __init__(self, rig, folder, mode, batches, *, batch_size=4, model="counting.py", **spec):
         self.mode, spec["mode"] = MODES[mode]["type"], MODES[mode]
-        in_a_step = spec.get("workers", len(WORKERS)) if self.mode == "synchronous" else 1
+        processes = spec.get("workers", len(WORKERS)) * spec.get("processes_per_worker", 1)
+        in_a_step = processes if self.mode == "synchronous" else 1
         spec["solver"] = {"type": "sgd", "lr": batch_size * in_a_step}
         super().__init__(rig, folder, model, batches, batch_size=batch_size, **spec)
 

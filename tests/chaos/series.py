@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.chaos.faults import Fault, await_victims, inflict
 from tests.chaos.journal import WitnessedCountingTrial
 from tests.chaos.network import NetworkRig
-from tests.chaos.rig import WORKERS, Rig
+from tests.chaos.rig import GROUP_SIZE, WORKERS, Rig
 
 PACE, SLOWING = 0.03, 0.15
 """The seconds that a batch takes, and what is added during a fault that lasts."""
@@ -29,15 +29,20 @@ class Series:
     folder: Path
     """Is left only after a failure."""
     on_network: bool
+    has_groups: bool = False
     pauses: list[tuple[str, float]] = field(default_factory=list)
     failure: str = ""
     latest: str = "starting"
+
+    @property
+    def title(self):
+        return self.mode + ", groups" * self.has_groups
 
     def play(self):
         """Gives itself, with its pauses and its failure."""
         self.folder.mkdir()
         try:
-            with closing((NetworkRig if self.on_network else Rig)(self.folder / "state")) as rig:
+            with closing(self._rig(self.folder / "state")) as rig:
                 for number in count():
                     if not (left := self.faults[len(self.pauses) :]):
                         break
@@ -49,10 +54,17 @@ class Series:
             shutil.rmtree(self.folder)
         return self
 
+    def _rig(self, state):
+        if self.has_groups:
+            return Rig(state, [f"worker-{n}" for n in range(GROUP_SIZE * len(WORKERS))])
+        return NetworkRig(state) if self.on_network else Rig(state)
+
     def _play_run(self, rig, folder, faults):
         batches = RESERVE + BATCHES_PER_FAULT + sum(map(_batches_for, faults))
-        batches += -batches % len(WORKERS)  # a short last step would count each sample for more
+        batches *= len(rig.workers) // len(WORKERS)
+        batches += -batches % len(rig.workers)  # a short last step would count each sample for more
         keys = {"pace": PACE, "slowing": SLOWING, "checkpoint": {"interval": 25}}
+        keys |= {"processes_per_worker": GROUP_SIZE} if self.has_groups else {}
         trial = WitnessedCountingTrial(rig, folder, self.mode, batches, **keys).start()
         try:
             trial.advance(0)
@@ -78,11 +90,11 @@ class Series:
             self.latest = f"{fault.kind} ({fault.describe(names)})"
             pause = inflict(trial, fault, names)
             trial.check_nothing_lost()
-            self.pauses.append((fault.kind, pause))
+            self.pauses.append((fault.kind + ", groups" * self.has_groups, pause))
             self._say(f"{fault.kind:30}{fault.describe(names):32}{pause:6.2f} s")
 
     def _say(self, text):
-        print(f"{self.number:2} {self.mode:12}{text}", flush=True)
+        print(f"{self.number:2} {self.title:20}{text}", flush=True)
 
 
 def leave_signals_to_parent():
