@@ -85,6 +85,8 @@ class RunInfo:
     """Of a torchrun script, while it runs: its workers' names by rank."""
     starts: int = 0
     """How often a torchrun script has been started, resumes and restarts included."""
+    groups: tuple[tuple[str, ...], ...] = ()
+    """With several GPUs or processes to a worker: `workers` again, group by group."""
 
     @property
     def is_torchrun(self) -> bool:
@@ -95,6 +97,21 @@ class RunInfo:
     def most_workers(self) -> int:
         """`worker_limit` once it has been scaled, and until then the spec's `workers`."""
         return self.worker_limit or int(self.spec["workers"])
+
+    @property
+    def group_size(self) -> int | Literal["auto"]:
+        """How many processes of one machine are one worker."""
+        return self.spec.get("processes_per_worker") or self.spec.get("gpus_per_worker") or 1
+
+    @property
+    def held_workers(self) -> int:
+        """As `most_workers` counts them: groups, but with `auto` their processes."""
+        return len(self.workers if self.group_size in (1, "auto") else self.groups)
+
+    @property
+    def most_processes(self) -> int:
+        """Of a torchrun script, its ranks."""
+        return self.most_workers * (1 if self.group_size == "auto" else self.group_size)
 
     @property
     def samples_per_second(self) -> float:
@@ -179,6 +196,8 @@ class Node:
     """The joined machine that it runs on. Empty if it did not come by an invitation."""
     admins_only: bool = False
     """A worker that cannot confine users' code, and so takes only admins' runs."""
+    group: str = ""
+    """If it is one of several workers that train as one: the name of the first of them."""
 
 
 @dataclass(frozen=True)

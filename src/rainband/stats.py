@@ -71,6 +71,15 @@ def activities_of(spec: Mapping[str, Any]) -> tuple[str, ...]:
     return ("compute", "network", "waiting") if spec.get("torchrun") else ACTIVITIES
 
 
+def who_is_timed(spec: Mapping[str, Any]) -> str:
+    """A group has the name and the times of its first worker, and the batches of all."""
+    return "group" if _has_groups(spec) else "worker"
+
+
+def _has_groups(spec: Mapping[str, Any]) -> bool:
+    return (spec.get("processes_per_worker") or spec.get("gpus_per_worker") or 1) != 1
+
+
 def bottleneck(stats: RunStats, spec: Mapping[str, Any]) -> str:
     """One sentence: the largest cost besides computing, and the setting that relieves it."""
     total = sum(worker.total_seconds for worker in stats.workers)
@@ -113,6 +122,8 @@ def _cause_and_remedy(activity: str, stats: RunStats, spec: Mapping[str, Any]) -
         if _are_pushes_small(stats):
             return "on round trips", rarer
         return "on the network", "raise shards" if compressed else "set compression to int8"
+    if fully_synchronous and _has_groups(spec):  # which downpour does not take
+        return "waiting for each other", "use mode diloco, in which a group rarely waits"
     if fully_synchronous:
         return "waiting for each other", "use mode downpour, which has no barrier"
     return "waiting for each other", rarer

@@ -69,12 +69,22 @@ class Overrides:
         ),
     ] = None
     workers: Annotated[int | None, _flag("N", "The most workers, or ranks. Default: 1.")] = None
+    gpus_per_worker: Annotated[
+        str | None,
+        _flag(
+            "N|auto", "So many GPUs of a machine are one worker. With auto, --workers counts GPUs."
+        ),
+    ] = None
+    processes_per_worker: Annotated[
+        str | None, _flag("N|auto", "The same for any devices, such as CPUs.")
+    ] = None
     shards: Annotated[int | None, _flag("N", "Parameter servers to spread the model on.")] = None
     batch_size: Annotated[int | None, _flag("N", "Samples in one worker's batch. Default: 64.")] = (
         None
     )
     batches_per_step: Annotated[
-        int | None, _flag("N", "The batches in a step. Default: the script's, or --workers.")
+        int | None,
+        _flag("N", "The batches in a step. Default: the script's, or one for each process."),
     ] = None
     epochs: Annotated[int | None, _flag("N", "Passes over the data. Default: 1.")] = None
     max_steps: Annotated[int | None, _flag("N", "End after this many steps.")] = None

@@ -22,6 +22,7 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
         active = client.runs(states=["queued", "running"]) if is_any_busy else []
     waiting = {run.name for run in active if run.reason}
     any_joined = any(node.machine for node in found)
+    any_grouped = any(node.group for node in found)
     rows = [
         [
             node.id[:12],
@@ -35,12 +36,13 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
             node.device or node.address,
             str(node.cpus),
             f"{node.memory / 1e9:,.1f} GB",
+            *[node.group or "-"] * any_grouped,
             _runs(node, waiting),
         ]
         for node in found
     ]
     heads = ["id", "name", "role", "state", "version", "python", "torch"]
-    heads += [*["machine"] * any_joined, "at", "cpus", "memory", "runs"]
+    heads += [*["machine"] * any_joined, "at", "cpus", "memory", *["group"] * any_grouped, "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
 
 

@@ -56,7 +56,7 @@ def print_runs(runs: Iterable[RunInfo], if_empty: str) -> None:
             run.owner,
             run.state,
             _steps(run),
-            f"{len(run.workers)}/{run.most_workers}" * run.is_active,
+            f"{run.held_workers}/{run.most_workers}" * run.is_active,
             moment(run.submitted_at),
             remark_on(run),
         ]

@@ -19,6 +19,7 @@ from rainband.reports.run_report import (
     outcome,
     scores,
     weights_step,
+    workers_text,
 )
 from rainband.text import duration
 
@@ -70,7 +71,6 @@ def show(
         total = f" of {info.total_steps:,}" if info.total_steps else ""
         early = " (ended early)" * ended_early(info)
         code = info.spec["model"] or info.spec["script"] or info.spec["torchrun"]
-        bound = "it needs" if info.is_torchrun else "at most"
         output.print_fields(
             {
                 "name": info.name,
@@ -82,7 +82,7 @@ def show(
                 "model": info.model or code,
                 "mode": mode_of(info),
                 "priority": info.spec.get("priority"),
-                "workers": f"{', '.join(info.workers) or 'none'} ({bound} {info.most_workers})",
+                "workers": workers_text(info),
                 "ranks": ", ".join(f"{rank} on {name}" for rank, name in enumerate(info.ranks)),
                 "starts": info.starts,
                 "servers": ", ".join(info.servers),

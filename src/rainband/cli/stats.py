@@ -13,7 +13,7 @@ from rainband.calls.out_folder import SUMMARY
 from rainband.cli import flags, output
 from rainband.errors import StateError
 from rainband.reports.run_report import link_figures
-from rainband.stats import RunStats, activities_of, bottleneck
+from rainband.stats import RunStats, activities_of, bottleneck, who_is_timed
 from rainband.text import printable, table
 
 
@@ -56,7 +56,13 @@ def stats(
         ]
         for s in found.servers
     ]
-    heads = ["worker", "steps" if is_torchrun else "batches", *activities, "link rate", "link busy"]
+    heads = [
+        who_is_timed(spec),
+        "steps" if is_torchrun else "batches",
+        *activities,
+        "link rate",
+        "link busy",
+    ]
     print(table(heads, workers), end="\n\n")
     print(table(["server", "applying", "receiving", "received", "sent"], servers), end="\n\n")
     if not is_torchrun:

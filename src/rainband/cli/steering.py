@@ -7,8 +7,7 @@ import typer
 import rainband
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
-from rainband.reports.run_report import failure_report, outcome, resumption
-from rainband.text import counted
+from rainband.reports.run_report import failure_report, most_text, outcome, resumption
 
 
 def submit(
@@ -78,7 +77,7 @@ def scale(
     """Set the most workers that a run may hold. Only its speed changes."""
     with cluster.client() as client:
         info = client.run(run).scale(workers)
-    output.say(f"{info.name} may hold {counted(workers, 'worker')}")
+    output.say(f"{info.name} may hold {most_text(info)}")
 
 
 def delete(run: flags.Run, *, cluster: flags.Cluster) -> None:

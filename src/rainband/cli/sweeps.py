@@ -163,17 +163,23 @@ def delete(sweep: flags.Sweep, *, cluster: flags.Cluster) -> None:
 
 def _embedded_cluster(spec: "SweepSpec", state: Path) -> "rainband.LocalCluster":
     from rainband.calls.submission import Submission, check_installed_here
+    from rainband.node.gpus import find_gpus
     from rainband.node.machine import available_cpus
 
     settings, trials = spec.settings, [candidate.spec for candidate in spec.candidates()]
     Submission.prepare(trials[0])  # a bad model file is reported before any process starts
     for trial in {tuple(trial.requires or ()): trial for trial in trials}.values():
         check_installed_here(trial)
-    largest = max(trial.workers for trial in trials)
+    largest = max(trial.processes for trial in trials)
     at_once = 1 if settings.execution == "sequential" else settings.trials or len(trials)
     workers = min(settings.pool_size or max(largest, available_cpus()), largest * at_once)
     servers, gpus = max(trial.shards or 1 for trial in trials), {t.gpus_per_worker for t in trials}
-    gpus_per_worker = gpus.pop() if len(gpus) == 1 else (1 if 1 in gpus else None)
+    # The most demanding trial decides, and trials that each need GPUs of their own take turns.
+    gpus_per_worker = (
+        0 if gpus == {0} else max(filter(None, gpus), key=lambda n: n != 1, default=None)
+    )
+    if gpus_per_worker not in (None, 0, 1):
+        workers = min(workers, max(largest, find_gpus()[0]))
     shutil.rmtree(state, ignore_errors=True)
     return rainband.LocalCluster(
         workers, servers, state, gpus_per_worker=gpus_per_worker, on_notice=output.remark

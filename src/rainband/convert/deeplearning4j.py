@@ -44,6 +44,11 @@ def convert(data: Mapping[Any, object]) -> Conversion:
     result.keys |= {ours: values[theirs] for theirs, ours in _PLAIN.items() if theirs in values}
     if "numWorkers" not in values:
         result.leave_out(["numWorkers"], "there it is the cluster's size; set workers to that")
+    if "numWorkersPerNode" in values:
+        used.append("numWorkersPerNode")
+        result.leave_out(
+            ["numWorkersPerNode"], "it is gpus_per_worker, which needs another mode than downpour"
+        )
     others = [key for key in given if key not in (*used, *_PLAIN)]
     result.leave_out(
         others, "nothing here corresponds; leases take the place of Spark's partitions"

@@ -75,8 +75,11 @@ def recognizes(data: Mapping[Any, object]) -> bool:
 
 
 def convert(data: Mapping[Any, object]) -> Conversion:
-    result, action = Conversion(), _Block(data, ["optimizer"])
+    result, action = Conversion(), _Block(data, ["optimizer", "gpu"])
     if (inner := action.take("optimizer")) is not None:
+        if "gpu" in action:
+            advice = "set gpus_per_worker to the number of GPUs that each worker had"
+            result.leave_out(action.split_off(["gpu"]), advice)
         result.leave_out(action.rest, "only the optimizer is converted")
         data = _as_mapping(inner, "type")
     given = _Block(data, (*_OPTIMIZER, *_MODE, *_ALGORITHM))

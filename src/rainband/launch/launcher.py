@@ -148,7 +148,8 @@ class Launch:
                 self._sequence = event.sequence
                 if self.bookmark and not self.bookmark.settled and run.last_seen.total_steps:
                     self._note(replace(self.bookmark, settled=run.last_seen.spec))
-                    asked = RunSpec.from_dict(run.last_seen.spec).step_batches
+                    spec = RunSpec.from_dict(run.last_seen.spec)
+                    asked = -(-spec.step_batches // spec.processes_of(1))
                     is_open = "workers" in unset_keys(self.submission.spec)
                     if asked > 1 and is_open and not self.bookmark.address:
                         self._say(f"one worker computes all batches; --workers {asked} starts more")

@@ -120,6 +120,12 @@ def spread_over_gpus(workers: int, gpus_per_worker: object) -> tuple[list[str], 
                 f"gpus_per_worker is {gpus_per_worker}, but there is no GPU: {why_none}"
             )
         return ["cpu"] * workers, None
+    if gpus_per_worker not in (None, 1) and workers > count:
+        raise SpecError(
+            f"with gpus_per_worker {gpus_per_worker}, {workers} processes need a GPU each, and "
+            f"this machine has {count}; ask for fewer, or let them share with processes_per_worker "
+            "in its place"
+        )
     warning = f"{workers} workers share {count} GPU{'s' * (count > 1)}, and its memory and time"
     return [f"cuda:{n % count}" for n in range(workers)], warning if workers > count else None
 

@@ -33,11 +33,27 @@ def log_line(event: Event) -> str:
     return f"the run {'has' if event.text in ('completed', 'failed') else 'is'} {event.text}"
 
 
+def workers_text(run: RunInfo) -> str:
+    """Who holds it, and how many may."""
+    names = ", ".join(" + ".join(group) for group in run.groups) or ", ".join(run.workers)
+    bound = "it needs" if run.is_torchrun else "at most"
+    most = run.most_workers if run.group_size == 1 else most_text(run)
+    return f"{names or 'none'} ({bound} {most})"
+
+
+def most_text(run: RunInfo) -> str:
+    """`most_workers`, with what it counts."""
+    most, size = run.most_workers, run.group_size
+    if size == "auto":
+        return f"{most:,} process{'es' * (most != 1)}"
+    return counted(most, "worker") if size == 1 else f"{counted(most, 'group')} of {size}"
+
+
 def check_has_rank(run: RunInfo, rank: int) -> None:
     if not run.is_torchrun:
         raise SpecError(f"{run.name} has no ranks, since it is not a run of a torchrun script")
-    if not 0 <= rank < run.most_workers:
-        raise SpecError(f"{run.name} has no rank {rank}; its last is {run.most_workers - 1}")
+    if not 0 <= rank < run.most_processes:
+        raise SpecError(f"{run.name} has no rank {rank}; its last is {run.most_processes - 1}")
 
 
 def is_for_rank(line: str, rank: int | None) -> bool:

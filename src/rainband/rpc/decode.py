@@ -62,6 +62,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         spec=json.loads(run.spec_json or "{}"),
         failure=copied(Failure, run.failure) if run.state == run_pb2.RUN_STATE_FAILED else None,
         workers=tuple(run.workers),
+        groups=tuple(tuple(group.workers) for group in run.groups),
         servers=tuple(run.servers),
         ranks=tuple(run.ranks),
         best_step=progress.best_step if progress.HasField("best_step") else None,

@@ -956,6 +956,7 @@ class Node(_message.Message):
     ADMINS_ONLY_FIELD_NUMBER: _builtins.int
     DEVICE_ID_FIELD_NUMBER: _builtins.int
     DEVICE_POOL_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Lasts as long as the node's process."""
     name: _builtins.str
@@ -996,6 +997,8 @@ class Node(_message.Message):
     """What `CUDA_VISIBLE_DEVICES` must be for a process to have this worker's device alone."""
     device_pool: _builtins.str
     """Workers with the same value could each start a process on the other's device."""
+    group: _builtins.str
+    """From the coordinator: if it is one of several workers in a group, the name of the first."""
     @_builtins.property
     def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The coordinator fills in the rest: the ids and the names of the runs that it serves, and
@@ -1037,10 +1040,11 @@ class Node(_message.Message):
         admins_only: _builtins.bool = ...,
         device_id: _builtins.str = ...,
         device_pool: _builtins.str = ...,
+        group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "admins_only", b"admins_only", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "device_id", b"device_id", "device_pool", b"device_pool", "drained", b"drained", "host", b"host", "id", b"id", "level", b"level", "machine", b"machine", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "admins_only", b"admins_only", "benched_for", b"benched_for", "cpu_pool", b"cpu_pool", "cpus", b"cpus", "device", b"device", "device_id", b"device_id", "device_pool", b"device_pool", "drained", b"drained", "group", b"group", "host", b"host", "id", b"id", "level", b"level", "machine", b"machine", "memory", b"memory", "name", b"name", "packages", b"packages", "python", b"python", "role", b"role", "run_names", b"run_names", "runs", b"runs", "torch", b"torch", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

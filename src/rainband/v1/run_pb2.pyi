@@ -99,6 +99,7 @@ class Run(_message.Message):
     IS_WAITING_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -144,6 +145,10 @@ class Run(_message.Message):
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Of a torchrun script: its workers' names by rank, while it runs."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]:
+        """With `gpus_per_worker` or `processes_per_worker` other than 1: its `workers`, group by group."""
+
     def __init__(
         self,
         *,
@@ -166,14 +171,39 @@ class Run(_message.Message):
         is_waiting: _builtins.bool = ...,
         ranks: _abc.Iterable[_builtins.str] | None = ...,
         starts: _builtins.int = ...,
+        groups: _abc.Iterable[Global___Group] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "ranks", b"ranks", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "starts", b"starts", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "groups", b"groups", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "ranks", b"ranks", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "starts", b"starts", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """Workers of one machine that train as one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Their names. The first runs all the processes, and the others lend it their devices."""
+
+    def __init__(
+        self,
+        *,
+        workers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):

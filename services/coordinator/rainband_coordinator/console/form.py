@@ -32,10 +32,11 @@ _NEVER_A_LINE = (*_CODE, "name", "weights", "mode", "params", "args")
 _OVERRIDDEN_HINT = "Leave it empty: the code decides."
 _PARAM_HINT = "Empty is None."
 _ARGS_HINT = "The script's own, as on a command line."
-_RANKS_HINT = "One for each rank. The run waits for all of them."
+_RANKS_HINT = "One for each rank, or each group of ranks. The run waits for all of them."
 _BASICS = {
     "workers": "Most workers",
     "gpus_per_worker": "GPUs per worker",
+    "processes_per_worker": "Processes per worker",
     "compression": "Compression",
     "collect_stats": "Time breakdown",
 }

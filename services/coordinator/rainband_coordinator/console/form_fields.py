@@ -36,7 +36,8 @@ def written(value: object) -> str:
 def field_of(section: BaseModel, key: str, label: str, mode: str = "") -> Field:
     own = key.rpartition(".")[2]
     about = type(section).model_fields[own]
-    choices = tuple(_choices(about.annotation))
+    kinds = list(_kinds(about.annotation))
+    choices = () if int in kinds else tuple(word for kind in kinds for word in _words(kind))
     return Field(
         name=f"{mode}.{own}" if mode else key,
         key=key,
@@ -48,11 +49,13 @@ def field_of(section: BaseModel, key: str, label: str, mode: str = "") -> Field:
     )
 
 
-def _choices(annotation: object) -> Iterator[str]:
-    if annotation is bool:
-        yield from ("false", "true")
-    elif get_origin(annotation) is Literal:
-        yield from get_args(annotation)
+def _kinds(annotation: object) -> Iterator[object]:
+    if get_origin(annotation) is Literal or not get_args(annotation):
+        yield annotation
     else:
         for inner in get_args(annotation):
-            yield from _choices(inner)
+            yield from _kinds(inner)
+
+
+def _words(kind: object) -> tuple[str, ...]:
+    return ("false", "true") if kind is bool else get_args(kind)

@@ -19,7 +19,8 @@ class Task(NamedTuple):
 
 
 def _task(node: Node, run: Run) -> Task:
-    seat = next((seat for seat in run.seats.values() if seat.node == node.id), None)
+    seats = run.seats.values()
+    seat = next((seat for seat in seats if any(p.node == node.id for p in seat.places)), None)
     if seat and seat.leaving:
         return Task("leaving", run)
     if run.intent and run.shards:

@@ -33,6 +33,7 @@ def encode_node(node: Node, runs: list[Run], suspended_for: list[Run]) -> contro
     role = control_pb2.ROLE_WORKER if node.is_worker else control_pb2.ROLE_SERVER
     ids, names = [run.id for run in runs], [run.name for run in runs]
     suspended = [run.name for run in suspended_for]
+    group = runs[0].group_of(node.id) if runs and node.is_worker else None
     return copied(
         control_pb2.Node,
         node,
@@ -42,6 +43,7 @@ def encode_node(node: Node, runs: list[Run], suspended_for: list[Run]) -> contro
         run_names=names,
         benched_for=suspended,
         packages={},
+        group=group.name if group else "",
     )
 
 
@@ -100,13 +102,15 @@ def decode_state(state: run_pb2.RunState.ValueType) -> State:
 
 
 def encode_run(run: Run) -> run_pb2.Run:
+    seats = [[place.name for place in seat.places] for seat in run.seats.values()]
     return copied(
         run_pb2.Run,
         run,
         state=enum_number(run_pb2.RunState, run.state),
         progress=encode_progress(run.progress),
         failure=run.failure and copied(run_pb2.Failure, run.failure),
-        workers=[place.name for seat in run.seats.values() for place in seat.places],
+        workers=[name for names in seats for name in names],
+        groups=[run_pb2.Group(workers=names) for names in seats if run.has_groups],
         servers=[shard.name for shard in run.shards],
         stats=add_up(run),
         ranks=run.gang.start.names if run.gang else (),

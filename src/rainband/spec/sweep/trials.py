@@ -64,8 +64,10 @@ class SweepSpec:
                 tree["checkpoint"] = {"resumable": False} | saving
             spec = RunSpec.from_dict(tree)
             key = "workers" if spec.torchrun else "min_workers"
-            if (fewest := getattr(spec, key)) > (pool := self.settings.pool_size or fewest):
-                advice = f"it must be at most sweep.pool_size, which is {pool}"
+            fewest, size = getattr(spec, key), spec.processes_of(1)
+            if fewest * size > (pool := self.settings.pool_size or fewest * size):
+                subject = "it" if size == 1 else f"its {fewest * size} processes"
+                advice = f"{subject} must be at most sweep.pool_size, which is {pool}"
                 raise messages.refuse([messages.bad_value(key, fewest, advice)])
         except SpecError as error:
             trial = ", ".join(f"{key} {messages.show(value)}" for key, value in values.items())
