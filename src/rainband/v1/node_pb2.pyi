@@ -160,6 +160,7 @@ class RankReport(_message.Message):
     POINTS_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     HAS_ENDED_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     IS_SENDING_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
@@ -170,7 +171,9 @@ class RankReport(_message.Message):
     began_at: _builtins.int
     """From its first step on: the step at which the newest stored file that it read was written."""
     has_ended: _builtins.bool
-    """The script has exited with status 0, of its own accord."""
+    """The script has exited with status 0, of its own accord: in all of the seat's processes, and
+    in which of them.
+    """
     is_sending: _builtins.bool
     """Some of its files have yet to reach the coordinator."""
     @_builtins.property
@@ -183,6 +186,8 @@ class RankReport(_message.Message):
     def stored(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepRange]:
         """After each of these steps, its folder was what the coordinator has been sent up to that step."""
 
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def failure(self) -> _run_pb2.Failure: ...
     def __init__(
@@ -197,12 +202,13 @@ class RankReport(_message.Message):
         points: _abc.Iterable[_run_pb2.Point] | None = ...,
         stored: _abc.Iterable[Global___StepRange] | None = ...,
         has_ended: _builtins.bool = ...,
+        ended: _abc.Iterable[_builtins.int] | None = ...,
         failure: _run_pb2.Failure | None = ...,
         is_sending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_began_at", b"_began_at", "began_at", b"began_at", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_began_at", b"_began_at", "began_at", b"began_at", "failure", b"failure", "has_ended", b"has_ended", "is_sending", b"is_sending", "logged", b"logged", "points", b"points", "run_id", b"run_id", "seat", b"seat", "seconds", b"seconds", "steps", b"steps", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_began_at", b"_began_at", "began_at", b"began_at", "ended", b"ended", "failure", b"failure", "has_ended", b"has_ended", "is_sending", b"is_sending", "logged", b"logged", "points", b"points", "run_id", b"run_id", "seat", b"seat", "seconds", b"seconds", "steps", b"steps", "stored", b"stored"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__began_at: _TypeAlias = _typing.Literal["began_at"]  # noqa: Y015
     _WhichOneofArgType__began_at: _TypeAlias = _typing.Literal["_began_at", b"_began_at"]  # noqa: Y015
@@ -686,6 +692,7 @@ class Rank(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     IS_ABANDONED_FIELD_NUMBER: _builtins.int
     number: _builtins.int
+    """The seat's place among the run's. In a group, that is torchrun's GROUP_RANK."""
     start: _builtins.int
     """Counts the script's starts, from 1."""
     is_abandoned: _builtins.bool

@@ -785,6 +785,7 @@ class Hello(_message.Message):
     HELD_FIELD_NUMBER: _builtins.int
     GREETING_FIELD_NUMBER: _builtins.int
     PROCESSES_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     generation: _builtins.int
     shard: _builtins.int
@@ -810,6 +811,8 @@ class Hello(_message.Message):
     """With that: counts the rank's greetings, so that one that comes late is not believed."""
     processes: _builtins.int
     """From a group: how many batches it computes at once."""
+    process: _builtins.int
+    """From a rank: its LOCAL_RANK."""
     @_builtins.property
     def points(self) -> _containers.RepeatedCompositeFieldContainer[_run_pb2.Point]:
         """The latest points up to that position, which a lost server may not have reported."""
@@ -840,10 +843,11 @@ class Hello(_message.Message):
         held: _abc.Iterable[Global___Channel] | None = ...,
         greeting: _builtins.int = ...,
         processes: _builtins.int = ...,
+        process: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "greeting", b"greeting", "heard", b"heard", "held", b"held", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "processes", b"processes", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "wants_results", b"wants_results", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follower", b"follower", "generation", b"generation", "greeting", b"greeting", "heard", b"heard", "held", b"held", "layout_checksum", b"layout_checksum", "points", b"points", "position_json", b"position_json", "process", b"process", "processes", b"processes", "run_id", b"run_id", "seat", b"seat", "session", b"session", "shard", b"shard", "wants_lane", b"wants_lane", "wants_results", b"wants_results", "was_lead", b"was_lead", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,11 +57,14 @@ def hear(life: Lifecycle, report: RankReport, now: float) -> int | None:
         _note_progress(life, report)
     if report.is_sending and report.seat in life.dismissed_at:
         life.dismissed_at[report.seat] = now
+    first = life.run.spec.processes_of(rank)
+    ended = {first + process for process in report.ended}
+    life.dirty |= not ended <= start.ended
+    start.ended |= ended
     if report.failure:
-        message = f"rank {rank}: {report.failure.message}"
-        fail(life, report.failure.model_copy(update={"message": message}), now)
-    elif report.has_ended:
-        _note_end(life, rank, not report.is_sending)
+        fail(life, report.failure, now)
+    elif report.has_ended and not report.is_sending:
+        _note_finish(life, rank)
     return back_to
 
 
@@ -93,8 +96,9 @@ def _watch(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         fail(life, None, now)
     life.stalls.note(run.seats, (), life.reach.cut_off, 0, now)
     cut_off = life.stalls.outlived(life.reach.cut_off, PATIENCE_SECONDS, 1, now)
-    for number, rank in _unfinished(start).items():
-        name, seat = start.names[rank], run.all_seats.get(number)
+    for number, place in _unfinished(start).items():
+        rank, seat = run.spec.processes_of(place), run.all_seats.get(number)
+        name = start.names[rank]
         if seat is None:
             fail(life, Failure(message=f"rank {rank}: {name} was lost", node=name), now)
         elif seat.leaving or nodes[seat.node].leaving:
@@ -106,7 +110,7 @@ def _watch(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
 
 def _start(life: Lifecycle, seats: list[int]) -> None:
     run, gang = life.run, _gang(life)
-    names = [run.seats[seat].name for seat in seats]
+    names = [place.name for seat in seats for place in run.seats[seat].places]
     gang.starts += 1
     gang.start = Start(seats=seats, names=names, seconds_before=run.progress.seconds)
     for seat in seats:
@@ -176,13 +180,11 @@ def _note_progress(life: Lifecycle, report: RankReport) -> None:
     run.progress = run.progress.model_copy(update=news)
 
 
-def _note_end(life: Lifecycle, rank: int, is_finished: bool) -> None:
+def _note_finish(life: Lifecycle, place: int) -> None:
     gang = _gang(life)
     start = gang.start
-    life.dirty |= rank not in (start.finished if is_finished else start.ended)
-    start.ended.add(rank)
-    if is_finished:
-        start.finished.add(rank)
+    life.dirty |= place not in start.finished
+    start.finished.add(place)
     if not _unfinished(start):
         gang.confirmed = gang.starts, END
         life.complete()
@@ -198,7 +200,7 @@ def _tell_of_beginning(life: Lifecycle, step: int) -> None:
 
 
 def _unfinished(start: Start) -> dict[int, int]:
-    """The ranks, by their seats."""
+    """The places, by their seats."""
     return {seat: rank for rank, seat in enumerate(start.seats) if rank not in start.finished}
 
 

@@ -202,7 +202,7 @@ class Start(Record):
     """One start of a torchrun script, from the seating of its ranks until the last has left."""
 
     seats: list[int] = []
-    """By rank."""
+    """In the order of their ranks. A group's seat has several."""
     names: list[str] = []
     began_at: int | None = None
     """The run's step that rank 0 went on from, once it has taken one."""
@@ -214,7 +214,7 @@ class Start(Record):
     ended: set[int] = set()
     """The ranks whose script has."""
     finished: set[int] = set()
-    """Those of them whose files are here too."""
+    """The places of the seats whose script has, and whose files are here too."""
     is_closing: bool = False
     """Its ranks have been told to leave."""
     is_broken: bool = False
@@ -495,6 +495,7 @@ class RankReport:
     logged: Mapping[str, float] = field(default_factory=dict)
     stored: Sequence[StepRange] = ()
     has_ended: bool = False
+    ended: Sequence[int] = ()
     failure: Failure | None = None
     is_sending: bool = False
 

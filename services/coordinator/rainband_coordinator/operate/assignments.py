@@ -96,7 +96,8 @@ def _shard(
         threads=threads,
     )
     if run.gang:
-        assignment.ranks.extend(run.gang.start.seats)
+        each = range(run.spec.processes_of(1))
+        assignment.ranks.extend(seat for seat in run.gang.start.seats for _ in each)
         assignment.ended_ranks.extend(sorted(run.gang.start.ended))
     if index == 0:
         assignment.seats.extend(run.all_seats)

@@ -98,7 +98,9 @@ class RanksHost(Host):
         """Also gives the caller's rank."""
         if hello.seat not in (seats := list(self.assignment.ranks)):
             raise StateError(f"seat {hello.seat} has no rank")
-        rank, reply = seats.index(hello.seat), pb.Reply()
+        if hello.process >= seats.count(hello.seat):
+            raise SpecError(f"seat {hello.seat} has no process {hello.process}")
+        rank, reply = seats.index(hello.seat) + hello.process, pb.Reply()
         with self._lock:
             if self._is_first and not hello.session:
                 reply = self._await_others(caller, rank, hello)

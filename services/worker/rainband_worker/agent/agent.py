@@ -215,7 +215,7 @@ class Agent:
 
     def _on_output(self, seat: pb.WorkerAssignment, data: bytes) -> None:
         order = self._order_for(seat)
-        if order and order.HasField("rank"):
+        if order and order.HasField("rank") and not order.devices:  # a group labels its own
             self._label = f"[rank{order.rank.number}] "
         if self._output.write(seat.run_id, data, self._label):
             self._attachment.report_now()

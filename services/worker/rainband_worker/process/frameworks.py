@@ -20,10 +20,8 @@ _LIGHTNINGS = (("lightning.pytorch", "lightning.fabric"), ("pytorch_lightning", 
 
 
 def adapt(size: int, has_gpu: bool) -> None:
-    """Before the script imports any. The run has `size` ranks."""
-    if (
-        size > 1 and not has_gpu
-    ):  # as `accelerate launch --cpu` does; the transformers Trainer reads it too
+    """Once torchrun's variables are set, and before the script. The run has `size` ranks."""
+    if size > 1 and not has_gpu:  # as `accelerate launch --cpu` does, for the Trainer too
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     changes: dict[str, Callable[[ModuleType], None]] = {"transformers.trainer": _share_best_model}
     for trainer, fabric in _LIGHTNINGS:
@@ -42,9 +40,9 @@ def _lend_devices(name: str, size: int, module: ModuleType) -> None:
 
     def lending(self: Any) -> None:
         count = _device_count(self._devices_flag) or max(size // self._num_nodes_flag, 1)
-        self._devices_flag = 1
+        self._devices_flag = int(os.environ["LOCAL_WORLD_SIZE"])
         choose(self)
-        self._parallel_devices = self._parallel_devices[:1] * count
+        self._parallel_devices = [self._parallel_devices[int(os.environ["LOCAL_RANK"])]] * count
 
     connector._set_parallel_devices_and_init_accelerator = lending
 

@@ -25,7 +25,7 @@ from rainband_worker.process.confinement import confine
 from rainband_worker.process.failures import failure_of
 from rainband_worker.process.followers import Followers
 from rainband_worker.process.rank import serve_rank
-from rainband_worker.process.script import ScriptProcess
+from rainband_worker.process.script import fork_scripts
 from rainband_worker.process.settings import SETTINGS, Settings
 from rainband_worker.process.trainer import Trainer
 
@@ -40,8 +40,8 @@ def run_trainer(control: Connection) -> None:
     if spec.gpus_per_worker == 0:
         os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
     if spec.torchrun:
-        script = ScriptProcess(settings, control)
-        outcome = _see_through(settings, feed, lambda _: serve_rank(settings, feed, script))
+        scripts = fork_scripts(settings, feed)
+        outcome = _see_through(settings, feed, lambda _: serve_rank(settings, feed, scripts))
     elif feed.current.devices[1:]:
         followers = Followers(settings, feed, _follow)
         outcome = _see_through(settings, feed, partial(_train, settings, feed, followers.crew))

@@ -4,13 +4,14 @@ It is a child of the trainer, so that the script may treat its process as its ow
 as they would from torchrun, and however it ends, the trainer is there to send its files.
 """
 
+import itertools
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple, NoReturn, SupportsFloat
@@ -37,7 +38,8 @@ from rainband_worker.process.ending import await_threads, wind_down
 from rainband_worker.process.failures import failure_of
 from rainband_worker.process.settings import Settings
 
-_DRAIN_SECONDS = 10.0
+_DRAIN_SECONDS, _OUTPUT_SECONDS = 10.0, 0.5
+_NEWS_AT_ONCE, _LINE_BYTES = 100, 4_000
 _ABANDONED_SECONDS = 3.0
 """For which a collective may stay open once another rank is gone."""
 _FILES_CLOCK = 5
@@ -65,24 +67,60 @@ class Raised(NamedTuple):
 News = Stepped | Logged | Raised
 
 
-class ScriptProcess:
-    """To be made before this process has any thread. The script waits for `start`."""
+def fork_scripts(settings: Settings, feed: AssignmentFeed) -> list["ScriptProcess"]:
+    """One for each of the seat's ranks, before this process has any thread. They share a folder
+    and see all of the group's GPUs, as on one of torchrun's nodes."""
+    scripts: list[ScriptProcess] = []
+    if devices := feed.current.devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(devices))
+    for process in range(len(devices) or 1):
+        scripts.append(ScriptProcess(settings, process, bool(devices), [feed, *scripts]))
+    return scripts
 
-    def __init__(self, settings: Settings, control: Connection) -> None:
-        (orders, self._orders), (self._news, news) = Pipe(duplex=False), Pipe()
-        self._code: int | None = None
+
+class ScriptProcess:
+    """The script waits for `start`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        process: int,
+        has_company: bool,
+        inherited: Sequence["AssignmentFeed | ScriptProcess"],
+    ) -> None:
+        (orders, self._orders), (self.connection, news) = Pipe(duplex=False), Pipe()
+        self.process, self.steps, self.next_hold = process, 0, 1
+        self.code: int | None = None
+        """Its exit code, once `look` has seen it."""
+        self.has_hung_up = False
+        ends: tuple[int | None, int | None] = os.pipe() if has_company else (None, None)
+        self._output, output = ends
+        self._relay: threading.Thread | None = None
         self._pid = os.fork()
         if self._pid == 0:
-            for connection in (control, self._orders, self._news):
-                connection.close()
-            _run(settings, orders, news)
+            for each in (*inherited, self):
+                each.close()
+            if output is not None:
+                os.dup2(output, 1)
+                os.dup2(output, 2)
+            _run(settings, process, orders, news)
         orders.close()
         news.close()
+        if output is not None:
+            os.close(output)
 
-    def start(self, assignment: WorkerAssignment, stored: dict[str, int]) -> None:
+    def close(self) -> None:
+        """In a process that has only inherited it."""
+        self._orders.close()
+        self.connection.close()
+
+    def start(self, assignment: WorkerAssignment, rank: int, stored: dict[str, int]) -> None:
         """`stored` is for `Resumption`."""
+        if self._output is not None:
+            self._relay = threading.Thread(target=_label, args=(self._output, rank), daemon=True)
+            self._relay.start()
         self.tell(assignment)
-        self._news.send(stored)
+        self.connection.send(stored)
 
     def tell(self, assignment: WorkerAssignment) -> None:
         with suppress(ConnectionError):
@@ -90,36 +128,44 @@ class ScriptProcess:
 
     def let_go(self, next_step: int) -> None:
         """It stands still after its first step, and then after the one that it is given."""
+        self.next_hold = max(next_step, self.steps + 1)
         with suppress(ConnectionError):
-            self._news.send(next_step)
+            self.connection.send(self.next_hold)
 
     def signal(self, number: signal.Signals) -> None:
-        if self._code is None:
+        if self.code is None:
             os.kill(self._pid, number)
 
-    def exit_code(self) -> int | None:
-        if self._code is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            self._code = os.waitstatus_to_exitcode(ended[1])
-        return self._code
-
-    def news(self, seconds: float) -> Iterator[News]:
-        """All that comes within that time."""
-        deadline = time.monotonic() + seconds
+    def look(self) -> Iterator[News]:
+        """What it has said since the last call. If it has ended, that is all, and `code` is set."""
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
         try:
-            while self._news.poll(max(deadline - time.monotonic(), 0)):
-                yield self._news.recv()
-                if time.monotonic() > deadline and self._code is None:
-                    return
+            for _ in itertools.count() if pid else range(_NEWS_AT_ONCE):
+                if not self.connection.poll():
+                    break
+                yield self.connection.recv()
         except (EOFError, ConnectionError):
-            time.sleep(0.005)  # it is about to exit
+            self.has_hung_up = True
+        if pid:
+            self.code = os.waitstatus_to_exitcode(status)
+            if self._relay:
+                self._relay.join(_OUTPUT_SECONDS)
 
 
-def _run(settings: Settings, orders: Connection, news: Connection) -> NoReturn:
+def _label(output: int, rank: int) -> None:
+    """The ranks of one seat print into the same stream, so each line goes there whole."""
+    with open(output, "rb") as lines:
+        for line in lines:
+            shown = line.rstrip(b"\r\n").rpartition(b"\r")[2]
+            os.write(1, b"[rank%d] %s\n" % (rank, shown[:_LINE_BYTES]))
+
+
+def _run(settings: Settings, process: int, orders: Connection, news: Connection) -> NoReturn:
     code = 1
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        code = _Script(settings, AssignmentFeed(orders), news).run()
+        code = _Script(settings, process, AssignmentFeed(orders), news).run()
     except EOFError:
         pass  # it was never started
     except BaseException:
@@ -129,10 +175,14 @@ def _run(settings: Settings, orders: Connection, news: Connection) -> NoReturn:
 
 
 class _Script:
-    def __init__(self, settings: Settings, feed: AssignmentFeed, news: Connection) -> None:
+    def __init__(
+        self, settings: Settings, process: int, feed: AssignmentFeed, news: Connection
+    ) -> None:
         self._settings, self._feed, self._news = settings, feed, news
         self._resumption = Resumption(news.recv())
-        self._link = Link(lambda: feed.current, settings.name, settings.security, self._give_up)
+        self._link = Link(
+            lambda: feed.current, process, settings.name, settings.security, self._give_up
+        )
         self._steps, self._next_hold = 0, 1
         self._pid, self._lock = os.getpid(), threading.RLock()
 
@@ -165,7 +215,7 @@ class _Script:
         np.random.seed()
         backend.set_variables(assignment, link)
         backend.install(link, self._settings.folder)
-        frameworks.adapt(link.spec.workers, has_gpu)
+        frameworks.adapt(link.spec.processes, has_gpu)
         count_steps(self._note_step)
         hooks.send_logs_to(self._log)
 
@@ -179,7 +229,9 @@ class _Script:
     def _note_step(self) -> None:
         if os.getpid() != self._pid:
             return
-        if not (self._steps or self._link.spec.workers == 1 or torch.distributed.is_initialized()):
+        if not (
+            self._steps or self._link.spec.processes == 1 or torch.distributed.is_initialized()
+        ):
             print(_ALONE, flush=True)
         self._link.timing.note_step()
         with self._lock:

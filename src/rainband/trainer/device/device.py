@@ -1,5 +1,6 @@
 """Where a trainer computes, and how bytes get between there and the host's memory."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -98,9 +99,8 @@ class Gpu(Device):
             )
         super().__init__(name, staged=True)
         torch.cuda.set_device(self.torch)
-        self._downloads, self._uploads, self._apart = (
-            torch.cuda.Stream(self.torch) for _ in range(3)
-        )
+        self._downloads, self._uploads = (torch.cuda.Stream(self.torch) for _ in range(2))
+        self._apart = threading.local()
 
     def host_bytes(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size > 0)
@@ -142,9 +142,11 @@ class Gpu(Device):
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        with torch.cuda.stream(self._apart):
+        if not hasattr(self._apart, "stream"):
+            self._apart.stream = torch.cuda.Stream(self.torch)
+        with torch.cuda.stream(self._apart.stream):
             yield
-        _event_on(self._apart).synchronize()
+        _event_on(self._apart.stream).synchronize()
 
     def place(self, batch: Any) -> Any:
         def move(tensor: Tensor) -> Tensor:

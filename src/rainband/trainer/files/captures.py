@@ -81,14 +81,15 @@ class Captures:
         self.steps += 1
         self._times.append(time_ns)
 
-    def take(self) -> None:
-        began = time.monotonic()
+    def take(self, began: float, is_still: bool) -> None:
+        """`began` is when the script came to stand. Unless it `is_still` in all of its processes,
+        this only chooses the next step."""
         if self.steps == 1:
             self._folder.leave_out_downloads()
         with self._lock:
             is_behind = sum(parcel.size for parcel in self._waiting) > _WAITING_BYTES
         self._offer_again()
-        if not is_behind and (capture := self._folder.capture()) is not None:
+        if is_still and not is_behind and (capture := self._folder.capture()) is not None:
             self._has_written |= bool(capture) and self.steps > 1
             self._post(capture, self.steps)
         self._plan_next(began, is_behind)

@@ -1,9 +1,9 @@
 """Picks a process's exchange: by the run's mode, and by its place in a group if it has one."""
 
 from rainband.job.plan import Plan
-from rainband.trainer.group.collectives import Collectives
 from rainband.trainer.group.replica import ReplicaFollower, ReplicaTeam
 from rainband.trainer.group.summing import SummingFollower, SummingHead
+from rainband.trainer.link.collectives import Collectives
 from rainband.trainer.link.crew import Crew
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.centre import ReplicaExchange

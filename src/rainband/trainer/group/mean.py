@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rainband.tensors.flat import DTYPES, Flat
 from rainband.tensors.layout import CUT_ALIGNMENT
-from rainband.trainer.group.collectives import Collectives
+from rainband.trainer.link.collectives import Collectives
 
 _BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 16, 256 << 10, 32 << 20
 

@@ -12,8 +12,8 @@ from rainband.tensors.pushes import union_of_masks
 from rainband.trainer.code.objective import check_weight
 from rainband.trainer.device.device import Number
 from rainband.trainer.device.flat import DeviceFlat
-from rainband.trainer.group.collectives import Collectives
 from rainband.trainer.group.mean import GroupMean, Listener
+from rainband.trainer.link.collectives import Collectives
 from rainband.trainer.link.crew import Dissolved
 from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import Session

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from rainband.job.plan import Plan
 from rainband.tensors.flat import Flat, bytes_of, tensor_of
 from rainband.trainer.device.device import Number
-from rainband.trainer.group.collectives import Collectives
 from rainband.trainer.group.follower import Head
 from rainband.trainer.group.push import GroupPush
+from rainband.trainer.link.collectives import Collectives
 from rainband.trainer.link.crew import Order
 from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session

@@ -15,9 +15,9 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments, merge
 from rainband.tensors.flat import Flat, bytes_of, tensor_of
 from rainband.trainer.device.flat import DeviceFlat
-from rainband.trainer.group.collectives import Collectives
 from rainband.trainer.group.follower import Head
 from rainband.trainer.group.push import GroupPush
+from rainband.trainer.link.collectives import Collectives
 from rainband.trainer.link.crew import Order
 from rainband.trainer.link.paced import SessionLost
 from rainband.trainer.link.results import Result

@@ -34,7 +34,8 @@ def first_difference(one: bytes, other: bytes, sizes: Sequence[int]) -> int | No
         return None
     ours, theirs = (np.frombuffer(each, np.float32).reshape(2, -1) for each in (one, other))
     room = _ROUNDING * ours[1] * np.stack([np.sqrt(sizes), np.ones(len(sizes))])
-    return next(iter(np.flatnonzero(~np.isclose(ours, theirs, 0, room, True).all(0))), None)
+    are_alike = np.isclose(ours, theirs, 0, room, equal_nan=True).all(0)
+    return None if are_alike.all() else int(are_alike.argmin())
 
 
 @cache

@@ -51,6 +51,10 @@ class Calls:
         channel = pb.Channel(name=f"{own.name} {name}", ranks=[own.ranks[rank] for rank in ranks])
         return Calls(self.link, channel, self._timeout, self._folder)
 
+    @property
+    def name(self) -> str:
+        return self._channel.name
+
     def within(self, timeout: timedelta) -> "Calls":
         return Calls(self.link, self._channel, timeout, self._folder)
 

@@ -6,6 +6,7 @@ A communication hook is the only sure way to tell them from its other all-reduce
 import concurrent.futures
 import functools
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +22,11 @@ from rainband.tensors.codecs import Codec, Dense
 from rainband.tensors.layout import CUT_ALIGNMENT, Span
 from rainband.trainer.device.device import Arrival
 from rainband.trainer.device.flat import DeviceFlat
-from rainband.trainer.torchrun.calls import device_of
+from rainband.trainer.torchrun.calls import Calls, device_of
 from rainband.trainer.torchrun.collective import Collective, Given
 from rainband.trainer.torchrun.group import Group, future_of
 from rainband.trainer.torchrun.hook_order import register_as_it_is
+from rainband.trainer.torchrun.nodes import NodesGroup
 from rainband.v1.node_pb2 import ByteRange
 
 _BYTES_IN_CACHE = 2 << 20
@@ -79,7 +81,26 @@ class _Compressor:
         if gradients.dtype != torch.float32 or gradients.is_sparse:
             work = self._group.allreduce([gradients.div_(self._group.size())])
             return work.get_future().then(lambda done: done.value()[0])
-        room, calls = self._room_for(bucket), self._group.calls
+        if not isinstance(group := self._group, NodesGroup):
+            return self._exchange(gradients, self._room_for(bucket), group.calls)
+        across = self._across(bucket, group.firsts, group.node_size)
+        signature = f"all_reduce of {len(gradients):,} gradients"
+        return future_of([group.sum_by_nodes(signature, gradients, across)], gradients, [gradients])
+
+    def _across(
+        self, bucket: GradBucket, firsts: Group | None, node_size: int
+    ) -> Callable[[], Future[Tensor]]:
+        """Only what leaves a node is compressed."""
+        gradients, room = bucket.buffer(), self._room_for(bucket) if firsts else None
+
+        def across() -> Future[Tensor]:
+            assert firsts is not None
+            assert room is not None
+            return self._exchange(gradients.div_(node_size), room, firsts.calls)
+
+        return across
+
+    def _exchange(self, gradients: Tensor, room: _Room, calls: Calls) -> Future[Tensor]:
         flat, whole = room.flat, ByteRange(size=room.flat.span.size)
         message = calls.message(f"all_reduce of {len(gradients):,} gradients", whole, whole)
         message.reduction, message.residual = "AVG", f"{message.channel.name} {room.name}"

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from torch.futures import Future
+
 from rainband.rpc import tokens
 from rainband.security import Security
 from rainband.spec import RunSpec
@@ -24,6 +26,11 @@ from rainband.v1 import shard_pb2 as pb
 from rainband.v1.node_pb2 import WorkerAssignment
 
 _RETRY_SECONDS = 0.2
+
+
+def resolve(future: Future[None]) -> None:
+    """In a thread of its own, since the script's callbacks may wait for another collective."""
+    threading.Thread(target=future.set_result, args=(None,), daemon=True).start()
 
 
 @dataclass
@@ -43,13 +50,15 @@ class Link:
     def __init__(
         self,
         assignment: Callable[[], WorkerAssignment],
+        process: int,
         worker: str,
         security: Security,
         give_up: Callable[[BaseException], NoReturn],
     ) -> None:
         self._assignment, self._worker, self._security = assignment, worker, security
         self._give_up = give_up
-        self.spec, self.rank = RunSpec.from_json(assignment().spec_json), assignment().rank.number
+        self.spec, self.process = RunSpec.from_json(assignment().spec_json), process
+        self.rank = self.spec.processes_of(assignment().rank.number) + process
         self.timing = Timing()
         self._changed = threading.Condition()
         self._channels: defaultdict[tuple[str, tuple[int, ...]], _Channel] = defaultdict(_Channel)
@@ -94,11 +103,11 @@ class Link:
     # What the streams bring.
 
     def room(self, chunk: pb.Chunk, size: int) -> memoryview:
-        with self._giving_up():
+        with self.giving_up():
             return self._open[chunk.part].room(chunk, size)
 
     def take(self, chunk: pb.Chunk, data: memoryview) -> None:
-        with self._giving_up():
+        with self.giving_up():
             collective = self._open[chunk.part]
             collective.take(chunk, data)
             with self._changed:
@@ -119,7 +128,7 @@ class Link:
     # Sessions.
 
     def _run(self) -> None:
-        with self._giving_up():
+        with self.giving_up():
             for greeting in itertools.count(1):
                 with self._changed:
                     self._changed.wait_for(lambda: self._assignment().HasField("placement"))
@@ -151,6 +160,7 @@ class Link:
             worker=self._worker,
             wants_lane=self.spec.transport != "grpc",
             greeting=greeting,
+            process=self.process,
         )
         with self._changed:
             for (name, ranks), channel in self._channels.items():
@@ -192,15 +202,13 @@ class Link:
                     if not self._open:
                         self.timing.note_all_done(waited)
                         self._changed.notify_all()
-                # The script's callbacks run there, and may wait for another collective.
-                done = collective.future.set_result
-                threading.Thread(target=done, args=(None,), daemon=True).start()
+                resolve(collective.future)
 
     def _channel(self, message: pb.Channel) -> _Channel:
         return self._channels[message.name, tuple(message.ranks)]
 
     @contextmanager
-    def _giving_up(self) -> Iterator[None]:
+    def giving_up(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -64,9 +64,13 @@ class Collectives:
             are_ready()
             with self.device.apart():
                 for tensor in (each for each in tensors if each.numel()):
-                    self._backend.broadcast([tensor.view(-1).view(torch.uint8)], _FROM_HEAD).wait()
+                    self.broadcast(tensor)
 
         return not self.crew.is_dissolved and self.finish(self.start(broadcast))
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """For a task."""
+        self._backend.broadcast([tensor.view(-1).view(torch.uint8)], _FROM_HEAD).wait()
 
     def add_up(self, tensor: Tensor, is_for_all: bool) -> None:
         """For a task. In place, for all processes or only for the head."""
