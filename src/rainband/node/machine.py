@@ -52,9 +52,13 @@ def host_id() -> str:
 
 
 def _device_pool() -> str:
-    """A container has devices of its own, even where it shares the host's network."""
+    """A container has devices of its own, even where it shares the host's network.
+
+    Slurm shares /dev, but may let each task open only its own GPUs, and number those from 0.
+    """
+    gpus = sorted(p.name for p in Path("/dev").glob("nvidia[0-9]*") if os.access(p, os.W_OK))
     container = Path("/dev").stat().st_dev
-    return f"{zlib.crc32(repr((host_id(), container, os.getuid())).encode()):08x}"
+    return f"{zlib.crc32(repr((host_id(), container, gpus, os.getuid())).encode()):08x}"
 
 
 def _machine() -> str:
