@@ -87,5 +87,5 @@ HEALTHCHECK NONE
 ENTRYPOINT ["rainband", "join", "--state", "/var/lib/rainband/machine"]
 
 FROM training AS worker
-COPY --chmod=755 deploy/worker-with-server /usr/local/bin/
+COPY --chmod=755 deploy/several-workers deploy/worker-with-server /usr/local/bin/
 ENTRYPOINT ["rainband-worker"]

@@ -46,7 +46,9 @@ services:
     build: {<<: *build, target: worker}
     deploy: {replicas: 2}
     depends_on: [coordinator]
-    shm_size: 2gb  # for PyTorch's own use in model files, such as a DataLoader
+    entrypoint: [several-workers]
+    environment: {<<: *environment, GROUP_SIZE: "${GROUP_SIZE:-1}"}
+    shm_size: ${SHM_SIZE:-8gb}  # a limit, for NCCL and for PyTorch's own use, as in a DataLoader
     volumes: ["${DATA:-../examples}:/data:ro"]
 
 volumes:

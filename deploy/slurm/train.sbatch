@@ -10,6 +10,8 @@
 # time limit saves and requeues itself. The cluster's state is in OUT/.rainband/slurm, and stays
 # there after the run, so that a larger --epochs can continue it.
 #
+# With GROUP_SIZE=N and --gpus-per-task N, each task is a group of N processes, with a GPU each.
+#
 #SBATCH --job-name=rainband
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -21,6 +23,7 @@ shift
 hidden=$out/.rainband
 cluster=$hidden/slurm
 name=job
+export GROUP_SIZE=${GROUP_SIZE:-1}
 workers=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}
 servers=${SERVERS:-$((SLURM_JOB_NUM_NODES < 2 ? 1 : 2))}
 [[ $servers != all ]] || servers=$SLURM_JOB_NUM_NODES
@@ -36,13 +39,30 @@ start_server() {
         --advertise "$(address_of "$SLURMD_NODENAME")"
 }
 
-# Tasks that see several GPUs take one each.
-start_worker() {
-    IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
-    ((${#gpus[@]} < 2)) || export CUDA_VISIBLE_DEVICES=${gpus[SLURM_LOCALID % ${#gpus[@]}]}
-    exec rainband-worker --name "worker-$SLURM_PROCID"
+# A task's GROUP_SIZE workers have a GPU each. Tasks that see more GPUs than that take the next ones.
+choose_gpus() {
+    local all own=() index
+    IFS=, read -ra all <<< "${CUDA_VISIBLE_DEVICES-}"
+    ((${#all[@]} > 1)) || return 0
+    for ((index = 0; index < GROUP_SIZE; index++)); do
+        own+=("${all[(SLURM_LOCALID * GROUP_SIZE + index) % ${#all[@]}]}")
+    done
+    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${own[*]}")
 }
-export -f address_of start_server start_worker
+
+start_worker() {
+    local name=worker-$SLURM_PROCID gpus index
+    choose_gpus
+    ((GROUP_SIZE > 1)) || exec rainband-worker --name "$name"
+    IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
+    trap : TERM  # Slurm signals the workers too, and the task must outlast their leaving
+    for ((index = 0; index < GROUP_SIZE; index++)); do
+        ((${#gpus[@]} < 2)) || CUDA_VISIBLE_DEVICES=${gpus[index]}
+        rainband-worker --name "$name-$index" &
+    done
+    until wait; do :; done
+}
+export -f address_of choose_gpus start_server start_worker
 
 has_run() { [[ -e $hidden/run.json || -e $hidden/completed.json ]]; }
 
@@ -54,6 +74,7 @@ fi
 
 # --overwrite is for the job's first start alone.
 flags=()
+((GROUP_SIZE < 2)) || flags+=(--processes-per-worker "$GROUP_SIZE")
 for flag in "$@"; do
     if [[ $flag != --overwrite ]]; then
         flags+=("$flag")

@@ -9,6 +9,8 @@
 #   export RAINBAND_COORDINATOR=head:7470 RAINBAND_TOKEN_FILE=...
 #   export RAINBAND_TLS_CA=...    # or RAINBAND_INSECURE=1, if the cluster has no TLS
 #
+# With GROUP_SIZE=N and --gpus-per-task N, a task has N workers, which a run can seat as a group.
+#
 # With SERVERS=all, each node also runs a parameter server. Without an invitation, that needs
 # RAINBAND_INSECURE=1, or a RAINBAND_TLS_CERT that names the node's NodeAddr.
 #
@@ -21,6 +23,7 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@60
 set -euo pipefail
+export GROUP_SIZE=${GROUP_SIZE:-1}
 
 [[ -n ${RAINBAND_INVITATION-} ]] ||
     : "${RAINBAND_COORDINATOR:?set it to the HOST:PORT of the coordinator, or set RAINBAND_INVITATION}"
@@ -37,15 +40,29 @@ fi
 # In Slurm 22.05 and 23.02, srun does not inherit --cpus-per-task, and gives each task one CPU.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
-# Tasks that see several GPUs take one each.
-choose_gpu() {
-    IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
-    ((${#gpus[@]} < 2)) || export CUDA_VISIBLE_DEVICES=${gpus[SLURM_LOCALID % ${#gpus[@]}]}
+# A task's GROUP_SIZE workers have a GPU each. Tasks that see more GPUs than that take the next ones.
+choose_gpus() {
+    local all own=() index
+    IFS=, read -ra all <<< "${CUDA_VISIBLE_DEVICES-}"
+    ((${#all[@]} > 1)) || return 0
+    for ((index = 0; index < GROUP_SIZE; index++)); do
+        own+=("${all[(SLURM_LOCALID * GROUP_SIZE + index) % ${#all[@]}]}")
+    done
+    CUDA_VISIBLE_DEVICES=$(IFS=,; echo "${own[*]}")
 }
 
 start_worker() {
-    choose_gpu
-    exec rainband-worker --name "$SLURMD_NODENAME-$SLURM_JOB_ID.$SLURM_PROCID"
+    local name=$SLURMD_NODENAME-$SLURM_JOB_ID.$SLURM_PROCID gpus index
+    choose_gpus
+    ((GROUP_SIZE > 1)) || exec rainband-worker --name "$name"
+    IFS=, read -ra gpus <<< "${CUDA_VISIBLE_DEVICES-}"
+    trap : TERM  # Slurm signals the workers too, and the task must outlast their leaving
+    for ((index = 0; index < GROUP_SIZE; index++)); do
+        ((${#gpus[@]} < 2)) || CUDA_VISIBLE_DEVICES=${gpus[index]}
+        rainband-worker --name "$name-$index" &
+        unset RAINBAND_METRICS RAINBAND_HEALTH  # the first has those ports
+    done
+    until wait; do :; done
 }
 
 start_server() {
@@ -68,11 +85,11 @@ join_cluster() {
         (($? == 100)) || exit 1
     done
     [[ ${SERVERS-} != all || $SLURM_LOCALID != 0 ]] || server=--server
-    choose_gpu
+    choose_gpus
     XDG_STATE_HOME=$folder/$SLURMD_NODENAME-$slot \
-        exec rainband join --name "$SLURMD_NODENAME" --workers 1 "$server"
+        exec rainband join --name "$SLURMD_NODENAME" --workers "$GROUP_SIZE" "$server"
 }
-export -f choose_gpu start_worker start_server join_cluster
+export -f choose_gpus start_worker start_server join_cluster
 
 step=(srun --no-kill --kill-on-bad-exit=0 --wait=0)
 if [[ -n ${RAINBAND_INVITATION-} ]]; then

@@ -55,6 +55,9 @@ servers:
 workers:
   # null leaves the number to an autoscaler.
   replicas: 2
+  # The workers in each pod. A run can seat those of one pod as a group, with gpus_per_worker or
+  # processes_per_worker.
+  groupSize: 1
   # Each worker gets one nvidia.com/gpu, and the image whose tag ends in -cuda.
   gpu: false
   runtimeClassName: ""  # such as nvidia, where that is not the default
@@ -62,8 +65,9 @@ workers:
   allowUnconfined: false
   # After SIGTERM a worker hands in the batch that it is on. Allow for your longest.
   gracePeriodSeconds: 120
-  sharedMemory: 2Gi
-  # A worker uses as many threads as its CPU limit allows.
+  # Of a pod's /dev/shm, which NCCL and DataLoaders use. By default, 2Gi for each of its workers.
+  sharedMemory: ""
+  # Of a pod. Its workers share as many threads as its CPU limit allows.
   resources:
     requests: {cpu: "2", memory: 4Gi}
     limits: {cpu: "2"}

@@ -46,7 +46,7 @@ tolerations: {{ toJson .own.tolerations }}
 name: {{ .program }}
 image: "{{ $image.registry }}rainband-{{ .program }}:{{ $image.tag | default .root.Chart.AppVersion }}{{ if .own.gpu }}-cuda{{ end }}"
 imagePullPolicy: {{ $image.pullPolicy }}
-command: [rainband-{{ .program }}]
+command: [{{ .command | default (print "rainband-" .program) }}]
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -1,5 +1,6 @@
-{{- $it := dict "root" . "role" "workers" "program" "worker" "own" .Values.workers -}}
-{{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" 1)) dict $it.own.gpu -}}
+{{- $size := int (.Values.workers.groupSize | default 1) -}}
+{{- $it := dict "root" . "role" "workers" "program" "worker" "own" .Values.workers "command" (ternary "several-workers" "" (gt $size 1)) -}}
+{{- $gpu := ternary (dict "limits" (dict "nvidia.com/gpu" $size)) dict $it.own.gpu -}}
 {{- $beside := .Values.servers.besideWorkers -}}
 {{- if and $beside (semverCompare "<1.29.0-0" .Capabilities.KubeVersion.Version) }}
 {{- fail "servers.besideWorkers needs sidecar containers, which came with Kubernetes 1.29" }}
@@ -42,8 +43,12 @@ spec:
       {{- end }}
       containers:
         - {{- include "rainband.container" $it | nindent 10 }}
-          args: [--device, {{ ternary "cuda" "cpu" $it.own.gpu }}{{ if $it.own.allowUnconfined }}, --allow-unconfined{{ end }}]
+          {{- $device := ternary list (list "--device" (ternary "cuda" "cpu" $it.own.gpu)) (and $it.own.gpu (gt $size 1)) }}
+          args: {{ concat $device (ternary (list "--allow-unconfined") list $it.own.allowUnconfined) | toJson }}
           env:
+            {{- if gt $size 1 }}
+            - {name: GROUP_SIZE, value: {{ quote $size }}}
+            {{- end }}
             {{- include "rainband.env" $it | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 9470}
@@ -57,7 +62,7 @@ spec:
       volumes:
         {{- include "rainband.volumes" $it | nindent 8 }}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ $it.own.sharedMemory }}}
+          emptyDir: {medium: Memory, sizeLimit: {{ $it.own.sharedMemory | default (printf "%dGi" (mul 2 $size)) }}}
         {{- with $it.own.volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
