@@ -80,6 +80,12 @@ def test_the_form_offers_each_value_of_a_choice(mode, key, values):
     assert shown == list(field.choices)
 
 
+@pytest.mark.parametrize("key", ["gpus_per_worker", "processes_per_worker"])
+def test_a_group_has_any_size_or_auto(key):
+    assert not next(field for field in Form(SPEC).basics if field.key == key).choices
+    assert [sent(**{key: text}).group_size for text in ("4", "auto", "")] == [4, "auto", 1]
+
+
 def test_diloco_has_a_field_for_each_key():
     keys = {"sync_freq": 16, "fragments": 4, "delay": 2, "mix": 0.5}
     keys |= {"outer_lr": 0.4, "outer_momentum": 0.0}

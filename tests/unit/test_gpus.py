@@ -54,6 +54,14 @@ def test_workers_are_spread_and_warned_of_sharing():
     assert warning.startswith("3 workers share 2 GPUs")
 
 
+@pytest.mark.usefixtures("two_gpus")
+@pytest.mark.parametrize("size", [2, "auto"])
+def test_groups_of_gpus_share_none(size):
+    assert gpus.spread_over_gpus(2, size) == (["cuda:0", "cuda:1"], None)
+    with pytest.raises(SpecError, match="4 processes need a GPU each, and this machine has 2"):
+        gpus.spread_over_gpus(4, size)
+
+
 def test_a_gpu_is_numbered_among_the_visible_ones(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, GPU-abc")
     assert gpus.only_this_gpu("cuda:1") == {"CUDA_VISIBLE_DEVICES": "GPU-abc"}

@@ -16,6 +16,7 @@ from rainband_coordinator.decide.records import (
     Failure,
     Intent,
     Origin,
+    Place,
     Progress,
     Run,
     Seat,
@@ -188,6 +189,24 @@ def test_a_worker_is_said_to_train_only_while_it_does(stage, cli, seat, changes,
         setattr(stage.run, field, value)
     assert re.findall(r'<div> ([\w ]+) <a href="/runs/abc">', stage.page("/nodes")) == [doing]
     assert ("(waiting)" in cli("nodes")) == ("reason" in changes)
+
+
+@pytest.mark.parametrize(
+    ("size", "held", "figure", "bound"),
+    [(2, 1, "Groups of 2", "3 groups of 2"), ("auto", 2, "Processes", "3 processes")],
+)
+def test_groups_are_shown_and_counted_as_workers_counts(stage, cli, size, held, figure, bound):
+    stage.run.spec_json = queued(workers=3, gpus_per_worker=size).spec_json
+    vars(stage.run).pop("spec", None)
+    companions = [Place(node="w1", name="worker-1")]
+    stage.run.seats = {1: Seat(node="w0", name="worker-0", companions=companions)}
+    assert stage.info().groups == (("worker-0", "worker-1"),)
+    assert f" {held}/3 " in cli("runs")
+    assert f"worker-0 + worker-1 (at most {bound})" in cli("show abc")
+    assert re.search(r"worker-1 .* GB +worker-0 ", cli("nodes"))
+    assert f"{figure} {held} of 3" in text(stage.page("/runs/abc"))
+    assert f"{held} of 3" in text(stage.page("/"))
+    assert text(stage.page("/nodes")).count("in the group of worker-0") == 2
 
 
 def test_nodes_name_their_machine_and_what_they_run_on(stage, cli):

@@ -71,7 +71,7 @@ def test_spellings_of_a_mode(keys, mode):
         ({"workers": None}, "workers is empty; it must be a whole number"),
         ({"min_workers": 2}, "min_workers is 2; it must be at most workers, which is 1"),
         ({"shards": 0}, "shards is 0; it must be between 1 and 64"),
-        ({"gpus_per_worker": 2}, "gpus_per_worker is 2; it must be between 0 and 1"),
+        ({"gpus_per_worker": -1}, "gpus_per_worker is -1; it must be auto, or a whole number"),
         ({"seed": 2**63}, "it must be at most 9223372036854775807"),
         ({"max_steps": 10**5000}, "max_steps is too long to show"),
         ({"shuffle": 2}, "shuffle is 2; it must be true or false"),

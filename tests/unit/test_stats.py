@@ -20,6 +20,7 @@ from rainband.stats import RunStats, ServerStats, WorkerStats, bottleneck
         ({"encoding": 4}, {}, {"compression": "topk"}, "set compression to none"),
         ({"waiting": 4}, {"applying_seconds": 3}, {}, "waiting for updates; raise shards"),
         ({"waiting": 4}, {"applying_seconds": 1}, {}, "for each other; use mode downpour"),
+        ({"waiting": 4}, {}, {"gpus_per_worker": 2}, "for each other; use mode diloco"),
     ],
 )
 def test_the_bottleneck_names_the_setting_that_relieves_it(seconds, server, spec, expected):
