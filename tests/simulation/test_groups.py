@@ -370,3 +370,16 @@ def test_a_group_goes_on_without_a_suspended_companion():
         world.end_trainer(run, number, Failure(message="boom"), process)
     world.wait(2)
     assert [[p.name for p in seat.places] for seat in life.run.seats.values()] == [["m0-0", "m0-2"]]
+
+
+def test_a_head_that_hangs_up_keeps_its_group_while_the_servers_hear_it():
+    world = World(3)
+    life = world.cluster.runs[world.submit(gpus_per_worker=3)]
+    world.rest()
+    life.concerns = Concerns(heard=[1])
+    world.kill(life.run.seats[1].name)
+    world.wait(10)
+    assert (list(life.run.away), life.run.seats) == ([1], {})
+    life.concerns = Concerns()
+    world.rest()
+    assert world.groups(life.run.id) == [("m0", 2)]

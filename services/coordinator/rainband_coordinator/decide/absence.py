@@ -56,7 +56,7 @@ class Absences:
             *(node.id for node in away if node.drained),
             *self._servers_lost(run, nodes, overdue, can_move),
             *overdue.intersection(_workers_not_needed(run, concerns)),
-            *_dead_in_groups(run, nodes),
+            *_dead_in_groups(run, nodes, concerns),
         }
         return [node for node in away if node.id in lost]
 
@@ -79,12 +79,16 @@ class Absences:
                 yield shard.node
 
 
-def _dead_in_groups(run: Run, nodes: Mapping[str, Node]) -> Iterator[str]:
-    """One that has hung up is not cut off if another worker of its machine is still heard."""
-    for seat in run.all_seats.values():
+def _dead_in_groups(run: Run, nodes: Mapping[str, Node], concerns: Concerns) -> Iterator[str]:
+    """One that has hung up is not cut off if another worker of its machine is still heard.
+
+    But a group that shard 0 hears has a trainer, which may hold the run's only state.
+    """
+    for number, seat in run.all_seats.items():
         members = [nodes[place.node] for place in seat.places]
         if any(member.connected for member in members):
-            yield from (member.id for member in members if member.has_hung_up)
+            doubted = members[1:] if number in concerns.heard else members
+            yield from (member.id for member in doubted if member.has_hung_up)
 
 
 def _workers_not_needed(run: Run, concerns: Concerns) -> Iterator[str]:

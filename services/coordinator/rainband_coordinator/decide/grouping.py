@@ -5,6 +5,7 @@ import enum
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rainband_coordinator.decide.matching import Matching
 from rainband_coordinator.decide.records import Node, Run
@@ -56,7 +57,6 @@ class Grouping:
         self._run, self._able, self._price = run, able, price
         self._size = run.largest_group
         self._fewest = 1 if run.spec.group_size == "auto" else run.spec.min_workers
-        self._machines = by_machine(run, able.values())
         self._unclaimed = deque(self._as_seated())
 
     def grow(self, matching: Matching, count: int) -> bool:
@@ -67,6 +67,10 @@ class Grouping:
         while self.groups[before:]:
             matching.release(self.groups.pop().workers)
         return False
+
+    @cached_property
+    def _machines(self) -> dict[Hashable, list[Node]]:
+        return by_machine(self._run, self._able.values())
 
     def _as_seated(self) -> list[Group]:
         """Largest first. Seats of one machine that fit into one group become one."""

@@ -40,7 +40,7 @@ def shortage(
         return Waiting(f"waiting for workers: other trials hold the sweep's pool of {pool}")
     unfit = {node.id for node in chain(*short.values(), (node for node, _ in suspended))}
     able = [node for node in workers if node.id not in unfit]
-    if len(able) >= least > usable(run, able):
+    if run.smallest_group > 1 and len(able) >= least > usable(run, able):
         sizes = sorted(map(len, by_machine(run, able).values()), reverse=True)
         notes.append(f"its machines or containers have {listed(list(map(str, sizes)), most=8)}")
     elif others and len(able) >= least:

@@ -186,7 +186,8 @@ class Staffing:
                 if (self._may_try if key in idle else self._is_welcome)(life, node)
             }
         # After a restart, a seated worker may be yet to say what it has.
-        return able | {key: self._nodes[key] for key in _workers_of(run, run.seats)}
+        own = (key for key in _workers_of(run, run.seats) if key in self._by_ease)
+        return able | {key: self._nodes[key] for key in own}
 
     def _find_groupings(self) -> dict[str, Grouping]:
         lives = [life for life in self._lives if life.run.has_groups]
@@ -202,11 +203,10 @@ class Staffing:
             has_failed = life.suspensions.has_record(worker)
             return prices.get(worker, Price.SURPLUS if has_failed else Price.FREE)
 
-        groupings = {}
-        for life in lives:
-            able = {key: node for key, node in self._choice(life).items() if key in self._by_ease}
-            groupings[life.run.id] = Grouping(life.run, able, partial(price, life))
-        return groupings
+        return {
+            life.run.id: Grouping(life.run, self._choice(life), partial(price, life))
+            for life in lives
+        }
 
     def _is_choosy(self, run: Run) -> bool:
         return bool(run.spec.requires or self._fitness(run).short)
