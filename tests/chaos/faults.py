@@ -272,18 +272,25 @@ def _end(process, number=signal.SIGKILL):
 
 @contextmanager
 def _sick(trial, fault, name, trainer):
-    """The block begins once the worker hangs or has been suspended. No other may be suspended."""
-    trial.sicken(name, fault.action)
+    """The block begins once the worker hangs or has been suspended. No other may be suspended.
+
+    A group falls sick as a whole, since after a failure another of its workers becomes the first.
+    """
+    patients = next((group for group in trial.run.info().groups if name in group), [name])
+    for patient in patients:
+        trial.sicken(patient, fault.action)
     if fault.action in ON_JOINING:
         _end(trainer)
     if fault.action == "hangs":
         wait_for((trial.folder / f"{trainer.pid}.hung").exists)
     else:
-        assert wait_for(trial.suspended).keys() == {name}
+        assert wait_for(trial.suspended).keys() <= set(patients)
     yield
-    trial.sicken(name, None)
+    for patient in patients:
+        trial.sicken(patient, None)
     if not fault.long:
-        trial.rig.end(name)
+        for patient in patients:
+            trial.rig.end(patient)
     elif fault.action == "hangs":
         _end(trainer)
 

@@ -162,7 +162,8 @@ def test_groups_keep_every_promise():
     for world in worlds:
         checks.check_completed(world)
         checks.check_nothing_held_is_lost(world)
-        assert not (world.audit.strays or world.silent_waits)
+        assert not world.audit.strays
+        assert not world.silent_waits
     assert_fired(worlds, "kill_worker", "kill_server", "leave", "load")
 
 

@@ -44,7 +44,7 @@ class Settings(Parent):
         default=None,
         ge=1,
         le=MAX_WORKERS,
-        description="The most workers that the whole sweep may hold, with each process of a group as one.",
+        description="The most workers that the whole sweep may hold. A group counts as several.",
     )
     goal: Goal = Field(default_factory=Goal, description="What the trials are ranked by.")
     space: Annotated[
