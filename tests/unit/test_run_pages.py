@@ -205,7 +205,7 @@ def test_groups_are_shown_and_counted_as_workers_counts(stage, cli, size, held, 
     assert f"worker-0 + worker-1 (at most {bound})" in cli("show abc")
     assert re.search(r"worker-1 .* GB +worker-0 ", cli("nodes"))
     assert f"{figure} {held} of 3" in text(stage.page("/runs/abc"))
-    assert f"{held} of 3" in text(stage.page("/"))
+    assert f"{held} of 3" in text(stage.page("/runs"))
     assert text(stage.page("/nodes")).count("in the group of worker-0") == 2
 
 
