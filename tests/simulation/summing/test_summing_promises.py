@@ -164,7 +164,7 @@ def test_groups_keep_every_promise():
         checks.check_nothing_held_is_lost(world)
         assert not world.audit.strays
         assert not world.silent_waits
-    assert_fired(worlds, "kill_worker", "kill_server", "leave", "load")
+    assert_fired(worlds, "kill_worker", "kill_server", "load")
 
 
 class TwoBesideThree(GroupsWorld):

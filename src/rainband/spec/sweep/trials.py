@@ -66,7 +66,7 @@ class SweepSpec:
             key = "workers" if spec.torchrun else "min_workers"
             fewest, size = getattr(spec, key), spec.processes_of(1)
             if fewest * size > (pool := self.settings.pool_size or fewest * size):
-                subject = "it" if size == 1 else f"its {fewest * size} processes"
+                subject = "it" if size == 1 else f"in groups of {size}, its processes"
                 advice = f"{subject} must be at most sweep.pool_size, which is {pool}"
                 raise messages.refuse([messages.bad_value(key, fewest, advice)])
         except SpecError as error:
