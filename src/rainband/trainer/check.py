@@ -80,6 +80,8 @@ class _Check:
         for name, mode in _MODES.items():
             recipe.keys = dict(keys)  # to which a check may add
             self._refusals[name] = _refusal(partial(setup.check, mode, mode.workers_step))
+            if plan.spec.group_size != 1 and mode.sends_gradients and not mode.workers_step:
+                self._refusals[name] = "a group steps its own optimizer"
         recipe.keys = keys
         held_out = f"{plan.eval_samples:,} held out" if plan.eval_samples else "none held out"
         data = counted(plan.train_samples, "sample") if plan.has_dataset else "drawn by the script"
