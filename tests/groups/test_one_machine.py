@@ -47,7 +47,7 @@ def test_nothing_goes_through_a_server(train, size, batches):
     )
     normed_loop.assert_equals_plain_pytorch(run, 6, batches)
     stats = run.info().stats
-    assert len(stats.workers) == 1
+    assert (len(stats.workers), stats.max_staleness) == (1, 0)
     assert [(server.bytes_in, server.bytes_out) for server in stats.servers] == [(0, 0)]
 
 

@@ -62,7 +62,7 @@ def latest(captures):
 
 def step(captures):
     captures.note_step(time.time_ns())
-    captures.take()
+    captures.take(time.monotonic(), is_still=True)
     return latest(captures)
 
 

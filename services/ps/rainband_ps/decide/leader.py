@@ -85,7 +85,8 @@ class Leader:
 
         # A push counts if the ledger still has its batches open, so a repeat changes nothing. The
         # round's last push commits the update.
-        verdict, staleness = pb.VERDICT_UNSPECIFIED, run.version - turn.push.version
+        verdict = pb.VERDICT_UNSPECIFIED
+        staleness = 0 if run.plan.mode.workers_step else run.version - turn.push.version
         has_slot = self._slots.give_back(session) if push or wants_work else True
         if push and has_right_weights:
             verdict = rounds.judge(session, push, has_slot, now)
