@@ -6,11 +6,36 @@ from contextlib import closing
 import pytest
 import torch
 
+import rainband
 from tests.chaos.rig import MODELS, Rig, Trial, is_gone
 from tests.support import normed_loop
+from tests.support.commands import write_model
+from tests.support.idioms import MLP
+from tests.support.plain_loop import RATE, PlainRun
 from tests.support.waiting import pause_all, wait_for
 
 pytestmark = pytest.mark.long
+MISHAP = """
+import os, time
+def mishap(run, place, step):
+    "Once in the run, on a follower."
+    if [place, step] == run.params["at"] and not run.is_lead:
+        if not os.path.exists(run.params["mark"]):
+            os.mkdir(run.params["mark"])
+            time.sleep(1e6) if run.params["hangs"] else os.kill(os.getpid(), 9)
+
+def train_loop(run):
+    for step in run.steps():
+        for batch in step:
+            mishap(run, "forward", step.index)
+            loss = loss_of(run.model, batch)
+            hook = run.model[0].weight.register_hook(lambda _: mishap(run, "backward", step.index))
+            step.backward(loss)
+            hook.remove()
+            mishap(run, "after backward", step.index)
+        run.optimizer.step()
+        mishap(run, "after the step", step.index)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +92,32 @@ def test_the_only_group_loses_no_step_with_a_follower(rig, tmp_path, number):
     normed_loop.assert_equals_plain_pytorch(trial.run, 12, 2)
     batches = [visit.batch for visit in trial.visits()]
     assert all(batches.count(batch) == 1 for batch in range(5 * 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("place", "step", "hangs"),
+    [
+        ("forward", 0, False),
+        ("backward", 2, False),
+        ("after backward", 2, False),
+        ("after the step", 2, False),
+        ("backward", 2, True),
+        ("after the step", 2, True),
+    ],
+)
+def test_a_follower_may_die_or_hang_anywhere(rig, tmp_path, place, step, hangs):
+    params = {"at": [place, step], "hangs": hangs, "mark": str(tmp_path / "mark")}
+    keys = {"batch_size": 8, "shuffle": False, "solver": {"type": "sgd", "lr": RATE}}
+    path = write_model(tmp_path, MLP + MISHAP)
+    spec = rainband.RunSpec(model=path, params=params, processes_per_worker=2, **keys)
+    result = (run := rig.client.submit(spec)).wait(timeout=60)
+    assert result.state == "completed", result.failure
+    notices = "\n".join(event.text for event in run.logs() if event.kind == "notice")
+    assert ("of the group hangs" if hangs else "process 1 of the group died") in notices
+    assert "rolling back" not in notices
+    expected = PlainRun(write_model(tmp_path, MLP), 16, 1).train().model.state_dict()
+    torch.testing.assert_close(run.state_dict(), expected, rtol=0, atol=1e-5)
 
 
 def test_a_script_keeps_its_variables_and_its_lead(rig, tmp_path):

@@ -91,9 +91,8 @@ class Setup:
         return HookVariables(code, opaque, self.device.torch)
 
     def what_needs_workers(self) -> str:
-        if self.plan.spec.group_size != 1:
-            return "runs in groups of processes"
-        return what_needs_workers(self.recipe, self.solver, self.hooks, bool(self._users_hooks))
+        need = what_needs_workers(self.recipe, self.solver, self.hooks, bool(self._users_hooks))
+        return need or ("runs in groups of processes" if self.plan.spec.group_size != 1 else "")
 
     def workers_step(self) -> bool:
         """Whether the spec or the code settles it that they do."""

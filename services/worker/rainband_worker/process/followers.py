@@ -87,7 +87,7 @@ class Followers:
             is_ending = self._is_ending.wait(_POLL_SECONDS)
             if self._has_lost_one():
                 # The head goes on alone until it has handed in what it holds.
-                self.crew.is_dissolved = True
+                self.crew.dissolution.set()
                 self._feed.leave()
                 self._signal(signal.SIGKILL)
                 return
@@ -115,7 +115,7 @@ class Followers:
                 self.failure = Failure(message=f"{name} was stopped for {_FROZEN_SECONDS:.0f} s")
                 return True
         if self._do_they_hang(now):
-            self.failure = Failure(message="a process of the group hangs in its batch")
+            self.failure = Failure(message="a process of the group hangs")
         return self.failure is not None
 
     def _do_they_hang(self, now: float) -> bool:
@@ -154,6 +154,8 @@ def _last_word(follower: _Follower, name: str) -> Failure | None:
 def _use_device(devices: list[str], rank: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank]
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # PyTorch would end the head over a peer's death, and with it the run's latest state.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     if len(set(devices)) < len(devices):  # NCCL lets two ranks share a GPU only on "two machines"
         os.environ["NCCL_HOSTID"] = f"rainband-{rank}"
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -55,7 +55,8 @@ def run_trainer(control: Connection) -> None:
 
 def _follow(settings: Settings, feed: AssignmentFeed, crew: Crew) -> None:
     outcome = _see_through(settings, feed, partial(_train, settings, feed, crew))
-    feed.say(node_pb2.AttachRequest(exit=outcome))
+    with suppress(ConnectionError):  # the head has died, and its agent says so
+        feed.say(node_pb2.AttachRequest(exit=outcome))
 
 
 def _see_through(

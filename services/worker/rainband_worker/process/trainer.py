@@ -23,6 +23,7 @@ from rainband.trainer.group.follower import FollowerSeat
 from rainband.trainer.link.crew import Crew
 from rainband.trainer.link.heartbeat import Heartbeat
 from rainband.trainer.loop import LoopRun
+from rainband.trainer.model.replica import Replica
 from rainband.trainer.script import run_code
 from rainband.trainer.seat import Dismissed, Seat
 from rainband.trainer.setup import Setup
@@ -66,8 +67,10 @@ class Trainer:
             path = workplace.enter(self._settings.folder, self._spec)
             self._project = ProjectFolder(self._settings.folder) if self._spec.project else None
             run_code(path, self._spec, self._begin)
-            assert self._seat is not None
             assert self._run is not None
+            if self._seat is None:  # a follower, whose code has left its loop unfinished
+                self._run.finish()
+                return
             seat, ended_as_lead, result = self._seat, self._seat.has_lead, None
             with suppress(NoResult):
                 result = self._run.finish()
@@ -94,30 +97,39 @@ class Trainer:
     def _begin(self, recipe: Recipe) -> LoopRun:
         settings, feed = self._settings, self._feed
         batches = Batches(recipe, self._spec)
-        is_follower = self._crew and not self._crew.is_head
-        sampling = None if is_follower else Sampling(batches)  # it forks too
-        setup = Setup(recipe, batches, has_gpu=settings.device != "cpu")
-        origin = Origin(feed, self._files, self._spec)
-        if sampling is None:
-            assert self._crew is not None
-            feed.wait(lambda assignment: not assignment.held)
-            replica = origin.adopt(setup)
-            files, load = Path(f"{settings.folder}-files"), partial(load_state, self._files)
-            seat: Seat = FollowerSeat(self._crew, setup.plan.spec, files, origin.read_frozen, load)
+        has_gpu = settings.device != "cpu"
+        if self._crew and not self._crew.is_head:
+            setup = Setup(recipe, batches, has_gpu)
+            seat, replica = self._follow(setup, self._crew)
         else:
-            feed.await_approval(*sampling.views())
-            self._heartbeat.start(partial(self._awaits_link, self._files))
-            replica = origin.adopt(setup)
-            if self._project:
-                self._project.leave_out_downloads()
-            seat = self._seat = ClusterSeat(
-                settings, feed, self._files, origin, setup.plan.spec, replica.layout, self._project
-            )
-            seat.crew = self._crew
+            sampling = Sampling(batches)  # it forks too
+            setup = Setup(recipe, batches, has_gpu)
+            seat, replica = self._take_seat(setup, sampling)
         self._driver = Driver(seat, setup, replica)
         self._run = LoopRun(self._driver, setup, feed.current.run_name, feed.current.run_id)
         self._on_begin()
         return self._run
+
+    def _take_seat(self, setup: Setup, sampling: Sampling) -> tuple[Seat, Replica]:
+        feed, files, project = self._feed, self._files, self._project
+        origin = Origin(feed, files, self._spec)
+        feed.await_approval(*sampling.views())
+        self._heartbeat.start(partial(self._awaits_link, files))
+        replica = origin.adopt(setup)
+        if project:
+            project.leave_out_downloads()
+        self._seat = ClusterSeat(
+            self._settings, feed, files, origin, setup.plan.spec, replica.layout, project
+        )
+        self._seat.crew = self._crew
+        return self._seat, replica
+
+    def _follow(self, setup: Setup, crew: Crew) -> tuple[Seat, Replica]:
+        origin = Origin(self._feed, self._files, self._spec)
+        self._feed.wait(lambda assignment: not assignment.held)
+        replica = origin.adopt(setup)
+        files, load = Path(f"{self._settings.folder}-files"), partial(load_state, self._files)
+        return FollowerSeat(crew, setup.plan.spec, files, origin.read_frozen, load), replica
 
     def _awaits_link(self, files: RunFiles) -> bool:
         return files.is_transferring or bool(self._seat and self._seat.awaits_servers)

@@ -12,6 +12,7 @@ from torch import Tensor
 from rainband.tensors.flat import DTYPES, Flat
 from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband.trainer.link.collectives import Collectives
+from rainband.trainer.link.crew import Dissolved
 
 _BUCKETS, _SMALLEST_BUCKET, _LARGEST_BUCKET = 16, 256 << 10, 32 << 20
 
@@ -76,9 +77,9 @@ class GroupMean:
                     else:
                         bucket.of(into).zero_()
                     collectives.add_up(bucket.of(into), is_for_all)
-                    for parameter in bucket.completes if listener else ():
-                        assert listener is not None
-                        listener.offer(parameter)
+                    if listener:
+                        for parameter in bucket.completes:
+                            listener.offer(parameter)
 
         self._future = collectives.start(average)
 
@@ -90,13 +91,14 @@ class GroupMean:
         ):
             self._release()
 
-    def finish(self) -> bool:
-        """All of the gradient is in `own`. False if the group has dissolved."""
+    def finish(self) -> None:
+        """All of the gradient is in `own`. Raises Dissolved."""
         while self._released < len(self._buckets):
             self._release()
         future, self._future = self._future, None
         assert future is not None
-        return self._collectives.finish(future)
+        if not self._collectives.finish(future):
+            raise Dissolved
 
     def _release(self) -> None:
         self._marks.put(self._collectives.device.mark())

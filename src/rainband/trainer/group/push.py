@@ -1,6 +1,5 @@
 """One process's share of a group's lease, and the gradient that all the shares come to."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -20,9 +19,6 @@ from rainband.trainer.link.session import Session
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.incoming import users_of
 from rainband.trainer.modes.lease_push import LeasePush
-
-_PATIENCE_SECONDS, _PATIENCE = 10.0, 3
-"""The head expects its followers within so long, and so many times its own time."""
 
 
 class Share(NamedTuple):
@@ -73,6 +69,11 @@ class GroupPush(LeasePush):
             self._gradient.share = share
             self._begin_mean(self._reader(total))
 
+    def forget_backward(self) -> None:
+        """Of a lease's only batch, whose pass has raised. What has left of it is summed again."""
+        self._gradient.clear()
+        self._gradient.reopened = True
+
     def add_up(self, is_void: bool = False) -> bool:
         """After this process's last batch. True if the listener has heard of the mean as it is.
 
@@ -85,15 +86,17 @@ class GroupPush(LeasePush):
         else:
             gradient.finish()
         weight = self._reader(self._weight)
-        crew.due_at = time.monotonic() + _PATIENCE_SECONDS + _PATIENCE * self._seconds
         try:
-            is_heard = self._add_up_together(weight)
+            with crew.awaiting():
+                is_heard = self._add_up_together(weight)
         except Dissolved:
             self.shares, is_heard = [self._share(needs_redoing=False)], False
             into.assign(gradient.flat) if weight() else into.raw.zero_()
         finally:
-            crew.due_at = self._into = None
-        self.results = sorted((r for each in self.shares for r in each.results), key=_batch_of)
+            self._into = None
+        crew.note_sum()
+        results = [result for share in self.shares for result in share.results]
+        self.results = sorted(results, key=lambda result: result.batch)
         self._merge_buffers([each for each in self.shares if each.results])
         return is_heard
 
@@ -108,10 +111,6 @@ class GroupPush(LeasePush):
             self._gradient.expect_nothing()
             self.add_up(is_void=True)
         super().close()
-
-    @property
-    def _seconds(self) -> float:
-        return time.perf_counter() - self._began
 
     @cached_property
     def _mean(self) -> GroupMean:
@@ -128,19 +127,17 @@ class GroupPush(LeasePush):
     def _add_up_together(self, weight: Callable[[], float]) -> bool:
         mean, was_early = self._mean, self._mean.has_begun
         if not was_early:
-            if self._crew.is_dissolved:
+            if self._crew.is_dissolved:  # the collectives' thread may be stuck for good
                 raise Dissolved
             self._begin_mean(weight)
-        if not mean.finish():
-            raise Dissolved
+        mean.finish()
         is_wrong = was_early and (self._gradient.reopened or mean.weight != weight())
         self.shares = self._crew.exchange(self._share(is_wrong))
         if not any(share.needs_redoing for share in self.shares):
             return True
         self._listener = None
         self._begin_mean(weight)
-        if not mean.finish():
-            raise Dissolved
+        mean.finish()
         return False
 
     def _share(self, needs_redoing: bool) -> Share:
@@ -159,7 +156,3 @@ class GroupPush(LeasePush):
                 theirs = Flat(buffers.span, tensor_of(share.buffers).to(self._buffers.raw.device))
                 mean.add(theirs, sum(result.samples for result in share.results))
             buffers.load(self._buffers)
-
-
-def _batch_of(result: Result) -> int:
-    return result.batch

@@ -1,7 +1,8 @@
 """A group as one replica. Each of its steps has a batch for every process, and their mean gradient.
 
 The head's model is the replica. The followers take the same steps, and so need its weights only
-when an exchange with the servers has changed them.
+when an exchange with the servers has changed them. They get those with their batch, and only then
+run the loop's code ahead of that batch, whose effects the head's model has had already.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rainband.job.plan import Plan
 from rainband.tensors.flat import Flat, bytes_of, tensor_of
+from rainband.tensors.optimizers import GroupValues
 from rainband.trainer.device.device import Number
 from rainband.trainer.group.follower import Head
 from rainband.trainer.group.push import GroupPush
@@ -22,6 +24,7 @@ from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.centre import ReplicaExchange
+from rainband.trainer.optim.groups import read_values, write_value
 from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
@@ -38,6 +41,8 @@ class _Step(NamedTuple):
     counts: bool
     """Or else the follower computes the head's batch, since the lease has too few."""
     buffers: bytes
+    values: list[GroupValues]
+    """Of the optimizers' groups."""
     has_weights: bool
     rest: Any
     """Once the head's optimizer has been given another state: that, and its untrained tensors."""
@@ -61,7 +66,8 @@ class ReplicaTeam:
         batches = [batch, *lease.batches[: size - 1]]
         later = [*lease.batches[size - 1 :], *lease.upcoming]
         del lease.batches[: size - 1]
-        has_weights, buffers = self.has_new_weights or bool(rest), replica.buffers.gather().raw
+        has_weights, values = self.has_new_weights or bool(rest), read_values(self._groups())
+        buffers = bytes(bytes_of(replica.buffers.gather().raw))
         blanks = tree_map_only(Tensor, lambda t: _Blank(t) if self._travels(t) else t, rest)
         for number, follower in enumerate(followers, 1):
             counts = number < len(batches)
@@ -70,9 +76,7 @@ class ReplicaTeam:
                 upcoming=later[number::size][: self._plan.spec.prefetch],
                 rate_drops=lease.rate_drops,
             )
-            step = _Step(
-                self._plan.step_of(batch), counts, bytes(bytes_of(buffers)), has_weights, blanks
-            )
+            step = _Step(self._plan.step_of(batch), counts, buffers, values, has_weights, blanks)
             self._crew.answer(follower, Order(pb.Reply(work=pb.Work(train=train)), step))
         if has_weights:
             replica.mend()
@@ -95,14 +99,28 @@ class ReplicaTeam:
             self._collectives.share(replica.weights.raw, *tensors)
             if rest:
                 self._take_rest(rest)
-        if step.buffers:
-            replica.buffers.load(Flat(replica.buffers.span, tensor_of(step.buffers).to(device)))
+        self._take_buffers(step)
         self._counts = step.counts
         self._open()
+        if step.has_weights:  # until the sum, that flat has nothing else to hold
+            self._group.kept().assign(replica.weights)
+
+    def fall_in(self, step: _Step) -> None:
+        """At a follower's batch: undoes what the loop's code has done twice since `follow`."""
+        if step.has_weights:
+            self._replica.mend()
+            self._replica.weights.assign(self._group.kept())
+        self._take_buffers(step)
+        for group, values in zip(self._groups(), step.values, strict=True):
+            for key, value in values.items():
+                write_value(group, key, value)
 
     def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None:
         if self._counts and is_final:  # other code may want this batch's own gradient
             self._group.expect_backward(session, 0, weight, is_final)
+
+    def give_up_backward(self) -> None:
+        self._group.forget_backward()
 
     def absorb(self, result: Result) -> list[Result]:
         group, replica = self._group, self._replica
@@ -125,6 +143,14 @@ class ReplicaTeam:
         self._replica.clear_gradients()
         self._group.open(is_for_all=True)
         self.is_dealt = True
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._stepper.solver.groups
+
+    def _take_buffers(self, step: _Step) -> None:
+        if step.buffers:
+            buffers, device = self._replica.buffers, self._replica.device.torch
+            buffers.load(Flat(buffers.span, tensor_of(step.buffers).to(device)))
 
     def _travels(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device.type == self._replica.device.torch.type
@@ -154,10 +180,11 @@ class ReplicaTeam:
 class ReplicaFollower(ReplicaExchange):
     """In every replica mode. It pushes nothing, and its lease is always one batch."""
 
+    _step: _Step
+
     def __init__(self, plan: Plan, replica: Replica, stepper: Stepper, team: ReplicaTeam) -> None:
         super().__init__(plan, replica, stepper, centre=None)
         self.team = self._team = team
-        self._step = 0
 
     def ask(self, session: Session, turn: pb.Turn) -> SentTurn:
         return session.send_turn(turn)
@@ -169,15 +196,15 @@ class ReplicaFollower(ReplicaExchange):
     def finish(self, session: Session, sent: SentTurn) -> pb.Reply:
         reply, head = session.finish_turn(sent), session.shard_0
         assert isinstance(head, Head)
-        self._step = head.detail.number
-        self._team.follow(head.detail)
+        self._step = head.detail
+        self._team.follow(self._step)
         return reply
 
     def begin_step(self, lease: pb.Work.Train) -> tuple[int, int]:
-        return self._step, lease.rate_drops
+        return self._step.number, lease.rate_drops
 
     def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:
-        return
+        self._team.fall_in(self._step)
 
     @property
     def has_results(self) -> bool:

@@ -290,7 +290,7 @@ class SummingFollower(_Member):
                 self._group.add_up(is_void=True)
                 self._send_the_rest()
         elif not reply.HasField("work"):
-            self._may_begin = True
+            self._may_begin = not self._is_in_step  # the head may have had to begin it again
         return reply
 
     def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:

@@ -17,8 +17,9 @@ class HeadTurns(Turns):
         try:
             metrics = super().share_evaluation(asked)
             work = pb.Work() if metrics is None else pb.Work(metrics=Point(values=metrics))
+            order = self._crew.evaluations[asked.key] = Order(pb.Reply(work=work))
             for follower in self._evaluators():
-                self._crew.answer(follower, Order(pb.Reply(work=work)))
+                self._crew.answer(follower, order)
         finally:
             self._asked = None
         return metrics
@@ -38,7 +39,7 @@ class HeadTurns(Turns):
         crew = self._crew
         if not self._exchange.is_dealt:
             followers = crew.idle()
-            if not self.is_stopping and any(turn.stop for turn in crew.turns().values()):
+            if crew.has_stopped and not self.is_stopping:
                 self.is_stopping = True
                 self.drop_lease()
             for follower in followers if self.work.HasField("load") else ():

@@ -5,7 +5,6 @@ for one that a dead follower will never finish. The user's own `torch.distribute
 """
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -42,16 +41,14 @@ class Collectives:
     def finish(self, future: Future[None]) -> bool:
         """False if the group has dissolved."""
         crew = self.crew
-        while not (crew.is_dissolved or wait([future], POLL_SECONDS).done):
-            pass
+        with crew.awaiting():
+            while not (crew.is_dissolved or wait([future], POLL_SECONDS).done):
+                pass
         if not crew.is_dissolved and future.exception():
-            time.sleep(_DEATH_SECONDS)
+            crew.dissolution.wait(_DEATH_SECONDS)
         if not crew.is_dissolved:
             future.result()
             return True
-        if self.device.torch.type == "cuda" and (backend := vars(self).get("_backend")):
-            with suppress(RuntimeError):
-                backend.abort()
         # With the followers gone, it either fails, or waits at the rendezvous and writes nothing.
         wait([future], _FAILING_SECONDS)
         return False
@@ -85,7 +82,7 @@ class Collectives:
         crew, kinds = self.crew, vars(c10d)
         store = c10d.FileStore(str(crew.meeting), crew.size)
         store.set_timeout(_NEVER)
-        if self.device.torch.type == "cuda":
+        if is_nccl := self.device.torch.type == "cuda":
             kind = kinds["ProcessGroupNCCL"]
             options = kind.Options()
         else:
@@ -93,7 +90,17 @@ class Collectives:
             options = kind._Options()
             options._devices = [kind.create_device(hostname="127.0.0.1")]
         options._timeout = _NEVER
-        return kind(store, crew.rank, crew.size, options)
+        backend = kind(store, crew.rank, crew.size, options)
+        if is_nccl:
+            threading.Thread(target=self._abort_once_dissolved, args=[backend], daemon=True).start()
+        return backend
+
+    def _abort_once_dissolved(self, backend: Any) -> None:
+        """A kernel that awaits a dead peer holds up whoever synchronizes the GPU, as an allocation
+        may. So this cannot be left to the thread that trains."""
+        self.crew.dissolution.wait()
+        with suppress(RuntimeError):
+            backend.abort()
 
     def _work(self) -> None:
         while True:

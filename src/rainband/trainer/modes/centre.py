@@ -188,9 +188,12 @@ class Team(Protocol):
     is_dealt: bool
 
     def deal(self, batch: int, lease: pb.Work.Train, revision: int) -> None:
-        """Takes the other processes' batches out of the lease. `revision` is the optimizer's."""
+        """Takes the other processes' batches out of the lease. `revision` rises whenever the
+        optimizer or the untrained tensors have been given another state."""
 
     def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None: ...
+
+    def give_up_backward(self) -> None: ...
 
     def absorb(self, result: Result) -> list[Result]:
         """Puts the mean of all their gradients on the parameters, and gives all their results."""
@@ -213,6 +216,7 @@ class ReplicaExchange(CentreExchange):
         self._kept_at_first: bytes | None = None
         self._is_joining = self._awaits_optimizer = False
         self.team: Team | None = None
+        self._pulls = 0
         self._latest: list[Result] = []
         """The batches of the latest step: one, unless there is a team."""
 
@@ -240,7 +244,7 @@ class ReplicaExchange(CentreExchange):
 
     def begin_batch(self, session: Session, batch: int, lease: pb.Work.Train) -> None:
         if self.team:
-            self.team.deal(batch, lease, self.optimizer_state.revision)
+            self.team.deal(batch, lease, self.optimizer_state.revision + self._pulls)
 
     def expect_backward(self, session: Session, weight: Number | None, is_final: bool) -> None:
         if self.team:
@@ -249,6 +253,10 @@ class ReplicaExchange(CentreExchange):
     @property
     def expects_each_backward(self) -> bool:
         return self.team is not None
+
+    def give_up_backward(self) -> None:
+        if self.team:
+            self.team.give_up_backward()
 
     def absorb(self, session: Session, result: Result, is_last: bool) -> None:
         self._latest = self.team.absorb(result) if self.team else [result]
@@ -280,7 +288,7 @@ class ReplicaExchange(CentreExchange):
 
     def _become_centre(self) -> None:
         super()._become_centre()
-        self._note_new_weights()
+        self._pulls += 1
 
     def _note_new_weights(self) -> None:
         if self.team:
