@@ -111,7 +111,8 @@ test-deploy: $(INSTALLED) ## Run the images, Compose, the chart, Slurm and parti
 
 test-gpu: ## Run the kernels and every mode on a GPU, from the source tree
 	@$(REQUIRE_GPU)
-	$(FROM_SOURCE) $(PYTHON) -m pytest --gpu tests/kernels --ignore tests/kernels/test_compiling.py $(ARGS)
+	$(FROM_SOURCE) $(PYTHON) -m pytest --gpu -m "" tests/kernels tests/groups/test_faults.py \
+		--ignore tests/kernels/test_compiling.py $(ARGS)
 
 bench-gpu: ## Measure whole runs beside DDP on a GPU, from the source tree; needs root; ARGS=--list
 	$(FROM_SOURCE) $(PYTHON) benchmarks/speed.py --gpu $(ARGS)

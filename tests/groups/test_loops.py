@@ -30,8 +30,8 @@ def train_loop(run):
     for step in run.steps():
         for batch in step:
             hidden = model[:2](batch[0])
-            if step.index == 2 and not os.path.exists("failed"):
-                os.mkdir("failed")
+            if step.index == (2 if run.is_lead else 4) and not os.path.exists(__file__ + ".failed"):
+                os.mkdir(__file__ + ".failed")
                 hidden.register_hook(run_out)
             try:
                 step.backward(F.cross_entropy(model[2](hidden), batch[1]))
@@ -51,9 +51,27 @@ def train_loop(run):
             run.optimizer.step()
 """,
 }
+FOLLOWER_STOPS = """
+def train_loop(run):
+    for step in run.steps():
+        for batch in step:
+            step.backward(loss_of(run.model, batch))
+        run.optimizer.step()
+        if step.index == 2 and not run.is_lead:
+            run.stop()
+"""
+by_mode = pytest.mark.parametrize("mode", ["workers", "averaging"])
 
 
-@pytest.mark.parametrize("mode", ["workers", "averaging"])
+@by_mode
+def test_a_follower_can_stop_the_run(client, tmp_path, mode):
+    keys = spec_for("", mode, 2) | ONE_GROUP_OF_TWO
+    run = client.submit(rainband.RunSpec(model=write_model(tmp_path, MLP + FOLLOWER_STOPS), **keys))
+    result = run.wait(timeout=60)
+    assert (result.state, result.steps) == ("stopped", 3)
+
+
+@by_mode
 @pytest.mark.parametrize("loop", LOOPS)
 def test_it_equals_one_process_with_batches_twice_as_large(client, tmp_path, loop, mode):
     def weights(**keys):

@@ -19,6 +19,7 @@ from rainband.v1.node_pb2 import AttachRequest, WorkerAssignment
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.ending import death_of, wind_down
+from rainband_worker.process.nccl import set_up_nccl
 from rainband_worker.process.settings import Settings
 
 _POLL_SECONDS = 0.05
@@ -153,11 +154,9 @@ def _last_word(follower: _Follower, name: str) -> Failure | None:
 
 def _use_device(devices: list[str], rank: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank]
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    set_up_nccl(devices, rank)
     # PyTorch would end the head over a peer's death, and with it the run's latest state.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    if len(set(devices)) < len(devices):  # NCCL lets two ranks share a GPU only on "two machines"
-        os.environ["NCCL_HOSTID"] = f"rainband-{rank}"
 
 
 def _follow(serve: Serve, settings: Settings, control: Connection, crew: Crew) -> NoReturn:

@@ -36,6 +36,7 @@ from rainband_worker.process import frameworks
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.ending import await_threads, wind_down
 from rainband_worker.process.failures import failure_of
+from rainband_worker.process.nccl import set_up_nccl
 from rainband_worker.process.settings import Settings
 
 _DRAIN_SECONDS, _OUTPUT_SECONDS = 10.0, 0.5
@@ -74,6 +75,8 @@ def fork_scripts(settings: Settings, feed: AssignmentFeed) -> list["ScriptProces
     if devices := feed.current.devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dict.fromkeys(devices))
     for process in range(len(devices) or 1):
+        if devices:
+            set_up_nccl(devices, process)
         scripts.append(ScriptProcess(settings, process, bool(devices), [feed, *scripts]))
     return scripts
 

@@ -65,6 +65,11 @@ class Collectives:
 
         return not self.crew.is_dissolved and self.finish(self.start(broadcast))
 
+    def meet(self) -> None:
+        """For a task. On GPUs, it waits on the host until all the processes have come here."""
+        if self.device.staged:
+            self._gloo.barrier().wait()
+
     def broadcast(self, tensor: Tensor) -> None:
         """For a task."""
         self._backend.broadcast([tensor.view(-1).view(torch.uint8)], _FROM_HEAD).wait()
@@ -77,23 +82,30 @@ class Collectives:
         backend = self._backend
         (backend.allreduce([values]) if is_for_all else backend.reduce([values], _TO_HEAD)).wait()
 
-    @cached_property
+    @property
     def _backend(self) -> Any:
-        crew, kinds = self.crew, vars(c10d)
-        store = c10d.FileStore(str(crew.meeting), crew.size)
-        store.set_timeout(_NEVER)
-        if is_nccl := self.device.torch.type == "cuda":
-            kind = kinds["ProcessGroupNCCL"]
-            options = kind.Options()
-        else:
-            kind = kinds["ProcessGroupGloo"]
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname="127.0.0.1")]
-        options._timeout = _NEVER
-        backend = kind(store, crew.rank, crew.size, options)
-        if is_nccl:
-            threading.Thread(target=self._abort_once_dissolved, args=[backend], daemon=True).start()
+        return self._nccl if self.device.torch.type == "cuda" else self._gloo
+
+    @cached_property
+    def _gloo(self) -> Any:
+        kind = vars(c10d)["ProcessGroupGloo"]
+        options = kind._Options()
+        options._devices = [kind.create_device(hostname="127.0.0.1")]
+        return self._open(kind, options)
+
+    @cached_property
+    def _nccl(self) -> Any:
+        kind = vars(c10d)["ProcessGroupNCCL"]
+        backend = self._open(kind, kind.Options())
+        threading.Thread(target=self._abort_once_dissolved, args=[backend], daemon=True).start()
         return backend
+
+    def _open(self, kind: Any, options: Any) -> Any:
+        crew = self.crew
+        store = c10d.FileStore(f"{crew.meeting}-{kind.__name__}", crew.size)
+        store.set_timeout(_NEVER)
+        options._timeout = _NEVER
+        return kind(store, crew.rank, crew.size, options)
 
     def _abort_once_dissolved(self, backend: Any) -> None:
         """A kernel that awaits a dead peer holds up whoever synchronizes the GPU, as an allocation

@@ -38,7 +38,7 @@ class Crew:
     """One thread at a time may use the pipes."""
 
     def __init__(self, rank: int, size: int, pipes: Sequence[Connection], meeting: Path) -> None:
-        """The head has a pipe to each follower. `meeting` is a file for their rendezvous."""
+        """The head has a pipe to each follower. `meeting` begins the rendezvous files' names."""
         self.rank, self.size, self.meeting = rank, size, meeting
         self._pipes = pipes
         self._turns: dict[int, pb.Turn] = {}

@@ -93,8 +93,7 @@ def _leave_to_pytorch(link: Link, meetings: Iterator[Path]) -> None:
         yield FileStore(str(next(meetings)), size), link.rank, size
 
     c10d.rendezvous = rendezvous  # type: ignore[attr-defined]
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not (os.environ["CUDA_VISIBLE_DEVICES"] and dist.is_nccl_available()):
         c10d._new_process_group_helper = _with_backend(c10d._new_process_group_helper, "gloo")
 

@@ -2,6 +2,9 @@
 
 Its ranks add up among themselves, its first takes part in the sum of all nodes, and the others get
 the result from that one. Each of the three stages works on another bucket at the same time.
+
+The ranks meet on the host before each of NCCL's two stages. A kernel that waited there instead
+would hold up whatever synchronizes its GPU, and so could deadlock with one of the other stage.
 """
 
 from collections.abc import Callable
@@ -51,6 +54,7 @@ class NodesGroup(Group):
                 if is_new:
                     compared.wait()
                 is_ready()
+                up.meet()
                 with up.device.apart():
                     up.add_up(values, is_for_all=False)
                     combined = across() if self.firsts else None
@@ -60,6 +64,7 @@ class NodesGroup(Group):
             with self.calls.link.giving_up(), down.device.apart():
                 if combined and (result := combined.wait()) is not tensor:
                     values.copy_(result)
+                down.meet()
                 down.broadcast(values)
             resolve(done)
 
