@@ -19,6 +19,7 @@ from rainband.v1.node_pb2 import AttachRequest, WorkerAssignment
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.process.assignment import AssignmentFeed
 from rainband_worker.process.ending import death_of, wind_down
+from rainband_worker.process.nccl import set_up_nccl
 from rainband_worker.process.settings import Settings
 
 _POLL_SECONDS = 0.05
@@ -87,7 +88,7 @@ class Followers:
             is_ending = self._is_ending.wait(_POLL_SECONDS)
             if self._has_lost_one():
                 # The head goes on alone until it has handed in what it holds.
-                self.crew.is_dissolved = True
+                self.crew.dissolution.set()
                 self._feed.leave()
                 self._signal(signal.SIGKILL)
                 return
@@ -115,7 +116,7 @@ class Followers:
                 self.failure = Failure(message=f"{name} was stopped for {_FROZEN_SECONDS:.0f} s")
                 return True
         if self._do_they_hang(now):
-            self.failure = Failure(message="a process of the group hangs in its batch")
+            self.failure = Failure(message="a process of the group hangs")
         return self.failure is not None
 
     def _do_they_hang(self, now: float) -> bool:
@@ -153,9 +154,9 @@ def _last_word(follower: _Follower, name: str) -> Failure | None:
 
 def _use_device(devices: list[str], rank: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices[rank]
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    if len(set(devices)) < len(devices):  # NCCL lets two ranks share a GPU only on "two machines"
-        os.environ["NCCL_HOSTID"] = f"rainband-{rank}"
+    set_up_nccl(devices, rank)
+    # PyTorch would end the head over a peer's death, and with it the run's latest state.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
 
 
 def _follow(serve: Serve, settings: Settings, control: Connection, crew: Crew) -> NoReturn:
