@@ -132,10 +132,13 @@ class _Ranks:
 
     def _fail(self, script: ScriptProcess, failure: Failure) -> None:
         if self._failed is None:
-            rank = self._feed.current.rank.number * len(self._scripts) + script.process
-            self._failed, failure.message = script, f"rank {rank}: {failure.message}"
+            self._failed, failure.message = script, self._of_rank(script, failure.message)
             self._report.failure.CopyFrom(failure)
             self._say(at_once=True)
+
+    def _of_rank(self, script: ScriptProcess, message: str) -> str:
+        rank = self._feed.current.rank.number * len(self._scripts) + script.process
+        return f"rank {rank}: {message}"
 
     def _capture_if_still(self) -> None:
         held, captures = self._held, self._captures
@@ -181,7 +184,8 @@ class _Ranks:
         stored, report.is_sending = self._captures.state()
         report.has_ended &= not self._captures.has_given_up
         if report.has_ended and not report.is_sending and (refusal := self._captures.refusal):
-            report.failure.message, report.failure.fatal = refusal, True
+            report.failure.message = self._of_rank(self._scripts[0], refusal)
+            report.failure.fatal = True
         del report.stored[:]
         for first, last in stored:
             report.stored.add(first=first, last=last)
