@@ -1,5 +1,6 @@
 """Receives the first worker's model, the shards' checkpoint files, and the lead's result."""
 
+import asyncio
 import hashlib
 from collections.abc import AsyncIterator
 from functools import partial
@@ -169,5 +170,6 @@ async def _add_part(
             # A worker's last checkpoint comes a moment before shard 0 says that all is done.
             is_last = first.complete and not (run.failing or run.state == State.FAILED)
             keep = 1 if is_last else run.spec.checkpoint.keep + bool(run.sound)
-            await coordinator.folder.in_order(checkpoints.prune, keep)
+            # After its last checkpoint a shard is dismissed, and may hang up before this begins.
+            await asyncio.shield(coordinator.folder.in_order(checkpoints.prune, keep))
             coordinator.room.recount(run)
