@@ -10,6 +10,12 @@ import typer
 from tests.compat import surface
 from tests.compat.recorded import RELEASES, read_lines
 
+CHANGED_ON_PURPOSE = (
+    "spec.mode[diloco] has outer_lr=0.7 by default",
+    "rainband.spec.Diloco.momentum_with",
+)
+"""How the facts begin that no longer hold. Each has its upgrade step in the changelog."""
+
 
 def test_the_first_release_is_recorded():
     """Or else the tests that take `release` would be skipped, and none would fail."""
@@ -17,7 +23,9 @@ def test_the_first_release_is_recorded():
 
 
 def test_nothing_public_has_gone_or_changed(release):
-    assert surface.breaks(read_lines(release / "surface.txt"), surface.describe()) == []
+    facts = read_lines(release / "surface.txt")
+    released = [fact for fact in facts if not fact.startswith(CHANGED_ON_PURPOSE)]
+    assert surface.breaks(released, surface.describe()) == []
 
 
 def test_every_command_with_json_has_its_fields_recorded(release):

@@ -1,6 +1,7 @@
-"""Streaming DiLoCo against its equations (Douillard et al., 2025, algorithm 2)."""
+"""Streaming DiLoCo against its equations (Douillard et al., 2025, algorithm 2; IsoLoCo)."""
 
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import optim
 import rainband
 from rainband.job.blueprint import TensorSpec
 from rainband.spec import Diloco
-from rainband.tensors.flat import Flat
+from rainband.tensors.cuts import holdings
 from rainband.tensors.layout import Layout
 from tests.support.commands import write_model
 from tests.support.recording import record
@@ -28,27 +29,47 @@ OUTER = {"outer_lr": 0.7, "outer_momentum": 0.9}
 SHARDS = 2
 
 
-def fragment_numbers(count):
-    """For each weight. Only the partition comes from Rainband."""
-    named = new_model().named_parameters()
-    layout = Layout(TensorSpec(name, "F32", tuple(p.shape)) for name, p in named)
-    numbers = Flat(layout.whole)
-    for shard in range(SHARDS):
-        for number, span in enumerate(layout.fragments(layout.shard(shard, SHARDS), count)):
-            for region in numbers.within(span).regions:
-                region.fill_(number)
-    return torch.cat(numbers.pieces)
+def partition(mode):
+    """Each piece's fragment, its weights' indices, and its shape. Only this comes from Rainband."""
+    named = dict(new_model().named_parameters())
+    layout = Layout(TensorSpec(name, "F32", tuple(p.shape)) for name, p in named.items())
+    indices = torch.arange(len(weights_of(new_model()))).split([p.numel() for p in named.values()])
+    for holding in holdings(layout, mode, SHARDS):
+        for number, span in enumerate(holding.fragments):
+            for piece in span.pieces:
+                at = indices[piece.index][piece.first : piece.first + piece.count]
+                yield number, at, (-1, *named[piece.name].shape[1:])
 
 
-def replay(visits, data, sync_freq, fragments, delay, mix, outer_lr, outer_momentum):
+def nesterov(change, velocity, shape, rate, momentum):
+    velocity = momentum * velocity + change
+    return rate * (change + momentum * velocity), velocity
+
+
+def isotropic(change, velocity, shape, rate, momentum):
+    if (momentum * velocity + change) @ velocity < 0:
+        return change, 0 * velocity
+    if len(shape) > 1:
+        u, s, vt = torch.linalg.svd(change.double().view(shape), full_matrices=False)
+        is_real = s > 2e-3 * s[0]
+        change = (s[is_real].mean() * u[:, is_real] @ vt[is_real]).float().flatten()
+    return nesterov(change, velocity, shape, rate, momentum)
+
+
+def replay(visits, data, sync_freq, fragments, delay, mix, outer_lr, outer_momentum, **kind):
     """Checks every replica before each of its batches, and gives the last centre."""
+    rule = isotropic if kind.get("outer_step") == "isotropic" else nesterov
+    outer_step = partial(rule, rate=outer_lr, momentum=outer_momentum)
     lines = defaultdict(list)
     for visit in visits:
         lines[visit.trainer].append(visit)
     [steps] = {len(line) for line in lines.values()}
     models = [new_model() for _ in lines]
     optimizers = [optim.Adam(model.parameters(), lr=0.01, eps=1e-3) for model in models]
-    centre, numbers = weights_of(new_model()), fragment_numbers(fragments)
+    centre, pieces = weights_of(new_model()), list(partition(Diloco(fragments=fragments, **kind)))
+    numbers = torch.zeros_like(centre)
+    for number, at, _ in pieces:
+        numbers[at] = number
     velocity, samples = torch.zeros_like(centre), torch.zeros(len(lines), len(centre))
     turns = {(n + 1) * sync_freq // fragments: n % fragments for n in range(steps)}
     for step in range(1, steps + 1):
@@ -69,8 +90,9 @@ def replay(visits, data, sync_freq, fragments, delay, mix, outer_lr, outer_momen
             due = (numbers == turns.get(step, -1)) | (step == steps)
             changes = torch.stack([weights_of(model) - centre for model in models])
             mean = (samples * changes).sum(0) / samples.sum(0)
-            velocity = (outer_momentum * velocity + mean).where(due, velocity)
-            centre = (centre + outer_lr * (mean + outer_momentum * velocity)).where(due, centre)
+            for _, at, shape in (piece for piece in pieces if due[piece[1]].all()):
+                by, velocity[at] = outer_step(mean[at], velocity[at], shape)
+                centre[at] += by
             samples[:, due] = 0
     return centre
 
@@ -112,15 +134,19 @@ def test_the_mean_is_weighted_by_samples(check):
     check(samples=17 * 4 + 1, workers=3, **keys)
 
 
+@pytest.mark.parametrize(("workers", "samples"), [(1, 23 * 4), (3, 17 * 4 + 1)])
+def test_the_isotropic_step_follows_its_equations(check, monkeypatch, workers, samples):
+    monkeypatch.setattr("tests.support.reference.TOLERANCE", 2e-4)  # a Gram matrix in float32
+    keys = {"sync_freq": 6, "fragments": 2, "delay": 1, "mix": 0, "outer_step": "isotropic"}
+    check(samples, workers, outer_lr=1.4, outer_momentum=0.7, **keys)
+
+
 def test_the_automatic_momentum_follows_the_workers(train, tmp_path):
     keys = {"sync_freq": 4, "fragments": 2, "delay": 1, "mix": 0, "outer_lr": 0.7}
     mode = {"type": "diloco", **keys}
     run, visits = record(train, tmp_path, {"samples": 44}, mode=mode, solver=ADAM, workers=1)
     expected = replay(visits, training_set(44), outer_momentum=0.5, **keys)
     assert_close(trained_weights(run), expected)
-    chosen = [Diloco().momentum_with(workers) for workers in (1, 4, 9, 16, 256)]
-    assert chosen == pytest.approx([0.5, 0.5, 2 / 3, 0.7, 0.7])
-    assert Diloco(outer_momentum=0).momentum_with(16) == 0
 
 
 @pytest.fixture
@@ -131,9 +157,9 @@ def train_small(train, tmp_path):
 @pytest.mark.parametrize(("compression", "error"), [("none", 1e-5), ("int8", 2e-3)])
 @pytest.mark.parametrize("sync_freq", [1, 8])
 def test_an_automatic_delay_loses_no_training(train_small, compression, error, sync_freq):
-    """So one worker with a plain mean is the plain loop, whenever its fragments arrive."""
+    """So one worker, which gets the plain mean, is the plain loop whenever its fragments arrive."""
     spec = {"solver": ADAM, "shards": SHARDS}
-    mode = {"type": "diloco", "sync_freq": sync_freq, "outer_lr": 1, "outer_momentum": 0}
+    mode = {"type": "diloco", "sync_freq": sync_freq}
     actual = train_small(mode=mode, compression=compression, **spec).state_dict()
     torch.testing.assert_close(actual, train_small(**spec).state_dict(), rtol=0, atol=error)
 
@@ -167,9 +193,13 @@ def test_the_run_says_what_it_chose_and_why(client, tmp_path):
     spec = {"mode": "diloco", "workers": 2, "batch_size": 2, "epochs": 100_000}
     run = client.submit(write_model(tmp_path, ""), **spec)
     try:
-        choice = next(e.text for e in run.watch(timeout=60) if "diloco exchanges" in e.text)
+        texts = (event.text for event in run.watch(timeout=60))
+        outer_step = next(text for text in texts if "outer step" in text)
+        choice = next(text for text in texts if "diloco exchanges" in text)
     finally:
         run.stop()
+    assert "with the isotropic outer step because several workers" in outer_step
+    assert run.info().spec["mode"]["outer_step"] == "isotropic"
     assert "8 fragments every" in choice
     assert "a step takes" in choice
 
@@ -180,6 +210,7 @@ def test_the_run_says_what_it_chose_and_why(client, tmp_path):
         ({"sync_freq": 4, "fragments": 5}, "mode.fragments is 5"),
         ({"sync_freq": 4, "delay": 4}, "mode.delay is 4"),
         ({"mix": 1}, "mode.mix is 1"),
+        ({"outer_step": "mean", "outer_momentum": 0.5}, "mode.outer_momentum is 0.5"),
     ],
 )
 def test_values_that_could_not_work_are_refused(keys, message):

@@ -88,7 +88,7 @@ def test_a_group_has_any_size_or_auto(key):
 
 def test_diloco_has_a_field_for_each_key():
     keys = {"sync_freq": 16, "fragments": 4, "delay": 2, "mix": 0.5}
-    keys |= {"outer_lr": 0.4, "outer_momentum": 0.0}
+    keys |= {"outer_step": "isotropic", "outer_lr": 0.4, "outer_momentum": 0.0}
     assert {*keys, "type"} == MODES["diloco"].model_fields.keys()
     typed = {f"diloco.{key}": str(value) for key, value in keys.items()}
     spec = sent(mode__type="diloco", **typed)

@@ -1,6 +1,6 @@
 """One shard of one run: the state that the commit log drives."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from rainband.job.blueprint import Blueprint
 from rainband.job.plan import Plan
 from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments, merge
+from rainband.tensors.cuts import holdings
 from rainband.tensors.layout import Layout, Span
 from rainband.v1.node_pb2 import Placement
 from rainband.v1.shard_pb2 import Commit, Part
@@ -39,8 +40,7 @@ class Shard:
         buffers = Layout(blueprint.buffers if self._is_first else [])
         numbered = enumerate(blueprint.tables, start=len(blueprint.parameters))
         tables = [Table(spec, number, index, count) for number, spec in numbered]
-        span = self.layout.shard(index, count, placement.shares)
-        fragments = self.layout.fragments(span, plan.mode.fragment_count)
+        span, fragments = holdings(self.layout, plan.mode, count, placement.shares)[index]
         self.centre = Centre(span, buffers.whole, tables, plan.mode.workers_step, fragments)
         self._best = Best(self.centre)
         self.rule = make_rule(plan, blueprint, self.centre)
@@ -95,11 +95,13 @@ class Shard:
             case "update":
                 self.publisher.before_update()
                 if terms := [self._amendments.pop(batch) for batch in sorted(self._amendments)]:
+                    self.settle()
                     self.rule.amend(merge(terms))
                 self.rule.update(commit.update)
                 self.rule.discard()
                 self.centre.publish(commit.update.fragments)
             case "amend":
+                self.settle()
                 self.publisher.before_update()
                 self.centre.amend(self._staged(commit.amend).amendments)
                 self.centre.publish()
@@ -109,6 +111,7 @@ class Shard:
             case "seal":
                 self.means.seal(commit.seal.next_step, commit.seal.oldest_step)
             case "snapshot":
+                self.settle()
                 self.publisher.snapshot(self.commit)
             case "forget":
                 self.publisher.forget(commit.forget.snapshot)
@@ -116,12 +119,21 @@ class Shard:
                 snapshot = commit.keep.snapshot
                 self._best.keep(snapshot, self.publisher.snapshots[snapshot])
             case "revert":
+                self.settle()
                 self.publisher.before_update()
                 self._best.revert()
                 self.centre.publish()
 
+    def settle(self, fragments: Sequence[int] = ()) -> None:
+        """Before these fragments are read, or else any weights: an update may be under way."""
+        if self.rule.under_way(fragments):
+            self.publisher.before_update()
+            self.rule.finish(fragments)
+            self.centre.round_weights()
+
     def state(self, save: Commit.Save) -> Tensors:
         """All that a checkpoint needs, in tensors that no later commit will change."""
+        self.settle()
         tensors = self.centre.state(save.weights_only)
         tensors |= {} if save.weights_only else self.rule.state()
         if not save.is_last:

@@ -99,9 +99,8 @@ def _given(spec: RunSpec) -> dict[str, Any]:
     """By dotted key, the values that someone has set."""
     defaulted = json.loads(spec.to_submission()).get(DEFAULTED, ())
     values = {join(path): value for path, value, _ in spec.leaves()}
-    if values.get("mode.optimizer_on") == "auto":  # which the run has since made one or the other
-        del values["mode.optimizer_on"]
-    return {key: value for key, value in values.items() if key not in defaulted}
+    unset = {*defaulted, *spec.mode.undecided}
+    return {key: value for key, value in values.items() if key not in unset}
 
 
 def _differences(

@@ -25,9 +25,13 @@ AUTO_ELASTIC_BETA = 0.9
 AUTO_DILOCO_PERIODS = (8, 500)
 """The least and the most that an automatic `sync_freq` comes to."""
 _AUTO_FRAGMENTS = 8
+_FEWEST_ISOTROPIC_EXCHANGES = 10
+"""Momentum needs about so many to gather, and to come to rest again."""
 
 Side = Literal["auto", "workers", "servers"]
+OuterStep = Literal["auto", "isotropic", "nesterov", "mean"]
 
+_CHOSEN = ("optimizer_on", "outer_step")
 _ALIASES = {"sync": "synchronous", "async": "downpour"}
 
 
@@ -53,6 +57,16 @@ class _ModeSection(Section):
     def fragment_count(self) -> int:
         """How many parts of the weights travel separately. 0 if they always travel whole."""
         return 0
+
+    @property
+    def needs_whole_matrices(self) -> bool:
+        """Whether the servers treat a matrix as more than its elements."""
+        return False
+
+    @property
+    def undecided(self) -> set[str]:
+        """The dotted keys that are `auto` until the run begins, and then hold its choice."""
+        return {f"{self.prefix}.{key}" for key in _CHOSEN if getattr(self, key, None) == "auto"}
 
     @abstractmethod
     def resolved(self, steps_per_epoch: int) -> "Mode":
@@ -218,6 +232,10 @@ class Averaging(_ModeSection):
         return True
 
     @property
+    def has_velocity(self) -> bool:
+        return self.outer_momentum > 0
+
+    @property
     def sends_updater(self) -> bool:
         """Whether the optimizer's state travels, and the servers hold its mean."""
         return self.save_updater is True
@@ -244,7 +262,7 @@ class Diloco(_ModeSection):
         default=0,
         ge=0,
         le=64,
-        description="The equal parts of the weights, which take turns. 0 is automatic.",
+        description="The parts of the weights, which take turns. 0 is automatic.",
     )
     delay: Whole = Field(
         default=0,
@@ -259,15 +277,23 @@ class Diloco(_ModeSection):
         lt=1,
         description="The share of its own values that a replica keeps then.",
     )
-    outer_lr: Number = Field(
-        default=0.7, gt=0, description="The rate at which the replicas' mean change is applied."
+    outer_step: Annotated[OuterStep, one_of(get_args(OuterStep))] = Field(
+        default="auto",
+        description="How the replicas' mean change moves the centre. auto chooses when the run "
+        "starts, and says why; with outer_lr or outer_momentum it is nesterov.",
+    )
+    outer_lr: Number | None = Field(
+        default=None,
+        gt=0,
+        description="The rate at which the replicas' mean change is applied. By default it follows "
+        "the outer step and the number of live workers.",
     )
     outer_momentum: Number | None = Field(
         default=None,
         ge=0,
         lt=1,
-        description="Nesterov momentum on the replicas' mean change. By default from 0.5 to 0.7, "
-        "by the number of live workers.",
+        description="Nesterov momentum on the replicas' mean change. By default it follows "
+        "the outer step and the number of live workers.",
     )
 
     fewer_exchanges: ClassVar[str] = "raise mode.sync_freq, and leave mode.delay at 0"
@@ -278,20 +304,55 @@ class Diloco(_ModeSection):
         most = min(self.sync_freq or _AUTO_FRAGMENTS, _AUTO_FRAGMENTS)
         return self.fragments or 1 << (most.bit_length() - 1)
 
-    def momentum_with(self, workers: int) -> float:
-        """The mean of many replicas is steady enough for more, with which one would diverge."""
-        automatic = min(max(1 - 1 / math.sqrt(max(workers, 1)), 0.5), 0.7)
-        return automatic if self.outer_momentum is None else self.outer_momentum
+    @property
+    def needs_whole_matrices(self) -> bool:
+        return self.outer_step == "isotropic"
+
+    @property
+    def has_velocity(self) -> bool:
+        return self.outer_step == "isotropic" or self.outer_values(workers=1)[1] > 0
+
+    def choose_outer_step(self, workers: int, steps: int) -> tuple[OuterStep, str]:
+        """For a run of this size, and why."""
+        if self.outer_step != "auto":
+            return self.outer_step, "mode.outer_step says so"
+        if given := self._given_values():
+            return "nesterov", f"{min(given)} is given"
+        if workers == 1:
+            return "mean", "one worker then trains as a plain loop does"
+        exchanges = -(-steps // (self.sync_freq or AUTO_DILOCO_PERIODS[0]))
+        if exchanges < _FEWEST_ISOTROPIC_EXCHANGES:
+            return "mean", f"a run of {counted(exchanges, 'exchange')} is too short for momentum"
+        return "isotropic", "several workers exchange often enough for momentum"
+
+    def outer_values(self, workers: int) -> tuple[float, float]:
+        """The rate and the momentum. The mean of many replicas is steady enough for more."""
+        workers = max(workers, 1)
+        match self.outer_step:
+            case "mean":
+                rate, momentum = 1.0, 0.0
+            case "isotropic":
+                doublings = math.log2(workers)
+                rate, momentum = min(1 + 0.2 * doublings, 1.8), min(0.5 + 0.1 * doublings, 0.8)
+            case _:
+                rate, momentum = 0.7, min(max(1 - 1 / math.sqrt(workers), 0.5), 0.7)
+        given = self.outer_momentum
+        return self.outer_lr or rate, momentum if given is None else given
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
         return self.model_copy(update={"sync_freq": min(self.sync_freq, MAX_PERIOD)})
 
     def describe(self) -> str:
         period = f"every {counted(self.sync_freq, 'step')}" if self.sync_freq else "as links allow"
-        momentum = "by live workers" if self.outer_momentum is None else f"{self.outer_momentum:g}"
-        return f"diloco, exchanges {period}, outer_lr {self.outer_lr:g}, outer_momentum {momentum}"
+        return f"diloco, exchanges {period}"
+
+    def _given_values(self) -> dict[str, float]:
+        values = {"mode.outer_lr": self.outer_lr, "mode.outer_momentum": self.outer_momentum}
+        return {key: value for key, value in values.items() if value is not None}
 
     def _conflicts(self) -> Iterator[Problem]:
+        for key, value in self._given_values().items() if self.outer_step == "mean" else ():
+            yield messages.bad_value(key, value, "that needs mode.outer_step isotropic or nesterov")
         if self.fragments > self.sync_freq > 0:
             advice = f"each needs a step of its own, and mode.sync_freq is {self.sync_freq}"
             yield messages.bad_value("mode.fragments", self.fragments, advice)

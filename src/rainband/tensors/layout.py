@@ -89,12 +89,13 @@ class Layout:
     def __init__(self, tensors: Iterable[TensorSpec]) -> None:
         self.tensors = list(tensors)
         self._bands: list[Region] = []
-        self._starts = [0] * len(self.tensors)
+        self.origins = [0] * len(self.tensors)
+        """Where each tensor begins."""
         end = 0
         for band in _bands(self.tensors):
             start = end
             for index in band:
-                self._starts[index] = end
+                self.origins[index] = end
                 end = _round_up(end + _room_for(self.tensors[index]), TENSOR_ALIGNMENT)
             end = _round_up(end, CUT_ALIGNMENT)
             self._bands.append(Region(self.tensors[band[0]].dtype, start, end - start, start))
@@ -124,6 +125,11 @@ class Layout:
             for low, high in pairwise(cuts)
         ]
 
+    def between(self, low: int, high: int, start: int = 0) -> Span:
+        """These bytes of the whole buffer."""
+        stripes = (_part_of(band, low - band.origin, high - band.origin) for band in self._bands)
+        return self._span(start, stripes)
+
     def _span(self, start: int, stripes: Iterable[Region]) -> Span:
         regions: list[Region] = []
         size = 0
@@ -135,7 +141,7 @@ class Layout:
                 regions.append(replace(stripe, start=size))
             size += stripe.size
         pieces, origins = [], [region.origin for region in regions]
-        for index, (tensor, origin) in enumerate(zip(self.tensors, self._starts, strict=True)):
+        for index, (tensor, origin) in enumerate(zip(self.tensors, self.origins, strict=True)):
             number = bisect_left(origins, origin + _room_for(tensor)) - 1
             if number >= 0 and (region := regions[number]).origin + region.size > origin:
                 low, width = max(origin, region.origin), WIDTHS[tensor.dtype]

@@ -86,12 +86,10 @@ def _keys_of(run: Run) -> _Keys:
     if run.origin:
         return _Keys(given, {})
     defaults = {k: v for k, v in _given(spec.with_defaults().to_dict()).items() if k not in given}
-    undecided = left_to_the_script(spec)
+    undecided = left_to_the_script(spec) | spec.mode.undecided
     if spec.script:
         unset = (key for key, value in _leaves(spec.to_dict()) if value is None)
         undecided |= {k for k in unset if k.startswith("solver.") or k in ("epochs", "max_steps")}
-    if given.get("mode.optimizer_on") == "auto":
-        undecided.add("mode.optimizer_on")
     return _Keys(given, defaults, frozenset(undecided))
 
 

@@ -25,8 +25,9 @@ def _copies(spec: RunSpec) -> int:
         return _MEANS + 2 * workers  # a push is copied aside when its worker makes another
     pushed = 1 + _OPTIMIZER_STATE * (isinstance(mode, Averaging) and mode.sends_updater)
     held = pushed + _OPTIMIZER_STATE * mode.sends_gradients + bool(spec.early_stopping)
-    held += isinstance(mode, Averaging | Diloco) and mode.outer_momentum != 0
+    held += isinstance(mode, Averaging | Diloco) and mode.has_velocity
     mirrors = 0 if spec.compression == "none" else workers + 1
     pulls = 2 if mode.has_barriers else workers  # that an update overtakes, and so must copy
     # What it holds is copied for a checkpoint, and the pushes have a mean.
-    return 2 * held + pushed * (workers + 1 + pulls) + _SNAPSHOTS + mirrors
+    means = 1 + mode.needs_whole_matrices  # another thread steps by a copy
+    return 2 * held + pushed * (workers + means + pulls) + _SNAPSHOTS + mirrors

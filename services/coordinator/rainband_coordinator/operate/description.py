@@ -1,8 +1,8 @@
-"""What follows from the first worker's report: the run's plan, and where its optimizer runs."""
+"""What follows from the first worker's report: the run's plan, and what `auto` comes to."""
 
 from rainband.job.plan import Plan
 from rainband.rpc import decode
-from rainband.spec import RunSpec, Synchronous
+from rainband.spec import Diloco, RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1.node_pb2 import RunDescription
 from rainband_coordinator.decide import first_worker
@@ -28,6 +28,10 @@ def accept_description(
         side, why = choose_side(spec, description.needs_workers, bool(blueprint.tables), *nodes)
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
+    elif isinstance(spec.mode, Diloco):
+        outer_step, why = spec.mode.choose_outer_step(spec.workers, plan.total_steps)
+        spec = spec.replace({"mode.outer_step": outer_step})
+        summary += f", with the {outer_step} outer step because {why}"
     origin = Origin(
         model_bytes=Layout(blueprint.parameters).size,
         sha256=sha256,

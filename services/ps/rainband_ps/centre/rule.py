@@ -1,14 +1,15 @@
 """What the update rules have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 
 from torch import Tensor
 
 from rainband.errors import SpecError
 from rainband.job.blueprint import Blueprint
 from rainband.tensors.amendments import Amendments
-from rainband.tensors.flat import Flat
+from rainband.tensors.flat import Flat, Vector
 from rainband.v1.shard_pb2 import Commit, Push
 from rainband_ps.centre.optimizer import ShardOptimizer
 from rainband_ps.centre.table import RowGradients
@@ -38,6 +39,14 @@ class Rule(ABC):
     @abstractmethod
     def update(self, update: Commit.Update) -> None:
         """Changes `centre.master` and the buffers."""
+
+    def under_way(self, fragments: Sequence[int]) -> list[Future[Vector]]:
+        """What `update` has left to another thread, for these fragments or else for all."""
+        return []
+
+    def finish(self, fragments: Sequence[int]) -> None:
+        """Waits for that, and changes `centre.master` by it."""
+        return
 
     @abstractmethod
     def discard(self) -> None:

@@ -55,12 +55,20 @@ class Centre:
 
     def publish(self, fragments: Sequence[int] = ()) -> None:
         """Ends an update, which has changed only these fragments if any are named."""
-        for own, master in zip(self.weights.regions, self.master.regions, strict=True):
-            if own is not master:
-                own.copy_(master)
+        self.round_weights()
         self.version += 1
         for fragment in fragments or range(len(self.fragments)):
             self.fragment_versions[fragment] = self.version
+
+    def round_weights(self) -> None:
+        for own, master in zip(self.weights.regions, self.master.regions, strict=True):
+            if own is not master:
+                own.copy_(master)
+
+    def move(self, step: Vector, rate: float = 1) -> None:
+        """`step` may be of a part of the span."""
+        for weights, by in zip(self.master.within(step.span).regions, step.regions, strict=True):
+            weights.add_(by, alpha=rate)
 
     def amend(self, amendments: Amendments) -> None:
         for piece, values in zip(self.master.span.pieces, self.master.pieces, strict=True):

@@ -3,8 +3,8 @@
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -41,7 +41,7 @@ class ShardHost(Host):
         self._files = RunFiles(
             context.coordinator, self.security, assignment.run_id, self.closed.is_set
         )
-        self._background = ThreadPoolExecutor(1)
+        self._background = futures.ThreadPoolExecutor(1)
         self._signals: dict[int, SimpleQueue[int]] = {}
         """By session, what other shards have said of its turn. It wakes no other session."""
 
@@ -69,6 +69,7 @@ class ShardHost(Host):
             self.wait(caller, lambda: self.shard.commit >= pull.commit)
             publisher = self.shard.publisher
             if pull.fragments:
+                self._await_update(caller, pull.fragments)
                 return publisher.fetch_fragments(caller.session, pull.fragments)
             if pull.HasField("snapshot"):
                 return publisher.fetch_snapshot(pull.snapshot, self._into(caller, pull.fetch))
@@ -85,6 +86,7 @@ class ShardHost(Host):
         self.shard.unstage(caller.session)
         if fetch is None:
             return None
+        self.shard.settle()
         have = fetch.have if fetch.HasField("have") else None
         return self.shard.publisher.fetch(
             caller.session, have, self._into(caller, fetch), fetch.exact
@@ -154,6 +156,18 @@ class ShardHost(Host):
     @abstractmethod
     def _begin(self, position: RunPosition) -> None:
         """Called under the lock, once the shard is restored."""
+
+    def _await_update(self, caller: Caller, fragments: Sequence[int]) -> None:
+        """Gives up the lock meanwhile, so that pushes go on."""
+        while busy := [each for each in self.shard.rule.under_way(fragments) if not each.done()]:
+            self.lock.release()
+            try:
+                futures.wait(busy, POLL_SECONDS)
+            finally:
+                self.lock.acquire()
+            self.check(caller)
+        self.set_threads()
+        self.shard.settle(fragments)
 
     def _into(self, caller: Caller, fetch: pb.Fetch) -> dict[str, Vector]:
         inbox = self.shard.inbox(caller.session)

@@ -27,7 +27,8 @@ def pull_snapshot(session: Session, snapshot: int, into: Destination) -> bool:
 
 
 def pull_fragments(session: Session, carry: pb.Carry, into: Destination) -> Future[float]:
-    """Once their round is over, whatever else is under way. Gives the transfer's seconds."""
+    """Once their round is over, whatever else is under way. Gives the seconds from then on,
+    which are the outer step's and the transfer's."""
     first, *others = streams = session.streams.second
 
     def pull() -> float:

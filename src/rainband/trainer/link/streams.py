@@ -9,6 +9,7 @@ from itertools import repeat
 
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.tensors.cuts import holdings
 from rainband.tensors.layout import Layout, Span
 from rainband.trainer.link.paced import greet_all
 from rainband.trainer.link.stream import ShardStream
@@ -36,8 +37,7 @@ class Streams:
         cls, placement: Placement, layout: Layout, spec: RunSpec, security: Security
     ) -> "Streams":
         count, mode = len(placement.addresses), spec.mode
-        spans = [layout.shard(shard, count, placement.shares) for shard in range(count)]
-        cuts = [layout.fragments(span, mode.fragment_count) for span in spans]
+        spans, cuts = zip(*holdings(layout, mode, count, placement.shares), strict=True)
 
         def connect() -> list[ShardStream]:
             return list(map(ShardStream, placement.addresses, spans, repeat(security), cuts))

@@ -84,7 +84,7 @@ class DilocoExchange(BackgroundExchange):
             self._carry = pb.Carry(fragments=self._all)
         turn.push.CopyFrom(self._push(session))
         turn.push.compute_seconds = compute_seconds
-        take = partial(self._take_turn, session, len(self._carry.fragments))
+        take = partial(self._take_turn, session, self._carry.fragments)
         outcome = self._hand_on(session, turn, last.work, take)
         if isinstance(outcome, pb.Work):
             self._begin_lease(session, outcome)
@@ -126,12 +126,12 @@ class DilocoExchange(BackgroundExchange):
         self._landings.append(_Landing(self._carry))
         return push
 
-    def _take_turn(self, session: Session, fragments: int, turn: pb.Turn) -> pb.Reply:
+    def _take_turn(self, session: Session, fragments: Sequence[int], turn: pb.Turn) -> pb.Reply:
         started, turn.lease_ahead = time.perf_counter(), True
         reply = session.turn(turn)
         waited = reply.held_seconds + session.streams.round_trip_seconds
         seconds = time.perf_counter() - started - waited
-        self._model_seconds["up"] = max(seconds, 0.0) * len(self._all) / fragments
+        self._model_seconds["up"] = max(seconds, 0.0) * self._to_whole(session, fragments)
         return reply
 
     def _land(self, session: Session, needed: Collection[int] = ()) -> None:
@@ -149,7 +149,7 @@ class DilocoExchange(BackgroundExchange):
                 return
             fragments, waiting_since = landings.popleft().carry.fragments, time.perf_counter()
             with session.stopwatch.timing("network"):
-                self._model_seconds["down"] = pull.result() * len(self._all) / len(fragments)
+                self._model_seconds["down"] = pull.result() * self._to_whole(session, fragments)
             self._began_at += time.perf_counter() - waiting_since
             with session.stopwatch.timing("encoding"):
                 self._mix(session, fragments)
@@ -174,6 +174,12 @@ class DilocoExchange(BackgroundExchange):
             ):
                 values.add_(rest, alpha=share)
                 rest.zero_()
+
+    def _to_whole(self, session: Session, fragments: Sequence[int]) -> float:
+        """From their time to the model's, were all like the largest, for which a round must do."""
+        sizes = [sum(span.size for span in spans) for spans in session.streams.fragment_spans]
+        sent = sum(sizes[fragment] for fragment in fragments)
+        return len(sizes) * max(sizes) / sent if sent else len(sizes)
 
     def _spans(self, session: Session, fragments: Sequence[int]) -> list[Span]:
         return [span for fragment in fragments for span in session.streams.fragment_spans[fragment]]

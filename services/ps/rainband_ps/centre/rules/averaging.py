@@ -32,7 +32,7 @@ class AveragingRule(Rule):
         self._replicas = WeightedAverage(centre.weights)
         self._buffers = RoundBuffers(centre)
         self._optimizer_state = OptimizerStateMean(centre.weights)
-        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum != 0)
+        self._outer = OuterStep(centre, mode.has_velocity)
 
     def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         self._replicas.add(accept, staged.flats[self.part], accept.samples)
@@ -50,7 +50,7 @@ class AveragingRule(Rule):
         if self.part == wire.WEIGHTS:
             for mean, centre in zip(change.regions, self.centre.master.regions, strict=True):
                 mean.sub_(centre)
-        self._outer.apply(change, momentum)
+        self._outer.apply(change, rate, momentum)
 
     def release(self, session: int) -> None:
         self._replicas.release(session)

@@ -31,7 +31,7 @@ class DilocoRule(Rule):
         """They outlast a round: a push that missed its own goes into the fragment's next."""
         self._buffers = RoundBuffers(centre)
         self._mode = mode
-        self._outer = OuterStep(centre, mode.outer_lr, mode.outer_momentum != 0)
+        self._outer = OuterStep(centre, mode.has_velocity)
 
     def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         for part, mean, samples in zip(
@@ -44,9 +44,9 @@ class DilocoRule(Rule):
 
     def update(self, update: Commit.Update) -> None:
         self._buffers.apply()
-        momentum = self._mode.momentum_with(update.live_workers)
+        rate, momentum = self._mode.outer_values(update.live_workers)
         for fragment in update.fragments:
-            self._outer.apply(self._changes[fragment].result(), momentum)
+            self._step(fragment, rate, momentum)
             self._changes[fragment].clear()
 
     def release(self, session: int) -> None:
@@ -68,3 +68,6 @@ class DilocoRule(Rule):
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self._outer.load(tensors)
+
+    def _step(self, fragment: int, rate: float, momentum: float) -> None:
+        self._outer.apply(self._changes[fragment].result(), rate, momentum)

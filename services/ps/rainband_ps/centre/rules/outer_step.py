@@ -14,22 +14,20 @@ from rainband_ps.centre.weights import Centre, Tensors, fill, named
 
 
 class OuterStep:
-    def __init__(self, centre: Centre, rate: float, has_momentum: bool) -> None:
-        self._centre, self._rate = centre, rate
-        self._velocity = centre.weights.wide_zeros() if has_momentum else None
+    def __init__(self, centre: Centre, has_velocity: bool) -> None:
+        self._centre = centre
+        self.velocity = centre.weights.wide_zeros() if has_velocity else None
 
-    def apply(self, change: Vector, momentum: float) -> None:
+    def apply(self, change: Vector, rate: float, momentum: float) -> None:
         """`change` may be of a part of the centre's span, and is used up."""
-        velocities = self._velocity.within(change.span).regions if self._velocity else []
+        velocities = self.velocity.within(change.span).regions if self.velocity else []
         for velocity, c in zip(velocities, change.regions, strict=False):
             c.add_(velocity.mul_(momentum).add_(c), alpha=momentum)
-        centre = self._centre.master.within(change.span)
-        for weights, c in zip(centre.regions, change.regions, strict=True):
-            weights.add_(c, alpha=self._rate)
+        self._centre.move(change, rate)
 
     def state(self) -> Tensors:
-        return named("velocity", self._velocity) if self._velocity else {}
+        return named("velocity", self.velocity) if self.velocity else {}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        if self._velocity:
-            fill("velocity", self._velocity, tensors)
+        if self.velocity:
+            fill("velocity", self.velocity, tensors)

@@ -11,6 +11,7 @@ from rainband_ps.centre.rules.averaging import AveragingRule
 from rainband_ps.centre.rules.diloco import DilocoRule
 from rainband_ps.centre.rules.downpour import DownpourRule
 from rainband_ps.centre.rules.elastic import ElasticRule
+from rainband_ps.centre.rules.isotropic import IsotropicRule
 from rainband_ps.centre.rules.summing import SummingRule
 from rainband_ps.centre.rules.synchronous import SynchronousRule
 from rainband_ps.centre.weights import Centre
@@ -27,5 +28,9 @@ RULES: dict[str, _Maker] = {
 
 
 def make_rule(plan: Plan, blueprint: Blueprint, centre: Centre) -> Rule:
-    kind: _Maker = SummingRule if plan.mode.workers_step else RULES[plan.mode.type]
+    kind = RULES[plan.mode.type]
+    if plan.mode.workers_step:
+        kind = SummingRule
+    elif plan.mode.needs_whole_matrices:
+        kind = IsotropicRule
     return kind(plan.mode, plan.spec, blueprint, centre)
