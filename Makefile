@@ -56,7 +56,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 	test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
-	bench-slow-links bench-language bench-kernels bench-rules
+	bench-slow-links bench-language bench-kernels bench-rules bench-outer-step
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-23s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -164,6 +164,9 @@ bench-slow-links: $(INSTALLED) ## Measure how busy workers stay on 20 Mbit/s lin
 
 bench-language: $(INSTALLED) ## Compare a transformer's loss, bytes and time in diloco; needs root; ARGS selects a part
 	$(BIN)/python benchmarks/language.py $(ARGS)
+
+bench-outer-step: $(INSTALLED) ## Time diloco's isotropic outer step for GPT-2 small
+	$(BIN)/python benchmarks/outer_step.py $(ARGS)
 
 bench-torchft-env: $(TORCHFT_VENV)/.installed ## Install torchft, as a peer for bench, bench-recovery and bench-slow-links
 

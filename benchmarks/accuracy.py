@@ -35,10 +35,10 @@ def three_epochs(name: str, target: float, *settings: str) -> Case:
     return Case(name, target, "mlp.yaml", ("epochs=3", *settings))
 
 
-def sixteen_workers(mode: str, allowed: float) -> Case:
+def sixteen_workers(mode: str, allowed: float, *more: str) -> Case:
     """The target is `allowed` under the 0.860 that `synchronous` reaches."""
     settings = f"mode.type={mode}", "workers=16", "min_workers=16", "batch_size=32"
-    return three_epochs(f"{mode}-16", 0.860 - allowed, *settings)
+    return three_epochs(f"{mode}-16", 0.860 - allowed, *settings, *more)
 
 
 # What the first cases below reach; a lossy codec's target is a little under it.
@@ -54,7 +54,7 @@ CASES = [
     three_epochs("downpour-8", 0.85, "mode.type=downpour", "workers=8"),
     sixteen_workers("synchronous", 0.005),
     *(sixteen_workers(mode, 0.02) for mode in ("downpour", "elastic", "averaging")),
-    sixteen_workers("diloco", 0.01),
+    sixteen_workers("diloco", 0.005, "mode.sync_freq=30", "compression=int8"),
     *(
         three_epochs(
             f"{mode}-{codec}", plain - allowed, f"mode.type={mode}", f"compression={codec}"

@@ -16,6 +16,7 @@ import timing
 import workload
 from layouts import Places
 from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
 import rainband
 
@@ -26,7 +27,7 @@ TRANSPORT = "network"
 beside a worker goes without it too, and is reached over that host's loopback."""
 _MODULE = (sys.executable, "-P", "-m")
 """Unlike the installed commands, this works from the source tree too."""
-_MOST_SECONDS = 900
+_MOST_SECONDS = 1800
 _LAST_LINES = 40
 
 
@@ -144,14 +145,18 @@ def on_hosts(places: Places, transport: str = TRANSPORT, gpus: int = 0) -> Itera
             raise
 
 
-def prepare_data(folder: Path) -> str:
-    """Fashion-MNIST in one file that opens at once."""
+def fashion_mnist(split: str) -> TensorDataset:
     sys.path.append(str(EXAMPLES))
     from fashion_data import load_split
 
+    return load_split(split)
+
+
+def prepare_data(folder: Path) -> str:
+    """Fashion-MNIST in one file that opens at once."""
     tensors = {}
     for name, stem in (("train", "train"), ("test", "t10k")):
-        tensors[f"{name}.images"], tensors[f"{name}.labels"] = load_split(stem).tensors
+        tensors[f"{name}.images"], tensors[f"{name}.labels"] = fashion_mnist(stem).tensors
     save_file(tensors, folder / "data.safetensors")
     return str(folder / "data.safetensors")
 

@@ -1,16 +1,18 @@
-"""What `diloco` costs a small transformer in loss, and saves it in bytes and time, on 4 workers.
+"""What `diloco` costs a language model in loss, and saves it in bytes and time, on 4 workers.
 
-`loss` trains `synchronous` and `diloco` on the same tokens, on loopback, once for each seed.
+`loss` trains `synchronous` and `diloco` on the same tokens, on loopback, once for each seed. The
+fine-tunes need `transformers` and `peft`.
 
-`race` puts every process behind a 20 Mbit/s link. The goal is DDP's held-out loss at the end of its
-cosine schedule. Each mode trains with longer and longer schedules until one ends at the goal, and
-that run's time counts. DDP's arithmetic does not depend on the link, so its loss is found on
-loopback, and its time is that of a stretch of steps on the links, multiplied.
+`race` trains the small transformer with every process behind a 20 Mbit/s link. The goal is DDP's
+held-out loss at the end of its cosine schedule. Each mode trains with longer and longer schedules
+until one ends at the goal, and that run's time counts. DDP's arithmetic does not depend on the
+link, so its loss is found on loopback, and its time is that of a stretch of steps on the links,
+multiplied.
 
 Needs Debian's `fortunes`, and for `race` root and `iproute2`. The exit status is 1 if a target is
 missed.
 
-    python benchmarks/language.py [loss] [race] [--only MODE] [--seeds N ...] [--set KEY=VALUE]
+    python benchmarks/language.py [loss] [race] [--task TASK] [--only MODE] [--seeds N ...]
 """
 
 import argparse
@@ -21,10 +23,10 @@ from statistics import mean
 from typing import NamedTuple
 
 import contestant
-import language_model
 import language_peer
 import layouts
 import links
+from tasks import TASKS
 
 WORKERS = layouts.FOUR_ON_TWENTY_MEGABIT.workers
 SPECS = {
@@ -32,7 +34,9 @@ SPECS = {
     "diloco": {"mode": {"type": "diloco", "sync_freq": 30}, "compression": "int8"},
     "elastic": {"mode": {"type": "elastic", "sync_freq": 30}, "compression": "int8"},
 }
-MOST_EXTRA_LOSS, LEAST_BYTES_RATIO, LEAST_TIME_RATIO = 0.02, 100, 5
+ALONE = {"workers": 1, "min_workers": 1, "batches_per_step": WORKERS}
+MOST_EXTRA_LOSS = {"text": 0.015, "large-text": 0.015, "fine-tune": 0.01, "lora": 0.01}
+LEAST_BYTES_RATIO, LEAST_TIME_RATIO = 100, 10
 _STRETCH_STEPS = 30
 
 
@@ -44,18 +48,22 @@ class Result(NamedTuple):
 
 
 def train(
-    cluster: contestant.Cluster, name: str, steps: int, seed: int, settings: list[str]
+    cluster: contestant.Cluster, name: str, steps: int, seed: int, args: argparse.Namespace
 ) -> Result:
+    task, settings = TASKS[args.task], args.set if name == "diloco" else ()
     spec = {
-        "model": language_model.__file__,
+        "model": task.model_file.__file__,
         "seed": seed,
         "transport": "grpc",  # shared memory would count for no bytes
         "collect_stats": True,
         "eval": {"interval": 0},
+        "checkpoint": {"resumable": False},
         **SPECS[name],
+        **(ALONE if args.alone and name == "synchronous" else {}),
     }
     with tempfile.TemporaryDirectory() as scratch:
-        out = cluster.train({"scratch": scratch}, steps, spec, settings if name == "diloco" else ())
+        params = task.params | {"scratch": scratch} | ({"lr": args.lr} if args.lr else {})
+        out = cluster.train(params, steps, spec, settings)
         summary = json.loads((out / "summary.json").read_text())
     traffic = sum(each["bytes_in"] + each["bytes_out"] for each in summary["stats"]["servers"])
     result = Result(summary["eval"]["loss"], summary["seconds"], traffic)
@@ -70,17 +78,20 @@ def compare_losses(args: argparse.Namespace) -> bool:
     print("| mode | held-out loss | by seed | MB on the wire |\n" + "| --- " * 4 + "|")
     with contestant.one_host(WORKERS) as cluster:
         for name in names:
-            results = [train(cluster, name, args.steps, seed, args.set) for seed in args.seeds]
+            results = [train(cluster, name, args.steps, seed, args) for seed in args.seeds]
             own = means[name] = Result(*map(mean, zip(*results, strict=True)))
             by_seed = ", ".join(f"{result.loss:.4f}" for result in results)
             print(f"| {name} | {own.loss:.4f} | {by_seed} | {own.traffic / 1e6:,.1f} |", flush=True)
     if len(means) < 2:
         return True
     extra = means["diloco"].loss / means["synchronous"].loss - 1
+    most = MOST_EXTRA_LOSS[args.task]
+    print(f"\ndiloco's loss differs by {extra:+.1%}; the target is at most {most:+.1%}")
+    if args.alone:
+        return extra <= most
     ratio = means["synchronous"].traffic / means["diloco"].traffic
-    print(f"\ndiloco's loss differs by {extra:+.1%}; the target is at most {MOST_EXTRA_LOSS:+.0%}")
     print(f"It sends {ratio:.0f} times fewer bytes; the target is {LEAST_BYTES_RATIO}\n")
-    return extra <= MOST_EXTRA_LOSS and ratio >= LEAST_BYTES_RATIO
+    return extra <= most and ratio >= LEAST_BYTES_RATIO
 
 
 def race(args: argparse.Namespace) -> bool:
@@ -96,7 +107,7 @@ def race(args: argparse.Namespace) -> bool:
         with contestant.on_hosts(places) as cluster:
             for name in names:
                 for steps in (round(args.steps * factor) for factor in args.ladder):
-                    loss, seconds[name], _ = train(cluster, name, steps, seed, args.set)
+                    loss, seconds[name], _ = train(cluster, name, steps, seed, args)
                     if loss <= goal:
                         reached.add(name)
                         break
@@ -120,7 +131,12 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help="loss or race; default: both")
     parser.add_argument("--only", action="append", default=[], choices=SPECS)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--task", choices=MOST_EXTRA_LOSS, default="text", help="for loss")
+    parser.add_argument("--steps", type=int, help="default: the task's")
+    parser.add_argument("--lr", type=float, help="for loss: the workers' rate; default: the task's")
+    parser.add_argument(
+        "--alone", action="store_true", help="train synchronous's steps on one worker, to save time"
+    )
     parser.add_argument(
         "--seeds", type=int, nargs="+", default=[0, 1, 2], help="the race takes the first"
     )
@@ -128,7 +144,7 @@ def main() -> int:
         "--ladder",
         type=float,
         nargs="+",
-        default=[1, 1.25, 1.6, 2, 2.5],
+        default=[1, 1.1, 1.25, 1.6, 2, 2.5],
         help="the race's schedules, as multiples of DDP's",
     )
     parser.add_argument("--goal", type=float, help="DDP's loss, if an earlier race has found it")
@@ -138,6 +154,9 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()!r}")
+    args.steps = args.steps or TASKS[args.task].batches // WORKERS
+    if "race" in (args.parts or parts) and (args.task != "text" or args.lr):
+        parser.error("--task and --lr are for the part loss only")
     if "race" in (args.parts or parts) and not links.available():
         sys.exit("The race needs root, ip and tc.")
     met = [parts[name](args) for name in args.parts or parts]

@@ -42,7 +42,7 @@ def _work(rank: int, hosts: Sequence[Host | None], steps: int, seed: int, scratc
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=len(hosts))
-    model = language_model.build_model()
+    model = language_model.build_model({})
     network = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = language_model.build_optimizer(model, {})
     scheduler = language_model.build_scheduler(optimizer, steps)
