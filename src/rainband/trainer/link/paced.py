@@ -8,7 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from queue import SimpleQueue
 
 from rainband.errors import RainbandError
@@ -185,20 +185,32 @@ class PacedStream(ABC):
 
 
 def greet_all(greetings: Sequence[tuple[int, PacedStream, pb.Hello]]) -> None:
-    """At once, since each takes several round trips. Each hello gets its shard's number."""
+    """At once, since each takes several round trips. Each hello gets its shard's number.
+
+    A script's `atexit` function may need new streams, and by then an executor takes no more work.
+    """
+    errors: SimpleQueue[Exception | None] = SimpleQueue()
 
     def greet(shard: int, stream: PacedStream, hello: pb.Hello) -> None:
         (own := pb.Hello(shard=shard)).MergeFrom(hello)
-        stream.greet(own)
-
-    with ThreadPoolExecutor(len(greetings) or 1) as pool:
         try:
-            for greeting in [pool.submit(greet, *each) for each in greetings]:
-                greeting.result()
-        except BaseException:
-            for _, stream, _ in greetings:  # or else the pool would wait for them
-                stream.close()
-            raise
+            stream.greet(own)
+            errors.put(None)
+        except Exception as error:
+            errors.put(error)
+
+    threads = [_started(partial(greet, *each)) for each in greetings]
+    try:
+        for _ in threads:
+            if error := errors.get():
+                raise error
+    except BaseException:
+        for _shard, stream, _hello in greetings:  # which ends the other greetings
+            stream.close()
+        raise
+    finally:
+        for thread in threads:
+            thread.join()
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
