@@ -235,5 +235,6 @@ def test_a_new_lead_finds_the_last_ones_files_in_its_project(train, tmp_path):
 @pytest.mark.long
 def test_a_break_on_the_lead_alone_ends_every_workers_training(submit, tmp_path):
     run = submit(HALVE, "step.index >= 2 and run.is_lead", workers=2, epochs=9)
-    assert (run.wait(timeout=60).state, run.info().steps) == ("stopped", 3)
+    assert run.wait(timeout=60).state == "stopped"
+    assert 3 <= run.info().steps < run.info().total_steps  # the other does not wait for the lead
     assert_halved(run, tmp_path / "out")

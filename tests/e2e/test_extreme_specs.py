@@ -25,6 +25,7 @@ pytestmark = pytest.mark.long
 
 TOKEN = "for-this-test-only"
 LARGEST = 2**63 - 1
+NEED_MORE_SEATS = "min_workers", "gpus_per_worker", "processes_per_worker"
 
 
 class Cluster(ExitStack):
@@ -123,7 +124,7 @@ def test_valid_specs_are_scheduled_listed_and_reopened_and_harm_nothing(cluster)
     assert {"threads", "epochs", "solver.lr", "mode.n_push"} <= NUMBERS.keys()
     chance, totals = random.Random(0), {}
     for number in range(24):
-        spec = extreme_spec(chance, cluster.model, but=["min_workers"])
+        spec = extreme_spec(chance, cluster.model, but=NEED_MORE_SEATS)
         run = cluster.schedule(spec, chance.choice([1, 1000, 10**9, LARGEST]))
         totals[run.id] = run.info().total_steps
         assert 0 < totals[run.id] <= LARGEST, spec
