@@ -18,7 +18,7 @@ run = rainband.prepare(model, parts.train_data(params), keep={"optimizer": optim
 for step in run.steps():
     for batch in step:
         witness.look(model)
-        step.backward(parts.compute_loss(model, batch, params))
+        step.backward(*parts.compute_loss(model, batch, params))
     optimizer.step()
     optimizer.zero_grad()
     witness.look(model, has_batch=False)
