@@ -28,7 +28,7 @@ def seconds_for(fragments: list[Span], layout: Layout) -> float:
         change, velocity = torch.randn(piece.count), torch.randn(piece.count)
         _, columns = as_matrix(layout.tensors[piece.index].shape)
         started = time.perf_counter()
-        isotropic_step(change, velocity, columns, rate=1.4, momentum=0.7)
+        isotropic_step(change, velocity, columns, rate=1.4, momentum=0.6)
         seconds += time.perf_counter() - started
     return seconds
 

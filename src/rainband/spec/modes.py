@@ -332,8 +332,7 @@ class Diloco(_ModeSection):
             case "mean":
                 rate, momentum = 1.0, 0.0
             case "isotropic":
-                doublings = math.log2(workers)
-                rate, momentum = min(1 + 0.2 * doublings, 1.8), min(0.5 + 0.1 * doublings, 0.8)
+                rate, momentum = min(1 + 0.2 * math.log2(workers), 1.5), 0.6
             case _:
                 rate, momentum = 0.7, min(max(1 - 1 / math.sqrt(workers), 0.5), 0.7)
         given = self.outer_momentum
