@@ -108,12 +108,13 @@ class Encoder:
         return self._take_apart(value)
 
     def encode_content(self, holder: Any) -> Any:
-        """Of an array or a container of the baseline, which `encode` would only refer to."""
+        """Of an array or a container, which `encode` only refers to if the baseline has it."""
         if isinstance(holder, Tensor):
             return self.encode(holder.detach())
-        node = self._shared.baseline.nodes[id(holder)]
-        if type(holder) is list and isinstance(node.parts, tuple) and len(node.parts) > SHORT:
-            was = {id(item): index for index, item in enumerate(node.parts)}  # as after a shuffle
+        node = self._shared.baseline.nodes.get(id(holder))
+        parts = node.parts if node and type(holder) is list else None
+        if node and isinstance(parts, tuple) and len(parts) > SHORT:
+            was = {id(item): index for index, item in enumerate(parts)}  # as after a shuffle
             items = [was[id(each)] if id(each) in was else [self.encode(each)] for each in holder]
             return ["among", node.place, items]
         return self.encode(holder.view() if isinstance(holder, np.ndarray) else list(holder))
