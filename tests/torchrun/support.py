@@ -13,13 +13,23 @@ import rainband
 from tests.support.transport import TRANSPORT
 
 SCRIPTS = Path(__file__).parent / "scripts"
+EXITS_AT_ONCE = """
+import atexit, os, runpy, sys
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+atexit._run_exitfuncs()
+os._exit(0)
+"""
+"""Runs a script. While Python shuts down, one of gloo's threads may abort it."""
 
 
 def under_torchrun(script, ranks, folder, *args):
     """All ranks work in the folder, which this gives."""
     folder.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr"]
-    command += ["127.0.0.1", f"--nproc-per-node={ranks}", SCRIPTS / script, *map(str, args)]
+    command += ["127.0.0.1", f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c"]
+    command += [EXITS_AT_ONCE, SCRIPTS / script, *map(str, args)]
     environment = os.environ | {"ACCELERATE_USE_CPU": "true"}  # as `accelerate launch --cpu`
     done = subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True, check=False

@@ -66,5 +66,5 @@ def test_only_what_leaves_a_node_is_compressed(rig, tmp_path):
     ("scene", "words"), [("different_sizes", "different collectives"), ("one_ends_early", "ended")]
 )
 def test_ranks_of_one_node_that_disagree_do_not_hang(rig, scene, words):
-    run = submit(rig.client, "scenes.py", 2, scene, **NODES_OF_TWO)
+    run = submit(rig.client, "scenes.py", 2, scene, max_restarts=0, **NODES_OF_TWO)
     assert words in ended(run, "failed").failure.message

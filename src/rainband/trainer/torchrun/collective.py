@@ -54,6 +54,7 @@ class Collective:
     grain: int = CUT_ALIGNMENT
     """Its stripes are multiples of this."""
     future: torch.futures.Future[None] = field(default_factory=torch.futures.Future)
+    was_sent: bool = False
 
     def number(self, count: int, part: str) -> None:
         """`count` came before it in its channel, and no other has this `part`."""

@@ -40,7 +40,9 @@ class _Channel:
 
     @property
     def held(self) -> int:
-        return self.settled + sum(1 for _ in itertools.takewhile(lambda c: c.is_held, self.open))
+        """One that wants nothing must still be sent, for shard 0 to compare it with the others'."""
+        held = itertools.takewhile(lambda each: each.is_held and each.was_sent, self.open)
+        return self.settled + sum(1 for _ in held)
 
 
 class Link:

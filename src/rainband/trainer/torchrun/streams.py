@@ -66,6 +66,7 @@ class RankStreams:
 
     def send(self, collective: Collective) -> None:
         """It does not wait."""
+        collective.was_sent = True
         shares = self.placement.shares or [1] * len(self._up)
         for shard, stripe in collective.stripes(shares):
             request, stream = pb.TrainRequest(collective=collective.message), self._up[shard]
