@@ -231,6 +231,37 @@ def test_a_slow_lead_that_dies_costs_at_most_two_steps_files(rig, tmp_path, min_
     assert {int(path.name) for path in (tmp_path / "files").iterdir()} | {3, 4} == set(range(16))
 
 
+LEAVING_LEAD = """
+import os
+import signal
+import time
+
+run = rainband.prepare(model, data, keep={"optimizer": optimizer}, batch_size=2)
+try:
+    for step in run.steps():
+        if run.is_lead and step.index == 3 and not os.path.exists(run.params["sign"]):
+            open(run.params["sign"], "w").close()
+            os.kill(os.getpid(), signal.SIGTERM)
+        for inputs, labels in step:
+            step.backward(F.cross_entropy(model(inputs), labels))
+        optimizer.step()
+        if run.is_lead:
+            (run.files / str(step.index)).touch()
+except BaseException:
+    time.sleep(1)  # in which the other worker could have gone on without a lead
+    raise
+"""
+
+
+def test_a_lead_that_is_told_to_leave_costs_no_steps_files(rig, tmp_path):
+    script, params = write_script(tmp_path, LEAVING_LEAD), {"sign": str(tmp_path / "left")}
+    run = rig.client.submit(script, script=True, workers=2, min_workers=1, params=params)
+    assert run.wait(timeout=60).state == "completed"
+    assert (tmp_path / "left").exists()
+    run.save_files(tmp_path)
+    assert {int(path.name) for path in (tmp_path / "files").iterdir()} == set(range(16))
+
+
 TRACKED = """
 keys = {"keep": {"optimizer": optimizer}, "batch_size": 4}
 run = rainband.prepare(model, data, **keys)

@@ -35,6 +35,8 @@ class Tasks:
             member.is_stuck = not work and all(each.in_step for each in self.copies.current())
             return work
         member.is_stuck = False
+        if self._leads_copy.leaving and not copy.leaving and self.waits_for_lead(now):
+            return None  # it will apply no more steps, and the next lead must not miss one
         behind = self.steps.next - copy.step
         # One that is far behind has nothing but steps to apply, so that nobody waits for it.
         is_free = behind <= 1 or len(self.copies.current()) == 1 or self.halt.is_pause
@@ -42,10 +44,15 @@ class Tasks:
         return work or (Work() if behind else None)
 
     def waits_for_lead(self, now: float) -> bool:
-        lead, steps = self.run.lead, self.steps
-        copy = self.copies.by_seat.get(lead.seat or 0)
-        step = copy.step if copy else None
-        return lead.holds_up(step is not None and steps.oldest <= step < steps.next - 1, now)
+        """To catch up, or to hand in its files and go."""
+        copy, steps = self._leads_copy, self.steps
+        is_behind = copy.step is not None and steps.oldest <= copy.step < steps.next - 1
+        is_going = copy.leaving and any(not each.leaving for each in self.copies.current())
+        return self.run.lead.holds_up(is_behind or is_going, now)
+
+    @property
+    def _leads_copy(self) -> WorkerCopy:
+        return self.copies.by_seat.get(self.run.lead.seat or 0) or WorkerCopy()
 
     def _way_back(self, copy: WorkerCopy, now: float) -> Work | None:
         """For a worker without the run's state: a checkpoint that the kept steps lead on from."""
