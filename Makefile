@@ -53,7 +53,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 
 .DEFAULT_GOAL := help
 .PHONY: help install demo test test-long test-slow test-network test-grpc test-kernels test-gpu test-protocol \
-	test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
+	test-buckets test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
 	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
 	bench-slow-links bench-language bench-kernels bench-rules bench-outer-step
@@ -82,6 +82,11 @@ test-slow: $(INSTALLED) ## Test installs, other frameworks, pretrained and very 
 test-environments: $(INSTALLED) ## Train on conda-forge's Python, and on the oldest and newest dependencies; needs micromamba
 	@$(call require,micromamba)
 	TEST_ENVIRONMENTS="$(abspath $(ENVIRONMENTS))" $(BIN)/pytest tests/environments $(ARGS)
+
+test-buckets: $(INSTALLED) ## Read data from a real S3 server, and restore a cluster from it; needs SeaweedFS's weed
+	@$(call require,weed)
+	$(PIP_INSTALL) -q -e '.[s3]'
+	$(BIN)/pytest tests/buckets $(ARGS)
 
 test-network: ## Repeat the arithmetic and fault tests on lanes, without shared memory
 test-grpc: ## The same on gRPC alone

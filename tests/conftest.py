@@ -67,6 +67,8 @@ def private_environment(request, tmp_path_factory):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         for name in [name for name in os.environ if name.startswith("RAINBAND_")]:
             patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
