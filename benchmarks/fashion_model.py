@@ -33,6 +33,8 @@ def compute_loss(model: nn.Module, batch: list[Tensor]) -> Tensor:
 
 
 def build_optimizer(model: nn.Module, params: dict) -> torch.optim.Optimizer:
+    if params.get("adam"):
+        return torch.optim.Adam(model.parameters(), params.get("lr", 0.002), fused=True)
     return torch.optim.SGD(model.parameters(), params.get("lr", 0.05), momentum=0.9, fused=True)
 
 

@@ -99,17 +99,17 @@ class Simulation:
     def diloco(self, lag: int = 2, **keys: object) -> Tensor:
         """A fragment comes back `lag` steps after its push, and is mixed in as with `delay: 0`."""
         mode = Diloco.model_validate({"sync_freq": 30} | keys)
-        outer_step, _ = mode.choose_outer_step(self._workers, len(self._steps))
-        mode = mode.model_copy(update={"outer_step": outer_step})
-        outer_lr, momentum = mode.outer_values(self._workers)
         replicas, centre = self._replicas(), self._start.clone()
+        is_adaptive = "eps" in replicas[0].optimizer.defaults
+        mode, _ = mode.decided(self._workers, len(self._steps), is_adaptive)
+        outer_lr, momentum = mode.outer_values(self._workers)
         velocity, fragments = torch.zeros_like(centre), list(self._fragments(mode))
 
         def exchange(part: slice, columns: int) -> list[Tensor]:
             """Gives what each replica will add to that part."""
             pushed = [replica.weights[part] for replica in replicas]
             change = sum(pushed) / len(pushed) - centre[part]
-            if outer_step == "isotropic":
+            if mode.outer_step == "isotropic":
                 isotropic_step(change, velocity[part], columns, outer_lr, momentum)
             else:
                 velocity[part].mul_(momentum).add_(change)

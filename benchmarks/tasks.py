@@ -29,6 +29,7 @@ TASKS = {
     "large-text": Task("language_model", 4000, language_model.LARGE),
     "mlp": Task("fashion_model", 5625),
     "convnet": Task("fashion_model", 5625, {"convolutions": True}),
+    "adam-convnet": Task("fashion_model", 5625, {"convolutions": True, "adam": True}),
     "fine-tune": Task("fine_tune_model", 600),
     "lora": Task("fine_tune_model", 600, {"lora": True}),
 }

@@ -198,8 +198,9 @@ def test_the_run_says_what_it_chose_and_why(client, tmp_path):
         choice = next(text for text in texts if "diloco exchanges" in text)
     finally:
         run.stop()
-    assert "with the isotropic outer step because several workers" in outer_step
-    assert run.info().spec["mode"]["outer_step"] == "isotropic"
+    assert "with the isotropic outer step because it brings several workers" in outer_step
+    stored = run.info().spec["mode"]
+    assert (stored["outer_step"], stored["outer_lr"]) == ("isotropic", 1.8)
     assert "8 fragments every" in choice
     assert "a step takes" in choice
 

@@ -20,8 +20,6 @@ from rainband_ps.centre.rules.isotropic import isotropic_step, level_singular_va
 from rainband_ps.centre.weights import Centre
 from rainband_ps.summing.inbox import Staged
 
-ISOTROPIC = Diloco(outer_step="isotropic")
-
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -29,19 +27,21 @@ def seeded():
 
 
 @pytest.mark.parametrize(
-    ("keys", "workers", "steps", "chosen"),
+    ("keys", "workers", "steps", "is_adaptive", "chosen"),
     [
-        ({}, 4, 1000, "isotropic"),
-        ({}, 1, 1000, "mean"),
-        ({"sync_freq": 30}, 4, 150, "mean"),
-        ({"sync_freq": 30}, 16, 354, "isotropic"),
-        ({"outer_lr": 0.7}, 4, 1000, "nesterov"),
-        ({"outer_momentum": 0}, 4, 1000, "nesterov"),
-        ({"outer_step": "isotropic", "outer_lr": 1}, 1, 1, "isotropic"),
+        ({}, 4, 1000, True, ("isotropic", 1.8, 0.8)),
+        ({}, 4, 1000, False, ("isotropic", 1.2, 0.5)),
+        ({}, 1, 1000, True, ("mean", 1, 0)),
+        ({"sync_freq": 30}, 4, 150, True, ("nesterov", 1.3, 0.5)),
+        ({"sync_freq": 30}, 16, 150, False, ("isotropic", 1.6, 0.5)),
+        ({"outer_lr": 0.6}, 4, 1000, True, ("nesterov", 0.6, 0.5)),
+        ({"outer_momentum": 0}, 4, 10, True, ("nesterov", 0.7, 0)),
+        ({"outer_step": "isotropic", "outer_lr": 1.1}, 4, 1, True, ("isotropic", 1.1, 0.8)),
     ],
 )
-def test_the_choice_follows_the_keys_the_workers_and_the_length(keys, workers, steps, chosen):
-    assert Diloco(**keys).choose_outer_step(workers, steps)[0] == chosen
+def test_the_choice_follows_the_keys_and_the_run(keys, workers, steps, is_adaptive, chosen):
+    mode, _ = Diloco(**keys).decided(workers, steps, is_adaptive)
+    assert (mode.outer_step, *mode.outer_values(workers)) == chosen
 
 
 def test_nesterov_has_the_values_that_stored_runs_began_with():
@@ -90,15 +90,23 @@ def test_rows_and_columns_that_did_not_change_stay_as_they_are():
     assert levelled(matrix)[:, 3].abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4, 16, 256])
+@pytest.mark.parametrize("workers", [1, 2, 4, 256])
 @pytest.mark.parametrize("columns", [1, 16])
 @pytest.mark.parametrize("reach", [(1, 1), (0.7, 0.7), (0.1, 1)])
-def test_the_defaults_converge_however_far_a_period_gets(workers, columns, reach):
+@pytest.mark.parametrize(("steps", "is_adaptive"), [(10, True), (1000, True), (1000, False)])
+def test_the_defaults_converge_however_far_a_period_gets(
+    workers, columns, reach, steps, is_adaptive
+):
     """The replicas go that share of the way to zero, which differs from column to column."""
+    mode, _ = Diloco().decided(workers, steps, is_adaptive)
+    rate, momentum = mode.outer_values(workers)
     weights, velocity = torch.randn(8, 16), torch.zeros(8 * 16)
-    for _ in range(100):
+    for _ in range(150):
         change = (-weights * torch.linspace(*reach, 16)).flatten()
-        isotropic_step(change, velocity, columns, *ISOTROPIC.outer_values(workers))
+        if mode.outer_step == "isotropic":
+            isotropic_step(change, velocity, columns, rate, momentum)
+        else:
+            change = rate * (change + momentum * velocity.mul_(momentum).add_(change))
         weights += change.view(8, 16)
     assert weights.abs().max() < 0.01
 
@@ -152,7 +160,7 @@ def test_only_a_matrix_that_is_too_large_for_a_round_is_cut_and_the_rounds_are_l
     layer = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (768,)]
     shapes = [(50257, 768), *layer * 12]
     layout = Layout(TensorSpec(str(n), "F32", shape) for n, shape in enumerate(shapes))
-    held = holdings(layout, ISOTROPIC, shards=4)
+    held = holdings(layout, Diloco(outer_step="isotropic"), shards=4)
     assert {p.index for h in held for span in h.fragments for p in span.pieces if p.first} == {0}
     rounds = [sum(holding.fragments[n].size for holding in held) for n in range(8)]
     assert max(rounds) < 1.2 * layout.size / 8

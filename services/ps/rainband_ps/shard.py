@@ -129,7 +129,7 @@ class Shard:
         if self.rule.under_way(fragments):
             self.publisher.before_update()
             self.rule.finish(fragments)
-            self.centre.round_weights()
+            self.centre.round_weights(fragments)
 
     def state(self, save: Commit.Save) -> Tensors:
         """All that a checkpoint needs, in tensors that no later commit will change."""

@@ -1,5 +1,6 @@
 """What the first worker reports about the model and the data. `run.proto` documents each field."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -40,3 +41,9 @@ class Blueprint:
     computes_order: bool = False
     awaits_lead: bool = False
     joins_outputs: bool = False
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Its optimizers divide by the size of past gradients, for which each has an `eps`."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.groups]
+        return bool(groups) and all("eps" in json.loads(group.values_json) for group in groups)

@@ -26,7 +26,7 @@ AUTO_DILOCO_PERIODS = (8, 500)
 """The least and the most that an automatic `sync_freq` comes to."""
 _AUTO_FRAGMENTS = 8
 _FEWEST_ISOTROPIC_EXCHANGES = 10
-"""Momentum needs about so many to gather, and to come to rest again."""
+"""In fewer, the directions that `isotropic` holds back have not been learnt yet."""
 
 Side = Literal["auto", "workers", "servers"]
 OuterStep = Literal["auto", "isotropic", "nesterov", "mean"]
@@ -285,15 +285,15 @@ class Diloco(_ModeSection):
     outer_lr: Number | None = Field(
         default=None,
         gt=0,
-        description="The rate at which the replicas' mean change is applied. By default it follows "
-        "the outer step and the number of live workers.",
+        description="The rate at which the replicas' mean change is applied. By default it is "
+        "chosen with the outer step.",
     )
     outer_momentum: Number | None = Field(
         default=None,
         ge=0,
         lt=1,
-        description="Nesterov momentum on the replicas' mean change. By default it follows "
-        "the outer step and the number of live workers.",
+        description="Nesterov momentum on the replicas' mean change. By default it is chosen "
+        "with the outer step.",
     )
 
     fewer_exchanges: ClassVar[str] = "raise mode.sync_freq, and leave mode.delay at 0"
@@ -310,33 +310,43 @@ class Diloco(_ModeSection):
 
     @property
     def has_velocity(self) -> bool:
-        return self.outer_step == "isotropic" or self.outer_values(workers=1)[1] > 0
+        return self.needs_whole_matrices or self.outer_values(workers=1)[1] > 0
 
-    def choose_outer_step(self, workers: int, steps: int) -> tuple[OuterStep, str]:
-        """For a run of this size, and why."""
-        if self.outer_step != "auto":
-            return self.outer_step, "mode.outer_step says so"
-        if given := self._given_values():
-            return "nesterov", f"{min(given)} is given"
-        if workers == 1:
-            return "mean", "one worker then trains as a plain loop does"
+    def decided(self, workers: int, steps: int, is_adaptive: bool) -> tuple["Diloco", str]:
+        """With the outer step and its values for a run of this size, and why it is that step.
+
+        An optimizer that `is_adaptive`, as Adam is, scales its steps to one replica's noise. The
+        mean of several replicas then falls short of what their joint batch would allow, and takes
+        larger values. docs/performance.md has the measurements.
+        """
         exchanges = -(-steps // (self.sync_freq or AUTO_DILOCO_PERIODS[0]))
-        if exchanges < _FEWEST_ISOTROPIC_EXCHANGES:
-            return "mean", f"a run of {counted(exchanges, 'exchange')} is too short for momentum"
-        return "isotropic", "several workers exchange often enough for momentum"
+        values: dict[str, float] = {}
+        if self.outer_step != "auto":
+            outer_step, why = self.outer_step, "mode.outer_step says so"
+        elif given := self._given_values():
+            outer_step, why = "nesterov", f"mode.{min(given)} is given"
+        elif workers == 1:
+            outer_step, why = "mean", "one worker then trains as a plain loop does"
+        elif is_adaptive and exchanges < _FEWEST_ISOTROPIC_EXCHANGES:
+            outer_step, why = "nesterov", f"the run has only {counted(exchanges, 'exchange')}"
+            values = {"outer_lr": 1.0 if workers < 4 else 1.3, "outer_momentum": 0.5}
+        else:
+            outer_step, why = "isotropic", "it brings several workers closest to synchronous"
+        if outer_step == "isotropic" and is_adaptive and workers > 1:
+            values = {"outer_lr": 1.8, "outer_momentum": 0.8}
+        elif outer_step == "isotropic":
+            rate = min(max(0.4 + 0.4 * math.sqrt(workers), 1), 1.6)
+            values = {"outer_lr": round(rate, 1), "outer_momentum": 0.5}
+        choice = values | self._given_values() | {"outer_step": outer_step}
+        return self.model_copy(update=choice), why
 
     def outer_values(self, workers: int) -> tuple[float, float]:
         """The rate and the momentum. The mean of many replicas is steady enough for more."""
-        workers = max(workers, 1)
-        match self.outer_step:
-            case "mean":
-                rate, momentum = 1.0, 0.0
-            case "isotropic":
-                rate, momentum = min(1 + 0.2 * math.log2(workers), 1.5), 0.6
-            case _:
-                rate, momentum = 0.7, min(max(1 - 1 / math.sqrt(workers), 0.5), 0.7)
+        if self.outer_step == "mean":
+            return 1.0, 0.0
+        momentum = min(max(1 - 1 / math.sqrt(max(workers, 1)), 0.5), 0.7)
         given = self.outer_momentum
-        return self.outer_lr or rate, momentum if given is None else given
+        return self.outer_lr or 0.7, momentum if given is None else given
 
     def resolved(self, steps_per_epoch: int) -> "Mode":
         return self.model_copy(update={"sync_freq": min(self.sync_freq, MAX_PERIOD)})
@@ -346,12 +356,13 @@ class Diloco(_ModeSection):
         return f"diloco, exchanges {period}"
 
     def _given_values(self) -> dict[str, float]:
-        values = {"mode.outer_lr": self.outer_lr, "mode.outer_momentum": self.outer_momentum}
+        values = {"outer_lr": self.outer_lr, "outer_momentum": self.outer_momentum}
         return {key: value for key, value in values.items() if value is not None}
 
     def _conflicts(self) -> Iterator[Problem]:
         for key, value in self._given_values().items() if self.outer_step == "mean" else ():
-            yield messages.bad_value(key, value, "that needs mode.outer_step isotropic or nesterov")
+            advice = "that needs mode.outer_step isotropic or nesterov"
+            yield messages.bad_value(f"mode.{key}", value, advice)
         if self.fragments > self.sync_freq > 0:
             advice = f"each needs a step of its own, and mode.sync_freq is {self.sync_freq}"
             yield messages.bad_value("mode.fragments", self.fragments, advice)

@@ -15,7 +15,7 @@ from rainband.job import sources
 from rainband.job.blueprint import Blueprint
 from rainband.job.code_checks import SCRIPT_STEPS_ITSELF, Overrides
 from rainband.job.plan import Plan
-from rainband.spec import Mode, RunSpec, Synchronous
+from rainband.spec import Mode, RunSpec
 from rainband.spec.code import place_in_bundle
 from rainband.spec.limits import check_numbers
 from rainband.trainer.code.framework_hook import FrameworkHook
@@ -97,7 +97,7 @@ class Setup:
     def workers_step(self) -> bool:
         """Whether the spec or the code settles it that they do."""
         mode = self.plan.mode
-        is_open = isinstance(mode, Synchronous) and mode.optimizer_on == "auto"
+        is_open = "mode.optimizer_on" in mode.undecided
         return mode.workers_step or bool(is_open and self.what_needs_workers())
 
     def check(self, mode: Mode, workers_step: bool) -> None:

@@ -29,9 +29,9 @@ def accept_description(
         spec = spec.replace({"mode.optimizer_on": side})
         summary += f", with the optimizer on the {side} because {why}"
     elif isinstance(spec.mode, Diloco):
-        outer_step, why = spec.mode.choose_outer_step(spec.workers, plan.total_steps)
-        spec = spec.replace({"mode.outer_step": outer_step})
-        summary += f", with the {outer_step} outer step because {why}"
+        mode, why = spec.mode.decided(spec.workers, plan.total_steps, blueprint.is_adaptive)
+        spec = spec.replace({"mode": mode})
+        summary += f", with the {mode.outer_step} outer step because {why}"
     origin = Origin(
         model_bytes=Layout(blueprint.parameters).size,
         sha256=sha256,

@@ -55,15 +55,19 @@ class Centre:
 
     def publish(self, fragments: Sequence[int] = ()) -> None:
         """Ends an update, which has changed only these fragments if any are named."""
-        self.round_weights()
+        self.round_weights(fragments)
         self.version += 1
         for fragment in fragments or range(len(self.fragments)):
             self.fragment_versions[fragment] = self.version
 
-    def round_weights(self) -> None:
-        for own, master in zip(self.weights.regions, self.master.regions, strict=True):
-            if own is not master:
-                own.copy_(master)
+    def round_weights(self, fragments: Sequence[int] = ()) -> None:
+        if self.master is self.weights:
+            return
+        for part in [self.fragments[number] for number in fragments] or [self.weights]:
+            masters = self.master.within(part.span).regions
+            for own, master in zip(part.regions, masters, strict=True):
+                if own.dtype != master.dtype:
+                    own.copy_(master)
 
     def move(self, step: Vector, rate: float = 1) -> None:
         """`step` may be of a part of the span."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils._pytree import tree_leaves
 
-from rainband.spec import RunSpec, Synchronous
+from rainband.spec import RunSpec
 from rainband.trainer.code.in_hand import InHand
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.code.refusal import refusal
@@ -28,7 +28,7 @@ def rewinding(scheduler: Any) -> Callable[[object, int], Any]:
 
 def servers_must_step(spec: RunSpec) -> bool:
     """The spec leaves the workers no step around which to call a hook."""
-    is_open = isinstance(spec.mode, Synchronous) and spec.mode.optimizer_on == "auto"
+    is_open = "mode.optimizer_on" in spec.mode.undecided
     return spec.mode.sends_gradients and not (spec.mode.workers_step or is_open)
 
 
