@@ -6,7 +6,8 @@ import safetensors.torch
 import torch
 
 from rainband import ModelError
-from rainband.data import Files, formats
+from rainband.data import Files
+from rainband.data.formats import kinds
 
 SAVERS = {
     "npz": lambda arrays, path: np.savez_compressed(
@@ -48,13 +49,13 @@ def test_ordinary_but_unusual_files_read_like_clean_ones(tmp_path):
 @pytest.mark.parametrize("files", [10, 100])
 def test_an_epoch_reads_each_file_once_and_holds_few(tmp_path, monkeypatch, files):
     data = Files(write_parts(tmp_path, [5 + n % 7 for n in range(files)]), window=3)
-    load, loaded, most = formats.load, [], 0
+    load, loaded, most = kinds.load, [], 0
 
-    def spy(path, keys):
-        loaded.append(weakref.ref((columns := load(path, keys))[0]))
+    def spy(*arguments):
+        loaded.append(weakref.ref((columns := load(*arguments))[0]))
         return columns
 
-    monkeypatch.setattr(formats, "load", spy)
+    monkeypatch.setattr(kinds, "load", spy)
     order, samples = data.shuffled(seed=1), []
     for start in range(0, len(data), 4):
         samples += data.__getitems__(order[start : min(start + 4, len(data))].tolist())

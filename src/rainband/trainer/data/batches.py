@@ -1,8 +1,9 @@
 """The user's datasets, as numbered batches."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ MicroBatches = list[tuple[Any, int]]
 
 MAX_STORED_ORDER = 10_000_000
 """In samples, each of which takes 8 bytes in every trainer."""
+_SAMPLED_AHEAD = 4096
+"""How far a sampler's indices are searched for the files that come next."""
 
 
 class Batches:
@@ -74,6 +77,7 @@ class Batches:
     def take(self, batch: int, following: Sequence[int]) -> MicroBatches:
         """A training batch, with the random state set for computing on it."""
         self._enter(self.plan.epoch_of(batch))
+        self._fetch_ahead(batch)
         if not self.plan.has_dataset:
             loaded: MicroBatches = [(batch % self.plan.batches_per_step, 1)]
         elif loaders := self._loaders:
@@ -111,6 +115,7 @@ class Batches:
         indices = np.arange(positions.start, positions.stop)
         if self._eval_indices is not None:
             indices = self._eval_indices[indices]
+        self._fetch_held_out_ahead(positions.start)
         loaded = self.in_hand.micro_batches = self._fetch(self._eval, indices, None)
         return self.take_eval(batch) if self._made_generators("eval") else loaded
 
@@ -158,6 +163,34 @@ class Batches:
         loader = self._train.loader
         has_processes = self._loaders or (loader is not None and loader.num_workers)
         return bool(has_processes) and self.plan.epoch_of(batch) == self._epoch
+
+    def _fetch_ahead(self, batch: int) -> None:
+        """Remote files: the group that this batch is in, the next, and at least the next step's."""
+        if isinstance(files := self._train.dataset, Files) and files.is_remote:
+            samples = 2 * self.plan.batches_per_step * self.plan.spec.batch_size
+            files.fetch_ahead(self._files_from(files, batch, samples), 2 * files.window, samples)
+        if "eval" in self._unread:
+            self._fetch_held_out_ahead(0)
+
+    def _files_from(self, files: Files, batch: int, samples: int) -> Iterator[int]:
+        epoch, start = self.plan.epoch_of(batch), self._positions(batch).start
+        if self._sampled:  # whose next epoch the loop may yet change
+            indices = self._sampled.of(epoch).indices
+            yield from files.files_of(indices[start : start + max(samples, _SAMPLED_AHEAD)])
+            return
+        last = min(epoch + 1, self.plan.epoch_of(self.plan.total_batches - 1))
+        for each, position in zip(range(epoch, last + 1), (start, 0), strict=False):
+            order = self._order(each, self.computes_order) if self._shuffle else files
+            if isinstance(order, Order | Files):
+                yield from order.files_from(position)
+
+    def _fetch_held_out_ahead(self, start: int) -> None:
+        if isinstance(files := self._eval.dataset, Files) and files.is_remote:
+            if self._eval_indices is None:  # and round to the next evaluation's first
+                upcoming = chain(files.files_from(start), files.files_from(0))
+            else:
+                upcoming = chain(files.files_of(self._eval_indices[start : start + _SAMPLED_AHEAD]))
+            files.fetch_ahead(upcoming, max(files.window, 2))
 
     def _choose_collates(self) -> None:
         """A loader's own goes first. Held-out data that has no loader is collated as the rest."""
@@ -299,6 +332,13 @@ class Batches:
 def _collate(samples: Any) -> Any:
     try:
         return default_collate(samples)
+    except TypeError as error:
+        if "NoneType" not in str(error):
+            raise
+        raise ModelError(
+            "a sample holds None, of which no batch can be made; "
+            "define collate(samples) to fill it in, or to leave it out"
+        ) from None
     except RuntimeError as error:
         if "equal size" not in str(error):
             raise

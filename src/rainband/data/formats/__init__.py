@@ -1,0 +1,1 @@
+"""Readers for each kind of file, none of which runs code from it."""
