@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 
-from rainband import RainbandError, RunSpec
+from rainband import RunSpec
 from rainband.data import Files, remote
 from rainband.errors import DataError
 from rainband.trainer.data.batches import Batches
@@ -73,7 +73,7 @@ def test_a_range_takes_one_listing_and_names_a_missing_file(tmp_path, store):
 
 
 def test_an_unknown_scheme_is_named():
-    with pytest.raises(RainbandError, match="unknown scheme s4"):
+    with pytest.raises(DataError, match="unknown scheme s4"):
         Files("s4://bucket/*.tar")
 
 

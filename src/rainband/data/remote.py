@@ -27,15 +27,18 @@ _stores: dict[int, object] = {}
 """A forked child must never collect one, which would close its parent's connections."""
 
 
-def locate(url: str) -> tuple[Any, str]:
-    store, path = stores.locate(url)
+def _locate(url: str) -> tuple[Any, str]:
+    try:
+        store, path = stores.locate(url)
+    except RainbandError as error:  # another machine may have the package
+        raise DataError(str(error)) from None
     _stores[id(store)] = store
     return store, path
 
 
 def ask(url: str, request: Callable[[Any, str], T], verb: str = "read") -> T:
     """`request` takes the store and the path in it."""
-    store, path = locate(url)
+    store, path = _locate(url)
     deadline = None
     with stores.reaching(url, verb, DataError):
         for pause in PAUSES:
