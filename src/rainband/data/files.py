@@ -52,7 +52,8 @@ class Files(Dataset[Any]):
             raise ModelError(f"Files: window is {window}; it must be 1 or more")
         if not 0 < cache_gb < float("inf"):
             raise ModelError(f"Files: cache_gb is {cache_gb}; it must be a number above 0")
-        self.window, self._limit = window, int(cache_gb * 1e9)
+        self.window = window
+        self._limit = int(cache_gb * 1e9)
         self._files = listing.find(source)
         self.paths = [file.place for file in self._files]
         self.is_remote = any(file.is_remote for file in self._files)
