@@ -9,6 +9,7 @@ import torch
 
 import rainband
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.node.machine import describe_node
 from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
@@ -49,7 +50,9 @@ class LightWorker:
         self._assignment = node_pb2.WorkerAssignment()
         self._changed = threading.Condition()
         node = describe_node(ROLE_WORKER, name)
-        self._attachment = Attachment(self._address, self._security, node, self._report, self._obey)
+        self._attachment = Attachment(
+            Head(self._address), self._security, node, self._report, self._obey
+        )
         threading.Thread(target=self._attachment.run, daemon=True).start()
 
     def join(self) -> None:
@@ -126,7 +129,9 @@ class LightWorker:
             train_samples=SAMPLES,
         )
         founding = node_pb2.RunDescription(seat=self._assignment.seat, blueprint=blueprint)
-        files = RunFiles(self._address, self._security, self._assignment.run_id, lambda: False)
+        files = RunFiles(
+            lambda: self._address, self._security, self._assignment.run_id, lambda: False
+        )
         origin = {f"{wire.WEIGHTS}/w": torch.zeros(self._elements)}
         files.upload(node_pb2.UploadHeader(description=founding), partial(stream_file, origin, {}))
         files.close()

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from rainband.hooks import Hook, TrainingRun, log, prepare
     from rainband.local import LocalCluster
     from rainband.records import (
+        Checkpoint,
         Event,
         Machine,
+        Mirror,
         ModelInfo,
         Node,
         Point,
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AuthError",
+    "Checkpoint",
     "Client",
     "Event",
     "ForbiddenError",
@@ -48,6 +51,7 @@ __all__ = [
     "LimitError",
     "LocalCluster",
     "Machine",
+    "Mirror",
     "ModelError",
     "ModelInfo",
     "Node",

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from rainband.calls.admission import describe_caller
-from rainband.calls.backup import back_up
+from rainband.calls.backup import back_up, back_up_to_store
 from rainband.calls.connection import Connection
 from rainband.calls.login import Login
 from rainband.calls.submission import Submission
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
 from rainband.handle import Run
-from rainband.records import Machine, ModelInfo, Node, RunInfo, RunState, SweepInfo, User
+from rainband.records import Machine, Mirror, ModelInfo, Node, RunInfo, RunState, SweepInfo, User
 from rainband.rpc import decode, tokens
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 from rainband.security import Security
 from rainband.spec.files import Source, make_spec
 from rainband.spec.limits import check_model_name
 from rainband.spec.sweep import SweepSource, make_sweep
+from rainband.stores import url_in
 from rainband.sweep_handle import Sweep, read_sweep
 from rainband.v1 import access_pb2, run_pb2, sweep_pb2
 from rainband.v1 import control_pb2 as pb
@@ -90,11 +91,13 @@ class Client:
         sent with its neighbours, or its project, and its weights. A retry never makes a second run.
         """
         submission = Submission.of(source, keys, lambda name: self.model(name).spec)
-        reply = self._connection.upload(
-            self._stub.SubmitRun,
-            lambda key: submission.requests(pb.SubmitRunRequest, submission.header(key)),
-            submission.size,
-        )
+        secrets = submission.secrets()
+
+        def requests(key: str) -> Iterator[pb.SubmitRunRequest]:
+            (header := submission.header(key)).secrets.update(secrets)
+            return submission.requests(pb.SubmitRunRequest, header)
+
+        reply = self._connection.upload(self._stub.SubmitRun, requests, submission.size)
         return Run(self._connection, decode.run_info(reply.run))
 
     def run(self, name_or_id: str) -> Run:
@@ -133,10 +136,12 @@ class Client:
         """
         spec = make_sweep(source, keys)
         submission = Submission.prepare(spec.first_trial())
+        secrets = submission.secrets()
 
         def requests(key: str) -> Iterator[sweep_pb2.SubmitSweepRequest]:
             header = submission.header(key)
             header.spec_json = spec.to_json()
+            header.secrets.update(secrets)
             return submission.requests(sweep_pb2.SubmitSweepRequest, header)
 
         method = self._connection.sweep_stub.SubmitSweep
@@ -303,9 +308,17 @@ class Client:
     def backup(self, folder: str | os.PathLike[str]) -> list[str]:
         """Copies the coordinator's state to a new or an empty folder, which can be a `--state`.
 
-        Runs go on meanwhile. Gives a sentence for each file that was damaged already.
+        It may be a URL, which `--restore` takes. Runs go on meanwhile. Gives a sentence for each
+        file that was damaged already.
         """
+        if url := url_in(folder):
+            return back_up_to_store(self._connection, url.rstrip("/"))
         return back_up(self._connection, Path(folder))
+
+    def mirror(self) -> Mirror | None:
+        """How current the coordinator's `--mirror` is, if it has one."""
+        reply = self._connection.call(self._stub.ListNodes, pb.ListNodesRequest())
+        return decode.mirror(reply.mirror) if reply.HasField("mirror") else None
 
     @property
     def _stub(self) -> ControlServiceStub:

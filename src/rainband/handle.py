@@ -6,17 +6,28 @@ import tempfile
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rainband import stores
 from rainband.calls.connection import Connection, follow, unless_stalled
 from rainband.calls.file_download import download_files
-from rainband.calls.out_folder import MODEL, OutFolder, read_state_dict
+from rainband.calls.out_folder import MODEL, OutFolder, holds_run, read_state_dict
 from rainband.disk.writing import write_atomically
 from rainband.errors import NotFoundError, SpecError, StateError, WaitTimeoutError
-from rainband.records import LOG_KINDS, Event, Listener, Point, RunInfo, RunResult, RunState
+from rainband.job.secrets import from_environment
+from rainband.records import (
+    LOG_KINDS,
+    Checkpoint,
+    Event,
+    Listener,
+    Point,
+    RunInfo,
+    RunResult,
+    RunState,
+)
 from rainband.reports.run_report import check_has_rank, is_for_rank
 from rainband.rpc import decode
 from rainband.spec.scalars import LARGEST_INTEGER
@@ -118,17 +129,27 @@ class Run:
         """Asks the run to save and let go of its nodes. Returns at once: `wait` for it."""
         return self._ask(self._connection.stub.PauseRun, pb.PauseRunRequest(run=self.id), "paused")
 
-    def resume(self, *, epochs: int | None = None, max_steps: int | None = None) -> RunInfo:
+    def resume(
+        self,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        secrets: Collection[str] = (),
+    ) -> RunInfo:
         """Continues a paused or failed run from its last checkpoint.
 
         A greater `epochs` or `max_steps` extends the run, even a completed one. Its other limit
         stays, unless that is what ends it now. Its log says what becomes of the schedule.
+
+        `secrets` names those that are to get their values anew, from this process's environment.
+        A run that is active takes them too, for the workers that start from then on.
         """
         length = {"epochs": epochs, "max_steps": max_steps}
         for key, value in length.items():
             if not (value is None or (type(value) is int and 0 < value <= LARGEST_INTEGER)):
                 raise SpecError(f"{key} is {value!r}; it must be a whole number, 1 or more")
         request = pb.ResumeRunRequest(run=self.id, epochs=epochs or 0, max_steps=max_steps or 0)
+        request.secrets.update(from_environment([secrets] if isinstance(secrets, str) else secrets))
         return self._ask(self._connection.stub.ResumeRun, request, "queued", "running", "completed")
 
     def stop(self) -> RunInfo:
@@ -152,34 +173,53 @@ class Run:
 
     # What it made.
 
-    def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that `checkpoint.keep` has left, oldest first."""
+        request = pb.ListCheckpointsRequest(run=self.id)
+        reply = self._connection.call(self._connection.stub.ListCheckpoints, request)
+        return list(map(decode.checkpoint, reply.checkpoints))
+
+    def export(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, step: int | None = None
+    ) -> Path:
         """Writes the model, the metrics up to it, `files/` and a summary. Gives the model's path.
+
+        With a `step`, the model is that of one of its `checkpoints`. `folder` may be a URL.
 
         A run that has no weights yet raises before anything is written. A torchrun script has no
         model besides its files, so for that this gives the path of `files/`.
         """
-        out = OutFolder(Path(folder))
-        if out.holds_run() and not overwrite:
-            raise StateError(f"{out.path} already holds a run; pass overwrite=True to replace it")
-        if self.last_seen.is_torchrun:
-            info = self.info()
-            out.clear_results()  # or an earlier run's model would pass for this one's
-        else:
-            info = self.save_model(out.path / MODEL)
-        self.save_files(folder)
-        out.write_metrics(point for point in self.metrics() if point.step <= info.steps)
-        out.write_summary(info)
-        return out.files.path if info.is_torchrun else out.path / MODEL
+        if holds_run(folder) and not overwrite:
+            raise StateError(f"{folder} already holds a run; pass overwrite=True to replace it")
+        with stores.as_folder(folder) as here:
+            out = OutFolder(here)
+            if self.last_seen.is_torchrun and step is None:
+                info = self.info()
+                out.clear_results()  # or an earlier run's model would pass for this one's
+            else:
+                info = self.save_model(here / MODEL, step=step)
+            self.save_files(here)
+            out.write_metrics(point for point in self.metrics() if point.step <= info.steps)
+            out.write_summary(info)
+        return Path(folder) / (out.files.path.name if info.is_torchrun else MODEL)
 
-    def save_model(self, path: str | os.PathLike[str]) -> RunInfo:
+    def save_model(self, path: str | os.PathLike[str], *, step: int | None = None) -> RunInfo:
         """Writes the weights as one safetensors file, and gives the run as of those weights.
 
         A run that is training is checkpointed for this, and goes on. If the newest checkpoint is
         damaged, an older one is written: a warning says of which step, and so does `reason`.
         """
+        if not (step is None or (type(step) is int and 0 <= step <= LARGEST_INTEGER)):
+            raise SpecError(f"step is {step!r}; it must be that of one of the run's checkpoints")
+        if url := stores.url_in(path):
+            folder, _, name = url.rpartition("/")
+            with stores.as_folder(folder) as here:
+                return self.save_model(here / name, step=step)
 
         def download() -> RunInfo:
-            stream = self._connection.stub.ExportModel(pb.ExportModelRequest(run=self.id))
+            stream = self._connection.stub.ExportModel(
+                pb.ExportModelRequest(run=self.id, step=step)
+            )
             with contextlib.closing(unless_stalled(stream)) as replies:
                 info = decode.run_info(next(replies).run)
                 write_atomically(Path(path), (reply.data for reply in replies))
@@ -196,12 +236,13 @@ class Run:
         Files that Rainband wrote there before are replaced or removed, and all others are kept.
         One that is damaged is left out, with a warning.
         """
-        download_files(self._connection, self.id, OutFolder(Path(folder)).files)
+        with stores.as_folder(folder) as here:
+            download_files(self._connection, self.id, OutFolder(here).files)
 
-    def state_dict(self) -> "dict[str, torch.Tensor]":
+    def state_dict(self, *, step: int | None = None) -> "dict[str, torch.Tensor]":
         """The weights as `save_model` would write them, ready for `model.load_state_dict`."""
         with tempfile.TemporaryDirectory(prefix="rainband-") as folder:
-            self.save_model(Path(folder, MODEL))
+            self.save_model(Path(folder, MODEL), step=step)
             return read_state_dict(Path(folder, MODEL))
 
     def _tell(self, listener: Listener, after: int, timeout: float | None) -> RunResult:

@@ -17,6 +17,7 @@ from typing import Literal, Self
 
 import psutil
 
+from rainband import stores
 from rainband.client import Client
 from rainband.errors import RainbandError, SpecError, UnreachableError
 from rainband.hosting.supervisor import Command, Supervisor
@@ -41,8 +42,9 @@ class LocalCluster:
     it is temporary. A service that dies is started again unless `restart` is false, and
     `on_notice` is told either way, from another thread. Nothing outlives this process.
     Workers are spread over the machine's GPUs, unless `gpus_per_worker` is 0. By default the
-    coordinator has a free `port` and a random `token`. `weights_dir` and `tensorboard` are its
-    flags of those names. With `http_port`, where 0 is any free one, it serves the web console.
+    coordinator has a free `port` and a random `token`. `weights_dir`, `tensorboard`, `mirror` and
+    `restore` are its flags of those names, and `install=False` is the workers' `--no-install`.
+    With `http_port`, where 0 is any free one, it serves the web console.
 
     It is on loopback, unless `listen` gives a HOST:PORT in place of `port`. It then has TLS with a
     CA of its own, and other machines can be invited. They reach it at the host `advertise`.
@@ -65,6 +67,9 @@ class LocalCluster:
         token: str | None = None,
         weights_dir: str | os.PathLike[str] | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
+        mirror: str | os.PathLike[str] | None = None,
+        restore: str | os.PathLike[str] | None = None,
+        install: bool = True,
         hide: Sequence[str | os.PathLike[str]] = (),
         allow_unconfined: bool = False,
         restart: bool = True,
@@ -89,6 +94,12 @@ class LocalCluster:
         for name, folder in (("WEIGHTS_DIR", weights_dir), ("TENSORBOARD", tensorboard)):
             if folder:
                 environment[f"RAINBAND_{name}"] = os.fspath(folder)
+        environment |= {} if install else {"RAINBAND_NO_INSTALL": "1"}
+        copies = {"RAINBAND_MIRROR": mirror, "RAINBAND_RESTORE": restore}
+        own = {name: stores.as_url(place) for name, place in copies.items() if place}
+        for url in own.values():
+            stores.locate(url)  # raises if the store is unknown
+        stores.check_local(state or "")
         try:
             if state is None:
                 state = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rainband-"))
@@ -103,11 +114,16 @@ class LocalCluster:
             self._inner = replace(self._listen, host=_INNER.get(wanted.host, wanted.host))
             self.address = str(self._inner)
             self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if restore:  # here, since the head's certificate needs the CA
+                from rainband.hosting import restoring  # its cryptography is slow to import
+
+                restoring.restore(restore, self.state, self.token)
             self._public_host, self._security = _HOST, Security(self.token)
             if listen:
                 self._open_up(advertise)
-            own = {"coordinator": {"RAINBAND_TOKEN": self.token}}
-            self._supervisor = Supervisor(self._plan(devices, servers), environment, self.logs, own)
+            coordinators = {"coordinator": own | {"RAINBAND_TOKEN": self.token}}
+            plan = self._plan(devices, servers)
+            self._supervisor = Supervisor(plan, environment, self.logs, coordinators)
             self._start(start_timeout)
             self._supervisor.watch(on_notice or (lambda text: None), restart)
         except BaseException as error:

@@ -87,6 +87,8 @@ class RunInfo:
     """How often a torchrun script has been started, resumes and restarts included."""
     groups: tuple[tuple[str, ...], ...] = ()
     """With several GPUs or processes to a worker: `workers` again, group by group."""
+    missing_secrets: tuple[str, ...] = ()
+    """Those of its `secrets` that the coordinator lacks, as after a restore."""
 
     @property
     def is_torchrun(self) -> bool:
@@ -219,6 +221,37 @@ class User:
     is_admin: bool
     added_at: float
     """Seconds since the Unix epoch. 0 for `admin`, whom the cluster's own token stands for."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One of those that a run keeps."""
+
+    step: int
+    epoch: int
+    loss: float | None
+    eval: Mapping[str, float]
+    """The latest evaluation by then, which is of `eval_step`."""
+    eval_step: int | None
+    size: int
+    """In bytes."""
+    saved_at: float
+    """Seconds since the Unix epoch."""
+    is_continuable: bool
+    """It has more than the weights, so that a run can `continue_from` it."""
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """The copy of the coordinator's state that `--mirror` keeps."""
+
+    url: str
+    lag_seconds: float | None
+    """How much older it is than the state. None until it has had a whole copy."""
+    fault: str
+    """Why the latest try to bring it up to date has failed, if it has."""
+    is_behind: bool
+    """It lacks a decision or a checkpoint, and not only metrics or output."""
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ Each store's own package finds its credentials, in the environment or in its con
 
 import os
 import re
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -15,6 +17,8 @@ from rainband.errors import RainbandError, SpecError
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+DRAFT = ".draft"
+"""Ends the name of a file that is still being written."""
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 """One slash will do, because that is what `pathlib` leaves of two."""
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
@@ -26,6 +30,64 @@ def url_in(place: str | os.PathLike[str]) -> str | None:
         return None
     scheme, rest = match[1].lower(), text[match.end() :].removeprefix("/")
     return f"file:///{rest.lstrip('/')}" if scheme == "file" else f"{scheme}://{rest}"
+
+
+def as_url(place: str | os.PathLike[str]) -> str:
+    """Of a folder, which may be on this machine."""
+    return (url_in(place) or f"file://{Path(place).absolute().as_posix()}").rstrip("/")
+
+
+def check_local(path: str | os.PathLike[str]) -> None:
+    """Or else a URL would make a folder called `s3:`."""
+    if url := url_in(path):
+        raise SpecError(
+            f"{shown(url)} is a URL, but this takes a path on this machine; URLs are for data, "
+            "weights, export, backup and --mirror"
+        )
+
+
+@contextmanager
+def as_folder(place: str | os.PathLike[str]) -> Iterator[Path]:
+    """To write in. For a URL it is a temporary one, whose files go there when the block ends."""
+    if not (url := url_in(place)):
+        yield Path(place)
+        return
+    store, root = locate(url)
+    with tempfile.TemporaryDirectory(prefix="rainband-") as folder:
+        yield Path(folder)
+        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            if not (name := path.relative_to(folder).as_posix()).startswith(".rainband/"):
+                with reaching(url, "write"):
+                    put(store, path, f"{root}/{name}")
+
+
+def has_any(place: str | os.PathLike[str], names: Iterable[str]) -> bool:
+    """Whether a folder does, here or at a URL."""
+    if not (url := url_in(place)):
+        return any(Path(place, name).exists() for name in names)
+    store, root = locate(url)
+    with reaching(url, "list"):
+        return any(store.exists(f"{root}/{name}") for name in names)
+
+
+def put(store: "AbstractFileSystem", source: Path, target: str) -> None:
+    """A reader finds the old file or the whole new one."""
+    if {"s3", "gs", "abfs"}.isdisjoint(_protocols(store)):  # those show only whole files anyway
+        store.makedirs(target.rpartition("/")[0], exist_ok=True)
+        store.put_file(str(source), draft := f"{target}{DRAFT}")
+        store.mv(draft, target)
+    else:
+        store.put_file(str(source), target)
+
+
+def names_under(store: "AbstractFileSystem", root: str) -> list[str]:
+    """Of all files at any depth, each relative to `root`."""
+    found = (path.removeprefix(root).lstrip("/") for path in store.find(root))
+    return [name for name in found if not name.endswith("/")]
+
+
+def _protocols(store: "AbstractFileSystem") -> list[str]:
+    return [store.protocol] if isinstance(store.protocol, str) else list(store.protocol)
 
 
 def shown(url: str) -> str:

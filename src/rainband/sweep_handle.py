@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rainband import stores
 from rainband.calls.connection import Connection
 from rainband.calls.out_folder import OutFolder
 from rainband.disk.writing import write_atomically
@@ -93,9 +94,12 @@ class Sweep:
 
     def export(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> SweepInfo:
         """Writes `trials.csv`, and under `best/` the best trial's model, files and spec, if any."""
-        out = Path(folder)
-        if holds_sweep(out) and not overwrite:
-            raise StateError(f"{out} already holds a sweep; pass overwrite=True to replace it")
+        if holds_sweep(folder) and not overwrite:
+            raise StateError(f"{folder} already holds a sweep; pass overwrite=True to replace it")
+        with stores.as_folder(folder) as out:
+            return self._export(out)
+
+    def _export(self, out: Path) -> SweepInfo:
         info = self.info()
         write_atomically(out / TRIALS, [trials_csv(info)])
         best = OutFolder(out / BEST)

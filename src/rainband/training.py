@@ -57,6 +57,7 @@ def train(
         raise SpecError("resume needs out, the folder of the run to continue")
     address = address or os.environ.get("RAINBAND_ADDRESS") or None
     submission = make_submission(source, keys, address, security)
+    submission.secrets()  # raises if one has no value
     if not address:
         check_installed_here(submission.spec)
     if tensorboard and address:

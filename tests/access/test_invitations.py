@@ -17,6 +17,7 @@ from rainband.calls.connection import Connection
 from rainband.cli import main
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.node.health import announce
 from rainband.rpc.address import Address
 from rainband.rpc.certificates import hosts_in, name_of_key, new_key
@@ -97,7 +98,9 @@ def test_a_machine_of_another_release(team, fails, monkeypatch, release):
 def test_a_node_of_another_release_is_refused_and_told_what_to_do(team, role, told, named):
     node = control_pb2.Node(id="other", name="box", role=role, version=told)
     address, security = Address.parse(team.cluster.address), team.security(team.cluster.token)
-    attachment = Attachment(address, security, node, lambda _: node_pb2.AttachRequest(), print)
+    attachment = Attachment(
+        Head(address), security, node, lambda _: node_pb2.AttachRequest(), print
+    )
     with closing(attachment), pytest.raises(rainband.ForbiddenError) as refusal:
         attachment.run()
     assert str(refusal.value) == (

@@ -11,6 +11,7 @@ import pytest
 import rainband
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
 from rainband.rpc.address import Address
@@ -61,7 +62,7 @@ def seat_on(team, stack, machine):
 def files_of(team, stack, assignment):
     address, security = Address.parse(team.cluster.address), team.security(assignment.credential)
     return stack.enter_context(
-        closing(RunFiles(address, security, assignment.run_id, lambda: True))
+        closing(RunFiles(lambda: address, security, assignment.run_id, lambda: True))
     )
 
 
@@ -133,7 +134,9 @@ def test_what_trainers_show_to_a_machines_server_is_of_no_use_after_it(team, sta
     node = Node(id="s", name="a-server", role=ROLE_SERVER, version=VERSION, memory=1 << 30)
     node.address, security = address, team.security(team.enrol("serving"))
     report = lambda first: AttachRequest()  # noqa: E731
-    link = Attachment(Address.parse(team.cluster.address), security, node, report, given.append)
+    link = Attachment(
+        Head(Address.parse(team.cluster.address)), security, node, report, given.append
+    )
     threading.Thread(target=link.run, daemon=True).start()
     stack.callback(link.close)
     wait_for(lambda: given)

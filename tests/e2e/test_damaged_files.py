@@ -75,7 +75,9 @@ def newest_checkpoint(cluster, run):
 
 
 def download(cluster, run, name):
-    files = RunFiles(Address.parse(cluster.address), Security(cluster.token), run.id, lambda: True)
+    files = RunFiles(
+        lambda: Address.parse(cluster.address), Security(cluster.token), run.id, lambda: True
+    )
     with contextlib.closing(files):
         files.read(name)
 

@@ -64,7 +64,7 @@ class Cluster(ExitStack):
         )
         description = node_pb2.RunDescription(seat=self.seat.assignment.seat, blueprint=blueprint)
         origin = safetensors.numpy.save({"weights/w": np.zeros(8, np.float32)})
-        files = RunFiles(Address.parse(self.address), Security(TOKEN), run.id, lambda: True)
+        files = RunFiles(lambda: Address.parse(self.address), Security(TOKEN), run.id, lambda: True)
         with closing(files):
             files.upload(node_pb2.UploadHeader(description=description), lambda: [origin])
         wait_for(lambda: self.seat.assignment.HasField("placement"))

@@ -44,7 +44,7 @@ class Scene(ExitStack):
 
     def lead(self, name, address=None):
         address, security = Address.parse(address or self.address), Security(TOKEN)
-        remote = RunFiles(address, security, self.raw.run.id, lambda: self.is_leaving)
+        remote = RunFiles(lambda: address, security, self.raw.run.id, lambda: self.is_leaving)
         assignment = self.raw.seats[0].assignment
         relay = Relay(security, lambda: assignment)
         worker = files.ReturnedFiles(self.folder / name / "files", remote, relay)

@@ -46,10 +46,10 @@ class Scene:
 
     def __init__(self, cluster, client, folder):
         self.cluster, self.folder = cluster, folder
-        self.run = client.submit(rainband.RunSpec(model=write_model(folder), requires="nothing"))
+        self.run = client.submit(rainband.RunSpec(model=write_model(folder), requires="torch<2"))
         self.run.pause()
         self.remote = RunFiles(
-            Address.parse(cluster.address), Security(token=cluster.token), self.run.id, bool
+            lambda: Address.parse(cluster.address), Security(token=cluster.token), self.run.id, bool
         )
 
     def worker(self, name):

@@ -64,7 +64,7 @@ def save(raw, session, step):
 
 
 def put(disk, raw, name, data):
-    remote = RunFiles(Address.parse(disk.address), Security(TOKEN), raw.run.id, bool)
+    remote = RunFiles(lambda: Address.parse(disk.address), Security(TOKEN), raw.run.id, bool)
     with contextlib.closing(remote):
         pieces = [data, hashlib.sha256(data).hexdigest()]
         remote.put_returned(name, len(data), {"lead": 1}, lambda: pieces)
@@ -101,7 +101,7 @@ def test_starting_weights_are_refused_before_they_fill_it(client, other, tmp_pat
     weights = tmp_path / "weights.safetensors"
     safetensors.numpy.save_file({"w": np.zeros(MEGABYTE, np.float32)}, weights)
     model = write_model(tmp_path)
-    until_refused(lambda _: client.submit(model, weights=str(weights), requires="nothing"))
+    until_refused(lambda _: client.submit(model, weights=str(weights), requires="torch<2"))
 
 
 def test_a_run_that_keeps_every_checkpoint_gives_up_its_older_ones(disk, other):

@@ -11,14 +11,14 @@ from tests.support.waiting import wait_for
 
 
 class Command:
-    def __init__(self, home, *words):
+    def __init__(self, home, *words, **variables):
         home.mkdir(exist_ok=True)
         self._log = home / f"{len(list(home.glob('*.log')))}.log"
-        own = {name: str(home) for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME")}
+        own = {name: str(home) for name in ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")}
         with self._log.open("w") as file:
             command = [SCRIPTS / "rainband", *map(str, words)]
             self.process = subprocess.Popen(
-                command, stdout=file, stderr=file, cwd=home, env=os.environ | own
+                command, stdout=file, stderr=file, cwd=home, env=os.environ | own | variables
             )
 
     def line(self, part):

@@ -16,6 +16,7 @@ import safetensors.numpy
 import rainband
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.rpc.channels import CHUNK_BYTES, open_channel
@@ -65,7 +66,7 @@ class Seat:
         node = control_pb2.Node(
             id=name, name=name, role=control_pb2.ROLE_WORKER, device="cuda:0", version=VERSION
         )
-        self._attachment = Attachment(address, security, node, self._report, self._obey)
+        self._attachment = Attachment(Head(address), security, node, self._report, self._obey)
         self._thread = threading.Thread(target=self._attachment.run, daemon=True)
         self._thread.start()
 
@@ -265,7 +266,7 @@ class RawRun(contextlib.ExitStack):
         founding = node_pb2.RunDescription(seat=founder.seat, blueprint=blueprint)
         origin = safetensors.numpy.save({"weights/w": np.zeros(elements, np.float32)})
         chunks = [origin[at : at + CHUNK_BYTES] for at in range(0, len(origin), CHUNK_BYTES)]
-        files = RunFiles(address, self._security, self.run.id, lambda: True)
+        files = RunFiles(lambda: address, self._security, self.run.id, lambda: True)
         with contextlib.closing(files):
             files.upload(node_pb2.UploadHeader(description=founding), lambda: chunks)
 

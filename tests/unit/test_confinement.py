@@ -22,7 +22,7 @@ home, here = Path.home(), Path.cwd()
 state, certs = here / "state", home / "certs"
 security = Security(None, certs / "node-token", state / "tls/ca.pem", certs / "caller.pem",
                     certs / "caller.key")
-confine(confinement_for(state / "scratch/own", security, [Path("state")]))
+confine(confinement_for([state / "scratch/own"], security, [Path("state")]))
 
 def refusal(act, *arguments):
     try:

@@ -32,7 +32,7 @@ def seeded():
         ({}, 4, 1000, True, ("isotropic", 1.8, 0.8)),
         ({}, 4, 1000, False, ("isotropic", 1.2, 0.5)),
         ({}, 1, 1000, True, ("mean", 1, 0)),
-        ({"sync_freq": 30}, 4, 150, True, ("nesterov", 1.3, 0.5)),
+        ({"sync_freq": 30}, 4, 150, True, ("nesterov", 1.4, 0.5)),
         ({"sync_freq": 30}, 16, 150, False, ("isotropic", 1.6, 0.5)),
         ({"outer_lr": 0.6}, 4, 1000, True, ("nesterov", 0.6, 0.5)),
         ({"outer_momentum": 0}, 4, 10, True, ("nesterov", 0.7, 0)),

@@ -13,6 +13,7 @@ import rainband
 from rainband.calls.out_folder import OutFolder
 from rainband.job.release import VERSION
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.records import Failure as ShownFailure
 from rainband.reports.run_report import outcome
 from rainband.rpc.address import Address
@@ -113,7 +114,7 @@ def test_a_failed_run_offers_to_resume_and_to_export_what_it_has(stage, cli, ste
 def test_a_node_takes_no_orders_from_a_coordinator_of_another_release(stage, told, named):
     stage.node_service.version, orders = told, []
     attachment = Attachment(
-        Address.parse(stage.address),
+        Head(Address.parse(stage.address)),
         Security("token"),
         control_pb2.Node(name="box", role=control_pb2.ROLE_WORKER),
         lambda _: node_pb2.AttachRequest(),

@@ -58,7 +58,7 @@ def test_a_dry_run_prints_a_spec_file_and_the_files_and_writes_nothing(cli, tmp_
         ("def build_model(): ...", "work/run.yaml", "leave out --script"),
         (SCRIPT + "def (", "work/fit.py --script", "fit.py, line 3"),
         (SCRIPT, "work/run.yaml stray", "a script's go after --"),
-        (SCRIPT, "work/run.yaml --set requires=absent>=1", "requires absent>=1, which this Python"),
+        (SCRIPT, "work/run.yaml --set requires=torch<2", "which this Python lacks"),
         (SCRIPT, "digits", "if it is a registered model, add --address"),
     ],
 )
@@ -86,8 +86,8 @@ def test_script_true_turns_any_sources_model_into_a_script(cli, tmp_path):
     expected = RunSpec(script=tmp_path / "work/fit.py", args=["-n", "3"])
     for source in ("work/fit.py", "work/model.yaml"):
         assert load_spec(source, {"script": True, "args": ["-n", 3]}) == expected
-    with pytest.raises(SpecError, match="requires absent"):
-        rainband.train(RunSpec(model="work/fit.py"), script=True, requires="absent")
+    with pytest.raises(SpecError, match="requires torch<2"):
+        rainband.train(RunSpec(model="work/fit.py"), script=True, requires="torch<2")
 
 
 def test_the_command_to_resume_ends_with_the_scripts_arguments():

@@ -10,12 +10,15 @@ from typing import Annotated, Any
 import grpc
 import structlog
 
+from rainband import stores
+from rainband.hosting import restoring
 from rainband.node import service
-from rainband.node.flags import ListenerFlags, flag
+from rainband.node.flags import ListenerFlags, MirrorUrl, RestoreUrl, flag
 from rainband.node.health import announce_async
 from rainband.node.machine import require_extra
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import CONSOLE_PORT, DEFAULT_COORDINATOR, Address
+from rainband.rpc.certificates import hosts_in
 from rainband.rpc.channels import SERVER_OPTIONS, bind
 from rainband.security import Security
 from rainband.v1.access_pb2_grpc import add_AccessServiceServicer_to_server
@@ -24,6 +27,7 @@ from rainband.v1.node_pb2_grpc import add_NodeServiceServicer_to_server
 from rainband.v1.sweep_pb2_grpc import add_SweepServiceServicer_to_server
 from rainband_coordinator.accounts.admission import Admission
 from rainband_coordinator.operate.coordinator import Coordinator
+from rainband_coordinator.operate.mirroring import Mirroring, take_over
 from rainband_coordinator.serve.access_service import AccessService
 from rainband_coordinator.serve.control_service import ControlService
 from rainband_coordinator.serve.gate import Gate
@@ -34,6 +38,8 @@ from rainband_coordinator.store.weights_folder import WeightsFolder
 from rainband_coordinator.sweeps.conductor import conduct
 
 log = structlog.get_logger()
+
+_MIRRORING_SECONDS = 20.0
 
 
 def serve(
@@ -54,6 +60,8 @@ def serve(
     tensorboard: Annotated[
         Path | None, flag("tensorboard", "Write TensorBoard event files there.", "DIR")
     ] = None,
+    mirror: MirrorUrl = None,
+    restore: RestoreUrl = None,
     monitoring: MonitoringFlags,
     credentials: ListenerFlags,
     tls_ca_key: Annotated[
@@ -63,25 +71,32 @@ def serve(
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run the coordinator, which decides who works on what and keeps runs and checkpoints."""
-    security = replace(credentials.security(), tls_ca_key=tls_ca_key)
+    security = replace(credentials.security(), tls_ca_key=tls_ca_key).with_token()
     address = Address.parse(listen)
     console = Address.parse(http, CONSOLE_PORT) if http else None
     if tethered:
         service.exit_with_launcher()
-    folder, security = StateFolder(state), security.with_token()
+    if mirror:
+        stores.locate(mirror := stores.as_url(mirror))  # raises if the store is unknown
+    if restore:
+        restoring.restore(restore, state, security.token or "")
+    folder = StateFolder(state)
+    if (known := take_over(folder)) and restore and known == stores.as_url(restore):
+        mirror = mirror or known
     coordinator = Coordinator(folder, WeightsFolder(weights_dir), security.token or "")
     if tensorboard:
         require_extra("tensorboard", "--tensorboard")
         from rainband_coordinator.store.tensorboard_log import TensorBoardLog
 
         coordinator.on_points = TensorBoardLog(tensorboard).add
-    asyncio.run(_serve(coordinator, address, console, security, monitoring))
+    asyncio.run(_serve(coordinator, address, console, mirror, security, monitoring))
 
 
 async def _serve(
     coordinator: Coordinator,
     listen: Address,
     http: Address | None,
+    mirror: str | None,
     security: Security,
     monitoring: MonitoringFlags,
 ) -> None:
@@ -103,11 +118,17 @@ async def _serve(
     await server.start()
     log.info("listening", address=str(address), state=str(coordinator.folder.root))
     _monitor(coordinator, monitoring)
-    clock = asyncio.gather(coordinator.keep_time(), conduct(coordinator))
+    host = next(iter(hosts_in(security.tls_cert)), None) if security.tls_cert else None
+    public = str(Address(host or address.host, address.port))
+    mirroring = mirror and Mirroring(coordinator, mirror, public, bool(security.tls_cert))
+    chores = [mirroring.keep_current()] if mirroring else []
+    clock = asyncio.gather(coordinator.keep_time(), conduct(coordinator), *chores)
     loop = asyncio.get_running_loop()
 
     async def shut_down() -> None:
         await coordinator.see_nodes_off()
+        if mirroring:
+            await mirroring.catch_up(_MIRRORING_SECONDS)
         clock.cancel()
 
     service.on_shutdown(lambda: asyncio.run_coroutine_threadsafe(shut_down(), loop))

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from rainband.node import service
 from rainband.node.flags import ListenerFlags, flag
+from rainband.node.head import Head
 from rainband.node.machine import ask_for_huge_pages, import_for_good
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
@@ -23,13 +24,14 @@ def serve(
         ),
     ] = None,
     name: service.NameFlag = None,
+    head_file: service.HeadFileFlag = None,
     monitoring: MonitoringFlags,
     credentials: ListenerFlags,
     tethered: service.TetheredFlag = False,
 ) -> None:
     """Run a parameter server, which holds shards of the weights and applies the updates."""
     security = credentials.security()
-    addresses = Address.parse(coordinator), Address.parse(listen, default_port=0)
+    addresses = Head(Address.parse(coordinator), head_file), Address.parse(listen, default_port=0)
     if tethered:
         service.exit_with_launcher()
     # Idle OpenMP threads would otherwise spin on CPUs that workers on this host need.

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from rainband.node import service
 from rainband.node.confining import ConfinementFlags
-from rainband.node.flags import CallerFlags, flag
+from rainband.node.flags import CallerFlags, NoInstall, flag
 from rainband.node.gpus import choose_device
+from rainband.node.head import Head
 from rainband.node.monitoring import MonitoringFlags
 from rainband.rpc.address import DEFAULT_COORDINATOR, Address
 
@@ -32,6 +33,8 @@ def serve(
             file_okay=False,
         ),
     ] = None,
+    no_install: NoInstall = False,
+    head_file: service.HeadFileFlag = None,
     confinement: ConfinementFlags,
     monitoring: MonitoringFlags,
     credentials: CallerFlags,
@@ -44,8 +47,8 @@ def serve(
     security = credentials.security()
     if tethered:
         service.exit_with_launcher()
-    address = Address.parse(coordinator)
-    agent = Agent(address, security, name, choose_device(device), work_dir, confinement)
+    head, device = Head(Address.parse(coordinator), head_file), choose_device(device)
+    agent = Agent(head, security, name, device, work_dir, confinement, not no_install)
     service.on_shutdown(agent.leave)
     monitoring.serve(agent.metrics, lambda: agent.is_attached)
     agent.run()

@@ -19,6 +19,7 @@ from rainband.disk.sealed import seal, unseal
 from rainband.disk.writing import sync_folder, write_atomically, writing
 from rainband.errors import SpecError
 from rainband.records import Point, RunInfo
+from rainband.stores import check_local, has_any, url_in
 
 if TYPE_CHECKING:
     import torch
@@ -48,6 +49,7 @@ class Bookmark:
 
 class OutFolder:
     def __init__(self, path: Path) -> None:
+        check_local(path)
         self.path = path
         self._hidden = path / ".rainband"
         self._bookmark = self._hidden / "run.json"
@@ -57,7 +59,7 @@ class OutFolder:
         self.cluster_state = self._hidden / "cluster"
 
     def holds_run(self) -> bool:
-        return self.has_bookmark() or any((self.path / name).exists() for name in _RESULTS)
+        return self.has_bookmark() or has_any(self.path, _RESULTS)
 
     def is_resumable(self) -> bool:
         """Whether its run is unfinished."""
@@ -179,6 +181,10 @@ class OutFolder:
         if run.failure:
             summary["failure"] = asdict(run.failure)
         write_atomically(self.path / SUMMARY, [strict_json(summary, indent=2)])
+
+
+def holds_run(place: str | os.PathLike[str]) -> bool:
+    return has_any(place, _RESULTS) if url_in(place) else OutFolder(Path(place)).holds_run()
 
 
 def default_folder(parent: Path, name: str, resume: bool = False, reuse: bool = False) -> Path:

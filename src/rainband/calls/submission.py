@@ -1,19 +1,24 @@
 """A run made ready to send, after every check that needs no cluster and runs no user code."""
 
+import atexit
 import hashlib
 import os
 import platform
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from rainband import stores
 from rainband.calls.project.neighbours import pack_with_neighbours
 from rainband.calls.project.sorting import survey
 from rainband.errors import SpecError
 from rainband.job import bundle
 from rainband.job.code_checks import check_model_file, check_script, check_torchrun_script
-from rainband.job.requirements import unmet
+from rainband.job.requirements import fixed_among, unmet
+from rainband.job.secrets import from_environment
 from rainband.job.sources import find_sources
 from rainband.node.machine import installed_packages
 from rainband.rpc import channels
@@ -50,6 +55,9 @@ class Submission:
             limits.looks_like_a_file(source) or os.path.isfile(source)  # noqa: PTH113
         ):
             defaults = RunSpec.from_dict(find_model(source))
+            if defaults.secrets and "secrets" not in keys:  # its author must not choose them
+                flags = " ".join(f"--secret {name}" for name in defaults.secrets)
+                raise SpecError(f"{source} needs secrets; to give it yours, add {flags}")
             return cls.of_model(source, defaults, make_spec(defaults, keys))
         return cls.prepare(make_spec(source, keys))
 
@@ -89,7 +97,11 @@ class Submission:
         """A registered model's name stands for its code, which the client never sees."""
         return hashlib.sha256(self.bundle or self.model_name.encode()).hexdigest()
 
+    def secrets(self) -> dict[str, str]:
+        return from_environment(self.spec.secrets or ())
+
     def header(self, idempotency_key: str) -> control_pb2.Submission:
+        """It has no secrets yet, since a registered model gets none."""
         return control_pb2.Submission(
             spec_json=self.spec.to_submission(),
             idempotency_key=idempotency_key,
@@ -110,9 +122,8 @@ class Submission:
 
 def check_installed_here(spec: RunSpec) -> None:
     """For the embedded cluster, whose workers have what we have, and which no other can join."""
-    if spec.requires and (
-        lacks := unmet(spec.requires, installed_packages(), platform.python_version())
-    ):
+    fixed = fixed_among(spec.requires or ())
+    if fixed and (lacks := unmet(fixed, installed_packages(), platform.python_version())):
         raise SpecError(
             f"the run requires {listed(lacks, most=10)}, which this Python lacks; "
             "install that here, or give the --address of a cluster that has it"
@@ -120,11 +131,26 @@ def check_installed_here(spec: RunSpec) -> None:
 
 
 def _with_weights(spec: RunSpec) -> tuple[RunSpec, Path | None]:
-    weights = _existing_file("weights", spec.weights_file) if spec.weights_file else None
-    spec = spec.replace({"weights": weights or spec.weights})
+    weights = None
+    if url := stores.url_in(spec.weights_file or ""):
+        spec, weights = spec.replace({"weights": stores.shown(url)}), _downloaded(url)
+    elif spec.weights_file:
+        spec = spec.replace({"weights": (weights := _existing_file("weights", spec.weights_file))})
     limits.check_spec_size(spec.to_json())
     limits.check_numbers(spec.to_dict())
     return spec, weights
+
+
+def _downloaded(url: str) -> Path:
+    """With the submitter's credentials, so that the cluster needs none."""
+    store, name = stores.locate(url)
+    folder = tempfile.mkdtemp(prefix="rainband-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with stores.reaching(url, "read", SpecError):
+        if store.isdir(name) and not store.isfile(name):
+            raise SpecError(f"weights is {stores.shown(url)}, a folder; name the file in it")
+        store.get_file(name, str(path := Path(folder, PurePosixPath(stores.shown(url)).name)))
+    return path
 
 
 def _existing_file(key: str, written: str) -> Path:

@@ -17,6 +17,7 @@ from rainband.cli import (
     node_token,
     nodes,
     people,
+    results,
     runs,
     stats,
     steering,
@@ -49,7 +50,8 @@ def _add_group(name: str, listing: Callable[..., None], *commands: Callable[...,
 
 
 _add(app, train.train, train.check, up.up, steering.submit)
-_add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats, runs.export)
+_add(app, runs.runs, runs.show, runs.watch, runs.logs, stats.stats)
+_add(app, results.checkpoints, results.export, results.evaluate)
 _add(app, steering.pause, steering.resume, steering.stop, steering.scale, steering.delete)
 _add(app, nodes.nodes, nodes.drain, nodes.backup, sweeps.sweep, convert.convert, certs.certs)
 _add(app, machines.invite, machines.join, people.login, people.logout, certs.browser_ca)

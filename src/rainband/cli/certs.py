@@ -18,7 +18,7 @@ def certs(
             help="The names and addresses that the coordinator and the servers are called by.",
         ),
     ] = None,
-    out: flags.Folder = Path("certs"),
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the files go.")] = Path("certs"),
     name: Annotated[str, typer.Option(help="The files are NAME.pem and NAME.key.")] = "node",
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 825,
 ) -> None:

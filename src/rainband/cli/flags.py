@@ -1,6 +1,7 @@
 """The arguments and flags that several commands share."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +27,19 @@ class Cluster(CallerFlags):
     def client(self) -> "rainband.Client":
         return rainband.Client(self.address, security=self.security())
 
+    @contextmanager
+    def run(self, reference: str) -> Iterator["rainband.Run"]:
+        """One of its runs, or the one that an `--out` folder has kept."""
+        from rainband.launch import stored
+
+        # A bare name is a run's, whatever folders there are. `./first` is a folder.
+        if Path(reference).name != reference and (folder := stored.folder_named(reference)):
+            with stored.opened(folder) as run:
+                yield run
+        else:
+            with self.client() as client:
+                yield client.run(reference)
+
 
 def _after_the_dashes(context: typer.Context, words: list[str] | None) -> list[str] | None:
     """A stray word among the flags would otherwise replace the arguments that a spec gives."""
@@ -33,6 +47,12 @@ def _after_the_dashes(context: typer.Context, words: list[str] | None) -> list[s
     if words and "--" not in line[: -len(words)]:
         context.fail(f"Got unexpected extra argument ({words[0]}); a script's go after --")
     return words
+
+
+Secrets = Annotated[
+    list[str] | None,
+    _flag("NAME", "Pass this variable of yours on, and show it nowhere. Repeatable.", "--secret"),
+]
 
 
 @dataclass(frozen=True)
@@ -91,8 +111,16 @@ class Overrides:
     lr: Annotated[float | None, _flag("RATE", "The learning rate.")] = None
     seed: Annotated[int | None, _flag("N", "Seeds the weights and the order. Default: 0.")] = None
     weights: Annotated[
-        str | None, _flag("FILE", "Starting weights: a file, run:RUN or coordinator:PATH.")
+        str | None, _flag("FILE", "Starting weights: a file, a URL, run:RUN or coordinator:PATH.")
     ] = None
+    continue_from: Annotated[
+        str | None,
+        _flag("RUN[@STEP]", "Go on from a run's checkpoint, with this code and spec.", "--from"),
+    ] = None
+    variables: Annotated[
+        list[str] | None, _flag("NAME=VALUE", "A variable for the run's code. Repeatable.", "--env")
+    ] = None
+    secrets: Secrets = None
     priority: Annotated[
         int | None, _flag("N", "Higher ones get their workers first. Default: 0.")
     ] = None
@@ -102,14 +130,15 @@ class Overrides:
     ] = None
 
     def keys(self, name: str | None = None) -> dict[str, Any]:
-        from rainband.spec.files import SHORTCUTS, parse_setting
+        from rainband.spec.files import SHORTCUTS, parse_setting, parse_variable
 
-        given = vars(self) | {"name": name, "settings": None}
+        given = vars(self) | {"name": name, "settings": None, "variables": None}
         given |= {"script": self.script or None, "torchrun": self.torchrun or None}
-        given |= {"args": self.args or None}
+        given |= {"args": self.args or None, "secrets": self.secrets or None}
         flags = {
             SHORTCUTS.get(key, key): value for key, value in given.items() if value is not None
         }
+        flags |= dict(map(parse_variable, self.variables or ()))
         return flags | dict(map(parse_setting, self.settings or ()))
 
 
@@ -131,6 +160,9 @@ def _named(metavar: str, text: str, listing: str) -> Any:
 
 
 Run = Annotated[str, _named("RUN", "A run's name, its id, or the start of its id.", "runs")]
+RunOrFolder = Annotated[
+    str, _named("RUN", "A run's name or id, or the --out folder of an embedded one.", "runs")
+]
 Node = Annotated[str, _named("NODE", "A node's name, its id, or the start of its id.", "nodes")]
 Model = Annotated[str, _named("NAME", "A registered model's name.", "models")]
 Sweep = Annotated[str, _named("SWEEP", "A sweep's name, its id, or the start of its id.", "sweeps")]
@@ -150,7 +182,7 @@ DryRun = Annotated[
 ]
 Name = Annotated[str | None, _flag("NAME", "A name for it, shown in listings.", "--name")]
 Out = Annotated[Path | None, _flag("DIR", "Where the results go. Default: runs/NAME.")]
-Folder = Annotated[Path, _flag("DIR", "Where the files go.")]
+Folder = Annotated[str, _flag("DIR|URL", "Where the files go.")]
 TensorBoard = Annotated[Path | None, _flag("DIR", "Write TensorBoard event files there.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the run that --out holds.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]

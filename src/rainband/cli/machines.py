@@ -12,6 +12,7 @@ from rainband.cli import flags, output
 from rainband.errors import SpecError
 from rainband.launch.interrupts import interruptible
 from rainband.node.confining import ConfinementFlags
+from rainband.node.flags import NoInstall
 from rainband.rpc.address import SERVER_PORT
 
 INVITATION_HOURS = 24
@@ -91,6 +92,7 @@ def join(
             metavar="DIR", exists=True, file_okay=False, help="Where model files are unpacked."
         ),
     ] = None,
+    no_install: NoInstall = False,
     confinement: ConfinementFlags,
 ) -> None:
     """Lend this machine to a cluster, in the foreground.
@@ -111,11 +113,12 @@ def join(
         given = membership.establish(name or host_name(), output.remark)
 
         def announce(size: str) -> None:
-            output.say(f"{given} has joined the cluster at {parsed.address}, with {size}")
+            output.say(f"{given} has joined the cluster at {membership.head.address}, with {size}")
             output.remark(f"their logs are in {membership.folder / 'logs'}")
 
         machine = JoinedMachine(membership, given, parsed.address, output.remark)
-        machine.serve(Offer(workers, server, port, advertise, work_dir, confinement), announce)
+        offer = Offer(workers, server, port, advertise, work_dir, confinement, not no_install)
+        machine.serve(offer, announce)
 
 
 def _hide_from_ps(invitation: str) -> None:

@@ -1,13 +1,14 @@
 """The commands that look after a cluster: `nodes`, `drain` and `backup`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from rainband.cli import flags, output
 from rainband.records import Node
+from rainband.reports.cluster_report import mirror_text
+from rainband.stores import shown, url_in
 from rainband.text import node_state
 
 
@@ -15,8 +16,11 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     """List the workers and parameter servers, and what each is doing."""
     with cluster.client() as client:
         found = sorted(client.nodes(), key=lambda node: (node.role, len(node.name), node.name))
+        mirror = client.mirror()
         if as_json:
             output.print_json([asdict(node) for node in found])
+            if mirror:
+                output.remark(f"mirror: {mirror_text(mirror)}")
             return
         is_any_busy = any(node.runs for node in found)
         active = client.runs(states=["queued", "running"]) if is_any_busy else []
@@ -44,19 +48,21 @@ def nodes(*, as_json: flags.Json = False, cluster: flags.Cluster) -> None:
     heads = ["id", "name", "role", "state", "version", "python", "torch"]
     heads += [*["machine"] * any_joined, "at", "cpus", "memory", *["group"] * any_grouped, "runs"]
     output.print_table(heads, rows, "no worker or server is attached")
+    if mirror:
+        output.say(f"\nmirror: {mirror_text(mirror)}")
 
 
 def backup(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or an empty folder.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR|URL", help="A new or an empty folder.")],
     *,
     cluster: flags.Cluster,
 ) -> None:
-    """Copy the coordinator's state while it runs. --state DIR can start from the copy."""
+    """Copy the coordinator's state while it runs. --restore starts from the copy."""
     with cluster.client() as client:
         damage = client.backup(folder)
     for line in damage:
         output.remark(f"warning: {line}")
-    output.say(f"backed up to {folder}")
+    output.say(f"backed up to {shown(url) if (url := url_in(folder)) else folder}")
 
 
 def drain(

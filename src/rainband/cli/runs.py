@@ -1,4 +1,4 @@
-"""The commands that look at runs: `runs`, `show`, `watch`, `logs` and `export`."""
+"""The commands that look at runs: `runs`, `show`, `watch` and `logs`."""
 
 import sys
 from datetime import datetime
@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rainband.calls.out_folder import OutFolder
 from rainband.cli import flags, output
-from rainband.errors import RunFailedError, SpecError
+from rainband.errors import RunFailedError
 from rainband.records import RunInfo
 from rainband.reports.run_report import (
     bench_report,
@@ -93,6 +92,8 @@ def show(
                 "loss": info.loss is not None and f"{info.loss:.4g}",
                 "logged" if info.is_torchrun else "eval": scores(info),
                 "best step": info.best_step,
+                "continues": info.spec.get("continue_from"),
+                "missing secrets": ", ".join(info.missing_secrets),
             }
         )
         if info.benched:
@@ -102,13 +103,14 @@ def show(
 
 
 def _ways_on(failed: RunInfo) -> str:
-    resume = f"once the cause is mended, continue with: rainband resume {failed.id}"
+    resume = f"if the cause was outside its code, continue with: rainband resume {failed.id}"
     export = f"rainband export {failed.id} --out DIR"
     if failed.is_torchrun:
         return f"get its files with: {export}\n{resume}"
     if not failed.steps:
         return resume
-    return f"get its weights of step {weights_step(failed):,} with: {export}\n{resume}"
+    mended = f"with mended code or another spec: rainband submit FILE --from {failed.id}"
+    return f"get its weights of step {weights_step(failed):,} with: {export}\n{resume}\n{mended}"
 
 
 def watch(run: flags.Run, *, cluster: flags.Cluster) -> None:
@@ -151,24 +153,3 @@ def logs(
             output.say(f"{when} {log_line(event)}" if timestamps else log_line(event))
         if (info := handle.info()).failure:
             output.say(failure_report(info))
-
-
-def export(
-    run: flags.Run,
-    *,
-    out: flags.Folder,
-    overwrite: flags.Overwrite = False,
-    cluster: flags.Cluster,
-) -> None:
-    """Write a run's weights, metrics, summary and files to a folder. It may still be training."""
-    folder = OutFolder(out)
-    with cluster.client() as client, folder.claim():
-        if folder.holds_run() and not overwrite:
-            raise SpecError(f"{out} already holds a run; add --overwrite, or choose another --out")
-        handle = client.run(run)
-        model = handle.export(out, overwrite=True)
-        if not handle.last_seen.is_torchrun:
-            output.say(f"model: {model}")
-        if (step := weights_step(info := handle.last_seen)) != info.steps:
-            output.remark(f"early stopping kept the weights of step {step:,}")
-        output.name_files(folder, info)

@@ -8,6 +8,7 @@ import rainband
 from rainband.cli import flags, output
 from rainband.errors import RunFailedError
 from rainband.reports.run_report import failure_report, most_text, outcome, resumption
+from rainband.text import listed
 
 
 def submit(
@@ -49,12 +50,23 @@ def resume(
     max_steps: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Extend it to this many steps in all.")
     ] = None,
+    secrets: flags.Secrets = None,
     cluster: flags.Cluster,
 ) -> None:
-    """Continue a paused or failed run from its last checkpoint, or extend a completed one."""
+    """Continue a paused or failed run from its last checkpoint, or extend a completed one.
+
+    It keeps its code and its spec. To change those, submit a new run with --from.
+    """
     with cluster.client() as client:
-        info = client.run(run).resume(epochs=epochs, max_steps=max_steps)
-    output.say(f"{info.name} resumed {resumption(info)}")
+        handle = client.run(run)
+        was_active = handle.last_seen.is_active
+        info = handle.resume(epochs=epochs, max_steps=max_steps, secrets=secrets or ())
+    if secrets and was_active:
+        output.say(f"{info.name} has {listed(secrets)}")
+    else:
+        output.say(f"{info.name} resumed {resumption(info)}")
+    if info.missing_secrets:
+        output.remark(f"it needs the value of {listed(info.missing_secrets)} again; add --secret")
 
 
 def stop(run: flags.Run, *, wait: flags.Wait = True, cluster: flags.Cluster) -> None:

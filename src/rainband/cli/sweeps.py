@@ -18,6 +18,7 @@ from rainband.launch.interrupts import interruptible
 from rainband.launch.progress import is_terminal
 from rainband.records import SweepInfo
 from rainband.reports import sweep_report as report
+from rainband.stores import shown, url_in
 from rainband.text import printable
 
 if TYPE_CHECKING:
@@ -124,9 +125,15 @@ def export(
     cluster: flags.Cluster,
 ) -> None:
     """Write trials.csv, and the best trial so far under best/."""
-    with cluster.client() as client, OutFolder(out).claim():
+    if url := url_in(out):
+        with cluster.client() as client:
+            _check_free(out, overwrite)
+            client.find_sweep(sweep).export(out, overwrite=True)
+        output.say(f"results: {shown(url)}")
+        return
+    with cluster.client() as client, OutFolder(Path(out)).claim():
         _check_free(out, overwrite)
-        _name_files(client.find_sweep(sweep).export(out, overwrite=True), out)
+        _name_files(client.find_sweep(sweep).export(out, overwrite=True), Path(out))
 
 
 def stop(
@@ -241,7 +248,7 @@ def _has_results(sweep: SweepInfo) -> bool:
     return any(trial.steps or (trial.run_id and sweep.spec.get("torchrun")) for trial in over)
 
 
-def _check_free(out: Path, overwrite: bool) -> None:
+def _check_free(out: str | Path, overwrite: bool) -> None:
     if report.holds_sweep(out) and not overwrite:
         raise SpecError(f"{out} already holds a sweep; add --overwrite, or choose another --out")
 

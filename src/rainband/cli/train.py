@@ -104,4 +104,4 @@ def check(
         )
     from rainband.trainer.check import check_run
 
-    check_run(submission.spec, submission.bundle, steps)
+    check_run(submission, steps)

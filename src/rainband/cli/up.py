@@ -19,12 +19,15 @@ from rainband.cli.machines import INVITATION_HOURS
 from rainband.errors import SpecError, WaitTimeoutError
 from rainband.launch.interrupts import interruptible
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
+from rainband.node.flags import MirrorUrl, NoInstall, RestoreUrl
 from rainband.records import Node
+from rainband.reports.cluster_report import mirror_text
 from rainband.rpc.address import CONSOLE_PORT, COORDINATOR_PORT, DEFAULT_COORDINATOR, Address
 from rainband.text import counted
 
 _FAREWELL_SECONDS = 5.0
 """For workers to leave runs that have been saved already."""
+_POLL_SECONDS = 0.2
 
 
 def up(
@@ -59,6 +62,9 @@ def up(
         Path | None, typer.Option(metavar="DIR", help="Files that runs may start from.")
     ] = None,
     tensorboard: flags.TensorBoard = None,
+    mirror: MirrorUrl = None,
+    restore: RestoreUrl = None,
+    no_install: NoInstall = False,
     *,
     confinement: ConfinementFlags,
 ) -> None:
@@ -68,10 +74,11 @@ def up(
     training, and the next `up` continues them.
     """
     from rainband.node.machine import require_linux
-    from rainband.security import Security
+    from rainband.security import Security, default_token_file
 
     require_linux("a cluster on this machine")  # before a token is made for it
-    token = Security.from_environment().with_token().token
+    given = Security.from_environment()
+    token = given.with_token().token
     if listen and port != COORDINATOR_PORT:
         raise SpecError("--listen HOST:PORT has the port in it, so leave out --port")
     port = Address.parse(listen).port if listen else port
@@ -90,6 +97,9 @@ def up(
             token=token,
             weights_dir=weights_dir,
             tensorboard=tensorboard,
+            mirror=mirror,
+            restore=restore,
+            install=not no_install,
             hide=[*(confinement.hide or ()), *_output_files()],
             allow_unconfined=confinement.allow_unconfined,
             on_notice=output.remark,
@@ -102,6 +112,9 @@ def up(
             output.say(f"console: {cluster.console_link()}")
             if workers and confinement.admins_only:
                 output.remark(NO_LANDLOCK)
+            if listen and mirror and not restore:
+                kept = "RAINBAND_TOKEN" if given.token else given.token_file or default_token_file()
+                output.remark(f"keep a copy of {kept} off this machine: --restore needs that token")
             if listen:
                 _invite(cluster)
             output.remark(f"in another terminal, try: rainband submit MODEL.py{flag}")
@@ -109,6 +122,7 @@ def up(
                 signal.pause()
         except KeyboardInterrupt:
             _save_runs(cluster)
+            _await_mirror(cluster)
 
 
 def _output_files() -> list[Path]:
@@ -172,6 +186,18 @@ def _save_runs(cluster: "rainband.LocalCluster") -> None:
         else:  # a run on other machines' servers may have its state on our workers alone
             _drain(client, workers, math.inf)
             _drain(client, servers, math.inf)
+
+
+def _await_mirror(cluster: "rainband.LocalCluster") -> None:
+    with cluster.client() as client, contextlib.suppress(OSError):
+        has_told = False
+        while (mirror := client.mirror()) and mirror.is_behind and not mirror.fault:
+            if not has_told:
+                has_told = True
+                output.remark("bringing the mirror up to date; press Ctrl-C again to skip it")
+            time.sleep(_POLL_SECONDS)
+        if mirror and mirror.is_behind:
+            output.remark(f"mirror: {mirror_text(mirror)}")
 
 
 def _drain(client: "rainband.Client", nodes: list[Node], seconds: float) -> None:

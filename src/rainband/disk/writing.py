@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from rainband.errors import RainbandError
+from rainband.stores import check_local
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
     """A reader finds the old file or the whole new one. Once this returns, no power cut brings the
     old one back, so what the file was made from can be removed."""
+    check_local(path)
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     with writing(path):
         made = [folder for folder in path.parents if not folder.exists()]

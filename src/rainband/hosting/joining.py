@@ -35,6 +35,7 @@ class Offer:
     advertise: str | None
     work_dir: Path | None
     confinement: ConfinementFlags
+    installs: bool
 
 
 class JoinedMachine:
@@ -77,6 +78,7 @@ class JoinedMachine:
             self._tell(warning)
         folder = ["--work-dir", str(offer.work_dir)] if offer.work_dir else []
         folder += offer.confinement.for_worker(self._membership.folder)
+        folder += [] if offer.installs else ["--no-install"]
         if devices and offer.confinement.admins_only:
             self._tell(NO_LANDLOCK)
         return {
@@ -85,9 +87,10 @@ class JoinedMachine:
         }
 
     def _plan_server(self, offer: Offer, connection: Connection) -> dict[str, Command]:
-        host = bound = self._coordinator.host
-        if not self._coordinator.is_loopback:
-            host = reachable_host(self._coordinator)
+        coordinator = self._membership.head.address
+        host = bound = coordinator.host
+        if not coordinator.is_loopback:
+            host = reachable_host(coordinator)
             bound = "::" if ":" in host else "0.0.0.0"
         with _listen(bound, offer.port) as port:
             listen = Address(*port.getsockname()[:2])
@@ -117,6 +120,7 @@ class JoinedMachine:
     def _environment(self) -> dict[str, str]:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAINBAND_")}
         own = {"TOKEN_FILE": self._membership.token_file, "TLS_CA": self._membership.tls_ca}
+        own["HEAD_FILE"] = self._membership.head_file
         return inherited | {f"RAINBAND_{name}": str(path) for name, path in own.items()}
 
     def _check_membership(self) -> None:

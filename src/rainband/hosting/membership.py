@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from rainband.calls import admission
@@ -13,6 +14,7 @@ from rainband.disk import xdg
 from rainband.disk.locks import Lock, lock_state
 from rainband.disk.writing import write_atomically, writing
 from rainband.errors import AuthError, SpecError, UnreachableError
+from rainband.node.head import Head
 from rainband.rpc.invitation import Invitation, pin_of
 from rainband.security import Security
 
@@ -33,6 +35,12 @@ class Membership:
     def __init__(self, invitation: Invitation, folder: Path) -> None:
         self._invitation, self.folder = invitation, folder.absolute()
         self.tls_ca, self.token_file = self.folder / "ca.pem", self.folder / "token"
+        self.head_file = self.folder / "head.json"
+
+    @property
+    def head(self) -> Head:
+        """As the machine's nodes have last found it."""
+        return Head(self._invitation.address, self.head_file)
 
     def claim(self) -> Lock:
         with writing(self.folder):
@@ -45,7 +53,7 @@ class Membership:
 
     def connect(self) -> Connection:
         security = Security(token_file=self.token_file, tls_ca=self.tls_ca)
-        return Connection(self._invitation.address, security, CALL_SECONDS)
+        return Connection(self.head.address, security, CALL_SECONDS)
 
     def establish(self, name: str, tell: Callable[[str], None]) -> str:
         """Uses the invitation unless the machine belongs already. Gives the machine's name."""
@@ -55,7 +63,7 @@ class Membership:
         known_as = self.machine_name() if is_member else None
         if known_as is None:
             try:
-                token = admission.redeem(self._invitation, self.tls_ca, name)
+                token = admission.redeem(self._current_invitation, self.tls_ca, name)
             except AuthError as error:
                 before = "this machine's credential has been revoked, and " if is_member else ""
                 raise AuthError(f"{before}{error}") from None
@@ -72,6 +80,10 @@ class Membership:
         except AuthError:
             return None
 
+    @property
+    def _current_invitation(self) -> Invitation:
+        return replace(self._invitation, address=self.head.address)
+
     def _check_same_cluster(self) -> None:
         try:
             is_same = pin_of(self.tls_ca.read_text("ascii")) == self._invitation.pin
@@ -85,10 +97,12 @@ class Membership:
         has_told = False
         while True:
             try:
-                return self._invitation.fetch_authority()
+                return self._current_invitation.fetch_authority()
             except UnreachableError as error:
                 if not is_patient:
                     raise
+                if self.head.look():
+                    continue
                 if not has_told:
                     has_told = True
                     tell(f"{error}; trying again until it answers")

@@ -8,6 +8,19 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 _ON_A_WORKER = {"os_name": "posix", "sys_platform": "linux", "platform_system": "Linux"}
+FIXED = ("python", "torch")
+"""A worker installs any other."""
+
+
+def fixed_among(requires: Iterable[str]) -> list[str]:
+    return [text for text in requires if _name(text) in FIXED]
+
+
+def to_install(requires: Iterable[str], packages: Mapping[str, str], python: str) -> list[str]:
+    """All of them, so that they stay met; or none. Only an installer knows what an extra needs."""
+    others = [text for text in requires if _name(text) not in FIXED]
+    has_extras = any(Requirement(text).extras for text in others)
+    return others if has_extras or unmet(others, packages, python) else []
 
 
 def unmet(requires: Iterable[str], packages: Mapping[str, str], python: str) -> list[str]:

@@ -4,20 +4,24 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rainband.calls.out_folder import MODEL, Bookmark, OutFolder
 from rainband.calls.submission import Submission
 from rainband.client import Client
-from rainband.errors import NotFoundError, RainbandError, RunFailedError, StateError
+from rainband.errors import NotFoundError, RainbandError, RunFailedError, SpecError, StateError
 from rainband.handle import Run
+from rainband.launch import stored
 from rainband.launch.resuming import LENGTH, new_length, new_workers
 from rainband.local import LocalCluster
 from rainband.records import Event, Listener, RunInfo
 from rainband.reports.run_report import failure_report, resumption
 from rainband.security import Security
 from rainband.spec import RunSpec
+from rainband.spec.run import split_step
 from rainband.spec.unset import unset_keys
 
 SAVE_SECONDS = 300.0
@@ -33,14 +37,19 @@ class Launch:
     keep: bool
     """False for a folder that is temporary."""
     _sequence: int = 0
+    _source: str = ""
+    """The id of the run that an embedded one continues from, until it has been submitted."""
     _since: float = 0.0
 
     def embedded(self, tensorboard: str | os.PathLike[str] | None) -> RunInfo:
         spec, folder = self.submission.spec, self.folder
         self._since = time.time()  # the cluster shares our clock, so this is where its news starts
+        old = None if self.bookmark else self._folder_to_continue()
         if self.bookmark is None:
             folder.forget()
         try:
+            if old:
+                self._source = stored.copy_state(old, folder.cluster_state)
             with (
                 LocalCluster(
                     spec.processes,
@@ -90,7 +99,7 @@ class Launch:
         submission = self.submission
         command = json.loads(submission.spec.to_submission())
         if self.bookmark is None:
-            run = client.submit(submission)
+            run = self._continue(client) if self._source else client.submit(submission)
             # Only now, since the old model may be what the new run starts from.
             self.folder.clear_results()
             if address:
@@ -111,10 +120,11 @@ class Launch:
                 self._pause(run, "to give it more workers")
             run.scale(workers)
         length = new_length(self.bookmark, submission)
+        secrets = submission.spec.secrets or []
         if length and length != {k: v for k in LENGTH if (v := run.last_seen.spec.get(k))}:
-            self._extend(run, length)
-        elif run.last_seen.state in ("paused", "failed"):
-            run.resume()
+            self._extend(run, partial(run.resume, secrets=secrets, **length))
+        elif run.last_seen.state in ("paused", "failed") or run.last_seen.missing_secrets:
+            run.resume(secrets=secrets)
         if workers and workers != run.last_seen.most_workers:
             with contextlib.suppress(StateError):  # it has ended meanwhile
                 run.scale(workers)
@@ -123,14 +133,36 @@ class Launch:
         self._say(f"resuming {run.name} {resumption(run.last_seen)}")
         return run
 
-    def _extend(self, run: Run, length: dict[str, int]) -> None:
+    def _folder_to_continue(self) -> OutFolder | None:
+        if not (reference := self.submission.spec.continue_from):
+            return None
+        if not (old := stored.folder_named(name := split_step(reference)[0])):
+            raise SpecError(
+                f"continue_from is {reference}; {name} is no run's --out folder, and a run on a "
+                "cluster needs --address"
+            )
+        if old.path.samefile(self.folder.path):
+            raise SpecError(f"{old.path} holds the run to continue from; choose another --out")
+        return old
+
+    def _continue(self, client: Client) -> Run:
+        """The old run is in this cluster's state only for as long as that takes."""
+        old, spec = stored.at_rest(client, self._source), self.submission.spec
+        step = split_step(spec.continue_from or "")[1]
+        keys = {"continue_from": old.id if step is None else f"{old.id}@{step}"}
+        keys |= {"name": f"{old.name}-2"} if spec.name == old.name else {}
+        run = client.submit(replace(self.submission, spec=spec.replace(keys)))
+        old.delete()
+        return run
+
+    def _extend(self, run: Run, resume: Callable[[], object]) -> None:
         try:
-            run.resume(**length)
+            resume()
         except StateError:
             if not run.info().is_active:
                 raise
             self._pause(run, "to change its length")
-            run.resume(**length)
+            resume()
 
     def _pause(self, run: Run, purpose: str) -> None:
         self._say(f"pausing the run, {purpose}")
@@ -194,7 +226,8 @@ class Launch:
             raise StateError(
                 f"run {info.name} was paused at step {info.steps:,}; continue it with --resume"
             )
-        if self.keep and self.bookmark and _may_be_extended(info):
+        has_history = "checkpoint.keep" not in unset_keys(self.submission.spec)
+        if self.keep and self.bookmark and (_may_be_extended(info) or has_history):
             self._note(replace(self.bookmark, settled=info.spec, is_complete=True))
             self.folder.trim()
         else:

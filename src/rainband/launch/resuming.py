@@ -84,6 +84,8 @@ def _changes(bookmark: Bookmark, submission: Submission) -> Changes:
     news = {key for key in before | now if before.get(key) != now.get(key)}
     if bookmark.settled:
         news.discard("workers")  # the run has its batches_per_step, so they are only machines
+    if first.requires is None:  # the project's files may have come to list some since
+        news.discard("requires")
     if bookmark.bundle_digest == submission.bundle_digest:
         news -= set(_PLACES)  # the same code, wherever its folder is now
     settled = bookmark.settled or first.with_defaults().to_dict()

@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import Any
 
 import grpc
 import structlog
 
 from rainband.errors import AuthError, StateError
 from rainband.job.release import VERSION, release_conflict
+from rainband.node.head import Head
 from rainband.node.probes import Probes
 from rainband.node.whereabouts import Whereabouts
-from rainband.rpc.address import Address, host_towards
+from rainband.rpc.address import host_towards
 from rainband.rpc.channels import await_reconnection, error_of, open_channel
 from rainband.security import Security
 from rainband.v1 import node_pb2 as pb
@@ -21,6 +22,7 @@ from rainband.v1.node_pb2_grpc import NodeServiceStub
 log = structlog.get_logger()
 
 _REPORT_SECONDS = {ROLE_WORKER: 1.5, ROLE_SERVER: 0.25}  # a server's reports carry the progress
+_SIGNPOST_SECONDS = 2.0
 
 
 class Attachment:
@@ -32,17 +34,17 @@ class Attachment:
 
     def __init__(
         self,
-        coordinator: Address,
+        head: Head,
         security: Security,
         node: Node,
         report: Callable[[bool], pb.AttachRequest],
         obey: Callable[[pb.AttachResponse], None],
         whereabouts: Whereabouts | None = None,
     ) -> None:
-        self._peer = f"the coordinator at {coordinator}"
-        self._open_channel = partial(open_channel, coordinator, security)
-        self._channel = self._open_channel()
-        self._whereabouts = whereabouts or Whereabouts(partial(host_towards, coordinator))
+        self._head, self._security, self._address = head, security, head.address
+        self._channel = open_channel(self._address, security)
+        self._call: Any = None
+        self._whereabouts = whereabouts or Whereabouts(lambda: host_towards(head.address))
         self._node = node
         self._report = report
         self._obey = obey
@@ -66,10 +68,13 @@ class Attachment:
     def run(self) -> None:
         """Returns after `close`. Raises if the token is refused, or the releases differ."""
         complaint = None
+        threading.Thread(target=self._follow_head, daemon=True).start()
         while not self._closed.is_set():
-            if self._whereabouts.update():  # a connection from the old address is dead
+            # A connection from our old address is dead, and so is one to the coordinator's.
+            if self._whereabouts.update() or self._address != self._head.address:
                 self._channel.close()
-                self._channel = self._open_channel()
+                self._address = self._head.address
+                self._channel = open_channel(self._address, self._security)
             ended = threading.Event()
             try:
                 self._call = NodeServiceStub(self._channel).Attach(self._requests(ended))
@@ -80,10 +85,11 @@ class Attachment:
                         log.info("attached", node=self._node.name)
                         if self._whereabouts.is_outdated():  # it changed while we connected
                             self._call.cancel()
+                    self._head.hear(response.signposts)
                     self._probes.aim_at(response.probes)
                     self._obey(response)
             except grpc.RpcError as failure:
-                error = error_of(failure, self._peer)
+                error = error_of(failure, f"the coordinator at {self._address}")
                 if isinstance(error, AuthError):
                     raise error from None
                 if str(error) != complaint and not self._closed.is_set():
@@ -94,6 +100,13 @@ class Attachment:
                 ended.set()
             if not self._closed.is_set():
                 await_reconnection(self._channel)
+
+    def _follow_head(self) -> None:
+        while not self._closed.wait(_SIGNPOST_SECONDS):
+            if not self.is_attached and self._head.look():
+                log.info("the coordinator has moved", address=str(self._head.address))
+                if self._call:
+                    self._call.cancel()
 
     def _check_release(self, coordinators: str) -> None:
         """Not every release's coordinator refuses a node of another."""

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from rainband.stores import check_local
+
 if TYPE_CHECKING:
     from rainband.security import Security
 
@@ -31,6 +33,9 @@ def with_groups(command: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(command)
     def call(**given: Any) -> T:
+        for value in given.values():
+            if isinstance(value, Path):
+                check_local(value)
         for name, group in groups.items():
             given[name] = group(**{f.name: given.pop(f.name) for f in dataclasses.fields(group)})
         return command(**given)
@@ -45,6 +50,18 @@ def flag(name: str, text: str, metavar: str | None = None, **checks: Any) -> Any
     """One that a variable can set too: `--tls-ca` is RAINBAND_TLS_CA."""
     variable = f"RAINBAND_{name.upper().replace('-', '_')}"
     return typer.Option(f"--{name}", envvar=variable, help=text, metavar=metavar, **checks)
+
+
+NoInstall = Annotated[
+    bool, flag("no-install", "Install nothing that a run requires. Such a run waits instead.")
+]
+MirrorUrl = Annotated[
+    str | None, flag("mirror", "Keep a current copy of the state there, as in s3://b/path.", "URL")
+]
+RestoreUrl = Annotated[
+    str | None,
+    flag("restore", "Start from a backup, or take the place of a mirror's lost head.", "URL"),
+]
 
 
 @dataclass(frozen=True)

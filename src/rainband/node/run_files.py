@@ -1,6 +1,7 @@
 """A node's transfers of one run's files, to and from the coordinator."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,15 +20,45 @@ from rainband.v1.node_pb2_grpc import NodeServiceStub
 T = TypeVar("T")
 
 
+class _Link:
+    """A channel that follows the coordinator if that moves."""
+
+    def __init__(self, coordinator: Callable[[], Address], security: Security) -> None:
+        self._find, self._security = coordinator, security
+        self._lock, self._is_closed = threading.Lock(), False
+        self._open()
+
+    def follow(self) -> None:
+        """The old channel is left to the calls that are still failing on it."""
+        with self._lock:
+            if not self._is_closed and self._find() != self._address:
+                self._open()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self.channel.close()
+
+    def error(self, failure: grpc.RpcError) -> RainbandError:
+        return error_of(failure, f"the coordinator at {self._address}")
+
+    def _open(self) -> None:
+        self._address = self._find()
+        self.channel = open_channel(self._address, self._security)
+        self.stub = NodeServiceStub(self.channel)
+
+
 class RunFiles:
     """One run's files on the coordinator. Transfers wait out its absence until `abandoned`."""
 
     def __init__(
-        self, coordinator: Address, security: Security, run_id: str, abandoned: Callable[[], bool]
+        self,
+        coordinator: Callable[[], Address],
+        security: Security,
+        run_id: str,
+        abandoned: Callable[[], bool],
     ) -> None:
-        self._peer = f"the coordinator at {coordinator}"
-        self._channel = open_channel(coordinator, security)
-        self._stub = NodeServiceStub(self._channel)
+        self._link = _Link(coordinator, security)
         self._run_id = run_id
         self._abandoned = abandoned
         self._under_way: set[object] = set()
@@ -37,15 +68,16 @@ class RunFiles:
         return bool(self._under_way)
 
     def close(self) -> None:
-        self._channel.close()
+        self._link.close()
 
     def is_reachable(self, seconds: float) -> bool:
         """Whether the coordinator answers within that time."""
+        self._link.follow()
         try:
-            check: Any = self._channel.unary_unary(HEALTH_CHECK)
+            check: Any = self._link.channel.unary_unary(HEALTH_CHECK)
             check(b"", timeout=seconds, wait_for_ready=True)
         except grpc.RpcError as failure:
-            return not isinstance(error_of(failure, self._peer), UnreachableError)
+            return not isinstance(self._link.error(failure), UnreachableError)
         return True
 
     def impatient(self) -> "RunFiles":
@@ -62,13 +94,15 @@ class RunFiles:
             yield pb.UploadRequest(end=True)
 
         header.run_id = self._run_id
-        self._persist(lambda: self._stub.Upload(requests()))
+        self._persist(lambda: self._link.stub.Upload(requests()))
 
     def read(self, file: str, offset: int | None = None, size: int = 0) -> bytes:
         """A range of the file, or all of it."""
         ranges = [] if offset is None else [pb.ByteRange(offset=offset, size=size)]
         request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
-        return self._persist(lambda: b"".join(each.data for each in self._stub.Download(request)))
+        return self._persist(
+            lambda: b"".join(each.data for each in self._link.stub.Download(request))
+        )
 
     def read_into(self, file: str, targets: list[tuple[int, memoryview]]) -> None:
         """Fills each buffer from the offset that goes with it."""
@@ -76,7 +110,7 @@ class RunFiles:
         request = pb.DownloadRequest(run_id=self._run_id, file=file, ranges=ranges)
 
         def attempt() -> None:
-            responses = self._stub.Download(request)
+            responses = self._link.stub.Download(request)
             data = memoryview(b"")
             for _, memory in targets:
                 while memory:
@@ -93,7 +127,7 @@ class RunFiles:
 
     def list_returned(self) -> list[tuple[ReturnedFile, History]]:
         request = pb.ListReturnedRequest(run_id=self._run_id)
-        reply = self._persist(lambda: self._stub.ListReturned(request))
+        reply = self._persist(lambda: self._link.stub.ListReturned(request))
         return list(map(_stored, reply.files))
 
     def fetch_returned(self, name: str, target: Path) -> None:
@@ -101,7 +135,7 @@ class RunFiles:
 
         def attempt() -> None:
             with target.open("wb") as file:
-                for response in self._stub.Download(request):
+                for response in self._link.stub.Download(request):
                     file.write(response.data)
 
         self._persist(attempt)
@@ -123,25 +157,26 @@ class RunFiles:
                 else:
                     yield pb.PutReturnedRequest(data=piece)
 
-        reply = self._persist(lambda: self._stub.PutReturned(requests()))
+        reply = self._persist(lambda: self._link.stub.PutReturned(requests()))
         return _stored(reply.stored) if reply.HasField("stored") else None
 
     def remove_returned(self, name: str, history: History) -> None:
         request = pb.RemoveReturnedRequest(run_id=self._run_id, name=name, history=history)
-        self._persist(lambda: self._stub.RemoveReturned(request))
+        self._persist(lambda: self._link.stub.RemoveReturned(request))
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         while True:
+            self._link.follow()
             self._under_way.add(attempt)
             try:
                 return attempt()
             except grpc.RpcError as failure:
-                error = error_of(failure, self._peer)
+                error = self._link.error(failure)
                 if not isinstance(error, UnreachableError) or self._abandoned():
                     raise error from None
             finally:
                 self._under_way.discard(attempt)
-            await_reconnection(self._channel)
+            await_reconnection(self._link.channel)
 
 
 def _stored(message: pb.StoredFile) -> tuple[ReturnedFile, History]:

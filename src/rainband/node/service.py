@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 import structlog
@@ -21,6 +22,10 @@ CoordinatorFlag = Annotated[str, flag("coordinator", "The coordinator to attach 
 ListenFlag = Annotated[
     str,
     flag("listen", "Where to listen. Anything but loopback needs TLS or --insecure.", "HOST:PORT"),
+]
+HeadFileFlag = Annotated[
+    Path | None,
+    flag("head-file", "Remembers where a coordinator with a mirror has moved to.", "FILE"),
 ]
 NameFlag = Annotated[str | None, flag("name", "Shown in listings. Default: HOST-PID.")]
 TetheredFlag = Annotated[

@@ -3,12 +3,13 @@
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rainband.records import SweepInfo, Trial
 from rainband.reports.run_report import steps_text
+from rainband.stores import has_any
 from rainband.text import abridged, printable, table
 
 TRIALS, BEST = "trials.csv", "best"
@@ -19,8 +20,8 @@ _STATES = ("completed", "running", "waiting", "queued", "paused", "stopped", "fa
 _NOT_TEXT = re.compile(r"\s*[=+\-@].*|\t.*|\d[\d\s.,:/%e+-]*|true|false", re.DOTALL | re.IGNORECASE)
 
 
-def holds_sweep(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (TRIALS, BEST, STATE))
+def holds_sweep(folder: str | os.PathLike[str]) -> bool:
+    return has_any(folder, map(str, (TRIALS, BEST, STATE)))
 
 
 def tally(sweep: SweepInfo) -> str:

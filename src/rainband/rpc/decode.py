@@ -8,7 +8,18 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from rainband.job.blueprint import Blueprint, OptimizerSpec, ParameterGroup, TensorSpec
-from rainband.records import Event, Failure, ModelInfo, Node, Point, RunInfo, SweepInfo, Trial
+from rainband.records import (
+    Checkpoint,
+    Event,
+    Failure,
+    Mirror,
+    ModelInfo,
+    Node,
+    Point,
+    RunInfo,
+    SweepInfo,
+    Trial,
+)
 from rainband.stats import RunStats, ServerStats, WorkerStats
 from rainband.v1 import control_pb2, run_pb2, sweep_pb2
 
@@ -65,6 +76,7 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         groups=tuple(tuple(group.workers) for group in run.groups),
         servers=tuple(run.servers),
         ranks=tuple(run.ranks),
+        missing_secrets=tuple(run.missing_secrets),
         best_step=progress.best_step if progress.HasField("best_step") else None,
         stats=_stats(run.stats) if run.HasField("stats") else None,
         model=run.model_name or None,
@@ -73,6 +85,25 @@ def run_info(run: run_pb2.Run) -> RunInfo:
         benched=tuple(copied(Failure, failure) for failure in run.benched),
         eval_step=progress.eval_step if progress.HasField("eval_step") else None,
     )
+
+
+def checkpoint(message: control_pb2.Checkpoint) -> Checkpoint:
+    progress = message.progress
+    final = progress.steps if progress.eval else None
+    return copied(
+        Checkpoint,
+        message,
+        step=progress.steps,
+        epoch=progress.epoch,
+        loss=progress.loss if progress.HasField("loss") else None,
+        eval=dict(sorted(progress.eval.items())),
+        eval_step=progress.eval_step if progress.HasField("eval_step") else final,
+    )
+
+
+def mirror(message: control_pb2.Mirror) -> Mirror:
+    lag = message.lag_seconds if message.HasField("lag_seconds") else None
+    return copied(Mirror, message, lag_seconds=lag)
 
 
 def model(message: control_pb2.Model) -> ModelInfo:

@@ -15,6 +15,10 @@ from rainband.spec.scalars import FilePath
 from rainband.spec.section import Section
 
 _PLACEHOLDER = re.compile(r"\{params\.([\w-]+)\}")
+_OUR_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GRPC_ENABLE_FORK_SUPPORT")
+_ONLY_NAMES = (
+    "secrets takes only names, as in --secret HF_TOKEN; each value comes from your environment"
+)
 
 
 def _texts(value: object) -> list[str]:
@@ -34,15 +38,52 @@ def _arguments(value: object) -> list[str]:
 def _requirements(value: object) -> list[str]:
     for text in (texts := _texts(value)):
         try:
-            Requirement(text)
+            if not names_a_file(text):
+                Requirement(text)
         except InvalidRequirement:
             raise ValueError(f"{show(text)} is not a requirement, such as peft>=0.10") from None
     return texts
 
 
+def names_a_file(requirement: str) -> bool:
+    """One that lists requirements. The client puts those in its place."""
+    return requirement.lower().endswith((".txt", ".toml")) and "@" not in requirement
+
+
+def _variable_names(value: object) -> list[str]:
+    for name in (names := list(dict.fromkeys(_texts(value)))):
+        if "=" in name:  # not repeated, since what follows may be a secret
+            raise refuse([("secrets", _ONLY_NAMES)])
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{show(name)} is not a variable's name, such as HF_HOME")
+        if name.startswith("RAINBAND_") or name in _OUR_VARIABLES:
+            raise ValueError(f"Rainband sets {name} itself")
+    return names
+
+
+def _secret_names(value: object) -> list[str]:
+    if isinstance(value, Mapping):
+        raise refuse([("secrets", _ONLY_NAMES)])
+    return _variable_names(value)
+
+
+def _variables(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError("it must be a mapping, such as {HF_HOME: /data/hf}")
+    given = {name: item for name, item in value.items() if item is not None}
+    for name, item in given.items():
+        is_text = isinstance(item, str | os.PathLike) and "\0" not in os.fspath(item)
+        if not (is_text or isinstance(item, int)):  # a float has lost its spelling, as 1.10 has
+            raise ValueError(f"{name} must be text; put it in quotes")
+    texts = (str(item).lower() if isinstance(item, bool) else str(item) for item in given.values())
+    return dict(zip(_variable_names(list(given)), texts, strict=True))
+
+
 Texts = Annotated[list[str], BeforeValidator(_texts)]
 Arguments = Annotated[list[str], BeforeValidator(_arguments)]
 Requirements = Annotated[list[str], BeforeValidator(_requirements)]
+Variables = Annotated[dict[str, str], BeforeValidator(_variables)]
+SecretNames = Annotated[list[str], BeforeValidator(_secret_names)]
 
 
 def placeholders(arguments: list[str]) -> list[str]:

@@ -9,9 +9,11 @@ from rainband.spec import messages
 from rainband.spec.code import place_in_bundle
 from rainband.spec.documents import read_document
 from rainband.spec.overrides import join
+from rainband.spec.requirement_files import listed_requirements
 from rainband.spec.run import CODE_KEYS, SECTIONS, RunSpec
 from rainband.spec.scalars import read_unquoted
 from rainband.spec.yaml_text import parse_yaml
+from rainband.stores import url_in
 
 Source = RunSpec | str | os.PathLike[str]
 SHORTCUTS = {"alpha": "mode.alpha", "sync_freq": "mode.sync_freq", "lr": "solver.lr"}
@@ -77,13 +79,20 @@ def paths_of(spec: RunSpec) -> dict[str, str]:
     paths = {
         spec.code_key: spec.code_file,
         "project.root": spec.project.root if spec.project else None,
-        "weights": spec.weights_file,
+        "weights": None if url_in(spec.weights or "") else spec.weights_file,
     }
     return {key: path for key, path in paths.items() if path is not None}
 
 
 def find_files(spec: RunSpec, folder: Path = Path(), from_here: Collection[str] = ()) -> RunSpec:
-    """A relative path starts at `folder`, or at the working directory for the keys `from_here`."""
+    return spec.replace(from_files(spec, folder, from_here))
+
+
+def from_files(spec: RunSpec, folder: Path, from_here: Collection[str]) -> dict[str, object]:
+    """Overrides that make its paths absolute, and that give `requires` what its files list.
+
+    A relative path starts at `folder`, or at the working directory for the keys `from_here`.
+    """
     found, problems = {}, []
     for key, written in paths_of(spec).items():
         try:
@@ -103,7 +112,8 @@ def find_files(spec: RunSpec, folder: Path = Path(), from_here: Collection[str] 
         raise messages.refuse(problems)
     spec = spec.replace(found)
     place_in_bundle(spec.code_file, spec.project)  # raises if the project does not hold it
-    return spec
+    paths = {key: str(path) for key, path in found.items()}
+    return paths | listed_requirements(spec, Path() if "requires" in from_here else folder)
 
 
 def check_same_code(name: str, registered: RunSpec, spec: RunSpec) -> None:
@@ -121,6 +131,14 @@ def parse_setting(text: str) -> tuple[str, object]:
         raise SpecError(f"--set {text} must have the form KEY=VALUE, such as params.width=512")
     with messages.located(f"--set {key}"):
         return key, parse_value(value, key)
+
+
+def parse_variable(text: str) -> tuple[str, str]:
+    """The key and value of an `--env NAME=VALUE` argument. The value is text, as it stands."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SpecError(f"--env {text} must have the form NAME=VALUE, such as HF_HOME=/data/hf")
+    return f"env.{name}", value
 
 
 def parse_value(text: str, key: str) -> object:

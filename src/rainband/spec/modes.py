@@ -329,7 +329,7 @@ class Diloco(_ModeSection):
             outer_step, why = "mean", "one worker then trains as a plain loop does"
         elif is_adaptive and exchanges < _FEWEST_ISOTROPIC_EXCHANGES:
             outer_step, why = "nesterov", f"the run has only {counted(exchanges, 'exchange')}"
-            values = {"outer_lr": 1.0 if workers < 4 else 1.3, "outer_momentum": 0.5}
+            values = {"outer_lr": 1.0 if workers < 4 else 1.4, "outer_momentum": 0.5}
         else:
             outer_step, why = "isotropic", "it brings several workers closest to synchronous"
         if outer_step == "isotropic" and is_adaptive and workers > 1:

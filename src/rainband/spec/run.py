@@ -1,6 +1,7 @@
 """The run spec: the one validated model behind YAML, JSON, flags and the SDK."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_args
 
@@ -9,7 +10,15 @@ from pydantic.functional_validators import ModelWrapValidatorHandler
 
 from rainband.spec import messages
 from rainband.spec.aims import EarlyStopping
-from rainband.spec.code import Arguments, Project, Requirements, Texts, placeholders
+from rainband.spec.code import (
+    Arguments,
+    Project,
+    Requirements,
+    SecretNames,
+    Texts,
+    Variables,
+    placeholders,
+)
 from rainband.spec.json_text import parse_json
 from rainband.spec.limits import MAX_SHARDS, MAX_WORKERS
 from rainband.spec.messages import Problem
@@ -37,6 +46,8 @@ _SYNONYMS = {
     "optimizer": "solver.type",
     "scheduler": "solver.lr_policy",
     "max_epochs": "epochs",
+    "from": "continue_from",
+    "environment": "env",
     "steps": "max_steps",
     "gradient_accumulation_steps": "batches_per_step",
     "accumulate_grad_batches": "batches_per_step",
@@ -51,14 +62,14 @@ CODE_KEYS = ("model", "script", "torchrun")
 _BEFORE_THE_CODE = {
     *("name", *CODE_KEYS, "args", "params", "project", "requires", "weights"),
     *("min_workers", "priority", "gpus_per_worker", "processes_per_worker", "threads"),
-    *("skip", "max_restarts"),
+    *("skip", "max_restarts", "env", "secrets", "continue_from"),
 }
 """The keys that are needed before any of the run's code has run."""
 
 TORCHRUN_KEYS = {
     *("name", "torchrun", "args", "params", "project", "requires", "max_restarts"),
     *("workers", "priority", "gpus_per_worker", "processes_per_worker", "shards", "threads"),
-    *("transport", "compression", "topk_fraction", "collect_stats"),
+    *("transport", "compression", "topk_fraction", "collect_stats", "env", "secrets"),
 }
 """All that apply to a torchrun script, which decides the rest for itself."""
 _DEFAULT_RESTARTS = 3
@@ -116,7 +127,15 @@ class RunSpec(Parent):
         default=None, description="A folder that travels whole, and is the working directory."
     )
     requires: Requirements | None = Field(
-        default=None, description="Only workers that have these packages are seated."
+        default=None,
+        description="Packages that workers install if they lack them, or files that list them. "
+        "By default, those in a project's requirements.txt or pyproject.toml.",
+    )
+    env: Variables | None = Field(default=None, description="Variables for the run's code.")
+    secrets: SecretNames | None = Field(
+        default=None,
+        description="More of those, by name alone. Each value comes from the submitter's "
+        "environment, and is shown nowhere.",
     )
     skip: Texts | None = Field(
         default=None, description="A framework's hooks, callbacks and settings to train without."
@@ -197,8 +216,13 @@ class RunSpec(Parent):
     )
     weights: FilePath | None = Field(
         default=None,
-        description="Starting weights: a safetensors file or a PyTorch state dict. On a cluster, "
-        "also run:RUN or coordinator:PATH.",
+        description="Starting weights: a safetensors file or a PyTorch state dict, or its URL. On "
+        "a cluster, also run:RUN, run:RUN@STEP or coordinator:PATH.",
+    )
+    continue_from: FilePath | None = Field(
+        default=None,
+        description="RUN or RUN@STEP: start with that checkpoint's weights, optimizer, kept state "
+        "and place in the data. It goes before weights.",
     )
     transport: Annotated[Transport, one_of(get_args(Transport))] = Field(
         default="auto",
@@ -247,9 +271,9 @@ class RunSpec(Parent):
 
     @property
     def weights_file(self) -> str | None:
-        """`weights`, unless it names something that the cluster has."""
+        """`weights`, unless the starting weights are some that the cluster has."""
         on_cluster = self.weights and self.weights.startswith((FROM_RUN, FROM_COORDINATOR))
-        return None if on_cluster else self.weights
+        return None if on_cluster or self.continue_from else self.weights
 
     @property
     def step_batches(self) -> int:
@@ -401,6 +425,8 @@ class RunSpec(Parent):
             yield messages.bad_value("args", self.args, advice)
         for name in (name for name in placeholders(self.args or []) if name not in self.params):
             yield "args", f"args has {{params.{name}}}, but params.{name} is not set"
+        for name in (name for name in self.secrets or () if name in (self.env or ())):
+            yield "env", f"{name} is both in env and in secrets; take it out of env"
         if self.min_workers > self.workers:
             advice = f"it must be at most workers, which is {self.workers}"
             yield messages.bad_value("min_workers", self.min_workers, advice)
@@ -455,6 +481,12 @@ class RunSpec(Parent):
                 advice = "leave that to the script, whose own arguments go after --"
             if is_idle:
                 yield key, f"{key} does not apply to a torchrun script; {advice}"
+
+
+def split_step(reference: str) -> tuple[str, int | None]:
+    """Of RUN@STEP, or of RUN alone."""
+    found = re.fullmatch(r"(.+)@(\d[\d,_]{0,18})", reference, re.ASCII)
+    return (found[1], int(re.sub(r"\D", "", found[2]))) if found else (reference, None)
 
 
 def _without_unset(keys: Mapping[str, Any]) -> dict[str, Any]:

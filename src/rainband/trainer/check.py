@@ -1,25 +1,29 @@
-"""`rainband check`: a few steps of a run in this process, and a report of what they showed."""
+"""A run's code in this process: a few steps for `rainband check`, or only its evaluation."""
 
 import contextlib
 import math
+import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from rainband.calls.submission import Submission
 from rainband.errors import ModelError, RainbandError
 from rainband.job import bundle
-from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, RunSpec, Synchronous
+from rainband.spec import Averaging, Diloco, Downpour, Elastic, Mode, Synchronous
 from rainband.text import counted, printable, table
 from rainband.trainer.advice import LINKS, advise
 from rainband.trainer.code import workplace
 from rainband.trainer.code.recipe import Recipe
 from rainband.trainer.code.tracebacks import users_traceback
 from rainband.trainer.data.batches import Batches
+from rainband.trainer.ending import NoResult
 from rainband.trainer.local import drive_locally
 from rainband.trainer.loop import LoopRun
 from rainband.trainer.model.starting_weights import load_starting_weights
@@ -40,39 +44,71 @@ _MODES: dict[str, Mode] = {
 }
 
 
-def check_run(spec: RunSpec, code: bytes, steps: int) -> None:
-    """`code` is the run's bundle. It is unpacked as on a worker, to miss what a worker would."""
+def check_run(submission: Submission, steps: int) -> None:
+    with _unpacked(submission) as (path, folder):
+        trial = _Check(submission, folder, steps)
+        run_code(path, submission.spec, trial.begin)
+        trial.run.finish()
+        trial.report()
+
+
+def evaluate_alone(submission: Submission) -> dict[str, float]:
+    """The final evaluation, of the starting weights. A script ends where its loop would begin."""
+    scores: dict[str, float] = {}
+
+    def score(recipe: Recipe) -> NoReturn:
+        setup = _set_up(recipe, submission)
+        if not setup.plan.eval_samples:
+            raise ModelError(f"{recipe.name} has no eval_data to evaluate on")
+        scores.update(
+            drive_locally(setup, lambda: folder.parent / "files").evaluator.score_as_left()
+        )
+        raise NoResult
+
+    with _unpacked(submission) as (path, folder):
+        run_code(path, submission.spec, score)
+    return scores
+
+
+@contextlib.contextmanager
+def _unpacked(submission: Submission) -> Iterator[tuple[Path, Path]]:
+    """Gives the code's file and its folder. It lies as on a worker, to miss what a worker would."""
+    spec = submission.spec
+    os.environ.update(spec.env or {})
     with tempfile.TemporaryDirectory(prefix="rainband-check-") as name, contextlib.chdir("."):
         folder = Path(name).resolve() / "code"
-        bundle.unpack(code, folder)
-        trial = _Check(spec, folder, steps)
+        bundle.unpack(submission.bundle, folder)
         try:
             own_generators.begin(folder)
-            run_code(workplace.enter(folder, spec), spec, trial.begin)
-            trial.run.finish()
+            yield workplace.enter(folder, spec), folder
         except RainbandError:
             raise
         except Exception as error:
             report = f"{users_traceback(error, folder)}{workplace.hint(error, folder, spec)}"
             raise RainbandError(f"the code raised an error:\n{report.rstrip()}") from None
-        trial.report()
+
+
+def _set_up(recipe: Recipe, submission: Submission) -> Setup:
+    spec = submission.spec
+    setup = Setup(recipe, Batches(recipe, spec), torch.cuda.is_available())
+    if path := submission.weights:
+        load_starting_weights(setup.model, path.read_bytes(), path.name)
+    elif elsewhere := spec.continue_from or spec.weights:
+        _say(f"{elsewhere} is on a cluster, so the check starts without those weights")
+    return setup
 
 
 class _Check:
     run: LoopRun
 
-    def __init__(self, spec: RunSpec, folder: Path, steps: int) -> None:
-        self._spec, self._steps = spec, steps
+    def __init__(self, submission: Submission, folder: Path, steps: int) -> None:
+        self._submission, self._steps = submission, steps
         self._files, self._steps_taken = folder.parent / "files", 0
         self._batch_seconds = math.inf
         """The quickest, since the first is slow and another may have sat at a breakpoint."""
 
     def begin(self, recipe: Recipe) -> LoopRun:
-        setup = Setup(recipe, Batches(recipe, self._spec), torch.cuda.is_available())
-        if path := self._spec.weights_file:
-            load_starting_weights(setup.model, Path(path).read_bytes(), Path(path).name)
-        elif self._spec.weights:
-            _say(f"{self._spec.weights} is on a cluster, so the check starts without those weights")
+        setup = _set_up(recipe, self._submission)
         plan, self._mode = setup.plan, setup.plan.mode
         self._workers_step = setup.workers_step()
         setup.check(plan.mode, self._workers_step)

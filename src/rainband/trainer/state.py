@@ -19,6 +19,7 @@ from rainband.tensors.tensorfile import read_index, shortfall
 from rainband.trainer.changes.tracker import Changes
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.model.signs import digest
+from rainband.trainer.optim.retuning import Retuning
 from rainband.trainer.optim.stepper import Stepper
 
 _BEST = "best."
@@ -39,6 +40,8 @@ class RunState:
     ) -> None:
         """The model is to be the run's origin."""
         self._plan, self._replica, self._changes = plan, replica, changes
+        self._retuning = Retuning(plan.spec.continue_from)
+        replica.kept.on_add = self._retuning.note
         for name, kept in stepper.kept.items():
             replica.kept.add(name, kept)
         self._best: dict[str, Tensor] = {}
@@ -84,6 +87,7 @@ class RunState:
             if weights_only:
                 return _copied(tensors), metadata
             tensors |= self._replica.kept.pack()
+            metadata |= self._retuning.metadata()
             return _copied(tensors) | {_BEST + k: v for k, v in self._best.items()}, metadata
 
     def digest(self) -> int:
@@ -99,13 +103,14 @@ class RunState:
         if fault := shortfall([index], shapes):
             raise RainbandError(f"the checkpoint in {name} {fault}")
         entries, metadata = index.entries.items(), index.metadata
+        self._retuning.check(metadata)
         tensors = {
             key: torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for key, entry in entries
         }
         files.read_into(name, [(e.offset, bytes_of(tensors[key])) for key, e in entries if e.size])
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
-        self._replica.kept.load(tensors, metadata)
+        self._load_kept(tensors, metadata)
         self.points.clear()
         self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
         self._loaded = (tensors, metadata) if self._has_own_loop else None
@@ -115,7 +120,11 @@ class RunState:
         if self._loaded:
             tensors, metadata = self._loaded
             self._set_model(self._best if self.position.reverted and self._best else tensors)
-            self._replica.kept.load(tensors, metadata)
+            self._load_kept(tensors, metadata)
+
+    def _load_kept(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+        self._replica.kept.load(tensors, metadata)
+        self._retuning.apply(metadata)
 
     def _start_from(self, position: RunPosition) -> None:
         self.position, self.step = position, self._plan.step_of(position.frontier)

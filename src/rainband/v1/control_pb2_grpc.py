@@ -97,6 +97,11 @@ class ControlServiceStub(object):
                 request_serializer=rainband_dot_v1_dot_control__pb2.ExportModelRequest.SerializeToString,
                 response_deserializer=rainband_dot_v1_dot_control__pb2.ExportModelResponse.FromString,
                 _registered_method=True)
+        self.ListCheckpoints = channel.unary_unary(
+                '/rainband.v1.ControlService/ListCheckpoints',
+                request_serializer=rainband_dot_v1_dot_control__pb2.ListCheckpointsRequest.SerializeToString,
+                response_deserializer=rainband_dot_v1_dot_control__pb2.ListCheckpointsResponse.FromString,
+                _registered_method=True)
         self.ListFiles = channel.unary_unary(
                 '/rainband.v1.ControlService/ListFiles',
                 request_serializer=rainband_dot_v1_dot_control__pb2.ListFilesRequest.SerializeToString,
@@ -235,6 +240,13 @@ class ControlServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCheckpoints(self, request, context):
+        """Those that are kept, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListFiles(self, request, context):
         """What the run's code has written in `run.files`, by name.
         """
@@ -359,6 +371,11 @@ def add_ControlServiceServicer_to_server(servicer, server):
                     servicer.ExportModel,
                     request_deserializer=rainband_dot_v1_dot_control__pb2.ExportModelRequest.FromString,
                     response_serializer=rainband_dot_v1_dot_control__pb2.ExportModelResponse.SerializeToString,
+            ),
+            'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCheckpoints,
+                    request_deserializer=rainband_dot_v1_dot_control__pb2.ListCheckpointsRequest.FromString,
+                    response_serializer=rainband_dot_v1_dot_control__pb2.ListCheckpointsResponse.SerializeToString,
             ),
             'ListFiles': grpc.unary_unary_rpc_method_handler(
                     servicer.ListFiles,
@@ -733,6 +750,33 @@ class ControlService(object):
             '/rainband.v1.ControlService/ExportModel',
             rainband_dot_v1_dot_control__pb2.ExportModelRequest.SerializeToString,
             rainband_dot_v1_dot_control__pb2.ExportModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCheckpoints(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rainband.v1.ControlService/ListCheckpoints',
+            rainband_dot_v1_dot_control__pb2.ListCheckpointsRequest.SerializeToString,
+            rainband_dot_v1_dot_control__pb2.ListCheckpointsResponse.FromString,
             options,
             channel_credentials,
             insecure,

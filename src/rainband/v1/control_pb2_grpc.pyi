@@ -63,6 +63,8 @@ class ControlServiceStub:
     """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
+    ListCheckpoints: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListCheckpointsRequest, _control_pb2.ListCheckpointsResponse]
+    """Those that are kept, oldest first."""
     ListFiles: _grpc.UnaryUnaryMultiCallable[_control_pb2.ListFilesRequest, _control_pb2.ListFilesResponse]
     """What the run's code has written in `run.files`, by name."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_control_pb2.ReadFileRequest, _control_pb2.ReadFileResponse]
@@ -117,6 +119,8 @@ class ControlServiceAsyncStub(ControlServiceStub):
     """The run's weights, as one safetensors file in chunks. A run that is training is
     checkpointed for this, and goes on.
     """
+    ListCheckpoints: _aio.UnaryUnaryMultiCallable[_control_pb2.ListCheckpointsRequest, _control_pb2.ListCheckpointsResponse]  # type: ignore[assignment]
+    """Those that are kept, oldest first."""
     ListFiles: _aio.UnaryUnaryMultiCallable[_control_pb2.ListFilesRequest, _control_pb2.ListFilesResponse]  # type: ignore[assignment]
     """What the run's code has written in `run.files`, by name."""
     ReadFile: _aio.UnaryStreamMultiCallable[_control_pb2.ReadFileRequest, _control_pb2.ReadFileResponse]  # type: ignore[assignment]
@@ -240,6 +244,14 @@ class ControlServiceServicer(metaclass=_abc_1.ABCMeta):
         """The run's weights, as one safetensors file in chunks. A run that is training is
         checkpointed for this, and goes on.
         """
+
+    @_abc_1.abstractmethod
+    def ListCheckpoints(
+        self,
+        request: _control_pb2.ListCheckpointsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ListCheckpointsResponse, _abc.Awaitable[_control_pb2.ListCheckpointsResponse]]:
+        """Those that are kept, oldest first."""
 
     @_abc_1.abstractmethod
     def ListFiles(

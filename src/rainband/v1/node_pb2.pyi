@@ -566,6 +566,7 @@ class AttachResponse(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     PROBES_FIELD_NUMBER: _builtins.int
+    SIGNPOSTS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The coordinator's release."""
     @_builtins.property
@@ -580,6 +581,10 @@ class AttachResponse(_message.Message):
     def probes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of servers that the node is to keep trying, and to report in `links`."""
 
+    @_builtins.property
+    def signposts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If the cluster has a mirror: URLs of one file in it, which says where the coordinator is."""
+
     def __init__(
         self,
         *,
@@ -587,10 +592,11 @@ class AttachResponse(_message.Message):
         shards: _abc.Iterable[Global___ShardAssignment] | None = ...,
         version: _builtins.str = ...,
         probes: _abc.Iterable[_builtins.str] | None = ...,
+        signposts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["probes", b"probes", "shards", b"shards", "version", b"version", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probes", b"probes", "shards", b"shards", "signposts", b"signposts", "version", b"version", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -599,6 +605,26 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 @_typing.final
 class WorkerAssignment(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SecretsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     SEAT_FIELD_NUMBER: _builtins.int
@@ -616,6 +642,9 @@ class WorkerAssignment(_message.Message):
     IS_TRUSTED_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    COORDINATOR_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     seat: _builtins.int
     """Numbers one trainer process within the run. Never reused."""
@@ -638,6 +667,10 @@ class WorkerAssignment(_message.Message):
     """
     is_trusted: _builtins.bool
     """The code is an admin's, and the trainer need not be confined."""
+    owner: _builtins.str
+    """The user whose run it is. No other's runs share the packages that are installed for it."""
+    coordinator: _builtins.str
+    """From the agent: where the coordinator is now."""
     @_builtins.property
     def blueprint(self) -> _run_pb2.Blueprint:
         """Absent until the first worker has done so."""
@@ -655,6 +688,10 @@ class WorkerAssignment(_message.Message):
         """If the seat is a group's: each process's `Node.device_id`, this worker's own first. This worker
         starts them all, and the group's other workers only lend their devices. `threads` is for each.
         """
+
+    @_builtins.property
+    def secrets(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The values of the spec's `secrets`, if the coordinator has them."""
 
     def __init__(
         self,
@@ -675,10 +712,13 @@ class WorkerAssignment(_message.Message):
         is_trusted: _builtins.bool = ...,
         rank: Global___Rank | None = ...,
         devices: _abc.Iterable[_builtins.str] | None = ...,
+        secrets: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        owner: _builtins.str = ...,
+        coordinator: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blueprint", b"blueprint", "placement", b"placement", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "credential", b"credential", "describes_run", b"describes_run", "devices", b"devices", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "placement", b"placement", "rank", b"rank", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_once", b"at_once", "blueprint", b"blueprint", "coordinator", b"coordinator", "credential", b"credential", "describes_run", b"describes_run", "devices", b"devices", "hand_in", b"hand_in", "held", b"held", "is_trusted", b"is_trusted", "leave", b"leave", "owner", b"owner", "placement", b"placement", "rank", b"rank", "run_id", b"run_id", "run_name", b"run_name", "seat", b"seat", "secrets", b"secrets", "spec_json", b"spec_json", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -100,6 +100,7 @@ class Run(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    MISSING_SECRETS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     state: Global___RunState.ValueType
@@ -149,6 +150,10 @@ class Run(_message.Message):
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]:
         """With `gpus_per_worker` or `processes_per_worker` other than 1: its `workers`, group by group."""
 
+    @_builtins.property
+    def missing_secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its `secrets` whose values the coordinator does not have, as after a restore."""
+
     def __init__(
         self,
         *,
@@ -172,10 +177,11 @@ class Run(_message.Message):
         ranks: _abc.Iterable[_builtins.str] | None = ...,
         starts: _builtins.int = ...,
         groups: _abc.Iterable[Global___Group] | None = ...,
+        missing_secrets: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "progress", b"progress", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "groups", b"groups", "id", b"id", "is_waiting", b"is_waiting", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "ranks", b"ranks", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "starts", b"starts", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["benched", b"benched", "failure", b"failure", "groups", b"groups", "id", b"id", "is_waiting", b"is_waiting", "missing_secrets", b"missing_secrets", "model_name", b"model_name", "name", b"name", "owner", b"owner", "progress", b"progress", "ranks", b"ranks", "reason", b"reason", "servers", b"servers", "spec_json", b"spec_json", "starts", b"starts", "state", b"state", "stats", b"stats", "submitted_at", b"submitted_at", "sweep_id", b"sweep_id", "worker_limit", b"worker_limit", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

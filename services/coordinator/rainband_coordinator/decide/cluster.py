@@ -166,7 +166,7 @@ class Cluster:
             else:
                 first_worker.choose(life)
                 if not life.run.is_ending:
-                    life.run.reason = life.run.reason or waiting_reason(life, now)
+                    life.run.reason = life.run.reason or waiting_reason(life, self.nodes, now)
             if life.run.state in ACTIVE:
                 placing.place(life)
             life.run.reason = self._link_reason(life) or life.run.reason

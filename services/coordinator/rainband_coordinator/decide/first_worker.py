@@ -22,6 +22,11 @@ def accept(life: Lifecycle, origin: Origin, total_steps: int, spec_json: str) ->
     run.origin = origin
     run.progress = Progress(total_steps=total_steps)
     run.restore = run.saved = Checkpoint.of_origin(total_steps)
+    if run.heritage:
+        run.restore = run.saved = inherited = run.heritage.checkpoint.at_length(total_steps)
+        run.progress = inherited.progress
+        # Positions and checkpoints are ordered by their generation.
+        run.generation = max(run.generation, int(inherited.name.partition("-")[0]))
     life.dirty = True
     if not run.data_groups:
         for seat in run.seats:

@@ -182,6 +182,19 @@ class Checkpoint(Record):
         return self.model_copy(update={"progress": progress.model_copy(update=marks)})
 
 
+class Heritage(Record):
+    """The checkpoint that a run begins with, and what of its old run must stay as it was."""
+
+    checkpoint: Checkpoint
+    spec_json: str
+    """Less `params`."""
+    train_samples: int
+    computes_order: bool
+    optimizers: list[str]
+    trained: int
+    """A checksum of the trained tensors' names, dtypes and shapes, and their optimizers' groups."""
+
+
 class Result(Record):
     """The model as the lead's code has left it, where that is not the last checkpoint's."""
 
@@ -312,6 +325,9 @@ class Run(Specified):
     """It has completed, and its last checkpoint holds all that more steps would need."""
     gang: Gang | None = None
     """For a torchrun script, which has no origin and no checkpoints."""
+    heritage: Heritage | None = None
+    missing_secrets: Annotated[list[str], Field(exclude=True)] = []
+    """Those whose values the coordinator lacks. Its trainers go on, but no new one can start."""
     awaits_evaluation: bool = False
     """It trains no more, and stops once it has a score and its code has ended: a trial that was
     stopped unevaluated, or a run that is resumed because its code failed after stopping it."""
@@ -355,6 +371,10 @@ class Run(Specified):
     @property
     def sweep_id(self) -> str:
         return self.pool.sweep_id if self.pool else ""
+
+    @property
+    def secrets_holder(self) -> str:
+        return self.sweep_id or self.id
 
     @property
     def pool_size(self) -> float:
@@ -459,6 +479,7 @@ class Node:
     links: Mapping[str, str] = field(default_factory=dict)
     """By address, for each server that it has tried: why it cannot reach that, or nothing."""
     admins_only: bool = False
+    installs: bool = False
     device_id: str = ""
     device_pool: str = ""
     connected: bool = True

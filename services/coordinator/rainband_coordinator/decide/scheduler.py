@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from rainband.job.reasons import Waiting
-from rainband.job.requirements import unmet
+from rainband.job.requirements import fixed_among, unmet
 from rainband.spec import RunSpec, Synchronous
 from rainband.spec.limits import MAX_SHARDS
 from rainband.spec.modes import Side
@@ -30,7 +30,12 @@ def has_device(worker: Node, spec: RunSpec) -> bool:
 def lacks(worker: Node, run: Run) -> list[str]:
     if worker.admins_only and not run.is_trusted:
         return ["Landlock to confine a user's code (an admin can waive it with --allow-unconfined)"]
-    return unmet(run.spec.requires, worker.packages, worker.python) if run.spec.requires else []
+    if run.missing_secrets:
+        return run.missing_secrets
+    requires = run.spec.requires or []
+    return unmet(
+        fixed_among(requires) if worker.installs else requires, worker.packages, worker.python
+    )
 
 
 def suits(worker: Node, run: Run) -> bool:

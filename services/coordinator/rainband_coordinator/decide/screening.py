@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from rainband.job.reasons import Waiting
-from rainband.text import duration, listed
+from rainband.job.requirements import unmet
+from rainband.text import abridged, duration, listed
 from rainband_coordinator.decide import first_worker, seating
 from rainband_coordinator.decide.absence import PATIENCE_SECONDS
 from rainband_coordinator.decide.data_vote import Outcome, difference
@@ -37,7 +38,7 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         _show_suspensions(life, now)
 
 
-def waiting_reason(life: Lifecycle, now: float) -> str:
+def waiting_reason(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> str:
     """Names the workers that are still loading, if the run cannot go on without them."""
     run = life.run
     awaited = [number for number, seat in run.seats.items() if seat.held]
@@ -49,7 +50,10 @@ def waiting_reason(life: Lifecycle, now: float) -> str:
     if not loading:
         return "comparing the data that the workers see"
     names = listed([run.seats[number].name for number in loading])
-    reason = f"waiting for {names} to build the model and open the data"
+    first = nodes[run.seats[loading[0]].node]
+    lacking = first.python and unmet(run.spec.requires or (), first.packages, first.python)
+    install = f"install {abridged(listed(lacking), 200)}, " if lacking else ""
+    reason = f"waiting for {names} to {install}build the model and open the data"
     if (age := life.stalls.age(loading[0], now)) > LOADING_SECONDS:
         reason += f", for {age:.0f} s now"
     if failure := life.suspensions.latest_failure(run.seats[loading[0]].node):

@@ -23,6 +23,8 @@ def shortage(
     """`workers` have the device that it needs, and `short` has those that lack packages, by what
     they lack. `others` are the other runs that hold workers."""
     run, spec, suspensions = life.run, life.run.spec, life.suspensions
+    if run.missing_secrets:
+        return Waiting(f"waiting for {ask_for_secrets(run)}")
     seated, least = set(run.nodes), run.min_processes
     suspended, notes = [], []
     for missing, nodes in list(short.items())[:_MOST_SHORTAGES]:
@@ -49,6 +51,13 @@ def shortage(
     kind += f", {run.smallest_group} to a machine" * (run.smallest_group > 1)
     but = f", but {' and '.join(notes)}" if notes else ""
     return Waiting(f"waiting for {kind}: it needs {least} and the cluster has {len(workers)}{but}")
+
+
+def ask_for_secrets(run: Run) -> str:
+    names = run.missing_secrets
+    flags = " ".join(f"--secret {name}" for name in names)
+    what = f"the secret{'s' * (len(names) > 1)} {listed(names)}, which no backup or mirror has"
+    return f"{what}; its owner can run: rainband resume {run.id} {flags}"
 
 
 def _are(nodes: Sequence[Node], one: str = "is", several: str = "are") -> str:

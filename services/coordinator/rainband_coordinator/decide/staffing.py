@@ -214,7 +214,12 @@ class Staffing:
     def _fitness(self, run: Run) -> _Fitness:
         """Worked out once for all runs with the same needs, such as a sweep's."""
         spec = run.spec
-        needs = run.is_trusted, spec.gpus_per_worker, *(spec.requires or ())
+        needs = (
+            run.is_trusted,
+            bool(run.missing_secrets),
+            spec.gpus_per_worker,
+            *(spec.requires or ()),
+        )
         if needs not in self._known:
             fitness = self._known[needs] = _Fitness()
             for key, node in self._by_ease.items():

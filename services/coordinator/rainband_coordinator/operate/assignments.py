@@ -69,6 +69,7 @@ def _work(
         held=seat.held,
         hand_in=bool(run.intent),
         is_trusted=run.is_trusted,
+        owner=run.owner,
         devices=seat.devices,
         rank=_rank(run, number),
     )

@@ -2,28 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from rainband.errors import RainbandError, SpecError
+from rainband.errors import RainbandError
+from rainband.hosting.restoring import CA_KEY
 from rainband.job.returned import FOLDER
-from rainband_coordinator.decide import gangs
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Departure, Model, Run
+from rainband_coordinator.decide.records import Model, Run
+from rainband_coordinator.decide.succession import start_from_copy
 from rainband_coordinator.decide.trials import Sweep
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import read_whole
-from rainband_coordinator.store.checkpoints import PARTIAL
 from rainband_coordinator.store.database.connection import Database
 from rainband_coordinator.store.integrity import Verifier
 from rainband_coordinator.store.returned import Returned
 from rainband_coordinator.store.run_files import FILES, RunFiles
 from rainband_coordinator.store.snapshot import snapshot
-from rainband_coordinator.store.state_folder import AUTHORITY, DATABASE, StateFolder
-
-_HEADROOM = 1_000
-"""The nodes may outlive this coordinator, with seats and generations from after the copy."""
+from rainband_coordinator.store.state_folder import DATABASE, StateFolder
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,12 @@ class Piece:
 
 
 @asynccontextmanager
-async def backing_up(coordinator: Coordinator) -> AsyncIterator[AsyncIterator[Piece]]:
+async def backing_up(
+    coordinator: Coordinator, seals_keys: bool
+) -> AsyncIterator[AsyncIterator[Piece]]:
     """Damaged files are copied as they are, since one must not cost everything else its copy."""
-    folder = coordinator.folder
-    async with snapshot(folder) as root, aclosing(_pieces(folder, root)) as pieces:
+    folder, token = coordinator.folder, coordinator.token if seals_keys else None
+    async with snapshot(folder, token) as taken, aclosing(_pieces(folder, taken.root)) as pieces:
         coordinator.database.erase()
         yield pieces
 
@@ -49,7 +48,7 @@ async def _pieces(folder: StateFolder, root: Path) -> AsyncGenerator[Piece, None
         return str(error).replace(str(root), str(folder.root))
 
     try:
-        owners = await asyncio.to_thread(_prepare, root / DATABASE)
+        owners = await asyncio.to_thread(prepare_copy, root / DATABASE)
     except RainbandError as error:
         raise RainbandError(as_stored(error)) from None
     for owner in owners:
@@ -63,31 +62,22 @@ async def _pieces(folder: StateFolder, root: Path) -> AsyncGenerator[Piece, None
         for fault in faults:
             yield Piece(damage=as_stored(fault))
         for path in sorted(own.rglob("*")):
-            if path.is_file() and path.parent.suffix != PARTIAL:
+            if path.is_file():
                 async for piece in _file(root, path):
                     yield piece
     # The database is last, so that a copy that was cut short has none, and is refused.
-    authority = root / AUTHORITY
-    for path in [*sorted(authority.glob("ca.*")), root / DATABASE]:
+    for path in [*sorted((root / CA_KEY).parent.glob("*")), root / DATABASE]:
         async for piece in _file(root, path):
             yield piece
 
 
-def _prepare(path: Path) -> list[Run | Model | Sweep]:
-    """Takes the copy's runs off their nodes, and gives all that it holds."""
+def prepare_copy(path: Path, keeps_workers: bool = False) -> list[Run | Model | Sweep]:
+    """Makes a copy of the database fit to start from, and gives all that it holds."""
     with closing(Database(path)) as database, database.transaction():
         for life in map(Lifecycle, database.runs.active()):
-            run = life.run
-            life.tell("notice", "the cluster was started from a backup")
-            life.unseat_all(Departure.LOST)
-            if run.gang:  # in good order, so that it costs the script none of its restarts
-                gangs.fail(life, None, now=0)
-            with suppress(SpecError):  # such a run fails at the start
-                life.end_generation()
-            run.last_seat += _HEADROOM
-            run.generation += _HEADROOM if run.origin or run.gang else 0
-            database.runs.save(run)
-            database.sweeps.note(run)
+            start_from_copy(life, keeps_workers)
+            database.runs.save(life.run)
+            database.sweeps.note(life.run)
             database.history.add_events(life.events)
         return database.owners()
 

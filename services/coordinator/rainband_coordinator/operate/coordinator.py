@@ -18,15 +18,17 @@ from typing import TypeVar
 import structlog
 
 from rainband.errors import RainbandError
-from rainband.records import Point
+from rainband.records import Mirror, Point
 from rainband.v1 import node_pb2, run_pb2
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Event, Failure, Node, Run
+from rainband_coordinator.decide.shortage import ask_for_secrets
 from rainband_coordinator.operate.assignments import assignments, nothing_to_do
 from rainband_coordinator.operate.recovery import catch_up, newest_whole
 from rainband_coordinator.operate.room import Room
+from rainband_coordinator.store.secrets import Secrets
 from rainband_coordinator.store.state_folder import StateFolder
 from rainband_coordinator.store.weights_folder import WeightsFolder
 
@@ -57,6 +59,12 @@ class Coordinator:
     def __init__(self, folder: StateFolder, weights_folder: WeightsFolder, token: str) -> None:
         self.folder, self.weights_folder, self.token = folder, weights_folder, token
         self.database = folder.open_database()
+        self.secrets = Secrets(folder.secrets, token)
+        if self.secrets.holders():
+            self.secrets.keep_only({owner.id for owner in self.database.owners()})
+        self.signposts: list[str] = []
+        """By which the nodes find the next coordinator, if this one is lost."""
+        self.mirror_status: Callable[[], Mirror | None] = lambda: None
         self.cluster = Cluster(self.database.runs.active(), time.monotonic())
         self.room = Room(folder, self.cluster)
         self.assignments: defaultdict[str, node_pb2.AttachResponse] = defaultdict(nothing_to_do)
@@ -120,6 +128,14 @@ class Coordinator:
         if life.run.state in ACTIVE:
             self._read_spec(life)
         self.settle()
+
+    def look_for_secrets(self, life: Lifecycle) -> None:
+        run, names = life.run, life.run.spec.secrets or []
+        known = self.secrets.of(run.secrets_holder) if names else {}
+        if (missing := [name for name in names if name not in known]) != run.missing_secrets:
+            run.missing_secrets, life.dirty = missing, True
+            if missing:
+                life.tell("notice", f"no new worker can start without {ask_for_secrets(run)}")
 
     def fail(self, life: Lifecycle, doing: str, error: Exception) -> None:
         """For an error in handling one run, which must harm no other. The caller settles."""
@@ -215,6 +231,7 @@ class Coordinator:
         """A stored spec that is not valid fails its own run, and no other."""
         with self.failing(life, "read the run's spec"):
             _ = life.run.spec
+            self.look_for_secrets(life)
 
     def _plan(self) -> defaultdict[str, node_pb2.AttachResponse]:
         machines = self.database.accounts.machines()
@@ -264,7 +281,8 @@ class Coordinator:
         self.database.runs.save(run)
         self.database.sweeps.note(run)
         self.database.history.add_events(life.events)
-        if run.state in ACTIVE and not (run.shards or run.spec.mode.workers_step):
+        is_inherited = run.heritage and not run.origin  # so its progress is not that of its points
+        if run.state in ACTIVE and not (run.shards or run.spec.mode.workers_step or is_inherited):
             self.database.history.drop_points_after(run.id, run.progress.steps)
 
     def _cannot_store(self, error: Exception) -> None:

@@ -5,10 +5,10 @@ from rainband.rpc import decode
 from rainband.spec import Diloco, RunSpec, Synchronous
 from rainband.tensors.layout import Layout, byte_size
 from rainband.v1.node_pb2 import RunDescription
-from rainband_coordinator.decide import first_worker
+from rainband_coordinator.decide import first_worker, heritage
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import Origin
+from rainband_coordinator.decide.records import Failure, Origin
 from rainband_coordinator.decide.scheduler import choose_side
 
 
@@ -23,6 +23,8 @@ def accept_description(
     own_schedule = blueprint.own_scheduler or bool(spec.script and blueprint.own_optimizer)
     spec = spec.with_defaults(blueprint.own_optimizer, own_schedule)
     summary = plan.describe()
+    if run.heritage:
+        spec = heritage.with_old_choices(spec, run.heritage, bool(description.needs_workers))
     if isinstance(spec.mode, Synchronous) and plan.mode.type == "synchronous":
         nodes = run.workers_among(cluster.nodes), cluster.servers
         side, why = choose_side(spec, description.needs_workers, bool(blueprint.tables), *nodes)
@@ -32,6 +34,9 @@ def accept_description(
         mode, why = spec.mode.decided(spec.workers, plan.total_steps, blueprint.is_adaptive)
         spec = spec.replace({"mode": mode})
         summary += f", with the {mode.outer_step} outer step because {why}"
+    if refusal := run.heritage and heritage.refusal(run.heritage, spec, blueprint):
+        life.fail(Failure(message=refusal, fatal=True))
+        return
     origin = Origin(
         model_bytes=Layout(blueprint.parameters).size,
         sha256=sha256,

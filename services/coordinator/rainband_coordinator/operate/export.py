@@ -15,6 +15,7 @@ from rainband.tensors.weights_file import plain_name
 from rainband.v1.run_pb2 import Blueprint, TensorSpec
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE, Event, Run, State
+from rainband_coordinator.operate.checkpoints import check_has_checkpoints, checkpoint_at
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.store.checkpoints import Opened
 from rainband_coordinator.store.integrity import DamagedError
@@ -28,28 +29,27 @@ _SAVE_SECONDS = 90.0
 
 @asynccontextmanager
 async def exporting(
-    coordinator: Coordinator, reference: str
+    coordinator: Coordinator, reference: str, step: int | None = None
 ) -> AsyncIterator[tuple[Run, AsyncIterator[bytes]]]:
     """Gives `model.safetensors` in chunks, and the run with the progress that it belongs to.
 
-    Its `reason` is empty unless a damaged checkpoint has given way to an older one.
+    Its `reason` is empty unless a damaged checkpoint has given way to an older one, which the one
+    at a given `step` never does.
     """
     life = coordinator.find(reference)
-    if life.run.gang:
-        raise StateError(
-            f"{life.run.name} is a torchrun script's run, so its weights are among its own files; "
-            f"fetch those with: rainband export {life.run.id} --out DIR"
-        )
-    await _bring_up_to_date(coordinator, life)
+    check_has_checkpoints(life.run)
+    if step is None:
+        await bring_up_to_date(coordinator, life)
     run, files = life.run, coordinator.folder.files(life.run)
-    if run.result and run.state not in ACTIVE:
+    names = files.restorable() if step is None else [checkpoint_at(coordinator, run, step).name]
+    if run.result and run.state not in ACTIVE and step is None:
         async with files.open("result") as result:
             yield run, read_whole(result)
         return
-    if not files.restorable() or (blueprint := coordinator.blueprint(run)) is None:
+    if not names or (blueprint := coordinator.blueprint(run)) is None:
         raise StateError(f"{run.name} has no trained weights yet")
     async with AsyncExitStack() as stack:
-        opened, sources, damage = await _newest_whole(stack, files, blueprint)
+        opened, sources, damage = await _newest_whole(stack, files, names, blueprint)
         try:
             origin = (await stack.enter_async_context(files.open("origin"))).fileno()
             frozen = {origin: _index(origin)}
@@ -58,7 +58,11 @@ async def exporting(
                 raise
             frozen = {}  # it held nothing that the checkpoint does not
         progress = opened.checkpoint.progress
-        run = run.model_copy(update={"progress": progress, "reason": ""})
+        if not progress.total_steps:  # it was inherited
+            progress = opened.checkpoint.at_length(run.progress.total_steps).progress
+        is_earlier = run.state == State.COMPLETED and progress.steps < run.progress.steps
+        state = State.STOPPED if is_earlier else run.state
+        run = run.model_copy(update={"progress": progress, "reason": "", "state": state})
         if damage:
             run.reason = f"{damage}; these are the older weights of step {progress.steps:,}"
             run.state = State.STOPPED if run.state == State.COMPLETED else run.state
@@ -75,12 +79,12 @@ def has_weights(run: Run) -> bool:
 
 
 async def _newest_whole(
-    stack: AsyncExitStack, files: RunFiles, blueprint: Blueprint
+    stack: AsyncExitStack, files: RunFiles, names: Sequence[str], blueprint: Blueprint
 ) -> tuple[Opened, dict[int, Index], DamagedError | None]:
     """Also gives its files' indexes by descriptor, and what is wrong with the newest, if it is."""
     damage = []
     shapes = {f"{plane}/{spec.name}": spec.shape for plane, spec in _trained(blueprint)}
-    for name in files.restorable():
+    for name in names:
         try:
             opened = await stack.enter_async_context(files.open_checkpoint(name))
             sources = {file.fileno(): _index(file.fileno()) for file in opened.files}
@@ -93,7 +97,7 @@ async def _newest_whole(
     raise damage[0]
 
 
-async def _bring_up_to_date(coordinator: Coordinator, life: Lifecycle) -> None:
+async def bring_up_to_date(coordinator: Coordinator, life: Lifecycle) -> None:
     run, step = life.run, life.run.progress.steps
 
     def is_behind() -> bool:

@@ -3,16 +3,17 @@
 import asyncio
 import shutil
 import zipfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from rainband.errors import LimitError, NotFoundError, SpecError, StateError
 from rainband.job import bundle, sources
 from rainband.job.code_checks import Overrides
+from rainband.job.secrets import check_values
 from rainband.spec import RunSpec, limits
-from rainband.spec.code import place_in_bundle
+from rainband.spec.code import names_a_file, place_in_bundle
 from rainband.spec.files import check_same_code
 from rainband.spec.json_text import parse_json
 from rainband.spec.messages import Problem, refuse
@@ -20,8 +21,10 @@ from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband.tensors.weights_file import UNREADABLE, is_unreadable
 from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate.bases import Base, of_model
+from rainband_coordinator.operate.checkpoints import run_and_step
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting
+from rainband_coordinator.operate.inheriting import Bequest, inheriting
 from rainband_coordinator.store.durable import Draft, link, make_folder
 from rainband_coordinator.store.run_files import FILES
 
@@ -42,6 +45,11 @@ class Submission:
     """None where the transport itself notices a file that was cut short."""
     model_name: str = ""
     idempotency_key: str = ""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def secrets_of(self, spec: RunSpec) -> dict[str, str]:
+        check_values(names := spec.secrets or [], self.secrets)
+        return {name: self.secrets[name] for name in names}
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,18 @@ class Package:
     model_name: str = ""
     has_users_code: bool = False
     """It is that of a `Base` which is not trusted."""
+    bequest: Bequest | None = None
 
     @classmethod
     def stored_in(cls, folder: Path, spec: RunSpec, digests: dict[str, str]) -> "Package":
         names = ["bundle", "weights"] if spec.weights else ["bundle"]
         return cls(spec, {name: folder / FILES[name] for name in names}, digests)
+
+    def check_shareable(self, what: str) -> None:
+        """Among the runs of a model or a sweep."""
+        if self.bequest:
+            advice = f"for {what}, use --weights run:{self.spec.continue_from}"
+            raise refuse([("continue_from", f"continue_from is for one run; {advice}")])
 
     @contextmanager
     def storing_in(self, folder: Path) -> Iterator[None]:
@@ -69,6 +84,8 @@ class Package:
         try:
             for name, path in self.files.items():
                 link(path, folder / FILES[name])
+            if self.bequest:
+                self.bequest.move_to(folder)
             yield
         except Exception:
             shutil.rmtree(folder, ignore_errors=True)
@@ -89,8 +106,11 @@ async def receive(
     limits.check_numbers(spec.to_dict())
     if spec.project:
         place_in_bundle(spec.code_file, spec.project)  # raises now what every worker would
+    for name in filter(names_a_file, spec.requires or ()):
+        raise refuse([("requires", f"only a command can read {name}; list its packages instead")])
     folder, check = coordinator.folder, coordinator.room.check
-    with folder.draft(check) as code, folder.draft(check) as weights:
+    async with AsyncExitStack() as stack:
+        code, weights = (stack.enter_context(folder.draft(check)) for _ in range(2))
         async for more_code, more_weights in chunks:
             await code.write(more_code)
             await weights.write(more_weights)
@@ -102,7 +122,11 @@ async def receive(
         if not is_whole or (weights.size and not spec.weights_file):
             raise SpecError("the file that `weights` names did not arrive whole")
         as_in_base = base and not weights.size and spec.weights == base.spec.weights
-        if not as_in_base:
+        bequest = None
+        if spec.continue_from:
+            bequest = await stack.enter_async_context(inheriting(coordinator, spec, weights))
+            spec, as_in_base = bequest.applied_to(spec), False
+        elif not as_in_base:
             await _copy_from_the_cluster(coordinator, spec.weights or "", weights)
         await weights.sync()
         drafts = {"bundle": code} | ({"weights": weights} if weights.size else {})
@@ -122,7 +146,8 @@ async def receive(
             finally:  # which would also explain a file that is missing
                 base.check_still_there()
         has_users_code = base is not None and not base.is_trusted
-        yield Package(spec, files, digests, base.model_name if base else "", has_users_code)
+        model_name = base.model_name if base else ""
+        yield Package(spec, files, digests, model_name, has_users_code, bequest)
 
 
 async def check_weights(
@@ -139,9 +164,9 @@ async def check_weights(
             elif weights.startswith(FROM_COORDINATOR):
                 path = coordinator.weights_folder.find(weights.removeprefix(FROM_COORDINATOR))
             elif weights.startswith(FROM_RUN):
-                run = coordinator.find(weights.removeprefix(FROM_RUN)).run
+                run, step = run_and_step(coordinator, weights.removeprefix(FROM_RUN))
                 if run.state not in ACTIVE:  # one that is training would save them first
-                    async with exporting(coordinator, run.id):
+                    async with exporting(coordinator, run.id, step):
                         pass
                 return
         if problems := await _weights_problems(weights, path):
@@ -201,7 +226,8 @@ def _read_spec(submission: Submission, base: Base | None) -> RunSpec:
 async def _copy_from_the_cluster(coordinator: Coordinator, weights: str, draft: Draft) -> None:
     with _finding(weights):
         if weights.startswith(FROM_RUN):
-            async with exporting(coordinator, weights.removeprefix(FROM_RUN)) as (run, chunks):
+            run, step = run_and_step(coordinator, weights.removeprefix(FROM_RUN))
+            async with exporting(coordinator, run.id, step) as (run, chunks):
                 if run.reason:
                     raise StateError(f"{run.reason}. To start from those, export them first")
                 async for chunk in chunks:

@@ -3,15 +3,17 @@
 import secrets
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import PurePath
 
 from rainband.errors import LimitError, SpecError, StateError
 from rainband.job.code_checks import mode_problems
+from rainband.job.secrets import check_values
 from rainband.rpc import decode
 from rainband.spec.limits import check_model_name
 from rainband.spec.messages import refuse
+from rainband.text import abridged, listed
 from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.extension import extension_of
@@ -38,7 +40,9 @@ async def submit(
             return coordinator.find(earlier.id).run
         if problems := mode_problems(package.spec):
             raise refuse(problems)
+        values = submission.secrets_of(package.spec)
         with adding_run(coordinator, caller.name, package, submission.idempotency_key) as run:
+            coordinator.secrets.add(run.id, values)
             return run
 
 
@@ -66,9 +70,12 @@ def adding_run(
         model_name=package.model_name,
         pool=pool,
         digests=package.digests,
+        heritage=package.bequest and package.bequest.heritage,
     )
     with package.storing_in(coordinator.folder.run(run_id)), coordinator.database.transaction():
         coordinator.database.runs.add(run, idempotency_key)
+        if bequest := package.bequest:
+            coordinator.database.history.copy_points(bequest.source.id, run.id, bequest.step)
         yield run
     coordinator.adopt(Lifecycle(run))
 
@@ -107,14 +114,33 @@ def resume(
     reference: str,
     epochs: int | None,
     max_steps: int | None,
+    values: Mapping[str, str] | None = None,
 ) -> Run:
-    def extend(life: Lifecycle) -> None:
-        stored = coordinator.blueprint(life.run)
-        blueprint = decode.blueprint(stored) if stored else None
-        steering.extend(life, extension_of(life.run, blueprint, epochs, max_steps))
+    """`values` are for its secrets. A run that is active takes those too."""
 
-    change = extend if epochs or max_steps else steering.resume
+    def change(life: Lifecycle) -> None:
+        run = life.run
+        if values:
+            _renew_secrets(coordinator, run, values)
+        if epochs or max_steps:
+            stored = coordinator.blueprint(run)
+            blueprint = decode.blueprint(stored) if stored else None
+            steering.extend(life, extension_of(run, blueprint, epochs, max_steps))
+        elif not (values and run.state in ACTIVE and not run.is_ending):
+            steering.resume(life)
+
     return steer(coordinator, caller, reference, change)
+
+
+def _renew_secrets(coordinator: Coordinator, run: Run, values: Mapping[str, str]) -> None:
+    for name in sorted(values.keys() - set(run.spec.secrets or ())):
+        known = listed(run.spec.secrets or []) or "none"
+        raise SpecError(f"{run.name} has no secret {abridged(name)}; it has {known}")
+    check_values(values, values)
+    coordinator.secrets.add(run.secrets_holder, values)
+    for life in coordinator.cluster.active:
+        if life.run.secrets_holder == run.secrets_holder:
+            coordinator.look_for_secrets(life)
 
 
 async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> None:
@@ -141,6 +167,7 @@ def _forget(coordinator: Coordinator, run_id: str) -> None:
 
     coordinator.commit(remove)
     coordinator.cluster.runs.pop(run.id, None)
+    coordinator.secrets.remove(run.id)
 
 
 def drain(coordinator: Coordinator, caller: Caller, reference: str, undo: bool) -> Node:
@@ -166,6 +193,7 @@ async def add_model(
         raise SpecError(f"the description is over the limit of {MAX_DESCRIPTION:,} characters")
     database, folder = coordinator.database, coordinator.folder
     async with intake.receive(coordinator, submission, chunks) as package:
+        package.check_shareable("a registered model")
         old = database.models.named(name)
         if old and submission.idempotency_key and old.idempotency_key == submission.idempotency_key:
             return old

@@ -12,6 +12,7 @@ from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.records import ACTIVE
 from rainband_coordinator.operate import operations, returned
 from rainband_coordinator.operate.backup import backing_up
+from rainband_coordinator.operate.checkpoints import checkpoints_of
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.export import exporting, read_whole
 from rainband_coordinator.operate.intake import Submission
@@ -103,7 +104,8 @@ class ControlService(ControlServiceServicer):
     ) -> pb.ResumeRunResponse:
         async with answering(context):
             length = request.epochs or None, request.max_steps or None
-            run = operations.resume(self._coordinator, self._caller(context), request.run, *length)
+            caller, values = self._caller(context), dict(request.secrets)
+            run = operations.resume(self._coordinator, caller, request.run, *length, values)
         return pb.ResumeRunResponse(run=self._describe(run))
 
     async def ScaleRun(self, request: pb.ScaleRunRequest, context: Context) -> pb.ScaleRunResponse:
@@ -129,10 +131,19 @@ class ControlService(ControlServiceServicer):
     async def ExportModel(
         self, request: pb.ExportModelRequest, context: Context
     ) -> AsyncIterator[pb.ExportModelResponse]:
-        async with answering(context), exporting(self._coordinator, request.run) as (run, chunks):
+        step = request.step if request.HasField("step") else None
+        opening = exporting(self._coordinator, request.run, step)
+        async with answering(context), opening as (run, chunks):
             yield pb.ExportModelResponse(run=self._describe(run))
             async for chunk in chunks:
                 yield pb.ExportModelResponse(data=chunk)
+
+    async def ListCheckpoints(
+        self, request: pb.ListCheckpointsRequest, context: Context
+    ) -> pb.ListCheckpointsResponse:
+        async with answering(context):
+            found = checkpoints_of(self._coordinator, self._coordinator.find(request.run).run)
+        return pb.ListCheckpointsResponse(checkpoints=map(messages.encode_checkpoint, found))
 
     async def ListFiles(
         self, request: pb.ListFilesRequest, context: Context
@@ -158,7 +169,9 @@ class ControlService(ControlServiceServicer):
         cluster = self._coordinator.cluster
         nodes, work = [n for n in cluster.nodes.values() if n.connected], cluster.work()
         described = (messages.encode_node(n, work[n.id], cluster.suspensions_of(n)) for n in nodes)
-        return pb.ListNodesResponse(nodes=described)
+        status = self._coordinator.mirror_status()
+        mirror = copied(pb.Mirror, status) if status else None
+        return pb.ListNodesResponse(nodes=described, mirror=mirror)
 
     async def DrainNode(
         self, request: pb.DrainNodeRequest, context: Context
@@ -213,7 +226,7 @@ class ControlService(ControlServiceServicer):
     async def BackUp(
         self, request: pb.BackUpRequest, context: Context
     ) -> AsyncIterator[pb.BackUpResponse]:
-        async with answering(context), backing_up(self._coordinator) as pieces:
+        async with answering(context), backing_up(self._coordinator, request.seals_keys) as pieces:
             async for piece in pieces:
                 yield copied(pb.BackUpResponse, piece)
 

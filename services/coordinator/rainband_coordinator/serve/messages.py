@@ -15,6 +15,7 @@ from rainband_coordinator.decide.records import (
     Run,
     State,
 )
+from rainband_coordinator.operate.checkpoints import Listed
 from rainband_coordinator.serve.stats import add_up
 from rainband_coordinator.store.database.history import Stored
 
@@ -25,7 +26,8 @@ def decode_node(node: control_pb2.Node) -> Node:
     release = node.version, node.python, node.torch
     # A thousand workers mostly have the same few hundred packages.
     packages = {sys.intern(name): sys.intern(version) for name, version in node.packages.items()}
-    more = {key: getattr(node, key) for key in ("admins_only", "device_id", "device_pool")}
+    keys = "admins_only", "installs", "device_id", "device_pool"
+    more = {key: getattr(node, key) for key in keys}
     return Node(node.id, node.name, is_worker, *place, *release, packages, **more)
 
 
@@ -76,6 +78,11 @@ def decode_progress(progress: run_pb2.Progress) -> Progress:
 
 def encode_progress(progress: Progress) -> run_pb2.Progress:
     return run_pb2.Progress(**progress.model_dump())
+
+
+def encode_checkpoint(listed: Listed) -> control_pb2.Checkpoint:
+    progress, is_continuable = encode_progress(listed.progress), not listed.obstacle
+    return copied(control_pb2.Checkpoint, listed, progress=progress, is_continuable=is_continuable)
 
 
 def decode_failure(failure: run_pb2.Failure, node: str = "") -> Failure:

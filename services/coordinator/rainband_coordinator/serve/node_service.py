@@ -72,8 +72,9 @@ class NodeService(NodeServiceServicer):
             await coordinator.reassigned.next.wait()
             while self._cluster.is_attached(node) and node.connected:
                 change = coordinator.reassigned.next
-                if (response := coordinator.assignments[node.id]) != sent:
-                    yield with_credentials(sent := response, coordinator.token, machine)
+                if (news := (coordinator.assignments[node.id], coordinator.signposts)) != sent:
+                    sent = news
+                    yield self._completed(with_credentials(news[0], coordinator.token, machine))
                 await change.wait()
         finally:
             listening.cancel()
@@ -131,6 +132,13 @@ class NodeService(NodeServiceServicer):
             history = dict(request.history)
             await returned.remove_file(self._coordinator, request.run_id, request.name, history)
         return pb.RemoveReturnedResponse()
+
+    def _completed(self, response: pb.AttachResponse) -> pb.AttachResponse:
+        coordinator = self._coordinator
+        response.signposts.extend(coordinator.signposts)
+        if (life := self._cluster.runs.get(response.work.run_id)) and life.run.spec.secrets:
+            response.work.secrets.update(coordinator.secrets.of(life.run.secrets_holder))
+        return response
 
     async def _listen(self, node: Node, requests: AsyncIterator[pb.AttachRequest]) -> None:
         try:

@@ -11,7 +11,7 @@ from rainband.v1 import node_pb2 as pb
 from rainband_coordinator.decide import generations
 from rainband_coordinator.decide.callers import Caller
 from rainband_coordinator.decide.lifecycle import Lifecycle
-from rainband_coordinator.decide.records import ACTIVE, Failure, Result, State
+from rainband_coordinator.decide.records import ACTIVE, Failure, Result
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.description import accept_description
 from rainband_coordinator.serve import messages
@@ -107,6 +107,8 @@ async def _describe(
     coordinator: Coordinator, life: Lifecycle, header: pb.UploadHeader, draft: Draft
 ) -> None:
     files = coordinator.folder.files(life.run)
+    if heritage := life.run.heritage:
+        header.description.blueprint.computes_order = heritage.computes_order
     blueprint = header.description.blueprint.SerializeToString()
 
     def keep() -> None:
@@ -167,9 +169,7 @@ async def _add_part(
         coordinator.room.recount(run, is_whole=True)
         coordinator.settle()
         if not life.dirty:  # or else the database still points at an older one
-            # A worker's last checkpoint comes a moment before shard 0 says that all is done.
-            is_last = first.complete and not (run.failing or run.state == State.FAILED)
-            keep = 1 if is_last else run.spec.checkpoint.keep + bool(run.sound)
+            keep = run.spec.checkpoint.keep + bool(run.sound)
             # After its last checkpoint a shard is dismissed, and may hang up before this begins.
             await asyncio.shield(coordinator.folder.in_order(checkpoints.prune, keep))
             coordinator.room.recount(run)

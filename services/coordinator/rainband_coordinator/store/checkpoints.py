@@ -16,7 +16,7 @@ from typing import TypeVar
 from rainband.disk.sealed import seal, unseal
 from rainband.errors import RainbandError
 from rainband_coordinator.decide.records import Checkpoint, Progress, Record
-from rainband_coordinator.store.durable import Draft, make_folder, rename, write_small
+from rainband_coordinator.store.durable import Draft, link, make_folder, rename, write_small
 from rainband_coordinator.store.integrity import DamagedError, reading
 
 FORMAT_VERSION = 2
@@ -78,6 +78,21 @@ class Checkpoints:
                 (self._folder / name / path.name).unlink()
         return self.describe(name)
 
+    def inherit(self, source: "Checkpoints", name: str) -> Checkpoint:
+        """Takes on another run's, as one in the middle of a run whose length is not yet known."""
+        first, *others = source.manifest(name).shards
+        progress = (first.progress or Progress()).model_copy(update={"total_steps": 0})
+        first = Receipt(size=first.size, sha256=first.sha256, progress=progress)
+        make_folder(self._folder)
+        make_folder(folder := self._folder / name)
+        for file in map(_file_name, range(1 + len(others))):
+            link(source._folder / name / file, folder / file)
+        write_small(folder / _MANIFEST, seal(Manifest(shards=[first, *others]).model_dump()))
+        return self.describe(name)[0]
+
+    def saved_at(self, name: str) -> float:
+        return (self._folder / name / _file_name(0)).stat().st_mtime
+
     def describe(self, name: str) -> tuple[Checkpoint, Receipt]:
         manifest = self.manifest(name)
         return _describe(name, manifest), manifest.shards[0]
@@ -114,11 +129,25 @@ class Checkpoints:
         shutil.rmtree(self._folder / name, ignore_errors=True)
 
     def prune(self, keep: int) -> None:
-        """Also removes what is left of older ones that never became whole."""
-        names = self.names()
-        leftovers = [path.name for path in self._folder.glob(f"*{PARTIAL}")]
-        for name in names[keep:] + [name for name in leftovers if names and name < names[0]]:
-            self.remove(name)
+        """Keeps the newest of each of the last so many steps: a run's end may be saved twice.
+
+        It also removes what is left of older ones that never became whole.
+        """
+        names, steps = self.names(), set[object]()
+        for name in names:
+            step = self._step_of(name)
+            if len(steps) >= keep or (step in steps and name not in names[:2]):
+                self.remove(name)
+            steps.add(step)
+        for path in self._folder.glob(f"*{PARTIAL}"):
+            if names and path.name < names[0]:
+                self.remove(path.name)
+
+    def _step_of(self, name: str) -> object:
+        try:
+            return self.describe(name)[0].progress.steps
+        except RainbandError:
+            return name
 
     def _read(self, path: Path, kind: type[R]) -> R:
         with reading(self._owner, path):

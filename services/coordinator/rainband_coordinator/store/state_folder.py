@@ -2,6 +2,8 @@
 
 rainband.db            runs, events, measurements, registered models, sweeps, users and machines
 tls/                   the CA that `rainband up --listen` made
+secrets/ID             the values of a run's secrets, encrypted
+mirror.json            what a mirror has been sent
 lock                   held by the coordinator that is using the folder
 reserve                room for the database, for when the disk is full
 incoming/              files that are still arriving, or on their way out
@@ -27,6 +29,7 @@ from typing import TypeVar
 from rainband.disk.locks import lock_state
 from rainband.disk.writing import sync_folder
 from rainband.errors import RainbandError
+from rainband.hosting.restoring import DATABASE as DATABASE
 from rainband.job.returned import FOLDER
 from rainband_coordinator.decide.records import Run
 from rainband_coordinator.store.database.connection import Database
@@ -38,10 +41,8 @@ from rainband_coordinator.store.run_files import FILES, RunFiles
 
 T = TypeVar("T")
 
-DATABASE = "rainband.db"
 FOLDERS = ("runs", "models", "sweeps")
 """Each holds a folder for each of the database's rows of that kind."""
-AUTHORITY = "tls"
 _DELETED = "deleted"
 _LISTINGS_KEPT = 64
 
@@ -51,7 +52,7 @@ class StateFolder:
         self.root = root
         self.database = root / DATABASE
         self.reserve, self.verifier = Reserve(root / "reserve"), Verifier()
-        self._incoming = root / "incoming"
+        self.secrets, self._incoming = root / "secrets", root / "incoming"
         self._writer = ThreadPoolExecutor(1)
         self.returned = lru_cache(_LISTINGS_KEPT)(self._returned)
         """By a run's id and name. Only for the use of a task that runs `in_order`."""

@@ -39,7 +39,8 @@ async def submit(
     async with intake.receive(coordinator, submission, chunks) as package:
         if earlier := table.submitted_with(submission.idempotency_key):
             return earlier
-        sweep_id = secrets.token_hex(6)
+        package.check_shareable("a sweep")
+        sweep_id, values = secrets.token_hex(6), submission.secrets_of(first)
         name = first.name or f"{PurePath(first.code_file).stem}-{sweep_id[:6]}"
         if table.named(name):
             raise StateError(f"there is already a sweep named {name!r}; choose another name")
@@ -56,6 +57,7 @@ async def submit(
             table.add(sweep, submission.idempotency_key)
             for trial in trials:
                 table.put_trial(sweep_id, trial)
+            coordinator.secrets.add(sweep_id, values)
     coordinator.reassigned.fire()
     return sweep
 
@@ -142,6 +144,7 @@ async def delete(coordinator: Coordinator, caller: Caller, reference: str) -> No
         await operations.delete(coordinator, caller, run_id)
     async with coordinator.folder.deleting(coordinator.folder.sweep(sweep.id)):
         coordinator.commit(lambda: database.sweeps.remove(sweep.id))
+    coordinator.secrets.remove(sweep.id)
 
 
 def _trial(coordinator: Coordinator, sweep: Sweep, number: int) -> Trial:

@@ -24,7 +24,7 @@ POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class ServerContext:
-    coordinator: Address
+    coordinator: Callable[[], Address]
     security: Security
     report_now: Callable[[], None]
 

@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import grpc
 import structlog
 
 from rainband.node.attachment import Attachment
+from rainband.node.head import Head
 from rainband.node.health import announce
 from rainband.node.machine import describe_node, import_for_good, keep_freed_memory
 from rainband.node.monitoring import MonitoringFlags
@@ -35,7 +35,7 @@ _HAND_OVER_SECONDS = 20.0
 class Server:
     def __init__(
         self,
-        coordinator: Address,
+        head: Head,
         listen: Address,
         advertise: str | None,
         name: str | None,
@@ -43,7 +43,7 @@ class Server:
     ) -> None:
         keep_freed_memory()
         self._leaving = False
-        self._registry = Registry(ServerContext(coordinator, security, self._report_now))
+        self._registry = Registry(ServerContext(lambda: head.address, security, self._report_now))
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_STREAMS),
             interceptors=[RequireToken(security)],
@@ -62,9 +62,9 @@ class Server:
         self._advertise(bound.host)
         whereabouts = None
         if bound.is_wildcard and not advertise:
-            whereabouts = Whereabouts(partial(reachable_host, coordinator), self._advertise)
+            whereabouts = Whereabouts(lambda: reachable_host(head.address), self._advertise)
         self._attachment = Attachment(
-            coordinator, security, self._node, self._report, self._registry.obey, whereabouts
+            head, security, self._node, self._report, self._registry.obey, whereabouts
         )
 
     def run(self, monitoring: MonitoringFlags) -> None:

@@ -3,12 +3,11 @@
 It imports neither torch nor the user's code, so it keeps reporting whatever the trainer does.
 """
 
-import json
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,14 +15,17 @@ from typing import TYPE_CHECKING
 import structlog
 
 from rainband.errors import RainbandError
+from rainband.job.secrets import Mask
 from rainband.node import landlock
 from rainband.node.attachment import Attachment
 from rainband.node.confining import NO_LANDLOCK, ConfinementFlags
 from rainband.node.gpus import only_this_gpu
+from rainband.node.head import Head
 from rainband.node.machine import describe_node
 from rainband.node.run_files import RunFiles
 from rainband.rpc.address import Address
 from rainband.security import Security
+from rainband.spec import RunSpec
 from rainband.text import encodable
 from rainband.v1 import node_pb2 as pb
 from rainband.v1.control_pb2 import ROLE_WORKER
@@ -32,6 +34,7 @@ from rainband_worker.agent import folders, secrets
 from rainband_worker.agent.output import OutputBuffer
 from rainband_worker.agent.process import Spawner, TrainerProcess
 from rainband_worker.process.confinement import Confinement
+from rainband_worker.process.environment import Environment
 from rainband_worker.process.settings import Settings
 
 if TYPE_CHECKING:
@@ -49,23 +52,25 @@ _MOST_POINTS = 10_000
 class Agent:
     def __init__(
         self,
-        coordinator: Address,
+        head: Head,
         security: Security,
         name: str | None,
         device: str,
         work_dir: Path | None,
         confinement: ConfinementFlags,
+        installs: bool,
     ) -> None:
         folders.remove_abandoned(work_dir)
         self._spawner = Spawner(device, work_dir)
-        self._coordinator, self._security, self._work_dir = coordinator, security, work_dir
+        self._head, self._security, self._work_dir = head, security, work_dir
         self._node = describe_node(ROLE_WORKER, name)
         self._node.device, self._node.admins_only = device, confinement.admins_only
+        self._node.installs = installs
         (self._node.device_id,) = only_this_gpu(device).values()
         if self._node.admins_only:
             log.warning(NO_LANDLOCK)
         self._confinement = confinement
-        self._attachment = Attachment(coordinator, security, self._node, self._report, self._obey)
+        self._attachment = Attachment(head, security, self._node, self._report, self._obey)
         self._changed = threading.Condition()
         self._assignment: pb.WorkerAssignment | None = None
         self._last_exit: pb.TrainerExit | None = None
@@ -117,6 +122,7 @@ class Agent:
     def _pass_on(self, trainer: TrainerProcess) -> None:
         while trainer.news:
             said = trainer.news.pop(0)
+            self._output.mask.hide_in(said.rank.failure)
             with self._changed:
                 if (unsent := self._news.rank).points and unsent.seat == said.rank.seat:
                     points = [*unsent.points, *said.rank.points][-_MOST_POINTS:]
@@ -134,11 +140,13 @@ class Agent:
         try:
             while seat := self._next_seat():
                 log.info("training", run=seat.run_id, seat=seat.seat)
+                self._output.mask = Mask(seat.secrets)
                 try:
                     outcome = self._train(seat)
                 except (RainbandError, OSError) as error:
                     failure = Failure(message=encodable(str(error)), before_training=True)
                     outcome = pb.TrainerExit(failure=failure)
+                self._output.mask.hide_in(outcome.failure)
                 failed = outcome.HasField("failure") and self._order_for(seat)
                 self._outcomes["failed" if failed else "left"] += 1
                 if failed:
@@ -170,42 +178,54 @@ class Agent:
         def abandoned() -> bool:
             return self._leaving or self._order_for(seat) is None
 
-        security = self._security.for_run(seat.credential)
-        with closing(RunFiles(self._coordinator, security, seat.run_id, abandoned)) as files:
+        security, node = self._security.for_run(seat.credential), self._node
+        remote = RunFiles(lambda: self._head.address, security, seat.run_id, abandoned)
+        with closing(remote) as files:
             code = files.read("bundle")
+        spec, packages = RunSpec.from_json(seat.spec_json), node.packages if node.installs else None
+        # An admin's run of a user's code is confined, and must not change the admin's packages.
+        environment = Environment.of(spec, f"{seat.owner} {seat.is_trusted}", packages)
         with folders.unpacked(code, self._work_dir) as folder:
-            if not self._spawner.is_alive:
-                self._spawner.close()
-                self._spawner = Spawner(self._node.device, self._work_dir)
-            on_output, self._label = partial(self._on_output, seat), ""
-            with closing(TrainerProcess(self._spawner, on_output)) as trainer:
-                links = replace(self._security, token=None, token_file=None)
-                node = self._node
-                confinement = self._confinement_of(seat, folder)
-                settings = Settings(
-                    node.name, node.device, self._coordinator, links, folder, confinement
-                )
-                # Unlike pydantic's, this JSON can hold a path that is not UTF-8. The paths are
-                # absolute, since a project's trainer has another working directory.
-                text = json.dumps(asdict(settings), default=lambda path: str(path.absolute()))
-                trainer.send(text.encode())
-                return self._supervise(trainer, seat)
+            own = [folder.parent]
+            if environment and environment.requires:
+                environment.packages.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                own.append(environment.packages.parent)
+            links = replace(self._security, token=None, token_file=None)
+            confinement = self._confinement_of(seat, own)
+            settings = Settings(node.name, node.device, links, folder, confinement, environment)
+            if environment and not environment.is_ready:
+                outcome = self._run(replace(settings, installs=True), seat)
+                if not environment.is_ready:
+                    return outcome
+            return self._run(settings, seat)
 
-    def _confinement_of(self, seat: pb.WorkerAssignment, code: Path) -> Confinement | None:
+    def _run(self, settings: Settings, seat: pb.WorkerAssignment) -> pb.TrainerExit:
+        if not self._spawner.is_alive:
+            self._spawner.close()
+            self._spawner = Spawner(self._node.device, self._work_dir)
+        on_output, self._label = partial(self._on_output, seat), ""
+        with closing(TrainerProcess(self._spawner, on_output)) as trainer:
+            trainer.send(settings.to_json().encode())
+            return self._supervise(trainer, seat)
+
+    def _confinement_of(self, seat: pb.WorkerAssignment, own: list[Path]) -> Confinement | None:
         flags = self._confinement
         if seat.is_trusted or (flags.allow_unconfined and not landlock.version()):
             return None
-        return secrets.confinement_for(code.parent, self._security, flags.hide or ())
+        return secrets.confinement_for(own, self._security, flags.hide or ())
 
     def _supervise(self, trainer: TrainerProcess, seat: pb.WorkerAssignment) -> pb.TrainerExit:
-        passed_on: tuple[pb.WorkerAssignment | None, bool] | None = None
+        passed_on = None
         wanted_at = time.monotonic()
         while (outcome := trainer.poll(_POLL_SECONDS)) is None:
             self._pass_on(trainer)
             order = self._order_for(seat)
-            if trainer.pid is not None and (order, self._leaving) != passed_on:
-                passed_on = order, self._leaving
-                trainer.send(_for_trainer(seat, *passed_on).SerializeToString())
+            if (
+                trainer.pid is not None
+                and (news := (order, self._leaving, self._head.address)) != passed_on
+            ):
+                passed_on = news
+                trainer.send(_for_trainer(seat, *news).SerializeToString())
             if order is not None:
                 wanted_at = time.monotonic()
             elif time.monotonic() - wanted_at > _EXIT_SECONDS:
@@ -228,10 +248,16 @@ def _same_seat(
 
 
 def _for_trainer(
-    seat: pb.WorkerAssignment, order: pb.WorkerAssignment | None, leaving: bool
+    seat: pb.WorkerAssignment,
+    order: pb.WorkerAssignment | None,
+    leaving: bool,
+    coordinator: Address,
 ) -> pb.WorkerAssignment:
     message = pb.WorkerAssignment()
     message.CopyFrom(order or seat)
+    message.coordinator = str(coordinator)
+    message.secrets.clear()
+    message.secrets.update(seat.secrets)  # a trainer keeps those that it began with
     if order is None:
         message.ClearField("placement")
     message.at_once = leaving or order is None

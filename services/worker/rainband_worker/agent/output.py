@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from rainband.job.secrets import Mask
 from rainband.v1.node_pb2 import Output
 
 MAX_LINES = 1_000
@@ -17,6 +18,7 @@ class OutputBuffer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._lock = threading.Lock()
+        self.mask = Mask({})
         self._start("")
 
     def _start(self, run_id: str) -> None:
@@ -33,7 +35,7 @@ class OutputBuffer:
             if run_id != self._run_id:
                 self._start(run_id)
             *lines, partial = (self._partial + data).split(b"\n")
-            self._partial = _as_shown(partial)[:MAX_LINE_BYTES]
+            self._partial = _as_shown(partial)[: 2 * MAX_LINE_BYTES]  # whole, for the mask
             now = self._clock()
             earned, self._written_at = (now - self._written_at) * LINES_PER_SECOND, now
             self._allowance = min(self._allowance + earned, MAX_LINES)
@@ -41,7 +43,7 @@ class OutputBuffer:
             self._allowance -= len(kept)
             self._dropped += len(lines) - len(kept)
             for line in kept:
-                shown = _as_shown(line).rstrip(b"\r")[:MAX_LINE_BYTES]
+                shown = self.mask.over_bytes(_as_shown(line)).rstrip(b"\r")[:MAX_LINE_BYTES]
                 self._lines.append(label + shown.decode(errors="replace"))
             return bool(kept) and self._allowance > MAX_LINES / 2
 

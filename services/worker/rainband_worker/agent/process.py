@@ -18,11 +18,10 @@ import psutil
 from rainband.node.gpus import only_this_gpu
 from rainband.v1.node_pb2 import AttachRequest, TrainerExit
 from rainband.v1.run_pb2 import Failure
-from rainband_worker.agent.spawner import NUMBER, kill_group
+from rainband_worker.agent.spawner import MODULE, NUMBER, kill_group
 from rainband_worker.process import ending
 
-_SPAWNER = "rainband_worker.agent.spawner"
-_SECRETS = ("RAINBAND_TOKEN", "RAINBAND_TOKEN_FILE", "RAINBAND_INVITATION")
+_SECRETS = ("RAINBAND_TOKEN", "RAINBAND_TOKEN_FILE", "RAINBAND_INVITATION", "RAINBAND_HEAD_FILE")
 _FROZEN_SECONDS = 5.0
 _INTERRUPT_SECONDS = 1.0
 _ENDING_SECONDS = ending.THREAD_SECONDS + ending.ATEXIT_SECONDS + ending.FILE_SECONDS + 1
@@ -41,7 +40,7 @@ class Spawner:
         arguments = theirs.fileno(), os.getpid(), work_dir or ""
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-PBu", "-m", _SPAWNER, *map(str, arguments)],
+                [sys.executable, "-PBu", "-m", MODULE, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 env=environment,
                 pass_fds=[theirs.fileno()],

@@ -14,8 +14,8 @@ from rainband_worker.process.confinement import Confinement
 _PACKAGES = "rainband", "rainband_coordinator", "rainband_ps", "rainband_worker"
 
 
-def confinement_for(folder: Path, security: Security, hide: Sequence[Path]) -> Confinement:
-    """For a trainer that has `folder` to itself, on a worker with these credentials."""
+def confinement_for(own: list[Path], security: Security, hide: Sequence[Path]) -> Confinement:
+    """For a trainer that has the folders `own` to itself, on a worker with these credentials."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111, since an account may have no home
     config, states = xdg.config_home(home), xdg.state_home(home)
     personal = [config / "rainband", states / "rainband", home / ".ssh"]
@@ -29,7 +29,7 @@ def confinement_for(folder: Path, security: Security, hide: Sequence[Path]) -> C
     return Confinement(
         hidden=[*hide, *personal, *given, *filter(os.path.exists, by_hand)],
         read_only=[*needed, *_installation(), *_run_at_login(home, config)],
-        own=folder,
+        own=own,
         overlays=states / "rainband-files",
     )
 

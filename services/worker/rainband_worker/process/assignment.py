@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
+from rainband.rpc.address import Address
 from rainband.trainer.seat import Dismissed
 from rainband.v1.node_pb2 import AttachRequest, DataView, WorkerAssignment
 
@@ -29,6 +30,9 @@ class AssignmentFeed:
     @property
     def must_leave_at_once(self) -> bool:
         return self._told_to_leave or self.current.at_once
+
+    def coordinator(self) -> Address:
+        return Address.parse(self.current.coordinator)
 
     def leave(self) -> None:
         """Safe in a signal handler."""

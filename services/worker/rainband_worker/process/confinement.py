@@ -28,18 +28,23 @@ class Confinement:
     hidden: list[Path]
     read_only: list[Path]
     """These can be read even if they are hidden too, or lie in a hidden folder."""
-    own: Path
-    """The trainer's folder, which may lie in a hidden one."""
+    own: list[Path]
+    """The trainer's folder and its owner's packages, which may lie in a hidden one."""
     overlays: Path
     """For the files that cannot be made in a frozen folder."""
+
+
+def remember(confinement: Confinement) -> None:
+    """That this process is confined, for `explain`."""
+    _guarded.update(map(_resolved, (*confinement.hidden, *confinement.read_only)))
+    _frozen.update(_above([*confinement.hidden, *confinement.read_only]))
 
 
 def confine(confinement: Confinement) -> None:
     """For good, with all that this process starts. It must have only one thread so far."""
     hidden = {_resolved(path) for path in confinement.hidden}
     read_only = {_resolved(path) for path in confinement.read_only}
-    _guarded.update(hidden, read_only)
-    _frozen.update(_above([*confinement.hidden, *confinement.read_only]))
+    remember(confinement)
     here, home = _resolved(os.curdir), _resolved(os.path.expanduser("~"))  # noqa: PTH111
     # Machines may share a home folder, but not what else is on their disks.
     root = confinement.overlays.absolute() / socket.gethostname()
@@ -47,7 +52,7 @@ def confine(confinement: Confinement) -> None:
         with suppress(OSError):
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
     rights = _rights(hidden, read_only, _frozen)
-    landlock.restrict(rights | {confinement.own: landlock.EVERYTHING})
+    landlock.restrict(rights | dict.fromkeys(confinement.own, landlock.EVERYTHING))
     if needs_overlay:
         with suppress(OSError):  # a home that cannot be written to
             overlay.lay_over(_frozen, hidden, root)

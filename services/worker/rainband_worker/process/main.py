@@ -1,6 +1,5 @@
 """A trainer's process, from its settings to the word of how it ended."""
 
-import json
 import os
 import signal
 import sys
@@ -21,25 +20,29 @@ from rainband.trainer.seat import Dismissed
 from rainband.v1 import node_pb2
 from rainband.v1.run_pb2 import Failure
 from rainband_worker.process.assignment import AssignmentFeed
-from rainband_worker.process.confinement import confine
 from rainband_worker.process.failures import failure_of
 from rainband_worker.process.followers import Followers
 from rainband_worker.process.rank import serve_rank
 from rainband_worker.process.script import fork_scripts
-from rainband_worker.process.settings import SETTINGS, Settings
+from rainband_worker.process.settings import Settings
 from rainband_worker.process.trainer import Trainer
 
+_POLL_SECONDS = 0.05
 
-def run_trainer(control: Connection) -> None:
-    """Trains until dismissed, and tells the agent how it ended."""
-    settings = SETTINGS.validate_python(json.loads(control.recv_bytes()))
-    if settings.confinement:  # before any thread is started, since those would stay free
-        confine(settings.confinement)
+
+def run_trainer(settings: Settings, control: Connection) -> None:
+    """Trains until dismissed, and tells the agent how it ended. Or it only installs packages."""
     feed = AssignmentFeed(control)
     spec = RunSpec.from_json(feed.current.spec_json)
+    os.environ.update(feed.current.secrets)
     if spec.gpus_per_worker == 0:
         os.environ.update(only_this_gpu("cpu"))  # in time, since the spawner never starts CUDA
-    if spec.torchrun:
+    if not set(spec.secrets or ()) <= set(feed.current.secrets):  # it was seated before a restore
+        outcome = node_pb2.TrainerExit()
+    elif settings.installs and (environment := settings.environment):
+        pause = partial(feed.wait, lambda _: False, _POLL_SECONDS)
+        outcome = _see_through(settings, feed, lambda _: environment.install(pause))
+    elif spec.torchrun:
         scripts = fork_scripts(settings, feed)
         outcome = _see_through(settings, feed, lambda _: serve_rank(settings, feed, scripts))
     elif feed.current.devices[1:]:

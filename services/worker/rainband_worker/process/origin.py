@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import RainbandError, StateError
+from rainband.job.secrets import Mask
 from rainband.node.run_files import RunFiles
 from rainband.rpc import decode
 from rainband.spec import RunSpec
@@ -74,17 +75,17 @@ class Origin:
         return self._read(wire.FROZEN, name, like)
 
     def _describe_run(self, setup: Setup) -> None:
-        if self._spec.weights:
-            name = PurePath(self._spec.weights).name
+        if name := self._spec.continue_from or PurePath(self._spec.weights or "").name:
             load_starting_weights(setup.model, self._files.read("weights"), name)
         workers_step = setup.workers_step()
         setup.check(setup.plan.mode, workers_step)  # now, and not on a server
         inventory, own = setup.take_stock(workers_step, averaged_buffers(setup.recipe, setup.model))
+        mask = Mask(self._feed.current.secrets)
         header = node_pb2.RunDescription(
             seat=self._feed.current.seat,
             blueprint=run_pb2.Blueprint(**asdict(own)),
             needs_workers=encodable(setup.what_needs_workers()),
-            remarks=map(encodable, setup.describe()),
+            remarks=[mask.over(encodable(line)) for line in setup.describe()],
             spec_json=self._spec.over(setup.recipe.keys).to_json() if setup.recipe.keys else "",
         )
         chunks = partial(stream_file, inventory.origin(), {})

@@ -33,7 +33,7 @@ def serve_rank(
     assignment, folder = feed.current, RankFolder(settings.folder)
     security = settings.security.for_run(assignment.credential)
     remote = RunFiles(
-        settings.coordinator, security, assignment.run_id, lambda: feed.must_leave_at_once
+        feed.coordinator, security, assignment.run_id, lambda: feed.must_leave_at_once
     )
     with closing(remote):
         stored = folder.restore(remote)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rainband.errors import NotFoundError, RainbandError, StateError, UnreachableError
+from rainband.job.secrets import Mask
 from rainband.node.machine import give_back_freed_memory
 from rainband.node.run_files import RunFiles
 from rainband.rpc import tokens
@@ -203,6 +204,7 @@ class ClusterSeat(Seat):
     def fail_run(self, failure: Failure) -> NoReturn:
         """The session stays open until the run is saved, or another worker would take the lead."""
         failure.node, failure.after_training = self._settings.name, True
+        Mask(self._feed.current.secrets).hide_in(failure)
         self._lead.flush_files()
         if self._conclude(Conclusion(failure=failure)):
             self.await_next_generation()

@@ -139,4 +139,4 @@ class Trainer:
         """Not before the last fork."""
         settings, feed = self._settings, self._feed
         run_id, security = feed.current.run_id, settings.security.for_run(feed.current.credential)
-        return RunFiles(settings.coordinator, security, run_id, lambda: feed.must_leave_at_once)
+        return RunFiles(feed.coordinator, security, run_id, lambda: feed.must_leave_at_once)

@@ -8,7 +8,7 @@ from pathlib import Path
 from rainband.errors import SpecError
 from rainband.spec import messages
 from rainband.spec.documents import read_document
-from rainband.spec.files import SHORTCUTS, find_files, paths_of, set_by, with_script
+from rainband.spec.files import SHORTCUTS, from_files, set_by, with_script
 from rainband.spec.messages import fold
 from rainband.spec.overrides import Sections, join
 from rainband.spec.run import SECTIONS
@@ -51,7 +51,7 @@ def _resolve(data: object, overrides: Mapping[str, object], folder: Path) -> Swe
     if clashes := sorted(settings.space.keys() & set(map(join, changes))):
         raise messages.refuse([(key, f"{key} is swept, so it cannot be set") for key in clashes])
     sweep = SweepSpec(SECTIONS.override(base, changes), settings)
-    paths = paths_of(find_files(sweep.first_trial(), folder, set_by(run_keys)))
-    sweep = SweepSpec(SECTIONS.lay(sweep.base, SECTIONS.settings(paths)), settings)
+    found = from_files(sweep.first_trial(), folder, set_by(run_keys))
+    sweep = SweepSpec(SECTIONS.lay(sweep.base, SECTIONS.settings(found)), settings)
     sweep.candidates()  # raises for a bad trial
     return sweep

@@ -75,18 +75,15 @@ def _about_module(name: str, folder: Path, spec: RunSpec) -> str:
         homes = map(Path, getattr(package, "__path__", ()))
         if any(home.is_relative_to(folder) for home in homes):
             return f"{name} did not travel with the rest of {top}. {own_code}."
-        return (
-            f"This worker's {top} has no {name}. Install the version that has it on the workers, "
-            "and list that in requires."
-        )
+        return f"This worker's {top} has no {name}. List the version that has it in requires."
     if found := sorted([*folder.rglob(f"{top}.py"), *folder.rglob(f"{top}/")]):
         home = min(found, key=lambda path: len(path.parts)).parent.relative_to(folder)
         if not spec.project:
             return f"{top} did travel, in the folder {home}; import it from there."
         return f"{top} is in the project's folder {home}; list that in project.python_path."
     return (
-        f"{top} did not travel, and this worker does not have it. If it is a package, install it "
-        f"on the workers and list it in requires. Is it your own code? {own_code}."
+        f"{top} did not travel, and this worker does not have it. If it is a package, list it in "
+        f"requires. Is it your own code? {own_code}."
     )
 
 

@@ -30,6 +30,7 @@ T = TypeVar("T")
 class Kept:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.on_add: Callable[[str, Any], None] = lambda name, kept: None
         self._objects: dict[str, Any] = {}
         self._unclaimed: dict[str, Any] = {}
         """States that came before their objects, which a hook may keep only when first called."""
@@ -43,6 +44,7 @@ class Kept:
         if self._objects.get(name) is not kept:
             pack(_state_of(kept), name, {})  # what cannot be stored shows now, not in a minute
             self._objects[name] = kept
+            self.on_add(name, kept)
         if name in self._unclaimed:
             _load(kept, self._unclaimed.pop(name))
 

@@ -62,6 +62,14 @@ class Schedule:
         self._load_states(self._marks[step])
         self.set_values(self._marks[step].values)
 
+    def rewind(self) -> None:
+        """To where the schedulers were built, for the caller to step them itself."""
+        self._load_states(self._marks[0])
+        self.set_values(self.first_values)
+        for group, values in zip(groups_of(self._optimizers), self.first_values, strict=True):
+            for key in (key for key in values if key.endswith(("_lr", "_momentum"))):
+                write_value(group, key, values[key])  # such as `initial_lr`, which they put there
+
     def set_values(self, values: Sequence[GroupValues]) -> None:
         groups = groups_of(self._optimizers)
         self._scheduled = {(number, key): values[number][key] for number, key in self._scheduled}

@@ -38,6 +38,8 @@ class Database:
                 f"this Python has SQLite {sqlite3.sqlite_version}, and the coordinator needs 3.24 "
                 "or newer; use a Python that brings its own, such as conda-forge's"
             )
+        self.decisions = 0
+        """Counts the transactions that are synced, which all are but for metrics and output."""
         try:
             self._db = sqlite3.connect(path)
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -78,6 +80,11 @@ class Database:
         rows = self._db.execute("SELECT 1 FROM runs UNION SELECT 1 FROM sqlite_sequence")
         return not rows.fetchall()
 
+    @property
+    def changes(self) -> int:
+        """Rises with every write."""
+        return self._db.total_changes
+
     def owners(self) -> list[Run | Model | Sweep]:
         """All that has a folder beside the database."""
         return [*self.runs.all(), *self.models.all(), *self.sweeps.newest(None)]
@@ -100,6 +107,7 @@ class Database:
         self._db.execute(f"PRAGMA synchronous = {'FULL' if is_synced else 'NORMAL'}")
         with self.history.telling_of_losses(), self._db:
             yield
+        self.decisions += is_synced
         self.erase()
 
 

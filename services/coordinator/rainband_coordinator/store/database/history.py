@@ -119,6 +119,13 @@ class History:
         )
         return [point for point in wanted if self.add_point(run, point)]
 
+    def copy_points(self, source: str, run: str, last_step: int) -> None:
+        self._db.execute(
+            "INSERT INTO points SELECT ?, step, kind, measured FROM points"
+            " WHERE run = ? AND step <= ?",
+            (run, source, last_step),
+        )
+
     def _holds(self, run: str, point: Point) -> bool:
         query = "SELECT 1 FROM points WHERE (run, step, kind, measured) = (?, ?, ?, ?)"
         return bool(self._db.execute(query, _row(run, point)).fetchall())
