@@ -1,4 +1,15 @@
-"""The scenes for two cores. Those with the same layout follow each other, and share a cluster."""
+"""The scenes for two cores. Those with the same layout follow each other, and share a cluster.
+
+What decides them:
+
+- An all-reduce among four sends each gradient 1.5 times, and servers apart need it once. Servers
+  beside the workers share their links, which makes it 1.5 times again.
+- Between two workers an all-reduce sends each gradient once, and a way through servers twice. So
+  on fast links, where the cores are the limit, Rainband has twice the bytes to copy.
+- On one host, a server updates while both workers wait, where DDP hides part of its all-reduce
+  behind the backward pass. Over gRPC, each byte is also copied several times and relayed.
+- `averaging` averages the momentum too, in a third process. PeriodicModelAverager does not.
+"""
 
 from pathlib import Path
 

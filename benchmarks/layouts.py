@@ -1,4 +1,9 @@
-"""Which process is on which host, and what joins the hosts."""
+"""Which process is on which host, and what joins the hosts.
+
+With W workers, K shards apart, pushes of M bytes and links of B bytes a second, a worker's link
+carries M each way and a server's W·M ÷ K. So an exchange takes 2·M·max(1, W ÷ K) ÷ B, or half of
+that with the optimizer on the workers, where the mean comes down while the push goes up.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -4,6 +4,7 @@ Four workers train M, with four servers on hosts of their own and no spares, all
 links. After a warm-up one gets SIGKILL, at a point of the step that differs with each repeat.
 The pause is the longest time from one finished step to the next after that, less a usual step.
 A step is finished once a worker has applied it, and no batch of it may be begun after that.
+A worker that dies late in a step costs more, since its batch is then computed again on its own.
 The exit status is 1 if a target is missed. Needs root.
 
     python benchmarks/recovery.py [--repeats 3] [CASE ...]

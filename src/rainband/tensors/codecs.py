@@ -1,7 +1,8 @@
 """Lossy encodings of float32 values, in PyTorch. `shard.proto` defines their bytes.
 
 `encode` takes a residual for error feedback (Seide et al., 2014): what one message leaves out is
-added to the next, so that nothing is lost for good.
+added to the next, so that nothing is lost for good. So part of a push that came too late to count
+may follow with that worker's next one.
 """
 
 from abc import ABC, abstractmethod

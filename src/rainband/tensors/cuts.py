@@ -1,4 +1,8 @@
-"""Which bytes of the weights each shard holds, and in which of its fragments."""
+"""Which bytes of the weights each shard holds, and in which of its fragments.
+
+Streaming DiLoCo's fragments are whole layers. These are about equal in size, because one layer may
+be half of a model, and would then hold up its round.
+"""
 
 import math
 from bisect import bisect_left
