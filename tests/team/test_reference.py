@@ -32,9 +32,10 @@ def test_every_command_and_flag_is_on_the_page():
     shared = text[: text.index("## Commands")]
     for name, command in commands(typer.main.get_command(app)):
         [row] = re.findall(rf"^\| `{name}(?: [A-Z][^`]*)?` \|.*", text, re.MULTILINE)
+        own = text.partition(f"### Flags of `{name}`\n")[2].partition("\n#")[0]
         for parameter in command.params:
             for flag in (parameter.secondary_opts or parameter.opts)[:1]:
-                assert flag[0] != "-" or f"`{flag}" in row + shared, (name, flag)
+                assert flag[0] != "-" or f"`{flag}" in row + own + shared, (name, flag)
 
 
 def test_every_public_name_of_the_sdk_is_on_the_page():
