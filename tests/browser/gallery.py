@@ -94,6 +94,7 @@ def make_history(cluster, client):
         "model": "/model?name=digits",
         "model-empty": "/model?name=digits-wide",
         "missing": "/runs/nothing",
+        "new-continued": f"/new?run={runs[0].id}&step={runs[0].checkpoints()[0].step}",
         "new": "/new?model=digits",
     }
 

@@ -52,3 +52,25 @@ def test_a_failed_run_is_mended_and_run_again(page, client, tmp_path):
     spec = client.run("downhill").info().spec
     assert (spec["mode"]["type"], spec["mode"]["fragments"]) == ("diloco", 2)
     assert (spec["params"], spec["precision"]) == ({"rate": 0.1}, "bf16")
+
+
+def test_a_run_goes_on_from_a_checkpoint_and_a_secret_is_typed_once(page, client, tmp_path):
+    client.add_model("onward", write_model(tmp_path), batch_size=8)
+    old = client.submit("onward", name="short").wait(60)
+    client.add_model("onward", write_model(tmp_path, "# newer"), replace=True, secrets=["HF_TOKEN"])
+    page.goto(f"/runs/{old.id}")
+    page.locator("#checkpoint-8").get_by_role("link", name="Go on from here").click()
+    expect(page.locator("#code")).to_contain_text("gets the model's newer code")
+    field = page.get_by_label
+    expect(field("Continue from")).to_have_value("short@8")
+    field("HF_TOKEN").fill("hf_typed-once")
+    start(page)
+    expect(field("Epochs")).to_have_accessible_description(re.compile("make epochs larger"))
+    assert "hf_typed-once" not in page.content()
+
+    field("Epochs").fill("2")
+    start(page)
+    expect(page.locator("h1 .state")).to_have_text("completed")
+    expect(page.locator("#continues")).to_have_text("continues short@8")
+    expect(page.locator("#steps")).to_have_text("16")
+    client.remove_model("onward")

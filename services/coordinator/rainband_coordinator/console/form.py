@@ -19,6 +19,7 @@ from rainband.spec.section import Section
 from rainband.spec.unset import left_to_the_script, unset_keys
 from rainband_coordinator.console.form_fields import Field, field_of, written
 from rainband_coordinator.console.form_mistakes import find_mistakes
+from rainband_coordinator.console.form_secrets import SECRET
 
 __all__ = ["OTHER_KEYS", "UPLOAD", "Form", "written"]
 
@@ -32,6 +33,7 @@ _NEVER_A_LINE = (*_CODE, "name", "weights", "mode", "params", "args")
 _OVERRIDDEN_HINT = "Leave it empty: the code decides."
 _PARAM_HINT = "Empty is None."
 _ARGS_HINT = "The script's own, as on a command line."
+_CONTINUE_HINT = "RUN@STEP. Steps and epochs count from that run's start."
 _RANKS_HINT = "One for each rank, or each group of ranks. The run waits for all of them."
 _BASICS = {
     "workers": "Most workers",
@@ -77,6 +79,9 @@ class Form:
         """Empty if the script is free to choose it."""
         basics = _BASICS | _OF_RANKS if spec.torchrun else _BASICS
         self.basics = [self._field(key, label) for key, label in basics.items()]
+        if spec.continue_from:
+            field = field_of(spec, "continue_from", "Continue from")
+            self.basics.insert(0, replace(field, hint=_CONTINUE_HINT))
         if not spec.model:
             arguments = shlex.join(spec.args or [])
             arguments = arguments if arguments.isprintable() else written(spec.args)
@@ -120,10 +125,19 @@ class Form:
             changes[DEFAULTED] = sorted(unset_keys(self.spec.replace(changes)) | emptied)
         return changes, problems
 
+    def secrets(self, changes: Mapping[str, object]) -> list[str]:
+        """The names of those that the run would have, whatever else is wrong with the changes."""
+        names = SECTIONS.settings(changes).get(("secrets",), self.spec.secrets)
+        try:
+            return RunSpec(model="model.py", secrets=names).secrets or []
+        except SpecError:
+            return self.spec.secrets or []
+
     def place(self, problems: list[Problem], given: Mapping[str, str]) -> dict[str, list[str]]:
         """By the name of the field that each belongs beside, or "" for none."""
         names = {field.key: field.name for field in self._fields(given)}
         names |= {key: key for key in ("", "name", "mode.type")}
+        names |= {key: key for key, _ in problems if key.startswith(SECRET)}
         names["weights"] = UPLOAD if UPLOAD in given else "weights"
         names |= {key: OTHER_KEYS for key, _ in _typed(given.get(OTHER_KEYS, "")) if key}
         placed: dict[str, list[str]] = {}
@@ -154,11 +168,7 @@ class Form:
                 texts.append((key, text, None))
         for key, text, default in texts:
             try:
-                is_command_line = key == "args" and not text.startswith("[")
-                yield (
-                    key,
-                    (text if is_command_line else parse_value(text, key)) if text else default,
-                )
+                yield key, _value(key, text) if text else default
             except SpecError as error:
                 problems.append((key, f"{key}: {error}"))
 
@@ -191,7 +201,11 @@ class Form:
             key, default = prefix + name, type(section).model_fields[name].default
             if key in skipped or key in unset or value is None or not self.spec.applies(key):
                 continue
-            if isinstance(value, Section) and default is not None:
+            if key == "env":  # a line for each, so that one can be deleted
+                for variable, text in value.items():
+                    own = f"env.{variable}"
+                    yield Field(own, own, own, written(text))
+            elif isinstance(value, Section) and default is not None:
                 yield from self._keys_without_a_field(value, f"{key}.")
             elif value != default or self.spec.script:
                 plain = value.model_dump() if isinstance(value, Section) else value
@@ -207,6 +221,12 @@ class Form:
     def _emptied(self, given: Mapping[str, str]) -> set[str]:
         fields = (field for field in self._fields(given) if field.initial)
         return {field.key for field in fields if not given.get(field.name, field.initial).strip()}
+
+
+def _value(key: str, text: str) -> object:
+    is_command_line = key == "args" and not text.startswith("[")
+    is_variable = key.startswith("env.") and not text.startswith('"')
+    return text if is_command_line or is_variable else parse_value(text, key)
 
 
 def _typed(lines: str) -> Iterator[tuple[str, str]]:

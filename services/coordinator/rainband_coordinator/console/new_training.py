@@ -1,4 +1,4 @@
-"""The New Training page, which starts a run of a registered model or runs another run again."""
+"""The New Training page, which starts a run from a registered model or from another run."""
 
 import asyncio
 import hashlib
@@ -18,9 +18,12 @@ from rainband.spec.messages import Problem, refuse
 from rainband.spec.modes import MODES
 from rainband.spec.run import FROM_COORDINATOR, FROM_RUN
 from rainband_coordinator.console.form import UPLOAD, Form
+from rainband_coordinator.console.form_checkpoint import checkpoint_mistakes
+from rainband_coordinator.console.form_secrets import SECRET, secret_mistakes, take_secrets
 from rainband_coordinator.console.rendering import fields_of, page, see_other, status_of, viewer
+from rainband_coordinator.console.starting_points import StartingPoint, starting_point
 from rainband_coordinator.decide.records import Run
-from rainband_coordinator.operate import bases, intake, operations
+from rainband_coordinator.operate import intake, operations
 from rainband_coordinator.operate.coordinator import Coordinator
 from rainband_coordinator.operate.intake import Chunk, Submission
 from rainband_coordinator.store.database.runs import Selection
@@ -30,37 +33,37 @@ _OFFERED_WEIGHTS = 100
 
 
 class NewTraining:
-    """The form of one request, for `?model=NAME` or `?run=RUN`."""
+    """The form of one request."""
 
-    def __init__(
-        self, coordinator: Coordinator, base: bases.Base, form: Form, earlier: Run | None
-    ) -> None:
-        self._coordinator, self._base, self._form, self._earlier = coordinator, base, form, earlier
+    def __init__(self, coordinator: Coordinator, point: StartingPoint, form: Form) -> None:
+        self._coordinator, self._point, self._form = coordinator, point, form
+        self._base, self._earlier = point.base, point.earlier
 
     @classmethod
     async def asked_for(cls, coordinator: Coordinator, query: Mapping[str, str]) -> "NewTraining":
-        earlier = coordinator.find(query["run"]).run if "run" in query else None
-        if earlier:
-            base = bases.of_run(coordinator, earlier)
-        else:
-            model = coordinator.database.models.find(query.get("model", ""))
-            base = bases.of_model(coordinator, model)
+        point = starting_point(coordinator, query)
+        base = point.base
         overrides = await intake.overrides_in(base.folder / FILES["bundle"], base.spec)
-        return cls(coordinator, base, Form(base.spec, overrides), earlier)
+        return cls(coordinator, point, Form(base.spec, overrides))
 
     async def show(self) -> web.Response:
-        return await self._page({"name": self._free_name()} if self._earlier else {}, [])
+        given = {"name": self._free_name(self._earlier)} if self._earlier else {}
+        return await self._page(given, {}, [])
 
     async def start(self, request: web.Request) -> web.Response:
         given, upload = await _read_up_to_the_file(request)
+        values = take_secrets(given)
         if upload:
             given[UPLOAD] = PurePath(upload.filename or "").name
         else:
             given.pop(UPLOAD, None)
         changes, problems = self._form.read(given)
+        if not problems:
+            problems += checkpoint_mistakes(self._coordinator, self._base.spec.replace(changes))
+        problems += secret_mistakes(self._form.secrets(changes), values)
         try:
             if not problems:
-                run = await self._submit(changes, given.get("nonce", ""), upload)
+                run = await self._submit(changes, given.get("nonce", ""), values, upload)
                 return see_other(f"/runs/{run.id}")
             weights = changes.get("weights", self._base.spec.weights)
             if isinstance(weights, str) and "weights" not in dict(problems):
@@ -74,32 +77,46 @@ class NewTraining:
             operations.check_name_is_free(self._coordinator, str(changes.get("name") or ""))
         except RainbandError as error:
             problems = [("name", str(error)), *(p for p in problems if p[1] != str(error))]
-        return await self._page(given, problems, status)
+        return await self._page(given, changes, problems, status)
 
     async def _submit(
-        self, changes: Mapping[str, object], nonce: str, upload: BodyPartReader | None
+        self,
+        changes: Mapping[str, object],
+        nonce: str,
+        values: Mapping[str, str],
+        upload: BodyPartReader | None,
     ) -> Run:
         # A double click makes one run, but going back and changing something makes another.
+        # The key is stored, so no secret is part of it: one could be guessed from its hash.
         key = hashlib.sha256(json.dumps([nonce or secrets.token_hex(), changes]).encode())
-        submission = Submission(json.dumps(changes), None, idempotency_key=key.hexdigest())
+        submission = Submission(
+            json.dumps(changes), None, idempotency_key=key.hexdigest(), secrets=values
+        )
         return await operations.submit(
             self._coordinator, viewer(), submission, _chunks(upload), self._base
         )
 
-    def _free_name(self) -> str:
+    def _free_name(self, earlier: Run) -> str:
         """Not merely the next number, which a sweep may want for its next trial."""
-        first = re.sub(r"-again(-\d+)?$", "", self._base.name)[:180] + "-again"
+        ending = "-again" if self._point.step is None else "-continued"
+        first = re.sub(rf"{ending}(-\d+)?$", "", earlier.name)[:180] + ending
         names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
         return next(name for name in names if not self._coordinator.database.runs.named(name))
 
     async def _page(
-        self, given: Mapping[str, str], problems: list[Problem], status: int = 200
+        self,
+        given: Mapping[str, str],
+        changes: Mapping[str, object],
+        problems: list[Problem],
+        status: int = 200,
     ) -> web.Response:
         return await page(
             "new",
             status,
             base=self._base,
             earlier=self._earlier,
+            point=self._point,
+            secrets={name: SECRET + name for name in self._form.secrets(changes)},
             form=self._form,
             summaries={name: kind.__doc__ for name, kind in MODES.items()},
             offers=await self._offers(given.get("weights", "")),

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from rainband.reports.cluster_report import mirror_text
 from rainband_coordinator.console.rendering import fields_of, page, see_other, viewer
 from rainband_coordinator.decide.records import Node, Run
 from rainband_coordinator.operate import operations
@@ -46,7 +47,16 @@ class NodePages:
         suspended_for = {node.id: cluster.suspensions_of(node) for node in nodes}
         work = cluster.work()
         tasks = {node.id: [_task(node, run) for run in work[node.id]] for node in nodes}
-        return await page("nodes", nodes=nodes, work=work, tasks=tasks, suspended_for=suspended_for)
+        mirror = self._coordinator.mirror_status()
+        return await page(
+            "nodes",
+            nodes=nodes,
+            work=work,
+            tasks=tasks,
+            suspended_for=suspended_for,
+            mirror=mirror,
+            mirror_text=mirror and mirror_text(mirror),
+        )
 
     async def _drain(self, request: web.Request) -> web.Response:
         fields = await fields_of(request)

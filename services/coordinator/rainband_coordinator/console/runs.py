@@ -23,7 +23,9 @@ from rainband.rpc import decode
 from rainband.stats import activities_of, bottleneck
 from rainband_coordinator.console import compare, timeline
 from rainband_coordinator.console.charts import charts
+from rainband_coordinator.console.checkpoint_lists import CheckpointLists
 from rainband_coordinator.console.curves import Curves
+from rainband_coordinator.console.form_secrets import SECRET, take_secrets
 from rainband_coordinator.console.rendering import (
     fields_of,
     page,
@@ -32,6 +34,7 @@ from rainband_coordinator.console.rendering import (
     viewer,
     whole_number,
 )
+from rainband_coordinator.console.starting_points import continued_run, newer_model
 from rainband_coordinator.console.troubles import troubles
 from rainband_coordinator.decide import steering
 from rainband_coordinator.decide.lifecycle import Lifecycle
@@ -62,6 +65,7 @@ class RunPages:
         self._history = coordinator.database.history
         self._curves = Curves(self._history)
         self._bundles = compare.Bundles(coordinator.folder)
+        self._checkpoints = CheckpointLists(coordinator)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -72,6 +76,7 @@ class RunPages:
             web.post("/runs/{run}", self._steer),
             web.get("/runs/{run}/log", self._whole_log),
             web.get("/runs/{run}/weights", self._download, allow_head=False),
+            web.get("/runs/{run}/checkpoints", self._all_checkpoints),
             web.get("/runs/{run}/files", self._all_files),
             web.get("/runs/{run}/file", self._download_file, allow_head=False),
         ]
@@ -139,6 +144,10 @@ class RunPages:
             intent=run.intent,
             awaits_evaluation=run.awaits_evaluation,
             has_model=bool(self._coordinator.database.models.of_run(run.id)),
+            has_newer_code=bool(newer_model(self._coordinator, run)),
+            checkpoints=self._checkpoints.of(run),
+            continued=continued_run(self._coordinator, run),
+            missing_secrets={name: SECRET + name for name in _awaited_secrets(run)},
             has_weights=has_weights(run),
             weights_step=weights_step(info),
             speed=self._curves.recent_speed(run.id, run.progress) if info.is_active else None,
@@ -180,9 +189,12 @@ class RunPages:
             if verb == "delete":
                 await operations.delete(self._coordinator, viewer(), run.id)
                 return see_other("/runs")
-            if verb not in changes:
-                raise SpecError(f"verb must be one of {', '.join(changes)} and delete")
-            operations.steer(self._coordinator, viewer(), run.id, changes[verb])
+            if verb == "supply":
+                self._supply(run, take_secrets(fields))
+            elif verb in changes:
+                operations.steer(self._coordinator, viewer(), run.id, changes[verb])
+            else:
+                raise SpecError(f"verb must be one of {', '.join(changes)}, supply and delete")
         except RainbandError as error:
             # It has got there since the page was drawn, as by the first half of a double click.
             is_done = (
@@ -191,6 +203,15 @@ class RunPages:
             if not (is_done and isinstance(error, StateError)):
                 return await self._show(request, error)
         return see_other(f"/runs/{run.id}")
+
+    def _supply(self, run: Run, values: dict[str, str]) -> None:
+        """It must not resume a run that has been paused since the page was drawn."""
+        viewer().check_owns(run)
+        if run.state not in ACTIVE or run.is_ending:
+            raise StateError(f"{run.name} is not training any more; resume it first")
+        if not values:
+            raise SpecError("no secret was given a value")
+        operations.resume(self._coordinator, viewer(), run.id, None, None, values)
 
     async def _whole_log(self, request: web.Request) -> web.StreamResponse:
         run = self._coordinator.find(request.match_info["run"]).run
@@ -204,7 +225,8 @@ class RunPages:
         return response
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
-        async with exporting(self._coordinator, request.match_info["run"]) as (run, chunks):
+        step = whole_number(request.query["step"], "step") if "step" in request.query else None
+        async with exporting(self._coordinator, request.match_info["run"], step) as (run, chunks):
             name = f"{run.name}-step-{weights_step(_info(self._coordinator, run))}.safetensors"
             return await _attachment(request, name, chunks)
 
@@ -212,6 +234,15 @@ class RunPages:
         run, name = request.match_info["run"], request.query.get("name", "")
         async with returned.opening_file(self._coordinator, run, name) as (_, reader):
             return await _attachment(request, name.rpartition("/")[2], read_whole(reader))
+
+    async def _all_checkpoints(self, request: web.Request) -> web.Response:
+        run = self._coordinator.find(request.match_info["run"]).run
+        return await page(
+            "checkpoints",
+            run=_info(self._coordinator, run),
+            checkpoints=self._checkpoints.of(run),
+            has_newer_code=bool(newer_model(self._coordinator, run)),
+        )
 
     async def _all_files(self, request: web.Request) -> web.Response:
         run = self._coordinator.find(request.match_info["run"]).run
@@ -227,6 +258,10 @@ class RunPages:
     def _log(self, run: str, after: int, rank: int | None) -> Iterator[list[Stored]]:
         for own in self._history.events(run, after, LOG_KINDS):
             yield [stored for stored in own if is_for_rank(stored.event.text, rank)]
+
+
+def _awaited_secrets(run: Run) -> list[str]:
+    return run.missing_secrets if run.state in ACTIVE and not run.is_ending else []
 
 
 def _line(stored: Stored) -> tuple[Event, str]:

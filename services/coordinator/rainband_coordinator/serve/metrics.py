@@ -1,4 +1,4 @@
-"""The coordinator's Prometheus metrics: the queue, the demand for workers, and throughput."""
+"""The coordinator's Prometheus metrics: the queue, the demand, throughput and the mirror."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from rainband.records import Mirror
 from rainband_coordinator.decide.records import ACTIVE, Run
 from rainband_coordinator.operate.coordinator import Coordinator
 
@@ -51,6 +52,22 @@ def collect(coordinator: Coordinator) -> Iterator[Metric]:
         for run in runs:
             gauge.add_metric([run.id], read(run))
         yield gauge
+    if mirror := coordinator.mirror_status():
+        yield from _of_the_mirror(mirror)
+
+
+def _of_the_mirror(mirror: Mirror) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "rainband_mirror_healthy",
+        "1 if the mirror has a whole copy, and the latest try to update it has not failed.",
+        mirror.lag_seconds is not None and not mirror.fault,
+    )
+    if mirror.lag_seconds is not None:
+        yield GaugeMetricFamily(
+            "rainband_mirror_lag_seconds",
+            "How much older the mirror's copy is than the state.",
+            mirror.lag_seconds,
+        )
 
 
 def _demand(coordinator: Coordinator, runs: list[Run], unstarted: dict[str, int]) -> int:

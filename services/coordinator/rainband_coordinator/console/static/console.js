@@ -113,9 +113,9 @@ document.addEventListener("submit", (event) => {
   }
 });
 
-// The coordinator knows a repeated form by its nonce and its fields, but not by its file.
-document.querySelector("#field-upload")?.addEventListener("change", ({ target }) => {
-  target.form.elements.nonce.value += Date.now();
+// The coordinator knows a repeated form by its nonce and its fields, but not by its file or secrets.
+document.querySelector("#new")?.addEventListener("change", ({ target }) => {
+  if (["file", "password"].includes(target.type)) target.form.elements.nonce.value += Date.now();
 });
 
 inLocalTime(main);
