@@ -55,7 +55,7 @@ protoc = PATH="$(abspath $(PROTOC_VENV))/bin:$$PATH" python -m grpc_tools.protoc
 .PHONY: help install demo test test-long test-slow test-network test-grpc test-kernels test-gpu test-protocol \
 	test-buckets test-partitions test-deploy test-environments test-console screenshots chaos soak lint format protos check-protos \
 	bench bench-scaling bench-time-to-accuracy bench-accuracy bench-transfer bench-embeddings \
-	bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
+	bench-buckets bench-listings bench-sweep bench-gpu bench-recovery bench-torchft-env bench-round-trips \
 	bench-slow-links bench-language bench-kernels bench-rules bench-outer-step
 
 help: ## List these targets
@@ -186,6 +186,11 @@ bench-accuracy: $(INSTALLED) ## Check Fashion-MNIST accuracy in every mode; ARGS
 
 bench-embeddings: $(INSTALLED) ## Time a step with sparse tables of 1M and 10M rows, beside DDP
 	$(BIN)/python benchmarks/embeddings.py $(ARGS)
+
+bench-buckets: $(INSTALLED) ## Compare reading data from an S3 server and from a disk; needs SeaweedFS's weed
+	@$(call require,weed)
+	$(PIP_INSTALL) -q -e '.[s3]'
+	$(BIN)/python benchmarks/buckets.py $(ARGS)
 
 bench-listings: $(INSTALLED) ## Time `runs` and `show` with 10,000 stored runs
 	$(BIN)/python benchmarks/listings.py $(ARGS)

@@ -52,13 +52,18 @@ RUN --mount=source=deploy/wheels,target=/wheels pip install "$TORCH" \
 # GKE mounts the driver there, and does not tell the loader.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
-FROM without-torch AS client
+FROM without-torch AS with-stores
+# What a bucket needs, such as s3fs.
+ARG STORE_PACKAGES=
+RUN --mount=source=deploy/wheels,target=/wheels test -z "$STORE_PACKAGES" || pip install $STORE_PACKAGES
+
+FROM with-stores AS client
 RUN --mount=from=package,source=/package,target=/package pip install --no-deps /package/*.whl
 USER 10001:10001
 HEALTHCHECK NONE
 ENTRYPOINT ["rainband"]
 
-FROM without-torch AS coordinator
+FROM with-stores AS coordinator
 RUN --mount=source=deploy/wheels,target=/wheels pip install optuna tensorboard
 RUN --mount=from=package,source=/package,target=/package pip install --no-deps /package/*.whl
 ENV RAINBAND_LISTEN=0.0.0.0:7470 RAINBAND_HTTP=0.0.0.0:7480 RAINBAND_STATE=/var/lib/rainband/state

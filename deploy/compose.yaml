@@ -8,6 +8,7 @@ x-build: &build
     BASE: ${BASE:-python:3.12-slim}
     OFFLINE: ${OFFLINE:-0}
     PACKAGES: ${PACKAGES:-}
+    STORE_PACKAGES: ${STORE_PACKAGES:-}
 
 x-service: &service
   init: true

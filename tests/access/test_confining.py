@@ -9,6 +9,7 @@ import pytest
 
 import rainband
 from rainband.cli import main
+from rainband.disk import xdg
 from rainband.node import landlock
 from rainband.rpc import tokens
 from tests.support import without_landlock
@@ -16,6 +17,7 @@ from tests.support.by_hand import Services
 from tests.support.commands import write_model
 from tests.support.homes import Command
 from tests.support.waiting import pause_all, wait_for
+from tests.support.wheels import only_from, write_wheel
 
 needs_landlock = pytest.mark.skipif(not landlock.version(), reason="this kernel has no Landlock")
 
@@ -53,6 +55,19 @@ def outcome_of(run):
     assert result.state == "completed", result.failure
     [line] = {event.text for event in run.logs() if event.text.startswith("saw ")}
     return json.loads(line.removeprefix("saw "))
+
+
+@needs_landlock
+@pytest.mark.long
+def test_a_users_packages_are_confined_too_and_are_nobody_elses(team, tmp_path):
+    key, packages = team.cluster.state / "tls/ca.key", xdg.state_home() / "rainband/packages"
+    write_wheel(tmp_path / "wheels", "extra")
+    model = write_model(tmp_path, f"import extra\n{LOOKS}")
+    keys = {"requires": ["extra"], "env": only_from(tmp_path / "wheels")}
+    before = set(packages.glob("*/*/extra.py"))
+    assert outcome_of(team.ada.submit(model, params={"paths": [str(key)]}, **keys))[1] == []
+    [adas] = set(packages.glob("*/*/extra.py")) - before
+    assert outcome_of(team.bo.submit(model, params={"paths": [str(adas)]}, **keys))[1] == []
 
 
 @needs_landlock

@@ -1,5 +1,6 @@
 """Streaming DiLoCo against its equations (Douillard et al., 2025, algorithm 2; IsoLoCo)."""
 
+import runpy
 from collections import defaultdict
 from functools import partial
 
@@ -139,6 +140,29 @@ def test_the_isotropic_step_follows_its_equations(check, monkeypatch, workers, s
     monkeypatch.setattr("tests.support.reference.TOLERANCE", 2e-4)  # a Gram matrix in float32
     keys = {"sync_freq": 6, "fragments": 2, "delay": 1, "mix": 0, "outer_step": "isotropic"}
     check(samples, workers, outer_lr=1.4, outer_momentum=0.7, **keys)
+
+
+def test_a_longer_run_goes_on_with_the_isotropic_steps_velocity(train, tmp_path):
+    """Every step is an exchange and SGD has no state, so a resume loses nothing."""
+    mode = {"type": "diloco", "sync_freq": 1, "outer_step": "isotropic", "outer_lr": 1.4}
+    mode["fragments"] = 1
+    spec = {"mode": mode, "solver": {"type": "sgd", "lr": 0.05}, "batch_size": 64}
+    run = train(model := write_model(tmp_path), **spec)
+    for epochs in (2, 3):
+        run.resume(epochs=epochs)
+        assert run.wait(timeout=60).state == "completed"
+    code = runpy.run_path(str(model))
+    torch.manual_seed(0)
+    plain, (inputs, labels) = code["build_model"](), code["train_data"]().tensors
+    velocities = [torch.zeros(each.numel()) for each in plain.parameters()]
+    for _ in range(3):
+        loss = torch.nn.functional.cross_entropy(plain(inputs), labels)
+        gradients = torch.autograd.grad(loss, list(plain.parameters()))
+        for n, (weights, gradient) in enumerate(zip(plain.parameters(), gradients, strict=True)):
+            change = -0.05 * gradient.flatten()
+            by, velocities[n] = isotropic(change, velocities[n], weights.shape, 1.4, 0.5)
+            weights.data += by.view_as(weights)
+    torch.testing.assert_close(run.state_dict(), plain.state_dict(), rtol=0, atol=1e-5)
 
 
 def test_the_automatic_momentum_follows_the_workers(train, tmp_path):

@@ -51,6 +51,15 @@ def test_the_model_trains_loads_and_goes_to_a_standing_cluster(tmp_path, monkeyp
             up.terminate()
 
 
+@pytest.mark.long
+def test_the_tutorials_runs_on_one_machine_learn_the_digits(tmp_path):
+    for language in ("python", "text"):
+        [text] = blocks("docs/tutorial.md", language)
+        (tmp_path / text.split()[1]).write_text(text)
+    run_shell("".join(b for b in blocks("docs/tutorial.md", "sh") if " train " in b), tmp_path)
+    assert json.loads((tmp_path / "runs/second/summary.json").read_text())["eval"]["accuracy"] > 0.9
+
+
 def test_every_link_in_the_manual_leads_somewhere():
     for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page(path)):

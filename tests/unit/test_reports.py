@@ -104,7 +104,8 @@ def test_a_run_that_is_about_to_fail_says_so_and_cannot_be_steered(stage):
 def test_a_failed_run_offers_to_resume_and_to_export_what_it_has(stage, cli, steps):
     stage.run.state, stage.run.failure, stage.run.progress.steps = State.FAILED, FAULT, steps
     shown, html = cli("show abc"), stage.page("/runs/abc")
-    assert shown.endswith("continue with: rainband resume abc\n")
+    assert "continue with: rainband resume abc\n" in shown
+    assert ("rainband submit FILE --from abc" in shown) == bool(steps)
     assert ("step 50 with: rainband export abc --out DIR" in shown) == bool(steps)
     assert "it can be resumed" in html
     assert ("Its weights of step 50 can be downloaded" in html) == bool(steps)

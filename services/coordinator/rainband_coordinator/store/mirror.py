@@ -68,6 +68,8 @@ class MirrorFolder:
         self.url, self._state, self._note = url, state, Note.read(state)
         if self._note.url != url:
             self._note.url, self._note.sent = url, {}
+        if SEALED_KEY in self._note.sent:  # the token may have changed since
+            self._note.sent[SEALED_KEY] = ""
         self._signpost = Signpost(self._note.head, address)
         self._is_listed = False
 

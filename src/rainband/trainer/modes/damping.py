@@ -3,7 +3,7 @@
 Staleness acts as momentum of its own (Mitliagkas et al., "Asynchrony Begets Momentum", 2016), and
 a shared momentum buffer on top of it diverges from about four workers. So SGD's momentum moves to
 the workers, in Nesterov's form, and every optimizer's rate is lowered and warmed up.
-docs/modes.md has the measurements.
+docs/performance.md has the measurements.
 """
 
 import math
