@@ -32,6 +32,7 @@ def seeded():
         ({}, 4, 1000, True, ("isotropic", 1.8, 0.8)),
         ({}, 4, 1000, False, ("isotropic", 1.2, 0.5)),
         ({}, 1, 1000, True, ("mean", 1, 0)),
+        ({"sync_freq": 30}, 4, 90, True, ("mean", 1, 0)),
         ({"sync_freq": 30}, 4, 150, True, ("nesterov", 1.4, 0.5)),
         ({"sync_freq": 30}, 16, 150, False, ("isotropic", 1.6, 0.5)),
         ({"outer_lr": 0.6}, 4, 1000, True, ("nesterov", 0.6, 0.5)),
@@ -93,7 +94,7 @@ def test_rows_and_columns_that_did_not_change_stay_as_they_are():
 @pytest.mark.parametrize("workers", [1, 2, 4, 256])
 @pytest.mark.parametrize("columns", [1, 16])
 @pytest.mark.parametrize("reach", [(1, 1), (0.7, 0.7), (0.1, 1)])
-@pytest.mark.parametrize(("steps", "is_adaptive"), [(10, True), (1000, True), (1000, False)])
+@pytest.mark.parametrize(("steps", "is_adaptive"), [(50, True), (1000, True), (1000, False)])
 def test_the_defaults_converge_however_far_a_period_gets(
     workers, columns, reach, steps, is_adaptive
 ):

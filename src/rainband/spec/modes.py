@@ -25,6 +25,8 @@ AUTO_ELASTIC_BETA = 0.9
 AUTO_DILOCO_PERIODS = (8, 500)
 """The least and the most that an automatic `sync_freq` comes to."""
 _AUTO_FRAGMENTS = 8
+_FEWEST_EXCHANGES_WITH_MOMENTUM = 4
+"""In fewer, a step that goes too far is never put right."""
 _FEWEST_ISOTROPIC_EXCHANGES = 10
 """In fewer, the directions that `isotropic` holds back have not been learnt yet."""
 
@@ -327,6 +329,8 @@ class Diloco(_ModeSection):
             outer_step, why = "nesterov", f"mode.{min(given)} is given"
         elif workers == 1:
             outer_step, why = "mean", "one worker then trains as a plain loop does"
+        elif exchanges < _FEWEST_EXCHANGES_WITH_MOMENTUM:
+            outer_step, why = "mean", f"the run has only {counted(exchanges, 'exchange')}"
         elif is_adaptive and exchanges < _FEWEST_ISOTROPIC_EXCHANGES:
             outer_step, why = "nesterov", f"the run has only {counted(exchanges, 'exchange')}"
             values = {"outer_lr": 1.0 if workers < 4 else 1.4, "outer_momentum": 0.5}
