@@ -110,6 +110,72 @@ def test_a_scripts_new_settings_go_before_the_checkpoints(client, tmp_path, rate
     assert (tmp_path / "files/counts").read_text().split() == ["8", "16", "24"]
 
 
+RESCHEDULED = """
+import sys
+from torch.optim.lr_scheduler import *
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+kind, scheduler, renamed = sys.argv[1], None, None
+if kind == "falling":
+    scheduler = LinearLR(optimizer, 1.0, 0.0, 8)
+if kind == "function":
+    scheduler = LambdaLR(optimizer, lambda n: 0.9**n)
+if kind == "renamed":
+    renamed = ExponentialLR(optimizer, 0.9)
+run = rainband.prepare(model, data)
+for step in run.steps():
+    for inputs, labels in step:
+        step.backward(F.cross_entropy(model(inputs), labels))
+    optimizer.step()
+    optimizer.zero_grad()
+    if scheduler or renamed:
+        (scheduler or renamed).step()
+"""
+
+
+@pytest.mark.parametrize("mode", ["synchronous", "averaging"])
+def test_a_scheduler_may_be_replaced_renamed_or_removed(client, tmp_path, mode):
+    script, keys = write_script(tmp_path, RESCHEDULED), KEYS | {"script": True, "mode": mode}
+    old = finished(client.submit(script, args=["falling"], **keys))
+    for kind, gamma in {"function": 0.9, "renamed": 0.9, "none": 1}.items():
+        new = finished(client.submit(script, args=[kind], continue_from=old.id, epochs=2, **keys))
+        rates = [0.1 * (1 - n / 8) for n in range(8)] + [0.1 * gamma**n for n in range(8, 16)]
+        assert_equal(new.state_dict(), of_script(rates))
+
+
+def test_a_model_files_new_scheduler_begins_at_the_checkpoints_step(client, tmp_path):
+    keys = KEYS | {"solver": {"type": "adam", "lr": 0.1}, "mode": {"optimizer_on": "workers"}}
+    old = finished(client.submit(write_model(tmp_path, OPENING), **keys))
+    added = """
+def build_scheduler(optimizer, total_steps):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+"""
+    model = write_model(tmp_path, OPENING + added)
+    new = finished(client.submit(model, **keys, continue_from=old.id, epochs=2))
+    assert_equal(new.state_dict(), of_model_file([0.1] * 8 + [0.1 * 0.9**n for n in range(8, 16)]))
+
+
+def test_tensors_may_not_change_their_groups(client, tmp_path):
+    groups = '[{"params": [p]} for p in list(model.parameters())[:: int(sys.argv[2])]]'
+    script = write_script(tmp_path, RESCHEDULED.replace("model.parameters()", groups))
+    old = finished(client.submit(script, script=True, args=["none", 1], **KEYS))
+    new = client.submit(
+        script, script=True, args=["none", -1], continue_from=old.id, epochs=2, **KEYS
+    )
+    assert "other tensors in its groups" in new.wait(60).failure.message
+
+
+@pytest.mark.parametrize("side", ["workers", "servers"])
+def test_patience_and_a_new_rate_begin_afresh(client, tmp_path, side):
+    never_better = {"metric": "loss", "direction": "max", "patience": 0}
+    keys = KEYS | {"mode": {"optimizer_on": side}, "eval": {"interval": 2}, "epochs": 9}
+    keys["early_stopping"] = never_better | {"patience": 2, "keep": "last"}
+    model, solver = write_model(tmp_path, OPENING), {"type": "adam", "plateau": never_better}
+    old = finished(client.submit(model, **keys, solver=solver | {"lr": 0.1}))
+    new = finished(client.submit(model, **keys, solver=solver | {"lr": 0.05}, continue_from=old.id))
+    rates = [0.1] * 4 + [0.01] * 2 + [0.05] * 2 + [0.005] * 2
+    assert_equal(new.state_dict(), of_model_file(rates))
+
+
 @pytest.mark.parametrize("mode", ["downpour", "elastic", "averaging", "diloco"])
 def test_the_other_modes_go_on_as_a_longer_run_would(client, tmp_path, mode):
     model = write_model(tmp_path, OPENING)

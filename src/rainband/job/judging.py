@@ -1,9 +1,12 @@
 """What a periodic evaluation decides: which weights are the best, and whether the rate falls."""
 
+import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rainband.errors import SpecError
+from rainband.job.blueprint import Blueprint
 from rainband.job.position import RunPosition
 from rainband.spec import EarlyStopping, RunSpec
 from rainband.spec.aims import Aim, Plateau
@@ -16,6 +19,18 @@ def judge(spec: RunSpec, position: RunPosition, step: int, values: Mapping[str, 
         _follow_plateau(plateau, position, value_of(plateau, values))
     stopping = spec.early_stopping
     return stopping is not None and _is_best(stopping, position, step, value_of(stopping, values))
+
+
+def taken_on(spec: RunSpec, blueprint: Blueprint, position: RunPosition) -> RunPosition:
+    """A run that continues from another's has its whole patience, and a new rate is not lowered."""
+    groups = [group for optimizer in blueprint.optimizers for group in optimizer.groups]
+    rates = [json.loads(each.values_json).get("lr") for each in groups if spec.solver.plateau]
+    own = replace(position, source=spec.continue_from, first_rates=rates or None)
+    if position.source != own.source:
+        own.since_best = 0
+        if position.first_rates not in (None, rates):
+            own.rate_drops = own.on_plateau = own.cooldown = 0
+    return own
 
 
 def is_out_of_patience(spec: RunSpec, position: RunPosition) -> bool:

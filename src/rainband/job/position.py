@@ -38,6 +38,10 @@ class RunPosition:
     cooldown: int = 0
     is_mixed: bool = False
     """Workers on unlike hardware have stepped together, so their weights may differ by rounding."""
+    source: str | None = None
+    """The `continue_from` of the run that came this far, which may be another than its reader."""
+    first_rates: list[float] | None = None
+    """With `solver.plateau`: the rates that `rate_drops` have lowered."""
 
     @property
     def rank(self) -> tuple[int, int, int, bool]:

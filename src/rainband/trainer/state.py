@@ -40,7 +40,9 @@ class RunState:
     ) -> None:
         """The model is to be the run's origin."""
         self._plan, self._replica, self._changes = plan, replica, changes
-        self._retuning = Retuning(plan.spec.continue_from)
+        self._retuning = Retuning(
+            plan.spec.continue_from, replica.inventory.parameters, stepper.kept
+        )
         replica.kept.on_add = self._retuning.note
         for name, kept in stepper.kept.items():
             replica.kept.add(name, kept)
@@ -110,9 +112,9 @@ class RunState:
         files.read_into(name, [(e.offset, bytes_of(tensors[key])) for key, e in entries if e.size])
         self._set_model(tensors)
         self._best = {k.removeprefix(_BEST): v for k, v in tensors.items() if k.startswith(_BEST)}
+        self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
         self._load_kept(tensors, metadata)
         self.points.clear()
-        self._start_from(RunPosition.from_json(metadata[POSITION_KEY]))
         self._loaded = (tensors, metadata) if self._has_own_loop else None
 
     def load_again(self) -> None:
@@ -123,8 +125,8 @@ class RunState:
             self._load_kept(tensors, metadata)
 
     def _load_kept(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-        self._replica.kept.load(tensors, metadata)
-        self._retuning.apply(metadata)
+        self._replica.kept.load(tensors, metadata, self._retuning.replaced(metadata))
+        self._retuning.apply(metadata, self.step)
 
     def _start_from(self, position: RunPosition) -> None:
         self.position, self.step = position, self._plan.step_of(position.frontier)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rainband.errors import StateError
 from rainband.job.blueprint import Blueprint
+from rainband.job.judging import taken_on
 from rainband.job.plan import Plan
 from rainband.job.position import RunPosition
 from rainband.v1.node_pb2 import CheckpointPart
@@ -31,7 +32,7 @@ class Run:
         self.roster = Roster(plan.spec, gather=position.frontier == 0)
         self.dispatcher = Dispatcher(plan, pacing, self.ledger, self.roster.is_overdue)
         self.referee, self.lead = Referee(self.ledger, self.roster), Lead(self.roster)
-        self.tally = Tally(plan, position)
+        self.tally = Tally(plan, taken_on(plan.spec, blueprint, position))
         self.evaluations = Evaluations(
             plan, self.tally, self.log, self.roster, blueprint.joins_outputs
         )

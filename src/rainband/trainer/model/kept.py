@@ -1,6 +1,6 @@
 """The objects whose state goes with the model."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -76,9 +76,11 @@ class Kept:
             if isinstance(value, Tensor)
         }
 
-    def load(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    def load(
+        self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], but: Container[str] = ()
+    ) -> None:
         packed = rest_of(tensors, metadata.get("kept", "{}"))
-        self._take({k: unpack(v, tensors, self._device) for k, v in packed.items()})
+        self._take({k: unpack(v, tensors, self._device) for k, v in packed.items() if k not in but})
 
     def _states(self) -> dict[str, Any]:
         return {name: _state_of(kept) for name, kept in self._objects.items()} | self._unclaimed

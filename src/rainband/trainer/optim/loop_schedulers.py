@@ -28,11 +28,11 @@ class LoopSchedulers:
             check_follows_steps(name, scheduler, None)
         self._schedulers = schedulers
         optimizers = dict.fromkeys(each.optimizer for each in schedulers.values())
-        self._schedule = Schedule(list(optimizers), list(schedulers.values()))
+        self.schedule = Schedule(list(optimizers), list(schedulers.values()))
         self._counts: list[int | None] = []
 
     def seek(self, step: int) -> None:
-        self._schedule.seek(step)
+        self.schedule.seek(step)
         self._counts = [getattr(each, "last_epoch", None) for each in self._schedulers.values()]
 
     def check_stepped_once(self) -> None:

@@ -7,11 +7,12 @@ loaded, and a schedule that differs is gone through again, as far as the old one
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
@@ -39,9 +40,13 @@ class _Built:
 
 
 class Retuning:
-    def __init__(self, source: str | None) -> None:
-        """`source` is the run's `continue_from`."""
-        self._source = source
+    def __init__(
+        self, source: str | None, parameters: Mapping[str, Tensor], stepped: Collection[str]
+    ) -> None:
+        """`source` is the run's `continue_from`. The schedulers that are named in `stepped` go on
+        at every step, where a loop may step its own at any pace."""
+        self._source, self._stepped = source, stepped
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._built: dict[str, _Built] = {}
 
     def note(self, name: str, kept: Any) -> None:
@@ -52,12 +57,17 @@ class Retuning:
         else:
             settings = _checksums({"state": kept.state_dict()})
             values = Schedule([kept.optimizer], [kept]) if self._source else None
-        settings |= _checksums({"class": _kind(kept).removeprefix("_Held")})
+        groups = kept.param_groups if isinstance(kept, Optimizer) else ()
+        tensors = [[self._names.get(id(each)) for each in group["params"]] for group in groups]
+        settings |= _checksums({"class": [_kind(kept).removeprefix("_Held"), tensors]})
         self._built[name] = _Built(kept, settings, values, count)
 
     def metadata(self) -> dict[str, str]:
         settings = {name: built.settings for name, built in self._built.items()}
-        optimizers = sorted(self._optimizers())
+        optimizers = {
+            name: {n: _steps_of(b) for n, b in self._schedulers_of(built.kept).items()}
+            for name, built in self._optimizers().items()
+        }
         return {_KEY: json.dumps({"from": self._source, "of": settings, "optimizers": optimizers})}
 
     def check(self, metadata: Mapping[str, str]) -> None:
@@ -69,30 +79,44 @@ class Retuning:
             if own is None or own.settings["class"] != old["of"][name]["class"]:
                 raise ModelError(
                     f"cannot continue from {self._source}: its optimizer {name!r} now has another "
-                    "class or name. Undo that, or start from its weights alone, with "
-                    f"--weights run:{self._source}"
+                    "class or name, or other tensors in its groups. Undo that, or start from its "
+                    f"weights alone, with --weights run:{self._source}"
                 )
 
-    def apply(self, metadata: Mapping[str, str]) -> None:
-        """Once it has been."""
+    def replaced(self, metadata: Mapping[str, str]) -> set[str]:
+        """The schedulers that are not to be loaded, since their saved state is another's."""
+        if not (old := self._inherited(metadata)):
+            return set()
+        schedulers = (name for name, built in self._built.items() if built.count is not None)
+        return {name for name in schedulers if self._changed(name, old["of"])}
+
+    def apply(self, metadata: Mapping[str, str], step: int) -> None:
+        """Once the checkpoint of that step has been loaded."""
         if (old := self._inherited(metadata)) is None:
             return
-        changed = {name: self._changed(name, old.get("of")) for name in self._built}
-        schedulers = self._outer_schedulers()
         for name, built in self._built.items():
+            changed = self._changed(name, old.get("of")) - {"class"}
             if isinstance(built.kept, Optimizer):
-                for key in changed[name] - {"class"}:
-                    number, _, setting = key.partition("/")
-                    write_value(built.kept.param_groups[int(number)], setting, built.values[key])
-                own = {n: b for n, b in schedulers.items() if b.kept.optimizer is built.kept}
-                # A checkpoint does not have a schedule's function, so that may have changed too.
-                if any(
-                    changed[n] or changed[name] or isinstance(b.kept, LambdaLR)
-                    for n, b in own.items()
-                ):
-                    _go_through_again(list(own.values()))
-            elif built.count is None and (keys := changed[name] - {"class"}):
-                _set(built.kept, {key: deepcopy(built.values[key]) for key in keys})
+                self._retune(name, changed, old, step)
+            elif built.count is None and changed:
+                _set(built.kept, {key: deepcopy(built.values[key]) for key in changed})
+
+    def _retune(self, name: str, changed: set[str], old: Mapping[str, Any], step: int) -> None:
+        """An optimizer, and its schedulers."""
+        built = self._built[name]
+        own = self._schedulers_of(built.kept)
+        before = old["optimizers"][name] if old else {n: _steps_of(b) for n, b in own.items()}
+        is_other = own.keys() != before.keys() or any(self._changed(n, old.get("of")) for n in own)
+        if is_other and old:  # the groups have what the old schedule made of them
+            changed = changed | _usual(built.settings, _USUAL_SETTINGS)
+        for key in changed:
+            number, _, setting = key.partition("/")
+            write_value(built.kept.param_groups[int(number)], setting, built.values[key])
+        # A checkpoint does not have a schedule's function, so that may have changed too.
+        if is_other or changed or any(isinstance(each.kept, LambdaLR) for each in own.values()):
+            steps = before | dict.fromkeys(self._stepped, step)
+            furthest = max(before.values(), default=0)
+            _go_through_again([(each, steps.get(n, furthest)) for n, each in own.items()])
 
     def _inherited(self, metadata: Mapping[str, str]) -> dict[str, Any] | None:
         """None for a checkpoint of this run's own. Empty if it does not say how it was built."""
@@ -109,30 +133,37 @@ class Retuning:
             return set() if built.count is None else {"state"}
         others = (each.kept for each in self._built.values())
         is_lowered = any(isinstance(each, ReduceLROnPlateau) for each in others)
-        usual = _USUAL_SETTINGS[is_lowered:]
-        return {key for key in built.settings if key.partition("/")[2] in usual}
+        return _usual(built.settings, _USUAL_SETTINGS[is_lowered:])
 
     def _optimizers(self) -> dict[str, _Built]:
         return {name: b for name, b in self._built.items() if isinstance(b.kept, Optimizer)}
 
-    def _outer_schedulers(self) -> dict[str, _Built]:
+    def _schedulers_of(self, optimizer: Optimizer) -> dict[str, _Built]:
         """Each once, and none that another steps."""
         found = {id(b.kept): (n, b) for n, b in self._built.items() if b.count is not None}
         for _, built in list(found.values()):
             for part in vars(built.kept).values():
                 for each in part if isinstance(part, list | tuple) else [part]:
                     found.pop(id(each), None)
-        return dict(found.values())
+        return {name: b for name, b in found.values() if b.kept.optimizer is optimizer}
 
 
-def _go_through_again(schedulers: list[_Built]) -> None:
-    steps = [(count_of(each.kept) or 0) - (each.count or 0) for each in schedulers]
-    for each in schedulers:
+def _steps_of(scheduler: _Built) -> int:
+    return (count_of(scheduler.kept) or 0) - (scheduler.count or 0)
+
+
+def _go_through_again(schedulers: list[tuple[_Built, int]]) -> None:
+    """Each for so many steps."""
+    for each, _ in schedulers:
         each.values.rewind()
-    for step in range(max(steps)):
-        for each, own in zip(schedulers, steps, strict=True):
-            if step < own:
+    for step in range(max((steps for _, steps in schedulers), default=0)):
+        for each, steps in schedulers:
+            if step < steps:
                 each.kept.step()
+
+
+def _usual(settings: Settings, names: Collection[str]) -> set[str]:
+    return {key for key in settings if key.partition("/")[2] in names}
 
 
 def _plain_parts(kept: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from rainband.tensors.optimizers import GroupValues
 from rainband.trainer.code.refusal import refusal
-from rainband.trainer.optim.groups import groups_of, holds, read_values, write_value
+from rainband.trainer.optim.groups import Group, groups_of, holds, read_values, write_value
 
 _REMEMBERED_STEPS = 1024
 
@@ -75,6 +75,10 @@ class Schedule:
         self._scheduled = {(number, key): values[number][key] for number, key in self._scheduled}
         for (number, key), value in self._scheduled.items():
             write_value(groups[number], key, value)
+
+    def moves(self, group: Group, key: str) -> bool:
+        groups = groups_of(self._optimizers)
+        return any(groups[number] is group and own == key for number, own in self._scheduled)
 
     def allow(self, number: int, key: str) -> None:
         """The optimizer itself has set that value."""

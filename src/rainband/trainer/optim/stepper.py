@@ -105,7 +105,8 @@ class Stepper:
         groups = zip(self.solver.groups, self._groups_before, strict=False)
         for number, (group, before) in enumerate(groups):
             for key in [key for key, value in group.items() if value is not before.get(key)]:
-                self.set_group_state(number, key, group[key])
+                if not (self._loop_schedulers and self._loop_schedulers.schedule.moves(group, key)):
+                    self.set_group_state(number, key, group[key])
 
     def evaluated(self, metrics: Mapping[str, float]) -> None:
         for scheduler in self.solver.schedulers:
