@@ -56,3 +56,12 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[" ".join(printable(cell).split()) for cell in line] for line in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def first_words(text: str, most: int) -> str:
+    """At most so many characters. No word is cut, since a mask would not know half of a secret."""
+    return text if len(text) <= most else "".join(re.split(r"(\s+)", text[: most + 1])[:-2])
+
+
+def last_words(text: str, most: int) -> str:
+    return first_words(text[::-1], most)[::-1]

@@ -3,8 +3,10 @@
 import pytest
 
 from rainband import RunSpec, SpecError
+from rainband.job.requirements import to_install
 from rainband.job.secrets import Mask
 from rainband.spec import load_spec
+from rainband.trainer.code.tracebacks import headline, users_traceback
 
 FROZEN = """\
 # made by pip-compile
@@ -17,6 +19,7 @@ peft==0.17.0 \\
 torch==2.4.0+cu121
 torchvision==0.19.0
 nvidia-cudnn-cu12==9.1.0.70
+nvidia-cublas==13.1.0.3
 -e .
 -e git+https://git.example/tool.git@v1#egg=tool
 tomli; python_version < "3.11"  # a remark
@@ -56,6 +59,8 @@ def test_the_specs_own_list_goes_first_and_may_name_files(requires, tmp_path):
         ("peft=0.17", "requirements.txt: 'peft=0.17' is not a requirement"),
         ("-r absent.txt", "absent.txt: there is no such file"),
         ("-i https://ada:hunter2@index.example", "has a password"),
+        ("tool @ git+https://hunter2@git.example/tool.git@v1", "has a password or a token"),
+        ("-f wheels", "-f wheels is a path on this machine"),
     ],
 )
 def test_a_mistake_names_its_file(requires, tmp_path, line, message):
@@ -64,6 +69,19 @@ def test_a_mistake_names_its_file(requires, tmp_path, line, message):
         requires()
     assert message in str(refusal.value).replace('"', "'")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_url_may_hold_only_the_name_of_a_secret(requires):
+    urls = ["a @ https://${TOKEN}@host.example/a.whl", "b @ git+ssh://git@host.example/b.git"]
+    assert requires(requires=urls).requires == urls
+    with pytest.raises(SpecError, match="a URL in requires has a password or a token"):
+        requires(requires=["a @ https://hunter2@host.example/a.whl"])
+
+
+def test_a_package_from_a_url_is_installed_even_over_the_workers_own():
+    wanted = ["peft @ https://host.example/peft.whl"]
+    assert to_install(wanted, {"peft": "0.17"}, "3.12.0") == wanted
+    assert to_install(["peft"], {"peft": "0.17"}, "3.12.0") == []
 
 
 def test_variables_become_text():
@@ -92,3 +110,12 @@ def test_each_line_of_a_secret_is_hidden():
     mask = Mask({"KEY": '{\n  "private": "0123456789"\n}'})
     assert mask.over('  "private": "0123456789"') == "  [secret KEY]"
     assert mask.over("{ }") == "{ }"
+
+
+def test_a_long_error_is_never_cut_within_a_secret(tmp_path):
+    mask = Mask({"KEY": (value := "QQQQQQQQZZZZZZZZ")})
+    for shift in range(len(value) + 1):
+        error = ValueError("x" * shift + f" {value}" * 2_000)
+        for text in map(mask.over, (headline(error), users_traceback(error, tmp_path))):
+            assert "[secret KEY]" in text
+            assert not {"Q", "Z"} & set(text)

@@ -17,10 +17,10 @@ def fixed_among(requires: Iterable[str]) -> list[str]:
 
 
 def to_install(requires: Iterable[str], packages: Mapping[str, str], python: str) -> list[str]:
-    """All of them, so that they stay met; or none. Only an installer knows what an extra needs."""
+    """All of them, so that they stay met; or none. Only an installer sees into extras and URLs."""
     others = [text for text in requires if _name(text) not in FIXED]
-    has_extras = any(Requirement(text).extras for text in others)
-    return others if has_extras or unmet(others, packages, python) else []
+    is_unknown = any(each.extras or each.url for each in map(Requirement, others))
+    return others if is_unknown or unmet(others, packages, python) else []
 
 
 def unmet(requires: Iterable[str], packages: Mapping[str, str], python: str) -> list[str]:

@@ -4,7 +4,6 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -16,7 +15,9 @@ from rainband.spec.documents import read_text
 from rainband.spec.run import RunSpec
 
 _IN_A_PROJECT = ("requirements.txt", "pyproject.toml")
-_THE_WORKERS_OWN = re.compile(r"torch|triton|pytorch-triton.*|nvidia-.*-cu\d+|cuda-.*|rainband")
+_THE_WORKERS_OWN = re.compile(
+    r"torch|triton|pytorch-triton.*|nvidia-(.*-cu\d+|(cu|nccl|nv[jts]).*)|cuda-.*|rainband"
+)
 """Such a file pins what its author's machine has, and each worker's PyTorch is to stay."""
 _BUILT_FOR_ONE_TORCH = ("torchvision", "torchaudio")
 _OPTION = re.compile(r"(-[a-z]|--[a-z-]+)[\s=]*(.*)")
@@ -33,6 +34,8 @@ def listed_requirements(spec: RunSpec, folder: Path) -> dict[str, object]:
     if given is None and spec.project:
         usual = (Path(spec.project.root, name) for name in _IN_A_PROJECT)
         given = [str(path) for path in usual if path.is_file()][:1]
+    for text in given or ():
+        _check_has_no_login("a URL in requires", text)
     if not any(map(names_a_file, given or ())):
         return {}
     reader = _Reader()
@@ -72,10 +75,11 @@ class _Reader:
                     self._take(option, value)
 
     def _take(self, option: str, value: str) -> None:
-        if any(map(_has_password, re.findall(r"\w+://\S+", value))):
+        _check_has_no_login("a URL in it", value)
+        if option in _VARIABLES and "://" not in value and not Path(value).is_absolute():
             raise SpecError(
-                "a URL in it has a password, which would show in the spec; in a requirement, write "
-                "${NAME} and give --secret NAME, and for an index give --secret UV_EXTRA_INDEX_URL"
+                f"{option} {value} is a path on this machine; give a URL, or a whole path that "
+                "the workers have"
             )
         if option in _VARIABLES:
             self._indexes.setdefault(_VARIABLES[option], []).append(value)
@@ -112,6 +116,14 @@ def _dependencies(text: str) -> list[str]:
         raise SpecError(f"it is not TOML: {error}") from None
 
 
-def _has_password(url: str) -> bool:
-    password = urlsplit(url).netloc.rpartition("@")[0].partition(":")[2]
-    return bool(password) and not password.startswith("${")
+def _check_has_no_login(what: str, text: str) -> None:
+    """Over HTTP, a name that stands alone is a token."""
+    for scheme, login in re.findall(r"(\w+)://([^\s/]+)@", text):
+        name, _, password = login.partition(":")
+        secret = password or (name if scheme.startswith("http") else "")
+        if secret and not (secret.startswith("${") or name.startswith("${")):
+            raise SpecError(
+                f"{what} has a password or a token, which would show in the spec; in a "
+                "requirement, write ${NAME} and give --secret NAME, and for an index give "
+                "--secret UV_EXTRA_INDEX_URL"
+            )

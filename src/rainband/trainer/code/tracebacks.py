@@ -5,7 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from rainband.text import encodable
+from rainband.text import encodable, first_words, last_words
 
 _MAX_HEADLINE = 500
 _MAX_TRACEBACK = 20_000
@@ -28,7 +28,7 @@ def users_traceback(error: BaseException, folder: Path) -> str:
     if len(text) <= _MAX_TRACEBACK:
         return text
     half = _MAX_TRACEBACK // 2  # the frames come before a long message, so keep both ends
-    return f"{text[:half]}\n[...]\n{text[-half:]}"
+    return f"{first_words(text, half)}\n[...]\n{last_words(text, half)}"
 
 
 def headline(error: BaseException) -> str:
@@ -38,4 +38,4 @@ def headline(error: BaseException) -> str:
     # A syntax error's place comes before that, indented, and any notes come after it.
     parts = traceback.format_exception_only(error)
     line = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
-    return encodable(line)[:_MAX_HEADLINE]
+    return first_words(encodable(line), _MAX_HEADLINE)
