@@ -146,4 +146,4 @@ def test_the_command_extends_a_completed_folder(train, tmp_path, monkeypatch):
     assert json.loads((out / "summary.json").read_text())["spec"]["epochs"] == 4
     kept = [path for path in (out / ".rainband").rglob("*") if path.is_file()]
     assert sum(path.stat().st_size for path in kept) < 200_000
-    assert sum(path.name == "manifest.json" for path in kept) == 1
+    assert sum(path.name == "manifest.json" for path in kept) == 2  # as checkpoint.keep says

@@ -30,7 +30,7 @@ T = TypeVar("T")
 class Kept:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.on_add: Callable[[str, Any], None] = lambda name, kept: None
+        self.on_add: Callable[[str, Any, Any], None] = lambda name, kept, state: None
         self._objects: dict[str, Any] = {}
         self._unclaimed: dict[str, Any] = {}
         """States that came before their objects, which a hook may keep only when first called."""
@@ -42,9 +42,10 @@ class Kept:
                 "with state_dict and load_state_dict, and dicts"
             )
         if self._objects.get(name) is not kept:
-            pack(_state_of(kept), name, {})  # what cannot be stored shows now, not in a minute
+            state = _state_of(kept)
+            pack(state, name, {})  # what cannot be stored shows now, not in a minute
             self._objects[name] = kept
-            self.on_add(name, kept)
+            self.on_add(name, kept, state)
         if name in self._unclaimed:
             _load(kept, self._unclaimed.pop(name))
 

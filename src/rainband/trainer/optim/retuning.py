@@ -49,13 +49,13 @@ class Retuning:
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._built: dict[str, _Built] = {}
 
-    def note(self, name: str, kept: Any) -> None:
+    def note(self, name: str, kept: Any, state: Any) -> None:
         """An object that has yet to be used or loaded."""
         values: Any
         if (count := count_of(kept)) is None:
-            settings = _checksums(values := deepcopy(_plain_parts(kept)))
+            settings = _checksums(values := deepcopy(_plain_parts(kept, state)))
         else:
-            settings = _checksums({"state": kept.state_dict()})
+            settings = _checksums({"state": state})
             values = Schedule([kept.optimizer], [kept]) if self._source else None
         groups = kept.param_groups if isinstance(kept, Optimizer) else ()
         tensors = [[self._names.get(id(each)) for each in group["params"]] for group in groups]
@@ -166,11 +166,11 @@ def _usual(settings: Settings, names: Collection[str]) -> set[str]:
     return {key for key in settings if key.partition("/")[2] in names}
 
 
-def _plain_parts(kept: Any) -> dict[str, Any]:
+def _plain_parts(kept: Any, state: Any) -> dict[str, Any]:
     if isinstance(kept, Optimizer):
         groups = enumerate(read_values(kept.param_groups))
         return {f"{number}/{key}": v for number, group in groups for key, v in group.items()}
-    state, parts = kept.state_dict() if has_state(kept) else kept, {}
+    parts = {}
     for key, value in state.items() if isinstance(state, Mapping) else ():
         if isinstance(key, str) and _is_plain(value):
             parts[key] = value
