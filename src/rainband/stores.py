@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -101,6 +102,7 @@ def locate(url: str) -> tuple["AbstractFileSystem", str]:
     """The store, and the path in it. A process that has forked must ask again."""
     import fsspec
 
+    _prepare_for_forks()
     scheme = url.partition(":")[0]
     try:
         fsspec.get_filesystem_class(scheme)
@@ -116,6 +118,14 @@ def locate(url: str) -> tuple["AbstractFileSystem", str]:
     with reaching(url, "open"):
         store, path = fsspec.url_to_fs(url, use_listings_cache=False)
     return store, path
+
+
+@cache
+def _prepare_for_forks() -> None:
+    """Before 2025.5, fsspec keeps its event loop in a child, where that has no thread."""
+    from fsspec.asyn import reset_lock
+
+    os.register_at_fork(after_in_child=reset_lock)
 
 
 @contextmanager
