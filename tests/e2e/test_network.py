@@ -4,6 +4,7 @@ import runpy
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -54,7 +55,8 @@ def test_a_step_longer_than_every_timeout_evicts_no_one(train, tmp_path):
     """
     run = train(write_model(tmp_path, changes), shards=2)
     assert incidents(run) == []
-    assert [event.text for event in run.watch() if event.kind == "output"] == ["computing"]
+    computed = Counter(event.node for event in run.watch() if event.kind == "output")
+    assert set(computed.values()) == {1}  # an idle worker may have been borrowed meanwhile
 
 
 def test_a_loader_with_subprocesses_works_beside_live_channels(train, tmp_path):

@@ -14,10 +14,13 @@ _TABLE_COPIES = 2
 
 def memory_needed(spec: RunSpec, origin: Origin) -> int:
     """On all of its servers together, in bytes."""
-    return origin.model_bytes * _copies(spec) + origin.table_bytes * _TABLE_COPIES
+    return (
+        origin.model_bytes * _copies(spec, origin.has_eval_data)
+        + origin.table_bytes * _TABLE_COPIES
+    )
 
 
-def _copies(spec: RunSpec) -> int:
+def _copies(spec: RunSpec, has_eval_data: bool) -> int:
     mode, workers = spec.mode.resolved(steps_per_epoch=1), spec.workers
     if getattr(mode, "deterministic", False):  # each batch's push is kept until its step is whole
         workers = max(workers, spec.step_batches)
@@ -30,4 +33,4 @@ def _copies(spec: RunSpec) -> int:
     pulls = 2 if mode.has_barriers else workers  # that an update overtakes, and so must copy
     # What it holds is copied for a checkpoint, and the pushes have a mean.
     means = 1 + mode.needs_whole_matrices  # another thread steps by a copy
-    return 2 * held + pushed * (workers + means + pulls) + _SNAPSHOTS + mirrors
+    return 2 * held + pushed * (workers + means + pulls) + _SNAPSHOTS * has_eval_data + mirrors

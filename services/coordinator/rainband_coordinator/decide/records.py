@@ -155,6 +155,7 @@ class Origin(Record):
     sha256: str
     table_bytes: int = 0
     """Of the sparse tables, which no push holds a copy of."""
+    has_eval_data: bool = True
 
 
 _OF_ANY_SCRIPT = Origin(model_bytes=16 << 20, sha256="")

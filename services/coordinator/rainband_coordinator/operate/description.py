@@ -41,6 +41,7 @@ def accept_description(
         model_bytes=Layout(blueprint.parameters).size,
         sha256=sha256,
         table_bytes=sum(map(byte_size, blueprint.tables)),
+        has_eval_data=blueprint.eval_samples > 0,
     )
     first_worker.accept(life, origin, plan.total_steps, spec.to_json())
     for line in (summary, *description.remarks):
