@@ -84,6 +84,6 @@ def test_a_run_outlasts_partitions_and_strangers_are_refused(shells, folder, und
         (["TOKEN_FILE"], "the token is missing or wrong"),
     ):
         without = (f"--unset=RAINBAND_{name}" for name in unset)
-        refused = client("env", *without, "rainband", "runs", check=False)
+        refused = client("env", *without, "RAINBAND_INSECURE=1", "rainband", "runs", check=False)
         assert (refused.returncode, refused.stdout) == (1, "")
         assert complaint in refused.stderr

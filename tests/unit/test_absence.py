@@ -198,6 +198,15 @@ def test_a_worker_that_reaches_no_server_is_suspended_once_the_run_has_gone_on_w
     }
 
 
+def test_an_idle_worker_is_tried_when_the_only_one_cannot_reach_the_only_server():
+    scene = Scene(ON_SERVERS, "w0 w1 s0")
+    scene.says("w0", s0=False)
+    scene.wait(10)
+    assert scene.seats == {1: "w0"}
+    scene.wait(10)
+    assert (scene.seats, scene.run.suspended) == ({1: "w0", 2: "w1"}, {})
+
+
 def test_with_no_other_server_the_run_waits_and_says_why_and_can_be_stopped():
     scene = Scene(ON_WORKERS, "w0 s0")
     scene.says("w0", s0=False)

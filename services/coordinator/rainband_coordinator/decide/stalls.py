@@ -28,6 +28,7 @@ class Stalls:
         self._ending_since: float | None = None
         self._asked_to_end_at: float | None = None
         self._stranded_since: float | None = None
+        self._cut_since: float | None = None
         self._stranded_patience = STRANDED_SECONDS
 
     def note(
@@ -48,14 +49,17 @@ class Stalls:
     def age(self, seat: int, now: float) -> float:
         return now - self._seated_at.get(seat, now)
 
-    def spares(self, now: float) -> int:
-        """Each takes longer to earn than the last: if all are late, the work is just slow."""
-        count = 0
+    def spares(self, is_cut: bool, now: float) -> int:
+        """Each takes longer to earn than the last: if all are late, the work is just slow.
+
+        A link that `is_cut` is worth one, since only another worker can show whose fault it is.
+        """
+        self._cut_since, count = _since(self._cut_since, is_cut, now), 0
         for stall in self.late.values():
             if now - stall.since < LOADING_SECONDS * (_PATIENCE_GROWTH**count - 1):
                 break
             count += 1
-        return count
+        return max(count, self._cut_since is not None and now - self._cut_since > LOADING_SECONDS)
 
     def outlived(self, seats: Container[int], seconds: float, step: int, now: float) -> list[int]:
         """Those of `seats` that have been late for so long, while the run went on without them."""
