@@ -96,7 +96,10 @@ def test_an_optimizer_keeps_what_it_puts_in_its_groups(train, tmp_path, idiom, m
 @pytest.mark.parametrize("mode", MODES)
 def test_a_queue_is_one_workers_whole_copy(train, tmp_path, mode):
     source = EXACT["a start from the first batch, and a queue"]
-    run = train(path := write_model(tmp_path, MLP + source), **spec_for(source, mode, workers=2))
+    spec = spec_for(source, mode, workers=2)
+    if mode == "diloco":  # whose momentum would take the start for a step of training
+        spec["mode"] = MODES[mode] | {"outer_step": "mean"}
+    run = train(path := write_model(tmp_path, MLP + source), **spec)
     state = run.state_dict()
     filled = state["keys"].any(1)
     torch.testing.assert_close(state["keys"][filled].norm(dim=1), torch.ones(int(filled.sum())))

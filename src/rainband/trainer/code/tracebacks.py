@@ -38,4 +38,5 @@ def headline(error: BaseException) -> str:
     # A syntax error's place comes before that, indented, and any notes come after it.
     parts = traceback.format_exception_only(error)
     line = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
-    return first_words(encodable(line), _MAX_HEADLINE)
+    start = first_words(line := encodable(line), _MAX_HEADLINE)
+    return line if start == line else f"{start} [...]"
