@@ -60,6 +60,7 @@ def test_the_specs_own_list_goes_first_and_may_name_files(requires, tmp_path):
         ("-r absent.txt", "absent.txt: there is no such file"),
         ("-i https://ada:hunter2@index.example", "has a password"),
         ("tool @ git+https://hunter2@git.example/tool.git@v1", "has a password or a token"),
+        ("tool @ https://${USER}:hunter2@host.example/tool.whl", "has a password"),
         ("-f wheels", "-f wheels is a path on this machine"),
     ],
 )

@@ -121,7 +121,7 @@ def _check_has_no_login(what: str, text: str) -> None:
     for scheme, login in re.findall(r"(\w+)://([^\s/]+)@", text):
         name, _, password = login.partition(":")
         secret = password or (name if scheme.startswith("http") else "")
-        if secret and not (secret.startswith("${") or name.startswith("${")):
+        if secret and not secret.startswith("${"):
             raise SpecError(
                 f"{what} has a password or a token, which would show in the spec; in a "
                 "requirement, write ${NAME} and give --secret NAME, and for an index give "
