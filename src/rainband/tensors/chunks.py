@@ -35,6 +35,21 @@ class Bucket:
             return pb.Chunk(part=part, offset=self.offset)
         return pb.Chunk(part=part, offset=self.offset, codec=self.codec.id, size=self.size, add=add)
 
+    def data_of(self, chunk: "Bucket", data: memoryview) -> memoryview:
+        """That part's bytes on the wire, out of its own.
+
+        It keeps away from torch, each call of which gives up the interpreter lock. With many
+        streams at work, getting that back takes longer than the copy.
+        """
+        start = chunk.offset - self.offset
+        if chunk.size == self.size:
+            return data
+        if not isinstance(self.codec, Dense):
+            return data[start : start + chunk.size]
+        ranges = self.codec.ranges(self.size // 4, start // 4, (start + chunk.size) // 4)
+        parts = [data[each] for each in ranges]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts).data
+
     def cut(self, most: int) -> Iterator["Bucket"]:
         """Into chunks of about `most` bytes, a power of two. `topk` chooses among all of them."""
         codec = self.codec

@@ -7,6 +7,7 @@ may follow with that worker's next one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -66,15 +67,19 @@ class Dense(ABC):
         """The bytes of some of the `count` values."""
         if stop - start == count:
             return data
-        planes = data.split(self.plane_sizes(count))
-        bounds = zip(planes, self.plane_sizes(start), self.plane_sizes(stop), strict=True)
-        parts = [plane[low:high] for plane, low, high in bounds]
+        parts = [data[each] for each in self.ranges(count, start, stop)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def join(self, parts: Sequence[tuple[Tensor, int]], out: Tensor) -> None:
         """The reverse, for bytes that are each given with their count."""
         planes = zip(*(data.split(self.plane_sizes(count)) for data, count in parts), strict=True)
         torch.cat([part for plane in planes for part in plane], out=out)
+
+    def ranges(self, count: int, start: int, stop: int) -> list[slice]:
+        """Where the bytes of some of the `count` values lie."""
+        firsts = accumulate(self.plane_sizes(count)[:-1], initial=0)
+        bounds = zip(firsts, self.plane_sizes(start), self.plane_sizes(stop), strict=True)
+        return [slice(first + low, first + high) for first, low, high in bounds]
 
 
 class Bf16(Dense):

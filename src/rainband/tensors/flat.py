@@ -113,7 +113,9 @@ def bytes_of(tensor: Tensor) -> memoryview:
     """The tensor's own memory if it is contiguous and on the CPU; otherwise a copy's."""
     if tensor.numel() == 0:
         return memoryview(bytearray())
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    if not (tensor.is_cpu and tensor.dtype == torch.uint8 and tensor.stride() == (1,)):
+        tensor = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return tensor.numpy().data
 
 
 def tensor_of(data: bytes | bytearray | memoryview, dtype: torch.dtype = torch.uint8) -> Tensor:

@@ -22,7 +22,7 @@ from rainband.tensors.tensorfile import WIDTHS
 TENSOR_ALIGNMENT = 256
 CUT_ALIGNMENT = 2048
 
-_MOST_BANDS, _SMALLEST_BAND = 64, 256 << 10
+_MOST_BANDS, _SMALLEST_BAND = 20, 256 << 10
 """More or smaller ones would cost more in messages than they gain in overlap."""
 
 

@@ -43,7 +43,7 @@ def usable(run: Run, workers: Iterable[Node]) -> int:
 
 def _machine_of(run: Run, worker: Node) -> Hashable:
     """A group has GPUs in all of its processes, or in none."""
-    return worker.machine, worker.device_pool, worker.has_gpu and run.spec.gpus_per_worker != 0
+    return worker.machine, worker.device_pool, run.uses_gpu_of(worker)
 
 
 class Grouping:

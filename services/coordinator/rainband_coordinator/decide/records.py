@@ -442,6 +442,9 @@ class Run(Specified):
         """The seats that have not been asked to leave, oldest first."""
         return [number for number, seat in self.seats.items() if not seat.leaving]
 
+    def uses_gpu_of(self, worker: "Node") -> bool:
+        return worker.has_gpu and self.spec.gpus_per_worker != 0
+
     def workers_among(self, nodes: Mapping[str, "Node"]) -> list["Node"]:
         return [nodes[seat.node] for seat in self.seats.values()]
 

@@ -27,23 +27,27 @@ def assignments(
 ) -> defaultdict[str, pb.AttachResponse]:
     """By node id. `token` is the cluster's. Each node's stream adds its credentials."""
     runs, nodes = [life.run for life in cluster.active], cluster.nodes
-    seats = (seat for run in runs for seat in run.all_seats.values())
-    trainers = Counter(nodes[place.node].cpu_pool for seat in seats for place in seat.places)
+    seats = ((run, seat) for run in runs for seat in run.all_seats.values())
+    workers = [(run, nodes[place.node]) for run, seat in seats for place in seat.places]
+    trainers = Counter(node.cpu_pool for _, node in workers)
+    on_gpus = Counter(node.cpu_pool for run, node in workers if run.uses_gpu_of(node))
     shards = Counter(nodes[shard.node].cpu_pool for run in runs for shard in run.shards)
     responses: defaultdict[str, pb.AttachResponse] = defaultdict(nothing_to_do)
     for life in (life for life in cluster.active if life.run.nodes):
         run, blueprint = life.run, blueprint_of(life.run)
         for number, seat in run.all_seats.items():
             node = nodes[seat.node]
-            threads = run.spec.threads or _threads(run, node, trainers[node.cpu_pool])
+            threads = run.spec.threads or _threads(run, node.cpus, trainers[node.cpu_pool])
             responses[node.id].work.CopyFrom(_work(life, number, blueprint, threads))
         for index, shard in enumerate(run.shards):
             node = nodes[shard.node]
+            cpus, rivals = node.cpus, shards[node.cpu_pool]
             # While workers wait at a barrier, their CPUs are the servers' to use. But a sum is
-            # taken while they are still computing and sending.
-            are_waiting = run.spec.mode.has_barriers and not run.spec.mode.workers_step
-            computing = 0 if are_waiting else trainers[node.cpu_pool]
-            threads = _threads(run, node, shards[node.cpu_pool] + computing)
+            # taken while they are still computing and sending, for which one on a GPU needs a CPU.
+            if run.spec.mode.workers_step or not run.spec.mode.has_barriers:
+                cpus -= on_gpus[node.cpu_pool]
+                rivals += trainers[node.cpu_pool] - on_gpus[node.cpu_pool]
+            threads = _threads(run, cpus, rivals)
             responses[node.id].shards.append(_shard(life, index, blueprint, threads))
             responses[node.id].shards[-1].hurry = any(nodes[s.node].leaving for s in run.shards)
             responses[node.id].shards[-1].admitted.extend(admitted_to(run, token, machines))
@@ -124,8 +128,8 @@ def _placement(run: Run) -> pb.Placement:
     return pb.Placement(generation=run.generation, addresses=addresses, shares=shares)
 
 
-def _threads(run: Run, node: Node, rivals: int) -> int:
+def _threads(run: Run, cpus: int, rivals: int) -> int:
     # How a sum is split among threads changes its last bits, and the share-out can change.
     if getattr(run.spec.mode, "deterministic", False):
         return 1
-    return max(node.cpus // rivals, 1)
+    return max(cpus // rivals, 1)

@@ -16,7 +16,7 @@ Number = Tensor | float
 Arrival = Callable[[], Tensor]
 """Waits for a copy to the host, and gives it. Any thread may call it."""
 
-STAGED_BUCKET_BYTES = 64 << 20  # a kernel on less ends sooner than the next can be launched
+STAGED_BUCKET_BYTES = 24 << 20  # a kernel on less ends sooner than the next can be launched
 
 
 class Device:

@@ -41,6 +41,8 @@ class Landing:
         self._waiting: list[Arrived] = []
         self._size, self._has_uploaded = 0, False
         self._lock = threading.Lock()
+        self._uploading = threading.Lock()
+        """Uploads begin in order. The other threads go on reading meanwhile."""
 
     def add(self, arrived: Arrived) -> None:
         """It never waits for the device, which may be busy with a backward pass."""
@@ -48,8 +50,12 @@ class Landing:
             with self._lock:
                 self._waiting.append(arrived)
                 self._size += arrived.size
-                if self._size >= self.flat.device.bucket_bytes:
+                is_enough = self._size >= self.flat.device.bucket_bytes
+            if is_enough and self._uploading.acquire(blocking=False):
+                try:
                     self._start_uploads()
+                finally:
+                    self._uploading.release()
         elif arrived.encoded:
             arrived.encoded.decode(self._values(arrived.start, arrived.size), arrived.add)
 
@@ -61,13 +67,14 @@ class Landing:
 
     def flush(self) -> bool:
         """Starts the rest on its way to the device. False if nothing has come since the last."""
-        with self._lock:
+        with self._uploading:
             self._start_uploads()
             has_uploaded, self._has_uploaded = self._has_uploaded, False
         return has_uploaded
 
     def _start_uploads(self) -> None:
-        waiting, self._waiting, self._size = self._waiting, [], 0
+        with self._lock:
+            waiting, self._waiting, self._size = self._waiting, [], 0
         if waiting:
             self._has_uploaded = True
             with self.flat.device.uploading():

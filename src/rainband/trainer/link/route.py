@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rainband.tensors.chunks import Bucket, buckets
-from rainband.tensors.codecs import BLOCK, Codec, Dense, TopK
-from rainband.tensors.flat import Flat, bytes_of
+from rainband.tensors.codecs import BLOCK, Codec, TopK
+from rainband.tensors.flat import Flat
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.link.stream import ShardStream
 
@@ -45,12 +45,10 @@ class Load:
         can_be_cut = not self.codec or self.size % (4 * BLOCK) == 0
         return is_next and can_be_cut and not isinstance(self.codec, TopK)
 
-    def cut(self, data: Tensor, slot: Slot, chunk: Bucket) -> memoryview:
+    def cut(self, data: memoryview, slot: Slot, chunk: Bucket) -> memoryview:
         """One chunk of a slot, out of the load's bytes on the host."""
-        start = slot.origin - self.origin + chunk.offset - slot.bucket.offset
-        if isinstance(self.codec, Dense):
-            data = self.codec.cut(data, self.size // 4, start // 4, (start + chunk.size) // 4)
-        return bytes_of(data if self.codec else data[start : start + chunk.size])
+        start = slot.bucket.offset - (slot.origin - self.origin)
+        return Bucket(start, self.size, self.codec).data_of(chunk, data)
 
 
 class Route:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -10,7 +10,7 @@ from rainband.tensors import wire
 from rainband.tensors.amendments import Amendments
 from rainband.tensors.chunks import Bucket
 from rainband.tensors.codecs import Bf16, Codec
-from rainband.tensors.flat import Flat
+from rainband.tensors.flat import Flat, bytes_of
 from rainband.trainer.device.device import Arrival
 from rainband.trainer.device.flat import DeviceFlat
 from rainband.trainer.device.kernels.choice import Change
@@ -141,9 +141,10 @@ class Uplink:
         del route.waiting[number]
         load = route.loads[number]
         arrival = self._make(part, load, route.flat, source)
+        memory = cache(lambda: bytes_of(arrival()))
 
         def data(slot: Slot, chunk: Bucket) -> memoryview:
-            return load.cut(arrival(), slot, chunk)
+            return load.cut(memory(), slot, chunk)
 
         for slot in load.slots:
             if slot.is_shared:

@@ -1,5 +1,7 @@
 """The buffers that are averaged over the workers, such as BatchNorm's statistics."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -30,19 +32,25 @@ class Buffers:
     @torch.no_grad()
     def gather(self) -> DeviceFlat:
         """The same flat each time."""
-        buffers, views = self.tensors, self._own.pieces
-        for (name, buffer), view in zip(buffers.items(), views, strict=True):
+        for buffers, views in self._paired_with(self._own):
+            torch._foreach_copy_(views, buffers)
+        return self._own
+
+    @torch.no_grad()
+    def load(self, flat: Flat) -> None:
+        for buffers, views in self._paired_with(flat):
+            torch._foreach_copy_(buffers, views)
+
+    def _paired_with(self, flat: Flat) -> list[tuple[list[Tensor], list[Tensor]]]:
+        """By dtype, since a GPU copies a mixed list with a launch for each tensor."""
+        pairs = defaultdict[torch.dtype, tuple[list[Tensor], list[Tensor]]](lambda: ([], []))
+        for (name, buffer), view in zip(self.tensors.items(), flat.pieces, strict=True):
             if buffer is None or buffer.numel() != view.numel():
                 raise ModelError(
                     f"the buffer {name} changed its size, so it cannot be averaged; "
                     "define averaged_buffers(model), and leave it out"
                 )
-        if buffers:
-            torch._foreach_copy_(views, [buffer.reshape(-1) for buffer in buffers.values()])
-        return self._own
-
-    @torch.no_grad()
-    def load(self, flat: Flat) -> None:
-        if buffers := list(self.tensors.values()):
-            pairs = zip(buffers, flat.pieces, strict=True)
-            torch._foreach_copy_(buffers, [view.view(buffer.shape) for buffer, view in pairs])
+            buffers, views = pairs[view.dtype]
+            buffers.append(buffer)
+            views.append(view if buffer.dim() == 1 else view.view(buffer.shape))
+        return list(pairs.values())

@@ -127,7 +127,7 @@ class Replica:
         for (name, parameter), home in zip(
             self.inventory.parameters.items(), self._homes, strict=True
         ):
-            if not parameter.is_set_to(home):
+            if _place_of(parameter) != _place_of(home):
                 if (parameter.shape, parameter.dtype) != (home.shape, home.dtype):
                     raise refusal(
                         f"{name} has become {parameter.dtype} of shape {tuple(parameter.shape)}, "
@@ -139,3 +139,8 @@ class Replica:
                     strays.append((parameter, home, data_of(parameter).clone()))
         for parameter, home, values in strays:
             set_data(parameter, home.copy_(values))
+
+
+def _place_of(tensor: Tensor) -> tuple[object, ...]:
+    """Unlike `is_set_to`, this does not give up the interpreter lock."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()

@@ -137,7 +137,8 @@ class Gradient:
         elif index in self._finished:
             self._repeating.add(index)
         elif self._early and index not in self._repeating:
-            self._take(index, parameter.grad.detach(), self.momentum(index))
+            with torch.no_grad():
+                self._take(index, parameter.grad, self.momentum(index))
             self._finished.add(index)
             if not self._is_guess:
                 parameter.grad = None  # the next layer's can then use its memory, which is in cache

@@ -23,8 +23,8 @@ def clip(settings: Solver, parameters: Iterable[nn.Parameter]) -> None:
                 grad = parameter.grad.values()
             grads.append(grad)
     if grads and settings.clip_norm is not None:  # as clip_grad_norm_, which refuses sparse ones
-        scale = settings.clip_norm / (nn.utils.get_total_norm(grads) + 1e-6)
-        torch._foreach_mul_(grads, scale.clamp(max=1))
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2)))
+        torch._foreach_mul_(grads, (settings.clip_norm / (norm + 1e-6)).clamp(max=1))
     if (limit := settings.clip_value) is not None:
         for grad in grads:
             most = min(limit, torch.finfo(grad.dtype).max)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rainband.tensors.chunks import Bucket, covered
-from rainband.tensors.codecs import Dense
 from rainband.tensors.flat import bytes_of
 from rainband.tensors.layout import CUT_ALIGNMENT
 from rainband.trainer.device.device import Arrival
@@ -34,10 +33,7 @@ class Given(NamedTuple):
         return Bucket(start, stop - start, self.bucket.codec) if start < stop else None
 
     def data_of(self, chunk: Bucket) -> memoryview:
-        start, codec, data = chunk.offset - self.bucket.offset, chunk.codec, self.arrival()
-        if isinstance(codec, Dense):
-            data = codec.cut(data, self.bucket.size // 4, start // 4, (start + chunk.size) // 4)
-        return bytes_of(data if codec else data[start : start + chunk.size])
+        return self.bucket.data_of(chunk, bytes_of(self.arrival()))
 
 
 @dataclass(eq=False)
