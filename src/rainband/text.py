@@ -23,6 +23,11 @@ def abridged(text: str, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+def both_ends(text: str, most: int) -> str:
+    """Leaves out the middle of one that is too long."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-(most // 2) :]}"
+
+
 def counted(number: int, noun: str, ending: str = "s") -> str:
     return f"{number:,} {noun}{'' if number == 1 else ending}"
 
@@ -56,12 +61,3 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     lines = [[" ".join(printable(cell).split()) for cell in line] for line in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def first_words(text: str, most: int) -> str:
-    """At most so many characters. No word is cut, since a mask would not know half of a secret."""
-    return text if len(text) <= most else "".join(re.split(r"(\s+)", text[: most + 1])[:-2])
-
-
-def last_words(text: str, most: int) -> str:
-    return first_words(text[::-1], most)[::-1]

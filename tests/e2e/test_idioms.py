@@ -96,10 +96,7 @@ def test_an_optimizer_keeps_what_it_puts_in_its_groups(train, tmp_path, idiom, m
 @pytest.mark.parametrize("mode", MODES)
 def test_a_queue_is_one_workers_whole_copy(train, tmp_path, mode):
     source = EXACT["a start from the first batch, and a queue"]
-    spec = spec_for(source, mode, workers=2)
-    if mode == "diloco":  # whose momentum would take the start for a step of training
-        spec["mode"] = MODES[mode] | {"outer_step": "mean"}
-    run = train(path := write_model(tmp_path, MLP + source), **spec)
+    run = train(path := write_model(tmp_path, MLP + source), **spec_for(source, mode, workers=2))
     state = run.state_dict()
     filled = state["keys"].any(1)
     torch.testing.assert_close(state["keys"][filled].norm(dim=1), torch.ones(int(filled.sum())))
@@ -107,6 +104,41 @@ def test_a_queue_is_one_workers_whole_copy(train, tmp_path, mode):
     assert ((state["shift"] > 2) & (state["shift"] < 7)).all()  # neither lost nor doubled
     assert_reports_what_it_saved(run, path)
     assert any("keys changes in training, and gets one worker's" in e.text for e in run.watch())
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        {"type": "diloco", "outer_step": "isotropic", "outer_lr": 1.8, "outer_momentum": 0.8},
+        {"type": "diloco", "outer_lr": 1.4, "outer_momentum": 0.5},
+        {"type": "averaging", "outer_lr": 1.4, "outer_momentum": 0.5},
+    ],
+    ids=["isotropic", "nesterov", "averaging"],
+)
+def test_an_outer_step_enlarges_training_but_not_an_edit(train, tmp_path, mode):
+    source = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("trained", "read", "set_in_place", "set_through_data"):
+            setattr(self, name, nn.Parameter(torch.zeros(3, 3)))
+build_model = lambda: Net()
+
+def compute_loss(model, batch):
+    if model.training:
+        model.read.data.norm()
+        model.set_through_data.data[0] = 5
+        with torch.no_grad():
+            model.set_in_place[0] = 5
+    return model.trained.mean() + model.read.mean()
+"""
+    spec = spec_for(source, "diloco") | {"mode": mode | {"sync_freq": 2}}
+    run = train(write_model(tmp_path, MLP + source), **spec)
+    state, edited = run.state_dict(), torch.tensor([[5.0], [0], [0]]).expand(3, 3)
+    torch.testing.assert_close(state["set_in_place"], edited)
+    torch.testing.assert_close(state["set_through_data"], edited)
+    plainly = -RATE / 9 * run.info().steps
+    assert max(state["trained"].max(), state["read"].max()) < 1.3 * plainly
 
 
 @pytest.mark.parametrize("mode", MODES)

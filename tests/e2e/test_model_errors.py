@@ -90,8 +90,8 @@ def test_a_chained_exception_keeps_its_cause_and_notes(fail, tmp_path):
 
 
 def test_an_exception_too_long_for_grpc_metadata_still_arrives(fail):
-    cause, traceback = fail("raise ValueError('xxx ' * 25_000)")
-    assert cause.startswith("ValueError: xxx xxx")
+    cause, traceback = fail("raise ValueError('x' * 100_000)")
+    assert cause.startswith("ValueError: xxx")
     assert frames(traceback) == [("model.py", "<module>")]
     assert len(traceback) < 25_000
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import rainband
 from rainband_coordinator.decide.cluster import Cluster
-from rainband_coordinator.decide.records import Node, Run
+from rainband_coordinator.decide.records import Checkpoint, Node, Run, ShardPlace
 from rainband_coordinator.operate.assignments import assignments
 from tests.support.by_hand import Services, succeeds
 from tests.support.commands import run_train, train_command, write_model
@@ -186,3 +186,21 @@ def test_four_workers_share_out_the_cpus_of_their_machines(cpus, machines, spec,
     cluster.reconcile(now=0)
     responses = assignments(cluster, lambda run: None, "token").values()
     assert [response.work.threads for response in responses] == [threads] * 4
+
+
+@pytest.mark.parametrize(
+    ("device", "spec", "threads"),
+    [("cpu", {}, 4), ("cuda:0", {}, 13), ("cuda:0", {"gpus_per_worker": 0}, 4)],
+)
+def test_a_summing_server_gets_the_cpus_that_workers_on_gpus_leave(device, spec, threads):
+    keys = {"workers": 3, "mode": {"optimizer_on": "workers"}, **spec}
+    spec_json = rainband.RunSpec(model="model.py", **keys).to_json()
+    run = Run(id="run", name="run", spec_json=spec_json, submitted_at=0)
+    cluster = Cluster([run], now=0)
+    for name in ("a", "b", "c", "server"):
+        cluster.attach(Node(name, name, name != "server", device=device, cpus=16), now=0)
+    cluster.reconcile(now=0)
+    run.shards = [ShardPlace(node="server", name="server", address="127.0.0.1:1")]
+    run.restore = Checkpoint.of_origin(total_steps=1)
+    [shard] = assignments(cluster, lambda run: None, "token")["server"].shards
+    assert shard.threads == threads

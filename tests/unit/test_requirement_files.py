@@ -6,7 +6,7 @@ from rainband import RunSpec, SpecError
 from rainband.job.requirements import to_install
 from rainband.job.secrets import Mask
 from rainband.spec import load_spec
-from rainband.trainer.code.tracebacks import headline, users_traceback
+from rainband.v1.run_pb2 import Failure
 
 FROZEN = """\
 # made by pip-compile
@@ -113,10 +113,12 @@ def test_each_line_of_a_secret_is_hidden():
     assert mask.over("{ }") == "{ }"
 
 
-def test_a_long_error_is_never_cut_within_a_secret(tmp_path):
-    mask = Mask({"KEY": (value := "QQQQQQQQZZZZZZZZ")})
+@pytest.mark.parametrize("value", ["QQQQQQQQZZZZZZZZ", "QQQQ QQQQ ZZZZ ZZZZ"])
+def test_a_long_error_is_never_cut_within_a_secret(value):
     for shift in range(len(value) + 1):
-        error = ValueError("x" * shift + f" {value}" * 2_000)
-        for text in map(mask.over, (headline(error), users_traceback(error, tmp_path))):
-            assert "[secret KEY]" in text
-            assert not {"Q", "Z"} & set(text)
+        text = "x" * shift + value * 5_000
+        Mask({"KEY": value}).hide_in(failure := Failure(message=text, traceback=text))
+        for shown in (failure.message, failure.traceback):
+            assert "[secret KEY]" in shown
+            assert len(shown) < 25_000
+            assert not {"Q", "Z"} & set(shown)

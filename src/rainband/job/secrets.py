@@ -7,10 +7,12 @@ from urllib.parse import quote
 
 from rainband.errors import SpecError
 from rainband.spec.messages import refuse
+from rainband.text import both_ends
 from rainband.v1.run_pb2 import Failure
 
 _MOST_BYTES = 100_000
 """Linux starts no program that has a variable of over 128 KiB."""
+_MOST_MESSAGE, _MOST_TRACEBACK = 2_000, 20_000
 _SHORTEST_LINE = 8
 """Of a value that has several. A shorter one, such as a brace, gives nothing away."""
 
@@ -48,9 +50,9 @@ class Mask:
 
     def hide_in(self, failure: Failure) -> None:
         if failure.message:  # or else setting it would make a failure where there is none
-            failure.message, failure.traceback = map(
-                self.over, (failure.message, failure.traceback)
-            )
+            failure.message = self.over(failure.message)
+            failure.traceback = self.over(failure.traceback, _MOST_TRACEBACK)
 
-    def over(self, text: str) -> str:
-        return self.over_bytes(text.encode()).decode()
+    def over(self, text: str, most: int = _MOST_MESSAGE) -> str:
+        """A long text is cut only afterwards, since half of a secret would not be recognized."""
+        return both_ends(self.over_bytes(text.encode()).decode(), most)

@@ -238,6 +238,11 @@ class Averaging(_ModeSection):
         return self.outer_momentum > 0
 
     @property
+    def has_outer_step(self) -> bool:
+        """Or else the centre becomes the plain mean."""
+        return self.has_velocity or self.outer_lr != 1
+
+    @property
     def sends_updater(self) -> bool:
         """Whether the optimizer's state travels, and the servers hold its mean."""
         return self.save_updater is True

@@ -1345,6 +1345,7 @@ class Push(_message.Message):
     TRANSFER_FIELD_NUMBER: _builtins.int
     IS_ALONE_FIELD_NUMBER: _builtins.int
     MAY_OVERFLOW_FIELD_NUMBER: _builtins.int
+    EDITED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts the session's pushes, from 1."""
     version: _builtins.int
@@ -1375,6 +1376,12 @@ class Push(_message.Message):
     def transfer(self) -> Global___Transfer:
         """In `diloco`: what this worker's last exchange says about its link."""
 
+    @_builtins.property
+    def edited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where an outer step follows: the numbers of the parameters whose change in this push is not the
+        optimizer's alone. They move by the plain mean.
+        """
+
     def __init__(
         self,
         *,
@@ -1391,10 +1398,11 @@ class Push(_message.Message):
         transfer: Global___Transfer | None = ...,
         is_alone: _builtins.bool = ...,
         may_overflow: _builtins.bool = ...,
+        edited: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "groups_json", b"groups_json", "is_alone", b"is_alone", "keep_leases", b"keep_leases", "mask", b"mask", "may_overflow", b"may_overflow", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "transfer", b"transfer", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute_seconds", b"compute_seconds", "diverged", b"diverged", "edited", b"edited", "groups_json", b"groups_json", "is_alone", b"is_alone", "keep_leases", b"keep_leases", "mask", b"mask", "may_overflow", b"may_overflow", "norm", b"norm", "parts", b"parts", "sequence", b"sequence", "transfer", b"transfer", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2102,6 +2110,7 @@ class Commit(_message.Message):
         SAMPLES_FIELD_NUMBER: _builtins.int
         MASK_FIELD_NUMBER: _builtins.int
         FRAGMENT_SAMPLES_FIELD_NUMBER: _builtins.int
+        EDITED_FIELD_NUMBER: _builtins.int
         session: _builtins.int
         sequence: _builtins.int
         first_batch: _builtins.int
@@ -2112,6 +2121,8 @@ class Commit(_message.Message):
         def fragment_samples(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
             """In `diloco`: for each fragment, the samples that no earlier push carried in it."""
 
+        @_builtins.property
+        def edited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
         def __init__(
             self,
             *,
@@ -2122,10 +2133,11 @@ class Commit(_message.Message):
             samples: _builtins.int = ...,
             mask: _builtins.bytes = ...,
             fragment_samples: _abc.Iterable[_builtins.int] | None = ...,
+            edited: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_batch", b"first_batch", "fragment_samples", b"fragment_samples", "mask", b"mask", "samples", b"samples", "sequence", b"sequence", "session", b"session", "weight", b"weight"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["edited", b"edited", "first_batch", b"first_batch", "fragment_samples", b"fragment_samples", "mask", b"mask", "samples", b"samples", "sequence", b"sequence", "session", b"session", "weight", b"weight"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,8 +34,8 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         if failure := life.suspensions.verdict(run, suited):
             life.give_up(failure)
     if run.state in ACTIVE:
-        is_cut = bool(life.reach.cut_off)
-        life.spares = life.stalls.spares(is_cut, now) + life.concerns.spares + is_tied
+        life.stalls.note_links(bool(life.reach.cut_off), now)
+        life.spares = life.stalls.spares(now) + life.concerns.spares + is_tied
         _show_suspensions(life, now)
 
 

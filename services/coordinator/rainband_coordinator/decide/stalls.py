@@ -49,12 +49,15 @@ class Stalls:
     def age(self, seat: int, now: float) -> float:
         return now - self._seated_at.get(seat, now)
 
-    def spares(self, is_cut: bool, now: float) -> int:
+    def note_links(self, is_cut: bool, now: float) -> None:
+        self._cut_since = _since(self._cut_since, is_cut, now)
+
+    def spares(self, now: float) -> int:
         """Each takes longer to earn than the last: if all are late, the work is just slow.
 
-        A link that `is_cut` is worth one, since only another worker can show whose fault it is.
+        A cut link is worth one, since only another worker can show whose fault it is.
         """
-        self._cut_since, count = _since(self._cut_since, is_cut, now), 0
+        count = 0
         for stall in self.late.values():
             if now - stall.since < LOADING_SECONDS * (_PATIENCE_GROWTH**count - 1):
                 break

@@ -10,7 +10,7 @@ from rainband.v1.run_pb2 import Blueprint
 from rainband_coordinator.decide.cluster import Cluster
 from rainband_coordinator.decide.lifecycle import Lifecycle
 from rainband_coordinator.decide.reach import probes
-from rainband_coordinator.decide.records import Intent, Node, Run
+from rainband_coordinator.decide.records import Intent, Run
 from rainband_coordinator.operate.credentials import admitted_to
 from rainband_coordinator.store.database.accounts import Machine
 

@@ -36,6 +36,7 @@ def acceptance(run: Run, session: int, push: pb.Push) -> pb.Commit:
         weight=sum(result.weight for result in push.batches),
         samples=sum(samples_in(run.plan, result) for result in push.batches),
         mask=push.mask,
+        edited=push.edited,
     )
     return pb.Commit(accept=accept)
 

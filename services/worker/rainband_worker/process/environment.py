@@ -23,10 +23,9 @@ from rainband.disk.locks import Lock
 from rainband.errors import RainbandError
 from rainband.job.requirements import to_install
 from rainband.spec import RunSpec
-from rainband.text import abridged, last_words, listed
+from rainband.text import abridged, listed
 
 _STAND_IN = "rainband-stand-in"
-_MOST_REASON = 1_500
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Environment:
             command += ["--cache-dir", str(draft.parent / "uv"), "--compile-bytecode"]
             status, said = _run(command, os.environ | self.variables, Path(scratch), pause)
         if status:
-            reason = last_words(" ".join(said.split("error:", 1)[-1].split()), _MOST_REASON)
+            reason = " ".join(said.split("error:", 1)[-1].split())
             raise RainbandError(f"cannot install {wanted} beside this worker's torch: {reason}")
         for mark in list(draft.glob(f"*.dist-info/{_STAND_IN}")):
             shutil.rmtree(mark.parent)

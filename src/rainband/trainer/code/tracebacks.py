@@ -5,10 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from rainband.text import encodable, first_words, last_words
-
-_MAX_HEADLINE = 500
-_MAX_TRACEBACK = 20_000
+from rainband.text import encodable
 
 
 def users_traceback(error: BaseException, folder: Path) -> str:
@@ -24,11 +21,7 @@ def users_traceback(error: BaseException, folder: Path) -> str:
             if not frame.filename.startswith((*ours, "<frozen importlib", "<frozen runpy"))
         ]
         link = link.__cause__ or link.__context__
-    text = encodable("".join(report.format()).replace(f"{folder}{os.sep}", ""))
-    if len(text) <= _MAX_TRACEBACK:
-        return text
-    half = _MAX_TRACEBACK // 2  # the frames come before a long message, so keep both ends
-    return f"{first_words(text, half)}\n[...]\n{last_words(text, half)}"
+    return encodable("".join(report.format()).replace(f"{folder}{os.sep}", ""))
 
 
 def headline(error: BaseException) -> str:
@@ -37,6 +30,4 @@ def headline(error: BaseException) -> str:
         return f"the code exited with status {error.code or 0}; what it printed is in the run's log"
     # A syntax error's place comes before that, indented, and any notes come after it.
     parts = traceback.format_exception_only(error)
-    line = next(part for part in parts if not part.startswith(" ")).splitlines()[0]
-    start = first_words(line := encodable(line), _MAX_HEADLINE)
-    return line if start == line else f"{start} [...]"
+    return encodable(next(part for part in parts if not part.startswith(" ")).splitlines()[0])

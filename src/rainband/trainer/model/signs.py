@@ -17,13 +17,13 @@ SMALL_BYTES = 1 << 16
 _ROW, _ROWS_AT_ONCE = 1024, 1024
 
 _DATA: Any = torch._C.TensorBase.data
-_listeners: dict[int, Callable[[], object]] = {}
+_listeners: dict[int, list[Callable[[], object]]] = {}
 
 
 def listen(tensor: Tensor, callback: Callable[[], object]) -> None:
     """It is called before each use of the tensor's `.data`. The caller keeps the tensor alive."""
     torch.Tensor.data = _TELLING  # type: ignore[assignment]
-    _listeners[id(tensor)] = callback
+    _listeners.setdefault(id(tensor), []).append(callback)
 
 
 def stop_listening(tensor: Tensor) -> None:
@@ -54,7 +54,7 @@ def digest(tensor: Tensor) -> int:
 
 
 def _tell(tensor: Tensor) -> Tensor:
-    if listener := _listeners.get(id(tensor)):
+    for listener in _listeners.get(id(tensor), ()):
         listener()
     return tensor
 

@@ -10,6 +10,7 @@ from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.centre import ReplicaExchange
+from rainband.trainer.modes.edited import EditedWeights
 from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
@@ -20,6 +21,7 @@ class AveragingExchange(ReplicaExchange):
         super().__init__(plan, replica, stepper, centre=replica.new_flat() if compressed else None)
         self._change = replica.new_flat() if compressed else None
         self._mode = mode
+        self._edited = EditedWeights(replica.parameters, 1) if mode.has_outer_step else None
 
     def start_afresh(self) -> None:
         super().start_afresh()
@@ -35,6 +37,7 @@ class AveragingExchange(ReplicaExchange):
             else:
                 change = Difference(self.replica.weights, self.centre)
                 push = self.send(session, wire.CHANGE, self._change, change)
+            push.edited.extend(self._edited.take([0]) if self._edited else ())
             if self._mode.sends_updater and not push.diverged:
                 for part, value in self.optimizer_state.parts().items():
                     session.uplink.send(part, value)

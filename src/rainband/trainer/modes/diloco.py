@@ -23,6 +23,7 @@ from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
 from rainband.trainer.modes.background import BackgroundExchange, is_refusal
+from rainband.trainer.modes.edited import EditedWeights
 from rainband.trainer.optim.stepper import Stepper
 from rainband.v1 import shard_pb2 as pb
 
@@ -46,6 +47,7 @@ class DilocoExchange(BackgroundExchange):
         self._pushed = replica.weights if mode.delay else replica.weights.clone()
         """What is mixed with the centre. An automatic delay depends on the link, and so should cost
         no training: the mix is then of the values as they were pushed, and the rest is kept."""
+        self._edited = EditedWeights(replica.parameters, mode.fragment_count)
         self._carry = pb.Carry()
         """Of the lease in hand."""
         self._landings: deque[_Landing] = deque()
@@ -117,6 +119,7 @@ class DilocoExchange(BackgroundExchange):
         with session.stopwatch.timing("encoding"):
             change = Difference(self.replica.weights, self.centre)
             push = self.send(session, wire.CHANGE, self._change, change, fragments)
+            push.edited.extend(self._edited.take(fragments))
             for span in self._spans(session, fragments) if not self._mode.delay else ():
                 self._pushed.within(span).assign(self.replica.weights.within(span))
         if self._model_seconds:
@@ -160,6 +163,7 @@ class DilocoExchange(BackgroundExchange):
         Left with the codec as well, the share of it that the replica keeps would be sent twice.
         """
         self.replica.mend()
+        self._edited.look()
         self._note_new_weights()
         share, unsent = 1 - self._mode.mix, session.uplink.unsent(wire.CHANGE)
         for span in self._spans(session, fragments):

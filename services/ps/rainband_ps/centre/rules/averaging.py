@@ -33,24 +33,26 @@ class AveragingRule(Rule):
         self._buffers = RoundBuffers(centre)
         self._optimizer_state = OptimizerStateMean(centre.weights)
         self._outer = OuterStep(centre, mode.has_velocity)
+        self._edited: set[int] = set()
 
     def accept(self, accept: Commit.Accept, staged: Staged) -> None:
         self._replicas.add(accept, staged.flats[self.part], accept.samples)
+        self._edited.update(accept.edited)
         self._buffers.add(accept, staged)
         self._optimizer_state.add(accept, staged)
 
     def update(self, update: Commit.Update) -> None:
         self._buffers.apply()
         self._optimizer_state.apply()
-        rate, momentum = self._mode.outer_lr, self._mode.outer_momentum
-        if rate == 1 and not momentum and self.part == wire.WEIGHTS:
+        edited, self._edited = self._edited, set()
+        if not self._mode.has_outer_step and self.part == wire.WEIGHTS:
             self._replicas.write_to(self.centre.master)
             return
         change = self._replicas.result()
         if self.part == wire.WEIGHTS:
             for mean, centre in zip(change.regions, self.centre.master.regions, strict=True):
                 mean.sub_(centre)
-        self._outer.apply(change, rate, momentum)
+        self._outer.apply(change, self._mode.outer_lr, self._mode.outer_momentum, edited)
 
     def release(self, session: int) -> None:
         self._replicas.release(session)

@@ -29,16 +29,18 @@ class DilocoRule(Rule):
         self._parts = [wire.fragment(self.part, n) for n in range(len(centre.fragments))]
         self._changes = [WeightedAverage(fragment) for fragment in centre.fragments]
         """They outlast a round: a push that missed its own goes into the fragment's next."""
+        self._edited: list[set[int]] = [set() for _ in centre.fragments]
         self._buffers = RoundBuffers(centre)
         self._mode = mode
         self._outer = OuterStep(centre, mode.has_velocity)
 
     def accept(self, accept: Commit.Accept, staged: Staged) -> None:
-        for part, mean, samples in zip(
-            self._parts, self._changes, accept.fragment_samples, strict=True
+        for part, mean, edited, samples in zip(
+            self._parts, self._changes, self._edited, accept.fragment_samples, strict=True
         ):
             if samples:
                 mean.add(accept, staged.flats[part], samples)
+                edited.update(accept.edited)
         if accept.samples:
             self._buffers.add(accept, staged)
 
@@ -46,7 +48,8 @@ class DilocoRule(Rule):
         self._buffers.apply()
         rate, momentum = self._mode.outer_values(update.live_workers)
         for fragment in update.fragments:
-            self._step(fragment, rate, momentum)
+            edited, self._edited[fragment] = self._edited[fragment], set()
+            self._step(fragment, rate, momentum, edited)
             self._changes[fragment].clear()
 
     def release(self, session: int) -> None:
@@ -69,5 +72,5 @@ class DilocoRule(Rule):
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         self._outer.load(tensors)
 
-    def _step(self, fragment: int, rate: float, momentum: float) -> None:
-        self._outer.apply(self._changes[fragment].result(), rate, momentum)
+    def _step(self, fragment: int, rate: float, momentum: float, edited: set[int]) -> None:
+        self._outer.apply(self._changes[fragment].result(), rate, momentum, edited)

@@ -45,17 +45,22 @@ class IsotropicRule(DilocoRule):
     def _steps_of(self, fragments: Sequence[int]) -> list[deque[Future[Vector]]]:
         return [steps for n, steps in enumerate(self._steps) if n in fragments or not fragments]
 
-    def _step(self, fragment: int, rate: float, momentum: float) -> None:
+    def _step(self, fragment: int, rate: float, momentum: float, edited: set[int]) -> None:
         change, threads = self._changes[fragment].result().clone(), torch.get_num_threads()
-        step = self._thread.submit(self._work_out, change, rate, momentum, threads)
+        step = self._thread.submit(self._work_out, change, rate, momentum, edited, threads)
         self._steps[fragment].append(step)
 
-    def _work_out(self, change: Vector, rate: float, momentum: float, threads: int) -> Vector:
+    def _work_out(
+        self, change: Vector, rate: float, momentum: float, edited: set[int], threads: int
+    ) -> Vector:
         assert self._outer.velocity is not None
         torch.set_num_threads(threads)
         velocity = self._outer.velocity.within(change.span)
         for piece, c, v in zip(change.span.pieces, change.pieces, velocity.pieces, strict=True):
-            isotropic_step(c, v, self._columns[piece.index], rate, momentum)
+            if piece.index in edited:
+                v.zero_()
+            else:
+                isotropic_step(c, v, self._columns[piece.index], rate, momentum)
         return change
 
 

@@ -5,7 +5,7 @@
 Douillard et al., "DiLoCo: Distributed Low-Communication Training of Language Models", 2023.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from torch import Tensor
 
@@ -18,11 +18,20 @@ class OuterStep:
         self._centre = centre
         self.velocity = centre.weights.wide_zeros() if has_velocity else None
 
-    def apply(self, change: Vector, rate: float, momentum: float) -> None:
-        """`change` may be of a part of the centre's span, and is used up."""
-        velocities = self.velocity.within(change.span).regions if self.velocity else []
-        for velocity, c in zip(velocities, change.regions, strict=False):
-            c.add_(velocity.mul_(momentum).add_(c), alpha=momentum)
+    def apply(self, change: Vector, rate: float, momentum: float, edited: Container[int]) -> None:
+        """`change` may be of a part of the centre's span, and is used up.
+
+        The parameters that were `edited` move by the plain mean, and their momentum starts again.
+        """
+        velocity = self.velocity.within(change.span) if self.velocity else None
+        pieces = enumerate(change.span.pieces)
+        plain = {n: change.pieces[n] / rate for n, piece in pieces if piece.index in edited}
+        for v, c in zip(velocity.regions if velocity else (), change.regions, strict=False):
+            c.add_(v.mul_(momentum).add_(c), alpha=momentum)
+        for number, values in plain.items():
+            change.pieces[number].copy_(values)
+            if velocity:
+                velocity.pieces[number].zero_()
         self._centre.move(change, rate)
 
     def state(self) -> Tensors:
