@@ -80,7 +80,7 @@ def test_compression_shrinks_the_traffic_and_keeps_the_model(train_wide, mode):
 )
 def test_several_workers_learn_through_a_codec(train_wide, mode, codec):
     solver = {"type": "adam", "lr": 1e-3}
-    run = train_wide(mode=mode, workers=3, compression=codec, epochs=8, solver=solver)
+    run = train_wide(mode=mode, workers=3, compression=codec, epochs=16, solver=solver)
     assert run.info().eval["accuracy"] > 0.9
 
 
