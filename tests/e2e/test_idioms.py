@@ -106,39 +106,61 @@ def test_a_queue_is_one_workers_whole_copy(train, tmp_path, mode):
     assert any("keys changes in training, and gets one worker's" in e.text for e in run.watch())
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        {"type": "diloco", "outer_step": "isotropic", "outer_lr": 1.8, "outer_momentum": 0.8},
-        {"type": "diloco", "outer_lr": 1.4, "outer_momentum": 0.5},
-        {"type": "averaging", "outer_lr": 1.4, "outer_momentum": 0.5},
-    ],
-    ids=["isotropic", "nesterov", "averaging"],
-)
-def test_an_outer_step_enlarges_training_but_not_an_edit(train, tmp_path, mode):
-    source = """
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name in ("trained", "read", "set_in_place", "set_through_data"):
-            setattr(self, name, nn.Parameter(torch.zeros(3, 3)))
-build_model = lambda: Net()
+OUTER_STEPS = {
+    "isotropic": {"type": "diloco", "outer_step": "isotropic", "outer_lr": 1.8},
+    "nesterov": {"type": "diloco", "outer_lr": 1.4},
+    "averaging": {"type": "averaging", "outer_lr": 1.4},
+}
+
+
+def with_outer_step(source, name):
+    mode = OUTER_STEPS[name] | {"sync_freq": 2, "outer_momentum": 0.5}
+    return spec_for(source, "diloco") | {"mode": mode, "epochs": 6}
+
+
+@pytest.mark.parametrize("step", OUTER_STEPS)
+def test_an_outer_step_enlarges_training_but_not_an_edit(train, tmp_path, step):
+    trained, edited = ["plain", "read", "clamped_in_vain"], ["in_place", "by_data", "in_a_hook"]
+    source = f"""
+def build_model():
+    return nn.ParameterDict({{name: torch.zeros(3, 3) for name in {trained + edited}}})
+
+def build_optimizer(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.09)
+    optimizer.register_step_post_hook(lambda *_: model.in_a_hook.data[0].fill_(5))
+    return optimizer
 
 def compute_loss(model, batch):
+    model.read.data.norm()
     if model.training:
-        model.read.data.norm()
-        model.set_through_data.data[0] = 5
+        model.by_data.data[0] = 5
         with torch.no_grad():
-            model.set_in_place[0] = 5
-    return model.trained.mean() + model.read.mean()
+            model.in_place[0] = 5
+            model.clamped_in_vain.clamp_(-100, 100)
+    return sum(model[name].mean() for name in {trained})
 """
-    spec = spec_for(source, "diloco") | {"mode": mode | {"sync_freq": 2}}
-    run = train(write_model(tmp_path, MLP + source), **spec)
-    state, edited = run.state_dict(), torch.tensor([[5.0], [0], [0]]).expand(3, 3)
-    torch.testing.assert_close(state["set_in_place"], edited)
-    torch.testing.assert_close(state["set_through_data"], edited)
-    plainly = -RATE / 9 * run.info().steps
-    assert max(state["trained"].max(), state["read"].max()) < 1.3 * plainly
+    run = train(write_model(tmp_path, MLP + source), **with_outer_step(source, step))
+    state, plainly = run.state_dict(), -0.01 * run.info().steps
+    for name in edited:
+        torch.testing.assert_close(state[name], torch.tensor([[5.0], [0], [0]]).expand(3, 3))
+    assert max(state[name].max() for name in trained) < 1.8 * plainly
+    torch.testing.assert_close(state["read"], state["plain"], rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("step", ["nesterov", "averaging"])
+def test_it_does_not_enlarge_the_part_of_an_edit_that_a_codec_holds_back(train, tmp_path, step):
+    source = """
+build_model = lambda: nn.ParameterDict({"w": torch.zeros(64, 64)})
+first = [True]
+
+def compute_loss(model, batch):
+    if first and model.training:
+        model.w.data.fill_(5 * first.pop())
+    return 0 * model.w.sum()
+"""
+    spec = with_outer_step(source, step) | {"compression": "topk", "topk_fraction": 0.25}
+    weights = train(write_model(tmp_path, MLP + source), **spec).state_dict()["w"]
+    torch.testing.assert_close(weights, torch.full_like(weights, 5), rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -49,7 +49,7 @@ class Mask:
         return self._pattern.sub(lambda found: self._names[found[0]], data) if self._names else data
 
     def hide_in(self, failure: Failure) -> None:
-        if failure.message:  # or else setting it would make a failure where there is none
+        if failure.ListFields():  # or else setting one would make a failure where there is none
             failure.message = self.over(failure.message)
             failure.traceback = self.over(failure.traceback, _MOST_TRACEBACK)
 

@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from rainband.errors import ModelError
 from rainband.tensors.amendments import Edit
 from rainband.trainer.code.refusal import refusal
-from rainband.trainer.model.signs import data_of, digest, listen, set_data
+from rainband.trainer.model.signs import RESIDUE, data_of, digest, listen, set_data
 
 _FIRST_AUDITS = 6
 _AUDIT_SECONDS = 10.0
 _AUDIT_SHARE = 0.002
 """Of the time, at most."""
 _AUDIT_ROOM, _HOST = 1 / 16, torch.device("cpu")
-_RESIDUE = 1e-6
-"""What adding to a weight and taking that away again may leave."""
 
 
 class Weights:
@@ -145,4 +143,4 @@ def _place_for_copies(parameters: Sequence[Tensor]) -> torch.device:
 
 def _is_restored(before: Tensor, after: Tensor) -> bool:
     rounding = 2 * torch.finfo(before.dtype).eps * before.abs().max()
-    return bool((after - before).abs().max() <= rounding.clamp(min=_RESIDUE))
+    return bool((after - before).abs().max() <= rounding.clamp(min=RESIDUE))

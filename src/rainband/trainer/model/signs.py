@@ -14,6 +14,8 @@ from torch import Tensor
 from rainband.tensors.flat import bytes_of
 
 SMALL_BYTES = 1 << 16
+RESIDUE = 1e-6
+"""What adding to a weight and taking that away again may leave."""
 _ROW, _ROWS_AT_ONCE = 1024, 1024
 
 _DATA: Any = torch._C.TensorBase.data

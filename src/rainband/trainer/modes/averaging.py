@@ -21,7 +21,8 @@ class AveragingExchange(ReplicaExchange):
         super().__init__(plan, replica, stepper, centre=replica.new_flat() if compressed else None)
         self._change = replica.new_flat() if compressed else None
         self._mode = mode
-        self._edited = EditedWeights(replica.parameters, 1) if mode.has_outer_step else None
+        if mode.has_outer_step:
+            self.edited = EditedWeights(replica.parameters, plan.spec, fragments=1)
 
     def start_afresh(self) -> None:
         super().start_afresh()
@@ -37,7 +38,7 @@ class AveragingExchange(ReplicaExchange):
             else:
                 change = Difference(self.replica.weights, self.centre)
                 push = self.send(session, wire.CHANGE, self._change, change)
-            push.edited.extend(self._edited.take([0]) if self._edited else ())
+            push.edited.extend(self.edited.take([0]) if self.edited else ())
             if self._mode.sends_updater and not push.diverged:
                 for part, value in self.optimizer_state.parts().items():
                     session.uplink.send(part, value)

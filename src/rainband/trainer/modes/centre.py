@@ -25,6 +25,7 @@ from rainband.trainer.link.results import Result
 from rainband.trainer.link.session import SentTurn, Session
 from rainband.trainer.link.uplink import Difference
 from rainband.trainer.model.replica import Replica
+from rainband.trainer.modes.edited import EditedWeights
 from rainband.trainer.modes.exchange import Exchange, OnEvaluation, Outcome
 from rainband.trainer.modes.gradient import Gradient
 from rainband.trainer.modes.optimizer_state import OptimizerState
@@ -216,6 +217,8 @@ class ReplicaExchange(CentreExchange):
         self._kept_at_first: bytes | None = None
         self._is_joining = self._awaits_optimizer = False
         self.team: Team | None = None
+        self.edited: EditedWeights | None = None
+        """If an outer step follows."""
         self._pulls = 0
         self._latest: list[Result] = []
         """The batches of the latest step: one, unless there is a team."""
@@ -289,6 +292,8 @@ class ReplicaExchange(CentreExchange):
     def _become_centre(self) -> None:
         super()._become_centre()
         self._pulls += 1
+        if self.edited:
+            self.edited.rebase()
 
     def _note_new_weights(self) -> None:
         if self.team:

@@ -47,7 +47,8 @@ class DilocoExchange(BackgroundExchange):
         self._pushed = replica.weights if mode.delay else replica.weights.clone()
         """What is mixed with the centre. An automatic delay depends on the link, and so should cost
         no training: the mix is then of the values as they were pushed, and the rest is kept."""
-        self._edited = EditedWeights(replica.parameters, mode.fragment_count)
+        if mode.outer_step != "mean":
+            self.edited = EditedWeights(replica.parameters, plan.spec, mode.fragment_count)
         self._carry = pb.Carry()
         """Of the lease in hand."""
         self._landings: deque[_Landing] = deque()
@@ -119,7 +120,7 @@ class DilocoExchange(BackgroundExchange):
         with session.stopwatch.timing("encoding"):
             change = Difference(self.replica.weights, self.centre)
             push = self.send(session, wire.CHANGE, self._change, change, fragments)
-            push.edited.extend(self._edited.take(fragments))
+            push.edited.extend(self.edited.take(fragments) if self.edited else ())
             for span in self._spans(session, fragments) if not self._mode.delay else ():
                 self._pushed.within(span).assign(self.replica.weights.within(span))
         if self._model_seconds:
@@ -163,7 +164,8 @@ class DilocoExchange(BackgroundExchange):
         Left with the codec as well, the share of it that the replica keeps would be sent twice.
         """
         self.replica.mend()
-        self._edited.look()
+        if self.edited:
+            self.edited.look()
         self._note_new_weights()
         share, unsent = 1 - self._mode.mix, session.uplink.unsent(wire.CHANGE)
         for span in self._spans(session, fragments):
@@ -178,6 +180,8 @@ class DilocoExchange(BackgroundExchange):
             ):
                 values.add_(rest, alpha=share)
                 rest.zero_()
+        if self.edited:
+            self.edited.rebase()
 
     def _to_whole(self, session: Session, fragments: Sequence[int]) -> float:
         """From their time to the model's, were all like the largest, for which a round must do."""

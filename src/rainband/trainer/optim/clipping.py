@@ -12,6 +12,7 @@ def clips(settings: Solver) -> bool:
     return settings.clip_norm is not None or settings.clip_value is not None
 
 
+@torch.no_grad()
 def clip(settings: Solver, parameters: Iterable[nn.Parameter]) -> None:
     if not clips(settings):
         return
