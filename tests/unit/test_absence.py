@@ -207,6 +207,14 @@ def test_an_idle_worker_is_tried_when_the_only_one_cannot_reach_the_only_server(
     assert (scene.seats, scene.run.suspended) == ({1: "w0", 2: "w1"}, {})
 
 
+def test_none_is_tried_while_the_server_hears_the_worker_whose_probes_fail():
+    scene = Scene(ON_SERVERS, "w0 w1 s0")
+    scene.says("w0", s0=False)
+    scene.life.concerns = Concerns(heard=[1])
+    scene.wait(30)
+    assert scene.seats == {1: "w0"}
+
+
 def test_with_no_other_server_the_run_waits_and_says_why_and_can_be_stopped():
     scene = Scene(ON_WORKERS, "w0 s0")
     scene.says("w0", s0=False)

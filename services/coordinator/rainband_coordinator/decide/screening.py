@@ -34,7 +34,8 @@ def screen(life: Lifecycle, nodes: Mapping[str, Node], now: float) -> None:
         if failure := life.suspensions.verdict(run, suited):
             life.give_up(failure)
     if run.state in ACTIVE:
-        life.stalls.note_links(bool(life.reach.cut_off), now)
+        # On a full link a probe may wait too long, while the worker's own bytes get through.
+        life.stalls.note_links(bool(life.reach.cut_off.keys() - life.concerns.heard), now)
         life.spares = life.stalls.spares(now) + life.concerns.spares + is_tied
         _show_suspensions(life, now)
 
