@@ -57,16 +57,15 @@ class Mirroring:
         self._mirror = MirrorFolder(url, coordinator.folder.root, address)
         self._copied: _Moment | None = None
         """The one whose state the mirror has."""
-        self._stale_since: float | None = None
+        self._current_at = 0.0
+        """When it was last known to have all of the state."""
         self._fault, self._signed_at = "", -math.inf
         coordinator.mirror_status = self.status
 
     def status(self) -> Mirror:
         now, copied, lag = self._now(), self._copied, None
         if copied:
-            lag = (
-                0.0 if now.changes == copied.changes else now.time - (self._stale_since or now.time)
-            )
+            lag = 0.0 if now.changes == copied.changes else now.time - self._current_at
         is_behind = not copied or now.decisions != copied.decisions
         return Mirror(stores.shown(self._mirror.url), lag, self._fault, is_behind)
 
@@ -96,11 +95,11 @@ class Mirroring:
 
     def _is_due(self) -> bool:
         now, copied = self._now(), self._copied
-        if copied and now.changes != copied.changes:
-            self._stale_since = self._stale_since or now.time
+        if copied and now.changes == copied.changes:
+            self._current_at = now.time
         if not copied or self._fault or now.decisions != copied.decisions:
             return True
-        is_busy = self._stale_since or self._coordinator.cluster.active
+        is_busy = now.changes != copied.changes or self._coordinator.cluster.active
         return now.time > copied.time + (_HISTORY_SECONDS if is_busy else _IDLE_SECONDS)
 
     async def _copy(self) -> float:
@@ -116,8 +115,7 @@ class Mirroring:
             coordinator.database.erase()
             seconds = time.monotonic() - moment.time
             seconds += await _in_a_thread(lambda: mirror.update(taken))
-        self._copied = moment
-        self._stale_since = None if self._now().changes == moment.changes else moment.time
+        self._copied, self._current_at = moment, moment.time
         return seconds
 
 
