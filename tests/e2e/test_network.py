@@ -54,9 +54,13 @@ def test_a_step_longer_than_every_timeout_evicts_no_one(train, tmp_path):
             return nn.functional.cross_entropy(model(batch[0]), batch[1])
     """
     run = train(write_model(tmp_path, changes), shards=2)
-    assert incidents(run) == []
     computed = Counter(event.node for event in run.watch() if event.kind == "output")
-    assert set(computed.values()) == {1}  # an idle worker may have been borrowed meanwhile
+    assert set(computed.values()) == {1}
+    # An idle worker is borrowed meanwhile, and may be given back before the run ends.
+    own, *borrowed = computed
+    departures = {event.node: event.text for event in run.watch() if event.kind == "worker_left"}
+    assert departures[own] == "completed"
+    assert incidents(run) == ["left" for node in borrowed if departures[node] == "left"]
 
 
 def test_a_loader_with_subprocesses_works_beside_live_channels(train, tmp_path):
