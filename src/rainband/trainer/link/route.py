@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rainband.tensors.chunks import Bucket, buckets
+from rainband.tensors.chunks import BUCKET_BYTES, Bucket, buckets
 from rainband.tensors.codecs import BLOCK, Codec, TopK
 from rainband.tensors.flat import Flat
 from rainband.trainer.device.flat import DeviceFlat
@@ -99,7 +99,7 @@ def _loads(slots: list[Slot], enough: int) -> list[Load]:
     loads: list[Load] = []
     for slot in sorted(slots, key=lambda slot: slot.origin):
         # The first layers' leave when the backward pass is over, so their loads are small.
-        has_room = loads and loads[-1].size < min(enough, max(loads[-1].origin, enough // 16))
+        has_room = loads and loads[-1].size < min(enough, max(loads[-1].origin, BUCKET_BYTES))
         if not (has_room and loads[-1].goes_on_with(slot)):
             loads.append(Load(slot.origin, slot.bucket.codec, slot.bucket.dtype))
         loads[-1].size += slot.bucket.size
